@@ -1,0 +1,1 @@
+"""The step: fused optimizers, loss scale and learning-rate schedules."""
