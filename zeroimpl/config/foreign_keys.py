@@ -1,0 +1,230 @@
+"""DeepSpeed's keys that are not in the schema, and what becomes of each.
+
+A `Lacking` key turns on a feature that zeroimpl does not have, so it is refused unless it is off.
+An `Inert` key tunes something that does not exist here, so it earns a warning unless it asks for
+what zeroimpl does anyway. A `Group` is a block of such keys.
+"""
+
+import sys
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from zeroimpl.config.values import Flag, Positive, Size, fold, is_unset
+
+
+def _is_on(value: Any) -> bool:
+    off = (False, "false", "no", "off", "none", "0", "", [], {})
+    return not is_unset(value) and fold(value) not in off
+
+
+def _is_enabled(value: Any) -> bool:
+    """A block is on if an `enabled` switch at any depth is, unless its own switch is off."""
+    if not isinstance(value, Mapping):
+        return _is_on(value)
+    if "enabled" in value:
+        return _is_on(value["enabled"])
+    return any(_is_enabled(inner) for inner in value.values() if isinstance(inner, Mapping))
+
+
+def _is_given(value: Any) -> bool:
+    """For a block that needs no switch: it is on by being there."""
+    return (
+        _is_enabled(value) if isinstance(value, Mapping) and "enabled" in value else _is_on(value)
+    )
+
+
+def _is_above_one(value: Any) -> bool:
+    return _is_on(value) and fold(value) not in (1, -1, "1", "-1")
+
+
+@dataclass(frozen=True)
+class Lacking:
+    feature: str
+    is_on: Callable[[Any], bool] = _is_enabled
+
+
+@dataclass(frozen=True)
+class Inert:
+    reason: str
+    quiet: Container[Any]
+    """The values that ask for what zeroimpl does anyway."""
+    type: Any = Flag
+
+
+@dataclass(frozen=True)
+class Group:
+    keys: Mapping[str, "Rule"]
+    others: Literal["refuse", "warn", "accept"] = "warn"
+    """What becomes of keys that are neither listed nor near misses."""
+
+
+# None is a key that only matters once another key, which is refused, turns its feature on.
+Rule = Lacking | Inert | Group | None
+
+_ON, _OFF, _EITHER = (True,), (False,), (True, False)
+
+
+def _switched(feature: str) -> Group:
+    return Group({"enabled": Lacking(feature)}, others="accept")
+
+
+def _offload(feature: str, settings: str) -> Group:
+    return Group({"device": Lacking(feature), **dict.fromkeys(settings.split())}, others="refuse")
+
+
+def _with_stage3_prefix(rules: dict[str, Rule]) -> dict[str, Rule]:
+    return rules | {f"stage3_{key}": rule for key, rule in rules.items()}
+
+
+_AVERAGING = "zeroimpl chooses where gradients are divided by the number of ranks"
+_TENSOR_PARALLEL = Lacking("tensor parallelism", _is_above_one)
+
+_TOP: dict[str, Rule] = {
+    "prescale_gradients": Inert(_AVERAGING, _OFF),
+    "gradient_predivide_factor": Inert(_AVERAGING, (1,), Positive),
+    "zero_allow_untested_optimizer": Inert("every element-wise optimizer is allowed", _ON),
+    "zero_force_ds_cpu_optimizer": None,
+    "disable_allgather": Inert("shards are always all-gathered", _OFF),
+    "seq_parallel_communication_data_type": None,
+    "log_level": Inert('set the level of the Python logger "zeroimpl"', (), Any),
+    "timers": Group(
+        {
+            "throughput": Group(
+                {"enabled": Inert("there is no throughput timer", _OFF), "synchronized": None}
+            )
+        }
+    ),
+    "aio": Group({"use_gds": Lacking("GPUDirect Storage")}, others="accept"),
+    "activation_checkpointing": Group(
+        {
+            "partition_activations": Lacking("partitioned activations"),
+            "cpu_checkpointing": Lacking("activation offload"),
+            "contiguous_memory_optimization": Lacking("contiguous activation checkpoints"),
+            "synchronize_checkpoint_boundary": Lacking("synchronized activation checkpoints"),
+            "profile": Lacking("activation checkpoint profiling"),
+            "number_checkpoints": None,
+        }
+    ),
+    "checkpoint": Group(
+        {
+            "load_universal": Lacking("universal checkpoints"),
+            "use_node_local_storage": Lacking("checkpoints on node-local storage"),
+            "parallel_write": Group({"pipeline_stage": Lacking("pipeline parallelism")}),
+            "writer": Lacking("checkpoint writers", _is_given),
+        }
+    ),
+    "tensorboard": _switched("the TensorBoard monitor"),
+    "csv_monitor": _switched("the CSV monitor"),
+    "wandb": _switched("the Weights & Biases monitor"),
+    "comet": _switched("the Comet monitor"),
+    "comms_logger": _switched("the communication logger"),
+    "flops_profiler": _switched("the FLOPs profiler"),
+    "wall_clock_breakdown": Lacking("timing reports"),
+    "memory_breakdown": Lacking("memory reports"),
+    "dump_state": Lacking("state dumps"),
+    "disable_python_gc": Lacking("control of Python's garbage collector"),
+    "deterministic_mode": Lacking("a deterministic mode"),
+    "tensor_parallel": Group(
+        {
+            "autotp_size": _TENSOR_PARALLEL,
+            "tp_size": _TENSOR_PARALLEL,
+            "tp": Group({"tp_size": _TENSOR_PARALLEL}, others="accept"),
+        },
+        others="accept",
+    ),
+    "expert_parallel": _switched("expert parallelism"),
+    "pipeline": Lacking("pipeline parallelism", _is_given),
+    "sequence_parallel_size": Lacking("sequence parallelism", _is_above_one),
+    "data_parallel_size": Lacking("device meshes", _is_above_one),
+    "compile": Group(
+        {"deepcompile": Lacking("DeepCompile"), "enabled": Lacking("compilation by config")}
+    ),
+    "hybrid_engine": _switched("the hybrid engine"),
+    "data_efficiency": _switched("the data efficiency library"),
+    "autotuning": _switched("autotuning"),
+    "datastates": Lacking("DataStates checkpoints", _is_given),
+    "quantization": Lacking("quantization", _is_given),
+    "weight_quantization": Lacking("weight quantization", _is_given),
+    "amp": _switched("Apex AMP"),
+    "nebula": _switched("Nebula checkpoints"),
+    "compression_training": Lacking("compression training"),
+    "quantize_training": _switched("quantized training"),
+    "sparse_gradients": Lacking("sparse gradients"),
+    "sparse_attention": Lacking("sparse attention", _is_given),
+    "eigenvalue": _switched("eigenvalue estimation"),
+    "elasticity": _switched("elastic training"),
+    "graph_harvesting": Lacking("graph harvesting"),
+    "curriculum_learning": _switched("curriculum learning"),
+    "progressive_layer_drop": _switched("progressive layer drop"),
+}
+
+_ZERO: dict[str, Rule] = {
+    "contiguous_gradients": Inert("a unit's gradients are always contiguous", _ON),
+    "reduce_scatter": Inert("sharded gradients are always reduce-scattered", _ON),
+    "use_multi_rank_bucket_allreduce": Inert("a unit is always reduced in one collective", _ON),
+    "allgather_partitions": Inert("shards are always all-gathered", _ON),
+    "allgather_bucket_size": Inert(
+        "weights are gathered a unit at a time; see zeroimpl.max_unit_size",
+        range(2**28, sys.maxsize + 1),
+        Size,
+    ),
+    "round_robin_gradients": Inert("every rank owns an equal slice of every unit", _OFF),
+    "parameter_alignment": Inert("parameters are always aligned", _ON),
+    "compute_grad_norm": Inert("the gradient norm is always computed", _ON),
+    "ignore_unused_parameters": Inert("unused parameters are always allowed", _ON),
+    "memory_efficient_linear": Inert("no layer keeps its weight gathered for backward", _ON),
+    "override_module_apply": Inert("a released parameter is always gathered when touched", _ON),
+    "elastic_checkpoint": Inert("it selects one of DeepSpeed's checkpoint formats", _OFF),
+    "load_from_fp32_weights": Inert("the float32 masters are always the true weights", _ON),
+    "legacy_stage1": Inert("all stages share one implementation", _OFF),
+    "log_trace_cache_warnings": Inert("there is no trace cache", _OFF),
+    "enable_sanity_checks": Inert("ranks always check that their collectives match", _EITHER),
+    **_with_stage3_prefix(
+        {
+            "module_granularity_threshold": Inert("use zeroimpl.min_unit_size", (0,), Size),
+            "use_all_reduce_for_fetch_params": Inert("shards are always all-gathered", _OFF),
+            "allgather_sequential": Inert("a unit is always gathered as a whole", _OFF),
+        }
+    ),
+    "offload_param": _offload(
+        "parameter offload", "nvme_path buffer_count buffer_size max_in_cpu pin_memory"
+    ),
+    "offload_optimizer": _offload(
+        "optimizer offload",
+        "nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init ratio "
+        "super_offload cpuadam_cores_perc",
+    ),
+    "cpu_offload": Lacking("optimizer offload"),
+    "cpu_offload_param": Lacking("parameter offload"),
+    "cpu_offload_params": Lacking("parameter offload"),
+    "cpu_offload_use_pin_memory": None,
+    "retain_gpu_grad_partition_until_step": None,
+    "zenflow": Lacking("ZenFlow", _is_given),
+    "reflow": Lacking("ReFlow", _is_given),
+    "zero_hpz_partition_size": Lacking("ZeRO++ secondary shards", _is_above_one),
+    "zero_quantized_weights": Lacking("ZeRO++ quantized weights"),
+    "zero_quantized_nontrainable_weights": Lacking("ZeRO++ quantized frozen weights"),
+    "zero_quantized_gradients": Lacking("ZeRO++ quantized gradients"),
+    "zeropp_loco_param": Lacking("ZeRO++ error feedback", _is_given),
+    "mics_shard_size": Lacking("MiCS", lambda size: _is_on(size) and size not in (-1, "-1")),
+    "mics_hierarchical_params_gather": Lacking("MiCS"),
+    "pipeline_loading_checkpoint": Lacking("pipelined checkpoint loading"),
+    "save_muon_momentum_buffer_in_memory": None,
+}
+
+# By the name of the schema's block; "" is the top level.
+FOREIGN_KEYS: dict[str, dict[str, Rule]] = {
+    "": _TOP,
+    "zero_optimization": _ZERO,
+    "optimizer": {"legacy_fusion": Inert("there is one fused optimizer", _OFF)},
+    "fp16": {"fp16_master_weights_and_grads": Lacking("16-bit masters")},
+    "bf16": {
+        "bf16_master_weights_and_grads": Lacking("16-bit masters"),
+        "bf16_optimizer_states": Lacking("16-bit optimizer state"),
+        "immediate_grad_update": Inert("gradients are always accumulated as they arrive", _ON),
+    },
+    "torch_autocast": {
+        "lower_precision_safe_modules": Inert("use communication_data_type", ([],), Any)
+    },
+}

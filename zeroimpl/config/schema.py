@@ -1,0 +1,235 @@
+"""Every key that zeroimpl acts on: its type, its default and what it does.
+
+DeepSpeed's other keys are in `foreign_keys`. To implement one, move it from there to here.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
+
+from zeroimpl.config.batch import BatchSizes, resolve_batch_sizes
+from zeroimpl.config.values import (
+    AnyCase,
+    AutoOrNames,
+    Count,
+    Dtype,
+    Flag,
+    Names,
+    NonNegative,
+    Period,
+    Positive,
+    PositiveCount,
+    PositiveSize,
+    Size,
+    is_unset,
+)
+
+
+class Block(BaseModel):
+    """One level of the config."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    # Whether a key that resembles no known one is an error, or only a warning.
+    strict: ClassVar[bool] = True
+    # Other spellings of keys, each with the field that it sets.
+    aliases: ClassVar[dict[str, str]] = {}
+
+
+class Constructor(Block):
+    """A class by name, with its arguments. They are checked when the class is built."""
+
+    type: str
+    """The name of the class."""
+    params: dict[str, Any] = {}
+    """Its keyword arguments."""
+
+    @field_validator("params")
+    @classmethod
+    def _drop_unset(cls, params: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in params.items() if not is_unset(value)}
+
+
+class Fp16(Block):
+    enabled: Flag = False
+    """Train in float16, with float32 masters and a loss scale."""
+    loss_scale: NonNegative = 0.0
+    """A fixed loss scale; 0 makes it dynamic."""
+    initial_scale_power: Annotated[Count, Field(le=127)] = 16
+    """A dynamic scale starts at 2 to this power."""
+    loss_scale_window: PositiveCount = 1000
+    """Steps without overflow after which the scale doubles."""
+    min_loss_scale: Positive = 1.0
+    """The floor of a dynamic scale. An overflow that cannot lower the scale is an error."""
+    hysteresis: PositiveCount = 2
+    """The overflow, counted since the scale last grew, at which it starts to halve."""
+    consecutive_hysteresis: Flag = False
+    """Count only overflows in a row."""
+    auto_cast: Flag = False
+    """Cast floating-point inputs to float16."""
+
+
+class Bf16(Block):
+    enabled: Flag = False
+    """Train in bfloat16, with float32 masters."""
+    check_grad_overflow: Flag = True
+    """Skip a step whose gradients are not finite."""
+
+
+class TorchAutocast(Block):
+    strict = False
+
+    enabled: Flag = False
+    """Run the forward under `torch.autocast`."""
+    dtype: Dtype | None = None
+    """The dtype of autocast; unset is torch's choice for the device."""
+
+
+class DataTypes(Block):
+    strict = False
+
+    grad_accum_dtype: Dtype | None = None
+    """The dtype in which gradients accumulate; unset is the training dtype."""
+    buffer_dtype: Dtype | None = None
+    """The dtype of floating-point buffers; unset leaves them as they are."""
+    keep_in_fp32_modules: AutoOrNames = "auto"
+    """Name patterns of what stays in float32; "auto" follows a Transformers model's own list."""
+    param_dtype: Dtype | None = None
+    """Only checked: it must agree with the `fp16` and `bf16` blocks."""
+
+
+class LeafModule(Block):
+    classes: Names = []
+    """Modules of these classes, by plain or qualified name, each become one unit."""
+    names: Names = []
+    """Modules with these full names each become one unit."""
+    name_suffixes: Names = []
+    """Modules whose names end in one of these each become one unit."""
+
+
+class ZeroOptimization(Block):
+    aliases: ClassVar[dict[str, str]] = {
+        "stage3_prefetch_bucket_size": "prefetch_bucket_size",
+        "stage3_max_live_parameters": "max_live_parameters",
+        "stage3_max_reuse_distance": "max_reuse_distance",
+        "stage3_param_persistence_threshold": "param_persistence_threshold",
+        "stage3_model_persistence_threshold": "model_persistence_threshold",
+        "stage3_gather_16bit_weights_on_model_save": "gather_16bit_weights_on_model_save",
+        "stage3_gather_fp16_weights_on_model_save": "gather_16bit_weights_on_model_save",
+    }
+
+    stage: Annotated[Count, Field(le=3)] = 0
+    """What is sharded: 0 nothing, 1 optimizer state, 2 also gradients, 3 also parameters."""
+    overlap_comm: Flag = True
+    """Communicate while computing."""
+    reduce_bucket_size: PositiveSize | None = None
+    """Gradient elements whose reduction may be in flight."""
+    prefetch_bucket_size: Size | None = None
+    """Elements gathered ahead of their use; 0 is none, and unset is about one block."""
+    max_live_parameters: Size | None = None
+    """The most elements that are held gathered, unless the units in use need more."""
+    max_reuse_distance: Size | None = None
+    """A unit needed again within this many elements stays gathered; unset releases after use."""
+    param_persistence_threshold: Size | None = None
+    """Parameters up to this size stay gathered; unset keeps only stray small ones."""
+    model_persistence_threshold: Size | None = None
+    """The most elements that stay gathered because they are small."""
+    sub_group_size: Size | None = None
+    """Elements per rank in one tile of the step; unset or 0 is one unit."""
+    gather_16bit_weights_on_model_save: Flag = False
+    """Gather the weights when a stage 3 model is saved whole."""
+    leaf_module: LeafModule = LeafModule()
+    """Modules that are never split."""
+
+
+class Zeroimpl(Block):
+    min_unit_size: Size | None = None
+    """Smaller neighbouring units merge; unset is 2**20 or, if less, a sixteenth of the model."""
+    max_unit_size: PositiveSize = 2**28
+    """Larger modules split into their children."""
+    units: Names = []
+    """`fnmatch` patterns on module names or class names; each match becomes exactly one unit."""
+    unsharded: Names = []
+    """`fnmatch` patterns on names of parameters that stay whole on every rank at stage 3."""
+    collectives: Annotated[Literal["auto", "stock"], AnyCase] = "auto"
+    """With "stock", the back end's own all-gather and reduce-scatter are always used."""
+    timeout: Positive = 1800.0
+    """Seconds that a rank waits for its peers before it raises."""
+    broadcast_buffers: Flag = False
+    """Copy rank 0's buffers to all ranks after every step, not only at start-up."""
+
+
+class Config(Block):
+    """A whole configuration. Get one from `load_config`."""
+
+    strict = False
+    aliases: ClassVar[dict[str, str]] = {"bfloat16": "bf16"}
+
+    train_batch_size: PositiveCount | None = None
+    """Samples in one optimizer step over all ranks."""
+    train_micro_batch_size_per_gpu: PositiveCount | None = None
+    """Samples in one forward on one rank."""
+    gradient_accumulation_steps: PositiveCount | None = None
+    """Micro-batches in one optimizer step; unset follows from the two sizes, or is 1."""
+    managed_gradient_accumulation: Flag = True
+    """The engine counts micro-batches; if false, every `step()` updates the weights."""
+    gradient_clipping: NonNegative = 1.0
+    """The limit on the global L2 norm of the gradients; 0 turns clipping off."""
+    communication_data_type: Dtype | None = None
+    """The dtype in which gradients are reduced; unset is the training dtype."""
+    gradient_allreduce_op: Annotated[Literal["mean", "sum"], AnyCase] = "mean"
+    """How the ranks' gradients combine: "mean" or "sum"."""
+    steps_per_print: Period = None
+    """Steps between progress lines; unset or infinity prints none."""
+    dataloader_drop_last: Flag = False
+    """The loader built from `training_data` drops a short last batch."""
+    optimizer: Constructor | None = None
+    """The optimizer to build if the caller passes none."""
+    scheduler: Constructor | None = None
+    """The learning-rate scheduler to build if the caller passes none."""
+    fp16: Fp16 = Fp16()
+    """Mixed precision in float16."""
+    bf16: Bf16 = Bf16()
+    """Mixed precision in bfloat16."""
+    torch_autocast: TorchAutocast = TorchAutocast()
+    """Mixed precision by `torch.autocast`."""
+    data_types: DataTypes = DataTypes()
+    """Exceptions to the training dtype."""
+    zero_optimization: ZeroOptimization = ZeroOptimization()
+    """The stage and its memory budgets."""
+    zeroimpl: Zeroimpl = Zeroimpl()
+    """The settings that DeepSpeed does not have."""
+
+    _as_written: dict[str, Any] | None = PrivateAttr(default=None)
+
+    def batch_sizes(self, world_size: int) -> BatchSizes:
+        """The batch sizes on `world_size` ranks; a ConfigError if they do not multiply out."""
+        return resolve_batch_sizes(
+            self.train_batch_size,
+            self.train_micro_batch_size_per_gpu,
+            self.gradient_accumulation_steps,
+            world_size,
+        )
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        """The key path and the remedy for each value that another value rules out."""
+        fp16, units = self.fp16, self.zeroimpl
+        if fp16.enabled and self.bf16.enabled:
+            yield "bf16.enabled", "fp16.enabled is true as well; turn one of them off"
+
+        start = 2**fp16.initial_scale_power
+        if fp16.enabled and not fp16.loss_scale and fp16.min_loss_scale > start:
+            yield "fp16.min_loss_scale", f"is above the initial scale; use at most {start}"
+
+        trained = "float16" if fp16.enabled else "bfloat16" if self.bf16.enabled else "float32"
+        if self.data_types.param_dtype not in (None, trained):
+            remedy = "remove this key, or enable the block that matches it"
+            yield "data_types.param_dtype", f"the fp16 and bf16 blocks choose {trained}; {remedy}"
+
+        if self.torch_autocast.enabled and self.torch_autocast.dtype == "float32":
+            yield "torch_autocast.dtype", 'autocast only lowers precision; use "bf16" or "fp16"'
+
+        if (units.min_unit_size or 0) > units.max_unit_size:
+            remedy = f"use at most {units.max_unit_size}"
+            yield "zeroimpl.min_unit_size", f"is above zeroimpl.max_unit_size; {remedy}"

@@ -1,0 +1,99 @@
+"""The types of config values, each with the spellings that people and tools write."""
+
+import math
+import numbers
+import sys
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True}
+_FLAGS |= {"false": False, "no": False, "off": False, "0": False}
+
+_DTYPES = {"float32": "float32", "fp32": "float32", "float": "float32"}
+_DTYPES |= {"float16": "float16", "fp16": "float16", "half": "float16"}
+_DTYPES |= {"bfloat16": "bfloat16", "bf16": "bfloat16", "bfp16": "bfloat16"}
+
+
+def fold(value: Any) -> Any:
+    """Remove what does not matter in a word: its letter case and the space around it."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def is_unset(value: Any) -> bool:
+    """Whether a value stands for the key's default."""
+    return value is None or (isinstance(value, str) and fold(value) == "auto")
+
+
+def _flag(value: Any) -> bool:
+    word = fold(str(value))
+    if word not in _FLAGS:
+        raise ValueError("must be true or false")
+    return _FLAGS[word]
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+        try:
+            number = float(value)
+        except (ValueError, OverflowError):
+            number = math.nan
+        if not math.isnan(number):
+            return number
+    raise ValueError("must be a number, written like 1000, 0.5 or 5e8")
+
+
+def _whole(value: Any) -> int:
+    number = _number(value)
+    if not number.is_integer():
+        raise ValueError("must be a whole number")
+    return int(number)
+
+
+def _size(value: Any) -> int:
+    """Sizes are often computed (0.9 * hidden**2), so a fraction is dropped, but never to 0."""
+    number = _number(value)
+    if number < 0:
+        raise ValueError("must be a number of elements, 0 or more")
+    return 0 if number == 0 else int(min(max(number, 1), sys.maxsize))
+
+
+def _none_if_infinite(value: Any) -> Any:
+    return None if value is None or _number(value) == math.inf else value
+
+
+def _dtype(value: Any) -> str:
+    name = fold(str(value)).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ValueError('must be "fp32", "fp16" or "bf16"')
+    return _DTYPES[name]
+
+
+def _names(value: Any) -> list[str]:
+    if isinstance(value, list | tuple):
+        names = [f"{v.__module__}.{v.__qualname__}" if isinstance(v, type) else v for v in value]
+        if all(isinstance(name, str) and name.strip() for name in names):
+            return [name.strip() for name in names]
+    raise ValueError('must be a list of names, like ["name"]')
+
+
+def _auto_or_names(value: Any) -> Any:
+    return "auto" if is_unset(value) else _names(value)
+
+
+AnyCase = BeforeValidator(fold)
+
+Flag = Annotated[bool, BeforeValidator(_flag)]
+Whole = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+Period = Annotated[PositiveCount | None, BeforeValidator(_none_if_infinite)]
+Size = Annotated[int, Field(ge=0), BeforeValidator(_size)]
+PositiveSize = Annotated[int, Field(ge=1), BeforeValidator(_size)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+Dtype = Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
+Names = Annotated[list[str], BeforeValidator(_names)]
+AutoOrNames = Annotated[Literal["auto"] | list[str], BeforeValidator(_auto_or_names)]
