@@ -64,7 +64,7 @@ def near_miss(word: str, known: Iterable[str]) -> str | None:
     # Similarity is blind to swapped letters in a short name and to a long name cut short.
     swapped = [name for name in names if sorted(name) == sorted(typed)]
     cut_short = [name for name in names if len(typed) > 10 and name.startswith(typed[:-2])]
-    return next((names[name] for name in close + swapped + cut_short), None)
+    return next((names[name] for name in swapped + cut_short + close), None)
 
 
 def _letters(name: str) -> str:

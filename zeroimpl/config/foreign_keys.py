@@ -14,7 +14,7 @@ from zeroimpl.config.values import Flag, Positive, Size, fold, is_unset
 
 
 def _is_on(value: Any) -> bool:
-    off = (False, "false", "no", "off", "none", "0", "", [], {})
+    off: tuple[Any, ...] = (False, "false", "no", "off", "none", "0", "", [], {})
     return not is_unset(value) and fold(value) not in off
 
 

@@ -6,7 +6,7 @@ DeepSpeed's other keys are in `foreign_keys`. To implement one, move it from the
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StringConstraints, field_validator
 
 from zeroimpl.config.batch import BatchSizes, resolve_batch_sizes
 from zeroimpl.config.values import (
@@ -23,6 +23,7 @@ from zeroimpl.config.values import (
     PositiveSize,
     Size,
     is_unset,
+    unquote,
 )
 
 
@@ -40,15 +41,15 @@ class Block(BaseModel):
 class Constructor(Block):
     """A class by name, with its arguments. They are checked when the class is built."""
 
-    type: str
+    type: Annotated[str, StringConstraints(strip_whitespace=True)]
     """The name of the class."""
     params: dict[str, Any] = {}
     """Its keyword arguments."""
 
     @field_validator("params")
     @classmethod
-    def _drop_unset(cls, params: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in params.items() if not is_unset(value)}
+    def _tidy(cls, params: dict[str, Any]) -> dict[str, Any]:
+        return {key: unquote(value) for key, value in params.items() if not is_unset(value)}
 
 
 class Fp16(Block):

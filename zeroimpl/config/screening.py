@@ -16,7 +16,7 @@ def inner_block(block: type[Block], field: str) -> type[Block] | None:
     """The block that a field holds, or None if it holds a plain value."""
     annotation = block.model_fields[field].annotation
     for option in (annotation, *get_args(annotation)):
-        if type(option) is type(Block) and issubclass(option, Block):
+        if not get_args(option) and isinstance(option, type) and issubclass(option, Block):
             return option
     return None
 

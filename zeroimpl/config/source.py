@@ -53,7 +53,15 @@ def _parse(text: str) -> Any:
     try:
         return hjson.loads(text, object_pairs_hook=_without_duplicates)
     except hjson.HjsonDecodeError as error:
-        raise ValueError(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
+        line = text.split("\n")[error.lineno - 1].strip()[:80]
+        raise ValueError(
+            f"is not JSON at line {error.lineno}, column {error.colno} ({error.msg}): {line!r}; "
+            "look there and just before for a missing quote or bracket, or for stray text"
+        ) from None
+    except IndexError:
+        raise ValueError("ends inside a comment or a string; close it") from None
+    except OverflowError:
+        raise ValueError('has a number that is too large; write "inf" for no limit') from None
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

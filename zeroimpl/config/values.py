@@ -1,5 +1,6 @@
 """The types of config values, each with the spellings that people and tools write."""
 
+import contextlib
 import math
 import numbers
 import sys
@@ -23,6 +24,18 @@ def fold(value: Any) -> Any:
 def is_unset(value: Any) -> bool:
     """Whether a value stands for the key's default."""
     return value is None or (isinstance(value, str) and fold(value) == "auto")
+
+
+def unquote(value: Any) -> Any:
+    """Read numbers and booleans that were written as text, where no type says what is expected."""
+    if isinstance(value, list):
+        return [unquote(item) for item in value]
+    if isinstance(value, str):
+        for parse in (int, float):
+            with contextlib.suppress(ValueError):
+                return parse(value)
+        return {"true": True, "false": False}.get(fold(value), value)
+    return value
 
 
 def _flag(value: Any) -> bool:

@@ -1,0 +1,255 @@
+"""Keys and values of the config: what is understood, what is refused and what earns a warning."""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import zeroimpl.config
+from zeroimpl.config import Config, ConfigError, ConfigWarning, load_config, read_config
+
+pytestmark = pytest.mark.filterwarnings("error::zeroimpl.config.ConfigWarning")
+
+
+def nested(path, value):
+    for key in reversed(path.split(".")):
+        value = {key: value}
+    return value
+
+
+def lookup(config, path):
+    for key in path.split("."):
+        config = getattr(config, key)
+    return config
+
+
+def problems(raw):
+    """The message for each key path that `raw` is refused for."""
+    with pytest.raises(ConfigError) as caught:
+        load_config(raw)
+    return dict(problem.split(": ", 1) for problem in caught.value.problems)
+
+
+@pytest.mark.parametrize(
+    ("path", "written", "meant"),
+    [
+        ("gradient_clipping", "auto", 1.0),
+        ("gradient_clipping", None, 1.0),
+        ("gradient_clipping", "0.5", 0.5),
+        ("train_batch_size", " Auto", None),
+        ("train_batch_size", 8.0, 8),
+        ("steps_per_print", float("inf"), None),
+        ("steps_per_print", 1e5, 100_000),
+        ("communication_data_type", "BF16", "bfloat16"),
+        ("data_types.grad_accum_dtype", "fp32", "float32"),
+        ("torch_autocast.dtype", "torch.half", "float16"),
+        ("data_types.keep_in_fp32_modules", [], []),
+        ("gradient_allreduce_op", "SUM", "sum"),
+        ("fp16.enabled", "True", True),
+        ("fp16.enabled", "false", False),
+        ("zero_optimization.stage", "3", 3),
+        ("zero_optimization.reduce_bucket_size", 5e8, 500_000_000),
+        ("zero_optimization.prefetch_bucket_size", 15099494.4, 15_099_494),
+        ("zero_optimization.prefetch_bucket_size", 0.4, 1),
+        ("zero_optimization.prefetch_bucket_size", 0, 0),
+        ("zero_optimization.max_live_parameters", float("inf"), sys.maxsize),
+        (
+            "zero_optimization.leaf_module.classes",
+            [Path, "Moe"],
+            [f"{Path.__module__}.Path", "Moe"],
+        ),
+        ("optimizer", {}, None),
+    ],
+)
+def test_spellings_of_values(path, written, meant):
+    value = lookup(load_config(nested(path, written)), path)
+    assert (value, type(value)) == (meant, type(meant))
+
+
+def test_old_key_names():
+    zero = {"stage3_max_reuse_distance": 7, "stage3_gather_fp16_weights_on_model_save": True}
+    config = load_config({"bfloat16": {"enabled": True}, "zero_optimization": zero})
+    assert config.bf16.enabled
+    assert config.zero_optimization.max_reuse_distance == 7
+    assert config.zero_optimization.gather_16bit_weights_on_model_save
+    assert load_config({"zero_optimization": True}).zero_optimization.stage == 1
+
+
+def test_two_spellings_of_a_key_must_agree():
+    zero = {"max_reuse_distance": 7, "stage3_max_reuse_distance": 7}
+    assert load_config({"zero_optimization": zero}).zero_optimization.max_reuse_distance == 7
+    found = problems({"zero_optimization": {**zero, "max_reuse_distance": 8}})
+    assert "contradicts" in found["zero_optimization.stage3_max_reuse_distance"]
+
+
+def test_constructor_params_are_unquoted_and_lose_auto():
+    params = {"lr": "3e-4", "betas": ["0.9", 0.95], "eps": "auto", "torch_adam": "True"}
+    optimizer = load_config({"optimizer": {"type": " Adam ", "params": params}}).optimizer
+    assert optimizer.type == "Adam"
+    assert optimizer.params == {"lr": 3e-4, "betas": [0.9, 0.95], "torch_adam": True}
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "remedy"),
+    [
+        ("zero_optimization.stage", 4, "less than or equal to 3"),
+        ("zero_optimization.stage", True, "a number"),
+        ("zero_optimization.stage3_max_live_parameters", -1, "0 or more"),
+        ("zero_optimization.reduce_bucket_size", 0, "greater than or equal to 1"),
+        ("zero_optimization.reduce_scatter", "maybe", "true or false"),
+        ("zero_optimization.offload_param", "cpu", '{"device": ...}'),
+        ("bfloat16.enabled", 2, "true or false"),
+        ("fp16", True, '{"enabled": ...}'),
+        ("train_batch_size", 2.5, "whole number"),
+        ("gradient_clipping", float("nan"), "a number"),
+        ("gradient_clipping", "0,5", "a number"),
+        ("communication_data_type", "int8", '"bf16"'),
+        ("data_types.param_dtype", "bf16", "choose float32"),
+        ("zeroimpl.units", "blocks.*", "list of names"),
+        ("zeroimpl.timeout", 0, "greater than 0"),
+        ("zeroimpl.min_unit_size", 1e9, "at most 268435456"),
+        ("zero_optimization.stage3_param_persitance_threshold", 1, "stage3_param_persistence_thr"),
+        ("zero_optimization.Stage", 3, '"stage"'),
+        ("zero_optimization.offload_param.devcie", "cpu", '"device"'),
+        ("zero_optimizer", {"stage": 3}, '"zero_optimization"'),
+        ("pf16", {"enabled": True}, '"fp16"'),
+        ("tensorboard.enable", True, '"enabled"'),
+        ("zero_optimization.gradient_clipping", 1, "belongs at the top level"),
+        ("zeroimpl.colour", "red", "remove it"),
+        ("zero_optimization.offload_optimizer.device", "cpu", "optimizer offload"),
+        ("zero_optimization.cpu_offload", True, "optimizer offload"),
+        ("zero_optimization.zero_hpz_partition_size", 8, "ZeRO++"),
+        ("zero_optimization.mics_shard_size", 1, "MiCS"),
+        ("bf16.bf16_master_weights_and_grads", True, "16-bit masters"),
+        ("activation_checkpointing.cpu_checkpointing", True, "activation offload"),
+        ("tensor_parallel.autotp_size", 2, "tensor parallelism"),
+        ("wandb.enabled", "true", "Weights & Biases"),
+        ("sparse_attention", {"mode": "fixed"}, "sparse attention"),
+        ("compression_training", {"pruning": {"shared": {"enabled": True}}}, "compression"),
+    ],
+)
+def test_refusals_name_the_key_as_written_and_the_remedy(path, value, remedy):
+    found = problems(nested(path, value))
+    assert list(found) == [path]
+    assert remedy in found[path]
+
+
+def test_all_problems_come_at_once():
+    found = problems(
+        {
+            "gradient_cliping": 1,
+            "fp16": {"enabled": True, "initial_scale_power": 2, "min_loss_scale": 8},
+            "bf16": {"enabled": True},
+            "torch_autocast": {"enabled": True, "dtype": "fp32"},
+            "optimizer": {"params": {"lr": 1}},
+            "zero_optimization": {"stage": 9, "sub_group_size": "big", "cpu_offload": True},
+        }
+    )
+    assert set(found) == {
+        "gradient_cliping",
+        "fp16.min_loss_scale",
+        "bf16.enabled",
+        "torch_autocast.dtype",
+        "optimizer.type",
+        "zero_optimization.stage",
+        "zero_optimization.sub_group_size",
+        "zero_optimization.cpu_offload",
+    }
+
+
+def test_disabled_leftovers_and_harmless_tuning_pass_quietly():
+    zero = {
+        "offload_param": {"device": "none", "nvme_path": None, "pin_memory": True},
+        "zero_hpz_partition_size": 1,
+        "mics_shard_size": -1,
+        "contiguous_gradients": True,
+        "allgather_bucket_size": 5e8,
+    }
+    config = load_config(
+        {
+            "zero_optimization": zero,
+            "amp": {"enabled": False, "opt_level": "O2"},
+            "tensorboard": {"enabled": "auto", "output_path": "logs"},
+            "aio": {"block_size": 4096},
+            "wall_clock_breakdown": "False",
+            "prescale_gradients": False,
+            "zero_allow_untested_optimizer": True,
+        }
+    )
+    assert config.model_dump() == Config().model_dump()
+
+
+def test_keys_without_effect_share_one_warning():
+    raw = {"monitor_config": {}, "stage": 3, "zero_optimization": {"round_robin_gradients": True}}
+    with pytest.warns(ConfigWarning) as caught:
+        config = load_config(raw)
+    (message,) = [str(warning.message) for warning in caught]
+    assert "monitor_config: unknown key" in message
+    assert 'stage: unknown key; it belongs in "zero_optimization"' in message
+    assert "round_robin_gradients: every rank owns an equal slice" in message
+    assert load_config(config) is config
+
+
+def batch_sizes(total, micro, accumulation):
+    raw = {
+        "train_batch_size": total,
+        "train_micro_batch_size_per_gpu": micro,
+        "gradient_accumulation_steps": accumulation,
+    }
+    return load_config(raw).batch_sizes(world_size=4)
+
+
+@pytest.mark.parametrize(
+    ("given", "resolved"),
+    [
+        ((None, None, None), (None, None, 1)),
+        ((None, None, 3), (None, None, 3)),
+        ((24, None, None), (24, 6, 1)),
+        ((None, 2, None), (8, 2, 1)),
+        ((24, 2, None), (24, 2, 3)),
+        ((24, None, 3), (24, 2, 3)),
+        ((None, 2, 3), (24, 2, 3)),
+        ((24, 2, 3), (24, 2, 3)),
+    ],
+)
+def test_batch_sizes(given, resolved):
+    assert batch_sizes(*given) == resolved
+
+
+@pytest.mark.parametrize(
+    ("given", "remedy"),
+    [((48, 2, 3), "set it to 24"), ((2, None, None), "such as 4"), ((20, 2, None), "such as 24")],
+)
+def test_batch_sizes_that_do_not_multiply_out(given, remedy):
+    with pytest.raises(ConfigError, match=f"^train_batch_size: .*{remedy}"):
+        batch_sizes(*given)
+
+
+def test_the_config_as_written_is_kept_apart_from_the_callers_dict():
+    raw = {"bfloat16": {"enabled": "auto"}}
+    config = load_config(raw)
+    read_config(raw)["bfloat16"].clear()
+    assert raw == {"bfloat16": {"enabled": "auto"}}
+    raw["bfloat16"].clear()
+    read_config(config)["bfloat16"].clear()
+    assert read_config(config) == {"bfloat16": {"enabled": "auto"}}
+
+
+def test_errors_cross_process_boundaries():
+    error = pickle.loads(pickle.dumps(ConfigError("a: x", "b: y")))
+    assert str(error) == "the config has 2 problems:\n  a: x\n  b: y"
+
+
+def test_loading_a_config_does_not_import_torch():
+    # A bare stand-in for the parent package, which is free to import torch.
+    script = f"""
+import sys, types
+sys.modules["zeroimpl"] = types.ModuleType("zeroimpl")
+sys.modules["zeroimpl"].__path__ = [{str(Path(zeroimpl.config.__file__).parents[1])!r}]
+from zeroimpl.config import load_config
+load_config(None)
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
