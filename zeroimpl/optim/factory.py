@@ -1,0 +1,184 @@
+"""Build the optimizer and the scheduler that a config names."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, get_type_hints
+
+import torch
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from zeroimpl.config.findings import ConfigError, Findings, explain, near_miss
+from zeroimpl.config.schema import Constructor
+from zeroimpl.config.values import Flag, Fraction, NonNegative
+from zeroimpl.optim.fused_adam import FusedAdam
+from zeroimpl.optim.lr_schedules import LR_SCHEDULES, LRSchedule
+
+T = TypeVar("T")
+
+_WHOLE_TENSORS = "it needs whole tensors, and shards are flat slices; use an element-wise optimizer"
+_REFUSED_OPTIMIZERS = {
+    **dict.fromkeys(["Lamb", "Muon", "Adafactor", "LBFGS"], _WHOLE_TENSORS),
+    **dict.fromkeys(["OneBitAdam", "ZeroOneAdam", "OneBitLamb"], 'use "Adam", which is not 1-bit'),
+    **dict.fromkeys(["Lion", "MuAdam", "MuAdamW", "MuSGD"], "build one and pass it as `optimizer`"),
+    "SparseAdam": 'gradients are dense here; use "Adam"',
+}
+_REFUSED_SCHEDULERS = {"ReduceLROnPlateau": "it needs a metric, so build and step it yourself"}
+
+# Stricter than the constructors' own annotations, so that a wrong value is found by its key.
+_HYPERPARAMETERS: dict[str, Any] = {
+    **dict.fromkeys(["lr", "eps", "weight_decay", "momentum"], NonNegative),
+    "betas": tuple[Fraction, Fraction],
+}
+_REMEDIES = {
+    "max_grad_norm": "set gradient_clipping at the top level instead",
+    "amsgrad": 'it needs Adam or AdamW with "torch_adam": true',
+}
+
+# What DeepSpeed's Adam takes beyond its constructor's arguments, with the defaults.
+_ADAM_SWITCHES = {
+    "torch_adam": False,
+    "adam_w_mode": True,
+    "fp32_optimizer_states": True,
+    "set_grad_none": True,
+    "amsgrad": False,
+}
+
+
+def build_optimizer(block: Constructor | None, params: Iterable[Any]) -> Optimizer:
+    """The optimizer of an `optimizer` block, over parameters or over group dicts."""
+    block = block or Constructor(type="Adam")
+    choices = _subclasses(torch.optim, Optimizer)
+    name = _choose(block.type, choices, _REFUSED_OPTIMIZERS, "optimizer")
+    findings = Findings()
+    optimizer, arguments = choices[name], block.params
+    if name in ("Adam", "AdamW"):
+        optimizer, arguments = _choose_adam(name, arguments, findings)
+    return _build(optimizer, {"params": _groups(params)}, arguments, "optimizer", findings)
+
+
+def build_scheduler(block: Constructor | None, optimizer: Any) -> LRSchedule | LRScheduler | None:
+    """The scheduler of a `scheduler` block. Torch's schedulers need a torch optimizer."""
+    if block is None:
+        return None
+    choices: dict[str, type[LRSchedule | LRScheduler]]
+    choices = {**LR_SCHEDULES, **_subclasses(torch.optim.lr_scheduler, LRScheduler)}
+    name = _choose(block.type, choices, _REFUSED_SCHEDULERS, "scheduler")
+    return _build(choices[name], {"optimizer": optimizer}, block.params, "scheduler", Findings())
+
+
+def _subclasses(module: object, base: type[T]) -> dict[str, type[T]]:
+    return {
+        name: member
+        for name, member in inspect.getmembers(module, inspect.isclass)
+        if issubclass(member, base) and member is not base and not name.startswith("_")
+    }
+
+
+def _choose(typed: str, choices: Iterable[str], refused: Mapping[str, str], block: str) -> str:
+    """The proper spelling of a class name that was typed in any letter case."""
+    known = [*choices, *refused]
+    name = {name.lower(): name for name in known}.get(typed.strip().lower())
+    if name is None:
+        meant = near_miss(typed, known)
+        usable = ", ".join(name for name in known if name not in refused)
+        remedy = f'did you mean "{meant}"?' if meant else f"use one of {usable}"
+        raise ConfigError(f'{block}.type: unknown {block} "{typed}"; {remedy}')
+    if name in refused:
+        raise ConfigError(f"{block}.type: zeroimpl does not offer {name}; {refused[name]}")
+    return name
+
+
+def _choose_adam(
+    name: str, params: Mapping[str, Any], findings: Findings
+) -> tuple[type[Optimizer], dict[str, Any]]:
+    """As in DeepSpeed, "Adam" decouples its weight decay unless `adam_w_mode` is false."""
+    arguments = dict(params)
+    switches = {
+        key: _typed(Flag, arguments.pop(key, default), f"optimizer.params.{key}", findings)
+        for key, default in _ADAM_SWITCHES.items()
+    }
+    if switches["fp32_optimizer_states"] is False:
+        remedy = "zeroimpl does not have 16-bit optimizer state; remove this key"
+        findings.refuse("optimizer.params.fp32_optimizer_states", remedy)
+    if switches["amsgrad"]:
+        arguments["amsgrad"] = True
+    decoupled = name == "AdamW" or bool(switches["adam_w_mode"])
+    if switches["torch_adam"]:
+        return torch.optim.AdamW if decoupled else torch.optim.Adam, arguments
+    return FusedAdam, {**arguments, "adam_w_mode": decoupled}
+
+
+def _groups(params: Iterable[Any]) -> list[dict[str, Any]]:
+    """Fresh group dicts, without the empty ones."""
+    items = list(params)
+    groups = []
+    for group in items if items and isinstance(items[0], Mapping) else [{"params": items}]:
+        members = group["params"]
+        members = [members] if isinstance(members, torch.Tensor) else list(members)
+        if members:
+            groups.append({**group, "params": members})
+    identities = [id(member) for group in groups for member in group["params"]]
+    if not identities:
+        raise ValueError("there are no parameters to optimize; is the whole model frozen?")
+    if len(set(identities)) < len(identities):
+        raise ValueError("a parameter is listed twice for the optimizer; list tied weights once")
+    return groups
+
+
+def _build(
+    cls: type[T],
+    supplied: Mapping[str, Any],
+    params: Mapping[str, Any],
+    block: str,
+    findings: Findings,
+) -> T:
+    """Call `cls` with what the engine supplies, and with `params` checked against its signature."""
+    signature = inspect.signature(cls).parameters
+    accepted = {name: entry for name, entry in signature.items() if name not in supplied}
+    types = _annotations(cls) | _HYPERPARAMETERS
+    arguments = {}
+    for key, value in params.items():
+        path = f"{block}.params.{key}"
+        if key in accepted:
+            arguments[key] = _typed(types.get(key, Any), value, path, findings)
+        else:
+            findings.refuse(path, f"{cls.__name__} does not take it; {_remedy(key, accepted)}")
+    for key, entry in accepted.items():
+        if entry.default is entry.empty and key not in params:
+            remedy = 'give it a value other than "auto" or null'
+            findings.refuse(f"{block}.params.{key}", f"{cls.__name__} requires it; {remedy}")
+    findings.report()
+    try:
+        return cls(**supplied, **arguments)
+    except (ValueError, KeyError) as error:
+        raise ConfigError(f"{block}.params: {error}") from error
+
+
+def _annotations(cls: type[Any]) -> dict[str, Any]:
+    # Torch imports some names for type checkers only. Any but these leave the class unchecked.
+    containers = {"Callable": Callable, "Iterable": list, "Sequence": list}
+    try:
+        return get_type_hints(cls.__init__, localns=containers, include_extras=True)
+    except NameError:
+        return {}
+
+
+def _typed(annotation: Any, value: Any, path: str, findings: Findings) -> Any:
+    adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        short = error["type"] == "missing"
+        findings.refuse(path, f"has too few values: {value}" if short else explain(error))
+        return None
+
+
+def _remedy(key: str, accepted: Iterable[str]) -> str:
+    if key in _REMEDIES:
+        return _REMEDIES[key]
+    switches = _ADAM_SWITCHES if "betas" in accepted else ()
+    meant = near_miss(key, {*accepted, *switches} - {key})
+    return f'did you mean "{meant}"?' if meant else f"it takes {', '.join(accepted)}"
