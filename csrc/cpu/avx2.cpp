@@ -1,0 +1,72 @@
+// The path for x86-64 with AVX2, FMA and F16C.
+#include <immintrin.h>
+
+#include "cpu/body.h"
+
+namespace zeroimpl {
+namespace {
+
+__m128i load_halves(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
+void store_halves(void* to, __m128i halves) { _mm_storeu_si128(static_cast<__m128i*>(to), halves); }
+
+// As in scalar.cpp, eight at a time.
+__m128i to_bfloat16(__m256 values) {
+  const __m256i bits = _mm256_castps_si256(values);
+  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+  const __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF));
+  const __m256i rounded = _mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16);
+  const __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+  const __m256i result = _mm256_blendv_epi8(rounded, _mm256_set1_epi32(0x7FC0), is_nan);
+  return _mm_packus_epi32(_mm256_castsi256_si128(result), _mm256_extracti128_si256(result, 1));
+}
+
+struct Avx2 {
+  static constexpr std::size_t lanes = 8;
+  __m256 raw;
+
+  Avx2(__m256 values) : raw(values) {}
+  explicit Avx2(float value) : raw(_mm256_set1_ps(value)) {}
+
+  static Avx2 load(const float* from) { return _mm256_loadu_ps(from); }
+  static Avx2 load(const BFloat16* from) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_halves(from)), 16));
+  }
+  static Avx2 load(const Float16* from) { return _mm256_cvtph_ps(load_halves(from)); }
+
+  void store(float* to) const { _mm256_storeu_ps(to, raw); }
+  void store(BFloat16* to) const { store_halves(to, to_bfloat16(raw)); }
+  void store(Float16* to) const {
+    store_halves(to, _mm256_cvtps_ph(raw, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  friend Avx2 operator+(Avx2 a, Avx2 b) { return _mm256_add_ps(a.raw, b.raw); }
+  friend Avx2 operator-(Avx2 a, Avx2 b) { return _mm256_sub_ps(a.raw, b.raw); }
+  friend Avx2 operator*(Avx2 a, Avx2 b) { return _mm256_mul_ps(a.raw, b.raw); }
+  friend Avx2 operator/(Avx2 a, Avx2 b) { return _mm256_div_ps(a.raw, b.raw); }
+  friend Avx2 sqrt(Avx2 a) { return _mm256_sqrt_ps(a.raw); }
+  friend Avx2 if_equal(Avx2 a, Avx2 b, Avx2 then, Avx2 other) {
+    return _mm256_blendv_ps(other.raw, then.raw, _mm256_cmp_ps(a.raw, b.raw, _CMP_EQ_OQ));
+  }
+
+  struct Sums {
+    __m256d low = _mm256_setzero_pd();
+    __m256d high = _mm256_setzero_pd();
+
+    void add_squares(Avx2 values) {
+      const __m256d first = _mm256_cvtps_pd(_mm256_castps256_ps128(values.raw));
+      const __m256d second = _mm256_cvtps_pd(_mm256_extractf128_ps(values.raw, 1));
+      low = _mm256_fmadd_pd(first, first, low);
+      high = _mm256_fmadd_pd(second, second, high);
+    }
+    void store(double* to) const {
+      _mm256_storeu_pd(to, low);
+      _mm256_storeu_pd(to + lanes / 2, high);
+    }
+  };
+};
+
+}  // namespace
+
+constexpr Path avx2_path = make_path<Avx2>("avx2");
+
+}  // namespace zeroimpl

@@ -1,0 +1,73 @@
+#include "cpu/kernels.h"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+
+#include "cpu/threads.h"
+
+namespace zeroimpl {
+namespace {
+
+// Threads take work a block at a time. The norm's last bits depend on this size.
+constexpr std::size_t kBlock = 1 << 18;
+
+// A thread is worth starting for this many elements.
+constexpr std::size_t kAdamPerThread = kBlock;
+constexpr std::size_t kNormPerThread = 4 * kBlock;
+
+std::vector<const Path*> detect_paths() {
+  std::vector<const Path*> paths;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f")) paths.push_back(&avx512_path);
+  // Every processor with these two has F16C, which not every compiler can ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) paths.push_back(&avx2_path);
+#elif defined(__aarch64__)
+  paths.push_back(&neon_path);
+#endif
+  paths.push_back(&scalar_path);
+  return paths;
+}
+
+}  // namespace
+
+const std::vector<const Path*>& supported_paths() {
+  static const std::vector<const Path*> paths = detect_paths();
+  return paths;
+}
+
+const Path& find_path(const std::string& name) {
+  for (const Path* path : supported_paths()) {
+    if (name == path->name) return *path;
+  }
+  throw std::invalid_argument("this processor has no vector path named '" + name + "'");
+}
+
+void adam(const Path& path, const std::vector<AdamRange>& ranges, std::size_t threads) {
+  struct Block {
+    const AdamRange* range;
+    std::size_t begin, end;
+  };
+  std::vector<Block> blocks;
+  std::size_t elements = 0;
+  for (const AdamRange& range : ranges) {
+    for (std::size_t begin = 0; begin < range.length; begin += kBlock) {
+      blocks.push_back({&range, begin, std::min(begin + kBlock, range.length)});
+    }
+    elements += range.length;
+  }
+  parallel_for(blocks.size(), std::min(threads, elements / kAdamPerThread), [&](std::size_t i) {
+    path.adam(*blocks[i].range, blocks[i].begin, blocks[i].end);
+  });
+}
+
+double squared_norm(const Path& path, const void* data, DType dtype, std::size_t length,
+                    std::size_t threads) {
+  std::vector<double> sums((length + kBlock - 1) / kBlock);
+  parallel_for(sums.size(), std::min(threads, length / kNormPerThread), [&](std::size_t i) {
+    sums[i] = path.squared_norm(data, dtype, i * kBlock, std::min((i + 1) * kBlock, length));
+  });
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+}  // namespace zeroimpl

@@ -1,0 +1,26 @@
+// The CPU kernels as their callers see them: choose a path, then run on several threads.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "adam.h"
+#include "cpu/path.h"
+#include "dtype.h"
+
+namespace zeroimpl {
+
+// The paths that this processor can run, fastest first.
+const std::vector<const Path*>& supported_paths();
+
+// Throws std::invalid_argument unless `name` is a supported path.
+const Path& find_path(const std::string& name);
+
+// The ranges must not overlap.
+void adam(const Path& path, const std::vector<AdamRange>& ranges, std::size_t threads);
+
+double squared_norm(const Path& path, const void* data, DType dtype, std::size_t length,
+                    std::size_t threads);
+
+}  // namespace zeroimpl

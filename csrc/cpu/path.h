@@ -1,0 +1,27 @@
+// A vector path is the kernel body compiled for one instruction set.
+#pragma once
+
+#include <cstddef>
+
+#include "adam.h"
+#include "dtype.h"
+
+namespace zeroimpl {
+
+// Note [One symbol per path]
+// The linker keeps one copy of each inline function, and may pick the one compiled for AVX-512
+// for every caller. So a path's file defines its vector type in an unnamed namespace, everything
+// it uses is a template over that type or over a local lambda, and it calls no inline function of
+// the standard library. All its code then has internal linkage, and it exports just its Path.
+struct Path {
+  const char* name;
+  void (*adam)(const AdamRange& range, std::size_t begin, std::size_t end);
+  double (*squared_norm)(const void* data, DType dtype, std::size_t begin, std::size_t end);
+};
+
+extern const Path avx512_path;
+extern const Path avx2_path;
+extern const Path neon_path;
+extern const Path scalar_path;
+
+}  // namespace zeroimpl

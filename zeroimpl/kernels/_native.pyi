@@ -1,0 +1,9 @@
+from collections.abc import Sequence
+
+def vector_paths() -> list[str]: ...
+def adam(
+    path: str,
+    rows: Sequence[tuple[int, int, int, int, int, int, int, int, bool, Sequence[float]]],
+    threads: int,
+) -> None: ...
+def squared_norm(path: str, data: int, dtype: int, length: int, threads: int) -> float: ...

@@ -1,0 +1,32 @@
+"""What must hold of a tensor before its address goes to native code."""
+
+import torch
+from torch import Tensor
+
+# The numbers are shared with csrc/dtype.h.
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """False for subclasses, which may have no memory behind their address."""
+    return type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
+
+
+def is_native(tensor: Tensor) -> bool:
+    """Whether native code can work on this tensor's memory."""
+    return tensor.is_cpu and tensor.dtype in DTYPE_CODES and is_plain(tensor)
+
+
+def checked(name: str, tensor: Tensor) -> Tensor:
+    """Return `tensor`, a complex one as pairs of reals, if it is one run of floats in memory."""
+    if tensor.layout is not torch.strided or not tensor.is_contiguous():
+        raise ValueError(f"{name} must be dense and contiguous.")
+    if is_plain(tensor) and tensor.numel():
+        needed = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+        if tensor.untyped_storage().nbytes() < needed:
+            raise ValueError(f"The storage of {name} has been released or shrunk.")
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must be floating-point or complex, not {tensor.dtype}.")
+    return tensor
