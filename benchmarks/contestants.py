@@ -1,0 +1,141 @@
+"""Who trains it: each contestant turns a model into a function that takes one training step.
+
+Libraries are imported where they are used, so that nobody pays for a rival's in memory.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from benchmarks.workloads import Workload
+
+Step = Callable[[torch.Tensor], torch.Tensor]  # batch -> this rank's loss
+
+
+@dataclass(frozen=True)
+class Contestant:
+    title: str
+    prepare: Callable[[nn.Module, Workload], Step]
+    package: str = "torch"  # what must be installed
+    trains: bool = True  # False exempts it from the comparison of losses
+
+
+def engine_config(workload: Workload, **zero: Any) -> dict[str, Any]:
+    """The config that zeroimpl and DeepSpeed both read."""
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": workload.clipping,
+        "optimizer": {"type": "AdamW", "params": workload.adamw},
+        "zero_optimization": zero,
+    }
+
+
+def engine_step(engine: Any, workload: Workload) -> Step:
+    def step(batch: torch.Tensor) -> torch.Tensor:
+        loss = workload.loss(engine, batch)
+        engine.backward(loss)
+        engine.step()
+        return loss
+
+    return step
+
+
+def pytorch_step(model: nn.Module, workload: Workload) -> Step:
+    parameters = list(model.parameters())
+    optimizer = torch.optim.AdamW(parameters, **workload.adamw, fused=True)
+
+    def step(batch: torch.Tensor) -> torch.Tensor:
+        loss = workload.loss(model, batch)
+        loss.backward()
+        nn.utils.clip_grad_norm_(parameters, workload.clipping)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def with_zeroimpl(model: nn.Module, workload: Workload, stage: int, **options: Any) -> Step:
+    import zeroimpl
+
+    config = engine_config(workload, stage=stage) | {"zeroimpl": options}
+    return engine_step(zeroimpl.ZeroEngine(model, config), workload)
+
+
+def with_deepspeed(model: nn.Module, workload: Workload, **zero: Any) -> Step:
+    import deepspeed
+
+    # Without this call DeepSpeed can take a gloo world for a single rank.
+    deepspeed.init_distributed("gloo")
+    config = engine_config(workload, stage=3, **zero)
+    engine, *_ = deepspeed.initialize(
+        model=model, model_parameters=model.parameters(), config=config
+    )
+    if engine.dp_world_size != dist.get_world_size():
+        raise RuntimeError(
+            f"DeepSpeed shards over {engine.dp_world_size} of {dist.get_world_size()} ranks"
+        )
+    return engine_step(engine, workload)
+
+
+def with_fsdp2(model: nn.Module, workload: Workload) -> Step:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for block in model.get_submodule(workload.blocks).children():
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return pytorch_step(model, workload)
+
+
+def with_ddp(model: nn.Module, workload: Workload) -> Step:
+    replica = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return pytorch_step(replica, workload)
+
+
+def compute_only(model: nn.Module, workload: Workload) -> Step:
+    """No communication and no optimizer: the floor under every other contestant."""
+
+    def step(batch: torch.Tensor) -> torch.Tensor:
+        loss = workload.loss(model, batch)
+        loss.backward()
+        model.zero_grad()
+        return loss
+
+    return step
+
+
+# DeepSpeed's default sizes suit GPUs. On CPU ranks every large temporary page-faults, so buckets
+# of about one GPT-2 block are both faster and smaller. With no streams, overlap_comm gains nothing.
+DEEPSPEED_TUNED: dict[str, Any] = {
+    "reduce_bucket_size": 7_000_000,
+    "stage3_prefetch_bucket_size": 7_000_000,
+    "sub_group_size": 4_000_000,
+    "overlap_comm": False,
+}
+
+CONTESTANTS = {
+    "zeroimpl": Contestant("zeroimpl stage 3", partial(with_zeroimpl, stage=3), "zeroimpl"),
+    "zeroimpl-stock": Contestant(
+        "zeroimpl stage 3, stock collectives",
+        partial(with_zeroimpl, stage=3, collectives="stock"),
+        "zeroimpl",
+    ),
+    "zeroimpl-2": Contestant("zeroimpl stage 2", partial(with_zeroimpl, stage=2), "zeroimpl"),
+    "zeroimpl-1": Contestant("zeroimpl stage 1", partial(with_zeroimpl, stage=1), "zeroimpl"),
+    "deepspeed": Contestant("DeepSpeed stage 3, default", with_deepspeed, "deepspeed"),
+    "deepspeed-tuned": Contestant(
+        "DeepSpeed stage 3, tuned", partial(with_deepspeed, **DEEPSPEED_TUNED), "deepspeed"
+    ),
+    "fsdp2": Contestant("FSDP2", with_fsdp2),
+    "ddp": Contestant("DDP", with_ddp),
+    "compute": Contestant("Forward + backward alone", compute_only, trains=False),
+}
+
+BASELINE = "zeroimpl"  # the contestant that ratios are taken against

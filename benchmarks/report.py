@@ -1,0 +1,75 @@
+"""The Markdown report: one table, and the machine that it was measured on."""
+
+import os
+import platform
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+from benchmarks.contestants import BASELINE, CONTESTANTS
+from benchmarks.results import Summary
+
+LEGEND = (
+    "Step time is the median of all timed steps, with the quartiles as its spread. Peak memory is "
+    "the largest peak resident set of any rank, libraries included. The ratios set "
+    f"{CONTESTANTS[BASELINE].title} against each row: it leads where its speed is above 1 and its "
+    "memory below 1."
+)
+COLUMNS = (
+    "Contestant",
+    "Step (ms)",
+    "Spread (ms)",
+    "zeroimpl's speed",
+    "Peak memory (MiB)",
+    "zeroimpl's memory",
+    "Final loss",
+)
+
+
+def table(summaries: dict[str, Summary]) -> str:
+    baseline = summaries.get(BASELINE)
+    rows = [COLUMNS, *(_row(name, summary, baseline) for name, summary in summaries.items())]
+    first, *rest = (max(map(len, column)) for column in zip(*rows, strict=True))
+    rows.insert(1, ("-" * first, *("-" * (width - 1) + ":" for width in rest)))
+    return "\n".join(
+        "| " + " | ".join([title.ljust(first), *map(str.rjust, cells, rest)]) + " |"
+        for title, *cells in rows
+    )
+
+
+def _row(name: str, summary: Summary, baseline: Summary | None) -> tuple[str, ...]:
+    low, high = summary.quartile_seconds
+    return (
+        CONTESTANTS[name].title,
+        f"{summary.median_seconds * 1e3:,.0f}",
+        f"{low * 1e3:,.0f}-{high * 1e3:,.0f}",
+        f"{summary.median_seconds / baseline.median_seconds:.2f}x" if baseline else "-",
+        f"{summary.peak_bytes / 2**20:,.0f}",
+        f"{baseline.peak_bytes / summary.peak_bytes:.2f}" if baseline else "-",
+        f"{summary.final_loss:.5f}" if CONTESTANTS[name].trains else "-",
+    )
+
+
+def hardware() -> str:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    system = f"{platform.system()} {platform.machine()}"
+    return f"{_processor()}, {cores} cores, {memory / 2**30:.0f} GiB, {system}"
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or "unknown processor"
+
+
+def versions(packages: Iterable[str]) -> dict[str, str]:
+    found = {"Python": platform.python_version()}
+    for package in packages:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = "from source"
+    return found

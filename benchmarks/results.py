@@ -1,0 +1,65 @@
+"""Measurements, their summary over rounds, and the check that everyone trained alike."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+LOSS_TOLERANCE = 1e-4  # relative; leaves room for the order of fp32 sums and no more
+
+
+@dataclass(frozen=True)
+class Run:
+    """One contestant in one round."""
+
+    seconds: list[float]  # of each timed step, mean over ranks
+    losses: list[float]  # of each step, warm-up included, mean over ranks
+    peak_bytes: int  # the largest rank's peak resident set
+    setup_peak_bytes: int  # the same, before the first step
+
+    @classmethod
+    def from_ranks(cls, ranks: list[dict[str, Any]], warmup: int) -> "Run":
+        def means(key: str) -> list[float]:
+            return [sum(step) / len(step) for step in zip(*(r[key] for r in ranks), strict=True)]
+
+        return cls(
+            seconds=means("seconds")[warmup:],
+            losses=means("losses"),
+            peak_bytes=max(rank["peak_bytes"] for rank in ranks),
+            setup_peak_bytes=max(rank["setup_peak_bytes"] for rank in ranks),
+        )
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One contestant over all rounds."""
+
+    median_seconds: float
+    quartile_seconds: tuple[float, float]
+    peak_bytes: int
+    final_loss: float
+
+    @classmethod
+    def of(cls, runs: list[Run]) -> "Summary":
+        seconds = [step for run in runs for step in run.seconds]
+        low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+        return cls(median, (low, high), max(run.peak_bytes for run in runs), runs[-1].losses[-1])
+
+
+def loss_disagreements(results: dict[str, list[Run]], reference: str) -> list[str]:
+    """For each contestant, the first step of any round whose loss is not the reference's."""
+    expected = results[reference][0].losses
+    messages = []
+    for name, runs in results.items():
+        wrong = (
+            f"{name} has loss {loss:.6f} at step {step + 1} of round {index + 1}, "
+            f"where {reference} has {expected[step]:.6f}"
+            for index, run in enumerate(runs)
+            for step, loss in enumerate(run.losses)
+            if not (
+                math.isfinite(loss) and math.isclose(loss, expected[step], rel_tol=LOSS_TOLERANCE)
+            )
+        )
+        if first := next(wrong, None):
+            messages.append(first)
+    return messages
