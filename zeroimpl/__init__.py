@@ -1,0 +1,27 @@
+"""zeroimpl: ZeRO sharded training for any PyTorch module."""
+
+from importlib.metadata import version
+
+from zeroimpl import utils, zero
+from zeroimpl.comm.link import PeerError
+from zeroimpl.compat.initialize import RepeatingLoader, add_config_arguments, initialize
+from zeroimpl.config import ConfigError, ConfigWarning
+from zeroimpl.engine.engine import ZeroEngine
+from zeroimpl.optim.fused_adam import FusedAdam
+from zeroimpl.runtime.schedule import OutOfStepError
+
+__version__ = version("zeroimpl")
+
+__all__ = [
+    "ConfigError",
+    "ConfigWarning",
+    "FusedAdam",
+    "OutOfStepError",
+    "PeerError",
+    "RepeatingLoader",
+    "ZeroEngine",
+    "add_config_arguments",
+    "initialize",
+    "utils",
+    "zero",
+]

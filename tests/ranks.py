@@ -1,0 +1,109 @@
+"""Running a test's body on real rank processes, which are reused from test to test."""
+
+import atexit
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 180
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "zeroimpl"])
+_workers = []
+_group = None  # (size, the file of its store)
+
+
+def on_ranks(count=None):
+    """Run the test on `count` ranks, or on as many as its `ranks` argument says."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**arguments):
+            run(count or arguments["ranks"], body, **arguments)
+
+        return test
+
+    return decorate
+
+
+def run(count, body, **arguments):
+    """Call a module-level function on each rank, and return the results."""
+    global _group
+    while len(_workers) < count:
+        ours, theirs = _context.Pipe()
+        process = _context.Process(target=_serve, args=(theirs,), daemon=True)
+        process.start()
+        theirs.close()
+        _workers.append((process, ours))
+    if _group is None or _group[0] != count:
+        _group = count, os.path.join(_scratch().name, str(time.monotonic_ns()))
+    pipes = [pipe for _, pipe in _workers[:count]]
+    for rank, pipe in enumerate(pipes):
+        pipe.send((rank, _group, body.__module__, body.__qualname__, arguments))
+
+    results, failures, deadline = {}, [], time.monotonic() + TIMEOUT
+    while waiting := [pipe for pipe in pipes if pipe not in results]:
+        if not (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
+            failures.append(f"ranks {[pipes.index(pipe) for pipe in waiting]} did not finish")
+            break
+        for pipe in ready:
+            try:
+                ok, results[pipe] = pipe.recv()
+            except EOFError:
+                ok, results[pipe] = False, "the process died"
+            if not ok:
+                failures.append(f"rank {pipes.index(pipe)}: {results[pipe]}")
+                deadline = min(deadline, time.monotonic() + 0.5)
+    if failures:
+        _stop()
+        alike = {failure.partition(":")[2]: failure for failure in failures}
+        pytest.fail("\n".join(alike.values()), pytrace=False)
+    return [results[pipe] for pipe in pipes]
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory()
+
+
+@atexit.register
+def _stop():
+    global _group
+    _group = None
+    while _workers:
+        process, _ = _workers.pop()
+        process.kill()
+        process.join()
+
+
+def _serve(pipe):
+    torch.set_num_threads(1)
+    current = None
+    while True:
+        try:
+            rank, group, module, name, arguments = pipe.recv()
+        except EOFError:
+            os._exit(0)
+        try:
+            if group != current:
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+                current = size, path = group
+                dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=size)
+            body = inspect.unwrap(getattr(importlib.import_module(module), name))
+            torch.manual_seed(0)
+            with warnings.catch_warnings():
+                pipe.send((True, body(**arguments)))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))

@@ -1,0 +1,1 @@
+"""DeepSpeed's spellings of the API. This room only translates."""

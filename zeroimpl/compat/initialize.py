@@ -1,0 +1,101 @@
+"""`initialize`, with DeepSpeed's arguments and its four results."""
+
+import argparse
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from zeroimpl.comm.world import default_group
+from zeroimpl.config import Config, ConfigSource, load_config
+from zeroimpl.device.device import Device
+from zeroimpl.engine.engine import ZeroEngine
+from zeroimpl.engine.inputs import check_loadable
+from zeroimpl.engine.startup import OptimizerArgument
+from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: OptimizerArgument = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Dataset | None = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Any = None,
+    config: ConfigSource = None,
+    mesh_param: Any = None,
+    config_params: ConfigSource = None,
+) -> tuple[ZeroEngine, ShardedOptimizer | None, DataLoader | None, Any]:
+    """Build a `ZeroEngine`, and return (engine, optimizer, data loader, scheduler).
+
+    The config is `config`, `config_params` or `args.deepspeed_config`. `distributed_port` is used
+    where the launcher sets no MASTER_PORT. With `dist_init_required=False`, torch's process group
+    must exist already.
+    """
+    if model is None:
+        raise ValueError("initialize needs a model: initialize(model=model, config=config).")
+    for name, value in (("mpu", mpu), ("mesh_param", mesh_param)):
+        if value is not None:
+            raise NotImplementedError(
+                f"zeroimpl does not support {name}. To train on some of the ranks, pass their "
+                "group to ZeroEngine as process_group."
+            )
+    sources = (config, config_params, getattr(args, "deepspeed_config", None))
+    given = [source for source in sources if source is not None]
+    if not given or any(source != given[0] for source in given):
+        raise ValueError(
+            "Give the config in one of config, config_params and args.deepspeed_config."
+        )
+    if collate_fn is not None and training_data is None:
+        raise ValueError("collate_fn is for the loader of training_data; pass both or neither.")
+    if dist_init_required is False and not dist.is_initialized():
+        raise RuntimeError(
+            "dist_init_required is False, but there is no process group. Call "
+            "torch.distributed.init_process_group first, or leave the argument out."
+        )
+    group = default_group(Device.for_this_rank(), Config().zeroimpl.timeout, distributed_port)
+    source = given[0]
+    if training_data is not None:
+        source = load_config(source)
+        check_loadable(training_data, source.batch_sizes(group.size()).micro)
+    engine = ZeroEngine(
+        model,
+        source,
+        optimizer=optimizer,
+        lr_scheduler=lr_scheduler,
+        model_parameters=model_parameters,
+    )
+    loader = None if training_data is None else engine.deepspeed_io(training_data, None, collate_fn)
+    return engine, engine.optimizer, loader, engine.lr_scheduler
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Add the flags from which `initialize(args=...)` and DeepSpeed's scripts take their setup."""
+    flags = parser.add_argument_group("zeroimpl")
+    flags.add_argument("--deepspeed", action="store_true", help="tell the script to use the engine")
+    flags.add_argument("--deepspeed_config", help="the path of the JSON config")
+    return parser
+
+
+class RepeatingLoader:
+    """Starts a loader again whenever it runs out."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader = loader
+        self._batches = iter(loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._batches)
+        except StopIteration:
+            self._batches = iter(self.loader)
+            return next(self._batches)

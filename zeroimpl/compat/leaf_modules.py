@@ -1,0 +1,43 @@
+"""DeepSpeed's leaf modules. Each becomes one unit; no model needs that to train right."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from zeroimpl.engine.survey import LEAF_MARK
+
+
+def set_z3_leaf_modules(
+    model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
+) -> list[nn.Module]:
+    """Mark the modules of these classes, before the engine is built, and return them."""
+    return _mark(model, leaf_module_classes, True, raise_if_not_found)
+
+
+def unset_z3_leaf_modules(
+    model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
+) -> list[nn.Module]:
+    """Remove the mark from the modules of these classes, and return them."""
+    return _mark(model, leaf_module_classes, False, raise_if_not_found)
+
+
+def z3_leaf_module(model: nn.Module) -> bool:
+    return bool(vars(model).get(LEAF_MARK))
+
+
+def get_z3_leaf_modules(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if z3_leaf_module(module)]
+
+
+def _mark(
+    model: nn.Module, classes: Sequence[type | str], leaf: bool, required: bool
+) -> list[nn.Module]:
+    def matches(cls: type) -> bool:
+        return any(name in classes for name in (cls, cls.__name__, f"{cls.__module__}.{cls.__qualname__}"))
+
+    found = [module for module in model.modules() if any(map(matches, type(module).__mro__))]
+    if required and not found:
+        raise ValueError(f"The model has no module of the classes {list(classes)}.")
+    for module in found:
+        vars(module)[LEAF_MARK] = leaf
+    return found

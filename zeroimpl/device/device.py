@@ -1,0 +1,50 @@
+"""One interface for CUDA and the CPU. The CPU is the device whose events do nothing."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+Event = torch.cuda.Event | None
+
+
+@dataclass(frozen=True)
+class Device:
+    where: torch.device
+
+    @classmethod
+    def for_this_rank(cls) -> "Device":
+        """Choose the launcher's GPU for this rank if there are GPUs, and the CPU otherwise."""
+        if not torch.cuda.is_available():
+            return cls(torch.device("cpu"))
+        index = torch.cuda.current_device()
+        if index == 0:  # anything else is the script's own choice
+            index = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
+        torch.cuda.set_device(index)
+        return cls(torch.device("cuda", index))
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.where.type == "cpu"
+
+    def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        return self._allocate(torch.empty, numel, dtype)
+
+    def zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        return self._allocate(torch.zeros, numel, dtype)
+
+    def mark(self) -> Event:
+        """Return an event that follows all work queued so far on the current stream."""
+        return None if self.is_cpu else torch.cuda.current_stream(self.where).record_event()
+
+    def wait(self, event: Event) -> None:
+        """Make the current stream, not the host, wait for an event."""
+        if event is not None:
+            torch.cuda.current_stream(self.where).wait_event(event)
+
+    def _allocate(
+        self, factory: Callable[..., torch.Tensor], numel: int, dtype: torch.dtype
+    ) -> torch.Tensor:
+        with torch.inference_mode(False):  # the memory outlives the caller's mode
+            return factory(numel, dtype=dtype, device=self.where)

@@ -1,0 +1,1 @@
+"""`ZeroEngine`, which wires the rooms below it together."""

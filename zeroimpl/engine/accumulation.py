@@ -1,0 +1,35 @@
+"""Counting micro-batches and steps."""
+
+from dataclasses import dataclass
+
+from zeroimpl.config import BatchSizes
+
+
+@dataclass
+class Accumulation:
+    sizes: BatchSizes
+    managed: bool
+    """If not, the caller decides by calling `step`, and every call is a boundary."""
+    forced_boundary: bool | None = None
+    micro_steps: int = 0
+    window_start: int = 0
+    """The micro-step at which the number of accumulation steps last changed."""
+    global_steps: int = 0
+    skipped_steps: int = 0
+    global_samples: int = 0
+    step_applied: bool = False
+
+    @property
+    def at_boundary(self) -> bool:
+        """Whether the next `step` updates the weights."""
+        if not self.managed:
+            return True
+        if self.forced_boundary is not None:
+            return self.forced_boundary
+        return (self.micro_steps - self.window_start + 1) % self.sizes.accumulation == 0
+
+    def count_update(self, skipped: bool) -> None:
+        self.step_applied = not skipped
+        self.skipped_steps += skipped
+        self.global_steps += 1
+        self.global_samples += self.sizes.total or 0

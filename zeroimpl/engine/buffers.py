@@ -1,0 +1,47 @@
+"""A module's buffers. They are never sharded: each rank starts from rank 0's and keeps its own."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from zeroimpl.config import Config
+from zeroimpl.device.device import Device
+from zeroimpl.runtime.runtime import Runtime
+from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.precision import Precision
+
+
+def buffer_facts(model: nn.Module) -> Iterator[tuple[str, str]]:
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta:
+            raise ValueError(
+                f"The buffer {name} is on the meta device, so it has no values. Give it real ones "
+                "before building the engine."
+            )
+        yield f"buffer {name}", f"{tuple(buffer.shape)}, {buffer.dtype}"
+
+
+def place_the_rest(model: nn.Module, config: Config, device: Device) -> None:
+    """Move and cast what is in no unit: buffers, and parameters without elements."""
+    precision = Precision(config, model)
+    for name, buffer in model.named_buffers():
+        buffer.data = buffer.data.to(device.where, precision.of_buffer(name, buffer))
+    for name, param in model.named_parameters():
+        if home_of(param) is None:
+            param.data = param.data.to(device.where, precision.of_parameter(name, param))
+
+
+@torch.no_grad()
+def broadcast_buffers(model: nn.Module, runtime: Runtime) -> None:
+    """Copy rank 0's buffers to all ranks, which must have just met."""
+    everyone = runtime.resources.mesh.everyone
+    buffers = [b for b in model.buffers() if b.numel() and b.layout is torch.strided]
+    for buffer in buffers if everyone.size > 1 else ():
+        flat = buffer.clone(memory_format=torch.contiguous_format).view(-1)
+        everyone.broadcast(flat, source=0).wait()
+        received = flat.view(buffer.shape)
+        if 0 in buffer.stride():  # an expanded buffer cannot be written
+            buffer.data = received
+        else:
+            buffer.copy_(received)

@@ -1,0 +1,344 @@
+"""`ZeroEngine`: forward, backward, step."""
+
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import DataLoader, Dataset
+
+from zeroimpl.config import ConfigSource, read_config
+from zeroimpl.engine import weights
+from zeroimpl.engine.accumulation import Accumulation
+from zeroimpl.engine.buffers import broadcast_buffers
+from zeroimpl.engine.getters import Getters
+from zeroimpl.engine.inputs import cast_inputs, make_loader
+from zeroimpl.engine.startup import OptimizerArgument, Request, start
+from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
+from zeroimpl.optim.step import Arrival, Stepper
+from zeroimpl.runtime import hooks
+from zeroimpl.runtime.passes import Passes
+from zeroimpl.runtime.runtime import Runtime
+from zeroimpl.runtime.schedule import Kind, OutOfStepError
+from zeroimpl.runtime.sync_batch_norm import fence_sync_batch_norms
+
+_engines: weakref.WeakValueDictionary[tuple[Passes, str | None], "ZeroEngine"]
+_engines = weakref.WeakValueDictionary()
+"""By the purpose of their step's meeting, so that an idle rank can take part in any of them."""
+
+
+class ZeroEngine(Getters):
+    """Trains `model` with its optimizer state, gradients and parameters split over ranks.
+
+        engine = ZeroEngine(model, {"zero_optimization": {"stage": 3}}, optimizer=optimizer)
+        loss = engine(batch)
+        engine.backward(loss)
+        engine.step()
+
+    Build it on every rank. All ranks start from rank 0's weights and buffers. Attributes that the
+    engine lacks are looked up on the model, which is `engine.module`.
+
+    Args:
+        model: any module. It is changed in place, and its parameters keep their identity.
+        config: a dict or the path of a JSON file, with DeepSpeed's keys.
+        optimizer: an element-wise optimizer, or a function that builds one from the parameters.
+            It wins over the config's block. With neither, `model_parameters` get fused AdamW; with
+            none of the three, the engine only runs the model.
+        lr_scheduler: a scheduler, or a function that builds one from the optimizer. The engine
+            steps it after each update.
+        model_parameters: the parameters or groups to build the optimizer from; by default, all.
+        process_group: the ranks to spread over. By default the engine adopts torch's default
+            group, makes one under `torchrun`, or runs alone.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: ConfigSource = None,
+        *,
+        optimizer: OptimizerArgument = None,
+        lr_scheduler: Any = None,
+        model_parameters: Iterable[Any] | None = None,
+        process_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__()
+        request = Request(model, config, optimizer, lr_scheduler, model_parameters)
+        self._parts = parts = start(request, process_group)
+        self._count = Accumulation(parts.sizes, parts.config.managed_gradient_accumulation)
+        self.module, self.training = model, model.training
+        self.config = read_config(parts.config)
+        self.optimizer = ShardedOptimizer(parts.stepper) if parts.stepper else None
+        self.lr_scheduler = parts.lr_scheduler
+        if parts.stepper is not None:
+            _engines[parts.runtime.passes, parts.stepper.purpose] = self
+        fence_sync_batch_norms(model, parts.runtime)
+        self._prepare_micro_batch()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("__"):
+                raise
+            return getattr(self.module, name)
+
+    # A training step
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model. Hooks on its modules gather and release the weights."""
+        parts, depth = self._parts, len(hooks.running)
+        self._live_runtime()
+        if parts.config.fp16.enabled and parts.config.fp16.auto_cast:
+            args, kwargs = cast_inputs((args, kwargs), torch.float16)
+        dtype = parts.autocast_dtype
+        try:
+            with torch.autocast(self.device.type, dtype) if dtype else nullcontext():
+                return self.module(*args, **kwargs)
+        finally:
+            hooks.unwind(depth)
+
+    def backward(
+        self,
+        loss: Tensor,
+        retain_graph: bool | None = None,
+        scale_wrt_gas: bool = True,
+        *,
+        create_graph: bool = False,
+        weight: float | Tensor | None = None,
+    ) -> Tensor:
+        """Add the gradient of `loss` to those of this step, and return the loss as it counts.
+
+        Args:
+            scale_wrt_gas: divide the loss by the number of accumulation steps.
+            weight: how much a mean loss counts, such as its number of tokens. The step then uses
+                the weighted mean over all ranks and micro-batches.
+        """
+        runtime, reducer = self._live_runtime(), self._stepper().runtime.reducer
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = (
+                f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            )
+            raise ValueError(f"backward needs a tensor of one element, but got {found}.")
+        if weight is not None or not scale_wrt_gas:
+            factor = 1.0 if weight is None else float(weight)
+        else:
+            factor = reducer.batch_factor
+        self._add_weight(None if weight is None else factor)
+        runtime.gradients.note_backward()
+        usual, reducer.batch_factor = reducer.batch_factor, factor
+        needs_peers = not runtime.holds_gradients_back()
+        try:
+            with runtime.passes.during(Kind.BACKWARD, (runtime.number,), required=needs_peers):
+                runtime.passes.loss_factor = scale = reducer.loss_scale * factor
+                if factor:  # the mean of no tokens is NaN, and must count for nothing
+                    scaled = loss if scale == 1 else _widened(loss) * scale
+                    scaled.backward(retain_graph=retain_graph, create_graph=create_graph)
+        finally:
+            reducer.batch_factor = usual
+        return loss if weight is not None or factor == 1 else loss * factor
+
+    def step(self) -> None:
+        """End a micro-batch. At an accumulation boundary, update the weights."""
+        stepper, count = self._stepper(), self._count
+        count.step_applied = False
+        if count.at_boundary:
+            stepper.step(count.micro_steps)
+            self._after_update()
+        count.micro_steps += 1
+        self._prepare_micro_batch()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the gradients accumulated since the last update, as `step` does after one."""
+        if self._parts.stepper is not None:
+            self._parts.stepper.zero_grad()
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """Multiply a loss by the loss scale, for `engine.scale(loss).backward()` in fp16."""
+        runtime = self._stepper().runtime
+        runtime.passes.loss_factor = runtime.reducer.loss_scale
+        return _widened(loss) * runtime.reducer.loss_scale
+
+    # Accumulation
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Keep gradients on this rank, at full size, until a backward outside or the step."""
+        reducer = self._live_runtime().reducer
+        before, reducer.no_sync = reducer.no_sync, True
+        try:
+            yield
+        finally:
+            reducer.no_sync = before
+
+    @contextmanager
+    def coalesce_grad_reduction(self) -> Iterator[None]:
+        """Reduce the gradients of all backwards inside once, on leaving."""
+        with self.no_sync():
+            yield
+        if not self._parts.runtime.reducer.holds_back:
+            self._parts.runtime.flush()
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        """Say whether `step` updates the weights, from now until this is called again."""
+        if not self._count.managed:
+            raise RuntimeError(
+                "With managed_gradient_accumulation false, every step() is a boundary. Call step() "
+                "only when you want an update, or remove that key."
+            )
+        self._count.forced_boundary = bool(is_boundary)
+        self._prepare_micro_batch()
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Change the number of accumulation steps, so that they make up this batch size."""
+        self._count.sizes = self._sizes_for(train_batch_size)
+        self._count.window_start = self._count.micro_steps
+        self._prepare_micro_batch()
+
+    # Ranks that differ
+
+    def fence(self) -> None:
+        """Serve the other ranks until all are here. Call it before a collective of your own."""
+        self._live_runtime().passes.meet("engine.fence()")
+
+    @contextmanager
+    def join(self) -> Iterator[None]:
+        """Let ranks run different numbers of batches inside.
+
+        A rank that has finished serves the others and updates its shards in their steps. It counts
+        as a gradient of zero in an average over all ranks, unless `backward` is given weights.
+        """
+        passes = self._live_runtime().passes
+        yield
+        for member in list(passes.members.values()):
+            member.flush()
+        while (meeting := passes.meet(None))[0] is not None:
+            purpose, messages = meeting
+            if (engine := _engines.get((passes, purpose))) is None:
+                raise OutOfStepError(
+                    f"Another rank is in {purpose}, which needs all ranks, but this one has left "
+                    "engine.join(). Move that call out of the block."
+                )
+            engine._follow(messages)
+        self._count.micro_steps = max(passes.link.exchange(self._count.micro_steps))
+        self._prepare_micro_batch()
+
+    # Whole weights
+
+    def named_full_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each weight whole, gathering a unit at a time. Consume it on every rank."""
+        return weights.named_full_parameters(self.module)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """Return the model's whole state dict, in host memory. Call it on every rank."""
+        return weights.full_state_dict(self.module, keep=True)
+
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        first = self._parts.runtime.passes.link.rank == 0
+        state = weights.full_state_dict(self.module, first, exclude_frozen_parameters)
+        return state if first else None
+
+    def lerp_(self, source: "ZeroEngine", weight: float) -> None:
+        """Move these weights towards `source`'s by `weight`, for an EMA or a reference model."""
+        weights.lerp(self._live_runtime(), self.module, source.module, weight)
+
+    # The rest
+
+    def deepspeed_io(
+        self, dataset: Dataset, batch_size: int | None = None, collate_fn: Any = None
+    ) -> DataLoader:
+        """Return a loader of this rank's share of a dataset, shuffled anew in each epoch."""
+        link, drop_last = self._parts.runtime.passes.link, self._parts.config.dataloader_drop_last
+        size = batch_size or self._count.sizes.micro
+        return make_loader(dataset, size, collate_fn, drop_last, link.rank, link.size)
+
+    def empty_partition_cache(self) -> None:
+        """Release the units that are kept for reuse, and free the idle buffers."""
+        runtime = self._live_runtime()
+        runtime.coordinator.release_all()
+        runtime.resources.pool.clear()
+
+    def destroy(self) -> None:
+        """Give the model back, whole and plain, in its training dtype. Call it on every rank."""
+        runtime = self._parts.runtime
+        if not runtime.closed:
+            hooks.unwind()
+            runtime.discard_gradients()
+            runtime.restore(self._parts.original_devices)
+            runtime.close()
+        if self.optimizer is not None:
+            self.optimizer._detach()
+        self._parts.stepper = self.optimizer = self.lr_scheduler = self._parts.lr_scheduler = None
+
+    def _live_runtime(self) -> Runtime:
+        if self._parts.runtime.closed:
+            raise RuntimeError(
+                "This engine has been destroyed, or a newer one has taken over its model. Use the "
+                "newer engine, or call engine.module."
+            )
+        return self._parts.runtime
+
+    def _stepper(self) -> Stepper:
+        self._live_runtime()
+        if self._parts.stepper is None:
+            raise RuntimeError(
+                'This engine has no optimizer. Give the config an "optimizer" block, or pass '
+                "optimizer= or model_parameters=."
+            )
+        return self._parts.stepper
+
+    def _prepare_micro_batch(self) -> None:
+        reducer = self._parts.runtime.reducer
+        reducer.at_boundary = self._count.at_boundary and self._count.managed
+        reducer.batch_factor = 1 / self._count.sizes.accumulation
+
+    def _add_weight(self, weight: float | None) -> None:
+        reducer = self._parts.runtime.reducer
+        if weight is not None and not (math.isfinite(weight) and weight >= 0):
+            raise ValueError(f"The weight of a loss must be finite and at least 0, not {weight}.")
+        if self._parts.runtime.gradients.had_backward and (weight is None) != (
+            reducer.weight is None
+        ):
+            raise ValueError("Give a weight to every backward of a step, or to none.")
+        if weight is not None:
+            reducer.weight = (reducer.weight or 0.0) + weight
+
+    def _after_update(self) -> None:
+        parts, stepper, count = self._parts, self._stepper(), self._count
+        count.count_update(skipped=stepper.overflow)
+        # A scheduler that needs a metric is stepped by the user.
+        stepped = self.lr_scheduler is not None and not isinstance(
+            self.lr_scheduler, ReduceLROnPlateau
+        )
+        if self.optimizer is not None:
+            self.optimizer._note_step()
+        if stepped and not stepper.overflow:
+            self.lr_scheduler.step()
+        if parts.config.zeroimpl.broadcast_buffers:
+            parts.runtime.passes.meet(stepper.purpose)
+            broadcast_buffers(self.module, parts.runtime)
+        period = parts.config.steps_per_print
+        if period and count.global_steps % period == 0 and self.global_rank == 0:
+            print(
+                f"step {count.global_steps}: lr {self.get_lr()}, gradient norm "
+                f"{stepper.grad_norm:.4g}, {count.skipped_steps} skipped"
+            )
+
+    def _follow(self, messages: list[Any]) -> None:
+        """Take part, as an idle rank, in a step that the others have come to."""
+        self._stepper().finish(messages)
+        micro_steps = next(Arrival(*message) for message in messages if message).micro_steps
+        if micro_steps is not None:
+            self._after_update()
+            self._count.micro_steps = micro_steps + 1
+            self._prepare_micro_batch()
+
+
+def _widened(loss: Tensor) -> Tensor:
+    return loss.to(torch.promote_types(loss.dtype, torch.float32))

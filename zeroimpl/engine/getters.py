@@ -1,0 +1,133 @@
+"""The engine's counters and getters, under the names that DeepSpeed's users know."""
+
+import os
+from copy import deepcopy
+
+import torch
+from torch import nn
+
+from zeroimpl.config import BatchSizes
+from zeroimpl.engine.accumulation import Accumulation
+from zeroimpl.engine.startup import Parts
+from zeroimpl.observe.counters import Memory, Stats
+from zeroimpl.sharding.plan import Plan
+from zeroimpl.storage.store import Content
+
+
+class Getters(nn.Module):
+    _parts: Parts
+    _count: Accumulation
+
+    @property
+    def plan(self) -> Plan:
+        """The units. Print it to see them."""
+        return Plan(tuple(unit.plan for unit in self._parts.runtime.units.values()))
+
+    def stats(self) -> Stats:
+        """Return this rank's counts of collectives, bytes and gathered elements."""
+        stats = deepcopy(self._parts.runtime.resources.stats)
+        stats.votes = self._parts.runtime.passes.schedule.votes
+        return stats
+
+    def memory(self) -> Memory:
+        """Return the bytes of model state and of buffers that this rank holds."""
+        resources, stepper = self._parts.runtime.resources, self._parts.stepper
+        stored, pool = resources.store.bytes, resources.pool
+        optimizer = stored[Content.MASTERS] + (stepper.updater.state_bytes() if stepper else 0)
+        weights, gradients = stored[Content.WEIGHTS], stored[Content.GRADIENTS]
+        return Memory(weights, gradients, optimizer, pool.bytes, pool.peak_bytes)
+
+    # Ranks
+
+    @property
+    def device(self) -> torch.device:
+        return self._parts.runtime.resources.device.where
+
+    @property
+    def global_rank(self) -> int:
+        link = self._parts.runtime.passes.link
+        return link.global_ranks[link.rank]
+
+    @property
+    def local_rank(self) -> int:
+        return int(os.environ.get("LOCAL_RANK", self.device.index or 0))
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks that this engine spans."""
+        return self._parts.runtime.passes.link.size
+
+    # Progress
+
+    @property
+    def micro_steps(self) -> int:
+        """Calls of `step`."""
+        return self._count.micro_steps
+
+    @property
+    def global_steps(self) -> int:
+        """Accumulation boundaries, skipped steps included."""
+        return self._count.global_steps
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._count.skipped_steps
+
+    @property
+    def global_samples(self) -> int:
+        """Samples trained on, if the config gives a batch size, and 0 otherwise."""
+        return self._count.global_samples
+
+    def was_step_applied(self) -> bool:
+        """Say whether the last `step` changed the weights."""
+        return self._count.step_applied
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Say whether the next `step` updates the weights."""
+        return self._count.at_boundary
+
+    def get_global_grad_norm(self) -> float | None:
+        """Return the last step's norm: unscaled, before clipping, and inf if it was skipped."""
+        return self._parts.stepper.grad_norm if self._parts.stepper else None
+
+    def get_lr(self) -> list[float]:
+        stepper = self._parts.stepper
+        return [float(g["lr"]) for g in stepper.updater.optimizer.param_groups] if stepper else []
+
+    # The config
+
+    def train_batch_size(self) -> int | None:
+        return self._count.sizes.total
+
+    def train_micro_batch_size_per_gpu(self) -> int | None:
+        return self._count.sizes.micro
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._count.sizes.accumulation
+
+    def gradient_clipping(self) -> float:
+        return self._parts.config.gradient_clipping
+
+    def zero_optimization_stage(self) -> int:
+        return self._parts.config.zero_optimization.stage
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return self._parts.config.zero_optimization.gather_16bit_weights_on_model_save
+
+    def fp16_enabled(self) -> bool:
+        return self._parts.config.fp16.enabled
+
+    def bfloat16_enabled(self) -> bool:
+        return self._parts.config.bf16.enabled
+
+    def _sizes_for(self, total: int) -> BatchSizes:
+        micro = self._count.sizes.micro
+        if micro is None:
+            raise ValueError("To change the batch size, set train_micro_batch_size_per_gpu.")
+        accumulation, rest = divmod(total, micro * self.world_size)
+        if rest or accumulation < 1:
+            raise ValueError(
+                f"The batch size must be a positive multiple of {micro * self.world_size}: the "
+                f"micro-batch of {micro} times {self.world_size} ranks. Got {total}."
+            )
+        return BatchSizes(total, micro, accumulation)

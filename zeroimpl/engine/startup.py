@@ -1,0 +1,215 @@
+"""Building an engine's parts. Every check comes before the first change to the model."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from zeroimpl.comm.world import default_group
+from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource, load_config
+from zeroimpl.device.device import Device
+from zeroimpl.engine.agreement import Facts, agree, flattened
+from zeroimpl.engine.buffers import broadcast_buffers, buffer_facts, place_the_rest
+from zeroimpl.engine.survey import Survey, survey
+from zeroimpl.optim.elementwise import require_elementwise
+from zeroimpl.optim.factory import build_optimizer, build_scheduler
+from zeroimpl.optim.loss_scale import LossScale
+from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
+from zeroimpl.optim.step import Stepper
+from zeroimpl.optim.updaters import updater_for
+from zeroimpl.runtime.loading import hook_loading
+from zeroimpl.runtime.passes import Passes, passes_for
+from zeroimpl.runtime.runtime import Runtime
+from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.precision import named_dtype
+from zeroimpl.sharding.unit import Unit
+
+OptimizerArgument = Optimizer | Callable[[Any], Optimizer] | None
+
+
+@dataclass
+class Request:
+    """The arguments of `ZeroEngine`."""
+
+    model: nn.Module
+    config: ConfigSource
+    optimizer: OptimizerArgument
+    lr_scheduler: Any
+    model_parameters: Iterable[Any] | None
+
+
+@dataclass
+class Parts:
+    config: Config
+    sizes: BatchSizes
+    runtime: Runtime
+    stepper: Stepper | None
+    lr_scheduler: Any
+    autocast_dtype: torch.dtype | None
+    original_devices: dict[nn.Parameter, torch.device]
+
+
+@dataclass
+class _Checked:
+    config: Config
+    sizes: BatchSizes
+    survey: Survey
+    optimizer: Optimizer | None
+    lr_scheduler: Any
+
+
+def connect(
+    source: ConfigSource, group: dist.ProcessGroup | None
+) -> tuple[Device, Passes, Callable[[], Config]]:
+    """Find the other ranks. A bad config raises only when it is asked for, so that they hear."""
+    config: Config | Exception
+    try:
+        config = load_config(source)
+    except (ConfigError, OSError) as error:
+        config = error
+
+    def checked_config() -> Config:
+        if isinstance(config, Exception):
+            raise config
+        return config
+
+    timeout = (config if isinstance(config, Config) else Config()).zeroimpl.timeout
+    device = Device.for_this_rank()
+    if group is None:
+        group = default_group(device, timeout)
+    elif not isinstance(group, dist.ProcessGroup):
+        raise ValueError("process_group must be a torch.distributed group that this rank is in.")
+    return device, passes_for(group, timeout), checked_config
+
+
+def start(request: Request, group: dist.ProcessGroup | None) -> Parts:
+    device, passes, config_of = connect(request.config, group)
+    checked = agree(
+        passes, "building the engine", lambda: _check(request, config_of(), passes, device)
+    )
+    model, config, optimizer = request.model, checked.config, checked.optimizer
+    devices = {p: torch.device("cpu") if home_of(p) else p.device for p in model.parameters()}
+
+    runtime = Runtime(passes, device, config)
+    runtime.adopt(model, checked.survey.plan, checked.survey.named)
+    hook_loading(runtime, model)
+    place_the_rest(model, config, device)
+    passes.meet("building the engine")
+    broadcast_buffers(model, runtime)
+
+    autocast_dtype = None
+    if config.torch_autocast.enabled:
+        default = torch.get_autocast_dtype(device.where.type)
+        autocast_dtype = named_dtype(config.torch_autocast.dtype) or default
+    stepper = None
+    if optimizer is not None:
+        scaled = config.fp16.enabled or autocast_dtype == torch.float16
+        scale = LossScale(config.fp16.model_copy(update={"enabled": scaled}))
+        # A config builds one of torch's own Adams only where it says so, with `torch_adam`.
+        as_given = request.optimizer is None and type(optimizer).__module__.startswith("torch.")
+        updater = updater_for(optimizer, as_given=as_given)
+        adopt = _LateAdoption(runtime, model, config, optimizer)
+        stepper = Stepper(runtime, updater, config, scale, adopt)
+    return Parts(
+        config, checked.sizes, runtime, stepper, checked.lr_scheduler, autocast_dtype, devices
+    )
+
+
+def _check(
+    request: Request, config: Config, passes: Passes, device: Device
+) -> tuple[_Checked, Facts]:
+    model = request.model
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
+    sizes = config.batch_sizes(passes.link.size)
+    optimizer = _optimizer(request, config)
+    if optimizer is not None:
+        require_elementwise(optimizer, device.where)
+    found = survey(model, config, _optimized(optimizer))
+    facts = {
+        **dict(flattened(config.model_dump(), "config key ")),
+        "the optimizer": type(optimizer).__name__,
+        **dict(buffer_facts(model)),
+        **dict(found.facts()),
+    }
+    names = {param: name for name, param in found.named.items()}
+    for number, group in enumerate(optimizer.param_groups if optimizer else ()):
+        facts[f"optimizer group {number}"] = str(sorted(names[p] for p in group["params"]))
+    scheduler = _scheduler(request.lr_scheduler, config, optimizer)
+    return _Checked(config, sizes, found, optimizer, scheduler), facts
+
+
+def _optimizer(request: Request, config: Config) -> Optimizer | None:
+    given = request.optimizer
+    if isinstance(given, ShardedOptimizer) or "zero_grad" in getattr(given, "__dict__", ()):
+        raise ValueError(
+            "This optimizer belongs to another engine, and holds only pieces of its state. "
+            "Build a new optimizer, or call destroy() on that engine first."
+        )
+    if isinstance(given, Optimizer):
+        return given
+    listed = request.model_parameters
+    params = list(request.model.parameters() if listed is None else listed)
+    if given is not None:
+        built = given(params) if callable(given) else given
+        if not isinstance(built, Optimizer):
+            raise TypeError(
+                "optimizer must be a torch.optim.Optimizer, or a function that builds one from "
+                f"the parameters, not a {type(built).__name__}."
+            )
+        return built
+    if not params or (config.optimizer is None and listed is None):
+        return None
+    return build_optimizer(config.optimizer, params)
+
+
+def _scheduler(given: Any, config: Config, optimizer: Optimizer | None) -> Any:
+    if optimizer is None:
+        if given is not None:
+            raise ValueError("An lr_scheduler needs an optimizer, and this engine has none.")
+        return None
+    if given is None:
+        return build_scheduler(config.scheduler, optimizer)
+    scheduler = given(optimizer) if callable(given) and not _is_scheduler(given) else given
+    if not _is_scheduler(scheduler):
+        raise TypeError(
+            "lr_scheduler must have a step() method, or be a function that builds such an object "
+            f"from the optimizer, not a {type(scheduler).__name__}."
+        )
+    return scheduler
+
+
+def _is_scheduler(candidate: Any) -> bool:
+    return hasattr(candidate, "step") and not isinstance(candidate, type)
+
+
+def _optimized(optimizer: Optimizer | None) -> list[nn.Parameter]:
+    return [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
+
+
+@dataclass
+class _LateAdoption:
+    """Shards parameters that became trainable after start-up, with the rest of their old units."""
+
+    runtime: Runtime
+    model: nn.Module
+    config: Config
+    optimizer: Optimizer
+
+    def __call__(self, newcomers: Sequence[nn.Parameter]) -> list[Unit]:
+        def check() -> tuple[Survey, Facts]:
+            moving = set(newcomers)
+            for param in newcomers:
+                if (home := home_of(param)) is not None:
+                    moving.update(home.unit.params)
+            found = survey(self.model, self.config, _optimized(self.optimizer), only=moving)
+            return found, dict(found.facts())
+
+        found = agree(self.runtime.passes, "sharding newly trainable parameters", check)
+        units = self.runtime.adopt(self.model, found.plan, found.named)
+        hook_loading(self.runtime, self.model)
+        return units

@@ -1,0 +1,127 @@
+"""Looking over a model before it is sharded. Nothing here changes it."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from zeroimpl.config import Config, ConfigError
+from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.plan import ParameterPlan, Plan, Policy, make_plan
+from zeroimpl.sharding.precision import Precision
+
+LEAF_MARK = "_z3_leaf"
+"""The attribute by which DeepSpeed's API marks a module that must not be split."""
+
+
+@dataclass
+class Survey:
+    plan: Plan
+    named: dict[str, nn.Parameter]
+
+    def facts(self) -> Iterator[tuple[str, str]]:
+        """Describe what must be the same on all ranks."""
+        for unit in self.plan.units:
+            for p in unit.parameters:
+                role = "trainable" if p.trainable else "frozen"
+                yield f"parameter {p.name}", f"{p.shape}, {p.dtype}, {role}"
+        for unit in self.plan.units:
+            yield f"unit {unit.name}", f"{[p.name for p in unit.parameters]} for {unit.modules}"
+
+
+def survey(
+    model: nn.Module,
+    config: Config,
+    optimized: Iterable[nn.Parameter],
+    only: Collection[nn.Parameter] | None = None,
+) -> Survey:
+    """Plan a model and the optimizer's parameters, or `only` some of them in their own dtypes."""
+    trained = dict.fromkeys(optimized)
+    names = {param: name for name, param in model.named_parameters()}
+    outside = [param for param in trained if param not in names]
+    if outside and len(outside) == len(trained):
+        raise ValueError(
+            "None of the optimizer's parameters is in the model. Build the optimizer from this "
+            "model's parameters, after any step that replaces them."
+        )
+    names.update({param: f"(outside the model {i})" for i, param in enumerate(outside)})
+    if only is not None:
+        names = {param: name for param, name in names.items() if param in only}
+
+    precision, plans = Precision(config, model), {}
+    for param, name in names.items():
+        _check(name, param)
+        dtype = precision.of_parameter(name, param) if only is None else param.dtype
+        trainable = param.requires_grad and param in trained
+        plans[param] = ParameterPlan(name, tuple(param.shape), dtype, trainable)
+    _check_owners(names, replanning=only is not None)
+    plan = make_plan(model, plans, _policy(model, config))
+    return Survey(plan, {name: param for param, name in names.items()})
+
+
+def _check(name: str, param: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(param):
+        raise ValueError(f"{name} has no shape yet. Run one forward before building the engine.")
+    if param.is_meta:
+        raise ValueError(
+            f"{name} is on the meta device, so it has no values. Fill the model with "
+            "zeroimpl.zero.load_safetensors, or build it inside `with zeroimpl.zero.Init():`."
+        )
+    ordinary = type(param).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    if not isinstance(param, nn.Parameter) or not ordinary or param.layout is not torch.strided:
+        raise TypeError(
+            f"{name} is a {type(param).__name__} with layout {param.layout}, which cannot lie in "
+            "a flat buffer. Make it an nn.Parameter of an ordinary dense tensor."
+        )
+
+
+def _check_owners(names: dict[nn.Parameter, str], replanning: bool) -> None:
+    """An engine may take over all of an earlier engine's parameters, but not some of them."""
+    owners = {home.unit.keeper: name for p, name in names.items() if (home := home_of(p))}
+    for owner, name in owners.items():
+        if not replanning and any(param not in names for param in owner.exclusive_parameters()):
+            raise ValueError(
+                f"{name} belongs to another engine, which also has parameters that this model "
+                "lacks. Put both models into one engine, or call destroy() on the other first."
+            )
+
+
+def _policy(model: nn.Module, config: Config) -> Policy:
+    own, zero = config.zeroimpl, config.zero_optimization
+    modules, leaf = dict(model.named_modules()), zero.leaf_module
+    units = set()
+    for pattern in own.units:
+        found = {
+            path
+            for path, module in modules.items()
+            if fnmatchcase(path, pattern) or fnmatchcase(type(module).__name__, pattern)
+        }
+        if not found:
+            raise ConfigError(
+                f'zeroimpl.units: "{pattern}" matches no module; use a class name, or a name '
+                "from model.named_modules()"
+            )
+        units |= found
+    for path, module in modules.items():
+        classes = type(module).__mro__
+        spellings = {n for c in classes for n in (c.__name__, f"{c.__module__}.{c.__qualname__}")}
+        by_name = path in leaf.names or path.endswith(tuple(leaf.name_suffixes))
+        if by_name or spellings.intersection(leaf.classes) or vars(module).get(LEAF_MARK):
+            units.add(path)
+    for pattern in own.unsharded:
+        if not any(fnmatchcase(name, pattern) for name, _ in model.named_parameters()):
+            raise ConfigError(
+                f'zeroimpl.unsharded: "{pattern}" matches no parameter; use a name from '
+                "model.named_parameters()"
+            )
+    return Policy(
+        release=zero.stage == 3,
+        min_unit_size=own.min_unit_size,
+        max_unit_size=own.max_unit_size,
+        units=frozenset(units),
+        unsharded=tuple(own.unsharded),
+        persistence_threshold=zero.param_persistence_threshold,
+        persistence_total=zero.model_persistence_threshold,
+    )

@@ -1,0 +1,48 @@
+"""Counts of traffic and memory. They are exact, so tests can assert them."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Stats:
+    """What one rank of one engine has done since start-up.
+
+    Bytes are those that this rank sends in a bandwidth-optimal collective: (N-1)/N of the buffer
+    for a gather or a reduce-scatter, and twice that for an all-reduce.
+    """
+
+    gathers: Counter[str] = field(default_factory=Counter)
+    """Gathers, by the name of the unit."""
+    reductions: Counter[str] = field(default_factory=Counter)
+    """Reductions, by the name of the unit."""
+    gather_bytes: int = 0
+    reduce_bytes: int = 0
+    prefetch_hits: int = 0
+    """Uses of a unit whose gather had been launched ahead of them."""
+    votes: int = 0
+    """Rounds of voting, by all engines on these ranks."""
+    live_parameters: int = 0
+    """Elements that are gathered now, persistent units aside."""
+    peak_live_parameters: int = 0
+
+    def add_live(self, elements: int) -> None:
+        self.live_parameters += elements
+        self.peak_live_parameters = max(self.peak_live_parameters, self.live_parameters)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The bytes that one rank of one engine holds."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    """Masters and optimizer state."""
+    buffers: int
+    """The pool: gathered units, gradients on their way to a shard, and what waits for reuse."""
+    peak_buffers: int
+
+    @property
+    def model_state(self) -> int:
+        return self.weights + self.gradients + self.optimizer

@@ -1,0 +1,114 @@
+"""`engine.optimizer`: the step, with the face of a `torch.optim.Optimizer`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from zeroimpl.optim.step import Stepper
+from zeroimpl.sharding.parameter import Home, home_of
+from zeroimpl.torch_private import note_step
+
+
+class ShardedOptimizer(Optimizer):
+    """Shares its groups and state with `optimizer`, the one that the engine was given or built."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        self.optimizer = stepper.updater.optimizer
+        super().__setstate__({"defaults": self.optimizer.defaults})
+        # On its own, the inner optimizer would see no real gradients.
+        self._guard = self.optimizer.register_step_pre_hook(self._refuse_inner_step)
+        vars(self.optimizer)["zero_grad"] = self.zero_grad
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return self.optimizer.param_groups
+
+    @property
+    def state(self) -> Any:  # type: ignore[override]
+        return self.optimizer.state
+
+    @property
+    def overflow(self) -> bool:
+        """Whether the last step was skipped, because a gradient was not finite."""
+        return self._stepper.overflow
+
+    @property
+    def loss_scale(self) -> float:
+        return self._stepper.loss_scale.value
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, on every rank. They are sharded at the next step."""
+        self.optimizer.add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the weights now, whatever the accumulation count, and step no scheduler."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._stepper.step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the gradients accumulated since the last step."""
+        self._stepper.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's part of the state. Only the same rank of the same layout loads it."""
+        state = self.optimizer.state_dict()
+        masters = {}
+        for number, (unit, index) in self._homes():
+            if unit.has_master:
+                unit.absorb_edits()
+                masters[number] = unit.master[unit.pieces[index].in_shard]
+        scale = self._stepper.loss_scale.state_dict()
+        return {**state, "masters": masters, "pieces": self._pieces(), "loss_scale": scale}
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what `state_dict` returned on this rank. Load the model's weights first."""
+        if state_dict.get("pieces") != self._pieces():
+            raise ValueError(
+                "This optimizer state was saved by another rank, or with another model, stage, "
+                "plan or world size. Give each rank the state_dict() that it saved itself."
+            )
+        stepper = self._stepper
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            group.update({key: value for key, value in saved.items() if key != "params"})
+        for number, (unit, index) in self._homes():
+            if state := state_dict["state"].get(number):
+                stepper.updater.load(unit, index, state)
+            else:
+                self.state.pop(unit.params[index], None)
+            if unit.has_master and number in state_dict["masters"]:
+                unit.restore_precision(index, state_dict["masters"][number])
+        stepper.loss_scale.load_state_dict(state_dict["loss_scale"])
+        stepper.runtime.reducer.loss_scale = self.loss_scale
+
+    def _note_step(self) -> None:
+        note_step(self)
+        note_step(self.optimizer)
+
+    def _detach(self) -> None:
+        """Give the inner optimizer back. Its state covered only pieces, so it starts afresh."""
+        self._guard.remove()
+        vars(self.optimizer).pop("zero_grad", None)
+        self.state.clear()
+
+    def _homes(self) -> Iterator[tuple[int, Home]]:
+        params = (param for group in self.param_groups for param in group["params"])
+        for number, param in enumerate(params):
+            if (home := home_of(param)) is not None and home.unit.plan.trainable:
+                yield number, home
+
+    def _pieces(self) -> dict[int, tuple[int, int]]:
+        spans = {number: unit.pieces[index].in_parameter for number, (unit, index) in self._homes()}
+        return {number: (span.start, span.stop) for number, span in spans.items()}
+
+    def _refuse_inner_step(self, *_: Any) -> None:
+        if not self._stepper.updater.running:
+            raise RuntimeError(
+                "This optimizer belongs to an engine. Call engine.step() or "
+                "engine.optimizer.step() in its place."
+            )

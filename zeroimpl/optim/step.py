@@ -1,0 +1,248 @@
+"""The step: reduce what is left, agree, update the shards tile by tile, and gather.
+
+Every decision is taken from the same reports on every rank, so either all ranks skip a step or
+none does.
+"""
+
+import logging
+import math
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import and_
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from zeroimpl.config import Config
+from zeroimpl.kernels import squared_norm
+from zeroimpl.optim.loss_scale import LossScale
+from zeroimpl.optim.updaters import Updater, Work
+from zeroimpl.runtime import hooks
+from zeroimpl.runtime.reducer import Gradient
+from zeroimpl.runtime.runtime import Runtime
+from zeroimpl.sharding.parameter import home_of, local_grad
+from zeroimpl.sharding.unit import Unit
+from zeroimpl.torch_private import without_overrides
+
+logger = logging.getLogger("zeroimpl")
+
+Adopt = Callable[[Sequence[nn.Parameter]], Sequence[Unit]]
+
+
+class Arrival(NamedTuple):
+    """What a rank says when it comes to the step."""
+
+    settings: int
+    """A checksum of the optimizer's settings."""
+    newcomers: int
+    """How many parameters have been unfrozen or added to the optimizer."""
+    micro_steps: int | None
+    """The engine's count, or None where the optimizer was stepped without the engine."""
+
+
+class _Report(NamedTuple):
+    """What a rank knows once all gradients have reached their shards."""
+
+    squared_norm: float
+    unused: dict[int, int]
+    """By unit, a bit for each parameter that had no gradient on this rank."""
+    weight: float | None
+    culprit: str | None
+    """A parameter whose gradient is not finite."""
+
+
+class Stepper:
+    def __init__(
+        self, runtime: Runtime, updater: Updater, config: Config, scale: LossScale, adopt: Adopt
+    ) -> None:
+        self.runtime, self.updater, self.loss_scale = runtime, updater, scale
+        self._config, self._adopt = config, adopt
+        self.purpose = f"the step of engine {runtime.number}"
+        self.overflow = False
+        self.grad_norm: float | None = None
+        self._group_of: dict[nn.Parameter, int] = {}
+        self._untrained: list[nn.Parameter] = []
+        for unit in runtime.reducer.gradients:
+            updater.add(unit)
+        self._read_groups()
+        runtime.reducer.loss_scale = scale.value
+        runtime.optimizer = updater.optimizer
+        runtime.keeps_stray_gradients = self._groups_changed
+
+    def step(self, micro_steps: int | None = None) -> None:
+        hooks.unwind()
+        self.runtime.flush()
+        checksum = zlib.crc32(repr(self._settings()).encode())
+        arrival = tuple(Arrival(checksum, len(self._newcomers()), micro_steps))
+        self.finish(self.runtime.passes.meet(self.purpose, arrival)[1])
+
+    @torch.no_grad()
+    def finish(self, messages: Sequence[tuple | None]) -> None:
+        """Carry out a step for which the ranks have met. An idle rank's message is None."""
+        runtime = self.runtime
+        arrivals = [Arrival(*message) if message else None for message in messages]
+        self._agree_on_settings(arrivals)
+        if any(arrival and arrival.newcomers for arrival in arrivals):
+            self._take_in_newcomers()
+        runtime.gradients.settle()
+        reports = [_Report(*r) for r in runtime.passes.link.exchange(tuple(self._report()))]
+
+        unscale = runtime.reducer.unscale([report.weight for report in reports])
+        norm = math.sqrt(sum(report.squared_norm for report in reports)) * unscale
+        checked = not self._config.bf16.enabled or self._config.bf16.check_grad_overflow
+        self.overflow = checked and not math.isfinite(norm)
+        self.grad_norm = math.inf if self.overflow else norm
+        try:
+            if self.overflow:
+                self._skip(next((r.culprit for r in reports if r.culprit), "the model"))
+            else:
+                limit = self._config.gradient_clipping
+                clip = min(1.0, limit / (norm + 1e-6)) if limit else 1.0
+                self._update(reports, unscale * clip)
+            self.loss_scale.update(self.overflow)
+            runtime.reducer.loss_scale = self.loss_scale.value
+        finally:
+            self.zero_grad()
+
+    def zero_grad(self) -> None:
+        self.runtime.discard_gradients()
+        for param in self._untrained:
+            param.grad = None
+
+    def _report(self) -> _Report:
+        runtime = self.runtime
+        gradients = runtime.reducer.gradients.values()
+        counted = runtime.resources.mesh.replicate.rank == 0  # replicas hold the same shards
+        filled = [gradient for gradient in gradients if gradient.filled and counted]
+        norms = [squared_norm(gradient.shard) for gradient in filled]
+        total = torch.stack(norms).sum().item() if norms else 0.0
+        masks = ((g.unit.number, ~g.used & ((1 << len(g.unit.params)) - 1)) for g in gradients)
+        culprit = None if math.isfinite(total) else next(_not_finite(filled), None)
+        return _Report(
+            total, {n: mask for n, mask in masks if mask}, runtime.reducer.weight, culprit
+        )
+
+    def _skip(self, culprit: str) -> None:
+        scale = self.loss_scale
+        if scale.at_floor:
+            raise FloatingPointError(
+                f"The gradient of {culprit} is not finite, and the loss scale is already at its "
+                f"floor of {scale.value:g}. Look for an inf or NaN in the forward, lower the "
+                "learning rate, or train in bf16."
+            )
+        if self.runtime.passes.link.rank == 0:
+            level = logging.INFO if scale.dynamic else logging.WARNING
+            logger.log(level, "Skipping a step: the gradient of %s is not finite.", culprit)
+
+    def _update(self, reports: Sequence[_Report], grad_scale: float) -> None:
+        coordinator = self.runtime.coordinator
+        held = coordinator.release_all()
+        for tile in self._tiles():
+            work = [Work(gradient, self._used(gradient.unit, reports)) for gradient in tile]
+            work = [item for item in work if item.groups]
+            for gradient, _ in work:
+                gradient.unit.wait()
+                gradient.unit.absorb_edits()
+            self.updater.update(work, grad_scale)
+            for gradient, groups in work:
+                gradient.unit.publish(groups, wait=not self._config.zero_optimization.overlap_comm)
+        self.updater.finish()
+        coordinator.refresh([unit for unit in held if unit.plan.trainable])
+
+    def _tiles(self) -> Iterator[list[Gradient]]:
+        budget, size = self._config.zero_optimization.sub_group_size or 0, 0
+        tile: list[Gradient] = []
+        for gradient in self.runtime.reducer.gradients.values():
+            if tile and size + len(gradient.shard) > budget:
+                yield tile
+                tile, size = [], 0
+            tile.append(gradient)
+            size += len(gradient.shard)
+        yield tile
+
+    def _used(self, unit: Unit, reports: Sequence[_Report]) -> dict[int, int]:
+        """As in PyTorch, a parameter that has no gradient on any rank does not move."""
+        unused = reduce(and_, (report.unused.get(unit.number, 0) for report in reports))
+        return {
+            index: self._group_of[param]
+            for index, param in enumerate(unit.params)
+            if not unused >> index & 1 and param in self._group_of
+        }
+
+    # The optimizer's groups, which the user may change between steps
+
+    def _settings(self) -> list[dict[str, Any]]:
+        return [
+            {k: _plain(v) for k, v in group.items() if k not in ("params", "param_names")}
+            for group in self.updater.optimizer.param_groups
+        ]
+
+    def _agree_on_settings(self, arrivals: Sequence[Arrival | None]) -> None:
+        """Each rank updates its own slice, so ranks with different rates would mix two runs."""
+        if len({arrival and arrival.settings for arrival in arrivals}) == 1:
+            return
+        everyone = self.runtime.passes.link.exchange(self._settings())
+        active = [rank for rank, arrival in enumerate(arrivals) if arrival]
+        first = everyone[active[0]]
+        for rank in active:
+            if everyone[rank] != first:
+                raise RuntimeError(
+                    f"The optimizer's settings differ between ranks: {first} on rank {active[0]}, "
+                    f"but {everyone[rank]} on rank {rank}. Step the scheduler alike on all ranks, "
+                    "with the same metric, or pass it to the engine as lr_scheduler."
+                )
+        for group, mine, theirs in zip(
+            self.updater.optimizer.param_groups, self._settings(), first, strict=True
+        ):
+            group.update({key: value for key, value in theirs.items() if mine.get(key) != value})
+
+    def _groups_changed(self) -> bool:
+        groups = self.updater.optimizer.param_groups
+        return sum(len(group["params"]) for group in groups) != len(self._group_of)
+
+    def _read_groups(self) -> None:
+        groups = enumerate(self.updater.optimizer.param_groups)
+        self._group_of = {param: number for number, group in groups for param in group["params"]}
+        trained = self.runtime.reducer.gradients
+        self._untrained = [
+            p for p in self._group_of if (home := home_of(p)) is None or home.unit not in trained
+        ]
+
+    def _newcomers(self) -> list[nn.Parameter]:
+        if self._groups_changed():
+            self._read_groups()
+        with without_overrides():
+            return [param for param in self._untrained if param.requires_grad and param.numel()]
+
+    def _take_in_newcomers(self) -> None:
+        """Shard parameters that have become trainable. Until now their gradients were plain."""
+        runtime, reducer = self.runtime, self.runtime.reducer
+        grads = {param: local_grad(param) for param in self._newcomers()}
+        for unit in self._adopt(list(grads)):
+            if unit.plan.trainable:
+                self.updater.add(unit)
+                for index, param in enumerate(unit.params):
+                    if (grad := grads[param]) is not None:
+                        factor = reducer.last_correction
+                        reducer.put(reducer.gradients[unit], index, grad.to(param.device), factor)
+        self._read_groups()
+        runtime.flush()
+        runtime.passes.meet(self.purpose)
+
+
+def _not_finite(gradients: Sequence[Gradient]) -> Iterator[str]:
+    for gradient in gradients:
+        for plan, piece in zip(gradient.unit.plan.parameters, gradient.unit.pieces, strict=True):
+            if not squared_norm(gradient.shard[piece.in_shard]).isfinite():
+                yield plan.name
+
+
+def _plain(setting: Any) -> Any:
+    """Reduce a setting to what can be compared between processes."""
+    if torch.is_tensor(setting):
+        return setting.tolist()
+    if isinstance(setting, list | tuple):
+        return tuple(map(_plain, setting))
+    return setting if isinstance(setting, int | float | str | None) else type(setting).__name__

@@ -1,0 +1,243 @@
+"""The coordinator: gather a unit before its use, and release it after.
+
+A visit is one stay of a unit in memory. It starts when the unit is needed. It ends in a sweep,
+which runs just before another unit's visit starts, unless the unit is
+
+- held, by a running module or by the user,
+- expected back: another of its modules is still to run, or backward has weights of it to read,
+- or within the reuse distance.
+
+Whether a unit is being visited follows from this rank's control flow alone, so a rank needs the
+same entries whether or not prefetch has brought them in. The buffer itself stays for as long as
+there is a visit or the schedule has reserved it.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from zeroimpl.comm.collectives import Transfer
+from zeroimpl.runtime.budget import Budget
+from zeroimpl.runtime.passes import Passes
+from zeroimpl.runtime.schedule import Kind
+from zeroimpl.runtime.script import Entry, Op
+from zeroimpl.sharding.unit import Resources, State, Unit
+from zeroimpl.torch_private import in_backward
+
+MOST_EXPECTED = 3
+"""What is expected may never come, so only so many units wait for it, tied ones aside."""
+
+
+class Ticket:
+    """Shared by the weights that autograd saved in one visit. It dies with the last of them."""
+
+
+@dataclass
+class _Visit:
+    epoch: int = -1
+    clock: int = 0
+    holders: int = 0
+    calls_to_come: int = 0
+    outside_pass: bool = False
+    ticket: weakref.ref[Ticket] | None = None
+    awaited: list[weakref.ref[Ticket]] = field(default_factory=list)
+
+    def is_expected(self) -> bool:
+        return self.calls_to_come > 0 or any(ticket() for ticket in self.awaited)
+
+
+class Coordinator:
+    def __init__(self, passes: Passes, resources: Resources, budget: Budget) -> None:
+        self._passes, self._resources, self.budget = passes, resources, budget
+        self._visits: dict[Unit, _Visit] = {}  # least recently used first
+        self._reserved: Counter[Unit] = Counter()
+        self._watched: set[Unit] = set()
+        """Units that the user has a view of, through which edits may still come."""
+        self._clock = 0  # the elements of all units used so far
+        self._scratch: tuple[Tensor, Transfer] | None = None
+
+    # Uses
+
+    def hold(self, units: Sequence[Unit], called: bool) -> None:
+        """Expose units until `drop`, for a call of one of their modules or else for a touch."""
+        sharded = [unit for unit in units if not unit.plan.persistent]
+        for unit in sharded:
+            self._visit(unit).holders += 1
+        for unit in sharded:
+            visit = self._visits[unit]
+            if self._start(unit, visit) and not visit.outside_pass:
+                visit.calls_to_come = len(unit.plan.modules)
+            if called and not unit.plan.tied:  # a tied unit stays for the whole pass
+                visit.calls_to_come -= 1
+        for unit in units:
+            unit.expose()
+
+    def drop(self, units: Sequence[Unit]) -> None:
+        for unit in units:
+            if (visit := self._visits.get(unit)) is not None:
+                visit.holders -= 1
+                self._use(unit, visit)
+                unit.maybe_edited |= visit.outside_pass
+                if not visit.holders:
+                    unit.hide()
+
+    def ticket(self, unit: Unit) -> Ticket:
+        """Return the ticket for a weight that autograd is saving."""
+        visit = self._visits.get(unit) or _Visit()
+        ticket = visit.ticket() if visit.ticket else None
+        if ticket is None:
+            ticket = Ticket()
+            visit.ticket = weakref.ref(ticket)
+            if in_backward():  # a recompute, whose backward comes at once
+                visit.awaited.append(visit.ticket)
+        return ticket
+
+    def fetch(self, unit: Unit, ticket: Ticket) -> Tensor:
+        """Return the buffer, for autograd to read a saved weight from."""
+        with self._passes.during(Kind.TOUCH):
+            visit = self._visit(unit)
+            if (awaited := weakref.ref(ticket)) not in visit.awaited:
+                visit.awaited.append(awaited)
+            visit.holders += 1
+            try:
+                self._start(unit, visit)
+            finally:
+                visit.holders -= 1
+            unit.wait()
+        unit.absorb_edits()
+        assert unit.full is not None
+        return unit.full
+
+    # The schedule's side
+
+    def launch(self, unit: Unit, wanted: bool) -> None:
+        if wanted and unit.state is State.RELEASED:
+            unit.gather()
+            return
+        # Only peers need this gather, but all ranks must take part in it.
+        unit.absorb_edits()
+        self.finish_transfers()
+        scratch = self._resources.pool.take(unit.layout.numel, unit.plan.dtype)
+        self._scratch = scratch, unit.gather_into(scratch)
+
+    def reserve(self, unit: Unit, reserved: bool) -> None:
+        self._reserved[unit] += 1 if reserved else -1
+        if not self._reserved[unit]:
+            del self._reserved[unit]
+            self._release_if_unwanted(unit)
+
+    def resident(self) -> list[int]:
+        return [unit.number for unit in self._visits if unit.state is not State.RELEASED]
+
+    def finish_transfers(self) -> None:
+        if self._scratch is not None:
+            (scratch, transfer), self._scratch = self._scratch, None
+            transfer.wait()
+            self._resources.pool.give(scratch)
+
+    # Between passes
+
+    def pass_ended(self) -> None:
+        for visit in self._visits.values():
+            visit.calls_to_come = 0
+            visit.awaited.clear()
+        self._sweep()
+
+    def release_touched(self, even_if_aliased: bool = True) -> None:
+        """End the visits that began outside a pass, so that their edits reach the shards."""
+        for unit, visit in list(self._visits.items()):
+            if visit.outside_pass and not visit.holders:
+                self._end(unit)
+        self._release_watched(even_if_aliased)
+
+    def release_all(self) -> list[Unit]:
+        """Release every unit, since the shards are about to change. Return those still held."""
+        self.release_touched()
+        for unit, visit in list(self._visits.items()):
+            if not visit.holders:
+                self._end(unit)
+        for unit in self._visits:
+            unit.absorb_edits()
+        return list(self._visits)
+
+    def refresh(self, units: Sequence[Unit]) -> None:
+        """Gather held units anew, after their shards have changed."""
+        with self._passes.during(Kind.TOUCH):
+            for unit in units:
+                unit.maybe_edited = False
+                unit.release()
+                self._passes.need(Entry(Op.GATHER, unit.number))
+                unit.expose()
+
+    def forget(self, unit: Unit) -> None:
+        """Release a unit that is being dissolved."""
+        self._visits.pop(unit, None)
+        self._watched.discard(unit)
+        if not unit.plan.persistent:
+            self._release_if_unwanted(unit)
+
+    def _visit(self, unit: Unit) -> _Visit:
+        visit = self._visits.get(unit) or _Visit()
+        self._use(unit, visit)
+        return visit
+
+    def _use(self, unit: Unit, visit: _Visit) -> None:
+        if next(reversed(self._visits), None) is not unit:
+            self._clock += unit.numel
+            self._visits.pop(unit, None)
+            self._visits[unit] = visit
+        visit.clock = self._clock
+
+    def _start(self, unit: Unit, visit: _Visit) -> bool:
+        """Tell the schedule of a visit that is new in this pass, and say whether it was."""
+        passes = self._passes
+        if visit.epoch == passes.epoch:
+            return False
+        visit.epoch, visit.ticket = passes.epoch, None
+        visit.outside_pass = passes.kind is Kind.TOUCH
+        entry, at_hand = Entry(Op.GATHER, unit.number), unit.state is not State.RELEASED
+        self._resources.stats.prefetch_hits += unit.state is State.ARRIVING
+        passes.open(entry)
+        self._sweep()
+        passes.need(entry, at_hand)
+        return True
+
+    def _sweep(self) -> None:
+        expected, distance = 0, self.budget.reuse_distance
+        carried = (u for u in self._reserved if u.state is State.GATHERED and u not in self._visits)
+        room = self.budget.for_reuse - sum(unit.numel for unit in carried)
+        for unit, visit in reversed(list(self._visits.items())):
+            age = self._clock - visit.clock
+            if visit.holders or (age == 0 and visit.ticket and visit.ticket()):
+                continue  # the last unit of a forward is the first of its backward
+            if visit.is_expected():
+                expected += not unit.plan.tied
+                if unit.plan.tied or expected <= MOST_EXPECTED:
+                    continue
+            if distance and age <= distance and unit.numel <= room and not visit.outside_pass:
+                room -= unit.numel
+            else:
+                self._end(unit)
+        self._release_watched(even_if_aliased=False)
+
+    def _end(self, unit: Unit) -> None:
+        if self._visits.pop(unit).outside_pass and unit.is_aliased():
+            self._watched.add(unit)
+        self._release_if_unwanted(unit)
+
+    def _release_watched(self, even_if_aliased: bool) -> None:
+        for unit in list(self._watched):
+            if even_if_aliased or not unit.is_aliased():
+                self._watched.remove(unit)
+                self._release_if_unwanted(unit)
+
+    def _release_if_unwanted(self, unit: Unit) -> None:
+        wanted = unit in self._visits or unit in self._reserved or unit in self._watched
+        if not wanted and unit.state is not State.RELEASED:
+            unit.release()
+            if torch.is_autocast_enabled(self._resources.device.where.type):
+                torch.clear_autocast_cache()  # or it would hold a cast of the whole model

@@ -1,0 +1,252 @@
+"""Where passes begin and end, for all engines on one set of ranks.
+
+A pass is an outermost module call or an outermost backward. Whatever starts inside it, such as a
+recompute, another engine's forward or a touch, is part of it. Engines share one schedule, since
+two engines under one loss would otherwise wait for each other.
+"""
+
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Protocol
+
+import torch.distributed as dist
+
+from zeroimpl.comm.link import Link
+from zeroimpl.runtime.schedule import Kind, Schedule
+from zeroimpl.runtime.script import Entry
+from zeroimpl.torch_private import after_backward, in_backward
+
+
+class Member(Protocol):
+    """One engine's runtime, as the passes see it."""
+
+    def launch(self, entry: Entry, wanted: bool) -> bool: ...
+
+    def reserve(self, entry: Entry, reserved: bool) -> None: ...
+
+    def may_prefetch(self, current: Entry, ahead: Sequence[Entry]) -> bool: ...
+
+    def describe(self, entry: Entry) -> str: ...
+
+    def resident(self) -> Iterable[int]: ...
+
+    def holds_gradients_back(self) -> bool: ...
+
+    def pass_begins(self, kind: Kind) -> None: ...
+
+    def pass_ends(self, kind: Kind) -> None:
+        """Need whatever is still to be needed."""
+
+    def pass_ended(self, kind: Kind) -> None:
+        """Tidy up. The schedule is closed."""
+
+    def finish_transfers(self) -> None: ...
+
+
+@dataclass
+class _Pass:
+    kind: Kind
+    key: Hashable | None
+    members: list[Member]
+    """Keeps engines from being collected while peers may count on them."""
+    required: bool = False
+    """Peers may need this rank, so the pass must reach the schedule even if it needs nothing."""
+    opened: bool = False
+    fences: int = 0
+    ends_with_autograd: bool = False
+
+
+@dataclass
+class _History:
+    """The forwards since the last backward. They say which script the next backward follows."""
+
+    digest: int = 0
+    members: set[int] = field(default_factory=set)
+
+
+class Passes:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        link.describe = self._describe
+        self.schedule = Schedule(link.exchange, self)
+        self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The member that has each unit."""
+        self.member_numbers, self.unit_numbers = count(), count()
+        self.epoch = 0
+        """Changes when a pass other than a touch begins or ends."""
+        self.loss_factor: float | None = None
+        """What the loss of the coming backward has been multiplied by, if an engine did that."""
+        self._current: _Pass | None = None
+        self._history = _History()
+        self._waiting: Entry | str = "starting up"
+
+    @property
+    def kind(self) -> Kind | None:
+        return None if self._current is None else self._current.kind
+
+    # Boundaries
+
+    def begin(self, kind: Kind, key: tuple[int, ...] | None = None, required: bool = False) -> bool:
+        """Begin a pass unless one is running, and say whether the caller must `end` it."""
+        self._recover()
+        if in_backward():
+            self.notice_backward()
+        begun = self._current is None
+        if self._current is None:
+            self._current = self._new_pass(kind, key)
+        self._current.required |= required
+        if kind is Kind.FORWARD and begun:
+            assert key is not None
+            self._history.digest = hash((self._history.digest, key))
+            self._history.members.add(key[0])
+        return begun
+
+    def notice_backward(self) -> None:
+        """Called from inside autograd, which a plain `loss.backward()` starts unannounced."""
+        if self._current is None:
+            self._current = current = self._new_pass(Kind.BACKWARD, ())
+            current.ends_with_autograd = True
+            current.required = not all(m.holds_gradients_back() for m in self._recent_members(()))
+            self._history = _History()
+            after_backward(self.end)
+
+    def end(self) -> None:
+        current = self._current
+        assert current is not None
+        try:
+            if self.link.failure is None:
+                for member in current.members:
+                    member.pass_ends(current.kind)
+                self._close(current)
+                for member in current.members:
+                    member.pass_ended(current.kind)
+        finally:
+            self._current = None
+            self.epoch += current.kind is not Kind.TOUCH
+            if current.kind is Kind.BACKWARD:
+                self.loss_factor = None
+
+    @contextmanager
+    def during(
+        self, kind: Kind, key: tuple[int, ...] | None = None, required: bool = False
+    ) -> Iterator[None]:
+        begun = self.begin(kind, key, required)
+        if begun and kind is Kind.BACKWARD:
+            self._history = _History()
+        try:
+            yield
+        finally:
+            if begun:
+                self.end()
+
+    # Inside and between passes
+
+    def open(self, reason: Entry | str) -> None:
+        """Take the running pass to the schedule. A pass that needs no peer never gets there."""
+        current = self._current
+        assert current is not None
+        self._waiting = reason
+        if not current.opened:
+            key = None if current.key is None else (current.key, current.fences)
+            resident = [number for member in current.members for number in member.resident()]
+            self.schedule.open(current.kind, key, resident)
+            current.opened = current.required = True
+
+    def need(self, entry: Entry, at_hand: bool = False) -> None:
+        self.open(entry)
+        self.schedule.need(entry, at_hand)
+
+    def meet(self, purpose: str | None, message: Any = None) -> tuple[str | None, list[Any]]:
+        """Wait for all ranks; see `Schedule.meet`. Inside a pass, this is a fence.
+
+        A fence cuts the pass in two, each part with a script of its own, so that no rank has
+        launched anything that another has not.
+        """
+        self._recover()
+        if in_backward():
+            self.notice_backward()
+        if self._current is not None:
+            self._close(self._current)
+            self._current.fences += 1
+        self._waiting = f"waiting for all ranks in {purpose or 'engine.join()'}"
+        members = list(self.members.values())
+        result = self.schedule.meet(purpose, message)
+        for member in members:
+            member.finish_transfers()
+        return result
+
+    # The schedule's executor
+
+    def launch(self, entry: Entry, wanted: bool) -> bool:
+        if not self.knows(entry):
+            raise RuntimeError(
+                f"Another rank uses a sharded model that rank {self.link.rank} does not have. "
+                "Create engines on all ranks, and keep them until all ranks are done with them."
+            )
+        return self.owners[entry.unit].launch(entry, wanted)
+
+    def reserve(self, entry: Entry, reserved: bool) -> None:
+        self.owners[entry.unit].reserve(entry, reserved)
+
+    def knows(self, entry: Entry) -> bool:
+        return entry.unit in self.owners
+
+    def may_prefetch(self, current: Entry, ahead: Sequence[Entry]) -> bool:
+        owner = self.owners[current.unit]
+        same_engine = all(self.owners[entry.unit] is owner for entry in ahead)
+        return same_engine and owner.may_prefetch(current, ahead)
+
+    def _new_pass(self, kind: Kind, key: tuple[int, ...] | None) -> _Pass:
+        members = list(self.members.values())
+        if kind is Kind.BACKWARD:
+            assert key is not None
+            holding = (member.holds_gradients_back() for member in self._recent_members(key))
+            key = (*key, self._history.digest, *holding)
+        self.epoch += kind is not Kind.TOUCH
+        for member in members:
+            member.pass_begins(kind)
+        return _Pass(kind, key, members)
+
+    def _recent_members(self, callers: Iterable[int]) -> list[Member]:
+        numbers = sorted(self._history.members.union(callers))
+        return [member for number in numbers if (member := self.members.get(number))]
+
+    def _close(self, current: _Pass) -> None:
+        if current.required:
+            self.open(f"ending a {current.kind.name.lower()} pass")
+            self.schedule.close()
+            current.opened = False
+            for member in current.members:
+                member.finish_transfers()
+
+    def _recover(self) -> None:
+        """End a plain backward that raised: autograd then calls nobody back."""
+        if self._current is not None and self._current.ends_with_autograd and not in_backward():
+            self.end()
+
+    def _describe(self) -> str:
+        waiting = self._waiting
+        if isinstance(waiting, str):
+            return waiting
+        return self.owners[waiting.unit].describe(waiting) if self.knows(waiting) else "in a pass"
+
+
+_world: object = None
+_passes: dict[tuple[int, ...], Passes] = {}
+
+
+def passes_for(group: dist.ProcessGroup, timeout: float) -> Passes:
+    """Return the one `Passes` of a group's ranks. The first call connects them."""
+    global _world
+    if _world is not dist.group.WORLD:
+        _world = dist.group.WORLD
+        _passes.clear()
+    ranks = tuple(dist.get_process_group_ranks(group))
+    if ranks not in _passes:
+        _passes[ranks] = Passes(Link(group, timeout))
+    _passes[ranks].link.set_timeout(timeout)
+    return _passes[ranks]

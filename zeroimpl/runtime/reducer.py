@@ -1,0 +1,248 @@
+"""The reducer: from each parameter's gradient to the owner's shard.
+
+    autograd --copy, scale, cast--> full buffer --reduce-scatter--> shard --(+)--> ...
+
+At stages 2 and 3 the full buffer is borrowed for one unit's backward. At stages 0 and 1 it is
+kept, gradients add up in it until the accumulation boundary, and the shard is a view of it.
+
+Shards accumulate and a missing gradient is zeros, so reducing a unit early, twice, or only for
+the sake of a peer never changes the result.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeroimpl.comm.collectives import Transfer
+from zeroimpl.config import Config
+from zeroimpl.runtime.passes import Passes
+from zeroimpl.runtime.schedule import Kind
+from zeroimpl.runtime.script import Entry, Op
+from zeroimpl.sharding.precision import named_dtype
+from zeroimpl.sharding.unit import Resources, Unit
+from zeroimpl.storage.store import Content
+
+MOST_IN_FLIGHT = 4
+"""More reductions than this hide no more time, however large the bucket."""
+
+
+@dataclass(eq=False)
+class Gradient:
+    """One trainable unit's gradient."""
+
+    unit: Unit
+    shard: Tensor
+    wire_dtype: torch.dtype
+    padding: Tensor
+    expected: int
+    """How many deliveries make the unit complete. Learnt, since some parameters get none."""
+    kept: Tensor | None = None
+    """The full buffer of stages 0 and 1."""
+    filled: bool = False
+    """The shard holds a sum. Until then its contents are arbitrary."""
+    used: int = 0
+    """A bit for each parameter that has had a gradient on this rank since the last step."""
+    pending: Tensor | None = None
+    """The full buffer, while it holds something that has not been reduced."""
+    written: int = 0
+    """A bit for each parameter whose part of `pending` is valid."""
+    deliveries: int = 0
+    most_deliveries: int = 0
+
+
+class _Reduction(NamedTuple):
+    gradient: Gradient
+    transfer: Transfer
+    borrowed: list[Tensor]
+
+
+class Reducer:
+    def __init__(self, passes: Passes, resources: Resources, config: Config) -> None:
+        self._passes, self._resources, self._config = passes, resources, config
+        self.gradients: dict[Unit, Gradient] = {}
+        self._in_flight: deque[_Reduction] = deque()
+        self.share = 1 / passes.link.size if config.gradient_allreduce_op == "mean" else 1.0
+        self.loss_scale = 1.0
+        self.batch_factor = 1.0
+        """What one backward counts for: its weight, or one over the accumulation steps."""
+        self.weight: float | None = None
+        """The sum of the weights that this rank's losses were given since the last step."""
+        self.last_correction = 1.0
+        self.at_boundary = True
+        self.no_sync = False
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether gradients stay on this rank when a backward ends."""
+        return self.no_sync or (self._config.zero_optimization.stage < 2 and not self.at_boundary)
+
+    def add(self, unit: Unit) -> None:
+        config, resources, layout = self._config, self._resources, unit.layout
+        dtype = wire_dtype = unit.plan.dtype
+        if not dtype.is_complex:
+            dtype = named_dtype(config.data_types.grad_accum_dtype) or dtype
+            wire_dtype = named_dtype(config.communication_data_type) or wire_dtype
+        kept = None
+        if config.zero_optimization.stage < 2:
+            kept = resources.store.allocate(Content.GRADIENTS, layout.numel, dtype)
+            shard = resources.mesh.shard.own_slice(kept)
+        else:
+            shard = resources.store.allocate(Content.GRADIENTS, layout.shard_numel, dtype)
+        padding = torch.tensor(layout.padding(), dtype=torch.long, device=shard.device)
+        self.gradients[unit] = Gradient(unit, shard, wire_dtype, padding, len(unit.params), kept)
+
+    # During backward
+
+    def deliver(self, unit: Unit, index: int, grad: Tensor) -> None:
+        """Take one parameter's gradient, and reduce the unit if that completes it."""
+        gradient = self.gradients[unit]
+        self.put(gradient, index, grad, self._correction())
+        gradient.deliveries += 1
+        if gradient.deliveries == gradient.expected and not self.holds_back:
+            self._passes.need(Entry(Op.REDUCE, unit.number))
+
+    @torch.no_grad()
+    def put(self, gradient: Gradient, index: int, grad: Tensor, factor: float) -> None:
+        """Add a gradient to the full buffer."""
+        factor *= self.share
+        grad = grad.to_dense() if grad.layout is not torch.strided else grad
+        place = gradient.unit.view(self._open(gradient), index)
+        if gradient.written >> index & 1:
+            if place.itemsize < 4 and factor != 1:  # `alpha` would be rounded to 16 bits
+                grad, factor = grad * factor, 1
+            place.add_(grad, alpha=factor)
+        elif place.itemsize > grad.itemsize:
+            place.copy_(grad).mul_(factor)
+        else:
+            torch.mul(grad, factor, out=place)
+        gradient.written |= 1 << index
+        gradient.used |= 1 << index
+
+    def pass_ends(self, kind: Kind) -> None:
+        if kind is Kind.BACKWARD:
+            self.last_correction = self._correction()
+        for gradient in reversed(self.gradients.values()):
+            if gradient.deliveries:
+                gradient.most_deliveries = max(gradient.most_deliveries, gradient.deliveries)
+                gradient.expected, gradient.deliveries = gradient.most_deliveries, 0
+                if gradient.pending is not None and not self.holds_back:
+                    self._passes.need(Entry(Op.REDUCE, gradient.unit.number))
+
+    def reduce_pending(self) -> None:
+        for gradient in reversed(self.gradients.values()):
+            if gradient.pending is not None:
+                self._passes.need(Entry(Op.REDUCE, gradient.unit.number))
+
+    # The schedule's side
+
+    @torch.no_grad()
+    def launch(self, unit: Unit) -> bool:
+        gradient, resources = self.gradients[unit], self._resources
+        had_gradients = gradient.pending is not None
+        self._make_room(unit.numel)
+        full = self._open(gradient)
+        if gradient.written:
+            for index in range(len(unit.params)):
+                if not gradient.written >> index & 1:
+                    unit.view(full, index).zero_()
+            full.index_fill_(0, gradient.padding, 0)
+        else:
+            full.zero_()
+        gradient.pending = None
+
+        borrowed = [] if full is gradient.kept else [full]
+        if full.dtype != gradient.wire_dtype:
+            full = resources.pool.take(len(full), gradient.wire_dtype).copy_(full)
+            borrowed.append(full)
+        scratch = None
+        if numel := resources.mesh.shard.scratch_numel(len(full)):
+            borrowed.append(scratch := resources.pool.take(numel, full.dtype))
+        self._in_flight.append(_Reduction(gradient, resources.mesh.reduce(full, scratch), borrowed))
+        resources.stats.reductions[unit.plan.name] += 1
+        resources.stats.reduce_bytes += resources.mesh.reduce_bytes(full)
+        if not self._config.zero_optimization.overlap_comm:
+            self.finish_transfers()
+        return had_gradients
+
+    def finish_transfers(self) -> None:
+        while self._in_flight:
+            self._finish_oldest()
+
+    # After backward
+
+    def unscale(self, weights: Sequence[float | None]) -> float:
+        """Return what turns the shards into true gradients, given every rank's `weight`."""
+        total = sum(weight or 0.0 for weight in weights)
+        return 1 / (self.loss_scale * (total * self.share if total else 1.0))
+
+    def discard_one(self, unit: Unit, index: int) -> None:
+        self.finish_transfers()
+        gradient = self.gradients[unit]
+        gradient.used &= ~(1 << index)
+        gradient.written &= ~(1 << index)
+        if gradient.filled:
+            gradient.shard[unit.pieces[index].in_shard] = 0
+
+    def discard(self) -> None:
+        """Forget all gradients."""
+        self.finish_transfers()
+        self.weight = None
+        for gradient in self.gradients.values():
+            if gradient.pending is not None and gradient.pending is not gradient.kept:
+                self._resources.pool.give(gradient.pending)
+            gradient.pending, gradient.filled, gradient.used = None, False, 0
+
+    def _correction(self) -> float:
+        """The loss may have been scaled by this engine, by another one, or by none."""
+        return self.loss_scale * self.batch_factor / (self._passes.loss_factor or 1.0)
+
+    def _open(self, gradient: Gradient) -> Tensor:
+        """Return the full buffer, ready for more gradients."""
+        if gradient.pending is not None:
+            return gradient.pending
+        gradient.written = 0
+        if gradient.kept is None:
+            dtype = gradient.shard.dtype if self.holds_back else gradient.wire_dtype
+            gradient.pending = self._resources.pool.take(gradient.unit.layout.numel, dtype)
+            return gradient.pending
+        while any(reduction.gradient is gradient for reduction in self._in_flight):
+            self._finish_oldest()
+        if gradient.filled:
+            # The sum so far stays in the buffer and is reduced again, so only one rank may have it.
+            mine = gradient.shard.clone() if self._resources.mesh.replicate.rank == 0 else 0
+            gradient.kept.zero_()
+            gradient.shard[:] = mine
+            gradient.written, gradient.filled = -1, False
+        gradient.pending = gradient.kept
+        return gradient.pending
+
+    def _make_room(self, numel: int) -> None:
+        bucket = self._config.zero_optimization.reduce_bucket_size or 0
+        while self._in_flight and (
+            len(self._in_flight) >= MOST_IN_FLIGHT
+            or numel + sum(reduction.gradient.unit.numel for reduction in self._in_flight) > bucket
+        ):
+            self._finish_oldest()
+
+    @torch.no_grad()
+    def _finish_oldest(self) -> None:
+        gradient, transfer, borrowed = self._in_flight.popleft()
+        _sum_into(gradient.shard, transfer.wait(), add=gradient.filled)
+        gradient.filled = True
+        for buffer in borrowed:
+            self._resources.pool.give(buffer)
+
+
+def _sum_into(shard: Tensor, terms: Sequence[Tensor], add: bool) -> None:
+    if not add:
+        first, *terms = terms
+        if terms and first.dtype == shard.dtype:
+            torch.add(first, terms.pop(0), out=shard)
+        elif first.data_ptr() != shard.data_ptr():
+            shard.copy_(first)
+    for term in terms:
+        shard.add_(term)

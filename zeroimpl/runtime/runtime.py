@@ -1,0 +1,259 @@
+"""One engine's units, wired to the coordinator, the reducer and the shared schedule."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from zeroimpl.comm.collectives import Mesh
+from zeroimpl.config import Config
+from zeroimpl.device.device import Device
+from zeroimpl.observe.counters import Stats
+from zeroimpl.runtime.access import GradientAccess, name_of
+from zeroimpl.runtime.budget import Budget, lineage
+from zeroimpl.runtime.coordinator import Coordinator
+from zeroimpl.runtime.hooks import Site
+from zeroimpl.runtime.passes import Passes
+from zeroimpl.runtime.reducer import Reducer
+from zeroimpl.runtime.saved import saving_notes
+from zeroimpl.runtime.schedule import Kind
+from zeroimpl.runtime.script import Entry, Op
+from zeroimpl.sharding import parameter as managed
+from zeroimpl.sharding.parameter import Home, home_of
+from zeroimpl.sharding.plan import Plan, UnitPlan, is_called
+from zeroimpl.sharding.unit import Resources, Unit
+from zeroimpl.storage.pool import BufferPool
+from zeroimpl.storage.store import DeviceStore
+
+
+class Runtime:
+    """The `Keeper` of its parameters and a `Member` of its passes."""
+
+    def __init__(self, passes: Passes, device: Device, config: Config) -> None:
+        self.passes, self._settings = passes, config.zero_optimization
+        stock = config.zeroimpl.collectives == "stock"
+        mesh = Mesh(passes.link, device, sharded=self._settings.stage > 0, stock=stock)
+        self.resources = Resources(device, mesh, DeviceStore(device), BufferPool(device), Stats())
+        self.units: dict[int, Unit] = {}
+        self.closed = False
+        """Its parameters have been given back, or taken over by another engine."""
+        self.coordinator = Coordinator(passes, self.resources, Budget(self._settings, []))
+        self.reducer = Reducer(passes, self.resources, config)
+        self.gradients = GradientAccess(passes, self.resources, self.reducer, self.flush)
+        self.number = next(passes.member_numbers)
+        passes.members[self.number] = self
+        self.optimizer: torch.optim.Optimizer | None = None
+        self.keeps_stray_gradients = lambda: False
+        """Whether parameters outside the optimizer may have joined it since they were sharded."""
+        self.load_hooks: dict[nn.Module, RemovableHandle] = {}
+        self.fences: dict[tuple[nn.Module, str], RemovableHandle] = {}
+        self._sites: dict[nn.Module, Site] = {}
+        self._gradient_hooks: dict[nn.Parameter, RemovableHandle] = {}
+
+    # Taking parameters in, and giving them back
+
+    def adopt(self, model: nn.Module, plan: Plan, named: Mapping[str, nn.Parameter]) -> list[Unit]:
+        """Shard parameters a unit at a time, with rank 0's values. The ranks must have just met."""
+        units = []
+        for unit_plan in plan.units:
+            unit = self.add_unit(unit_plan, [named[p.name] for p in unit_plan.parameters])
+            units.append(unit)
+            for path in unit_plan.modules:
+                for outer in lineage(path):
+                    self._hook(model.get_submodule(outer), unit if outer == path else None)
+        self.coordinator.budget = Budget(self._settings, [u.plan for u in self.units.values()])
+        self.resources.pool.clear()
+        return units
+
+    def add_unit(self, plan: UnitPlan, params: Sequence[nn.Parameter], fill: bool = True) -> Unit:
+        unit = Unit(next(self.passes.unit_numbers), plan, params, self, self.resources)
+        self.units[unit.number], self.passes.owners[unit.number] = unit, self
+        if fill:
+            unit.copy_in()
+        unit.take_over()
+        if plan.trainable:
+            self.reducer.add(unit)
+        for param in params:
+            self._hook_gradient(param, plan.trainable)
+        return unit
+
+    def restore(self, devices: Mapping[nn.Parameter, torch.device]) -> None:
+        """Make every parameter a whole, plain one again, a unit at a time."""
+        for unit in list(self.units.values()):
+            params = [param for param in unit.params if home_of(param)]
+            with self.touch([unit]):
+                values = [p.detach().to(devices.get(p, p.device), copy=True) for p in params]
+            for param, value in zip(params, values, strict=True):
+                managed.move_out(param, value)
+
+    def forget(self, param: nn.Parameter) -> None:
+        home = home_of(param)
+        assert home is not None
+        unit = home.unit
+        if (handle := self._gradient_hooks.pop(param, None)) is not None:
+            handle.remove()
+        unit.vacate(home.position)
+        if unit.residents:
+            return
+        self.coordinator.forget(unit)
+        self.reducer.gradients.pop(unit, None)
+        del self.units[unit.number], self.passes.owners[unit.number]
+        for site in self._sites.values():
+            site.units = [other for other in site.units if other is not unit]
+        if not self.units:
+            self.close()
+
+    def close(self) -> None:
+        self.closed = True
+        self.resources.pool.clear()
+        for hooks in (self._sites, self.load_hooks, self.fences):
+            while hooks:
+                hooks.popitem()[1].remove()
+
+    def exclusive_parameters(self) -> Iterable[nn.Parameter]:
+        return [param for unit in self.units.values() for param in unit.params if home_of(param)]
+
+    def replace(self, param: nn.Parameter, value: Tensor) -> None:
+        home = home_of(param)
+        assert home is not None
+        raise RuntimeError(
+            f"Cannot change the shape, dtype or device of {name_of(home)} while an engine has it. "
+            "Do that before building the engine or after engine.destroy(); the config's fp16 and "
+            "bf16 blocks choose the dtype."
+        )
+
+    # Uses of weights
+
+    @contextmanager
+    def call(self, site: Site, module: nn.Module) -> Iterator[None]:
+        """Surround the call of a hooked module."""
+        kind = Kind.FORWARD if torch.is_grad_enabled() else Kind.INFERENCE
+        key, releases = (self.number, site.number, module.training), self._settings.stage == 3
+        units = site.units
+        with self.passes.during(kind, key, required=releases):
+            try:
+                self.coordinator.hold(units, called=True)
+                with saving_notes() if releases else nullcontext():
+                    yield
+            finally:
+                self.coordinator.drop(units)
+
+    @contextmanager
+    def touch(self, units: Sequence[Unit]) -> Iterator[None]:
+        """Surround any other use. Outside a pass, the gathers make a short pass of their own."""
+        if all(unit.plan.persistent for unit in units):
+            self.coordinator.hold(units, called=False)
+            yield
+            return
+        with self.passes.during(Kind.TOUCH):
+            self.coordinator.hold(units, called=False)
+        try:
+            with saving_notes():
+                yield
+        finally:
+            self.coordinator.drop(units)
+
+    def in_pass(self) -> bool:
+        return self.passes.kind is not None
+
+    # Gradients
+
+    def deliver(self, home: Home, param: nn.Parameter) -> None:
+        if not home.unit.plan.trainable:
+            if not self.keeps_stray_gradients():
+                managed.set_local_grad(param, None)
+        elif (grad := managed.local_grad(param)) is not None:
+            managed.set_local_grad(param, None)
+            self.passes.notice_backward()
+            self.gradients.note_backward()
+            self.reducer.deliver(home.unit, home.position, grad)
+
+    def flush(self) -> None:
+        """Reduce the gradients that have been held back."""
+        if any(gradient.pending is not None for gradient in self.reducer.gradients.values()):
+            self.gradients.settle()
+            with self.passes.during(Kind.FLUSH, (self.number,)):
+                self.reducer.reduce_pending()
+
+    def discard_gradients(self) -> None:
+        self.gradients.discard()
+        self.reducer.discard()
+
+    def has_gradient(self, home: Home) -> bool:
+        return self.gradients.has(home)
+
+    def borrow_gradient(self, home: Home) -> Tensor:
+        return self.gradients.borrow(home)
+
+    def set_gradient(self, home: Home, value: Tensor | None) -> bool:
+        if home.unit.plan.trainable:
+            self.gradients.assign(home, value)
+        return home.unit.plan.trainable
+
+    # As a member of the passes
+
+    def launch(self, entry: Entry, wanted: bool) -> bool:
+        unit = self.units[entry.unit]
+        if entry.op is Op.REDUCE:
+            self.gradients.settle()
+            return self.reducer.launch(unit)
+        self.coordinator.launch(unit, wanted)
+        return False
+
+    def reserve(self, entry: Entry, reserved: bool) -> None:
+        self.coordinator.reserve(self.units[entry.unit], reserved)
+
+    def may_prefetch(self, current: Entry, ahead: Sequence[Entry]) -> bool:
+        return self.coordinator.budget.may_prefetch([self.units[e.unit].numel for e in ahead])
+
+    def describe(self, entry: Entry) -> str:
+        parameters = self.units[entry.unit].plan.parameters
+        others = f" and {len(parameters) - 1} more" if len(parameters) > 1 else ""
+        verb = "gathering" if entry.op is Op.GATHER else "reducing the gradient of"
+        return f"{verb} {parameters[0].name}{others}"
+
+    def resident(self) -> Iterable[int]:
+        return self.coordinator.resident()
+
+    def holds_gradients_back(self) -> bool:
+        return self.reducer.holds_back and self._settings.stage < 3
+
+    def pass_begins(self, kind: Kind) -> None:
+        if kind is not Kind.TOUCH:
+            self.coordinator.release_touched()
+
+    def pass_ends(self, kind: Kind) -> None:
+        self.reducer.pass_ends(kind)
+
+    def pass_ended(self, kind: Kind) -> None:
+        if kind is not Kind.TOUCH:
+            self.coordinator.pass_ended()
+
+    def finish_transfers(self) -> None:
+        self.coordinator.finish_transfers()
+        self.reducer.finish_transfers()
+
+    def _hook(self, module: nn.Module, unit: Unit | None) -> None:
+        if is_called(module):
+            if module not in self._sites:
+                self._sites[module] = Site(len(self._sites), module, self.call)
+            site = self._sites[module]
+            if unit is not None and unit not in site.units:
+                site.units = [*site.units, unit]
+
+    def _hook_gradient(self, param: nn.Parameter, trainable: bool) -> None:
+        if trainable or param.requires_grad:
+            self._gradient_hooks[param] = param.register_post_accumulate_grad_hook(_on_gradient)
+
+
+def _on_gradient(param: nn.Parameter) -> None:
+    """A plain function, because the collector cannot see a cycle through autograd's hooks."""
+    if (home := home_of(param)) is not None:
+        runtime_of(home).deliver(home, param)
+
+
+def runtime_of(home: Home) -> Runtime:
+    assert isinstance(home.unit.keeper, Runtime)
+    return home.unit.keeper

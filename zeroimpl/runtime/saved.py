@@ -1,0 +1,156 @@
+"""Weights that autograd saves for backward.
+
+Note [Unpack]
+    Autograd saves weights along with activations, which would keep the whole model gathered. So
+    while a sharded model runs, a saved-tensor hook swaps each weight for a note of where it lies
+    in its unit. When backward unpacks the note, that is the unit's use, and it is gathered. No
+    hook on a module's outputs is involved, so it does not matter where the outputs go, and a unit
+    that backward does not read, such as an embedding, is not gathered at all.
+
+    Autograd applies only the innermost pair of hooks, so all other tensors are passed on to the
+    pair outside. It also stops checking for in-place edits once there are hooks, so this does.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeroimpl import torch_private
+from zeroimpl.runtime.coordinator import Coordinator, Ticket
+from zeroimpl.sharding.parameter import Exposed, Hidden, home_of
+from zeroimpl.sharding.unit import Unit, unit_at
+from zeroimpl.torch_private import PackHook, UnpackHook, version, without_overrides
+
+
+@contextmanager
+def saving_notes() -> Iterator[None]:
+    """Apply the hooks inside a `with` block, or inside the foreign hooks around it."""
+    outer = torch_private.top_saved_tensor_hooks()
+    if outer is not None and isinstance(getattr(outer[0], "__self__", None), _Hooks):
+        yield
+        return
+    hooks = _Hooks(outer)
+    if outer is not None:
+        # Take their place, and be popped by their owner. A custom autograd function saves its
+        # weights only after the touch that brought this code to run has ended.
+        torch_private.pop_saved_tensor_hooks()
+    torch_private.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
+    try:
+        yield
+    finally:
+        if outer is None:
+            torch_private.pop_saved_tensor_hooks()
+
+
+class _Note(NamedTuple):
+    unit: Unit
+    position: int
+    ticket: Ticket
+    version: int
+    cast: bool
+    """The tensor is a view of a cast of the parameter, and not of the unit's buffer."""
+    dtype: torch.dtype
+    geometry: tuple[Any, ...]
+
+
+class _Hooks:
+    def __init__(self, outer: tuple[PackHook, UnpackHook] | None) -> None:
+        self._outer = outer
+        self._checkpointed = outer is not None and torch_private.is_checkpoint_hook(outer[0])
+
+    def pack(self, tensor: Tensor) -> Any:
+        # A checkpoint keeps nothing from the forward, and counts on seeing every tensor.
+        if not self._checkpointed and (note := _note_for(tensor)) is not None:
+            return note
+        if self._outer is None:
+            return tensor.detach(), version(tensor)
+        if isinstance(tensor, Exposed) and (home := home_of(tensor)):
+            with home.unit.keeper.touch([home.unit]):
+                tensor = tensor.detach()  # the parameter itself will point elsewhere by backward
+        return self._outer[0](tensor)
+
+    def unpack(self, packed: Any) -> Tensor:
+        if type(packed) is _Note:
+            return _weight_for(packed)
+        if self._outer is not None:
+            return self._outer[1](packed)
+        tensor, saved_version = packed
+        if version(tensor) != saved_version:
+            raise _edited(f"a tensor of shape {tuple(tensor.shape)}")
+        return tensor
+
+
+def _note_for(tensor: Tensor) -> _Note | None:
+    if isinstance(tensor, Hidden):
+        home = home_of(tensor)
+        assert home is not None
+        unit, position = home
+        geometry = tensor.shape, unit.strides[position], unit.layout.offsets[position]
+        return _note(unit, position, False, tensor.dtype, geometry)
+    try:
+        found = unit_at.get(tensor.untyped_storage().data_ptr())
+    except RuntimeError:  # sparse and wrapper tensors have no storage of their own
+        return None
+    if found is None and not tensor.requires_grad:
+        return None
+    cast = found is None
+    if found is not None:
+        unit = found
+        start = tensor.storage_offset() * tensor.itemsize // unit.plan.dtype.itemsize
+        position = unit.layout.index_at(int(start))
+    else:
+        base = torch_private.view_base(tensor)
+        source = torch_private.cast_source(base)
+        if source is None or (home := home_of(source)) is None:
+            return None
+        unit, position = home
+        recast = base.dtype, unit.strides[position], source.device
+        if (tensor.dtype, base.stride(), base.device) != recast:
+            return None
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+    return _note(unit, position, cast, tensor.dtype, geometry)
+
+
+def _note(
+    unit: Unit, position: int, cast: bool, dtype: torch.dtype, geometry: tuple[Any, ...]
+) -> _Note | None:
+    if unit.plan.persistent:
+        return None
+    ticket = _coordinator(unit).ticket(unit)
+    return _Note(unit, position, ticket, _version(unit, position), cast, dtype, geometry)
+
+
+def _weight_for(note: _Note) -> Tensor:
+    unit, position = note.unit, note.position
+    name = unit.plan.parameters[position].name
+    if home_of(unit.params[position]) != (unit, position):
+        raise RuntimeError(
+            f"Backward needs {name}, but its engine has been destroyed or has sharded it anew "
+            "since the forward. Run the forward again."
+        )
+    if _version(unit, position) != note.version:
+        raise _edited(f"the parameter {name}")
+    full = _coordinator(unit).fetch(unit, note.ticket)
+    source = unit.view(full, position).to(note.dtype) if note.cast else full.view(note.dtype)
+    return source.as_strided(*note.geometry)
+
+
+def _coordinator(unit: Unit) -> Coordinator:
+    return unit.keeper.coordinator  # type: ignore[attr-defined]
+
+
+def _version(unit: Unit, position: int) -> int:
+    with without_overrides():
+        return version(unit.params[position])
+
+
+def _edited(what: str) -> RuntimeError:
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: {what}. Call backward before the step, or edit a clone."
+    )

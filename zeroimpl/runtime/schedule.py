@@ -1,0 +1,269 @@
+"""The schedule: why collectives always match. Pure logic, with no torch in it.
+
+Note [One order]
+    Blocks of equal size make mismatched collectives succeed, with wrong weights. So the sequence
+    of collectives depends only on what all ranks know. A rank's own control flow decides when it
+    advances, never what it sends.
+
+    What all ranks know comes from votes: rounds in which every rank tells all others what it is
+    doing. A pass goes like this:
+
+    open    Ranks vote on the kind of pass. If all name the same one, they follow its script.
+    need    A rank that needs entry k of the script launches all entries before it, also those
+            that only its peers need, and then runs ahead as far as prefetch allows.
+    ask     A rank that needs something else launches the rest of the script and asks in a vote.
+            All ranks launch the union of what was asked, in sorted order.
+    close   A rank launches the rest of the script and votes until nobody asks. The script then
+            learns from what the ranks needed. The first pass of a kind runs wholly on votes.
+
+    Outside a pass, ranks `meet` for whatever they must do together, such as the step. A rank
+    serves its peers in every vote, so one that arrives early holds nobody up.
+"""
+
+import enum
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple, Protocol
+
+from zeroimpl.runtime.script import Entry, Op, Script
+
+_MOST_SCRIPTS = 64
+
+
+class Kind(enum.IntEnum):
+    """Kinds of pass. Where ranks open different ones, the lowest runs while the others serve.
+
+    That brings ranks back in line after one has, say, generated for longer than the rest.
+    """
+
+    TOUCH = 0
+    INFERENCE = 1
+    FORWARD = 2
+    BACKWARD = 3
+    FLUSH = 4
+
+
+class Executor(Protocol):
+    """Carries out entries. It must launch a collective whenever it is told to."""
+
+    def launch(self, entry: Entry, wanted: bool) -> bool:
+        """Start the collective, and say whether this rank had gradients to put into it."""
+
+    def reserve(self, entry: Entry, reserved: bool) -> None:
+        """Keep a gather's unit in memory for an entry that is still to come, or stop doing so."""
+
+    def knows(self, entry: Entry) -> bool:
+        """Say whether the entry's unit still exists."""
+
+    def may_prefetch(self, current: Entry, ahead: Sequence[Entry]) -> bool:
+        """See `script.MayPrefetch`. The answer must be the same on every rank."""
+
+
+class OutOfStepError(RuntimeError):
+    """Ranks are in different calls that each need all of them."""
+
+
+class _State(enum.IntEnum):
+    OPEN = 0
+    ASK = 1
+    CLOSE = 2
+    MEET = 3
+
+
+class _Ballot(NamedTuple):
+    state: int
+    digest: int
+    detail: Any
+
+
+class _Opening(NamedTuple):
+    kind: int
+    key: Hashable
+    resident: tuple[int, ...]
+    outdated: bool
+    """The script names a unit that this rank no longer has."""
+
+
+@dataclass
+class _Progress:
+    """Where this rank stands in a pass."""
+
+    script: Script | None = None
+    resident: frozenset[int] = frozenset()
+    """The units that all ranks held when the pass opened. Their gathers are left out."""
+    turn: int = -1
+    """The index of the last entry that this rank needed or went past."""
+    launched: int = 0
+    reserved: set[int] = field(default_factory=set)
+    used: int = 0
+    trace: list[Entry] = field(default_factory=list)
+    missed: bool = False
+
+
+class Schedule:
+    def __init__(self, exchange: Callable[[Any], list[Any]], executor: Executor) -> None:
+        self._exchange = exchange
+        self._executor = executor
+        self._scripts: OrderedDict[Hashable, Script] = OrderedDict()
+        self._progress = _Progress()
+        self._digest = 0
+        self.votes = 0
+
+    def open(self, kind: Kind, key: Hashable | None, resident: Sequence[int] = ()) -> None:
+        """Begin a pass. `key` names its script, and `resident` the units that this rank holds."""
+        script = self._scripts.get((kind, key))
+        outdated = script is not None and not all(map(self._executor.knows, script.entries))
+        while True:
+            ballots = self._vote(_State.OPEN, (int(kind), key, tuple(resident), outdated))
+            if any(ballot.state in (_State.ASK, _State.CLOSE) for ballot in ballots):
+                continue
+            opening = [_Opening(*b.detail) for b in ballots if b.state == _State.OPEN]
+            if kind == min(other.kind for other in opening):
+                break
+        self._progress = progress = _Progress()
+        if key is None or sum((o.kind, o.key) == (kind, key) for o in opening) < len(ballots):
+            return
+        if any(other.outdated for other in opening):
+            del self._scripts[kind, key]
+        progress.script = script = self._script((kind, key))
+        progress.resident = frozenset(resident).intersection(*(o.resident for o in opening))
+        if progress.resident:
+            for index, entry in enumerate(script.entries):
+                if self._left_out(entry):
+                    self._reserve(index)
+
+    def need(self, entry: Entry, at_hand: bool = False) -> None:
+        """Return once `entry` is launched. `at_hand` spares the vote if it is not in the script."""
+        progress = self._progress
+        index = progress.script.find(entry, progress.turn) if progress.script else None
+        if index is not None:
+            self._advance(index, needed=True)
+            return
+        progress.missed = True
+        if not at_hand:
+            self.ask([entry])
+        progress.trace.append(entry)
+
+    def ask(self, entries: Sequence[Entry]) -> None:
+        """Have all ranks launch `entries`, whatever the script says."""
+        self._drain()
+        self._vote(_State.ASK, [(int(op), unit) for op, unit in entries], wanted=entries)
+
+    def close(self) -> None:
+        """End the pass. No rank needs this one any more when it returns."""
+        self._drain()
+        progress, self._progress = self._progress, _Progress()
+        report: int | list[tuple[int, int]] = progress.used
+        if progress.missed and progress.script:
+            report = [(int(op), unit) for op, unit in progress.trace]
+        while True:
+            ballots = self._vote(_State.CLOSE, report)
+            if all(ballot.state != _State.ASK for ballot in ballots):
+                break
+        if progress.script:
+            reports = [ballot.detail for ballot in ballots]
+            progress.script.learn(
+                reduce(or_, (used for used in reports if isinstance(used, int)), 0),
+                [_entries(trace) for trace in reports if isinstance(trace, list)],
+            )
+
+    def meet(self, purpose: str | None, message: Any = None) -> tuple[str | None, list[Any]]:
+        """Serve until all ranks are here, and return the purpose and every rank's message.
+
+        A rank whose purpose is None joins whatever the others meet for.
+        """
+        while True:
+            ballots = self._vote(_State.MEET, (purpose, message))
+            if all(ballot.state == _State.MEET for ballot in ballots):
+                break
+        purposes = [ballot.detail[0] for ballot in ballots]
+        named = [purpose for purpose in dict.fromkeys(purposes) if purpose is not None]
+        if len(named) > 1:
+            where = "; ".join(f"rank {purposes.index(name)} is in {name}" for name in named)
+            raise OutOfStepError(
+                f"Ranks are in different calls that each need all of them: {where}. Make these "
+                "calls on every rank, in the same order. If ranks have different numbers of "
+                "batches, put the loop inside `with engine.join():`."
+            )
+        return next(iter(named), None), [ballot.detail[1] for ballot in ballots]
+
+    def _advance(self, turn: int, needed: bool) -> None:
+        """Make it the turn of an index, and launch all that is due by then."""
+        progress, script = self._progress, self._progress.script
+        assert script is not None
+        progress.turn = turn
+        for index in sorted(progress.reserved):
+            if index < turn or (index == turn and not needed):
+                self._unreserve(index)
+        while progress.launched < len(script.order):
+            index = script.order[progress.launched]
+            if script.due[index] > turn:
+                break
+            progress.launched += 1
+            entry, skipped = script.entries[index], index < turn or (index == turn and not needed)
+            if self._left_out(entry):
+                continue
+            if entry.op is Op.GATHER and index > turn:
+                self._reserve(index)
+            if self._launch(entry, wanted=not skipped) and skipped:
+                self._note(index)  # gradients left with it, so it is worth keeping in the script
+        if needed:
+            self._note(turn)
+            if turn in progress.reserved:
+                self._unreserve(turn)
+
+    def _drain(self) -> None:
+        if self._progress.script:
+            self._advance(len(self._progress.script.entries), needed=False)
+
+    def _vote(self, state: _State, detail: Any, wanted: Sequence[Entry] = ()) -> list[_Ballot]:
+        """Hold one round, and launch what ranks ask for in it."""
+        self.votes += 1
+        ballots = [_Ballot(*b) for b in self._exchange((int(state), self._digest, detail))]
+        if len({ballot.digest for ballot in ballots}) > 1:
+            raise OutOfStepError(
+                "Ranks have launched different collectives, so their results cannot be trusted. "
+                "This happens after an interrupt, or when several threads use the model at once. "
+                "Restart the job, and call the model from one thread."
+            )
+        asked = {e for b in ballots if b.state == _State.ASK for e in _entries(b.detail)}
+        for entry in sorted(asked):
+            self._launch(entry, wanted=entry in wanted)
+        return ballots
+
+    def _launch(self, entry: Entry, wanted: bool) -> bool:
+        self._digest = hash((self._digest, int(entry.op), entry.unit))
+        return self._executor.launch(entry, wanted)
+
+    def _left_out(self, entry: Entry) -> bool:
+        return entry.op is Op.GATHER and entry.unit in self._progress.resident
+
+    def _note(self, index: int) -> None:
+        assert self._progress.script is not None
+        self._progress.used |= 1 << index
+        self._progress.trace.append(self._progress.script.entries[index])
+
+    def _reserve(self, index: int) -> None:
+        assert self._progress.script is not None
+        self._progress.reserved.add(index)
+        self._executor.reserve(self._progress.script.entries[index], True)
+
+    def _unreserve(self, index: int) -> None:
+        assert self._progress.script is not None
+        self._progress.reserved.remove(index)
+        self._executor.reserve(self._progress.script.entries[index], False)
+
+    def _script(self, key: Hashable) -> Script:
+        if key not in self._scripts:
+            self._scripts[key] = Script(self._executor.may_prefetch)
+            if len(self._scripts) > _MOST_SCRIPTS:
+                self._scripts.popitem(last=False)
+        self._scripts.move_to_end(key)
+        return self._scripts[key]
+
+
+def _entries(pairs: Sequence[tuple[int, int]]) -> list[Entry]:
+    return [Entry(Op(op), unit) for op, unit in pairs]

@@ -1,0 +1,1 @@
+"""Which parameters travel together, and which rank owns which part of them."""

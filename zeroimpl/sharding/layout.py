@@ -1,0 +1,63 @@
+"""Where each parameter lies in a unit's flat buffer. Integers only.
+
+Three parameters on two ranks; dots are padding, which is always zero:
+
+    | a a a a a . | b b b b b b b b b b . . | c c c . . . |      the full buffer
+    |          rank 0          |          rank 1          |      the shards
+
+Each parameter starts on a multiple of `ALIGNMENT`, and so does each shard. A parameter may span
+several shards, and a shard may hold nothing but padding.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+ALIGNMENT = 32
+"""In elements: a cache line of 16-bit weights."""
+
+
+class Piece(NamedTuple):
+    """The part of one parameter that one rank owns."""
+
+    in_parameter: slice
+    in_shard: slice
+
+    @property
+    def length(self) -> int:
+        return self.in_shard.stop - self.in_shard.start
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class Layout:
+    def __init__(self, numels: Sequence[int], shards: int) -> None:
+        self.numels = list(numels)
+        self.offsets: list[int] = []
+        end = 0
+        for numel in numels:
+            self.offsets.append(end)
+            end += _round_up(numel, ALIGNMENT)
+        self.numel = _round_up(end, ALIGNMENT * shards)
+        self.shard_numel = self.numel // shards
+
+    def piece(self, index: int, rank: int) -> Piece:
+        """Intersect a parameter with a rank's shard. The piece may be empty."""
+        offset, first = self.offsets[index], rank * self.shard_numel
+        start = max(offset, first)
+        stop = min(offset + self.numels[index], first + self.shard_numel)
+        if start >= stop:
+            return Piece(slice(0, 0), slice(0, 0))
+        return Piece(slice(start - offset, stop - offset), slice(start - first, stop - first))
+
+    def index_at(self, position: int) -> int:
+        """Return the parameter that a position of the full buffer belongs to."""
+        return bisect_right(self.offsets, position) - 1
+
+    def padding(self) -> list[int]:
+        """List the positions of the full buffer that belong to no parameter."""
+        ends = [*self.offsets[1:], self.numel]
+        spans = zip(self.offsets, self.numels, ends, strict=True)
+        return [position for offset, numel, end in spans for position in range(offset + numel, end)]

@@ -1,0 +1,253 @@
+"""The plan: from a module tree to units. It reads shapes only, so it works on the meta device.
+
+A unit is the parameters that travel together, in one flat buffer. The plan finds them in steps:
+
+1. Cut the tree. A repeated block stays whole, and anything large splits into its children.
+2. Give a parameter that several pieces use, a tied one, a unit of its own.
+3. Separate each piece by dtype, and trainable from frozen.
+4. Merge tiny neighbours.
+5. Collect what is still tiny into persistent units, which are never released.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cache
+from itertools import count
+
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True)
+class ParameterPlan:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    """The dtype to train in, which need not be the one that the parameter has now."""
+    trainable: bool
+
+    @property
+    def numel(self) -> int:
+        return torch.Size(self.shape).numel()
+
+    @property
+    def kind(self) -> tuple[torch.dtype, bool]:
+        return self.dtype, self.trainable
+
+
+@dataclass(frozen=True)
+class UnitPlan:
+    name: str
+    parameters: tuple[ParameterPlan, ...]
+    modules: tuple[str, ...]
+    """The modules whose call needs the unit."""
+    persistent: bool = False
+    tied: bool = False
+    chosen: bool = False
+    """The user asked for this unit, so it merges with no other."""
+
+    @property
+    def numel(self) -> int:
+        return sum(parameter.numel for parameter in self.parameters)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parameters[0].dtype
+
+    @property
+    def trainable(self) -> bool:
+        return self.parameters[0].trainable
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The units of a model. Print it to see them."""
+
+    units: tuple[UnitPlan, ...]
+
+    def __str__(self) -> str:
+        rows = [("unit", "elements", "tensors", "dtype", "")]
+        for unit in self.units:
+            flags = {"frozen": not unit.trainable, "tied": unit.tied, "persistent": unit.persistent}
+            notes = ", ".join(word for word, holds in flags.items() if holds)
+            dtype = str(unit.dtype).removeprefix("torch.")
+            rows.append((unit.name, f"{unit.numel:,}", str(len(unit.parameters)), dtype, notes))
+        name, size = (max(len(row[column]) for row in rows) for column in (0, 1))
+        lines = (f"{a:<{name}}  {b:>{size}}  {c:>7}  {d:<8}  {e}" for a, b, c, d, e in rows)
+        return "\n".join(line.rstrip() for line in lines)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The user's say in the plan. Sizes are in elements, and None picks a default."""
+
+    release: bool = True
+    """Below stage 3 every unit is persistent."""
+    min_unit_size: int | None = None
+    max_unit_size: int = 2**28
+    units: frozenset[str] = frozenset()
+    """Names of modules that each become one unit."""
+    unsharded: tuple[str, ...] = ()
+    """Patterns for parameters that are persistent whatever their size."""
+    persistence_threshold: int | None = None
+    persistence_total: int | None = None
+
+
+def make_plan(
+    model: nn.Module, parameters: Mapping[nn.Parameter, ParameterPlan], policy: Policy
+) -> Plan:
+    """Divide `parameters` into units. One that is not in `model` becomes persistent."""
+    parameters = {p: plan for p, plan in parameters.items() if plan.numel}
+    total = sum(plan.numel for plan in parameters.values())
+    smallest = policy.min_unit_size
+    if smallest is None:
+        smallest = min(2**20, total // 16, policy.max_unit_size)
+
+    users: dict[nn.Parameter, list[str]] = defaultdict(list)
+    for path, used in _Cutter(model, parameters, policy, smallest).cut():
+        for parameter in used:
+            if path not in users[parameter]:
+                users[parameter].append(path)
+
+    kept = [plan for p, plan in parameters.items() if p not in users or _unsharded(plan, policy)]
+    room = total if policy.persistence_total is None else policy.persistence_total
+    threshold = policy.persistence_threshold if policy.release else None
+    pieces: dict[tuple, list[ParameterPlan]] = defaultdict(list)
+    for parameter, paths in users.items():
+        plan = parameters[parameter]
+        if _unsharded(plan, policy):
+            continue
+        if threshold is not None and plan.numel <= min(threshold, room):
+            kept.append(plan)
+            room -= plan.numel
+        else:
+            pieces[tuple(paths), plan.kind].append(plan)
+
+    units = []
+    for unit in _merge((_unit(paths, p, policy) for (paths, _), p in pieces.items()), smallest):
+        if threshold is None and not unit.chosen and unit.numel <= min(smallest // 16, room):
+            kept.extend(unit.parameters)
+            room -= unit.numel
+        else:
+            units.append(replace(unit, persistent=not policy.release))
+    return Plan(_with_unique_names([*_persistent(kept, policy.max_unit_size), *units]))
+
+
+def is_called(module: nn.Module) -> bool:
+    """Containers such as `ModuleList` have no forward, so no hook on them ever fires."""
+    return type(module).forward is not nn.Module.forward and not isinstance(
+        module, nn.ParameterList | nn.ParameterDict
+    )
+
+
+def join_path(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+class _Cutter:
+    """Step 1: yields (path of a module, the parameters that its call needs)."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Mapping[nn.Parameter, ParameterPlan],
+        policy: Policy,
+        smallest: int,
+    ) -> None:
+        self._model, self._parameters, self._policy = model, parameters, policy
+        self._smallest = smallest
+        self._size = cache(lambda module: sum(parameters[p].numel for p in self._planned(module)))
+        self._seen: set[nn.Module] = set()
+
+    def cut(self) -> Iterator[tuple[str, list[nn.Parameter]]]:
+        return self._visit(self._model, "", caller="", is_block=False)
+
+    def _visit(
+        self, module: nn.Module, path: str, caller: str, is_block: bool
+    ) -> Iterator[tuple[str, list[nn.Parameter]]]:
+        if module in self._seen or not self._size(module):
+            return
+        self._seen.add(module)
+        if path in self._policy.units or self._stays_whole(module, path, is_block):
+            yield path, self._planned(module)
+            return
+        caller = path if is_called(module) else caller
+        yield caller, self._planned(module, recurse=False)
+        blocks = self._blocks(module)
+        for name, child in module.named_children():
+            yield from self._visit(child, join_path(path, name), caller, child in blocks)
+
+    def _stays_whole(self, module: nn.Module, path: str, is_block: bool) -> bool:
+        size, total, prefix = self._size(module), self._size(self._model), join_path(path, "")
+        if not is_called(module) or size > self._policy.max_unit_size:
+            return False
+        if any(chosen.startswith(prefix) for chosen in self._policy.units):
+            return False
+        if size <= self._smallest:
+            return True
+        if size > total / 3:
+            return False
+        if any(self._blocks(inner) for inner in module.modules()):
+            return is_block and size <= total / 8  # a layer of experts, but not a whole encoder
+        return is_block or size <= total / 8
+
+    def _blocks(self, parent: nn.Module) -> set[nn.Module]:
+        """Return the children that have parts of their own and a sibling of the same class."""
+        composite = [c for c in parent.children() if any(map(self._size, c.children()))]
+        classes = Counter(map(type, composite))
+        return {child for child in composite if classes[type(child)] > 1}
+
+    def _planned(self, module: nn.Module, recurse: bool = True) -> list[nn.Parameter]:
+        return [p for p in module.parameters(recurse) if p in self._parameters]
+
+
+def _unsharded(parameter: ParameterPlan, policy: Policy) -> bool:
+    return any(fnmatchcase(parameter.name, pattern) for pattern in policy.unsharded)
+
+
+def _unit(paths: tuple[str, ...], parameters: list[ParameterPlan], policy: Policy) -> UnitPlan:
+    tied = len(paths) > 1
+    name = parameters[0].name if tied else paths[0] or "(root)"
+    return UnitPlan(name, tuple(parameters), paths, tied=tied, chosen=paths[0] in policy.units)
+
+
+def _merge(units: Iterable[UnitPlan], smallest: int) -> list[UnitPlan]:
+    """Step 4: a run of tiny units of one kind grows until it is no longer tiny."""
+    runs: list[list[UnitPlan]] = []
+    growing: dict[tuple, list[UnitPlan]] = {}
+    for unit in units:
+        kind = unit.parameters[0].kind
+        tiny = unit.numel < smallest and not unit.tied and not unit.chosen
+        run = growing.pop(kind, None)
+        if run is None or not tiny:
+            runs.append(run := [])
+        run.append(unit)
+        if tiny and sum(member.numel for member in run) < smallest:
+            growing[kind] = run
+    return [run[0] if len(run) == 1 else _merged(run) for run in runs]
+
+
+def _merged(run: list[UnitPlan]) -> UnitPlan:
+    return UnitPlan(
+        f"{run[0].name} .. {run[-1].name}",
+        tuple(parameter for unit in run for parameter in unit.parameters),
+        tuple(path for unit in run for path in unit.modules),
+    )
+
+
+def _persistent(parameters: Sequence[ParameterPlan], largest: int) -> list[UnitPlan]:
+    """Step 5: as few units as the dtypes and the size limit allow."""
+    bins: dict[tuple, list[ParameterPlan]] = defaultdict(list)
+    filled: Counter[tuple] = Counter()
+    for parameter in parameters:
+        bins[parameter.kind, filled[parameter.kind] // max(largest, 1)].append(parameter)
+        filled[parameter.kind] += parameter.numel
+    return [UnitPlan("(persistent)", tuple(held), ("",), persistent=True) for held in bins.values()]
+
+
+def _with_unique_names(units: Sequence[UnitPlan]) -> tuple[UnitPlan, ...]:
+    numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(1))
+    numbered = ((unit, next(numbers[unit.name])) for unit in units)
+    return tuple(u if n == 1 else replace(u, name=f"{u.name} #{n}") for u, n in numbered)

@@ -1,0 +1,52 @@
+"""Which dtype each parameter and buffer has during training."""
+
+import re
+
+import torch
+from torch import Tensor, nn
+
+from zeroimpl.config import Config
+
+
+def named_dtype(name: str | None) -> torch.dtype | None:
+    return None if name is None else getattr(torch, name)
+
+
+class Precision:
+    def __init__(self, config: Config, model: nn.Module) -> None:
+        self.dtype: torch.dtype | None = None
+        """The dtype of floating-point parameters. None leaves each with its own."""
+        if config.fp16.enabled or config.bf16.enabled:
+            self.dtype = torch.float16 if config.fp16.enabled else torch.bfloat16
+        self._buffer_dtype = named_dtype(config.data_types.buffer_dtype)
+        wanted = config.data_types.keep_in_fp32_modules
+        patterns = self._own_patterns(model) if wanted == "auto" else list(map(_regex, wanted))
+        self._kept = re.compile("|".join(patterns)) if patterns else None
+
+    def of_parameter(self, name: str, param: Tensor) -> torch.dtype:
+        return self._choose(name, param.dtype, self.dtype)
+
+    def of_buffer(self, name: str, buffer: Tensor) -> torch.dtype:
+        return self._choose(name, buffer.dtype, self._buffer_dtype)
+
+    def _choose(self, name: str, now: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+        # Integers and 8-bit floats are quantised or packed weights.
+        if wanted is None or not now.is_floating_point or now.itemsize < 2:
+            return now
+        return torch.float32 if self._kept and self._kept.search(name) else wanted
+
+    def _own_patterns(self, model: nn.Module) -> list[str]:
+        """Collect what Transformers models, wherever they are in the tree, keep in float32."""
+        lists = ["_keep_in_fp32_modules_strict"]
+        if self.dtype == torch.float16:
+            lists.append("_keep_in_fp32_modules")
+        return [
+            f"^{re.escape(path)}.*{_regex(pattern)}"
+            for path, module in model.named_modules()
+            for attribute in lists
+            for pattern in getattr(module, attribute, None) or ()
+        ]
+
+
+def _regex(pattern: str) -> str:
+    return ".*".join(map(re.escape, pattern.split("*")))

@@ -1,0 +1,321 @@
+"""A unit: parameters that share one flat buffer, and this rank's shard of it.
+
+    state      `full`       what the parameters point at
+    RELEASED   None         one shared NaN, stretched to their true shapes
+    ARRIVING   being filled
+    GATHERED   complete     views of `full`, from the first time that Python needs them
+
+A persistent unit never gives up `full`, and its shard is a view of it.
+"""
+
+import enum
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from zeroimpl.comm.collectives import Mesh, Transfer
+from zeroimpl.device.device import Device
+from zeroimpl.observe.counters import Stats
+from zeroimpl.sharding import parameter as managed
+from zeroimpl.sharding.layout import Layout
+from zeroimpl.sharding.plan import UnitPlan
+from zeroimpl.storage.pool import BufferPool
+from zeroimpl.storage.store import Content, DeviceStore
+from zeroimpl.torch_private import storage_users, version, without_overrides
+
+unit_at: weakref.WeakValueDictionary[int, "Unit"] = weakref.WeakValueDictionary()
+"""The gathered units that will be released again, by the address of their buffer."""
+
+
+@dataclass
+class Resources:
+    """What all units of one engine share."""
+
+    device: Device
+    mesh: Mesh
+    store: DeviceStore
+    pool: BufferPool
+    stats: Stats
+
+
+class State(enum.Enum):
+    RELEASED = enum.auto()
+    ARRIVING = enum.auto()
+    GATHERED = enum.auto()
+
+
+class Unit:
+    def __init__(
+        self,
+        number: int,
+        plan: UnitPlan,
+        params: Sequence[nn.Parameter],
+        keeper: managed.Keeper,
+        resources: Resources,
+    ) -> None:
+        """Lay out a unit of zeros. The parameters are unchanged until `take_over`."""
+        self.number, self.plan, self.params, self.keeper = number, plan, list(params), keeper
+        self.numel, self.residents = plan.numel, len(params)
+        self._resources = resources
+        group, store = resources.mesh.shard, resources.store
+        self.layout = Layout([parameter.numel for parameter in plan.parameters], group.size)
+        self.pieces = [self.layout.piece(index, group.rank) for index in range(len(params))]
+        self.strides = [managed.dense_strides(param) for param in params]
+
+        self.full: Tensor | None = None
+        if plan.persistent:
+            self.full = store.allocate(Content.WEIGHTS, self.layout.numel, plan.dtype)
+            self.shard = group.own_slice(self.full)
+        else:
+            self.shard = store.allocate(Content.WEIGHTS, self.layout.shard_numel, plan.dtype)
+        self._master: Tensor | None = None
+        if plan.trainable:
+            self.keep_master()
+
+        self.state = State.GATHERED if plan.persistent else State.RELEASED
+        self.maybe_edited = False
+        """Set when someone gets at the weights in a way that moves no version counter."""
+        self._transfer = Transfer()
+        self._bound = False
+        self._exposed = False
+        self._versions = 0
+        nothing = resources.device.zeros(1, plan.dtype)
+        if plan.dtype.is_floating_point or plan.dtype.is_complex:
+            nothing.fill_(torch.nan)
+        self._placeholders = [nothing.expand(parameter.shape) for parameter in plan.parameters]
+        self._classes = [managed.classes_for(param) for param in params]
+
+    @property
+    def master(self) -> Tensor:
+        """This rank's weights at the optimizer's precision."""
+        return self.shard if self._master is None else self._master
+
+    @property
+    def has_master(self) -> bool:
+        return self._master is not None
+
+    def keep_master(self) -> None:
+        """Keep 16-bit weights in fp32 as well, from now on."""
+        dtype = self.plan.dtype
+        if self._master is None and dtype.is_floating_point and dtype.itemsize < 4:
+            store = self._resources.store
+            self._master = store.allocate(Content.MASTERS, len(self.shard), torch.float32)
+            self._master.copy_(self.shard)
+
+    def view(self, flat: Tensor, index: int) -> Tensor:
+        """Return one parameter's part of any buffer that has this unit's layout."""
+        shape = self.plan.parameters[index].shape
+        return flat.as_strided(shape, self.strides[index], self.layout.offsets[index])
+
+    def flatten(self, index: int, value: Tensor) -> Tensor:
+        """Order the elements of a whole tensor as the parameter's are in the buffer."""
+        strides = self.strides[index]
+        return value.permute(sorted(range(len(strides)), key=lambda d: -strides[d])).reshape(-1)
+
+    # Coming and going
+
+    @torch.no_grad()
+    def copy_in(self) -> None:
+        """Take rank 0's values of the parameters."""
+        pool, mesh = self._resources.pool, self._resources.mesh
+        full = self.full
+        if full is None:
+            full = pool.take(self.layout.numel, self.plan.dtype).zero_()
+        for index, param in enumerate(self.params):
+            self.view(full, index).copy_(param)
+        mesh.everyone.broadcast(full, source=0).wait()
+        if self.full is None:
+            self.shard.copy_(mesh.shard.own_slice(full))
+            pool.give(full)
+        if self._master is not None:
+            self._master.copy_(self.shard)
+
+    def take_over(self) -> None:
+        """Make this unit the home of its parameters, which frees their own memory."""
+        for index, param in enumerate(self.params):
+            managed.move_in(param, managed.Home(self, index), self._placeholders[index])
+        if self.plan.persistent:
+            self.expose()
+        self.note_versions()
+
+    def vacate(self, index: int) -> None:
+        """Let a parameter leave. A stand-in keeps its place for the sake of those that stay."""
+        self.wait()
+        self.absorb_edits()
+        value = self._placeholders[index]
+        if self._bound and self.full is not None:
+            value = self.view(self.full, index)
+        self.params[index] = nn.Parameter(value.data, requires_grad=False)
+        self._classes[index] = managed.Classes(nn.Parameter, nn.Parameter)
+        self.residents -= 1
+        self.note_versions()
+
+    # Gather and release
+
+    def gather(self) -> None:
+        """Launch the all-gather. Until `wait`, any use of a parameter is a touch."""
+        resources = self._resources
+        if self.full is None:
+            self.full = resources.pool.take(self.layout.numel, self.plan.dtype)
+            resources.stats.add_live(self.numel)
+            unit_at[self.full.data_ptr()] = self
+        self.hide()
+        self._transfer = self.gather_into(self.full)
+        self.state = State.ARRIVING
+
+    def gather_into(self, full: Tensor) -> Transfer:
+        mesh, stats = self._resources.mesh, self._resources.stats
+        stats.gathers[self.plan.name] += 1
+        stats.gather_bytes += mesh.gather_bytes(full)
+        return mesh.shard.all_gather(full, self.shard)
+
+    def wait(self) -> None:
+        if self.state is State.ARRIVING:
+            self._transfer.wait()
+            self.state = State.GATHERED
+
+    def expose(self) -> None:
+        """Make the parameters ordinary tensors."""
+        if not self._exposed:
+            self.wait()
+            if not self._bound:
+                self._bind()
+            for param, classes in zip(self.params, self._classes, strict=True):
+                param.__class__ = classes.exposed
+            self._exposed = True
+
+    def hide(self) -> None:
+        """Make every use of the parameters a touch. The buffer stays."""
+        if self._exposed:
+            for param, classes in zip(self.params, self._classes, strict=True):
+                param.__class__ = classes.hidden
+            self._exposed = False
+
+    def release(self) -> None:
+        """Give up the buffer. Views of it stay valid: see Note [Letting go]."""
+        self.wait()
+        self.absorb_edits()
+        self.hide()
+        if self._bound:
+            managed.point_at(self.params, self._placeholders)
+            self._bound = False
+        self._give_buffer()
+        self._resources.stats.add_live(-self.numel)
+        self.full, self.state, self.maybe_edited = None, State.RELEASED, False
+
+    def publish(self, changed: Iterable[int], wait: bool) -> None:
+        """Make a shard that all ranks have just updated the one that the next forward sees."""
+        self._count_edit(changed)
+        if self.plan.persistent and self._resources.mesh.shard.size > 1:
+            self.gather()
+            if wait or self.is_aliased():  # otherwise the first use waits
+                self.expose()
+
+    # Edits
+
+    def is_aliased(self) -> bool:
+        """Tell whether a tensor other than the parameters points into the buffer."""
+        assert self.full is not None
+        if not self.plan.persistent:
+            return self._resources.pool.views(self.full) > 1 + self._bound * len(self.params)
+        with without_overrides():
+            return any(storage_users(param.untyped_storage()) > 2 for param in self.params)
+
+    def note_versions(self) -> bool:
+        """Tell whether a version counter has moved since the last call."""
+        with without_overrides():
+            before, self._versions = self._versions, sum(map(version, self.params))
+        return before != self._versions
+
+    def absorb_edits(self) -> None:
+        """Carry this rank's slice of in-place edits over to the shard and the master."""
+        if not self._bound or not (self.note_versions() or self.maybe_edited):
+            return
+        self.follow_assignments()
+        assert self.full is not None
+        if not self.plan.persistent:
+            self.shard.copy_(self._resources.mesh.shard.own_slice(self.full))
+        if self._master is not None:  # an element that was not edited keeps its precision
+            unchanged = self._master.to(self.plan.dtype) == self.shard
+            torch.where(unchanged, self._master, self.shard, out=self._master)
+        self.maybe_edited = self.maybe_edited and self.is_aliased()
+
+    def follow_assignments(self) -> None:
+        """Bring back into the buffer the parameters that `p.data = other` has pointed elsewhere."""
+        self.wait()
+        assert self.full is not None
+        with torch.no_grad(), without_overrides():
+            starts = (offset * self.full.itemsize for offset in self.layout.offsets)
+            expected = [
+                (self.full.data_ptr() + s, k) for s, k in zip(starts, self.strides, strict=True)
+            ]
+            if [(param.data_ptr(), param.stride()) for param in self.params] != expected:
+                self._move_to_new_buffer()
+
+    @torch.no_grad()
+    def write(self, index: int, value: Tensor) -> None:
+        """Set a parameter, without communication, to a value that every rank has."""
+        self.wait()
+        self.absorb_edits()
+        piece = self.pieces[index]
+        mine = self.flatten(index, value)[piece.in_parameter]
+        self.shard[piece.in_shard] = mine
+        if self._master is not None:
+            self._master[piece.in_shard] = mine
+        if self.full is not None:
+            self.view(self.full, index).copy_(value)
+        self._count_edit([index])
+
+    def restore_precision(self, index: int, saved: Tensor) -> None:
+        """Take a saved piece of the master, wherever it still rounds to the weight."""
+        self.wait()
+        self.absorb_edits()
+        where = self.pieces[index].in_shard
+        saved = saved.to(self.master.device)
+        agrees = saved.to(self.plan.dtype) == self.shard[where]
+        self.master[where] = torch.where(agrees, saved, self.master[where])
+
+    def _count_edit(self, changed: Iterable[int]) -> None:
+        """Move version counters, so that autograd notices a change between forward and backward."""
+        with without_overrides():
+            torch.autograd.graph.increment_version([self.params[index] for index in changed])
+        self.note_versions()
+
+    def _bind(self) -> None:
+        assert self.full is not None
+        with torch.inference_mode(False):
+            views = [self.view(self.full, index) for index in range(len(self.params))]
+            if self.plan.persistent:
+                views = [_with_own_storage(view) for view in views]
+        managed.point_at(self.params, views)
+        self._bound = True
+
+    def _move_to_new_buffer(self) -> None:
+        """The old buffer is not written, as someone may have kept the old `p.data`."""
+        resources, numel, dtype = self._resources, self.layout.numel, self.plan.dtype
+        if self.plan.persistent:
+            full = resources.store.allocate(Content.WEIGHTS, numel, dtype)
+            self.shard = resources.mesh.shard.own_slice(full)
+        else:
+            full = resources.pool.take(numel, dtype).zero_()
+            self._give_buffer()
+            unit_at[full.data_ptr()] = self
+        for index, param in enumerate(self.params):
+            self.view(full, index).copy_(param)
+        self.full = full
+        self._bind()
+
+    def _give_buffer(self) -> None:
+        assert self.full is not None
+        del unit_at[self.full.data_ptr()]
+        self._resources.pool.give(self.full)
+
+
+def _with_own_storage(view: Tensor) -> Tensor:
+    """Return the same memory as a storage of its own, so that saving it saves nothing else."""
+    start = view.storage_offset() * view.itemsize
+    storage = view.untyped_storage()[int(start) : int(start) + view.nbytes]
+    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())

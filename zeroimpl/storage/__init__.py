@@ -1,0 +1,1 @@
+"""Where shards live, and the pool that lends full-size buffers."""

@@ -1,0 +1,83 @@
+"""Every call into torch that torch does not promise to keep. Each has a test."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+PackHook = Callable[[Tensor], Any]
+UnpackHook = Callable[[Any], Tensor]
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """Count the references to a storage: one per tensor on it, and one for `storage` itself."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def version(tensor: Tensor) -> int:
+    """Count the in-place edits that autograd has seen on a tensor and its views."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """Return the tensor that `tensor` is a view of, or `tensor` itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def without_overrides() -> AbstractContextManager[None]:
+    """Switch off the `__torch_function__` of tensor subclasses."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def in_backward() -> bool:
+    """Tell whether autograd is running the caller."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have autograd call `callback` when the running backward ends without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def top_saved_tensor_hooks() -> tuple[PackHook, UnpackHook] | None:
+    """Return the innermost pair of saved-tensor hooks, the only pair that autograd applies."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def push_saved_tensor_hooks(pack: PackHook, unpack: UnpackHook) -> None:
+    torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def pop_saved_tensor_hooks() -> None:
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+
+
+def is_checkpoint_hook(pack: PackHook) -> bool:
+    """Tell whether a pack hook belongs to non-reentrant activation checkpointing."""
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+
+
+def cast_source(tensor: Tensor) -> Tensor | None:
+    """Return the leaf that `tensor` is an unedited cast of, if autograd recorded one."""
+    node = tensor.grad_fn
+    if node is None or node.name() != "ToCopyBackward0" or tensor._version:
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
+
+
+def group_store(group: dist.ProcessGroup) -> dist.Store:
+    """Return the key-value store through which a group's ranks found each other."""
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Tell torch's schedulers that the optimizer has stepped, or they warn of a wrong order."""
+    vars(optimizer)["_opt_called"] = True

@@ -1,0 +1,87 @@
+"""`GatheredParameters`: whole weights for the length of a `with` block."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from types import TracebackType
+
+import torch
+from torch import Tensor, nn
+
+from zeroimpl.runtime.runtime import Runtime, runtime_of
+from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.unit import Unit
+
+
+class GatheredParameters:
+    """Gather parameters, of any engines, until the block ends. Enter it on every rank.
+
+    Blocks may nest and overlap. Anything in `params` that is not sharded is left alone.
+
+    Args:
+        params: a tensor, or any iterable of tensors, in any order.
+        modifier_rank: the global rank whose edits all ranks get at the end. With None, edits are
+            kept as well, and every rank must make the same ones.
+        fwd_module: a module whose forward uses the parameters. Backward finds them by itself, so
+            naming one changes nothing; it is there for scripts written for DeepSpeed.
+        enabled: if false, the block does nothing.
+    """
+
+    def __init__(
+        self,
+        params: Tensor | Iterable[Tensor | None] | None,
+        modifier_rank: int | None = None,
+        fwd_module: nn.Module | None = None,
+        enabled: bool = True,
+    ) -> None:
+        if not enabled or params is None:
+            params = []
+        listed = [params] if isinstance(params, Tensor) else params
+        self._params = [param for param in listed if isinstance(param, Tensor)]
+        self._modifier_rank = modifier_rank
+        self._entered: list[ExitStack] = []
+
+    def __enter__(self) -> None:
+        homes = [home for param in self._params if (home := home_of(param)) is not None]
+        by_runtime: dict[Runtime, dict[Unit, None]] = {}
+        for home in sorted(homes, key=lambda home: home.unit.number):
+            by_runtime.setdefault(runtime_of(home), {})[home.unit] = None
+        with ExitStack() as stack:
+            for runtime, units in by_runtime.items():
+                ranks = runtime.passes.link.global_ranks
+                if self._modifier_rank is not None and self._modifier_rank not in ranks:
+                    raise ValueError(
+                        f"modifier_rank must be None or one of the ranks {ranks[0]} to "
+                        f"{ranks[-1]}, not {self._modifier_rank}."
+                    )
+                stack.callback(runtime.coordinator.release_touched, even_if_aliased=False)
+                stack.enter_context(runtime.touch(list(units)))
+                if self._modifier_rank is not None:
+                    stack.callback(
+                        _broadcast, runtime, list(units), ranks.index(self._modifier_rank)
+                    )
+            self._entered.append(stack.pop_all())
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._entered.pop().close()
+
+
+@torch.no_grad()
+def _broadcast(runtime: Runtime, units: list[Unit], source: int) -> None:
+    units = [unit for unit in units if unit.residents]
+    if not units:
+        return
+    first = units[0].plan.parameters[0].name
+    numbers = hash(tuple(unit.number for unit in units)) % 10**6
+    runtime.passes.meet(f"GatheredParameters with a modifier_rank, for {first} (set {numbers})")
+    everyone = runtime.resources.mesh.everyone
+    for unit in units:
+        unit.follow_assignments()
+        assert unit.full is not None
+        everyone.broadcast(unit.full, source).wait()
+        unit.maybe_edited = True
+        unit.absorb_edits()
