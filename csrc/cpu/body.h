@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 
 #include "adam.h"
@@ -30,6 +31,14 @@ struct WholeVector {
   template <class T>
   void store(T* array, V value) const {
     value.store(array + index);
+  }
+
+  // Asks for memory that the loop will soon reach. A prefetch beyond an array's end is harmless.
+  template <class T>
+  void prefetch(const T* array) const {
+    constexpr std::size_t kAhead = 384;
+    const auto address = reinterpret_cast<std::uintptr_t>(array) + (index + kAhead) * sizeof(T);
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
   }
 };
 
@@ -53,11 +62,13 @@ struct PartialVector {
     value.store(padded);
     std::memcpy(array + index, padded, count * sizeof(T));
   }
+
+  void prefetch(const void*) const {}
 };
 
 // Calls `visit` with a WholeVector or a PartialVector for each stretch of [begin, end), in order.
 template <class V, class Visit>
-inline void for_each_vector(std::size_t begin, std::size_t end, Visit visit) {
+inline void for_each_vector(std::size_t begin, std::size_t end, const Visit& visit) {
   std::size_t index = begin;
   for (; index + V::lanes <= end; index += V::lanes) visit(WholeVector<V>{index});
   if (index < end) visit(PartialVector<V>{index, end - index});
@@ -71,12 +82,20 @@ inline V with_edits(V master, V weight) {
   return if_equal(V::load(rounded), weight, master, weight);
 }
 
+// The weight is rounded a strip behind the update, from the first-level cache. Done at once, the
+// rounding would queue behind the square root and the division, and the loop would trail memory.
 // `range` comes by value: the compiler then knows that no store changes it.
 template <class V, class Grad, class Weight>
 void adam_loop(const AdamRange range, std::size_t begin, std::size_t end) {
   const auto* grad = static_cast<const Grad*>(range.grad);
   auto* weight = static_cast<Weight*>(range.weight);
-  for_each_vector<V>(begin, end, [=](auto here) {
+
+  const auto update = [=](auto here) {
+    here.prefetch(grad);
+    here.prefetch(range.master);
+    here.prefetch(range.exp_avg);
+    here.prefetch(range.exp_avg_sq);
+    if (weight) here.prefetch(weight);
     V master = here.load(range.master);
     V exp_avg = here.load(range.exp_avg);
     V exp_avg_sq = here.load(range.exp_avg_sq);
@@ -85,8 +104,15 @@ void adam_loop(const AdamRange range, std::size_t begin, std::size_t end) {
     here.store(range.master, master);
     here.store(range.exp_avg, exp_avg);
     here.store(range.exp_avg_sq, exp_avg_sq);
-    if (weight) here.store(weight, master);
-  });
+  };
+  const auto round = [=](auto here) { here.store(weight, here.load(range.master)); };
+
+  constexpr std::size_t kStrip = 256;
+  for (std::size_t start = begin; start < end; start += kStrip) {
+    const std::size_t stop = end - start < kStrip ? end : start + kStrip;
+    for_each_vector<V>(start, stop, update);
+    if (weight) for_each_vector<V>(start, stop, round);
+  }
 }
 
 template <class V>
