@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parent
 BUILD_FILE = """\
 cxx = {cxx}
 csrc = {csrc}
+python_headers = {headers}
 extra_flags = {compile_flags}
 include $csrc/objects.ninja
 
@@ -50,7 +51,8 @@ def build_file(directory: Path) -> str:
     values = {
         "cxx": compiler(),
         "csrc": os.path.relpath(ROOT / "csrc", directory),
-        "compile_flags": f"{shlex.join(headers)} {os.environ.get('CXXFLAGS', '')}",
+        "headers": shlex.join(headers),
+        "compile_flags": os.environ.get("CXXFLAGS", ""),
         "link_flags": f"{python_symbols} {os.environ.get('LDFLAGS', '')}",
         "objects": " ".join(objects()),
     }
