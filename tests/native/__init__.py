@@ -1,0 +1,1 @@
+"""Runs the kernels' sources for processors other than this one."""

@@ -1,0 +1,52 @@
+"""Inputs and comparisons that the kernel tests share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from zeroimpl.kernels import AdamBuffers, AdamSettings
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+ADAMW = AdamSettings(lr=1e-2, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1, decoupled=True)
+
+
+def randn(size: int, seed: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(size, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def random_buffers(
+    size: int,
+    grad_dtype: torch.dtype = torch.bfloat16,
+    weight_dtype: torch.dtype | None = torch.bfloat16,
+) -> AdamBuffers:
+    """The state in the middle of a run; the same for the same arguments."""
+    weight = None if weight_dtype is None else randn(size, 4, weight_dtype)
+    grad = randn(size, 1, grad_dtype)
+    return AdamBuffers(randn(size, 0), grad, randn(size, 2), randn(size, 3).square() + 0.1, weight)
+
+
+def assert_same_bits(actual: Tensor, expected: Tensor) -> None:
+    """Signed zeros differ, and all NaNs count as one."""
+    assert actual.dtype == expected.dtype
+    assert torch.equal(actual.isnan(), expected.isnan())
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.itemsize]
+    numbers = ~expected.isnan()
+    assert torch.equal(actual.view(bits)[numbers], expected.view(bits)[numbers])
+
+
+def assert_same_buffers(actual: AdamBuffers, expected: AdamBuffers) -> None:
+    for one, other in zip(actual, expected, strict=True):
+        if other is not None:
+            assert_same_bits(one, other)
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)

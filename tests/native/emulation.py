@@ -1,0 +1,143 @@
+"""Builds driver.cpp around the kernels' sources, and offers it in place of the native module."""
+
+import ctypes
+import fcntl
+import os
+import platform
+import shutil
+import struct
+import subprocess
+import sysconfig
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import pytest
+
+from zeroimpl.kernels import _native
+from zeroimpl.kernels.buffers import DTYPE_CODES
+
+ROOT = Path(__file__).resolve().parents[2]
+X86_OBJECTS = ["scalar.o", "avx2.o", "avx512.o"]
+
+_ITEM_SIZES = {code: dtype.itemsize for dtype, code in DTYPE_CODES.items()}
+_REQUEST = struct.Struct("<7Q10f")
+
+_BUILD_FILE = """\
+cxx = {compiler}
+csrc = ../../csrc
+extra_flags = {flags}
+include $csrc/objects.ninja
+rule link
+  command = $cxx $in -o $out -pthread {link_flags}
+build driver.o: compile ../../tests/native/driver.cpp
+build driver: link driver.o kernels.o {objects}
+{overrides}
+"""
+
+
+def require(available: object, package: str) -> None:
+    """Skip for want of a Debian package, except in CI, which must have them all."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the package {package}")
+
+
+def require_x86() -> None:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        pytest.skip("needs an x86-64 Linux host")
+
+
+def build(
+    name: str,
+    objects: Sequence[str],
+    *,
+    compiler: str = "g++",
+    flags: str = "",
+    link_flags: str = "",
+    overrides: str = "",
+) -> Path:
+    """Build the driver with the product's own rules, and return its directory."""
+    ninja = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
+    require(ninja, "ninja-build")
+    require(shutil.which(compiler), compiler)
+    directory = ROOT / "build" / f"driver.{name}"
+    directory.mkdir(parents=True, exist_ok=True)
+    text = _BUILD_FILE.format(
+        compiler=compiler,
+        flags=flags,
+        link_flags=link_flags,
+        objects=" ".join(objects),
+        overrides=overrides,
+    )
+    with open(directory / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Parallel test workers share one build.
+        (directory / "build.ninja").write_text(text)
+        subprocess.run([str(ninja), "-C", str(directory), "driver"], check=True)
+    return directory
+
+
+def neon_command() -> list[str]:
+    """The NEON path, cross-compiled and run on the oldest AArch64 core that QEMU has."""
+    require(shutil.which("aarch64-linux-gnu-g++"), "g++-aarch64-linux-gnu")
+    require(shutil.which("qemu-aarch64"), "qemu-user")
+    objects = ["scalar.o", "neon.o"]
+    directory = build("neon", objects, compiler="aarch64-linux-gnu-g++", link_flags="-static")
+    return ["qemu-aarch64", "-cpu", "cortex-a53", str(directory / "driver"), "neon"]
+
+
+def portable_avx512_command() -> list[str]:
+    """The AVX-512 path with its intrinsics in portable C. QEMU has no AVX-512."""
+    require_x86()
+    require(Path("/usr/include/simde").is_dir(), "libsimde-dev")
+    directory = build(
+        "avx512",
+        ["scalar.o", "avx2.o", "portable.o"],
+        flags="-O1 '-D__builtin_cpu_supports(feature)=1'",
+        overrides="build portable.o: compile $csrc/cpu/avx512.cpp\n"
+        "  instructions = -I../../tests/native/portable -Wno-psabi",
+    )
+    return [str(directory / "driver"), "avx512"]
+
+
+class Driver:
+    """The two kernels of `_native`, with the memory copied to another process and back."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdin and process.stdout
+        self._requests, self._replies = process.stdin, process.stdout
+
+    def adam(self, path: str, rows: Sequence[Any], threads: int) -> None:
+        for master, grad, exp_avg, exp_avg_sq, weight, length, *dtypes, keep_edits, c in rows:
+            grad_bytes, weight_bytes = (length * _ITEM_SIZES[code] for code in dtypes)
+            written = [(address, 4 * length) for address in (master, exp_avg, exp_avg_sq)]
+            written += [(weight, weight_bytes)] if weight else []
+            request = _REQUEST.pack(True, threads, length, *dtypes, bool(weight), keep_edits, *c)
+            self._send(request, [(grad, grad_bytes), *written])
+            for address, size in written:
+                ctypes.memmove(address, self._receive(size), size)
+
+    def squared_norm(self, path: str, data: int, dtype: int, length: int, threads: int) -> float:
+        request = _REQUEST.pack(False, threads, length, dtype, *[0] * 13)
+        self._send(request, [(data, length * _ITEM_SIZES[dtype])])
+        return struct.unpack("<d", self._receive(8))[0]
+
+    def _send(self, request: bytes, arrays: Sequence[tuple[int, int]]) -> None:
+        self._requests.write(request + b"".join(ctypes.string_at(*array) for array in arrays))
+        self._requests.flush()
+
+    def _receive(self, size: int) -> bytes:
+        reply = self._replies.read(size)
+        assert len(reply) == size, "the driver died"
+        return reply
+
+
+@contextmanager
+def emulated(command: Sequence[str]) -> Iterator[None]:
+    """Send every native kernel call to the driver that `command` starts."""
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        driver = Driver(process)
+        with mock.patch.multiple(_native, adam=driver.adam, squared_norm=driver.squared_norm):
+            yield
+    assert process.returncode == 0
