@@ -160,4 +160,6 @@ class Twins:
             assert torch.equal(weights[name], master.to(param.dtype)), name
             assert param.dtype == self.plain.params[name].dtype, name
             if param.numel():
-                close(master - self.start.get(name, 0), moves[name], self.tolerance, name, floor / 10)
+                close(
+                    master - self.start.get(name, 0), moves[name], self.tolerance, name, floor / 10
+                )

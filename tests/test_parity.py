@@ -105,7 +105,10 @@ def test_every_kind_of_parameter(optimizer, stage):
 def test_parameter_groups_inside_one_shard(kind, stage):
     def grouped(params):
         options = {"eps": 1e-3} if kind is torch.optim.Adam else {}
-        groups = [{"params": [p], "lr": 0.01 * (i % 3), "weight_decay": i % 2} for i, p in enumerate(params)]
+        groups = [
+            {"params": [p], "lr": 0.01 * (i % 3), "weight_decay": i % 2}
+            for i, p in enumerate(params)
+        ]
         return kind(groups, **options)
 
     model = stack()

@@ -115,7 +115,7 @@ class DirectCollectives(Collectives):
 
     def __init__(self, link: Link) -> None:
         self._link, self.rank, self.size = link, link.rank, link.size
-        self._peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        self._peers = link.peers
 
     def scratch_numel(self, numel: int) -> int:
         return numel - numel // self.size

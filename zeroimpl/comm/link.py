@@ -4,8 +4,10 @@ They are gloo connections of their own, so that nothing here can pair up with a 
 user's. Every wait for a peer goes through `Link.wait`.
 """
 
+import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +18,7 @@ from zeroimpl.torch_private import group_store
 
 _FRAME = 256  # bytes per rank in one round of `exchange`; longer messages take a second round
 _HEADER = 8
+_MOST_DIRECT = 8  # up to this many ranks, a message to each peer beats gloo's all-gather
 
 
 class PeerError(RuntimeError):
@@ -27,6 +30,7 @@ class Link:
         self.group = group
         self.rank = group.rank()
         self.size = group.size()
+        self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         self.global_ranks: list[int] = dist.get_process_group_ranks(group)
         self.timeout = timedelta(seconds=timeout)
         self.failure: PeerError | None = None
@@ -82,12 +86,41 @@ class Link:
 
     def _connect(self, store: dist.Store, name: str) -> Any:
         gloo: Any = dist.ProcessGroupGloo
-        return self.launch(gloo, dist.PrefixStore(name, store), self.rank, self.size, self.timeout)
+        with _threads_that_do_not_preempt():
+            return self.launch(
+                gloo, dist.PrefixStore(name, store), self.rank, self.size, self.timeout
+            )
 
     def _all_gather(self, message: bytes, length: int) -> list[bytes]:
         mine = bytearray(message[:length].ljust(length, b"\0"))
         everyone = bytearray(length * self.size)
         rows = torch.frombuffer(everyone, dtype=torch.uint8).split(length)
         source = torch.frombuffer(mine, dtype=torch.uint8)
-        self.wait(self.launch(self._control.allgather, [list(rows)], [source]))
+        if self.size > _MOST_DIRECT:
+            works = [self.launch(self._control.allgather, [list(rows)], [source])]
+        else:
+            rows[self.rank].copy_(source)
+            works = [self.launch(self._control.recv, [rows[peer]], peer, 0) for peer in self.peers]
+            works += [self.launch(self._control.send, [source], peer, 0) for peer in self.peers]
+        for work in works:
+            self.wait(work)
         return [bytes(everyone[i : i + length]) for i in range(0, len(everyone), length)]
+
+
+@contextmanager
+def _threads_that_do_not_preempt() -> Iterator[None]:
+    """Start threads under Linux's batch policy, which they inherit from this one.
+
+    gloo's socket thread spins on a lock that the sender holds. If waking it preempts the sender,
+    it spins for a whole scheduler tick, and a small message takes milliseconds.
+    """
+    if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -33,7 +33,9 @@ def _mark(
     model: nn.Module, classes: Sequence[type | str], leaf: bool, required: bool
 ) -> list[nn.Module]:
     def matches(cls: type) -> bool:
-        return any(name in classes for name in (cls, cls.__name__, f"{cls.__module__}.{cls.__qualname__}"))
+        return any(
+            name in classes for name in (cls, cls.__name__, f"{cls.__module__}.{cls.__qualname__}")
+        )
 
     found = [module for module in model.modules() if any(map(matches, type(module).__mro__))]
     if required and not found:

@@ -82,7 +82,7 @@ class Unit:
         self._bound = False
         self._exposed = False
         self._versions = 0
-        nothing = resources.device.zeros(1, plan.dtype)
+        nothing = resources.device.zeros(1, plan.dtype).squeeze()
         if plan.dtype.is_floating_point or plan.dtype.is_complex:
             nothing.fill_(torch.nan)
         self._placeholders = [nothing.expand(parameter.shape) for parameter in plan.parameters]

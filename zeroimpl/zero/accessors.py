@@ -56,7 +56,9 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
     if home is None or not home.unit.plan.trainable:
         return None if (grad := local_grad(param)) is None else _widened(grad)
     piece = safe_get_local_grad(param)
-    return None if piece is None else shaped(home, assemble(runtime_of(home).resources, home, piece))
+    return (
+        None if piece is None else shaped(home, assemble(runtime_of(home).resources, home, piece))
+    )
 
 
 @torch.no_grad()
@@ -129,7 +131,9 @@ def _home(param: Tensor) -> Home:
 def _trained_home(param: Tensor) -> Home:
     home = _home(param)
     if not home.unit.plan.trainable:
-        raise ValueError(f"{name_of(home)} is frozen or not in the optimizer, so it is not trained.")
+        raise ValueError(
+            f"{name_of(home)} is frozen or not in the optimizer, so it is not trained."
+        )
     return home
 
 
