@@ -9,6 +9,14 @@ namespace {
 __m128i load_halves(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 void store_halves(void* to, __m128i halves) { _mm_storeu_si128(static_cast<__m128i*>(to), halves); }
 
+// One byte shuffle puts each value in the upper half of its lane; an index of -1 gives a zero.
+__m256 from_bfloat16(__m128i halves) {
+  const __m256i indices =
+      _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,   //
+                        -1, 0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
+  return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), indices));
+}
+
 // As in scalar.cpp, eight at a time.
 __m128i to_bfloat16(__m256 values) {
   const __m256i bits = _mm256_castps_si256(values);
@@ -29,7 +37,7 @@ struct Avx2 {
 
   static Avx2 load(const float* from) { return _mm256_loadu_ps(from); }
   static Avx2 load(const BFloat16* from) {
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_halves(from)), 16));
+    return from_bfloat16(load_halves(from));
   }
   static Avx2 load(const Float16* from) { return _mm256_cvtph_ps(load_halves(from)); }
 

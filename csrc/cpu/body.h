@@ -136,7 +136,10 @@ double squared_norm_loop(const T* data, std::size_t length) {
   };
 
   std::size_t index = 0;
-  for (; index + kSums <= length; index += kSums) add_row(data + index);
+  for (; index + kSums <= length; index += kSums) {
+    WholeVector<V>{index}.prefetch(data);
+    add_row(data + index);
+  }
   T padded[kSums] = {};
   std::memcpy(padded, data + index, (length - index) * sizeof(T));
   add_row(padded);
