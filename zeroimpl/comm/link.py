@@ -1,11 +1,15 @@
 """A set of ranks, and the connections that zeroimpl keeps among them.
 
 They are gloo connections of their own, so that nothing here can pair up with a collective of the
-user's. Every wait for a peer goes through `Link.wait`.
+user's. Every wait for a peer goes through `Link.wait` or `Link.launch`, where the watchdog sees it.
 """
 
+import ctypes
 import os
 import pickle
+import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -14,6 +18,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from zeroimpl.comm.status import State, Status
+from zeroimpl.comm.watchdog import Watchdog
 from zeroimpl.torch_private import group_store
 
 _FRAME = 256  # bytes per rank in one round of `exchange`; longer messages take a second round
@@ -35,15 +41,20 @@ class Link:
         self.timeout = timedelta(seconds=timeout)
         self.failure: PeerError | None = None
         self.describe: Callable[[], str] = lambda: "starting up"
-        """Says what this rank waits for. It is called only when something is wrong."""
+        """Says what this rank waits for. Another thread calls it, when a wait grows long."""
+        self._watchdog: Watchdog | None = None
         if self.size > 1:
             store = dist.PrefixStore("zeroimpl", group_store(group))
-            self._control = self._connect(store, "control")
-            self.data = self._connect(store, "data")
+            self._watchdog = self._watch(store)
+            # An earlier link of these ranks has left its addresses in the store.
+            generation = self.launch(store.add, f"links of {self.rank}", 1)
+            self._control = self._connect(store, f"control {generation}")
+            self.data = self._connect(store, f"data {generation}")
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = timedelta(seconds=seconds)
-        if self.size > 1:
+        if self._watchdog is not None:
+            self._watchdog.timeout = seconds
             self._control.set_timeout(self.timeout)
             self.data.set_timeout(self.timeout)
 
@@ -64,25 +75,39 @@ class Link:
         """Start a transfer, which can already fail on a connection that a peer has closed."""
         if self.failure is not None:
             raise self.failure
+        watchdog = self._watchdog
+        if watchdog is None:
+            return operation(*args, **kwargs)
+        watchdog.wait = wait = time.monotonic(), threading.get_ident()
         try:
             return operation(*args, **kwargs)
         except RuntimeError as error:
-            raise self._fail(error) from error
+            _never_destroy((self, operation))
+            self.failure = PeerError(watchdog.give_up(wait))
+            raise self.failure from error
+        finally:
+            watchdog.wait = None
 
     def wait(self, work: dist.Work, on_host: bool = True) -> None:
         """Wait for a transfer. Unless `on_host`, NCCL makes only the current stream wait."""
-        if self.failure is not None:
-            raise self.failure
-        try:
-            work.wait(self.timeout) if on_host else work.wait()
-        except RuntimeError as error:
-            raise self._fail(error) from error
+        if on_host:
+            self.launch(work.wait, self.timeout)
+        else:
+            self.launch(work.wait)
 
-    def _fail(self, error: RuntimeError) -> PeerError:
-        self.failure = PeerError(
-            f"Rank {self.global_ranks[self.rank]} lost its peers while {self.describe()}: {error}"
-        )
-        return self.failure
+    def _watch(self, store: dist.Store) -> Watchdog:
+        """Start a watchdog that ends with this link, and does not keep it alive."""
+        reference = weakref.ref(self)
+
+        def describe() -> str:
+            link = reference()
+            return "closing" if link is None else link.describe()
+
+        rank, seconds = self.global_ranks[self.rank], self.timeout.total_seconds()
+        watchdog = Watchdog(store, rank, self.global_ranks, seconds, describe)
+        farewell = Status(State.EXITED, "left the process group")
+        weakref.finalize(self, watchdog.close, farewell).atexit = False
+        return watchdog
 
     def _connect(self, store: dist.Store, name: str) -> Any:
         gloo: Any = dist.ProcessGroupGloo
@@ -105,6 +130,15 @@ class Link:
         for work in works:
             self.wait(work)
         return [bytes(everyone[i : i + length]) for i in range(0, len(everyone), length)]
+
+
+def _never_destroy(connections: object) -> None:
+    """Keep an object alive through the interpreter's shutdown.
+
+    gloo's destructor joins its workers. One that is stuck on a stopped peer would hold up the exit
+    for the process group's own timeout, which is half an hour by default.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(connections))
 
 
 @contextmanager

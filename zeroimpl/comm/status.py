@@ -1,0 +1,102 @@
+"""What a rank says about itself in a roll call, read from its own stack."""
+
+import enum
+import os
+import sys
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+_LONGEST_EXCEPTION = 300
+_NEVER_THE_USERS = sys.stdlib_module_names | {"torch", "zeroimpl"}
+_COLLECTIVES = "torch.distributed.distributed_c10d"
+_RUNNING_A_MODEL = ("torch.nn.modules.module", "torch.autograd.graph")
+
+
+class State(enum.IntEnum):
+    """Where a rank stands. The lower the number, the likelier that it holds the others up."""
+
+    SILENT = 0
+    RAISED = 1
+    EXITED = 2
+    IN_COLLECTIVE = 3
+    """In a collective of the user's."""
+    BUSY = 4
+    WAITING = 5
+    GAVE_UP = 6
+    """It was waiting, and is about to raise `PeerError`."""
+
+
+class Status(NamedTuple):
+    """Ranks that are in the same place have equal statuses."""
+
+    state: State
+    what: str = ""
+    """What the rank waits for, the function that it is in, or the exception that ended it."""
+    place: str = ""
+    """The file and line in the user's code."""
+    in_model: bool = False
+    """Inside a forward or a backward."""
+    touching: bool = False
+    """Using a released weight directly."""
+
+
+def of_waiting(state: State, what: str, threads: list[int]) -> Status:
+    stack = _stack(threads)
+    touching = any(frame.f_code.co_name == "__torch_function__" for frame, _ in stack)
+    return Status(state, what, _place(stack), _in_model(stack), touching)
+
+
+def of_running(thread: int) -> Status:
+    stack = _stack([thread])
+    for frame, _ in reversed(stack):
+        if _module(frame) == _COLLECTIVES:
+            name = f"torch.distributed.{frame.f_code.co_name}"
+            return Status(State.IN_COLLECTIVE, name, _place(stack), _in_model(stack))
+    return Status(State.BUSY, "", _place(stack), _in_model(stack))
+
+
+def of_exiting() -> Status:
+    """At exit, Python has left the exception that ended the program in `sys.last_value`."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    if error is None:
+        return Status(State.EXITED)
+    first_line = str(error).strip().partition("\n")[0][:_LONGEST_EXCEPTION]
+    what = f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+    return Status(State.RAISED, what, _place(list(traceback.walk_tb(error.__traceback__))[::-1]))
+
+
+_Stack = list[tuple[FrameType, int]]
+"""Frames with their line numbers, innermost first."""
+
+
+def _stack(threads: list[int]) -> _Stack:
+    """Join the threads' stacks: on a GPU, autograd's thread works for the one that called it."""
+    tops = sys._current_frames()
+    return [
+        entry
+        for thread in dict.fromkeys(threads)
+        if thread in tops
+        for entry in traceback.walk_stack(tops[thread])
+    ]
+
+
+def _place(stack: _Stack) -> str:
+    """Find the innermost line of the user's own, or else of a library that the user called."""
+    lines = [
+        (frame.f_code.co_filename, line)
+        for frame, line in stack
+        if _module(frame).partition(".")[0] not in _NEVER_THE_USERS
+    ]
+    own = [(file, line) for file, line in lines if f"-packages{os.sep}" not in file]
+    for file, line in own or lines:
+        return f"{os.path.basename(file)}:{line}"
+    return ""
+
+
+def _in_model(stack: _Stack) -> bool:
+    return any(_module(frame) in _RUNNING_A_MODEL for frame, _ in stack)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

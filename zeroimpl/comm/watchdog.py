@@ -1,0 +1,106 @@
+"""Noticing a long wait, and explaining a failed one. See Note [Roll call]."""
+
+import atexit
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from zeroimpl.comm import status
+from zeroimpl.comm.report import activity, report
+from zeroimpl.comm.roll_call import RollCall
+from zeroimpl.comm.status import State, Status
+
+logger = logging.getLogger("zeroimpl")
+
+_LONGEST_QUIET_WAIT = 60.0
+_PERIOD = 0.25
+
+Wait = tuple[float, int]
+"""When a wait began, by `time.monotonic`, and the thread that is in it."""
+
+
+class Watchdog:
+    """Watches the waits of one link. All that a healthy wait does is to set `wait`."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        ranks: list[int],
+        timeout: float,
+        describe: Callable[[], str],
+    ) -> None:
+        self.timeout = timeout
+        self.wait: Wait | None = None
+        self._rank, self._describe = rank, describe
+        self._user_thread = threading.get_ident()
+        self._gave_up: Status | None = None
+        self._closed = False
+        self._roll_call = RollCall(store, rank, ranks, self._status)
+        self._thread = threading.Thread(target=self._watch, name="zeroimpl-watchdog", daemon=True)
+        self._thread.start()
+        _watchdogs.add(self)
+
+    def give_up(self, wait: Wait) -> str:
+        """Tell the other ranks that a wait has failed, and return the report."""
+        waited = time.monotonic() - wait[0]
+        self._gave_up = mine = self._waiting(State.GAVE_UP, wait)
+        verb = f"gave up after {waited:.0f} s" if waited >= self.timeout else "lost its peers"
+        headline = f"Rank {self._rank} {verb} while {activity(mine)}."
+        return report(headline, self._roll_call.verdict())
+
+    def close(self, farewell: Status) -> None:
+        """Let the threads end. It takes no lock, so a finalizer may call it on any thread."""
+        self._closed = True
+        self._roll_call.leave(farewell)
+
+    def finish(self) -> None:
+        self._roll_call.finish()
+
+    def _watch(self) -> None:
+        reported = None
+        while not self._closed and self._gave_up is None:
+            wait, quiet = self.wait, min(_LONGEST_QUIET_WAIT, self.timeout / 2)
+            if wait is not None and wait is not reported and time.monotonic() - wait[0] > quiet:
+                reported = wait
+                self._warn(wait)
+            time.sleep(_PERIOD)
+
+    def _warn(self, wait: Wait) -> None:
+        mine, roll = self._waiting(State.WAITING, wait), self._roll_call.ask()
+        waiting = [ranks[0] for answer, ranks in roll.items() if answer.state is State.WAITING]
+        speaks_for_all = self._rank <= min(waiting, default=self._rank)
+        if speaks_for_all and self.wait is wait and self._gave_up is None:
+            headline = (
+                f"Rank {self._rank} has waited {time.monotonic() - wait[0]:.0f} s while "
+                f"{activity(mine)}. It gives up after {self.timeout:g} s."
+            )
+            logger.warning(report(headline, roll))
+
+    def _status(self) -> Status:
+        wait = self.wait
+        if self._gave_up is not None:
+            return self._gave_up
+        if wait is not None:
+            return self._waiting(State.WAITING, wait)
+        return status.of_running(self._user_thread)
+
+    def _waiting(self, state: State, wait: Wait) -> Status:
+        return status.of_waiting(state, self._describe(), [wait[1], self._user_thread])
+
+
+_watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
+
+
+@atexit.register
+def _say_farewell() -> None:
+    """Also ends the threads: one that comes back from torch during shutdown aborts the process."""
+    watchdogs, farewell = list(_watchdogs), status.of_exiting()
+    for watchdog in watchdogs:
+        watchdog.close(farewell)
+    for watchdog in watchdogs:
+        watchdog.finish()
