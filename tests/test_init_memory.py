@@ -1,0 +1,23 @@
+"""Measured in fresh processes: a rank needs its shard and the largest module, and no more."""
+
+import sys
+
+import pytest
+
+from benchmarks.init_memory import MIB, Size, measure, model_bytes
+
+SIZE, RANKS = Size(layers=8, width=1024), 2
+SLACK = 6 * MIB
+"""For Python's objects, the transport's buffers and partly used pages."""
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory counters")
+
+
+@pytest.mark.parametrize("way", ["Init", "Init, bf16", "load_safetensors"])
+def test_peak_is_a_shard_and_the_largest_module(way):
+    total, largest = model_bytes(SIZE)
+    shard, block = total / RANKS, total / SIZE.layers
+    peaks = measure(way, SIZE, RANKS)
+    assert shard - SLACK <= peaks.built <= shard + largest + SLACK
+    # The engine assembles a block beside its new shard, from one gathered parameter at a time.
+    assert peaks.handed_over <= shard + block + block / RANKS + largest + SLACK

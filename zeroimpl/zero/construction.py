@@ -1,0 +1,201 @@
+"""Sharding parameters while their modules are being built.
+
+Torch tells of every parameter and submodule that is registered, but not of a constructor's end.
+So a module's parameters wait, whole, until something else is registered:
+
+    self.up = nn.Linear(4, 8)     `weight` and `bias` are registered, and Linear initialises them
+                                  `up` is registered, so both are sharded
+    nn.init.eye_(self.up.weight)  a touch: gather, run on the whole tensor, keep the own slice
+
+The moment affects memory alone, since an initialiser that comes later works through a touch.
+"""
+
+import gc
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+
+from zeroimpl.comm.link import PeerError
+from zeroimpl.config import Config
+from zeroimpl.engine.agreement import Facts, agree
+from zeroimpl.runtime.schedule import OutOfStepError
+from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.precision import Precision
+from zeroimpl.torch_private import storage_users
+from zeroimpl.zero.depot import Depot, can_shard, describe
+
+PURPOSE = "building a model under zero.Init"
+
+current: ContextVar["Construction | None"] = ContextVar("construction", default=None)
+"""The innermost construction of this thread. Torch's hooks fire for all threads."""
+
+
+class Cast(NamedTuple):
+    """The dtype that parameters end in, and the config that names the exceptions."""
+
+    dtype: torch.dtype
+    config: Config
+
+    def precision(self, model: nn.Module) -> Precision:
+        fp16 = self.config.fp16.model_copy(update={"enabled": self.dtype == torch.float16})
+        precision = Precision(self.config.model_copy(update={"fp16": fp16}), model)
+        precision.dtype = self.dtype
+        return precision
+
+
+class Construction:
+    """An outermost `Init` block, together with the blocks nested in it on the same ranks."""
+
+    def __init__(self, depot: Depot, cast: Cast | None) -> None:
+        self.depot, self._cast = depot, cast
+        self._waiting: dict[int, nn.Module] = {}
+        self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._casts: dict[int, Cast | None] = {}  # by the number of each unit made so far
+        self._displaced = False
+        self._peers_know_of_failure = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token, self.depot.on_copy = current.set(self), self._on_copy
+        try:
+            with (
+                register_module_parameter_registration_hook(self._on_parameter),
+                register_module_module_registration_hook(self._on_module),
+            ):
+                yield
+        except Exception as error:
+            self._report(error)
+            raise
+        finally:
+            current.reset(token)
+            self.depot.on_copy = None
+        self._finish()
+
+    @contextmanager
+    def nested(self, cast: Cast | None) -> Iterator[None]:
+        """What is built in the block ends in a dtype of its own, if `cast` names one."""
+        self._shard_waiting()
+        outer, self._cast = self._cast, cast or self._cast
+        try:
+            yield
+            self._shard_waiting()
+        finally:
+            self._cast = outer
+
+    def take(self, tree: nn.Module) -> None:
+        """Shard all that is still whole in a tree. `to_empty`, for one, registers nothing."""
+        for module in tree.modules():
+            self._waiting[id(module)] = self._seen[id(module)] = module
+        self._shard_waiting()
+
+    # Hooks
+
+    def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter) -> None:
+        if current.get() is self:
+            old = dict(module.named_parameters(recurse=False)).get(name)
+            self._displaced |= old is not None and old is not param and home_of(old) is not None
+            self._waiting.pop(id(module), None)
+            self._shard_waiting()
+            self._waiting[id(module)] = self._seen[id(module)] = module
+
+    def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if current.get() is self and child is not None:
+            self._seen[id(parent)] = parent
+            self.take(child)
+
+    def _on_copy(self, name: str, copy: nn.Parameter) -> None:
+        if current.get() is self:
+            self.depot.tidy()
+            self._agree({copy: name})
+            self._shard(name, copy)
+
+    # Sharding
+
+    def _shard_waiting(self, last: bool = False) -> None:
+        self.depot.tidy()
+        names = {
+            param: f"{type(module).__name__}.{name}"
+            for module in self._waiting.values()
+            for name, param in module.named_parameters(recurse=False)
+            if _is_whole(param)
+        }
+        if names or last:
+            self._agree(names, last)
+            # An edit through an older view would be lost, so such a parameter waits for its end.
+            aliased = [not last and storage_users(p.untyped_storage()) > 2 for p in names]
+            everyone = self.depot.passes.link.exchange(aliased)
+            for (param, name), *flags in zip(names.items(), *everyone, strict=True):
+                if not any(flags):
+                    self._shard(name, param)
+        self._waiting = {
+            key: module
+            for key, module in self._waiting.items()
+            if any(map(_is_whole, module.parameters(recurse=False)))
+        }
+
+    def _shard(self, name: str, param: nn.Parameter) -> None:
+        self._casts[self.depot.shard(name, param, param.detach()).number] = self._cast
+
+    def _agree(self, names: dict[nn.Parameter, str], last: bool = False) -> None:
+        facts = {
+            f"parameter {number}": f"{name} {describe(param)}"
+            for number, (param, name) in enumerate(names.items(), start=len(self._casts) + 1)
+        }
+        facts["the block"] = "at its end" if last else "still open"
+        facts["the final dtype"] = str(self._cast and self._cast.dtype)
+        self._peers_know_of_failure = True
+        agree(self.depot.passes, PURPOSE, lambda: (None, facts))
+        self._peers_know_of_failure = False
+
+    # The end
+
+    def _report(self, error: Exception) -> None:
+        """Raise on the ranks that would otherwise wait for this one."""
+
+        def fail() -> tuple[None, Facts]:
+            raise RuntimeError(repr(error))
+
+        if not self._peers_know_of_failure and not isinstance(error, PeerError | OutOfStepError):
+            with suppress(RuntimeError):
+                agree(self.depot.passes, PURPOSE, fail)
+
+    def _finish(self) -> None:
+        self._waiting.update(self._seen)  # a parameter may have become whole again
+        self._shard_waiting(last=True)
+        if self._displaced:
+            gc.collect()  # a parameter and its unit refer to each other
+        modules = list(self._seen.values())
+        children = {id(child) for module in modules for child in module.children()}
+        for root in modules:
+            if id(root) not in children:
+                self._cast_tree(root)
+
+    def _cast_tree(self, root: nn.Module) -> None:
+        """Only now do parameters have the full names by which some are kept in fp32."""
+        precisions: dict[int, Precision] = {}
+        for name, param in root.named_parameters():
+            home = home_of(param)
+            empty = not nn.parameter.is_lazy(param) and not param.is_meta and not param.numel()
+            cast = self._casts.pop(home.unit.number, None) if home else empty and self._cast
+            if not cast:
+                continue
+            if id(cast) not in precisions:
+                precisions[id(cast)] = cast.precision(root)
+            dtype = precisions[id(cast)].of_parameter(name, param)
+            if empty:
+                param.data = param.data.to(dtype)
+            else:
+                self.depot.cast(param, dtype)
+
+
+def _is_whole(param: nn.Parameter) -> bool:
+    return home_of(param) is None and can_shard(param) and not param.is_meta

@@ -1,0 +1,184 @@
+"""The depot: the runtime that keeps sharded parameters until an engine takes them.
+
+Every parameter is a frozen unit of its own, so that it can be cast, resized, discarded or handed
+over without regard to its neighbours. There are no module hooks, and every use is a touch.
+"""
+
+import ctypes
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from zeroimpl.config import load_config
+from zeroimpl.device.device import Device
+from zeroimpl.engine.agreement import agree
+from zeroimpl.runtime.access import name_of
+from zeroimpl.runtime.passes import Passes
+from zeroimpl.runtime.runtime import Runtime
+from zeroimpl.sharding.parameter import (
+    Exposed,
+    Home,
+    dense_strides,
+    home_of,
+    move_out,
+    set_local_grad,
+)
+from zeroimpl.sharding.plan import ParameterPlan, UnitPlan
+from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.pool import BufferPool
+from zeroimpl.zero.copies import DepotUnit
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+class Depot(Runtime):
+    def __init__(self, passes: Passes, device: Device) -> None:
+        super().__init__(passes, device, load_config({"zero_optimization": {"stage": 3}}))
+        self.resources.pool = _PoolWithoutSpares(device)
+        # A unit lives as long as its parameter: building a model discards some, to tie others.
+        self.units = weakref.WeakValueDictionary()  # type: ignore[assignment]
+        self.on_copy: Callable[[str, nn.Parameter], None] | None = None
+        """Called with a name and each deep copy of a parameter."""
+        self._guards: dict[int, RemovableHandle] = {}
+
+    def shard(self, name: str, param: nn.Parameter, value: Tensor) -> Unit:
+        """Shard a parameter with rank 0's `value`. The ranks must have just met."""
+        self.resources.pool.clear()
+        unit = self.admit(name, param, value)
+        whole = unit.flatten(0, value).to(unit.shard.device).contiguous()
+        self.resources.mesh.everyone.broadcast(whole, source=0).wait()
+        unit.shard[unit.pieces[0].in_shard] = whole[unit.pieces[0].in_parameter]
+        return unit
+
+    def admit(self, name: str, param: nn.Parameter, like: Tensor) -> Unit:
+        """Give a parameter a shard of zeros, for the shape, strides and dtype of `like`.
+
+        One that is here already keeps its number, by which the ranks know it.
+        """
+        home = home_of(param)
+        number = next(self.passes.unit_numbers) if home is None else home.unit.number
+        described = ParameterPlan(name, tuple(like.shape), like.dtype, trainable=False)
+        twin = nn.Parameter(_on_meta(like, like.dtype), requires_grad=False)
+        twin.__class__ = param.original if isinstance(param, Exposed) else type(param)
+        unit = DepotUnit(number, UnitPlan(name, (described,), ()), [twin], self, self.resources)
+        unit.params = [param]  # the twin only lent its strides and class
+        if param.is_meta:
+            leave_meta(param, unit.shard[:0])
+        unit.take_over()
+        self.units[number], self.passes.owners[number] = unit, self
+        self._guard(number, param)
+        return unit
+
+    def cast(self, param: nn.Parameter, dtype: torch.dtype) -> None:
+        """Change a parameter's dtype without communication: the layout counts elements."""
+        home = home_of(param)
+        assert home is not None
+        if dtype != param.dtype:
+            self.resources.pool.clear()
+            self.admit(name_of(home), param, _on_meta(param, dtype)).shard.copy_(home.unit.shard)
+
+    def tidy(self) -> None:
+        """Release what has been touched, unless a view may still edit it, and free memory."""
+        self.coordinator.release_touched(even_if_aliased=False)
+        self.resources.pool.clear()
+
+    # As the keeper of its parameters
+
+    def replace(self, param: nn.Parameter, value: Tensor) -> None:
+        home = home_of(param)
+        assert home is not None
+        name = name_of(home)
+
+        def check() -> tuple[Tensor, dict[str, str]]:
+            allowed = nn.Parameter(value.detach(), param.requires_grad)  # integers have no gradient
+            return allowed.detach(), {f"the new data of {name}": describe(value)}
+
+        checked = agree(self.passes, "changing the shape or dtype of a sharded parameter", check)
+        if value.numel():
+            self.shard(name, param, checked)
+        else:
+            move_out(param, checked)
+
+    def copied(self, home: Home, copy: nn.Parameter) -> None:
+        if self.on_copy is not None:
+            self.on_copy(name_of(home), copy)
+
+    def forget(self, param: nn.Parameter) -> None:
+        home = home_of(param)
+        assert home is not None
+        if (guard := self._guards.pop(home.unit.number, None)) is not None:
+            guard.remove()
+        super().forget(param)
+
+    def exclusive_parameters(self) -> Iterable[nn.Parameter]:
+        return ()
+
+    def close(self) -> None:
+        """An empty depot stays open, since more parameters may come."""
+
+    def _guard(self, number: int, param: nn.Parameter) -> None:
+        """Frozen parameters get the hook too, in case they are unfrozen."""
+        if param.is_floating_point() or param.is_complex():
+            wanted = param.requires_grad
+            param.requires_grad_(True)
+            self._guards[number] = param.register_post_accumulate_grad_hook(_refuse_gradient)
+            param.requires_grad_(wanted)
+
+
+def can_shard(param: Tensor) -> bool:
+    """Tell whether a parameter has elements, and can lie in a flat buffer."""
+    ordinary = type(param).__torch_dispatch__ is Tensor.__torch_dispatch__
+    if nn.parameter.is_lazy(param) or not ordinary:
+        return False
+    return param.layout is torch.strided and not param.is_quantized and param.numel() > 0
+
+
+def describe(tensor: Tensor) -> str:
+    """Say what decides where a tensor's elements lie in the shards."""
+    order = "" if tensor.is_contiguous() else f" with strides {dense_strides(tensor)}"
+    return f"{tuple(tensor.shape)}{order}, {tensor.dtype}"
+
+
+def leave_meta(param: nn.Parameter, value: Tensor) -> None:
+    """Do `param.data = value`, which torch refuses for a parameter on the meta device."""
+    real = nn.Parameter(value, param.requires_grad)
+    real.__class__ = type(param)
+    vars(real).update(vars(param))
+    torch.utils.swap_tensors(param, real)
+
+
+def _on_meta(like: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=dtype, device="meta")
+
+
+def _refuse_gradient(param: nn.Parameter) -> None:
+    home = home_of(param)
+    assert home is not None
+    set_local_grad(param, None)
+    raise RuntimeError(
+        f"{name_of(home)} is sharded but in no engine, so nothing would average its gradient over "
+        "the ranks. Pass the model to ZeroEngine before training, or freeze it with "
+        "requires_grad_(False)."
+    )
+
+
+class _PoolWithoutSpares(BufferPool):
+    """Recycling saves time, and while a model is built only memory matters."""
+
+    def give(self, buffer: Tensor) -> None:
+        super().give(buffer)
+        super().clear()
+
+    def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        self.clear()
+        return super().take(numel, dtype)
+
+    def clear(self) -> None:
+        """glibc keeps the holes that whole tensors leave between shards, unless told otherwise."""
+        super().clear()
+        if _malloc_trim is not None:
+            _malloc_trim(0)

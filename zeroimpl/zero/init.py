@@ -1,0 +1,137 @@
+"""`Init`: build a model that no single rank could hold."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ContextDecorator, contextmanager, nullcontext
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from zeroimpl.config import Config, ConfigSource
+from zeroimpl.device.device import Device
+from zeroimpl.engine.agreement import Facts, agree
+from zeroimpl.engine.startup import connect
+from zeroimpl.zero.construction import PURPOSE, Cast, Construction, current
+from zeroimpl.zero.depot import Depot
+from zeroimpl.zero.randomness import drawing_like_rank_0
+
+_LACKING: dict[str, bool | None] = {
+    "mem_efficient_linear": True,
+    "mpu": None,
+    "param_swapper": None,
+    "pin_memory": False,
+    "sequence_data_parallel_group": None,
+    "tensor_overrides": None,
+    "zero_param_parallel_group": None,
+    "zero_quantized_nontrainable_weights": False,
+    "zero_quantized_weights": False,
+}
+"""DeepSpeed's other arguments, each with the value that asks for nothing."""
+
+
+class Init(ContextDecorator):
+    """Shard parameters as their modules are built. Enter it on every rank.
+
+    The result is the model that rank 0 would have built without the block.
+
+    Args:
+        module: a model that exists already. It is sharded at once, with no `with` block.
+        data_parallel_group: the ranks to shard over. None is those of an enclosing block, or all.
+        remote_device: where the shards are kept. Only the compute device is possible.
+        config_dict_or_path: the engine's config, for its 16-bit dtype, the names that it keeps in
+            fp32, and its timeout.
+        config: another name for `config_dict_or_path`.
+        enabled: if false, the block does nothing.
+        dtype: what floating-point parameters are cast to when the outermost block ends. It goes
+            before the config's. With neither, they stay as they were built.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: dist.ProcessGroup | None = None,
+        *,
+        remote_device: str | torch.device | None = None,
+        config_dict_or_path: ConfigSource = None,
+        config: ConfigSource = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        **others: Any,
+    ) -> None:
+        self._group, self._remote_device, self._dtype = data_parallel_group, remote_device, dtype
+        self._config = config if config_dict_or_path is None else config_dict_or_path
+        self._enabled = enabled
+        self._entered: list[AbstractContextManager[Any]] = []
+        if not enabled:
+            return
+        _refuse(others)
+        if config is not None and config_dict_or_path is not None:
+            raise ValueError("config and config_dict_or_path are one argument; pass one of them.")
+        if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            raise ValueError(f"dtype must be a torch float of 16 bits or more, not {dtype!r}.")
+        if module is not None:
+            if not isinstance(module, nn.Module):
+                raise TypeError(
+                    f"module must be an nn.Module, not a {type(module).__name__}. To decorate a "
+                    "function, write @Init() with parentheses."
+                )
+            with self._block() as construction:
+                construction.take(module)
+
+    def __enter__(self) -> None:
+        block: AbstractContextManager[Any] = self._block() if self._enabled else nullcontext()
+        block.__enter__()
+        self._entered.append(block)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._entered.pop().__exit__(kind, error, traceback)
+
+    @contextmanager
+    def _block(self) -> Iterator[Construction]:
+        outer, group = current.get(), self._group
+        if outer is not None and group is None:
+            group = outer.depot.passes.link.group
+        device, passes, config_of = connect(self._config, group)
+
+        def check() -> tuple[Cast | None, Facts]:
+            self._check_remote_device(device)
+            cast = self._cast(config_of())
+            kept = cast and cast.config.data_types.keep_in_fp32_modules
+            return cast, {"dtype": str(cast and cast.dtype), "keep_in_fp32_modules": str(kept)}
+
+        if outer is not None and outer.depot.passes is passes:
+            with outer.nested(check()[0]):
+                yield outer
+            return
+        cast = agree(passes, PURPOSE, check)
+        construction = Construction(Depot(passes, device), cast)
+        with drawing_like_rank_0(passes.link, device), construction.running():
+            yield construction
+
+    def _cast(self, config: Config) -> Cast | None:
+        dtype = self._dtype
+        if dtype is None and (config.fp16.enabled or config.bf16.enabled):
+            dtype = torch.float16 if config.fp16.enabled else torch.bfloat16
+        return None if dtype is None else Cast(dtype, config)
+
+    def _check_remote_device(self, device: Device) -> None:
+        if str(self._remote_device) not in ("None", "none", device.where.type, str(device.where)):
+            raise ValueError(
+                f"remote_device={self._remote_device!r}: zeroimpl keeps shards on the compute "
+                f"device, {device.where}. Leave this argument out."
+            )
+
+
+def _refuse(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name not in _LACKING:
+            raise TypeError(f"Init has no argument {name!r}.")
+        if value is not None and value != _LACKING[name]:
+            raise ValueError(f"zeroimpl does not have Init's {name}. Leave this argument out.")
