@@ -74,6 +74,11 @@ def group_store(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
+def gloo_reduce_scatter(gloo: Any, output: Tensor, full: Tensor) -> dist.Work:
+    """Start gloo's own reduce-scatter on connections that belong to no process group."""
+    return gloo._reduce_scatter_base(output, full)
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 

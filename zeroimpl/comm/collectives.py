@@ -22,6 +22,7 @@ from torch import Tensor
 
 from zeroimpl.comm.link import Link
 from zeroimpl.device.device import Device
+from zeroimpl.torch_private import gloo_reduce_scatter
 
 
 class Transfer:
@@ -91,8 +92,11 @@ class StockCollectives(Collectives):
         return self._run(gather, _bytes(full), _bytes(self._place(full, shard)))
 
     def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:
+        link, mine = self._link, self.own_slice(full)
+        if full.is_cpu:  # gloo's ignores the timeout of `wait`, and obeys that of its connections
+            work = link.launch(gloo_reduce_scatter, link.data, _real(mine), _real(full))
+            return Transfer(link, [work], [mine])
         reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        mine = self.own_slice(full)
         return self._run(reduce, _real(mine), _real(full), terms=[mine])
 
     def all_reduce(self, full: Tensor) -> Transfer:

@@ -24,10 +24,10 @@ from zeroimpl.optim.step import Arrival, Stepper
 from zeroimpl.runtime import hooks
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.runtime.schedule import Kind, OutOfStepError
+from zeroimpl.runtime.schedule import IDLE, Kind
 from zeroimpl.runtime.sync_batch_norm import fence_sync_batch_norms
 
-_engines: weakref.WeakValueDictionary[tuple[Passes, str | None], "ZeroEngine"]
+_engines: weakref.WeakValueDictionary[tuple[Passes, str], "ZeroEngine"]
 _engines = weakref.WeakValueDictionary()
 """By the purpose of their step's meeting, so that an idle rank can take part in any of them."""
 
@@ -131,7 +131,7 @@ class ZeroEngine(Getters):
         self._add_weight(None if weight is None else factor)
         runtime.gradients.note_backward()
         usual, reducer.batch_factor = reducer.batch_factor, factor
-        needs_peers = not runtime.holds_gradients_back()
+        needs_peers = runtime.backward_needs_peers()
         try:
             with runtime.passes.during(Kind.BACKWARD, (runtime.number,), required=needs_peers):
                 runtime.passes.loss_factor = scale = reducer.loss_scale * factor
@@ -214,16 +214,9 @@ class ZeroEngine(Getters):
         """
         passes = self._live_runtime().passes
         yield
-        for member in list(passes.members.values()):
-            member.flush()
-        while (meeting := passes.meet(None))[0] is not None:
+        while (meeting := passes.meet(IDLE))[0] != IDLE:
             purpose, messages = meeting
-            if (engine := _engines.get((passes, purpose))) is None:
-                raise OutOfStepError(
-                    f"Another rank is in {purpose}, which needs all ranks, but this one has left "
-                    "engine.join(). Move that call out of the block."
-                )
-            engine._follow(messages)
+            _engines[passes, purpose]._follow(messages)
         self._count.micro_steps = max(passes.link.exchange(self._count.micro_steps))
         self._prepare_micro_batch()
 

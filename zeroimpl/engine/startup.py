@@ -83,7 +83,10 @@ def connect(
         group = default_group(device, timeout)
     elif not isinstance(group, dist.ProcessGroup):
         raise ValueError("process_group must be a torch.distributed group that this rank is in.")
-    return device, passes_for(group, timeout), checked_config
+    passes = passes_for(group, timeout)
+    if isinstance(config, Config) and "timeout" in config.zeroimpl.model_fields_set:
+        passes.link.set_timeout(timeout)
+    return device, passes, checked_config
 
 
 def start(request: Request, group: dist.ProcessGroup | None) -> Parts:

@@ -1,5 +1,6 @@
 """Looking over a model before it is sharded. Nothing here changes it."""
 
+import glob
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -116,12 +117,16 @@ def _policy(model: nn.Module, config: Config) -> Policy:
                 f'zeroimpl.unsharded: "{pattern}" matches no parameter; use a name from '
                 "model.named_parameters()"
             )
+    # Nothing may be gathered between the fence of a SyncBatchNorm and its collective.
+    norms = (module for module in model.modules() if isinstance(module, nn.SyncBatchNorm))
+    fenced = {param for module in norms for param in module.parameters()}
+    whole = [glob.escape(name) for name, param in model.named_parameters() if param in fenced]
     return Policy(
         release=zero.stage == 3,
         min_unit_size=own.min_unit_size,
         max_unit_size=own.max_unit_size,
         units=frozenset(units),
-        unsharded=tuple(own.unsharded),
+        unsharded=(*own.unsharded, *whole),
         persistence_threshold=zero.param_persistence_threshold,
         persistence_total=zero.model_persistence_threshold,
     )

@@ -76,13 +76,16 @@ class Stepper:
         self.runtime.flush()
         checksum = zlib.crc32(repr(self._settings()).encode())
         arrival = tuple(Arrival(checksum, len(self._newcomers()), micro_steps))
-        self.finish(self.runtime.passes.meet(self.purpose, arrival)[1])
+        self.finish(self.runtime.passes.meet(self.purpose, arrival, idle_may_join=True)[1])
 
     @torch.no_grad()
     def finish(self, messages: Sequence[tuple | None]) -> None:
         """Carry out a step for which the ranks have met. An idle rank's message is None."""
         runtime = self.runtime
         arrivals = [Arrival(*message) if message else None for message in messages]
+        if None in arrivals:  # an idle rank may hold gradients from before it ran out of batches
+            runtime.flush()
+            runtime.passes.meet(self.purpose)
         self._agree_on_settings(arrivals)
         if any(arrival and arrival.newcomers for arrival in arrivals):
             self._take_in_newcomers()

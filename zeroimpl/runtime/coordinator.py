@@ -43,6 +43,7 @@ class _Visit:
     holders: int = 0
     calls_to_come: int = 0
     outside_pass: bool = False
+    stays_hidden: bool = False
     ticket: weakref.ref[Ticket] | None = None
     awaited: list[weakref.ref[Ticket]] = field(default_factory=list)
 
@@ -74,16 +75,21 @@ class Coordinator:
             if called and not unit.plan.tied:  # a tied unit stays for the whole pass
                 visit.calls_to_come -= 1
         for unit in units:
-            unit.expose()
+            if called and self._is_cast_unseen(unit):
+                self._visits[unit].stays_hidden = True
+            else:
+                unit.expose()
 
     def drop(self, units: Sequence[Unit]) -> None:
         for unit in units:
             if (visit := self._visits.get(unit)) is not None:
                 visit.holders -= 1
                 self._use(unit, visit)
+                visit.outside_pass |= self._passes.kind is None
                 unit.maybe_edited |= visit.outside_pass
-                if not visit.holders:
+                if not visit.holders or visit.stays_hidden:
                     unit.hide()
+                visit.stays_hidden &= visit.holders > 0
 
     def ticket(self, unit: Unit) -> Ticket:
         """Return the ticket for a weight that autograd is saving."""
@@ -180,6 +186,16 @@ class Coordinator:
         if not unit.plan.persistent:
             self._release_if_unwanted(unit)
 
+    def _is_cast_unseen(self, unit: Unit) -> bool:
+        """Autocast's copy of a frozen weight has no history, so only a touch can recognise it."""
+        plan = unit.plan
+        if plan.trainable or plan.persistent or plan.dtype != torch.float32:
+            return False
+        return torch.is_grad_enabled() and self._autocasts()
+
+    def _autocasts(self) -> bool:
+        return torch.is_autocast_enabled(self._resources.device.where.type)
+
     def _visit(self, unit: Unit) -> _Visit:
         visit = self._visits.get(unit) or _Visit()
         self._use(unit, visit)
@@ -239,5 +255,5 @@ class Coordinator:
         wanted = unit in self._visits or unit in self._reserved or unit in self._watched
         if not wanted and unit.state is not State.RELEASED:
             unit.release()
-            if torch.is_autocast_enabled(self._resources.device.where.type):
+            if self._autocasts():
                 torch.clear_autocast_cache()  # or it would hold a cast of the whole model

@@ -35,6 +35,8 @@ class Member(Protocol):
 
     def holds_gradients_back(self) -> bool: ...
 
+    def backward_needs_peers(self) -> bool: ...
+
     def pass_begins(self, kind: Kind) -> None: ...
 
     def pass_ends(self, kind: Kind) -> None:
@@ -110,7 +112,7 @@ class Passes:
         if self._current is None:
             self._current = current = self._new_pass(Kind.BACKWARD, ())
             current.ends_with_autograd = True
-            current.required = not all(m.holds_gradients_back() for m in self._recent_members(()))
+            current.required = any(m.backward_needs_peers() for m in self._recent_members(()))
             self._history = _History()
             after_backward(self.end)
 
@@ -160,7 +162,9 @@ class Passes:
         self.open(entry)
         self.schedule.need(entry, at_hand)
 
-    def meet(self, purpose: str | None, message: Any = None) -> tuple[str | None, list[Any]]:
+    def meet(
+        self, purpose: str, message: Any = None, idle_may_join: bool = False
+    ) -> tuple[str, list[Any]]:
         """Wait for all ranks; see `Schedule.meet`. Inside a pass, this is a fence.
 
         A fence cuts the pass in two, each part with a script of its own, so that no rank has
@@ -172,9 +176,9 @@ class Passes:
         if self._current is not None:
             self._close(self._current)
             self._current.fences += 1
-        self._waiting = f"waiting for all ranks in {purpose or 'engine.join()'}"
+        self._waiting = f"waiting for all ranks in {purpose}"
         members = list(self.members.values())
-        result = self.schedule.meet(purpose, message)
+        result = self.schedule.meet(purpose, message, idle_may_join)
         for member in members:
             member.finish_transfers()
         return result
@@ -248,5 +252,4 @@ def passes_for(group: dist.ProcessGroup, timeout: float) -> Passes:
     ranks = tuple(dist.get_process_group_ranks(group))
     if ranks not in _passes:
         _passes[ranks] = Passes(Link(group, timeout))
-    _passes[ranks].link.set_timeout(timeout)
     return _passes[ranks]

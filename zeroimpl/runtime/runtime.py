@@ -56,13 +56,13 @@ class Runtime:
 
     def adopt(self, model: nn.Module, plan: Plan, named: Mapping[str, nn.Parameter]) -> list[Unit]:
         """Shard parameters a unit at a time, with rank 0's values. The ranks must have just met."""
-        units = []
+        units, modules = [], dict(model.named_modules(remove_duplicate=False))
         for unit_plan in plan.units:
             unit = self.add_unit(unit_plan, [named[p.name] for p in unit_plan.parameters])
             units.append(unit)
             for path in unit_plan.modules:
                 for outer in lineage(path):
-                    self._hook(model.get_submodule(outer), unit if outer == path else None)
+                    self._hook(modules[outer], unit if outer == path else None)
         self.coordinator.budget = Budget(self._settings, [u.plan for u in self.units.values()])
         self.resources.pool.clear()
         return units
@@ -209,7 +209,12 @@ class Runtime:
         return self.coordinator.budget.may_prefetch([self.units[e.unit].numel for e in ahead])
 
     def describe(self, entry: Entry) -> str:
-        parameters = self.units[entry.unit].plan.parameters
+        unit = self.units[entry.unit]
+        operands = [arg for _, args in managed.touching[-1:] for arg in args]
+        for param, plan in zip(unit.params, unit.plan.parameters, strict=True):
+            if entry.op is Op.GATHER and any(param is operand for operand in operands):
+                return f"gathering {plan.name}"
+        parameters = unit.plan.parameters
         others = f" and {len(parameters) - 1} more" if len(parameters) > 1 else ""
         verb = "gathering" if entry.op is Op.GATHER else "reducing the gradient of"
         return f"{verb} {parameters[0].name}{others}"
@@ -218,7 +223,10 @@ class Runtime:
         return self.coordinator.resident()
 
     def holds_gradients_back(self) -> bool:
-        return self.reducer.holds_back and self._settings.stage < 3
+        return self.reducer.holds_back
+
+    def backward_needs_peers(self) -> bool:
+        return self._settings.stage == 3 or not self.reducer.holds_back
 
     def pass_begins(self, kind: Kind) -> None:
         if kind is not Kind.TOUCH:

@@ -20,9 +20,11 @@ from torch import Tensor
 
 from zeroimpl import torch_private
 from zeroimpl.runtime.coordinator import Coordinator, Ticket
-from zeroimpl.sharding.parameter import Exposed, Hidden, home_of
+from zeroimpl.sharding.parameter import Exposed, Hidden, home_of, touching
 from zeroimpl.sharding.unit import Unit, unit_at
 from zeroimpl.torch_private import PackHook, UnpackHook, version, without_overrides
+
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "addmm", "conv1d", "conv2d", "conv3d")
 
 
 @contextmanager
@@ -94,7 +96,7 @@ def _note_for(tensor: Tensor) -> _Note | None:
         found = unit_at.get(tensor.untyped_storage().data_ptr())
     except RuntimeError:  # sparse and wrapper tensors have no storage of their own
         return None
-    if found is None and not tensor.requires_grad:
+    if found is None and not tensor.requires_grad and not touching:
         return None
     cast = found is None
     if found is not None:
@@ -103,7 +105,7 @@ def _note_for(tensor: Tensor) -> _Note | None:
         position = unit.layout.index_at(int(start))
     else:
         base = torch_private.view_base(tensor)
-        source = torch_private.cast_source(base)
+        source = torch_private.cast_source(base) if base.requires_grad else _frozen_source(base)
         if source is None or (home := home_of(source)) is None:
             return None
         unit, position = home
@@ -114,6 +116,15 @@ def _note_for(tensor: Tensor) -> _Note | None:
         return None
     geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
     return _note(unit, position, cast, tensor.dtype, geometry)
+
+
+def _frozen_source(cast: Tensor) -> Tensor | None:
+    """Return the one operand of the running product that autocast can have made `cast` from."""
+    func, args = touching[-1] if touching else (None, ())
+    if getattr(func, "__name__", None) not in _PRODUCTS:
+        return None
+    alike = [arg for arg in args if isinstance(arg, Tensor) and arg.shape == cast.shape]
+    return alike[0] if len(alike) == 1 and alike[0].dtype != cast.dtype else None
 
 
 def _note(

@@ -30,6 +30,7 @@ from typing import Any, NamedTuple, Protocol
 
 from zeroimpl.runtime.script import Entry, Op, Script
 
+IDLE = "the end of engine.join()"
 _MOST_SCRIPTS = 64
 
 
@@ -170,17 +171,21 @@ class Schedule:
                 [_entries(trace) for trace in reports if isinstance(trace, list)],
             )
 
-    def meet(self, purpose: str | None, message: Any = None) -> tuple[str | None, list[Any]]:
+    def meet(
+        self, purpose: str, message: Any = None, idle_may_join: bool = False
+    ) -> tuple[str, list[Any]]:
         """Serve until all ranks are here, and return the purpose and every rank's message.
 
-        A rank whose purpose is None joins whatever the others meet for.
+        A rank whose purpose is `IDLE` takes on that of the others, if they allow it.
         """
         while True:
-            ballots = self._vote(_State.MEET, (purpose, message))
+            ballots = self._vote(_State.MEET, (purpose, message, idle_may_join))
             if all(ballot.state == _State.MEET for ballot in ballots):
                 break
         purposes = [ballot.detail[0] for ballot in ballots]
-        named = [purpose for purpose in dict.fromkeys(purposes) if purpose is not None]
+        named = list(dict.fromkeys(purposes))
+        if IDLE in named and any(ballot.detail[2] for ballot in ballots):
+            named.remove(IDLE)
         if len(named) > 1:
             where = "; ".join(f"rank {purposes.index(name)} is in {name}" for name in named)
             raise OutOfStepError(
@@ -188,7 +193,7 @@ class Schedule:
                 "calls on every rank, in the same order. If ranks have different numbers of "
                 "batches, put the loop inside `with engine.join():`."
             )
-        return next(iter(named), None), [ballot.detail[1] for ballot in ballots]
+        return named[0], [ballot.detail[1] for ballot in ballots]
 
     def _advance(self, turn: int, needed: bool) -> None:
         """Make it the turn of an index, and launch all that is due by then."""

@@ -47,8 +47,6 @@ def is_no_op_move(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
     """Tell whether this is a `to` that would return its tensor as it is."""
     if func not in _MOVES or "memory_format" in kwargs:
         return False
-    if not isinstance(args[0], torch.nn.Parameter):
-        return False
     with without_overrides():
         probe = args[0].new_empty(0)
         return func(probe, *args[1:], **kwargs) is probe

@@ -29,6 +29,9 @@ _HOME = "_zeroimpl_home"
 _DATA: Any = vars(Tensor.__mro__[1])["data"]
 _GRAD: Any = vars(Tensor.__mro__[1])["grad"]
 
+touching: list[tuple[Callable[..., Any], Sequence[Any]]] = []
+"""The operations that are running as touches, with their arguments."""
+
 
 class Home(NamedTuple):
     unit: "Unit"
@@ -203,10 +206,10 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     if is_metadata(func, first):
         with without_overrides():
             return func(*args, **kwargs)
-    if is_no_op_move(func, args, kwargs):
-        return first
     if isinstance(first, Hidden):
         unit, index = _home(first)
+        if is_no_op_move(func, args, kwargs) and _may_defer(unit):
+            return first
         if func in (Tensor.stride, Tensor.is_contiguous):
             shape = unit.plan.parameters[index].shape
             twin = torch.empty_strided(shape, unit.strides[index], device="meta")
@@ -224,6 +227,8 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
             unit = _home(param).unit
             by_keeper.setdefault(unit.keeper, {})[unit] = None
     with ExitStack() as stack:
+        touching.append((func, args))
+        stack.callback(touching.pop)
         for keeper, units in by_keeper.items():
             stack.enter_context(keeper.touch(list(units)))
         return func(*_fetched(args), **_fetched(kwargs))
