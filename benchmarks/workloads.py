@@ -66,6 +66,13 @@ def gpt2(vocabulary: int, **shape: int) -> nn.Module:
 
 WORKLOADS = {
     "gpt2": Workload("GPT-2 124M", gpt2, "transformer.h", vocabulary=50257, tokens=128),
+    "skeleton": Workload(
+        "GPT-2's 12 layers at width 24",
+        partial(gpt2, n_embd=24, n_positions=128),
+        "transformer.h",
+        vocabulary=256,
+        tokens=128,
+    ),
     "tiny": Workload(
         "GPT-2 with 2 layers of width 64",
         partial(gpt2, n_layer=2, n_embd=64, n_head=2, n_positions=32),

@@ -1,0 +1,39 @@
+"""What the runtime costs GPT-2 apart from moving bytes: an upper bound on its safety nets.
+
+A GPT-2 of the same depth and almost no width has the same hooks, saved tensors, votes and
+collectives, but nothing to compute or to send. All that it takes under zeroimpl, beyond forward
+and backward alone, is overhead.
+"""
+
+import argparse
+
+from benchmarks.launch import launch
+from benchmarks.results import Summary
+from benchmarks.train import WARMUP
+
+RUNS = {
+    "GPT-2 124M, zeroimpl stage 3": ("zeroimpl", "gpt2", 3),
+    "Its skeleton, zeroimpl stage 3": ("zeroimpl", "skeleton", 100),
+    "Its skeleton, forward + backward alone": ("compute", "skeleton", 100),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=2, help="default: %(default)s")
+    rounds = [
+        [launch(*run, WARMUP, timeout=600) for run in RUNS.values()]
+        for _ in range(max(parser.parse_args().rounds, 1))
+    ]
+    medians = [Summary.of(list(runs)).median_seconds for runs in zip(*rounds, strict=True)]
+    print("| Run | Step (ms) |\n|---|--:|")
+    for title, seconds in zip(RUNS, medians, strict=True):
+        print(f"| {title} | {seconds * 1e3:,.1f} |")
+    step, sharded, alone = medians
+    print(
+        f"\nOverhead: {(sharded - alone) * 1e3:.1f} ms, {(sharded - alone) / step:.2%} of a step."
+    )
+
+
+if __name__ == "__main__":
+    main()
