@@ -115,7 +115,7 @@ class Twins:
         self.start = {name: p.detach().clone() for name, p in self.plain.masters.items()}
         self.micro_step = 0
 
-    def train(self, loss, steps=3, check_gradients=True):
+    def train(self, loss, steps=3, **checks):
         accumulation = self.engine.gradient_accumulation_steps()
         for _ in range(steps):
             for micro in range(accumulation):
@@ -123,7 +123,7 @@ class Twins:
                 self.plain_backward(loss, 1 / accumulation)
                 if micro < accumulation - 1:
                     self.engine.step()
-            self.step(check_gradients)
+            self.step(**checks)
         return self
 
     def plain_backward(self, loss, share=1):
@@ -131,7 +131,7 @@ class Twins:
             self.plain.backward(loss(self.plain.model, rank, self.micro_step), share / self.ranks)
         self.micro_step += 1
 
-    def step(self, check_gradients=True):
+    def step(self, check_gradients=True, check_weights=True):
         if check_gradients:
             self.check_gradients()
         self.engine.step()
@@ -139,11 +139,14 @@ class Twins:
         assert self.engine.was_step_applied()
         assert math.isclose(self.engine.get_global_grad_norm(), norm, rel_tol=self.tolerance)
         assert_released(self.engine)
-        self.check_weights()
+        if check_weights:
+            self.check_weights()
 
     def check_gradients(self):
         floor = max([g.abs().max().item() for g in self.plain.grads.values() if g.numel()] + [1e-3])
         for name, param in self.model.named_parameters():
+            if not param.numel():
+                continue
             grad, expected = safe_get_full_grad(param), self.plain.grads.get(name)
             assert (grad is None) == (expected is None), f"the gradient of {name} is {grad}"
             if grad is not None:

@@ -71,7 +71,7 @@ class Assortment(nn.Module):
     def __init__(self):
         super().__init__()
         self.frozen = nn.Linear(13, 7).requires_grad_(False).bfloat16()
-        self.double = nn.Linear(7, 9).double()
+        self.wide = nn.Linear(7, 9).double()
         self.empty = nn.Parameter(torch.zeros(9, 0))
         self.scalar = nn.Parameter(torch.tensor(0.7))
         self.codes = nn.Parameter(torch.randint(5, (9,), dtype=torch.uint8), requires_grad=False)
@@ -81,7 +81,7 @@ class Assortment(nn.Module):
         self.half_frozen.weight.requires_grad_(False)
 
     def forward(self, x):
-        x = self.double(self.frozen(x.bfloat16()).double()).float()
+        x = self.wide(self.frozen(x.bfloat16()).double()).float()
         x = (x * self.phase).abs() * self.scalar + self.codes + (x @ self.empty).sum()
         x = self.conv(x.view(-1, 1, 3, 3).expand(-1, 3, -1, -1))
         assert x.is_contiguous(memory_format=torch.channels_last)
@@ -133,6 +133,20 @@ def test_autocast(dtype, stage):
     assert twins.engine(torch.tensor([1])).dtype == lowered
     assert twins.engine.optimizer.loss_scale == (1 if dtype == "bf16" else 2**16)
     twins.train(lambda *args: language_loss(*args) / 4)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@on_ranks(2)
+def test_weights_are_cast_again_for_backward(frozen):
+    """Square weights and inputs, so that only the right operand gives the right gradient."""
+    model = nn.Sequential(*(nn.Linear(13, 13) for _ in range(4)), stack(2))
+    model[1:].requires_grad_(not frozen)
+
+    def loss(model, rank, step):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(batch(rank, step, 13, 13)).float().square().mean()
+
+    Twins(model, config(3)).train(loss, steps=1)
 
 
 @STAGES

@@ -1,0 +1,77 @@
+"""A wheel, an sdist and a git URL each install elsewhere and train, with no compiler at hand."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+SOURCES = ["csrc", "zeroimpl", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md"]
+TRAIN = """
+import sys, torch, zeroimpl
+assert zeroimpl.__file__.startswith(sys.argv[1]), zeroimpl.__file__
+model = torch.nn.Sequential(*(torch.nn.Linear(9, 9) for _ in range(3)))
+config = {"zero_optimization": {"stage": 3}, "optimizer": {"type": "AdamW"}}
+engine = zeroimpl.ZeroEngine(model, config)
+losses = []
+for _ in range(5):
+    losses.append(engine.backward(engine(torch.ones(9)).square().sum()).item())
+    engine.step()
+assert losses[-1] < losses[0]
+assert not {"deepspeed", "transformers", "mpi4py", "torch.utils.cpp_extension"} & set(sys.modules)
+print("trained on", engine.world_size)
+"""
+
+
+def run(*command, cwd, **environment):
+    search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    result = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env={**os.environ, "PATH": search, **environment},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in SOURCES:
+        if (ROOT / name).is_dir():
+            shutil.copytree(
+                ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so", "*.pyc")
+            )
+        else:
+            shutil.copy(ROOT / name, folder)
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Sources"]):
+        run("git", *command, cwd=folder)
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("form", ["*.whl", "*.tar.gz", "git"])
+def test_install_and_train(form, checkout, tmp_path):
+    source = f"git+{checkout.as_uri()}" if form == "git" else next(checkout.glob(f"dist/{form}"))
+    site, options = tmp_path / "site", ["--no-deps", "--no-build-isolation", "--no-cache-dir"]
+    run(sys.executable, "-m", "pip", "install", *options, "--target", site, source, cwd=tmp_path)
+    (script := tmp_path / "train.py").write_text(TRAIN)
+    bare = {"cwd": tmp_path, "PATH": "", "PYTHONPATH": str(site)}
+    assert run(sys.executable, script, site, **bare) == "trained on 1\n"
+    if form == "*.whl":
+        launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+        assert run(sys.executable, *launcher, script, site, **bare).count("trained on") == 2
+
+
+def test_the_readmes_example_runs(tmp_path):
+    example = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    (tmp_path / "train.py").write_text(example + "assert engine.global_steps > 0\n")
+    run("torchrun", "--standalone", "--nproc-per-node", "2", "train.py", cwd=tmp_path)

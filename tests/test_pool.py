@@ -1,0 +1,36 @@
+"""The buffer pool."""
+
+import torch
+
+from zeroimpl.device.device import Device
+from zeroimpl.storage.pool import SPARE_BLOCKS, SPARE_FACTOR, BufferPool
+
+
+def pool():
+    return BufferPool(Device(torch.device("cpu")))
+
+
+def test_a_block_is_lent_again_only_when_nothing_points_into_it():
+    buffers = pool()
+    first = buffers.take(100, torch.float32)
+    address, view = first.data_ptr(), first[5:7]
+    buffers.give(first)
+    del first
+    assert buffers.take(100, torch.float32).data_ptr() != address
+    del view
+    assert buffers.take(150, torch.bfloat16).data_ptr() == address
+    assert buffers.bytes == 800
+
+
+def test_spare_blocks_are_bounded():
+    for numels, limit in [([100] * 40, SPARE_FACTOR * 100), ([10**4] + [1] * 40, SPARE_BLOCKS)]:
+        buffers = pool()
+        for buffer in [buffers.take(numel, torch.uint8) for numel in numels]:
+            buffers.give(buffer)
+        assert (buffers.bytes, buffers.peak_bytes) == (limit, sum(numels))
+
+
+def test_a_buffer_taken_in_inference_mode_serves_for_training():
+    with torch.inference_mode():
+        buffer = pool().take(4, torch.float32)
+    assert not buffer.is_inference()

@@ -1,0 +1,108 @@
+"""What zeroimpl assumes of torch's private calls. A new torch breaks these first."""
+
+import warnings
+
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from torch.utils.checkpoint import checkpoint
+
+from zeroimpl import torch_private as private
+
+
+def test_storage_users():
+    tensor = torch.ones(3)
+    storage = tensor.untyped_storage()
+    assert private.storage_users(storage) == 2
+    alias = tensor.data
+    assert private.storage_users(storage) == 3
+    del alias
+    assert private.storage_users(storage) == 2
+
+
+def test_version_and_view_base():
+    tensor = torch.ones(3)
+    tensor[1:].zero_()
+    tensor.data.zero_()
+    assert private.version(tensor) == 1
+    assert private.view_base(tensor[1:][1:]) is private.view_base(tensor) is tensor
+
+
+def test_without_overrides():
+    class Mute(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            return "overridden"
+
+    tensor = torch.ones(3).as_subclass(Mute)
+    assert tensor.dim() == "overridden"
+    with private.without_overrides():
+        assert tensor.dim() == 1
+
+
+def test_in_and_after_backward():
+    events, x = [private.in_backward()], torch.ones((), requires_grad=True)
+    y = x * 2
+    y.register_hook(lambda _: private.after_backward(lambda: events.append("after")))
+    x.register_hook(lambda _: events.append(private.in_backward()))
+    y.backward()
+    assert events == [False, True, "after"]
+
+
+def test_saved_tensor_hooks():
+    x, packed = torch.ones(2, requires_grad=True), []
+    hooks = packed.append, lambda _: x
+    assert private.top_saved_tensor_hooks() is None
+    private.push_saved_tensor_hooks(*hooks)
+    assert private.top_saved_tensor_hooks() == hooks
+    x.sin()
+    private.pop_saved_tensor_hooks()
+    assert (len(packed), private.top_saved_tensor_hooks()) == (1, None)
+    assert not private.is_checkpoint_hook(hooks[0])
+
+
+def test_both_hooks_of_a_checkpoint_are_recognised():
+    seen = []
+
+    def region(x):
+        seen.append(private.is_checkpoint_hook(private.top_saved_tensor_hooks()[0]))
+        return x.sin()
+
+    checkpoint(region, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    assert seen == [True, True]
+
+
+def test_cast_source():
+    leaf = torch.ones(2, requires_grad=True)
+    assert private.cast_source(leaf.bfloat16()) is leaf
+    assert private.cast_source((leaf * 2).bfloat16()) is private.cast_source(leaf * 2) is None
+    edited = leaf.bfloat16()
+    with torch.no_grad():
+        edited.zero_()
+    assert private.cast_source(edited) is None
+
+
+def test_optimizer_hooks_and_step_note():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    private.note_step(optimizer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        scheduler.step()
+    assert not private.has_step_hooks(optimizer)
+    optimizer.register_step_post_hook(print)
+    assert private.has_step_hooks(optimizer)
+
+
+@on_ranks(2)
+def test_group_store():
+    store = private.group_store(dist.group.WORLD)
+    store.set(f"from {dist.get_rank()}", "hello")
+    assert store.get(f"from {1 - dist.get_rank()}") == b"hello"
+
+
+def test_gloo_reduce_scatter():
+    output = torch.zeros(3)
+    gloo = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+    private.gloo_reduce_scatter(gloo, output, torch.arange(3.0)).wait()
+    assert output.tolist() == [0, 1, 2]
