@@ -449,6 +449,22 @@ class EditsItsWeightsInForward(Case):
         return self.layers[0](self.constrained(x))
 
 
+class Binarised(nn.Linear):
+    def forward(self, x):
+        weight = self.weight.to(torch.float64)
+        weight.data.sign_()
+        return F.linear(x.double(), weight).float() / 4
+
+
+class StraightThroughEstimator(Case):
+    def __init__(self):
+        super().__init__()
+        self.binarised = Binarised(WIDTH, WIDTH)
+
+    def body(self, x, rank, step):
+        return self.binarised(x)
+
+
 class SparseGradients(Case):
     def __init__(self):
         super().__init__()

@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 180
+TIMEOUT = 120
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "zeroimpl"])

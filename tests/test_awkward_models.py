@@ -34,13 +34,14 @@ def test_ranks_that_differ_under_accumulation(name, stage):
 
 
 @pytest.mark.parametrize("how", ["function", "config"])
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks(2)
-def test_leaf_modules_become_one_unit(how):
+def test_leaf_modules_become_one_unit(how, stage):
     case = CASES["ExpertsByData"]
     model, leaf = case(), {}
     if how == "function":
         assert model.experts in set_z3_leaf_modules(model, ["ModuleList"])
     else:
         leaf = {"leaf_module": {"name_suffixes": ["experts"]}}
-    twins = Twins(model, config(3, zero=leaf)).train(case.loss)
+    twins = Twins(model, config(stage, zero=leaf)).train(case.loss)
     assert [unit.name for unit in twins.engine.plan.units if "experts" in unit.name] == ["experts"]

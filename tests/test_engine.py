@@ -181,7 +181,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(precision, stage):
     assert engine.lr_scheduler.last_batch_iteration == 0
 
 
-@pytest.mark.parametrize("stage", [0, 3])
+@STAGES
 @on_ranks(2)
 def test_at_the_floor_of_the_scale_the_error_names_the_parameter(stage):
     model = stack()
@@ -213,12 +213,13 @@ def test_the_overflow_check_can_be_turned_off():
     assert engine.was_step_applied()
 
 
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks(2)
-def test_what_is_cast():
+def test_what_is_cast(stage):
     model = LanguageModel()
     model.register_buffer("table", torch.tensor([257.0]))
     model._keep_in_fp32_modules_strict = ["blocks.*.norm"]
-    ZeroEngine(model, config(3, "bf16"))
+    ZeroEngine(model, config(stage, "bf16"))
     assert model.table.dtype == torch.float32
     assert model.table.item() == 257
     assert model.blocks[0].norm.weight.dtype == torch.float32
@@ -542,6 +543,8 @@ def test_bad_input_raises_on_every_rank():
     refused(ValueError, "None of the optimizer's", optimizer=sgd(stack().parameters()))
     refused(TypeError, "must be an nn.Module", model=print)
     refused(TypeError, "not a str", optimizer="adam")
+    foreign = torch.optim.lr_scheduler.StepLR(sgd(stack().parameters()), 1)
+    refused(ValueError, "built on another optimizer", optimizer=sgd, lr_scheduler=foreign)
     refused(ValueError, "needs an optimizer", lr_scheduler=lambda optimizer: None)
 
     engine = ZeroEngine(stack(), config(3), optimizer=sgd)
@@ -565,3 +568,57 @@ def test_progress_lines_and_the_warning_for_a_skipped_step():
     assert [record.getMessage() for record in records] == [
         "Skipping a step: the gradient of 0.norm.weight is not finite."
     ]
+
+
+@pytest.mark.parametrize("optimizer", [sgd, adamw])
+@on_ranks(2)
+def test_the_users_optimizer_can_be_loaded_edited_regrouped_and_hooked(optimizer):
+    twins, calls = Twins(stack(), config(3), optimizer).train(square_loss, steps=2), []
+    inner, plain = twins.engine.optimizer.optimizer, twins.plain.optimizer
+    inner.register_step_pre_hook(lambda *_: calls.append("before"))
+    twins.engine.optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+
+    saved = copy.deepcopy([inner.state_dict(), plain.state_dict()])
+    for state in saved:  # this rank's pieces, and then a plain optimizer's whole state
+        twins.train(square_loss, steps=1)
+        inner.load_state_dict(state), plain.load_state_dict(copy.deepcopy(saved[1]))
+    twins.train(square_loss, steps=1)
+    assert calls == ["before", "after"] * 3
+
+    for owner in (inner, plain):
+        for state in owner.state.values():
+            state.update(
+                {k: v * 0 for k, v in state.items() if k in ("exp_avg", "momentum_buffer")}
+            )
+        (group,) = owner.param_groups
+        group["params"], moved = group["params"][:6], group["params"][6:]
+        owner.add_param_group({"params": moved, "lr": 0.002})
+    twins.train(square_loss, steps=2)
+
+
+@on_ranks(1)
+def test_schedulers_that_take_an_argument():
+    class BySamples:
+        def __init__(self, optimizer):
+            self.seen = []
+
+        def step(self, increment):
+            self.seen.append(increment)
+
+    settings = config(0, train_batch_size=6)
+    engine = ZeroEngine(stack(), settings, optimizer=sgd, lr_scheduler=BySamples)
+    engine.step()
+    engine.step(lr_kwargs={"increment": 2})
+    assert engine.lr_scheduler.seen == [6, 2]
+
+
+@on_ranks(1)
+def test_zero_grad_between_accumulation_steps_warns():
+    engine = ZeroEngine(stack(), config(2, gradient_accumulation_steps=2), optimizer=sgd)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for micro in range(2):
+            engine.backward(square_loss(engine, 0, micro))
+            engine.step()
+            engine.zero_grad()
+    assert ["discards the earlier micro-batches" in str(w.message) for w in caught] == [True]

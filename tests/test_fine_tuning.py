@@ -9,6 +9,7 @@ from models import Block, square_loss, stack
 from oracle import Plain, Twins, adamw, assert_released, batch, close, config, sgd
 from ranks import on_ranks
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from zeroimpl import OutOfStepError, ZeroEngine
 
@@ -330,3 +331,73 @@ def test_buffers_stay_per_rank_unless_they_are_broadcast(broadcast):
     close(
         model[0].running_mean, batch(0 if broadcast else engine.global_rank, 0, 5, 13).mean(0) / 10
     )
+
+
+@STAGES
+@pytest.mark.parametrize("owner", ["engine", "model"])
+@on_ranks(2)
+def test_zero_grad_after_different_numbers_of_backwards(owner, stage):
+    twins = Twins(stack(), config(stage))
+    for step in range(1 + twins.rank):
+        twins.engine.backward(square_loss(twins.engine, twins.rank, step), weight=30)
+    getattr(twins, owner).zero_grad()
+    twins.engine.backward(square_loss(twins.engine, twins.rank, 0), weight=10)
+    twins.plain_backward(square_loss)
+    twins.step()
+
+    twins.engine.backward(square_loss(twins.engine, twins.rank, 0))
+    with pytest.raises(OutOfStepError, match="rank 0 is in the step"):
+        getattr(twins, owner).zero_grad() if twins.rank else twins.engine.step()
+
+
+class EndsInACheckpoint(Block):
+    def forward(self, x):
+        return checkpoint(self.down, self.up(self.norm(x)), use_reentrant=True)
+
+
+@STAGES
+@on_ranks(2)
+def test_each_scaled_loss_carries_its_scale(stage):
+    twins = Twins(
+        nn.Sequential(Block(), Block(), Block(), EndsInACheckpoint()), config(stage, "fp16")
+    )
+    losses = [twins.engine.scale(square_loss(twins.engine, twins.rank, step)) for step in (0, 1)]
+    for loss in losses:
+        loss.backward()
+        twins.plain_backward(square_loss)
+    twins.step()
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@on_ranks(2)
+def test_the_share_of_a_loss_holds_for_every_engine_under_it(weighted):
+    first, second = (Twins(stack(2), config(n, gradient_accumulation_steps=4)) for n in (2, 3))
+    loss = square_loss(nn.Sequential(first.engine, second.engine), first.rank, 0)
+    second.engine.backward(
+        loss, scale_wrt_gas=False, weight=1 + 8 * first.rank if weighted else None
+    )
+    for rank, share in enumerate([0.1, 0.9] if weighted else [0.5, 0.5]):
+        both = nn.Sequential(first.plain.model, second.plain.model)
+        first.plain.backward(square_loss(both, rank, 0), share)
+        second.plain.backward(None, share, backward=lambda _: None)
+    first.check_gradients(), second.check_gradients()
+
+
+@on_ranks(2)
+def test_a_parameter_that_is_unfrozen_outside_the_optimizer_keeps_no_gradient():
+    model = stack().requires_grad_(False)
+    engine = ZeroEngine(model, config(3), optimizer=sgd(model[3].requires_grad_().parameters()))
+    model.requires_grad_()
+    engine.backward(square_loss(engine, 0, 0))
+    assert model[0].up.weight.grad is None
+
+
+@on_ranks(2)
+def test_buffers_are_broadcast_from_a_rank_that_is_not_idle():
+    model = nn.Sequential(nn.BatchNorm1d(13), Block())
+    engine = ZeroEngine(model, config(3, own={"broadcast_buffers": True}), optimizer=sgd)
+    with engine.join():
+        for step in range(1 + 4 * engine.global_rank):
+            engine.backward(square_loss(engine, engine.global_rank, step))
+            engine.step()
+    assert model[0].num_batches_tracked == 5

@@ -235,13 +235,14 @@ def test_nesting_and_decorating():
     assert_same(model, build(Init(enabled=False)))
 
 
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks(3)
-def test_an_engine_inside_the_block():
+def test_an_engine_inside_the_block(stage):
     plain = stack().append(nn.Linear(13, 13))
     torch.manual_seed(0)
     with Init(), Init():
         model = stack().append(nn.Linear(13, 13))
-        engine = ZeroEngine(model, config(3), optimizer=sgd)
+        engine = ZeroEngine(model, config(stage), optimizer=sgd)
         later = stack()  # the engine has left the depot empty
     assert_sharded(later)
     assert later(batch(0, 0, 2, 13)).isfinite().all()

@@ -288,7 +288,7 @@ def test_buffers_are_recycled():
 
 
 @pytest.mark.parametrize("destroy", [False, True])
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks(2)
 def test_dropping_an_engine_frees_everything(stage, destroy):
     def cycle():
@@ -304,4 +304,17 @@ def test_dropping_an_engine_frees_everything(stage, destroy):
     references = [reference for _ in range(5) for reference in cycle()]
     assert tensor_bytes() == memory
     assert not any(reference() for reference in references)
-    assert len(os.listdir("/dev/fd")) == files
+    assert len(os.listdir("/dev/fd")) <= files
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_gradients_that_never_come_hold_no_more_than_a_few_buffers(stage):
+    model = stack(24)
+    engine = ZeroEngine(model, config(stage), optimizer=adamw)
+    train(engine, square_loss, 2)
+    for block in model:
+        block.up.bias.requires_grad_(False)
+    train(engine, square_loss, 24)
+    assert engine.memory().peak_buffers <= 10 * 4 * 896
+    assert set(one_steady_step(engine, square_loss).reductions.values()) == {1}

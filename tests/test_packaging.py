@@ -75,3 +75,21 @@ def test_the_readmes_example_runs(tmp_path):
     example = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
     (tmp_path / "train.py").write_text(example + "assert engine.global_steps > 0\n")
     run("torchrun", "--standalone", "--nproc-per-node", "2", "train.py", cwd=tmp_path)
+
+
+def test_a_rank_may_exit_while_another_still_reads_the_last_update(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch, zeroimpl\n"
+        "model = torch.nn.Linear(4096, 4096)\n"
+        "config = {'zero_optimization': {'stage': 2}}\n"
+        "engine = zeroimpl.ZeroEngine(model, config, optimizer=torch.optim.SGD)\n"
+        "engine.backward(engine(torch.ones(4096)).sum())\n"
+        "engine.step()\n"
+        "if engine.global_rank == 0:\n"
+        "    print(len(model.state_dict()))\n"
+        "del engine, model\n"
+        "import gc; gc.collect()\n"
+    )
+    assert (
+        run("torchrun", "--standalone", "--nproc-per-node", "2", "train.py", cwd=tmp_path) == "2\n"
+    )

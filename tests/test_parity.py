@@ -1,11 +1,17 @@
 """Every stage, world size and precision gives plain PyTorch's gradients, norms and weights."""
 
+from collections import deque
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 from models import LanguageModel, language_loss, square_loss, stack
 from oracle import Twins, adamw, batch, config, sgd
 from ranks import on_ranks
 from torch import nn
+
+from zeroimpl.comm.collectives import Transfer
 
 STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 
@@ -62,7 +68,8 @@ def test_fp32_accumulation_with_bf16(wire, stage):
         data_types={"grad_accum_dtype": "fp32"},
         communication_data_type=wire,
     )
-    Twins(LanguageModel(), settings).train(language_loss)
+    memory = Twins(LanguageModel(), settings).train(language_loss).engine.memory()
+    assert memory.gradients == 2 * memory.weights // (3 if stage == 2 else 1)
 
 
 class Assortment(nn.Module):
@@ -159,3 +166,78 @@ def test_ranks_start_from_rank_0(stage):
     model[1].running_mean += torch.distributed.get_rank()
     state = Twins(model, config(stage)).engine.full_state_dict()
     torch.testing.assert_close(state, first.state_dict(), rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_autocast_takes_no_other_tensor_for_a_weight():
+    def loss(model, rank, step):
+        model = getattr(model, "module", model)
+        x = batch(rank, step, 13, 2, 13).transpose(0, 1)  # flattens to the weight's shape
+        with torch.autocast("cpu", torch.bfloat16):
+            x = nn.functional.linear(x, model[0].weight)
+            weight = model[1].weight.bfloat16()
+            weight.data.sign_()
+            return (nn.functional.linear(x, weight, model[1].bias)).float().square().mean()
+
+    Twins(nn.Sequential(nn.Linear(13, 26), nn.Linear(26, 5)), config(3)).train(loss, steps=1)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("bucket", [63, 64, 65])
+@on_ranks(2)
+def test_a_bucket_of_about_a_parameters_size(bucket, stage):
+    zero = {"reduce_bucket_size": bucket, "reduce_scatter": False, "prefetch_bucket_size": bucket}
+    zero["stage3_use_all_reduce_for_fetch_params"] = True
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8), nn.Linear(8, 7))
+    Twins(model, config(stage, zero=zero)).train(lambda *args: square_loss(*args, width=8))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_many_tiny_layers(stage):
+    model = nn.Sequential(*(nn.Linear(13, 13) for _ in range(64)))
+    twins = Twins(model, config(stage, own={"min_unit_size": None})).train(square_loss, steps=1)
+    assert twins.engine.stats().reductions.total() == 16
+
+
+class Late(Transfer):
+    """Reads and writes its buffers only when it is waited for, as a slow stream might."""
+
+    def __init__(self, queue, start):
+        self._queue, self._start, self._terms = queue, start, None
+        queue.append(self)
+
+    def wait(self):
+        while self._terms is None:
+            first = self._queue.popleft()
+            first._terms, first._start = first._start().wait(), None
+        terms, self._terms = self._terms, ()
+        return terms
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@on_ranks(2)
+def test_late_collectives_and_poisoned_buffers(stage):
+    settings = config(stage, zero={"reduce_bucket_size": 1}, gradient_accumulation_steps=2)
+    twins, queue = Twins(LanguageModel(), settings), deque()
+    resources = twins.engine._parts.runtime.resources
+    group, pool, link = (
+        resources.mesh.shard,
+        resources.pool,
+        twins.engine._parts.runtime.passes.link,
+    )
+    for name in ("all_gather", "reduce_scatter"):
+        start = getattr(group, name)
+        setattr(group, name, lambda *args, start=start: Late(queue, partial(start, *args)))
+
+    def exchange(message):  # a peer may be waiting for what this rank has launched
+        while queue:
+            first = queue.popleft()
+            first._terms, first._start = first._start().wait(), None
+        return link.exchange(message)
+
+    take, schedule = pool.take, twins.engine._parts.runtime.passes.schedule
+    pool.take = lambda *args: take(*args).fill_(torch.nan)
+    with mock.patch.object(schedule, "_exchange", exchange):
+        twins.train(language_loss, check_gradients=False, check_weights=False)
+        twins.train(language_loss, steps=1)

@@ -4,6 +4,7 @@ import io
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from models import LanguageModel, language_loss, size, square_loss, stack
@@ -125,9 +126,10 @@ def test_gathers_inside_and_after_a_forward():
     Twins(GathersInForward(), config(3)).train(loss, steps=4)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks(2)
-def test_gathering_after_a_forward_that_stopped_early():
-    twins = Twins(stack(6), config(3)).train(square_loss, steps=2)
+def test_gathering_after_a_forward_that_stopped_early(stage):
+    twins = Twins(stack(6), config(stage)).train(square_loss, steps=2)
     with (
         twins.model[2].up.register_forward_hook(lambda *_: 1 / 0),
         pytest.raises(ZeroDivisionError),
@@ -161,6 +163,8 @@ EDITS = {
     "a slice": lambda model: model[1].up.weight[5:].zero_(),
     "numpy": lambda model: model[1].up.bias.data.view(torch.uint8).numpy().fill(0),
     "state_dict": lambda model: model.state_dict()["1.up.weight"].mul_(0.5),
+    "state_dict data": lambda model: model.state_dict()["2.up.bias"].data.fill_(0.5),
+    "a collective": lambda model: dist.all_reduce(model[2].down.bias),
     "foreach": lambda model: torch._foreach_mul_(list(model.parameters()), 0.5),
     "out": lambda model: torch.neg(model[0].up.bias, out=model[3].up.bias),
     "copy_": lambda model: model[0].up.bias.copy_(torch.tensor(0.5)),
@@ -170,7 +174,7 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 @PRECISIONS
 @on_ranks(2)
 def test_edits_need_no_gather(precision, stage):
@@ -250,9 +254,9 @@ def test_one_rank_can_save_right_after_a_step(stage):
 @on_ranks(3)
 def test_load_state_dict_reaches_the_masters(precision, stage):
     twins = Twins(LanguageModel(), config(stage, precision)).train(language_loss, steps=1)
-    other, votes = LanguageModel().state_dict(), twins.engine.stats().votes
+    other, gathers = LanguageModel().state_dict(), twins.engine.stats().gathers
     twins.model.load_state_dict(other)
-    assert twins.engine.stats().votes == votes
+    assert twins.engine.stats().gathers == gathers
     twins.engine.optimizer.param_groups[0]["lr"] = 0
     twins.engine.backward(language_loss(twins.engine, twins.rank, 0))
     twins.engine.step()
@@ -405,3 +409,81 @@ def test_safe_get_and_set(optimizer, key, stage):
     with pytest.raises(ValueError, match=f'no optimizer state "nope".*{key}'):
         utils.safe_get_full_optimizer_state(param, "nope")
     twins.step()
+
+
+@on_ranks(2)
+def test_a_state_dict_that_is_read_by_address_holds_the_weights():
+    twins = Twins(stack(), config(3))
+    saved = safetensors.torch.load(safetensors.torch.save(twins.model.state_dict()))
+    torch.testing.assert_close(saved, twins.plain.model.state_dict(), rtol=0, atol=0)
+
+    probe = twins.model[0].up.bias.detach()
+    probe.requires_grad = True
+    probe.square().sum().backward()
+    assert torch.equal(probe.grad, 2 * twins.plain.model[0].up.bias)
+
+
+def load_others(model):
+    model.load_state_dict(stack().state_dict())
+
+
+def halve(model):
+    for param in model.parameters():
+        param.data.mul_(0.5)
+
+
+def normalise(model):
+    with GatheredParameters(model.parameters()):
+        for param in model.parameters():
+            param.div_(param.norm() + 1)
+
+
+@pytest.mark.parametrize("edit", [load_others, normalise, halve], ids=["load", "norm", "data"])
+@on_ranks(2)
+def test_an_edit_waits_for_a_rank_that_is_still_generating(edit):
+    twins = Twins(stack(), config(3))
+    for seed in range(2):
+        with torch.no_grad():
+            for step in range(3 * ((twins.rank + seed) % 2)):
+                close(square_loss(twins.engine, 0, step), square_loss(twins.plain.model, 0, step))
+            for model in (twins.model, twins.plain.model):
+                torch.manual_seed(seed + 1)
+                edit(model)
+    torch.testing.assert_close(twins.engine.full_state_dict(), twins.plain.model.state_dict())
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_after_a_fence_all_ranks_touch_alike():
+    twins = Twins(stack(), config(3))
+    weight = twins.model[1].up.weight
+    if twins.rank == 0:
+        weight.norm()
+    twins.engine.fence()
+    dist.all_reduce(total := weight.detach().norm())
+    close(total, 2 * twins.plain.model[1].up.weight.norm())
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_one_rank_generates_while_the_whole_model_is_gathered(stage):
+    twins = Twins(stack(), config(stage))
+    for _ in range(3):
+        twins.train(square_loss, steps=1)
+        with GatheredParameters(twins.model.parameters()), torch.no_grad():
+            if twins.rank == 0:
+                close(square_loss(twins.model, 0, 0), square_loss(twins.plain.model, 0, 0))
+            dist.barrier()
+
+
+@on_ranks(2)
+def test_a_gradient_that_was_kept_past_its_time_raises():
+    twins = Twins(stack(), config(2))
+    param = twins.model[0].up.bias
+    for clear in (twins.engine.zero_grad, twins.model.zero_grad, twins.engine.step):
+        twins.engine.backward(square_loss(twins.engine, twins.rank, 0))
+        kept = param.grad.detach()
+        clear()
+        twins.engine.backward(square_loss(twins.engine, twins.rank, 1))
+        with pytest.raises(RuntimeError, match=r"p\.grad\.clone\(\)"):
+            kept.norm()

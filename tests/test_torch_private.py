@@ -89,9 +89,10 @@ def test_optimizer_hooks_and_step_note():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         scheduler.step()
-    assert not private.has_step_hooks(optimizer)
-    optimizer.register_step_post_hook(print)
-    assert private.has_step_hooks(optimizer)
+    optimizer.register_step_post_hook(hook := lambda *_: 1 / 0)
+    with private.without_step_hooks(optimizer):
+        optimizer.step()
+    assert private.step_hooks(optimizer) == [[], [hook]]
 
 
 @on_ranks(2)

@@ -50,7 +50,7 @@ def train(engine, steps):
 def shorten_timeout(engine, seconds=SHORT):
     """Only after start-up, whose length depends on the machine's load."""
     engine.fence()
-    passes_for(dist.group.WORLD, seconds)
+    passes_for(dist.group.WORLD, seconds).link.set_timeout(seconds)
 
 
 # The jobs

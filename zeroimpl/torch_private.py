@@ -1,7 +1,7 @@
 """Every call into torch that torch does not promise to keep. Each has a test."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -79,8 +79,22 @@ def gloo_reduce_scatter(gloo: Any, output: Tensor, full: Tensor) -> dist.Work:
     return gloo._reduce_scatter_base(output, full)
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[list[Callable[..., Any]]]:
+    """Return the hooks that run before an optimizer's step, and those that run after it."""
+    return [list(vars(optimizer)[name].values()) for name in _STEP_HOOKS]
+
+
+@contextmanager
+def without_step_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    hooks = {name: vars(optimizer)[name] for name in _STEP_HOOKS}
+    vars(optimizer).update({name: {} for name in _STEP_HOOKS})
+    try:
+        yield
+    finally:
+        vars(optimizer).update(hooks)
 
 
 def note_step(optimizer: torch.optim.Optimizer) -> None:

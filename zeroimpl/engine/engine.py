@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset
 
 from zeroimpl.config import ConfigSource, read_config
@@ -18,11 +17,12 @@ from zeroimpl.engine.accumulation import Accumulation
 from zeroimpl.engine.buffers import broadcast_buffers
 from zeroimpl.engine.getters import Getters
 from zeroimpl.engine.inputs import cast_inputs, make_loader
+from zeroimpl.engine.scheduler import step_scheduler
 from zeroimpl.engine.startup import OptimizerArgument, Request, start
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Arrival, Stepper
 from zeroimpl.runtime import hooks
-from zeroimpl.runtime.passes import Passes
+from zeroimpl.runtime.passes import Loss, Passes
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.runtime.schedule import IDLE, Kind
 from zeroimpl.runtime.sync_batch_norm import fence_sync_batch_norms
@@ -108,7 +108,6 @@ class ZeroEngine(Getters):
         retain_graph: bool | None = None,
         scale_wrt_gas: bool = True,
         *,
-        create_graph: bool = False,
         weight: float | Tensor | None = None,
     ) -> Tensor:
         """Add the gradient of `loss` to those of this step, and return the loss as it counts.
@@ -124,31 +123,28 @@ class ZeroEngine(Getters):
                 f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             )
             raise ValueError(f"backward needs a tensor of one element, but got {found}.")
-        if weight is not None or not scale_wrt_gas:
-            factor = 1.0 if weight is None else float(weight)
-        else:
-            factor = reducer.batch_factor
-        self._add_weight(None if weight is None else factor)
+        terms = Loss(weight=self._checked_weight(weight), divided=scale_wrt_gas)
+        terms.factor = factor = reducer.factor_for(terms)
         runtime.gradients.note_backward()
-        usual, reducer.batch_factor = reducer.batch_factor, factor
-        needs_peers = runtime.backward_needs_peers()
-        try:
-            with runtime.passes.during(Kind.BACKWARD, (runtime.number,), required=needs_peers):
-                runtime.passes.loss_factor = scale = reducer.loss_scale * factor
-                if factor:  # the mean of no tokens is NaN, and must count for nothing
-                    scaled = loss if scale == 1 else _widened(loss) * scale
-                    scaled.backward(retain_graph=retain_graph, create_graph=create_graph)
-        finally:
-            reducer.batch_factor = usual
-        return loss if weight is not None or factor == 1 else loss * factor
+        with runtime.passes.during(
+            Kind.BACKWARD, (runtime.number,), runtime.backward_needs_peers()
+        ):
+            runtime.passes.loss = terms
+            reducer.count_weight()
+            if factor:  # the mean of no tokens is NaN, and must count for nothing
+                scaled = loss if factor == 1 else _widened(loss) * factor
+                scaled.backward(retain_graph=retain_graph)
+        divided = scale_wrt_gas and weight is None and reducer.batch_factor != 1
+        return loss * reducer.batch_factor if divided else loss
 
-    def step(self) -> None:
-        """End a micro-batch. At an accumulation boundary, update the weights."""
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """End a micro-batch. At a boundary, update, and step the scheduler with `lr_kwargs`."""
         stepper, count = self._stepper(), self._count
         count.step_applied = False
         if count.at_boundary:
             stepper.step(count.micro_steps)
-            self._after_update()
+            self._after_update(lr_kwargs)
+        stepper.runtime.gradients.accumulating = not count.at_boundary
         count.micro_steps += 1
         self._prepare_micro_batch()
 
@@ -160,8 +156,16 @@ class ZeroEngine(Getters):
     def scale(self, loss: Tensor) -> Tensor:
         """Multiply a loss by the loss scale, for `engine.scale(loss).backward()` in fp16."""
         runtime = self._stepper().runtime
-        runtime.passes.loss_factor = runtime.reducer.loss_scale
-        return _widened(loss) * runtime.reducer.loss_scale
+        passes, scale = runtime.passes, runtime.reducer.loss_scale
+
+        def announce(_: Tensor) -> None:
+            passes.notice_backward()
+            passes.loss.prescale = scale
+
+        scaled = _widened(loss) * scale
+        if scaled.requires_grad:
+            scaled.register_hook(announce)
+        return scaled
 
     # Accumulation
 
@@ -262,9 +266,11 @@ class ZeroEngine(Getters):
         runtime = self._parts.runtime
         if not runtime.closed:
             hooks.unwind()
-            runtime.discard_gradients()
+            runtime.gradients.discard()
             runtime.restore(self._parts.original_devices)
             runtime.close()
+            for tensor, device in self._parts.original_devices.items():
+                tensor.data = tensor.data.to(device)  # buffers, which are in no unit
         if self.optimizer is not None:
             self.optimizer._detach()
         self._parts.stepper = self.optimizer = self.lr_scheduler = self._parts.lr_scheduler = None
@@ -291,31 +297,24 @@ class ZeroEngine(Getters):
         reducer.at_boundary = self._count.at_boundary and self._count.managed
         reducer.batch_factor = 1 / self._count.sizes.accumulation
 
-    def _add_weight(self, weight: float | None) -> None:
-        reducer = self._parts.runtime.reducer
+    def _checked_weight(self, weight: float | Tensor | None) -> float | None:
+        runtime = self._parts.runtime
+        if runtime.gradients.had_backward and (weight is None) != (runtime.reducer.weight is None):
+            raise ValueError("Give a weight to every backward of a step, or to none.")
         if weight is not None and not (math.isfinite(weight) and weight >= 0):
             raise ValueError(f"The weight of a loss must be finite and at least 0, not {weight}.")
-        if self._parts.runtime.gradients.had_backward and (weight is None) != (
-            reducer.weight is None
-        ):
-            raise ValueError("Give a weight to every backward of a step, or to none.")
-        if weight is not None:
-            reducer.weight = (reducer.weight or 0.0) + weight
+        return None if weight is None else float(weight)
 
-    def _after_update(self) -> None:
+    def _after_update(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         parts, stepper, count = self._parts, self._stepper(), self._count
         count.count_update(skipped=stepper.overflow)
-        # A scheduler that needs a metric is stepped by the user.
-        stepped = self.lr_scheduler is not None and not isinstance(
-            self.lr_scheduler, ReduceLROnPlateau
-        )
         if self.optimizer is not None:
             self.optimizer._note_step()
-        if stepped and not stepper.overflow:
-            self.lr_scheduler.step()
+        if self.lr_scheduler is not None and not stepper.overflow:
+            step_scheduler(self.lr_scheduler, lr_kwargs, count.sizes.total)
         if parts.config.zeroimpl.broadcast_buffers:
             parts.runtime.passes.meet(stepper.purpose)
-            broadcast_buffers(self.module, parts.runtime)
+            broadcast_buffers(self.module, parts.runtime, stepper.first_active_rank)
         period = parts.config.steps_per_print
         if period and count.global_steps % period == 0 and self.global_rank == 0:
             print(

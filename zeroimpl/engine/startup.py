@@ -14,9 +14,10 @@ from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource, load_
 from zeroimpl.device.device import Device
 from zeroimpl.engine.agreement import Facts, agree, flattened
 from zeroimpl.engine.buffers import broadcast_buffers, buffer_facts, place_the_rest
+from zeroimpl.engine.scheduler import choose_scheduler
 from zeroimpl.engine.survey import Survey, survey
 from zeroimpl.optim.elementwise import require_elementwise
-from zeroimpl.optim.factory import build_optimizer, build_scheduler
+from zeroimpl.optim.factory import build_optimizer
 from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
@@ -50,7 +51,7 @@ class Parts:
     stepper: Stepper | None
     lr_scheduler: Any
     autocast_dtype: torch.dtype | None
-    original_devices: dict[nn.Parameter, torch.device]
+    original_devices: dict[torch.Tensor, torch.device]
 
 
 @dataclass
@@ -95,7 +96,8 @@ def start(request: Request, group: dist.ProcessGroup | None) -> Parts:
         passes, "building the engine", lambda: _check(request, config_of(), passes, device)
     )
     model, config, optimizer = request.model, checked.config, checked.optimizer
-    devices = {p: torch.device("cpu") if home_of(p) else p.device for p in model.parameters()}
+    tensors = (*model.parameters(), *model.buffers())
+    devices = {t: torch.device("cpu") if home_of(t) else t.device for t in tensors}
 
     runtime = Runtime(passes, device, config)
     runtime.adopt(model, checked.survey.plan, checked.survey.named)
@@ -142,7 +144,7 @@ def _check(
     names = {param: name for name, param in found.named.items()}
     for number, group in enumerate(optimizer.param_groups if optimizer else ()):
         facts[f"optimizer group {number}"] = str(sorted(names[p] for p in group["params"]))
-    scheduler = _scheduler(request.lr_scheduler, config, optimizer)
+    scheduler = choose_scheduler(request.lr_scheduler, config, optimizer)
     return _Checked(config, sizes, found, optimizer, scheduler), facts
 
 
@@ -168,26 +170,6 @@ def _optimizer(request: Request, config: Config) -> Optimizer | None:
     if not params or (config.optimizer is None and listed is None):
         return None
     return build_optimizer(config.optimizer, params)
-
-
-def _scheduler(given: Any, config: Config, optimizer: Optimizer | None) -> Any:
-    if optimizer is None:
-        if given is not None:
-            raise ValueError("An lr_scheduler needs an optimizer, and this engine has none.")
-        return None
-    if given is None:
-        return build_scheduler(config.scheduler, optimizer)
-    scheduler = given(optimizer) if callable(given) and not _is_scheduler(given) else given
-    if not _is_scheduler(scheduler):
-        raise TypeError(
-            "lr_scheduler must have a step() method, or be a function that builds such an object "
-            f"from the optimizer, not a {type(scheduler).__name__}."
-        )
-    return scheduler
-
-
-def _is_scheduler(candidate: Any) -> bool:
-    return hasattr(candidate, "step") and not isinstance(candidate, type)
 
 
 def _optimized(optimizer: Optimizer | None) -> list[nn.Parameter]:

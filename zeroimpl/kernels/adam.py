@@ -54,11 +54,13 @@ def adam_step(
     segments: Sequence[Segment],
     groups: Sequence[AdamSettings],
     grad_scale: float = 1.0,
+    *,
+    keep_edits: bool = False,
 ) -> None:
     """Update the `segments` of flat tensors of one length, with the gradient `grad * grad_scale`.
 
     `weight`, if given, receives the new master rounded to its dtype. `grad` and the elements
-    outside the segments stay as they are.
+    outside the segments stay as they are. `keep_edits` is as in `adam_step_many`.
     """
     if master.dim() != 1:
         raise ValueError(f"master must be 1-D, but has shape {tuple(master.shape)}.")
@@ -70,7 +72,7 @@ def adam_step(
         for group, step in {(segment.group, segment.step) for segment in segments}
     }
     ranges = [(s.offset * reals, s.length * reals, coefficients[s.group, s.step]) for s in segments]
-    _run([(buffers, ranges)], keep_edits=False)
+    _run([(buffers, ranges)], keep_edits)
 
 
 def adam_step_many(

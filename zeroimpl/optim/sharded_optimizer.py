@@ -5,10 +5,14 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
-from zeroimpl.optim.step import Stepper
+from zeroimpl.optim.step import Stepper, refuse_step
 from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.torch_private import note_step
+
+_REROUTED = ("zero_grad", "state_dict", "load_state_dict")
+"""The inner optimizer's methods that would be wrong on shards, and lead here instead."""
 
 
 class ShardedOptimizer(Optimizer):
@@ -18,9 +22,8 @@ class ShardedOptimizer(Optimizer):
         self._stepper = stepper
         self.optimizer = stepper.updater.optimizer
         super().__setstate__({"defaults": self.optimizer.defaults})
-        # On its own, the inner optimizer would see no real gradients.
-        self._guard = self.optimizer.register_step_pre_hook(self._refuse_inner_step)
-        vars(self.optimizer)["zero_grad"] = self.zero_grad
+        self._guard = self.optimizer.register_step_pre_hook(refuse_step)
+        vars(self.optimizer).update({name: getattr(self, name) for name in _REROUTED})
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -39,6 +42,14 @@ class ShardedOptimizer(Optimizer):
     def loss_scale(self) -> float:
         return self._stepper.loss_scale.value
 
+    cur_scale = loss_scale
+
+    def register_step_pre_hook(self, hook: Any) -> RemovableHandle:
+        return self.optimizer.register_step_pre_hook(hook)
+
+    def register_step_post_hook(self, hook: Any) -> RemovableHandle:
+        return self.optimizer.register_step_post_hook(hook)
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, on every rank. They are sharded at the next step."""
         self.optimizer.add_param_group(param_group)
@@ -56,7 +67,7 @@ class ShardedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's part of the state. Only the same rank of the same layout loads it."""
-        state = self.optimizer.state_dict()
+        state = type(self.optimizer).state_dict(self.optimizer)
         masters = {}
         for number, (unit, index) in self._homes():
             if unit.has_master:
@@ -67,8 +78,14 @@ class ShardedOptimizer(Optimizer):
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load what `state_dict` returned on this rank. Load the model's weights first."""
-        if state_dict.get("pieces") != self._pieces():
+        """Load what `state_dict` returned on this rank, or a plain optimizer's whole state.
+
+        Load the model's weights first.
+        """
+        sizes = [
+            [len(g["params"]) for g in x] for x in (self.param_groups, state_dict["param_groups"])
+        ]
+        if sizes[0] != sizes[1] or not self._fits(state_dict):
             raise ValueError(
                 "This optimizer state was saved by another rank, or with another model, stage, "
                 "plan or world size. Give each rank the state_dict() that it saved itself."
@@ -81,9 +98,10 @@ class ShardedOptimizer(Optimizer):
                 stepper.updater.load(unit, index, state)
             else:
                 self.state.pop(unit.params[index], None)
-            if unit.has_master and number in state_dict["masters"]:
+            if unit.has_master and number in state_dict.get("masters", ()):
                 unit.restore_precision(index, state_dict["masters"][number])
-        stepper.loss_scale.load_state_dict(state_dict["loss_scale"])
+        if "loss_scale" in state_dict:
+            stepper.loss_scale.load_state_dict(state_dict["loss_scale"])
         stepper.runtime.reducer.loss_scale = self.loss_scale
 
     def _note_step(self) -> None:
@@ -93,7 +111,8 @@ class ShardedOptimizer(Optimizer):
     def _detach(self) -> None:
         """Give the inner optimizer back. Its state covered only pieces, so it starts afresh."""
         self._guard.remove()
-        vars(self.optimizer).pop("zero_grad", None)
+        for name in _REROUTED:
+            vars(self.optimizer).pop(name, None)
         self.state.clear()
 
     def _homes(self) -> Iterator[tuple[int, Home]]:
@@ -102,13 +121,16 @@ class ShardedOptimizer(Optimizer):
             if (home := home_of(param)) is not None and home.unit.plan.trainable:
                 yield number, home
 
+    def _fits(self, state_dict: dict[str, Any]) -> bool:
+        if "pieces" in state_dict:
+            return state_dict["pieces"] == self._pieces()
+        return all(
+            value.shape in ((), unit.plan.parameters[index].shape)
+            for number, (unit, index) in self._homes()
+            for value in state_dict["state"].get(number, {}).values()
+            if torch.is_tensor(value)
+        )
+
     def _pieces(self) -> dict[int, tuple[int, int]]:
         spans = {number: unit.pieces[index].in_parameter for number, (unit, index) in self._homes()}
         return {number: (span.start, span.stop) for number, span in spans.items()}
-
-    def _refuse_inner_step(self, *_: Any) -> None:
-        if not self._stepper.updater.running:
-            raise RuntimeError(
-                "This optimizer belongs to an engine. Call engine.step() or "
-                "engine.optimizer.step() in its place."
-            )

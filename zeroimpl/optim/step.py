@@ -22,9 +22,9 @@ from zeroimpl.optim.updaters import Updater, Work
 from zeroimpl.runtime import hooks
 from zeroimpl.runtime.reducer import Gradient
 from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.parameter import home_of, local_grad
+from zeroimpl.sharding.parameter import home_of, local_grad, set_local_grad
 from zeroimpl.sharding.unit import Unit
-from zeroimpl.torch_private import without_overrides
+from zeroimpl.torch_private import step_hooks, without_overrides
 
 logger = logging.getLogger("zeroimpl")
 
@@ -61,6 +61,7 @@ class Stepper:
         self._config, self._adopt = config, adopt
         self.purpose = f"the step of engine {runtime.number}"
         self.overflow = False
+        self.first_active_rank = 0
         self.grad_norm: float | None = None
         self._group_of: dict[nn.Parameter, int] = {}
         self._untrained: list[nn.Parameter] = []
@@ -69,20 +70,28 @@ class Stepper:
         self._read_groups()
         runtime.reducer.loss_scale = scale.value
         runtime.optimizer = updater.optimizer
-        runtime.keeps_stray_gradients = self._groups_changed
+        runtime.may_be_trained = self._may_be_trained
 
     def step(self, micro_steps: int | None = None) -> None:
         hooks.unwind()
+        optimizer = self.updater.optimizer
+        before, after = step_hooks(optimizer)
+        for hook in before:
+            if hook is not refuse_step:
+                hook(optimizer, (optimizer,), {})
         self.runtime.flush()
         checksum = zlib.crc32(repr(self._settings()).encode())
         arrival = tuple(Arrival(checksum, len(self._newcomers()), micro_steps))
         self.finish(self.runtime.passes.meet(self.purpose, arrival, idle_may_join=True)[1])
+        for hook in () if self.overflow else after:
+            hook(optimizer, (optimizer,), {})
 
     @torch.no_grad()
     def finish(self, messages: Sequence[tuple | None]) -> None:
         """Carry out a step for which the ranks have met. An idle rank's message is None."""
         runtime = self.runtime
         arrivals = [Arrival(*message) if message else None for message in messages]
+        self.first_active_rank = next(rank for rank, arrival in enumerate(arrivals) if arrival)
         if None in arrivals:  # an idle rank may hold gradients from before it ran out of batches
             runtime.flush()
             runtime.passes.meet(self.purpose)
@@ -107,12 +116,13 @@ class Stepper:
             self.loss_scale.update(self.overflow)
             runtime.reducer.loss_scale = self.loss_scale.value
         finally:
+            runtime.gradients.discard()
             self.zero_grad()
 
     def zero_grad(self) -> None:
-        self.runtime.discard_gradients()
+        self.runtime.gradients.zero_grad()
         for param in self._untrained:
-            param.grad = None
+            set_local_grad(param, None)
 
     def _report(self) -> _Report:
         runtime = self.runtime
@@ -147,7 +157,7 @@ class Stepper:
             work = [item for item in work if item.groups]
             for gradient, _ in work:
                 gradient.unit.wait()
-                gradient.unit.absorb_edits()
+                gradient.unit.absorb_edits(search=not self.updater.keeps_edits)
             self.updater.update(work, grad_scale)
             for gradient, groups in work:
                 gradient.unit.publish(groups, wait=not self._config.zero_optimization.overlap_comm)
@@ -201,9 +211,12 @@ class Stepper:
         ):
             group.update({key: value for key, value in theirs.items() if mine.get(key) != value})
 
-    def _groups_changed(self) -> bool:
-        groups = self.updater.optimizer.param_groups
-        return sum(len(group["params"]) for group in groups) != len(self._group_of)
+    def _may_be_trained(self, param: nn.Parameter) -> bool:
+        if sum(len(g["params"]) for g in self.updater.optimizer.param_groups) != len(
+            self._group_of
+        ):
+            self._read_groups()
+        return param in self._group_of
 
     def _read_groups(self) -> None:
         groups = enumerate(self.updater.optimizer.param_groups)
@@ -214,8 +227,7 @@ class Stepper:
         ]
 
     def _newcomers(self) -> list[nn.Parameter]:
-        if self._groups_changed():
-            self._read_groups()
+        self._read_groups()
         with without_overrides():
             return [param for param in self._untrained if param.requires_grad and param.numel()]
 
@@ -233,6 +245,14 @@ class Stepper:
         self._read_groups()
         runtime.flush()
         runtime.passes.meet(self.purpose)
+
+
+def refuse_step(*_: Any) -> None:
+    """A hook for the user's optimizer, which on its own would see no real gradients."""
+    raise RuntimeError(
+        "This optimizer belongs to an engine. Call engine.step() or engine.optimizer.step() in "
+        "its place."
+    )
 
 
 def _not_finite(gradients: Sequence[Gradient]) -> Iterator[str]:

@@ -16,8 +16,9 @@ from zeroimpl.kernels import Segment, adam_step
 from zeroimpl.optim.fused_adam import FusedAdam, adam_settings
 from zeroimpl.runtime.reducer import Gradient
 from zeroimpl.sharding.unit import Unit
-from zeroimpl.torch_private import has_step_hooks, note_step
+from zeroimpl.torch_private import note_step, without_step_hooks
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 _SCALARS = ("step", "mu_product", "eta", "mu")  # a 0-d parameter has their shape
 
 
@@ -32,27 +33,24 @@ class Work(NamedTuple):
 class Updater:
     """Runs any element-wise `torch.optim.Optimizer`, one tile at a time."""
 
+    keeps_edits = False
+    """Whether the update itself notices a weight that is no longer its master, rounded."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self.running = False
         self._group_changes: dict[tuple[int, str], Any] = {}
 
     def add(self, unit: Unit) -> None:
         """Cut the state that the optimizer already has for a unit down to this rank's pieces."""
         for index, param in enumerate(unit.params):
             if state := self.optimizer.state.get(param):
-                for key, value in state.items():
-                    if key not in _SCALARS and getattr(value, "shape", None) == param.shape:
-                        state[key] = unit.flatten(index, value)[unit.pieces[index].in_parameter]
                 self.load(unit, index, state)
 
     def load(self, unit: Unit, index: int, state: Mapping[str, Any]) -> None:
-        """Copy in the state of one piece."""
-        copied = dict(state)
-        for key, value in state.items():
-            if torch.is_tensor(value):
-                copied[key] = value.to(unit.master, copy=True) if value.dim() else value.clone()
-        self.optimizer.state[unit.params[index]] = copied
+        """Copy in the state of a whole parameter, or of this rank's piece of it."""
+        self.optimizer.state[unit.params[index]] = {
+            key: _own_copy(unit, index, key, value) for key, value in state.items()
+        }
 
     def state_bytes(self) -> int:
         values = (value for state in self.optimizer.state.values() for value in state.values())
@@ -84,14 +82,14 @@ class Updater:
         optimizer.state = defaultdict(dict, states)
         for number, group in enumerate(optimizer.param_groups):
             group["params"] = members.get(number, [])
-        self.running = True
         try:
-            type(optimizer).step(optimizer)
+            with without_step_hooks(optimizer):  # they run once a step, not once a tile
+                type(optimizer).step(optimizer)
             for tensor, kept in states.items():
                 if (now := optimizer.state[tensor]) is not kept:
                     kept.update(now)
         finally:
-            self.running, optimizer.state = False, state
+            optimizer.state = state
             for number, (group, old) in enumerate(zip(optimizer.param_groups, before, strict=True)):
                 for key, value in group.items():
                     if key != "params" and value is not old.get(key):
@@ -110,19 +108,23 @@ class Updater:
 class FusedUpdater(Updater):
     """Runs Adam and AdamW on the one-pass kernel."""
 
+    keeps_edits = True
+
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
         self._moments: dict[Unit, dict[str, Tensor]] = {}
+        self._views: dict[Tensor, dict[str, Tensor]] = {}
 
     def add(self, unit: Unit) -> None:
-        self._moments[unit] = {k: torch.zeros_like(unit.master) for k in ("exp_avg", "exp_avg_sq")}
+        self._moments[unit] = {k: torch.zeros_like(unit.master) for k in _MOMENTS}
         super().add(unit)
 
     def load(self, unit: Unit, index: int, state: Mapping[str, Any]) -> None:
+        moments = {key: _own_copy(unit, index, key, state[key]) for key in _MOMENTS}
         mine = self._fresh_state(unit, index)
         mine["step"] = int(state["step"])
-        for key in self._moments[unit]:
-            mine[key].copy_(state[key])
+        for key, value in moments.items():
+            mine[key].copy_(value)
 
     def state_bytes(self) -> int:
         return sum(flat.nbytes for moments in self._moments.values() for flat in moments.values())
@@ -133,7 +135,7 @@ class FusedUpdater(Updater):
             unit, segments = gradient.unit, []
             for index, group in groups.items():
                 piece = unit.pieces[index]
-                state = self.optimizer.state[unit.params[index]] or self._fresh_state(unit, index)
+                state = self._state(unit, index)
                 state["step"] += 1
                 if piece.length:
                     segments.append(
@@ -150,13 +152,32 @@ class FusedUpdater(Updater):
                 segments,
                 settings,
                 grad_scale,
+                keep_edits=unit.plan.persistent,
             )
 
+    def _state(self, unit: Unit, index: int) -> dict[str, Any]:
+        """Return a parameter's state, having taken in any tensor that the user put there."""
+        param = unit.params[index]
+        if not (state := self.optimizer.state[param]):
+            return self._fresh_state(unit, index)
+        views = self._views.get(param, {})
+        if type(state["step"]) is not int or any(state[k] is not views.get(k) for k in _MOMENTS):
+            self.load(unit, index, state)
+        return self.optimizer.state[param]
+
     def _fresh_state(self, unit: Unit, index: int) -> dict[str, Any]:
-        where = unit.pieces[index].in_shard
-        state = {"step": 0, **{k: flat[where].zero_() for k, flat in self._moments[unit].items()}}
-        self.optimizer.state[unit.params[index]] = state
-        return state
+        param, where = unit.params[index], unit.pieces[index].in_shard
+        self._views[param] = {key: flat[where].zero_() for key, flat in self._moments[unit].items()}
+        self.optimizer.state[param] = {"step": 0, **self._views[param]}
+        return self.optimizer.state[param]
+
+
+def _own_copy(unit: Unit, index: int, key: str, value: Any) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    if key not in _SCALARS and value.shape == unit.plan.parameters[index].shape:
+        value = unit.flatten(index, value)[unit.pieces[index].in_parameter]
+    return value.to(unit.master, copy=True) if value.dim() else value.clone()
 
 
 def updater_for(optimizer: Optimizer, *, as_given: bool) -> Updater:
@@ -164,6 +185,6 @@ def updater_for(optimizer: Optimizer, *, as_given: bool) -> Updater:
     fusable = type(optimizer) in (FusedAdam, torch.optim.Adam, torch.optim.AdamW) and not any(
         group.get("amsgrad") or group.get("differentiable") for group in optimizer.param_groups
     )
-    if fusable and not as_given and not has_step_hooks(optimizer):
+    if fusable and not as_given:
         return FusedUpdater(optimizer)
     return Updater(optimizer)

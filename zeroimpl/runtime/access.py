@@ -1,5 +1,6 @@
 """Whole tensors out of shards, one parameter at a time: what is behind `p.grad`."""
 
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -46,12 +47,18 @@ class GradientAccess:
         self._passes, self._resources, self._reducer = passes, resources, reducer
         self._flush = flush
         self._loans: dict[Home, _Loan] = {}
+        self._stamps: dict[Home, object] = {}
+        self.accumulating = False
+        """The last `step` was not a boundary, so it kept the gradients for the next."""
         self.had_backward = False
         self._assigned: dict[Home, bool] = {}  # since then; False for `p.grad = None`
 
-    def has(self, home: Home) -> bool:
-        """Say whether `p.grad` exists. It does not depend on what this rank's backward reached."""
-        return home.unit in self._reducer.gradients and self._assigned.get(home, self.had_backward)
+    def stamp(self, home: Home) -> object | None:
+        """Whether `p.grad` exists does not depend on what this rank's backward has reached."""
+        exists = self._assigned.get(home, self.had_backward or self._reducer.has_reduced)
+        if not exists or home.unit not in self._reducer.gradients:
+            return None
+        return self._stamps.setdefault(home, object())
 
     def note_backward(self) -> None:
         self.settle()
@@ -114,7 +121,9 @@ class GradientAccess:
                 f"The gradient of {plan.name} must have shape {plan.shape}, "
                 f"not {tuple(value.shape)}."
             )
+        self._meet_to_clear(f"an assignment to the gradient of {plan.name}")
         self._loans.pop(home, None)
+        self._stamps.pop(home, None)
         self.settle()
         reducer.discard_one(unit, index)
         if value is not None:
@@ -122,16 +131,38 @@ class GradientAccess:
             factor = 1 / (unscale * reducer.share * self._passes.link.size)
             reducer.put(reducer.gradients[unit], index, value.to(unit.shard.device), factor)
         self._assigned[home] = value is not None
+        count = sum(len(trained.params) for trained in reducer.gradients)
+        if len(self._assigned) == count and not any(self._assigned.values()):
+            self.discard()  # this was the end of `model.zero_grad()`
 
     def settle(self) -> None:
         """Take back all loans, because the shards are about to change."""
         while self._loans:
             self._take_back(*self._loans.popitem())
 
+    def zero_grad(self) -> None:
+        self._meet_to_clear("zero_grad()")
+        self.discard()
+
     def discard(self) -> None:
+        self._reducer.discard()
         self._loans.clear()
+        self._stamps.clear()
         self._assigned.clear()
         self.had_backward = False
+
+    def _meet_to_clear(self, purpose: str) -> None:
+        """Once reduced, a rank's gradients lie in all shards, and only all ranks can drop them."""
+        if self._reducer.has_reduced:
+            self._passes.meet(purpose)
+        if self.accumulating and self.had_backward:
+            self.accumulating = False
+            warnings.warn(
+                "Clearing gradients between accumulation steps discards the earlier micro-batches. "
+                "engine.step() clears them after each update, so a training loop needs no "
+                "zero_grad().",
+                stacklevel=1,
+            )
 
     @torch.no_grad()
     def _take_back(self, home: Home, loan: _Loan) -> None:

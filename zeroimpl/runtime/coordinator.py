@@ -14,7 +14,7 @@ there is a visit or the schedule has reserved it.
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -58,6 +58,8 @@ class Coordinator:
         self._reserved: Counter[Unit] = Counter()
         self._watched: set[Unit] = set()
         """Units that the user has a view of, through which edits may still come."""
+        self.holds_everything = False
+        """The user has gathered the whole model, so a forward needs no peer."""
         self._clock = 0  # the elements of all units used so far
         self._scratch: tuple[Tensor, Transfer] | None = None
 
@@ -147,6 +149,12 @@ class Coordinator:
 
     # Between passes
 
+    def pass_begins(self, kind: Kind, units: Iterable[Unit]) -> None:
+        if kind is not Kind.TOUCH:
+            self.release_touched()
+        visits = (self._visits.get(unit) for unit in units if not unit.plan.persistent)
+        self.holds_everything = all(visit and visit.holders for visit in visits)
+
     def pass_ended(self) -> None:
         for visit in self._visits.values():
             visit.calls_to_come = 0
@@ -187,9 +195,8 @@ class Coordinator:
             self._release_if_unwanted(unit)
 
     def _is_cast_unseen(self, unit: Unit) -> bool:
-        """Autocast's copy of a frozen weight has no history, so only a touch can recognise it."""
-        plan = unit.plan
-        if plan.trainable or plan.persistent or plan.dtype != torch.float32:
+        """Only during a touch can autocast's copy of a weight be told from any other tensor."""
+        if unit.plan.persistent or unit.plan.dtype != torch.float32:
             return False
         return torch.is_grad_enabled() and self._autocasts()
 
@@ -211,7 +218,7 @@ class Coordinator:
     def _start(self, unit: Unit, visit: _Visit) -> bool:
         """Tell the schedule of a visit that is new in this pass, and say whether it was."""
         passes = self._passes
-        if visit.epoch == passes.epoch:
+        if visit.epoch == passes.epoch or self.holds_everything:
             return False
         visit.epoch, visit.ticket = passes.epoch, None
         visit.outside_pass = passes.kind is Kind.TOUCH

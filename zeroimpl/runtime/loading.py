@@ -35,4 +35,4 @@ def _load(
                 "sharded nor trained. Load with assign=False, or before building the engine."
             )
         if home.unit.has_master and not isinstance(value, Deferred):
-            home.unit.write(home.position, value.detach())
+            home.unit.keeper.write(home, value.detach())

@@ -49,6 +49,19 @@ class Member(Protocol):
 
 
 @dataclass
+class Loss:
+    """What engines have done to the loss of the running backward."""
+
+    factor: float = 1.0
+    """What `engine.backward` has multiplied it by."""
+    prescale: float = 1.0
+    """What `engine.scale` has multiplied it by."""
+    weight: float | None = None
+    divided: bool = True
+    """Whether it is one of several accumulation steps that are to be averaged."""
+
+
+@dataclass
 class _Pass:
     kind: Kind
     key: Hashable | None
@@ -79,9 +92,8 @@ class Passes:
         """The member that has each unit."""
         self.member_numbers, self.unit_numbers = count(), count()
         self.epoch = 0
-        """Changes when a pass other than a touch begins or ends."""
-        self.loss_factor: float | None = None
-        """What the loss of the coming backward has been multiplied by, if an engine did that."""
+        """Changes at a meeting, and when a pass other than a touch begins or ends."""
+        self.loss = Loss()
         self._current: _Pass | None = None
         self._history = _History()
         self._waiting: Entry | str = "starting up"
@@ -107,6 +119,11 @@ class Passes:
             self._history.members.add(key[0])
         return begun
 
+    def require(self) -> None:
+        """Note that peers may need this rank in the running pass."""
+        assert self._current is not None
+        self._current.required = True
+
     def notice_backward(self) -> None:
         """Called from inside autograd, which a plain `loss.backward()` starts unannounced."""
         if self._current is None:
@@ -129,8 +146,7 @@ class Passes:
         finally:
             self._current = None
             self.epoch += current.kind is not Kind.TOUCH
-            if current.kind is Kind.BACKWARD:
-                self.loss_factor = None
+            self.loss = Loss()
 
     @contextmanager
     def during(
@@ -162,6 +178,11 @@ class Passes:
         self.open(entry)
         self.schedule.need(entry, at_hand)
 
+    def catch_up(self) -> None:
+        """Before a shard is written, wait for ranks that are still running the model on it."""
+        with self.during(Kind.TOUCH, required=True):
+            pass
+
     def meet(
         self, purpose: str, message: Any = None, idle_may_join: bool = False
     ) -> tuple[str, list[Any]]:
@@ -176,6 +197,8 @@ class Passes:
         if self._current is not None:
             self._close(self._current)
             self._current.fences += 1
+        else:
+            self.epoch += 1  # what one rank has touched alone, all must now ask for together
         self._waiting = f"waiting for all ranks in {purpose}"
         members = list(self.members.values())
         result = self.schedule.meet(purpose, message, idle_may_join)

@@ -11,7 +11,7 @@ the sake of a peer never changes the result.
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from zeroimpl.comm.collectives import Transfer
 from zeroimpl.config import Config
-from zeroimpl.runtime.passes import Passes
+from zeroimpl.runtime.passes import Loss, Passes
 from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
 from zeroimpl.sharding.precision import named_dtype
@@ -28,6 +28,8 @@ from zeroimpl.storage.store import Content
 
 MOST_IN_FLIGHT = 4
 """More reductions than this hide no more time, however large the bucket."""
+MOST_FILLING = 4
+"""Beyond this many incomplete units, the stalest is reduced: the rest of it may never come."""
 
 
 @dataclass(eq=False)
@@ -51,7 +53,8 @@ class Gradient:
     written: int = 0
     """A bit for each parameter whose part of `pending` is valid."""
     deliveries: int = 0
-    most_deliveries: int = 0
+    recent: deque[int] = field(default_factory=lambda: deque(maxlen=4))
+    """The deliveries of the last few passes."""
 
 
 class _Reduction(NamedTuple):
@@ -65,13 +68,16 @@ class Reducer:
         self._passes, self._resources, self._config = passes, resources, config
         self.gradients: dict[Unit, Gradient] = {}
         self._in_flight: deque[_Reduction] = deque()
+        self._filling: dict[Gradient, None] = {}  # least recently delivered to first
         self.share = 1 / passes.link.size if config.gradient_allreduce_op == "mean" else 1.0
         self.loss_scale = 1.0
         self.batch_factor = 1.0
-        """What one backward counts for: its weight, or one over the accumulation steps."""
+        """What a backward without a weight counts for: one over the accumulation steps."""
         self.weight: float | None = None
         """The sum of the weights that this rank's losses were given since the last step."""
         self.last_correction = 1.0
+        self.has_reduced = False
+        self._weighed: Loss | None = None
         self.at_boundary = True
         self.no_sync = False
 
@@ -100,10 +106,30 @@ class Reducer:
     def deliver(self, unit: Unit, index: int, grad: Tensor) -> None:
         """Take one parameter's gradient, and reduce the unit if that completes it."""
         gradient = self.gradients[unit]
+        self.count_weight()
         self.put(gradient, index, grad, self._correction())
         gradient.deliveries += 1
-        if gradient.deliveries == gradient.expected and not self.holds_back:
+        if self.holds_back:
+            return
+        self._filling.pop(gradient, None)
+        if gradient.deliveries == gradient.expected:
             self._passes.need(Entry(Op.REDUCE, unit.number))
+        elif gradient.kept is None and not unit.plan.tied:
+            self._filling[gradient] = None
+            if len(self._filling) > MOST_FILLING:
+                self._passes.need(Entry(Op.REDUCE, next(iter(self._filling)).unit.number))
+
+    def factor_for(self, loss: Loss) -> float:
+        """Return what this engine wants a loss to be multiplied by."""
+        if loss.weight is not None:
+            return self.loss_scale * loss.weight
+        return self.loss_scale * (self.batch_factor if loss.divided else 1.0)
+
+    def count_weight(self) -> None:
+        """Add the weight of the running backward, once."""
+        loss = self._passes.loss
+        if loss.weight is not None and loss is not self._weighed:
+            self.weight, self._weighed = (self.weight or 0.0) + loss.weight, loss
 
     @torch.no_grad()
     def put(self, gradient: Gradient, index: int, grad: Tensor, factor: float) -> None:
@@ -127,8 +153,8 @@ class Reducer:
             self.last_correction = self._correction()
         for gradient in reversed(self.gradients.values()):
             if gradient.deliveries:
-                gradient.most_deliveries = max(gradient.most_deliveries, gradient.deliveries)
-                gradient.expected, gradient.deliveries = gradient.most_deliveries, 0
+                gradient.recent.append(gradient.deliveries)
+                gradient.expected, gradient.deliveries = max(gradient.recent), 0
                 if gradient.pending is not None and not self.holds_back:
                     self._passes.need(Entry(Op.REDUCE, gradient.unit.number))
 
@@ -142,7 +168,7 @@ class Reducer:
     @torch.no_grad()
     def launch(self, unit: Unit) -> bool:
         gradient, resources = self.gradients[unit], self._resources
-        had_gradients = gradient.pending is not None
+        had_gradients, self.has_reduced = gradient.pending is not None, True
         self._make_room(unit.numel)
         full = self._open(gradient)
         if gradient.written:
@@ -153,6 +179,7 @@ class Reducer:
         else:
             full.zero_()
         gradient.pending = None
+        self._filling.pop(gradient, None)
 
         borrowed = [] if full is gradient.kept else [full]
         if full.dtype != gradient.wire_dtype:
@@ -190,7 +217,8 @@ class Reducer:
     def discard(self) -> None:
         """Forget all gradients."""
         self.finish_transfers()
-        self.weight = None
+        self.weight, self.has_reduced = None, False
+        self._filling.clear()
         for gradient in self.gradients.values():
             if gradient.pending is not None and gradient.pending is not gradient.kept:
                 self._resources.pool.give(gradient.pending)
@@ -198,7 +226,8 @@ class Reducer:
 
     def _correction(self) -> float:
         """The loss may have been scaled by this engine, by another one, or by none."""
-        return self.loss_scale * self.batch_factor / (self._passes.loss_factor or 1.0)
+        loss = self._passes.loss
+        return self.factor_for(loss) / (loss.factor * loss.prescale or 1.0)
 
     def _open(self, gradient: Gradient) -> Tensor:
         """Return the full buffer, ready for more gradients."""

@@ -1,6 +1,6 @@
 """One engine's units, wired to the coordinator, the reducer and the shared schedule."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -45,8 +45,8 @@ class Runtime:
         self.number = next(passes.member_numbers)
         passes.members[self.number] = self
         self.optimizer: torch.optim.Optimizer | None = None
-        self.keeps_stray_gradients = lambda: False
-        """Whether parameters outside the optimizer may have joined it since they were sharded."""
+        self.may_be_trained: Callable[[nn.Parameter], bool] = lambda param: False
+        """Whether a parameter that was sharded as frozen may be in the optimizer."""
         self.load_hooks: dict[nn.Module, RemovableHandle] = {}
         self.fences: dict[tuple[nn.Module, str], RemovableHandle] = {}
         self._sites: dict[nn.Module, Site] = {}
@@ -76,10 +76,10 @@ class Runtime:
         if plan.trainable:
             self.reducer.add(unit)
         for param in params:
-            self._hook_gradient(param, plan.trainable)
+            self._hook_gradient(param)
         return unit
 
-    def restore(self, devices: Mapping[nn.Parameter, torch.device]) -> None:
+    def restore(self, devices: Mapping[Tensor, torch.device]) -> None:
         """Make every parameter a whole, plain one again, a unit at a time."""
         for unit in list(self.units.values()):
             params = [param for param in unit.params if home_of(param)]
@@ -132,7 +132,9 @@ class Runtime:
         kind = Kind.FORWARD if torch.is_grad_enabled() else Kind.INFERENCE
         key, releases = (self.number, site.number, module.training), self._settings.stage == 3
         units = site.units
-        with self.passes.during(kind, key, required=releases):
+        with self.passes.during(kind, key):
+            if releases and not self.coordinator.holds_everything:
+                self.passes.require()
             try:
                 self.coordinator.hold(units, called=True)
                 with saving_notes() if releases else nullcontext():
@@ -155,6 +157,11 @@ class Runtime:
         finally:
             self.coordinator.drop(units)
 
+    def write(self, home: Home, value: Tensor) -> None:
+        if not home.unit.plan.persistent:
+            self.passes.catch_up()
+        home.unit.write(home.position, value)
+
     def in_pass(self) -> bool:
         return self.passes.kind is not None
 
@@ -162,7 +169,7 @@ class Runtime:
 
     def deliver(self, home: Home, param: nn.Parameter) -> None:
         if not home.unit.plan.trainable:
-            if not self.keeps_stray_gradients():
+            if not self.may_be_trained(param):
                 managed.set_local_grad(param, None)
         elif (grad := managed.local_grad(param)) is not None:
             managed.set_local_grad(param, None)
@@ -177,12 +184,8 @@ class Runtime:
             with self.passes.during(Kind.FLUSH, (self.number,)):
                 self.reducer.reduce_pending()
 
-    def discard_gradients(self) -> None:
-        self.gradients.discard()
-        self.reducer.discard()
-
-    def has_gradient(self, home: Home) -> bool:
-        return self.gradients.has(home)
+    def gradient_stamp(self, home: Home) -> object | None:
+        return self.gradients.stamp(home)
 
     def borrow_gradient(self, home: Home) -> Tensor:
         return self.gradients.borrow(home)
@@ -229,8 +232,7 @@ class Runtime:
         return self._settings.stage == 3 or not self.reducer.holds_back
 
     def pass_begins(self, kind: Kind) -> None:
-        if kind is not Kind.TOUCH:
-            self.coordinator.release_touched()
+        self.coordinator.pass_begins(kind, self.units.values())
 
     def pass_ends(self, kind: Kind) -> None:
         self.reducer.pass_ends(kind)
@@ -251,9 +253,13 @@ class Runtime:
             if unit is not None and unit not in site.units:
                 site.units = [*site.units, unit]
 
-    def _hook_gradient(self, param: nn.Parameter, trainable: bool) -> None:
-        if trainable or param.requires_grad:
+    def _hook_gradient(self, param: nn.Parameter) -> None:
+        """Frozen parameters get the hook too, in case they are unfrozen."""
+        if param.is_floating_point() or param.is_complex():
+            wanted = param.requires_grad
+            param.requires_grad_(True)
             self._gradient_hooks[param] = param.register_post_accumulate_grad_hook(_on_gradient)
+            param.requires_grad_(wanted)
 
 
 def _on_gradient(param: nn.Parameter) -> None:

@@ -96,7 +96,7 @@ def _note_for(tensor: Tensor) -> _Note | None:
         found = unit_at.get(tensor.untyped_storage().data_ptr())
     except RuntimeError:  # sparse and wrapper tensors have no storage of their own
         return None
-    if found is None and not tensor.requires_grad and not touching:
+    if found is None and not touching:
         return None
     cast = found is None
     if found is not None:
@@ -105,7 +105,7 @@ def _note_for(tensor: Tensor) -> _Note | None:
         position = unit.layout.index_at(int(start))
     else:
         base = torch_private.view_base(tensor)
-        source = torch_private.cast_source(base) if base.requires_grad else _frozen_source(base)
+        source = _autocast_source(base)
         if source is None or (home := home_of(source)) is None:
             return None
         unit, position = home
@@ -118,13 +118,25 @@ def _note_for(tensor: Tensor) -> _Note | None:
     return _note(unit, position, cast, tensor.dtype, geometry)
 
 
-def _frozen_source(cast: Tensor) -> Tensor | None:
-    """Return the one operand of the running product that autocast can have made `cast` from."""
-    func, args = touching[-1] if touching else (None, ())
-    if getattr(func, "__name__", None) not in _PRODUCTS:
+def _autocast_source(cast: Tensor) -> Tensor | None:
+    """Return the operand of the running touch that autocast has made `cast` from.
+
+    A cast that the model made itself does not count, since it may have been edited through `.data`.
+    """
+    func, args = touching[-1]
+    operands = [arg for arg in args if isinstance(arg, Tensor)]
+    if any(torch_private.view_base(arg) is cast for arg in operands):
         return None
-    alike = [arg for arg in args if isinstance(arg, Tensor) and arg.shape == cast.shape]
-    return alike[0] if len(alike) == 1 and alike[0].dtype != cast.dtype else None
+    if cast.requires_grad:
+        source = torch_private.cast_source(cast)
+        return source if any(source is arg for arg in operands) else None
+    # The cast of a frozen weight has no history. In a product, only one operand can be its source.
+    alike = [arg for arg in operands if arg.numel() == cast.numel()]
+    if getattr(func, "__name__", None) not in _PRODUCTS or len(alike) != 1:
+        return None
+    (source,) = alike
+    fits = source.shape == cast.shape and source.dtype != cast.dtype
+    return source if fits and not source.requires_grad else None
 
 
 def _note(

@@ -37,11 +37,12 @@ _MOST_SCRIPTS = 64
 class Kind(enum.IntEnum):
     """Kinds of pass. Where ranks open different ones, the lowest runs while the others serve.
 
-    That brings ranks back in line after one has, say, generated for longer than the rest.
+    That brings ranks back in line after one has, say, generated for longer than the rest. A
+    touch waits for that too, since it may edit weights that the slower rank is still using.
     """
 
-    TOUCH = 0
-    INFERENCE = 1
+    INFERENCE = 0
+    TOUCH = 1
     FORWARD = 2
     BACKWARD = 3
     FLUSH = 4
@@ -188,10 +189,15 @@ class Schedule:
             named.remove(IDLE)
         if len(named) > 1:
             where = "; ".join(f"rank {purposes.index(name)} is in {name}" for name in named)
+            remedy = (
+                "A rank that has run out of batches takes part in passes and steps only, so move "
+                "the other call out of the block."
+                if IDLE in named
+                else "Make these calls on every rank, in the same order. If ranks have different "
+                "numbers of batches, put the loop inside `with engine.join():`."
+            )
             raise OutOfStepError(
-                f"Ranks are in different calls that each need all of them: {where}. Make these "
-                "calls on every rank, in the same order. If ranks have different numbers of "
-                "batches, put the loop inside `with engine.join():`."
+                f"Ranks are in different calls that each need all of them: {where}. {remedy}"
             )
         return named[0], [ballot.detail[1] for ballot in ballots]
 

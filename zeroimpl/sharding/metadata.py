@@ -30,6 +30,7 @@ _ATTRIBUTES_WITH_VALUES = frozenset(
 _MOVES = frozenset(
     getattr(Tensor, name) for name in ("to", "cpu", "cuda", "float", "half", "bfloat16", "double")
 )
+_SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
 
 def is_metadata(func: Callable[..., Any], first: Any) -> bool:
@@ -50,6 +51,13 @@ def is_no_op_move(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
     with without_overrides():
         probe = args[0].new_empty(0)
         return func(probe, *args[1:], **kwargs) is probe
+
+
+def needs_own_memory(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Tell whether the caller is about to hold on to a tensor's address, or to make it a leaf."""
+    if func in (Tensor.requires_grad_, _SET_REQUIRES_GRAD):
+        return all((*args[1:], *kwargs.values()))
+    return func in (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.storage_offset)
 
 
 def run_autograd_grad(

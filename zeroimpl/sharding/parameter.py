@@ -19,7 +19,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from zeroimpl.sharding.metadata import is_metadata, is_no_op_move, run_autograd_grad
+from zeroimpl.sharding.metadata import (
+    is_metadata,
+    is_no_op_move,
+    needs_own_memory,
+    run_autograd_grad,
+)
 from zeroimpl.torch_private import in_backward, top_saved_tensor_hooks, without_overrides
 
 if TYPE_CHECKING:
@@ -44,6 +49,9 @@ class Keeper(Protocol):
     def touch(self, units: Sequence["Unit"]) -> AbstractContextManager[None]:
         """Gather and expose units for the length of a `with` block."""
 
+    def write(self, home: Home, value: Tensor) -> None:
+        """Set a whole parameter, without a gather, to a value that every rank has."""
+
     def in_pass(self) -> bool: ...
 
     def replace(self, param: nn.Parameter, value: Tensor) -> None:
@@ -55,7 +63,8 @@ class Keeper(Protocol):
     def exclusive_parameters(self) -> Iterable[nn.Parameter]:
         """Return the parameters that another keeper must take all or none of."""
 
-    def has_gradient(self, home: Home) -> bool: ...
+    def gradient_stamp(self, home: Home) -> object | None:
+        """Return None if there is no gradient, or a token that changes when it is cleared."""
 
     def borrow_gradient(self, home: Home) -> Tensor:
         """Assemble the whole gradient, with all ranks. Edits of it reach the shards."""
@@ -104,8 +113,8 @@ class Exposed:
     @property
     def grad(self: Any) -> Tensor | None:
         grad, home = local_grad(self), _home(self)
-        if grad is None and home.unit.keeper.has_gradient(home):
-            return Deferred.of(self, gradient=True)
+        if grad is None and (stamp := home.unit.keeper.gradient_stamp(home)) is not None:
+            return Deferred.of(self, gradient=stamp)
         return grad
 
     @grad.setter
@@ -147,14 +156,16 @@ class Hidden(Exposed):
 class Deferred(Tensor):
     """Stands for a weight or a gradient, and fetches it only if its values are used.
 
-    `state_dict()` and `p.grad` give these, so that neither of them communicates.
+    `state_dict()` and `p.grad` give these, so that neither of them communicates. Asked for its
+    address or for a gradient of its own, it turns into an ordinary copy.
     """
 
     param: nn.Parameter
-    gradient: bool
+    gradient: object | None
+    """The stamp of a gradient, or None for a weight."""
 
     @staticmethod
-    def of(param: nn.Parameter, gradient: bool = False) -> "Deferred":
+    def of(param: nn.Parameter, gradient: object | None = None) -> "Deferred":
         dtype = _home(param).unit.master.dtype if gradient else param.dtype
         fill = torch.nan if dtype.is_floating_point else 0
         nothing = torch.full((), fill, dtype=dtype, device=param.device).expand(param.shape)
@@ -166,13 +177,17 @@ class Deferred(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in (Tensor.detach, _DATA.__get__):
-            return (
-                Deferred.of(args[0].param, args[0].gradient)
-                if home_of(args[0].param)
-                else (args[0].fetch())
-            )
-        return _dispatch(func, args, kwargs or {})
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if isinstance(first, Deferred):
+            if func in (Tensor.detach, _DATA.__get__) and home_of(first.param):
+                return Deferred.of(first.param, first.gradient)
+            if needs_own_memory(func, args, kwargs):
+                value = first.clone()
+                first.__class__ = Tensor  # type: ignore[assignment]
+                vars(first).clear()
+                _DATA.__set__(first, value)
+                return func(*args, **kwargs)
+        return _dispatch(func, args, kwargs)
 
     def fetch(self) -> Tensor:
         """Return the real tensor. A weight's unit must be exposed."""
@@ -180,8 +195,11 @@ class Deferred(Tensor):
         if not self.gradient:
             with without_overrides():
                 return self.param.detach()
-        if home is None:
-            raise RuntimeError("This gradient belonged to an engine that has been destroyed.")
+        if home is None or home.unit.keeper.gradient_stamp(home) is not self.gradient:
+            raise RuntimeError(
+                "This gradient has been cleared from the shards, by a step or by zero_grad. To "
+                "keep a gradient for later, take p.grad.clone()."
+            )
         return home.unit.keeper.borrow_gradient(home)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -217,7 +235,7 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
         if func is Tensor.detach and _may_defer(unit):
             return Deferred.of(args[0])
         if func is Tensor.copy_ and not torch.is_grad_enabled() and type(args[1]) is Tensor:
-            unit.write(index, args[1].expand(args[0].shape))
+            unit.keeper.write(Home(unit, index), args[1].expand(args[0].shape))
             return first
 
     by_keeper: dict[Keeper, dict[Unit, None]] = {}

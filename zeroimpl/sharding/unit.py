@@ -79,6 +79,7 @@ class Unit:
         self.maybe_edited = False
         """Set when someone gets at the weights in a way that moves no version counter."""
         self._transfer = Transfer()
+        self._at_exit: weakref.finalize | None = None
         self._bound = False
         self._exposed = False
         self._versions = 0
@@ -176,6 +177,8 @@ class Unit:
         if self.state is State.ARRIVING:
             self._transfer.wait()
             self.state = State.GATHERED
+            if self._at_exit is not None:
+                self._at_exit.detach()
 
     def expose(self) -> None:
         """Make the parameters ordinary tensors."""
@@ -211,6 +214,8 @@ class Unit:
         self._count_edit(changed)
         if self.plan.persistent and self._resources.mesh.shard.size > 1:
             self.gather()
+            # Peers need this rank's part even if the script now drops the model, or ends.
+            self._at_exit = weakref.finalize(self, self._transfer.wait)
             if wait or self.is_aliased():  # otherwise the first use waits
                 self.expose()
 
@@ -230,9 +235,14 @@ class Unit:
             before, self._versions = self._versions, sum(map(version, self.params))
         return before != self._versions
 
-    def absorb_edits(self) -> None:
-        """Carry this rank's slice of in-place edits over to the shard and the master."""
-        if not self._bound or not (self.note_versions() or self.maybe_edited):
+    def absorb_edits(self, search: bool = True) -> None:
+        """Carry this rank's slice of in-place edits over to the shard and the master.
+
+        Persistent weights are always within reach, even of a collective that moves no version
+        counter. With `search`, they are compared with the master whatever has been noticed.
+        """
+        unseen = search and self.plan.persistent and self.has_master
+        if not self._bound or not (self.note_versions() or self.maybe_edited or unseen):
             return
         self.follow_assignments()
         assert self.full is not None

@@ -37,7 +37,7 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     if (home := home_of(param)) is None:
         param.copy_(value)
     else:
-        home.unit.write(home.position, value)
+        home.unit.keeper.write(home, value)
 
 
 @torch.no_grad()
