@@ -118,7 +118,7 @@ def test_an_accident_ends_the_others_and_names_the_rank(spec, outcome):
 
 @runs(job("lone_weight"))
 def test_a_weight_used_on_one_rank_before_a_barrier(outcome):
-    waiting = f"gathering 1.norm.weight and 5 more, at {place('weight.norm())')}"
+    waiting = f"gathering 1.norm.weight, at {place('weight.norm())')}"
     warning = outcome.logs[0].partition("Traceback")[0]
     assert warning.startswith("Rank 0 has waited")
     assert outcome.error(0).startswith("Rank 0 gave up after")
