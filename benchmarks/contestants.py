@@ -6,7 +6,9 @@ Libraries are imported where they are used, so that nobody pays for a rival's in
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -65,6 +67,17 @@ def with_zeroimpl(model: nn.Module, workload: Workload, stage: int, **options: A
 
     config = engine_config(workload, stage=stage) | {"zeroimpl": options}
     return engine_step(zeroimpl.ZeroEngine(model, config), workload)
+
+
+def with_votes_only(model: nn.Module, workload: Workload) -> Step:
+    """Stage 3 with every hook and vote, but each rank is a shard group of its own."""
+    from zeroimpl.comm.collectives import Mesh
+
+    def alone(link: Any, device: Any, **options: Any) -> Mesh:
+        return Mesh(SimpleNamespace(size=1), device, **options)
+
+    with mock.patch("zeroimpl.runtime.runtime.Mesh", alone):
+        return with_zeroimpl(model, workload, stage=3)
 
 
 def with_deepspeed(model: nn.Module, workload: Workload, **zero: Any) -> Step:
@@ -137,5 +150,8 @@ CONTESTANTS = {
     "ddp": Contestant("DDP", with_ddp),
     "compute": Contestant("Forward + backward alone", compute_only, trains=False),
 }
+
+# Not in the race: these only tell parts of a step apart.
+PROBES = {"votes-only": Contestant("zeroimpl, votes only", with_votes_only, "zeroimpl", False)}
 
 BASELINE = "zeroimpl"  # the contestant that ratios are taken against

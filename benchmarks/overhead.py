@@ -1,8 +1,9 @@
-"""What the runtime costs GPT-2 apart from moving bytes: an upper bound on its safety nets.
+"""What the runtime costs GPT-2, apart from moving bytes.
 
 A GPT-2 of the same depth and almost no width has the same hooks, saved tensors, votes and
 collectives, but nothing to compute or to send. All that it takes under zeroimpl, beyond forward
-and backward alone, is overhead.
+and backward alone, is overhead. A run without the gathers and reductions leaves an upper bound on
+what it costs to make any model train right.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from benchmarks.train import WARMUP
 RUNS = {
     "GPT-2 124M, zeroimpl stage 3": ("zeroimpl", "gpt2", 3),
     "Its skeleton, zeroimpl stage 3": ("zeroimpl", "skeleton", 100),
+    "Its skeleton, the same without gathers and reductions": ("votes-only", "skeleton", 100),
     "Its skeleton, forward + backward alone": ("compute", "skeleton", 100),
 }
 
@@ -29,10 +31,14 @@ def main() -> None:
     print("| Run | Step (ms) |\n|---|--:|")
     for title, seconds in zip(RUNS, medians, strict=True):
         print(f"| {title} | {seconds * 1e3:,.1f} |")
-    step, sharded, alone = medians
-    print(
-        f"\nOverhead: {(sharded - alone) * 1e3:.1f} ms, {(sharded - alone) / step:.2%} of a step."
-    )
+    step, sharded, unsent, alone = medians
+    parts = {
+        "Hooks, safety nets, votes and the rest of the engine": unsent - alone,
+        "Launching and awaiting collectives": sharded - unsent,
+    }
+    print()
+    for title, seconds in parts.items():
+        print(f"{title}: {seconds * 1e3:.1f} ms, {seconds / step:.2%} of a step.")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.contestants import CONTESTANTS, Contestant
+from benchmarks.contestants import CONTESTANTS, PROBES, Contestant
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -46,7 +46,7 @@ def main(contestant: str, workload: str, steps: str, folder: str) -> None:
     torch.set_num_threads(1)
     store = dist.FileStore(str(Path(folder, "store")), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
-    measured = measure(CONTESTANTS[contestant], WORKLOADS[workload], int(steps))
+    measured = measure((CONTESTANTS | PROBES)[contestant], WORKLOADS[workload], int(steps))
     Path(folder, f"{rank}.json").write_text(json.dumps(measured))
     dist.barrier()
     dist.destroy_process_group()
