@@ -118,12 +118,16 @@ def test_constructor_params_are_unquoted_and_lose_auto():
         ("tensorboard.enable", True, '"enabled"'),
         ("zero_optimization.gradient_clipping", 1, "belongs at the top level"),
         ("zeroimpl.colour", "red", "remove it"),
-        ("zero_optimization.offload_optimizer.device", "cpu", "optimizer offload"),
-        ("zero_optimization.cpu_offload", True, "optimizer offload"),
+        ("zero_optimization.offload_optimizer.device", "ssd", "'nvme'"),
+        ("zero_optimization.offload_optimizer.ratio", 1.5, "less than or equal to 1"),
+        ("zero_optimization.offload_optimizer.super_offload", True, "SuperOffload"),
+        ("zero_optimization.offload_param.nvme_path", " ", "path of a directory"),
+        ("aio.use_gds", True, "GPUDirect Storage"),
+        ("aio.block_size", 1000, "multiple of 4096"),
+        ("aio.thread_count", 0, "greater than or equal to 1"),
         ("zero_optimization.zero_hpz_partition_size", 8, "ZeRO++"),
         ("zero_optimization.mics_shard_size", 1, "MiCS"),
         ("bf16.bf16_master_weights_and_grads", True, "16-bit masters"),
-        ("activation_checkpointing.cpu_checkpointing", True, "activation offload"),
         ("tensor_parallel.autotp_size", 2, "tensor parallelism"),
         ("wandb.enabled", "true", "Weights & Biases"),
         ("sparse_attention", {"mode": "fixed"}, "sparse attention"),
@@ -144,7 +148,7 @@ def test_all_problems_come_at_once():
             "bf16": {"enabled": True},
             "torch_autocast": {"enabled": True, "dtype": "fp32"},
             "optimizer": {"params": {"lr": 1}},
-            "zero_optimization": {"stage": 9, "sub_group_size": "big", "cpu_offload": True},
+            "zero_optimization": {"stage": 9, "sub_group_size": "big", "zenflow": True},
         }
     )
     assert set(found) == {
@@ -155,7 +159,7 @@ def test_all_problems_come_at_once():
         "optimizer.type",
         "zero_optimization.stage",
         "zero_optimization.sub_group_size",
-        "zero_optimization.cpu_offload",
+        "zero_optimization.zenflow",
     }
 
 
@@ -172,7 +176,7 @@ def test_disabled_leftovers_and_harmless_tuning_pass_quietly():
             "zero_optimization": zero,
             "amp": {"enabled": False, "opt_level": "O2"},
             "tensorboard": {"enabled": "auto", "output_path": "logs"},
-            "aio": {"block_size": 4096},
+            "aio": {"use_gds": False},
             "wall_clock_breakdown": "False",
             "prescale_gradients": False,
             "zero_allow_untested_optimizer": True,
@@ -190,6 +194,24 @@ def test_keys_without_effect_share_one_warning():
     assert 'stage: unknown key; it belongs in "zero_optimization"' in message
     assert "round_robin_gradients: every rank owns an equal slice" in message
     assert load_config(config) is config
+
+
+@pytest.mark.parametrize("on", [True, "true", False])
+def test_the_old_offload_switches(on):
+    zero = {"stage": 3, "cpu_offload": on, "cpu_offload_params": on}
+    settings = load_config({"zero_optimization": zero}).zero_optimization
+    devices = {settings.offload_optimizer.device, settings.offload_param.device}
+    assert devices == {"cpu" if on else "none"}
+
+
+def test_nvme_needs_a_path():
+    found = problems(nested("zero_optimization.offload_optimizer.device", "NVMe"))
+    assert list(found) == ["zero_optimization.offload_optimizer.nvme_path"]
+
+
+def test_weights_are_offloaded_only_at_stage_3():
+    with pytest.warns(ConfigWarning, match="offload_param: below stage 3"):
+        load_config({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}})
 
 
 def batch_sizes(total, micro, accumulation):

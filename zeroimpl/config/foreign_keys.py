@@ -69,10 +69,6 @@ def _switched(feature: str) -> Group:
     return Group({"enabled": Lacking(feature)}, others="accept")
 
 
-def _offload(feature: str, settings: str) -> Group:
-    return Group({"device": Lacking(feature), **dict.fromkeys(settings.split())}, others="refuse")
-
-
 def _with_stage3_prefix(rules: dict[str, Rule]) -> dict[str, Rule]:
     return rules | {f"stage3_{key}": rule for key, rule in rules.items()}
 
@@ -84,7 +80,7 @@ _TOP: dict[str, Rule] = {
     "prescale_gradients": Inert(_AVERAGING, _OFF),
     "gradient_predivide_factor": Inert(_AVERAGING, (1,), Positive),
     "zero_allow_untested_optimizer": Inert("every element-wise optimizer is allowed", _ON),
-    "zero_force_ds_cpu_optimizer": None,
+    "zero_force_ds_cpu_optimizer": Inert("every element-wise optimizer can be offloaded", _OFF),
     "disable_allgather": Inert("shards are always all-gathered", _OFF),
     "seq_parallel_communication_data_type": None,
     "log_level": Inert('set the level of the Python logger "zeroimpl"', (), Any),
@@ -93,17 +89,6 @@ _TOP: dict[str, Rule] = {
             "throughput": Group(
                 {"enabled": Inert("there is no throughput timer", _OFF), "synchronized": None}
             )
-        }
-    ),
-    "aio": Group({"use_gds": Lacking("GPUDirect Storage")}, others="accept"),
-    "activation_checkpointing": Group(
-        {
-            "partition_activations": Lacking("partitioned activations"),
-            "cpu_checkpointing": Lacking("activation offload"),
-            "contiguous_memory_optimization": Lacking("contiguous activation checkpoints"),
-            "synchronize_checkpoint_boundary": Lacking("synchronized activation checkpoints"),
-            "profile": Lacking("activation checkpoint profiling"),
-            "number_checkpoints": None,
         }
     ),
     "checkpoint": Group(
@@ -187,19 +172,8 @@ _ZERO: dict[str, Rule] = {
             "allgather_sequential": Inert("a unit is always gathered as a whole", _OFF),
         }
     ),
-    "offload_param": _offload(
-        "parameter offload", "nvme_path buffer_count buffer_size max_in_cpu pin_memory"
-    ),
-    "offload_optimizer": _offload(
-        "optimizer offload",
-        "nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init ratio "
-        "super_offload cpuadam_cores_perc",
-    ),
-    "cpu_offload": Lacking("optimizer offload"),
-    "cpu_offload_param": Lacking("parameter offload"),
-    "cpu_offload_params": Lacking("parameter offload"),
-    "cpu_offload_use_pin_memory": None,
-    "retain_gpu_grad_partition_until_step": None,
+    "cpu_offload_use_pin_memory": Inert("use pin_memory in the offload block", _ON),
+    "retain_gpu_grad_partition_until_step": Inert("offloaded gradients leave at once", _OFF),
     "zenflow": Lacking("ZenFlow", _is_given),
     "reflow": Lacking("ReFlow", _is_given),
     "zero_hpz_partition_size": Lacking("ZeRO++ secondary shards", _is_above_one),
@@ -213,10 +187,19 @@ _ZERO: dict[str, Rule] = {
     "save_muon_momentum_buffer_in_memory": None,
 }
 
-# By the name of the schema's block; "" is the top level.
+# By the path of the schema's block; "" is the top level.
 FOREIGN_KEYS: dict[str, dict[str, Rule]] = {
     "": _TOP,
     "zero_optimization": _ZERO,
+    "zero_optimization.offload_param": {
+        "buffer_size": Inert("a staging buffer takes the size of what it holds", (), Size)
+    },
+    "zero_optimization.offload_optimizer": {
+        "fast_init": Inert("optimizer state is never written before the first step", _EITHER),
+        "super_offload": Lacking("SuperOffload"),
+        "cpuadam_cores_perc": None,
+    },
+    "aio": {"use_gds": Lacking("GPUDirect Storage")},
     "optimizer": {"legacy_fusion": Inert("there is one fused optimizer", _OFF)},
     "fp16": {"fp16_master_weights_and_grads": Lacking("16-bit masters")},
     "bf16": {

@@ -42,6 +42,8 @@ def load_config(source: ConfigSource) -> Config:
         screening = Screening(findings)
         config = _validate(screening.screen(raw, Config), screening.written, findings)
         config._as_written = raw
+        for path, message in config.ineffective():
+            findings.warn(path, message)
     for path, message in config.conflicts():
         findings.refuse(path, message)
     findings.report()

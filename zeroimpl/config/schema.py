@@ -6,9 +6,11 @@ DeepSpeed's other keys are in `foreign_keys`. To implement one, move it from the
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StringConstraints, field_validator
+from pydantic import Field, PrivateAttr, StringConstraints, field_validator
 
 from zeroimpl.config.batch import BatchSizes, resolve_batch_sizes
+from zeroimpl.config.block import Block
+from zeroimpl.config.offload import ActivationCheckpointing, Aio, OffloadOptimizer, OffloadParam
 from zeroimpl.config.values import (
     AnyCase,
     AutoOrNames,
@@ -25,17 +27,6 @@ from zeroimpl.config.values import (
     is_unset,
     unquote,
 )
-
-
-class Block(BaseModel):
-    """One level of the config."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-    # Whether a key that resembles no known one is an error, or only a warning.
-    strict: ClassVar[bool] = True
-    # Other spellings of keys, each with the field that it sets.
-    aliases: ClassVar[dict[str, str]] = {}
 
 
 class Constructor(Block):
@@ -118,6 +109,9 @@ class ZeroOptimization(Block):
         "stage3_model_persistence_threshold": "model_persistence_threshold",
         "stage3_gather_16bit_weights_on_model_save": "gather_16bit_weights_on_model_save",
         "stage3_gather_fp16_weights_on_model_save": "gather_16bit_weights_on_model_save",
+        "cpu_offload": "offload_optimizer",
+        "cpu_offload_param": "offload_param",
+        "cpu_offload_params": "offload_param",
     }
 
     stage: Annotated[Count, Field(le=3)] = 0
@@ -137,11 +131,15 @@ class ZeroOptimization(Block):
     model_persistence_threshold: Size | None = None
     """The most elements that stay gathered because they are small."""
     sub_group_size: Size | None = None
-    """Elements per rank in one tile of the step; unset or 0 is one unit."""
+    """The most elements in one tile of the step, rounded up to a multiple of 4096."""
     gather_16bit_weights_on_model_save: Flag = False
     """Gather the weights when a stage 3 model is saved whole."""
     leaf_module: LeafModule = LeafModule()
     """Modules that are never split."""
+    offload_param: OffloadParam = OffloadParam()
+    """Where the shards of the weights are kept, at stage 3."""
+    offload_optimizer: OffloadOptimizer = OffloadOptimizer()
+    """Where masters, optimizer state and, from stage 2, gradients are kept."""
 
 
 class Zeroimpl(Block):
@@ -158,7 +156,7 @@ class Zeroimpl(Block):
     timeout: Positive = 1800.0
     """Seconds that a rank waits for its peers before it raises."""
     broadcast_buffers: Flag = False
-    """Copy rank 0's buffers to all ranks after every step, not only at start-up."""
+    """Copy buffers to all ranks after every step too, from the first rank that is not idle."""
 
 
 class Config(Block):
@@ -199,6 +197,10 @@ class Config(Block):
     """Exceptions to the training dtype."""
     zero_optimization: ZeroOptimization = ZeroOptimization()
     """The stage and its memory budgets."""
+    aio: Aio = Aio()
+    """How swap files are read and written."""
+    activation_checkpointing: ActivationCheckpointing = ActivationCheckpointing()
+    """How `zeroimpl.checkpointing.checkpoint` keeps its inputs. It turns nothing on by itself."""
     zeroimpl: Zeroimpl = Zeroimpl()
     """The settings that DeepSpeed does not have."""
 
@@ -234,3 +236,16 @@ class Config(Block):
         if (units.min_unit_size or 0) > units.max_unit_size:
             remedy = f"use at most {units.max_unit_size}"
             yield "zeroimpl.min_unit_size", f"is above zeroimpl.max_unit_size; {remedy}"
+
+        for name in ("offload_param", "offload_optimizer"):
+            offload = getattr(self.zero_optimization, name)
+            if offload.device == "nvme" and offload.nvme_path is None:
+                remedy = 'name a directory on a fast local disk, or use "device": "cpu"'
+                yield f"zero_optimization.{name}.nvme_path", f'is required for "nvme"; {remedy}'
+
+    def ineffective(self) -> Iterator[tuple[str, str]]:
+        """The key path and the reason for each value that another value leaves without effect."""
+        zero = self.zero_optimization
+        if zero.offload_param.device != "none" and zero.stage < 3:
+            reason = "below stage 3 the weights are whole, and stay on the device"
+            yield "zero_optimization.offload_param", reason

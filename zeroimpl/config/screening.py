@@ -6,10 +6,12 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
+from zeroimpl.config.block import Block
 from zeroimpl.config.findings import Findings, explain, near_miss
 from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Group, Inert, Lacking, Rule
-from zeroimpl.config.schema import Block, Config, ZeroOptimization
-from zeroimpl.config.values import is_unset
+from zeroimpl.config.offload import Offload
+from zeroimpl.config.schema import Config, ZeroOptimization
+from zeroimpl.config.values import is_unset, unquote
 
 
 def inner_block(block: type[Block], field: str) -> type[Block] | None:
@@ -67,6 +69,10 @@ class Screening:
     def _screen_inner(self, value: Any, block: type[Block], path: str) -> dict[str, Any] | None:
         if block is ZeroOptimization and isinstance(value, bool):
             return {"stage": int(value)}  # From the time when stage 1 was the only one.
+        if value is False and not block.strict:
+            return None
+        if issubclass(block, Offload) and (value := unquote(value)) in (True, False):
+            return {"device": "cpu"} if value else None  # The older key `cpu_offload`.
         if not self._is_block(value, block.model_fields, self.written[path]):
             return None
         return self.screen(value, block, path) or None

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import numbers
+import os
 import sys
 from typing import Annotated, Any, Literal
 
@@ -90,6 +91,13 @@ def _names(value: Any) -> list[str]:
     raise ValueError('must be a list of names, like ["name"]')
 
 
+def _folder(value: Any) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path.strip() or "\0" in path:
+        raise ValueError("must be the path of a directory")
+    return os.path.expanduser(path.strip())
+
+
 def _auto_or_names(value: Any) -> Any:
     return "auto" if is_unset(value) else _names(value)
 
@@ -108,5 +116,6 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Dtype = Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
+Folder = Annotated[str, BeforeValidator(_folder)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 AutoOrNames = Annotated[Literal["auto"] | list[str], BeforeValidator(_auto_or_names)]

@@ -1,0 +1,74 @@
+"""The blocks of the schema that move things off the device."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from zeroimpl.config.block import Block
+from zeroimpl.config.values import AnyCase, Flag, Folder, NonNegative, PositiveCount, Size
+
+
+class Offload(Block):
+    device: Annotated[Literal["none", "cpu", "nvme"], AnyCase] = "none"
+    """The store: "none" is the compute device, "cpu" host memory, and "nvme" a swap file."""
+    nvme_path: Folder | None = None
+    """The directory of the swap file. It is made if it does not exist."""
+    pin_memory: Flag = True
+    """Pin the host memory that is copied to and from a GPU."""
+
+
+class OffloadParam(Offload):
+    buffer_count: PositiveCount = 5
+    """Shards that are read from the swap file ahead of their gathers."""
+    max_in_cpu: Size = 10**9
+    """With "nvme", the elements per rank that stay in host memory all the same."""
+
+
+class OffloadOptimizer(Offload):
+    buffer_count: PositiveCount = 4
+    """Tiles that the step reads ahead, and writes behind."""
+    pipeline_read: Flag = True
+    """Read the next tiles while this one is updated."""
+    pipeline_write: Flag = True
+    """Write the last tiles while this one is updated."""
+    ratio: Annotated[NonNegative, Field(le=1)] = 1.0
+    """The share of the elements that is offloaded, in whole units. The device updates the rest."""
+
+
+class Aio(Block):
+    strict = False
+    aliases: ClassVar[dict[str, str]] = {"thread_count": "intra_op_parallelism"}
+
+    block_size: Annotated[PositiveCount, Field(multiple_of=4096, le=2**30)] = 2**20
+    """The most bytes in one request to the disk."""
+    queue_depth: Annotated[PositiveCount, Field(le=4096)] = 8
+    """The most requests that each thread has in flight."""
+    intra_op_parallelism: Annotated[PositiveCount, Field(le=256)] = 1
+    """Threads that submit requests."""
+    single_submit: Flag = False
+    """Submit requests one by one, and not in batches."""
+    overlap_events: Flag = True
+    """Refill the queue as requests finish, and not only once it is empty."""
+
+
+class ActivationCheckpointing(Block):
+    strict = False
+    aliases: ClassVar[dict[str, str]] = {
+        "checkpoint_in_cpu": "cpu_checkpointing",
+        "contiguous_checkpointing": "contiguous_memory_optimization",
+        "num_checkpoints": "number_checkpoints",
+        "synchronize": "synchronize_checkpoint_boundary",
+    }
+
+    partition_activations: Flag = False
+    """Split each checkpoint over the model-parallel ranks, which all hold the same one."""
+    cpu_checkpointing: Flag = False
+    """Keep checkpoints in host memory."""
+    contiguous_memory_optimization: Flag = False
+    """Keep checkpoints side by side in one reused buffer."""
+    number_checkpoints: PositiveCount | None = None
+    """The checkpoints that this buffer has room for at first; unset lets it grow."""
+    synchronize_checkpoint_boundary: Flag = False
+    """Wait for the device before and after each checkpointed call."""
+    profile: Flag = False
+    """Log the time of each checkpointed forward and of its recompute."""
