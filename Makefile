@@ -25,7 +25,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.kernel
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info zeroimpl/kernels/*.so
+	rm -rf $(VENV) build dist *.egg-info zeroimpl/*/*.so
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

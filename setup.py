@@ -1,4 +1,4 @@
-"""Builds zeroimpl.kernels._native with ninja. Everything else is in pyproject.toml."""
+"""Builds the native modules with ninja. Everything else is in pyproject.toml."""
 
 import os
 import shlex
@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import pybind11
@@ -22,10 +23,18 @@ extra_flags = {compile_flags}
 include $csrc/objects.ninja
 
 rule link
-  command = $cxx $in -o $out -shared -pthread {link_flags}
+  command = $cxx $in -o $out -shared -pthread {link_flags} $libraries
   description = link $out
 
-build native.so: link {objects}
+build zeroimpl.kernels._native.so: link {objects}
+build zeroimpl.aio._native.so: link aio/bindings.o aio/engine.o aio/thread_queue.o
+build zeroimpl.aio._libaio.so: link aio/libaio_module.o aio/libaio_queue.o
+  libraries = -laio
+"""
+
+LIBAIO_PROBE = """\
+#include <libaio.h>
+int main() { io_context_t context = 0; return io_setup(1, &context); }
 """
 
 
@@ -34,7 +43,7 @@ def compiler() -> str:
 
 
 def objects() -> list[str]:
-    """The objects to link: the portable ones, and the vector paths of the compiler's target."""
+    """The kernels' objects: the portable ones, and the vector paths of the compiler's target."""
     target = subprocess.check_output([*shlex.split(compiler()), "-dumpmachine"], text=True)
     portable = ["bindings.o", "kernels.o", "scalar.o"]
     if target.startswith(("x86_64", "amd64")):
@@ -42,6 +51,34 @@ def objects() -> list[str]:
     if target.startswith(("aarch64", "arm64")):
         return [*portable, "neon.o"]
     return portable
+
+
+def has_libaio() -> bool:
+    """Whether a program that uses libaio compiles and links."""
+    flags = shlex.split(f"{os.environ.get('CXXFLAGS', '')} {os.environ.get('LDFLAGS', '')}")
+    with tempfile.TemporaryDirectory() as directory:
+        (source := Path(directory, "probe.cpp")).write_text(LIBAIO_PROBE)
+        command = [*shlex.split(compiler()), source, "-o", source.with_suffix(""), *flags, "-laio"]
+        try:
+            return subprocess.run(command, capture_output=True).returncode == 0
+        except OSError:
+            return False  # There is no compiler, which the build will say.
+
+
+def extensions() -> list[Extension]:
+    sources = {
+        "zeroimpl.kernels._native": "csrc/bindings.cpp",
+        "zeroimpl.aio._native": "csrc/aio/bindings.cpp",
+    }
+    if has_libaio():
+        sources["zeroimpl.aio._libaio"] = "csrc/aio/libaio_module.cpp"
+    else:
+        print(
+            "libaio was not found, so zeroimpl will swap on threads. On Linux, install libaio-dev "
+            "(or libaio-devel) and build again.",
+            file=sys.stderr,
+        )
+    return [Extension(name, sources=[source]) for name, source in sources.items()]
 
 
 def build_file(directory: Path) -> str:
@@ -62,7 +99,7 @@ def build_file(directory: Path) -> str:
 class BuildWithNinja(build_ext):
     """Hands the whole build to ninja, in a directory that lasts, so that it is incremental."""
 
-    def build_extension(self, ext: Extension) -> None:
+    def build_extensions(self) -> None:
         for tool in ("ninja", shlex.split(compiler())[0]):
             if shutil.which(tool) is None:
                 raise SystemExit(f"Building zeroimpl needs `{tool}` on PATH; please install it.")
@@ -72,15 +109,14 @@ class BuildWithNinja(build_ext):
         directory.mkdir(parents=True, exist_ok=True)
         (directory / "build.ninja").write_text(build_file(directory))
         jobs = [f"-j{self.parallel}"] if self.parallel else []
-        subprocess.run(["ninja", "-C", str(directory), *jobs, "native.so"], check=True)
+        targets = [f"{extension.name}.so" for extension in self.extensions]
+        subprocess.run(["ninja", "-C", str(directory), *jobs, *targets], check=True)
 
-        destination = Path(self.get_ext_fullpath(ext.name))
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        destination.unlink(missing_ok=True)  # A running process may have the old file mapped.
-        shutil.copy(directory / "native.so", destination)
+        for extension, target in zip(self.extensions, targets, strict=True):
+            destination = Path(self.get_ext_fullpath(extension.name))
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            destination.unlink(missing_ok=True)  # A running process may have the old file mapped.
+            shutil.copy(directory / target, destination)
 
 
-setup(
-    ext_modules=[Extension("zeroimpl.kernels._native", sources=["csrc/bindings.cpp"])],
-    cmdclass={"build_ext": BuildWithNinja},
-)
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildWithNinja})

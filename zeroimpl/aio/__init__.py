@@ -1,0 +1,7 @@
+"""Asynchronous disk I/O: a nameless swap file, on libaio with O_DIRECT or else on threads."""
+
+from zeroimpl.aio.alignment import ALIGNMENT, aligned_buffer
+from zeroimpl.aio.request import Request
+from zeroimpl.aio.swap_file import SwapFile, ThreadCounters
+
+__all__ = ["ALIGNMENT", "Request", "SwapFile", "ThreadCounters", "aligned_buffer"]

@@ -1,0 +1,197 @@
+"""A nameless file with asynchronous reads and writes.
+
+Note [Forks]: a DataLoader forks its workers from the training process. Three things follow.
+
+1. A fork makes private pages copy-on-write, and older kernels may then finish a direct read in the
+   child's copy. So a fork first waits for the transfers in flight.
+2. A child with the descriptor would keep the file's space after the parent's death. So it closes
+   its copy at once.
+3. The child has none of the engine's threads. So it never stops, uses or frees the engine.
+"""
+
+import contextlib
+import errno
+import os
+import threading
+import weakref
+from collections import deque
+from io import FileIO
+from typing import NamedTuple
+
+from torch import Tensor
+
+from zeroimpl.aio import _native
+from zeroimpl.aio.alignment import aligned_buffer, check_buffer, check_range
+from zeroimpl.aio.backend import Backend, bypass_page_cache, start_engine
+from zeroimpl.aio.directory import free_bytes, open_nameless, warn_if_in_memory
+from zeroimpl.aio.request import Request, check_process, size_limit_note
+from zeroimpl.config.offload import Aio
+
+_ZEROS_AT_ONCE = 2**24
+
+
+class ThreadCounters(NamedTuple):
+    """What one submitting thread has done."""
+
+    blocks: int
+    submissions: int  # Calls that submitted those blocks.
+    refills: int  # Times that it added to a queue that was not empty.
+    deepest: int  # The most blocks that it had in flight.
+
+
+class SwapFile:
+    """Scratch space on a disk, which vanishes with this object or its process.
+
+    Transfers start in the order of the calls and may end in any order, so the caller waits between
+    two that overlap. Offsets, lengths and addresses are multiples of `ALIGNMENT`.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], settings: Aio) -> None:
+        self.directory = os.fspath(directory)
+        self._process = os.getpid()
+        self._file = open_nameless(self.directory)
+        try:
+            warn_if_in_memory(self._file.fileno(), self.directory)
+            self.direct = bypass_page_cache(self._file.fileno(), self.directory)
+            self._engine, backend = start_engine(self._file.fileno(), settings, self.direct)
+        except OSError as error:
+            self._file.close()
+            raise OSError(
+                error.errno,
+                f"Cannot start I/O on a swap file in {self.directory}: {error.strerror}. Lower "
+                "aio.intra_op_parallelism or aio.queue_depth, or raise `ulimit -n` and `-u`.",
+            ) from None
+        self.backend: Backend = backend
+
+        self._lock = threading.RLock()
+        self._requests: deque[Request] = deque()  # They keep the memory in flight alive.
+        self._close = weakref.finalize(self, _shut, self._engine, self._requests, self._file)
+        _open_files.add(self)
+
+    def read(self, offset: int, buffer: Tensor) -> Request:
+        """Start to fill `buffer`, a contiguous CPU tensor, from the file."""
+        return self._start(False, offset, buffer)
+
+    def write(self, offset: int, buffer: Tensor) -> Request:
+        """Start to write `buffer`, which must not change until the request is done."""
+        return self._start(True, offset, buffer)
+
+    def reserve(self, offset: int, nbytes: int) -> None:
+        """Allocate a range on the disk. It then reads as zeros, whatever it held before."""
+        check_range(offset, nbytes)
+        self._check_usable()
+        if not nbytes:
+            return
+        with self._lock:
+            fd = self._file.fileno()
+            size = os.fstat(fd).st_size
+            try:
+                self._allocate(fd, offset, nbytes, size)
+            except BaseException as error:
+                _native.punch_hole(fd, offset, nbytes)
+                with contextlib.suppress(OSError):
+                    os.ftruncate(fd, size)
+                if isinstance(error, OSError) and error.errno:
+                    raise self._no_room(error.errno, offset, nbytes) from None
+                raise
+
+    def discard(self, offset: int, nbytes: int) -> None:
+        """Give a range's space back, if the file system can. A closed file has none to give."""
+        check_range(offset, nbytes)
+        if self._close.alive:
+            with self._lock:
+                _native.punch_hole(self._file.fileno(), offset, nbytes)
+
+    def counters(self) -> list[ThreadCounters]:
+        check_process(self._process)
+        return [ThreadCounters(*row) for row in self._engine.counters()]
+
+    def close(self) -> None:
+        """Wait for the transfers in flight, and free the file. Their errors stay with `wait`."""
+        if self._close.alive:
+            with self._lock:
+                self._close()
+
+    def __enter__(self) -> "SwapFile":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self, write: bool, offset: int, buffer: Tensor) -> Request:
+        check_buffer(buffer)
+        check_range(offset, buffer.nbytes)
+        self._check_usable()
+        request = Request(write, offset, buffer, self.directory)
+        with self._lock:
+            while self._requests and self._requests[0].done():
+                self._requests.popleft()
+            # In this order, no Ctrl-C can leave a transfer in flight whose memory nobody holds.
+            self._requests.append(request)
+            self._engine.submit(request._transfer)
+        return request
+
+    def _allocate(self, fd: int, offset: int, nbytes: int, size: int) -> None:
+        is_clear = offset >= size or _native.punch_hole(fd, offset, nbytes) == 0
+        free = free_bytes(fd)
+        if free is not None and (nbytes if is_clear else offset + nbytes - size) > free:
+            error = errno.ENOSPC  # Trying would fill the disk for a while, for everybody.
+        else:
+            while (error := _native.allocate(fd, offset, nbytes)) == errno.EINTR:
+                pass
+        if error not in (0, errno.EOPNOTSUPP, errno.ENOSYS):
+            raise OSError(error, os.strerror(error))
+        if error or not is_clear:
+            zeros = aligned_buffer(min(nbytes, _ZEROS_AT_ONCE))
+            for start in range(0, nbytes, len(zeros)):
+                request = self.write(offset + start, zeros[: nbytes - start])
+                try:
+                    request.wait()
+                finally:
+                    request._join()  # After Ctrl-C, it must not land behind the clean-up.
+
+    def _no_room(self, error: int, offset: int, nbytes: int) -> OSError:
+        free = free_bytes(self._file.fileno())
+        has = "an unknown amount" if free is None else f"{free:,} bytes ({free / 2**30:.2f} GiB)"
+        return OSError(
+            error,
+            f"The swap file in {self.directory} needs {nbytes:,} bytes ({nbytes / 2**30:.2f} GiB)"
+            f"{f' beyond its first {offset:,}' if offset else ''}, and the disk has {has} free: "
+            f"{os.strerror(error)}{size_limit_note(offset + nbytes)}. "
+            "Make room, or name another directory.",
+        )
+
+    def _check_usable(self) -> None:
+        check_process(self._process)
+        if not self._close.alive:
+            raise ValueError(f"The swap file in {self.directory} is closed.")
+
+
+def _shut(engine: _native.Engine, requests: deque[Request], file: FileIO) -> None:
+    try:
+        engine.close()
+    finally:
+        file.close()
+    while requests:
+        requests.popleft().done()  # It lets go of its memory.
+
+
+# See Note [Forks].
+_open_files: weakref.WeakSet[SwapFile] = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    for file in list(_open_files):
+        with file._lock:
+            for request in list(file._requests):
+                request._join()
+
+
+def _in_forked_child() -> None:
+    for file in list(_open_files):
+        file._close.detach()
+        file._file.close()
+    _open_files.clear()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
