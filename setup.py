@@ -27,7 +27,7 @@ rule link
   description = link $out
 
 build zeroimpl.kernels._native.so: link {objects}
-build zeroimpl.aio._native.so: link aio/bindings.o aio/engine.o aio/thread_queue.o
+build zeroimpl.aio._native.so: link aio/engine.o aio/thread_queue.o aio/bindings.o
 build zeroimpl.aio._libaio.so: link aio/libaio_module.o aio/libaio_queue.o
   libraries = -laio
 """

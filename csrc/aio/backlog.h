@@ -37,7 +37,8 @@ class Backlog {
   }
 
   // Fills slots from `idle` and moves them to `ready`. Returns false if none will ever be filled.
-  bool take(Queue& queue, std::vector<Slot*>& idle, std::vector<Block*>& ready) {
+  // A worker that does not `refill` takes nothing more until these end, so it is not hungry.
+  bool take(Queue& queue, std::vector<Slot*>& idle, std::vector<Block*>& ready, bool refill) {
     const std::lock_guard lock(mutex_);
     hungry_.erase(std::remove(hungry_.begin(), hungry_.end(), &queue), hungry_.end());
     while (!idle.empty() && !transfers_.empty()) {
@@ -50,7 +51,7 @@ class Backlog {
       wake_one();
       return true;
     }
-    if (!closed_ && !idle.empty()) hungry_.push_back(&queue);
+    if (!closed_ && !idle.empty() && (refill || ready.empty())) hungry_.push_back(&queue);
     return !closed_;
   }
 

@@ -41,17 +41,18 @@ class Worker {
  private:
   void run() noexcept {
     for (bool open = true; open || idle_.size() < slots_.size();) {
-      const bool refill = settings_.overlap_events || in_flight_ == 0;
-      if (refill) {
-        open = backlog_.take(*queue_, idle_, ready_);
+      if (may_submit()) {
+        open = backlog_.take(*queue_, idle_, ready_, settings_.overlap_events);
         submit();
       }
       // Only a worker that could start a new block cares to hear of one.
-      const bool hungry = open && !idle_.empty() && (settings_.overlap_events || in_flight_ == 0);
+      const bool hungry = open && !idle_.empty() && may_submit();
       if (hungry || in_flight_) collect(hungry);
     }
     queue_.reset();  // The kernel is slow to free a queue, so all workers do it at once.
   }
+
+  bool may_submit() const { return settings_.overlap_events || in_flight_ == 0; }
 
   void submit() {
     if (ready_.empty()) return;

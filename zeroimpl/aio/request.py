@@ -7,6 +7,7 @@ import resource
 from torch import Tensor
 
 from zeroimpl.aio import _native
+from zeroimpl.aio.backend import warn_once
 
 # Python runs signal handlers between two sleeps of this length.
 _NAP_MILLISECONDS = 50
@@ -19,6 +20,7 @@ class Request:
         self._write, self._offset, self._nbytes = write, offset, buffer.nbytes
         self._directory = directory
         self._process = os.getpid()
+        self._raised = False
         # An alias of our own, since the caller may point its tensor at other memory.
         self._memory: Tensor | None = buffer.detach()
         self._transfer = _native.Transfer(write, offset, buffer.data_ptr(), buffer.nbytes)
@@ -34,26 +36,36 @@ class Request:
         """Sleep until the transfer has ended. Raises OSError unless every byte was moved."""
         self._join()
         if error := self._transfer.error():
-            raise self._failure(error)
+            self._raised = True
+            raise OSError(
+                errno.EIO if error == _native.SHORT else error,
+                f"Could not {self._verb} {self._nbytes:,} bytes at offset {self._offset:,} of the "
+                f"swap file in {self._directory}: {self._cause(error)}.",
+            )
+
+    def __del__(self) -> None:
+        is_ours = hasattr(self, "_transfer") and os.getpid() == self._process
+        if is_ours and not self._raised and (error := self._transfer.error()):
+            warn_once(
+                f"A {self._verb} of the swap file in {self._directory} failed, and nothing waited "
+                f"for it: {self._cause(error)}."
+            )
+
+    @property
+    def _verb(self) -> str:
+        return "write" if self._write else "read"
 
     def _join(self) -> None:
         while not self.done():
             self._transfer.wait(_NAP_MILLISECONDS)
 
-    def _failure(self, error: int) -> OSError:
-        if error != _native.SHORT:
-            cause = os.strerror(error)
-        elif self._write:
-            error, cause = errno.EIO, "the write came up short; the disk may be full"
-        else:
-            error, cause = errno.EIO, "the read came up short; the file ends before the range does"
-        if self._write:
-            cause += size_limit_note(self._offset + self._nbytes)
-        return OSError(
-            error,
-            f"Could not {'write' if self._write else 'read'} {self._nbytes:,} bytes at offset "
-            f"{self._offset:,} of the swap file in {self._directory}: {cause}.",
-        )
+    def _cause(self, error: int) -> str:
+        if not self._write:
+            short = "it came up short; the file ends before the range does"
+            return short if error == _native.SHORT else os.strerror(error)
+        short = "it came up short; the disk may be full"
+        cause = short if error == _native.SHORT else os.strerror(error)
+        return cause + size_limit_note(self._offset + self._nbytes)
 
 
 def check_process(owner: int) -> None:

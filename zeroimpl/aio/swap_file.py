@@ -46,26 +46,21 @@ class SwapFile:
     two that overlap. Offsets, lengths and addresses are multiples of `ALIGNMENT`.
     """
 
+    backend: Backend
+
     def __init__(self, directory: str | os.PathLike[str], settings: Aio) -> None:
         self.directory = os.fspath(directory)
         self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._requests: deque[Request] = deque()  # They keep the memory in flight alive.
         self._file = open_nameless(self.directory)
         try:
             warn_if_in_memory(self._file.fileno(), self.directory)
             self.direct = bypass_page_cache(self._file.fileno(), self.directory)
-            self._engine, backend = start_engine(self._file.fileno(), settings, self.direct)
-        except OSError as error:
+            self._start_engine(settings)
+        except BaseException:
             self._file.close()
-            raise OSError(
-                error.errno,
-                f"Cannot start I/O on a swap file in {self.directory}: {error.strerror}. Lower "
-                "aio.intra_op_parallelism or aio.queue_depth, or raise `ulimit -n` and `-u`.",
-            ) from None
-        self.backend: Backend = backend
-
-        self._lock = threading.RLock()
-        self._requests: deque[Request] = deque()  # They keep the memory in flight alive.
-        self._close = weakref.finalize(self, _shut, self._engine, self._requests, self._file)
+            raise
         _open_files.add(self)
 
     def read(self, offset: int, buffer: Tensor) -> Request:
@@ -102,7 +97,17 @@ class SwapFile:
             with self._lock:
                 _native.punch_hole(self._file.fileno(), offset, nbytes)
 
+    def configure(self, settings: Aio) -> None:
+        """Wait for the transfers in flight, and go on with other settings and the same contents."""
+        self._check_usable()
+        with self._lock:
+            old_engine, old_close = self._engine, self._close
+            self._start_engine(settings)
+            old_close.detach()
+            old_engine.close()
+
     def counters(self) -> list[ThreadCounters]:
+        """What each thread has done under the present settings."""
         check_process(self._process)
         return [ThreadCounters(*row) for row in self._engine.counters()]
 
@@ -118,6 +123,17 @@ class SwapFile:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _start_engine(self, settings: Aio) -> None:
+        try:
+            self._engine, self.backend = start_engine(self._file.fileno(), settings, self.direct)
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Cannot start I/O on a swap file in {self.directory}: {error.strerror}. Lower "
+                "aio.intra_op_parallelism or aio.queue_depth, or raise `ulimit -n` and `-u`.",
+            ) from None
+        self._close = weakref.finalize(self, _shut, self._engine, self._requests, self._file)
+
     def _start(self, write: bool, offset: int, buffer: Tensor) -> Request:
         check_buffer(buffer)
         check_range(offset, buffer.nbytes)
@@ -126,9 +142,10 @@ class SwapFile:
         with self._lock:
             while self._requests and self._requests[0].done():
                 self._requests.popleft()
-            # In this order, no Ctrl-C can leave a transfer in flight whose memory nobody holds.
-            self._requests.append(request)
-            self._engine.submit(request._transfer)
+            try:
+                self._engine.submit(request._transfer)
+            finally:  # Not even Ctrl-C may leave a transfer in flight whose memory nobody holds.
+                self._requests.append(request)
         return request
 
     def _allocate(self, fd: int, offset: int, nbytes: int, size: int) -> None:

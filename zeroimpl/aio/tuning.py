@@ -1,0 +1,112 @@
+"""The search for a disk's best `aio` block.
+
+1. Sweep block size, queue depth and threads.
+2. On the fastest of those, try the other ways to submit.
+3. The fastest of many noisy trials was probably lucky, so race a few finalists again, in turns.
+4. Take the cheapest finalist that is within the noise of the fastest.
+"""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from zeroimpl.aio.bandwidth import Meter, Speed, bytes_in_flight
+from zeroimpl.config.offload import Aio
+
+_BLOCK_SIZES = (2**17, 2**18, 2**20, 2**22)
+_QUEUE_DEPTHS = (2, 8, 32, 128)
+_THREADS = (1, 2, 4, 8)
+_MOST_IN_FLIGHT = 2**27
+
+_ROUNDS = 5
+_LEAST_NOISE, _MOST_NOISE = 0.03, 0.10
+
+# Shares of the time by which each part is to be over.
+_FILLED, _SWEPT, _VARIED = 0.15, 0.55, 0.60
+
+
+class Trial(NamedTuple):
+    settings: Aio
+    speed: Speed
+
+
+class Outcome(NamedTuple):
+    sweep: list[Trial]  # Fastest first.
+    finalists: list[Trial]  # Medians, fastest first.
+    noise: float  # Speeds that differ by less than this share count as equal.
+    chosen: Aio
+
+
+def cost(settings: Aio) -> tuple[int, ...]:
+    """Threads take cores from compute, and an urgent read waits behind the bytes in flight."""
+    unusual = settings.single_submit + (not settings.overlap_events)
+    return settings.intra_op_parallelism, unusual, bytes_in_flight(settings), settings.queue_depth
+
+
+def tune(meter: Meter, seconds: float, show: Callable[[float, Aio], None]) -> Outcome:
+    """Search for about `seconds`. `show` gets the time spent and the settings to be tried."""
+    began = time.perf_counter()
+
+    def race(entrants: Sequence[Aio], until: float, at_least: int) -> list[Trial]:
+        """Share the time among the entrants. If it runs out, the last ones are left out."""
+        trials: list[Trial] = []
+        for index, settings in enumerate(entrants):
+            spent = time.perf_counter() - began
+            left = max(until * seconds - spent, 0)
+            if not left and index >= at_least:
+                break
+            show(spent, settings)
+            trials.append(Trial(settings, meter.measure(settings, left / (len(entrants) - index))))
+        return trials
+
+    # A queue that the disk cannot empty within a trial would break the time limit.
+    bytes_a_trial = meter.fill(_FILLED * seconds) * seconds / 200
+    sweep = race(_grid(min(_MOST_IN_FLIGHT, meter.size, bytes_a_trial)), _SWEPT, at_least=1)
+    sweep += race(_variants(_fastest_first(sweep)[0].settings), _VARIED, at_least=0)
+    sweep = _fastest_first(sweep)
+    finalists = _finalists(sweep)
+    return _decide(sweep, race(finalists * _ROUNDS, 1.0, at_least=len(finalists)))
+
+
+def _grid(most_in_flight: float) -> list[Aio]:
+    """The default, and then the cheapest first."""
+    grid = [
+        Aio(block_size=block_size, queue_depth=depth, intra_op_parallelism=threads)
+        for block_size, depth, threads in itertools.product(_BLOCK_SIZES, _QUEUE_DEPTHS, _THREADS)
+        if block_size * depth * threads <= most_in_flight
+    ]
+    return list(dict.fromkeys([Aio(), *sorted(grid, key=cost)]))
+
+
+def _variants(settings: Aio) -> list[Aio]:
+    return [
+        settings.model_copy(update={"single_submit": single, "overlap_events": overlap})
+        for single, overlap in ((True, True), (False, False), (True, False))
+    ]
+
+
+def _finalists(sweep: Sequence[Trial]) -> list[Aio]:
+    """The three fastest, the three cheapest that came close, and the default."""
+    third = sweep[:3][-1].speed.both
+    close = [settings for settings, speed in sweep if speed.both >= (1 - _MOST_NOISE) * third]
+    return list(dict.fromkeys([*close[:3], *sorted(close, key=cost)[:3], Aio()]))
+
+
+def _decide(sweep: list[Trial], rounds: Sequence[Trial]) -> Outcome:
+    medians, deviations = [], []
+    for settings in dict.fromkeys(trial.settings for trial in rounds):
+        speeds = [trial.speed for trial in rounds if trial.settings == settings]
+        median = Speed(*map(statistics.median, zip(*speeds, strict=True)))
+        medians.append(Trial(settings, median))
+        deviations += [abs(speed.both / median.both - 1) for speed in speeds]
+    finalists = _fastest_first(medians)
+    noise = min(max(statistics.mean(deviations), _LEAST_NOISE), _MOST_NOISE)
+    floor = (1 - noise) * finalists[0].speed.both
+    chosen = min((settings for settings, speed in finalists if speed.both >= floor), key=cost)
+    return Outcome(sweep, finalists, noise, chosen)
+
+
+def _fastest_first(trials: Sequence[Trial]) -> list[Trial]:
+    return sorted(trials, key=lambda trial: -trial.speed.both)

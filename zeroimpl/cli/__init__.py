@@ -1,0 +1,34 @@
+"""The `zeroimpl` command. Each subcommand is a module with `NAME`, `add_arguments` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from zeroimpl.cli import tune_nvme
+
+COMMANDS = [tune_nvme]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
+    parser = argparse.ArgumentParser(prog="zeroimpl", description="Tools for ZeRO training.")
+    parser.add_argument("--version", action="version", version=f"zeroimpl {version('zeroimpl')}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        subparser = subparsers.add_parser(
+            command.NAME, help=command.__doc__, description=command.__doc__
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except OSError as error:
+        cause = error if error.filename else error.strerror or error
+        print(f"zeroimpl {options.command}: {cause}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
