@@ -7,8 +7,10 @@ from zeroimpl.comm.link import PeerError
 from zeroimpl.compat.initialize import RepeatingLoader, add_config_arguments, initialize
 from zeroimpl.config import ConfigError, ConfigWarning
 from zeroimpl.engine.engine import ZeroEngine
+from zeroimpl.engine.offloading import OffloadStateTypeEnum
 from zeroimpl.optim.fused_adam import FusedAdam
 from zeroimpl.runtime.schedule import OutOfStepError
+from zeroimpl.storage.stores import OffloadError
 
 __version__ = version("zeroimpl")
 
@@ -16,6 +18,8 @@ __all__ = [
     "ConfigError",
     "ConfigWarning",
     "FusedAdam",
+    "OffloadError",
+    "OffloadStateTypeEnum",
     "OutOfStepError",
     "PeerError",
     "RepeatingLoader",

@@ -52,17 +52,19 @@ class Collectives:
     rank = 0
     size = 1
 
+    def own_span(self, numel: int) -> slice:
+        length = numel // self.size
+        return slice(self.rank * length, (self.rank + 1) * length)
+
     def own_slice(self, full: Tensor) -> Tensor:
-        length = len(full) // self.size
-        return full[self.rank * length : (self.rank + 1) * length]
+        return full[self.own_span(full.numel())]
 
     def scratch_numel(self, numel: int) -> int:
         """Say how much scratch `reduce_scatter` needs for a buffer of `numel` elements."""
         return 0
 
-    def all_gather(self, full: Tensor, shard: Tensor) -> Transfer:
-        """Fill `full` with every rank's shard. `shard` may be this rank's slice of `full`."""
-        self._place(full, shard)
+    def all_gather(self, full: Tensor) -> Transfer:
+        """Fill the other ranks' slices of `full`."""
         return Transfer()
 
     def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:
@@ -74,12 +76,6 @@ class Collectives:
     def broadcast(self, full: Tensor, source: int) -> Transfer:
         return Transfer()
 
-    def _place(self, full: Tensor, shard: Tensor) -> Tensor:
-        mine = self.own_slice(full)
-        if mine.data_ptr() != shard.data_ptr():
-            mine.copy_(shard)
-        return mine
-
 
 class StockCollectives(Collectives):
     """The back end's own collectives. NCCL runs them in place, on a stream of its own."""
@@ -87,9 +83,9 @@ class StockCollectives(Collectives):
     def __init__(self, link: Link) -> None:
         self._link, self.rank, self.size = link, link.rank, link.size
 
-    def all_gather(self, full: Tensor, shard: Tensor) -> Transfer:
+    def all_gather(self, full: Tensor) -> Transfer:
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        return self._run(gather, _bytes(full), _bytes(self._place(full, shard)))
+        return self._run(gather, _bytes(full), _bytes(self.own_slice(full)))
 
     def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:
         link, mine = self._link, self.own_slice(full)
@@ -124,10 +120,9 @@ class DirectCollectives(Collectives):
     def scratch_numel(self, numel: int) -> int:
         return numel - numel // self.size
 
-    def all_gather(self, full: Tensor, shard: Tensor) -> Transfer:
-        slices = full.chunk(self.size)
-        works = self._swap([shard] * len(self._peers), [slices[peer] for peer in self._peers])
-        self._place(full, shard)
+    def all_gather(self, full: Tensor) -> Transfer:
+        slices, peers = full.chunk(self.size), self._peers
+        works = self._swap([slices[self.rank]] * len(peers), [slices[peer] for peer in peers])
         return Transfer(self._link, works)
 
     def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:

@@ -215,6 +215,11 @@ class Config(Block):
             world_size,
         )
 
+    def shared(self) -> dict[str, Any]:
+        """The values that must be the same on all ranks. Each may have a disk of its own."""
+        offloads = {name: {"nvme_path"} for name in ("offload_param", "offload_optimizer")}
+        return self.model_dump(exclude={"aio": True, "zero_optimization": offloads})
+
     def conflicts(self) -> Iterator[tuple[str, str]]:
         """The key path and the remedy for each value that another value rules out."""
         fp16, units = self.fp16, self.zeroimpl

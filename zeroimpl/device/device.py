@@ -28,6 +28,11 @@ class Device:
     def is_cpu(self) -> bool:
         return self.where.type == "cpu"
 
+    @property
+    def is_host(self) -> bool:
+        """Whether the device works in host memory, so that nothing need be copied between them."""
+        return self.is_cpu
+
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         return self._allocate(torch.empty, numel, dtype)
 
@@ -42,6 +47,31 @@ class Device:
         """Make the current stream, not the host, wait for an event."""
         if event is not None:
             torch.cuda.current_stream(self.where).wait_event(event)
+
+    def synchronize(self, event: Event) -> None:
+        """Make the host wait for an event."""
+        if event is not None:
+            event.synchronize()
+
+    def free_cache(self) -> None:
+        """Give the memory that torch's allocator keeps for reuse back to the driver."""
+        if not self.is_cpu:
+            torch.cuda.empty_cache()
+
+    def pin(self, address: int, nbytes: int) -> None:
+        """Let the device copy to and from this host memory without the host."""
+        if not self.is_cpu and (
+            code := int(torch.cuda.cudart().cudaHostRegister(address, nbytes, 0))
+        ):
+            raise MemoryError(
+                f"CUDA could not pin {nbytes:,} bytes of host memory (error {code}). Set "
+                '"pin_memory": false in the offload blocks.'
+            )
+
+    def unpin(self, address: int) -> None:
+        if not self.is_cpu:
+            torch.cuda.synchronize(self.where)  # a copy may still be using the memory
+            torch.cuda.cudart().cudaHostUnregister(address)
 
     def _allocate(
         self, factory: Callable[..., torch.Tensor], numel: int, dtype: torch.dtype

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from zeroimpl.config import ConfigSource, read_config
-from zeroimpl.engine import weights
+from zeroimpl.engine import offloading, weights
 from zeroimpl.engine.accumulation import Accumulation
 from zeroimpl.engine.buffers import broadcast_buffers
 from zeroimpl.engine.getters import Getters
@@ -245,6 +245,32 @@ class ZeroEngine(Getters):
         """Move these weights towards `source`'s by `weight`, for an EMA or a reference model."""
         weights.lerp(self._live_runtime(), self.module, source.module, weight)
 
+    # Lending the device's memory
+
+    def offload_states(
+        self,
+        include: offloading.Kinds = None,
+        device: str = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """Move the state that is on the device to the host, until `reload_states`.
+
+        Args:
+            include: which kinds, as `OffloadStateTypeEnum` or by name. None is all.
+        """
+        if (target := str(getattr(device, "value", device))) not in ("cpu", "none"):
+            raise ValueError(
+                f'offload_states() moves state to "cpu", not to {target!r}. To keep state on '
+                "disk, use the config's offload blocks."
+            )
+        if target == "cpu":
+            offloading.offload_states(self._live_runtime(), include, pin_memory, non_blocking)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Bring back to the device all that `offload_states` has moved."""
+        offloading.reload_states(self._live_runtime(), non_blocking)
+
     # The rest
 
     def deepspeed_io(
@@ -267,7 +293,8 @@ class ZeroEngine(Getters):
         if not runtime.closed:
             hooks.unwind()
             runtime.gradients.discard()
-            runtime.restore(self._parts.original_devices)
+            if not runtime.weights_lost:
+                runtime.restore(self._parts.original_devices)
             runtime.close()
             for tensor, device in self._parts.original_devices.items():
                 tensor.data = tensor.data.to(device)  # buffers, which are in no unit

@@ -11,7 +11,7 @@ from zeroimpl.engine.accumulation import Accumulation
 from zeroimpl.engine.startup import Parts
 from zeroimpl.observe.counters import Memory, Stats
 from zeroimpl.sharding.plan import Plan
-from zeroimpl.storage.store import Content
+from zeroimpl.storage.shard import Content
 
 
 class Getters(nn.Module):
@@ -31,11 +31,19 @@ class Getters(nn.Module):
 
     def memory(self) -> Memory:
         """Return the bytes of model state and of buffers that this rank holds."""
-        resources, stepper = self._parts.runtime.resources, self._parts.stepper
-        stored, pool = resources.store.bytes, resources.pool
-        optimizer = stored[Content.MASTERS] + (stepper.updater.state_bytes() if stepper else 0)
-        weights, gradients = stored[Content.WEIGHTS], stored[Content.GRADIENTS]
-        return Memory(weights, gradients, optimizer, pool.bytes, pool.peak_bytes)
+        resources = self._parts.runtime.resources
+        stores, pool, stored = resources.stores, resources.pool, resources.stores.bytes()
+        return Memory(
+            weights=stored[Content.WEIGHTS],
+            gradients=stored[Content.GRADIENTS],
+            optimizer=stored[Content.MASTERS] + stored[Content.OPTIMIZER_STATE],
+            buffers=pool.bytes,
+            peak_buffers=pool.peak_bytes,
+            on_host=stores.bytes("host").total(),
+            on_disk=stores.bytes("disk").total(),
+            staging=stores.staging.bytes,
+            peak_staging=stores.staging.peak_bytes,
+        )
 
     # Ranks
 

@@ -14,14 +14,15 @@ from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource, load_
 from zeroimpl.device.device import Device
 from zeroimpl.engine.agreement import Facts, agree, flattened
 from zeroimpl.engine.buffers import broadcast_buffers, buffer_facts, place_the_rest
+from zeroimpl.engine.capacity import Footprint, footprint, make_room
 from zeroimpl.engine.scheduler import choose_scheduler
 from zeroimpl.engine.survey import Survey, survey
-from zeroimpl.optim.elementwise import require_elementwise
+from zeroimpl.optim.elementwise import count_state_tensors, require_elementwise
 from zeroimpl.optim.factory import build_optimizer
 from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
-from zeroimpl.optim.updaters import updater_for
+from zeroimpl.optim.updaters import Updater, updater_for
 from zeroimpl.runtime.loading import hook_loading
 from zeroimpl.runtime.passes import Passes, passes_for
 from zeroimpl.runtime.runtime import Runtime
@@ -59,8 +60,9 @@ class _Checked:
     config: Config
     sizes: BatchSizes
     survey: Survey
-    optimizer: Optimizer | None
+    updater: Updater | None
     lr_scheduler: Any
+    footprint: Footprint
 
 
 def connect(
@@ -95,11 +97,12 @@ def start(request: Request, group: dist.ProcessGroup | None) -> Parts:
     checked = agree(
         passes, "building the engine", lambda: _check(request, config_of(), passes, device)
     )
-    model, config, optimizer = request.model, checked.config, checked.optimizer
+    model, config, updater = request.model, checked.config, checked.updater
     tensors = (*model.parameters(), *model.buffers())
     devices = {t: torch.device("cpu") if home_of(t) else t.device for t in tensors}
 
     runtime = Runtime(passes, device, config)
+    make_room(runtime, checked.footprint, checked.survey.named.values())
     runtime.adopt(model, checked.survey.plan, checked.survey.named)
     hook_loading(runtime, model)
     place_the_rest(model, config, device)
@@ -111,13 +114,10 @@ def start(request: Request, group: dist.ProcessGroup | None) -> Parts:
         default = torch.get_autocast_dtype(device.where.type)
         autocast_dtype = named_dtype(config.torch_autocast.dtype) or default
     stepper = None
-    if optimizer is not None:
+    if updater is not None:
         scaled = config.fp16.enabled or autocast_dtype == torch.float16
         scale = LossScale(config.fp16.model_copy(update={"enabled": scaled}))
-        # A config builds one of torch's own Adams only where it says so, with `torch_adam`.
-        as_given = request.optimizer is None and type(optimizer).__module__.startswith("torch.")
-        updater = updater_for(optimizer, as_given=as_given)
-        adopt = _LateAdoption(runtime, model, config, optimizer)
+        adopt = _LateAdoption(runtime, model, config, updater.optimizer)
         stepper = Stepper(runtime, updater, config, scale, adopt)
     return Parts(
         config, checked.sizes, runtime, stepper, checked.lr_scheduler, autocast_dtype, devices
@@ -132,11 +132,16 @@ def _check(
         raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
     sizes = config.batch_sizes(passes.link.size)
     optimizer = _optimizer(request, config)
+    updater, state_tensors = None, 0
     if optimizer is not None:
         require_elementwise(optimizer, device.where)
+        # A config builds one of torch's own Adams only where it says so, with `torch_adam`.
+        as_given = request.optimizer is None and type(optimizer).__module__.startswith("torch.")
+        updater = updater_for(optimizer, as_given=as_given)
+        state_tensors = count_state_tensors(updater, device.where)
     found = survey(model, config, _optimized(optimizer))
     facts = {
-        **dict(flattened(config.model_dump(), "config key ")),
+        **dict(flattened(config.shared(), "config key ")),
         "the optimizer": type(optimizer).__name__,
         **dict(buffer_facts(model)),
         **dict(found.facts()),
@@ -145,7 +150,9 @@ def _check(
     for number, group in enumerate(optimizer.param_groups if optimizer else ()):
         facts[f"optimizer group {number}"] = str(sorted(names[p] for p in group["params"]))
     scheduler = choose_scheduler(request.lr_scheduler, config, optimizer)
-    return _Checked(config, sizes, found, optimizer, scheduler), facts
+    shards = passes.link.size if config.zero_optimization.stage else 1
+    stored = footprint(found.plan, config, shards, state_tensors)
+    return _Checked(config, sizes, found, updater, scheduler, stored), facts
 
 
 def _optimizer(request: Request, config: Config) -> Optimizer | None:

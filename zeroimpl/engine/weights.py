@@ -77,11 +77,15 @@ def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) 
                 unit.keep_master()  # small steps would vanish in 16 bits
             changed[unit] = None
         value = _piece_like(home, source_home, theirs[name])
-        _blend(unit.master[unit.pieces[index].in_shard], value, weight)
+        with unit.master.editing(unit.pieces[index].in_shard) as mine:
+            _blend(mine, value, weight)
     for unit in changed:
         if unit.has_master:
-            unit.shard.copy_(unit.master)
+            unit.shard.copy_from(unit.master)
         unit.publish(range(len(unit.params)), wait=True)
+    if any(owner.resources.stores.disks for owner in owners):
+        runtime.resources.stores.settle()
+        runtime.passes.exchange(None)  # that every transfer has arrived
     runtime.coordinator.refresh(held)
     buffers = dict(source.named_buffers())
     for name, buffer in target.named_buffers():
@@ -96,10 +100,10 @@ def _piece_like(home: Home, source: Home | None, param: nn.Parameter) -> Tensor:
     if source is not None:
         other, position = source
         other.absorb_edits()
-        piece = other.master[other.pieces[position].in_shard]
+        piece = other.master.peek(other.pieces[position].in_shard)
         if _placement(home) == _placement(source):
             return piece
-        whole = shaped(source, assemble(runtime_of(source).resources, source, piece))
+        whole = shaped(source, assemble(runtime_of(source).passes, source, piece))
     with without_overrides():
         return unit.flatten(index, whole)[unit.pieces[index].in_parameter]
 
@@ -115,4 +119,4 @@ def _blend(mine: Tensor, theirs: Tensor, weight: float) -> None:
     if weight == 1 or not (mine.is_floating_point() or mine.is_complex()):
         mine.copy_(theirs)
     else:
-        mine.lerp_(theirs.to(mine.dtype), weight)
+        mine.lerp_(theirs.to(mine), weight)

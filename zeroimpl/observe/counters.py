@@ -18,6 +18,8 @@ class Stats:
     """Reductions, by the name of the unit."""
     gather_bytes: int = 0
     reduce_bytes: int = 0
+    disk_read_bytes: int = 0
+    disk_written_bytes: int = 0
     prefetch_hits: int = 0
     """Uses of a unit whose gather had been launched ahead of them."""
     votes: int = 0
@@ -42,6 +44,13 @@ class Memory:
     buffers: int
     """The pool: gathered units, gradients on their way to a shard, and what waits for reuse."""
     peak_buffers: int
+    on_host: int
+    """The part of the model state that has been offloaded to host memory."""
+    on_disk: int
+    """The part of it that lies in swap files."""
+    staging: int
+    """Host buffers through which offloaded state travels."""
+    peak_staging: int
 
     @property
     def model_state(self) -> int:

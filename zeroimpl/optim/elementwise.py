@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeroimpl.optim.fused_adam import FusedAdam
-from zeroimpl.optim.updaters import Updater
+from zeroimpl.optim.updaters import MOMENTS, FusedUpdater, Updater
 
 _NAMES = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
 _KNOWN = {FusedAdam, *(getattr(torch.optim, name) for name in _NAMES.split())}
@@ -30,13 +30,22 @@ def require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
     start, *grads = torch.randn(4, 6, 8, generator=generator).to(device)
     for group in optimizer.param_groups:
         try:
-            whole = _try(optimizer, group, [start], [[grad] for grad in grads])
-            pieces = _try(optimizer, group, _cut(start), [_cut(grad) for grad in grads])
+            whole = _try(optimizer, group, [start], [[grad] for grad in grads])[0]
+            pieces = _try(optimizer, group, _cut(start), [_cut(grad) for grad in grads])[0]
         except Exception as error:
             raise refusal from error
         moved = (whole - start.flatten()).abs().max()
         if not moved > 0 or not (whole - pieces).abs().max() <= 1e-3 * moved:
             raise refusal
+
+
+def count_state_tensors(updater: Updater, device: torch.device) -> int:
+    """Say how many elements of state the optimizer will keep for each weight."""
+    if isinstance(updater, FusedUpdater):
+        return len(MOMENTS)
+    optimizer, ones = updater.optimizer, torch.ones(2, device=device)
+    states = (_try(optimizer, group, [ones], [[ones]])[1][0] for group in optimizer.param_groups)
+    return len({k for s in states for k, v in s.items() if torch.is_tensor(v) and v.shape == (2,)})
 
 
 def _cut(matrix: Tensor) -> list[Tensor]:
@@ -45,8 +54,8 @@ def _cut(matrix: Tensor) -> list[Tensor]:
 
 def _try(
     optimizer: Optimizer, group: dict[str, Any], start: list[Tensor], grads: list[list[Tensor]]
-) -> Tensor:
-    """Step a twin of the optimizer as the engine would, and return the weights."""
+) -> tuple[Tensor, list[dict[str, Any]]]:
+    """Step a twin of the optimizer as the engine would, and return the weights and states."""
     twin = object.__new__(type(optimizer))
     settings = {**group, "params": []}
     if settings.get("lr") is not None:
@@ -60,4 +69,4 @@ def _try(
             piece.grad = grad.clone()
             updater.step_on({0: [piece]}, {piece: state})
         updater.finish()
-    return torch.cat([piece.flatten() for piece in weights])
+    return torch.cat([piece.flatten() for piece in weights]), states

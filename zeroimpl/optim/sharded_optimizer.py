@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from zeroimpl.optim.state import OnDisk
 from zeroimpl.optim.step import Stepper, refuse_step
 from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.torch_private import note_step
@@ -68,11 +69,16 @@ class ShardedOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's part of the state. Only the same rank of the same layout loads it."""
         state = type(self.optimizer).state_dict(self.optimizer)
+        state["state"] = {
+            number: {k: v.read() if isinstance(v, OnDisk) else v for k, v in values.items()}
+            for number, values in state["state"].items()
+        }
         masters = {}
         for number, (unit, index) in self._homes():
             if unit.has_master:
                 unit.absorb_edits()
-                masters[number] = unit.master[unit.pieces[index].in_shard]
+                masters[number] = unit.master.peek(unit.pieces[index].in_shard)
+        self._stepper.runtime.resources.stores.check()
         scale = self._stepper.loss_scale.state_dict()
         return {**state, "masters": masters, "pieces": self._pieces(), "loss_scale": scale}
 
@@ -95,7 +101,7 @@ class ShardedOptimizer(Optimizer):
             group.update({key: value for key, value in saved.items() if key != "params"})
         for number, (unit, index) in self._homes():
             if state := state_dict["state"].get(number):
-                stepper.updater.load(unit, index, state)
+                stepper.updater.state.load(unit, index, state)
             else:
                 self.state.pop(unit.params[index], None)
             if unit.has_master and number in state_dict.get("masters", ()):
@@ -114,6 +120,7 @@ class ShardedOptimizer(Optimizer):
         for name in _REROUTED:
             vars(self.optimizer).pop(name, None)
         self.state.clear()
+        self._stepper.updater.state.clear()
 
     def _homes(self) -> Iterator[tuple[int, Home]]:
         params = (param for group in self.param_groups for param in group["params"])

@@ -18,12 +18,14 @@ from torch import nn
 from zeroimpl.config import Config
 from zeroimpl.kernels import squared_norm
 from zeroimpl.optim.loss_scale import LossScale
-from zeroimpl.optim.updaters import Updater, Work
+from zeroimpl.optim.tiles import Tile, ahead, cut
+from zeroimpl.optim.updaters import Updater
 from zeroimpl.runtime import hooks
 from zeroimpl.runtime.reducer import Gradient
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import home_of, local_grad, set_local_grad
 from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.stores import OffloadError
 from zeroimpl.torch_private import step_hooks, without_overrides
 
 logger = logging.getLogger("zeroimpl")
@@ -53,6 +55,13 @@ class _Report(NamedTuple):
     """A parameter whose gradient is not finite."""
 
 
+class _Updated(NamedTuple):
+    """Follows a unit's last tile. This rank may have had none, but its peers need its gather."""
+
+    unit: Unit
+    positions: list[int]
+
+
 class Stepper:
     def __init__(
         self, runtime: Runtime, updater: Updater, config: Config, scale: LossScale, adopt: Adopt
@@ -69,11 +78,13 @@ class Stepper:
             updater.add(unit)
         self._read_groups()
         runtime.reducer.loss_scale = scale.value
-        runtime.optimizer = updater.optimizer
+        runtime.optimizer_state = updater.state
         runtime.may_be_trained = self._may_be_trained
 
     def step(self, micro_steps: int | None = None) -> None:
         hooks.unwind()
+        if self.runtime.failure is not None:
+            raise OffloadError(self.runtime.failure)
         optimizer = self.updater.optimizer
         before, after = step_hooks(optimizer)
         for hook in before:
@@ -99,7 +110,7 @@ class Stepper:
         if any(arrival and arrival.newcomers for arrival in arrivals):
             self._take_in_newcomers()
         runtime.gradients.settle()
-        reports = [_Report(*r) for r in runtime.passes.link.exchange(tuple(self._report()))]
+        reports = [_Report(*r) for r in runtime.passes.exchange(tuple(self._report()))]
 
         unscale = runtime.reducer.unscale([report.weight for report in reports])
         norm = math.sqrt(sum(report.squared_norm for report in reports)) * unscale
@@ -129,8 +140,7 @@ class Stepper:
         gradients = runtime.reducer.gradients.values()
         counted = runtime.resources.mesh.replicate.rank == 0  # replicas hold the same shards
         filled = [gradient for gradient in gradients if gradient.filled and counted]
-        norms = [squared_norm(gradient.shard) for gradient in filled]
-        total = torch.stack(norms).sum().item() if norms else 0.0
+        total = _total([gradient.squared_norm() for gradient in filled])
         masks = ((g.unit.number, ~g.used & ((1 << len(g.unit.params)) - 1)) for g in gradients)
         culprit = None if math.isfinite(total) else next(_not_finite(filled), None)
         return _Report(
@@ -150,30 +160,35 @@ class Stepper:
             logger.log(level, "Skipping a step: the gradient of %s is not finite.", culprit)
 
     def _update(self, reports: Sequence[_Report], grad_scale: float) -> None:
-        coordinator = self.runtime.coordinator
-        held = coordinator.release_all()
-        for tile in self._tiles():
-            work = [Work(gradient, self._used(gradient.unit, reports)) for gradient in tile]
-            work = [item for item in work if item.groups]
-            for gradient, _ in work:
-                gradient.unit.wait()
-                gradient.unit.absorb_edits(search=not self.updater.keeps_edits)
-            self.updater.update(work, grad_scale)
-            for gradient, groups in work:
-                gradient.unit.publish(groups, wait=not self._config.zero_optimization.overlap_comm)
+        coordinator, stores = self.runtime.coordinator, self.runtime.resources.stores
+        zero = self._config.zero_optimization
+        offload, held = zero.offload_optimizer, coordinator.release_all()
+        for item in ahead(self._tiles(reports), offload.buffer_count * offload.pipeline_read):
+            if isinstance(item, _Updated):
+                item.unit.publish(item.positions, wait=not zero.overlap_comm)
+                continue
+            tensors = item.wait()
+            if intact := stores.failure is None:
+                self.updater.update(item, tensors, grad_scale)
+            item.close(changed=intact)
+            if not offload.pipeline_write:
+                stores.settle()
         self.updater.finish()
+        if stores.disks:
+            stores.settle()
+            self.runtime.passes.exchange(None)  # that every write has arrived
         coordinator.refresh([unit for unit in held if unit.plan.trainable])
 
-    def _tiles(self) -> Iterator[list[Gradient]]:
-        budget, size = self._config.zero_optimization.sub_group_size or 0, 0
-        tile: list[Gradient] = []
-        for gradient in self.runtime.reducer.gradients.values():
-            if tile and size + len(gradient.shard) > budget:
-                yield tile
-                tile, size = [], 0
-            tile.append(gradient)
-            size += len(gradient.shard)
-        yield tile
+    def _tiles(self, reports: Sequence[_Report]) -> Iterator[Tile | _Updated]:
+        """Open the tiles in the order that the next forward needs their units."""
+        updater, limit = self.updater, self._config.zero_optimization.sub_group_size
+        for unit, gradient in self.runtime.reducer.gradients.items():
+            if groups := self._used(unit, reports):
+                unit.wait()
+                unit.absorb_edits(search=not updater.keeps_edits)
+                updater.prepare(unit, groups)
+                yield from cut(gradient, updater.state.shards.get(unit, {}), groups, limit)
+                yield _Updated(unit, list(groups))
 
     def _used(self, unit: Unit, reports: Sequence[_Report]) -> dict[int, int]:
         """As in PyTorch, a parameter that has no gradient on any rank does not move."""
@@ -255,10 +270,17 @@ def refuse_step(*_: Any) -> None:
     )
 
 
+def _total(norms: Sequence[torch.Tensor]) -> float:
+    """Add in one order wherever the norms were taken, with one wait for the device."""
+    remote = [norm for norm in norms if not norm.is_cpu]
+    fetched = iter(torch.stack(remote).tolist() if remote else ())
+    return sum((norm.item() if norm.is_cpu else next(fetched) for norm in norms), 0.0)
+
+
 def _not_finite(gradients: Sequence[Gradient]) -> Iterator[str]:
-    for gradient in gradients:
+    for gradient in (g for g in gradients if not g.squared_norm().isfinite()):
         for plan, piece in zip(gradient.unit.plan.parameters, gradient.unit.pieces, strict=True):
-            if not squared_norm(gradient.shard[piece.in_shard]).isfinite():
+            if not squared_norm(gradient.shard.read(piece.in_shard)).isfinite():
                 yield plan.name
 
 

@@ -1,12 +1,12 @@
-"""Updaters: an optimizer's arithmetic, applied to this rank's pieces of the parameters.
+"""Updaters: an optimizer's arithmetic, applied to one tile.
 
-The user's optimizer keeps its groups, so schedulers work on it as ever. `optimizer.state[p]` is
-what it would be in plain PyTorch, except that its tensors are flat and cover this rank's piece.
+The user's optimizer keeps its groups, so schedulers work on it as ever.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,66 +14,74 @@ from torch.optim import Optimizer
 
 from zeroimpl.kernels import Segment, adam_step
 from zeroimpl.optim.fused_adam import FusedAdam, adam_settings
-from zeroimpl.runtime.reducer import Gradient
+from zeroimpl.optim.state import OptimizerState
+from zeroimpl.optim.tiles import Part, Tensors, Tile
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.torch_private import note_step, without_step_hooks
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-_SCALARS = ("step", "mu_product", "eta", "mu")  # a 0-d parameter has their shape
-
-
-class Work(NamedTuple):
-    """What there is to update in one unit."""
-
-    gradient: Gradient
-    groups: Mapping[int, int]
-    """For the position of each parameter that has a gradient, the index of its group."""
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Updater:
-    """Runs any element-wise `torch.optim.Optimizer`, one tile at a time."""
+    """Runs any element-wise `torch.optim.Optimizer`."""
 
     keeps_edits = False
     """Whether the update itself notices a weight that is no longer its master, rounded."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+        self.optimizer, self.state = optimizer, OptimizerState(optimizer)
         self._group_changes: dict[tuple[int, str], Any] = {}
 
     def add(self, unit: Unit) -> None:
         """Cut the state that the optimizer already has for a unit down to this rank's pieces."""
         for index, param in enumerate(unit.params):
             if state := self.optimizer.state.get(param):
-                self.load(unit, index, state)
+                self.state.load(unit, index, state)
 
-    def load(self, unit: Unit, index: int, state: Mapping[str, Any]) -> None:
-        """Copy in the state of a whole parameter, or of this rank's piece of it."""
-        self.optimizer.state[unit.params[index]] = {
-            key: _own_copy(unit, index, key, value) for key, value in state.items()
-        }
+    def prepare(self, unit: Unit, positions: Iterable[int]) -> None:
+        """Bring the state of these parameters into the shards, before any tile is read."""
+        for index in positions:
+            self.state.of(unit, index)
 
-    def state_bytes(self) -> int:
-        values = (value for state in self.optimizer.state.values() for value in state.values())
-        return sum(value.nbytes for value in values if torch.is_tensor(value) and value.dim())
-
-    def update(self, tile: Sequence[Work], grad_scale: float) -> None:
+    def update(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
+        grads = tensors.grad.to(tensors.master.dtype)
+        if grad_scale != 1:
+            grads.mul_(grad_scale)
         members: dict[int, list[Tensor]] = defaultdict(list)
         states = {}
-        for gradient, groups in tile:
-            unit = gradient.unit
-            grads = gradient.shard.to(unit.master.dtype)
-            if grad_scale != 1:
-                grads.mul_(grad_scale)
-            for index, group in groups.items():
-                if (piece := unit.pieces[index]).length:
-                    weights = unit.master[piece.in_shard].detach()
-                    weights.grad = grads[piece.in_shard]
-                    members[group].append(weights)
-                    states[weights] = self.optimizer.state[unit.params[index]]
+        for part in tile.parts:
+            weights = tensors.master[part.in_tile].detach()
+            weights.grad = grads[part.in_tile]
+            members[part.group].append(weights)
+            states[weights] = self._state_in(tile, tensors, part)
         self.step_on(members, states)
-        for gradient, groups in tile:
-            if groups and gradient.unit.has_master:
-                gradient.unit.shard.copy_(gradient.unit.master)
+        for part, state in zip(tile.parts, states.values(), strict=True):
+            self._state_out(tile, tensors, part, state)
+        if tensors.weights is not None:
+            tensors.weights.copy_(tensors.master)
+
+    def _state_in(self, tile: Tile, tensors: Tensors, part: Part) -> dict[str, Any]:
+        """Every part of a parameter starts from the same counters, and the last one keeps them."""
+        flat = self.state.elementwise(tile.unit, part.position)
+        state = self.optimizer.state[tile.unit.params[part.position]]
+        rest = {key: value for key, value in state.items() if key not in flat}
+        views = {key: tensors.state[key][part.in_tile] for key in flat}
+        return {**(rest if part.last else deepcopy(rest)), **views}
+
+    def _state_out(self, tile: Tile, tensors: Tensors, part: Part, state: dict[str, Any]) -> None:
+        """Store the tensors that the optimizer has made, and not updated in place."""
+        unit, start, stop = tile.unit, part.in_tile.start, part.in_tile.stop
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.shape == (stop - start,):
+                if key not in tensors.state:
+                    span = slice(tile.start + start, tile.start + stop)
+                    self.state.shard(unit, key, value.dtype).write(value, span)
+                elif value.data_ptr() != (place := tensors.state[key][part.in_tile]).data_ptr():
+                    place.copy_(value)
+                if part.last:
+                    state[key] = self.state.show(unit, part.position, key)
+        if part.last:
+            self.optimizer.state[unit.params[part.position]].update(state)
 
     def step_on(self, members: Mapping[int, list[Tensor]], states: dict[Tensor, Any]) -> None:
         """Step the optimizer with other tensors in its groups."""
@@ -110,74 +118,42 @@ class FusedUpdater(Updater):
 
     keeps_edits = True
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        super().__init__(optimizer)
-        self._moments: dict[Unit, dict[str, Tensor]] = {}
-        self._views: dict[Tensor, dict[str, Tensor]] = {}
-
     def add(self, unit: Unit) -> None:
-        self._moments[unit] = {k: torch.zeros_like(unit.master) for k in _MOMENTS}
+        for key in MOMENTS:
+            self.state.shard(unit, key, unit.master.dtype)
         super().add(unit)
 
-    def load(self, unit: Unit, index: int, state: Mapping[str, Any]) -> None:
-        moments = {key: _own_copy(unit, index, key, state[key]) for key in _MOMENTS}
-        mine = self._fresh_state(unit, index)
-        mine["step"] = int(state["step"])
-        for key, value in moments.items():
-            mine[key].copy_(value)
+    def prepare(self, unit: Unit, positions: Iterable[int]) -> None:
+        for index in positions:
+            if not (state := self.state.of(unit, index)):
+                state.update(step=0, **{k: self.state.zeros(unit, index, k) for k in MOMENTS})
+            state["step"] = int(state["step"]) + 1
 
-    def state_bytes(self) -> int:
-        return sum(flat.nbytes for moments in self._moments.values() for flat in moments.values())
-
-    def update(self, tile: Sequence[Work], grad_scale: float) -> None:
+    def update(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
+        params, states = tile.unit.params, self.optimizer.state
+        segments = [
+            Segment(span.start, span.stop - span.start, group, states[params[position]]["step"])
+            for position, group, span, _ in tile.parts
+        ]
+        grad, master, state, weights = tensors
         settings = [adam_settings(group) for group in self.optimizer.param_groups]
-        for gradient, groups in tile:
-            unit, segments = gradient.unit, []
-            for index, group in groups.items():
-                piece = unit.pieces[index]
-                state = self._state(unit, index)
-                state["step"] += 1
-                if piece.length:
-                    segments.append(
-                        Segment(piece.in_shard.start, piece.length, group, state["step"])
-                    )
-            exp_avg, exp_avg_sq = self._moments[unit].values()
-            weight = unit.shard if unit.has_master else None
-            adam_step(
-                unit.master,
-                gradient.shard,
-                exp_avg,
-                exp_avg_sq,
-                weight,
-                segments,
-                settings,
-                grad_scale,
-                keep_edits=unit.plan.persistent,
-            )
-
-    def _state(self, unit: Unit, index: int) -> dict[str, Any]:
-        """Return a parameter's state, having taken in any tensor that the user put there."""
-        param = unit.params[index]
-        if not (state := self.optimizer.state[param]):
-            return self._fresh_state(unit, index)
-        views = self._views.get(param, {})
-        if type(state["step"]) is not int or any(state[k] is not views.get(k) for k in _MOMENTS):
-            self.load(unit, index, state)
-        return self.optimizer.state[param]
-
-    def _fresh_state(self, unit: Unit, index: int) -> dict[str, Any]:
-        param, where = unit.params[index], unit.pieces[index].in_shard
-        self._views[param] = {key: flat[where].zero_() for key, flat in self._moments[unit].items()}
-        self.optimizer.state[param] = {"step": 0, **self._views[param]}
-        return self.optimizer.state[param]
-
-
-def _own_copy(unit: Unit, index: int, key: str, value: Any) -> Any:
-    if not torch.is_tensor(value):
-        return value
-    if key not in _SCALARS and value.shape == unit.plan.parameters[index].shape:
-        value = unit.flatten(index, value)[unit.pieces[index].in_parameter]
-    return value.to(unit.master, copy=True) if value.dim() else value.clone()
+        exp_avg, exp_avg_sq = (state[key] for key in MOMENTS)
+        adam_step(
+            master,
+            grad,
+            exp_avg,
+            exp_avg_sq,
+            weights,
+            segments,
+            settings,
+            grad_scale,
+            keep_edits=tile.unit.plan.persistent,
+        )
+        if weights is not None and tile.weights_are_blank:  # the kernel wrote only the segments
+            starts = [0, *(part.in_tile.stop for part in tile.parts)]
+            stops = [*(part.in_tile.start for part in tile.parts), len(weights)]
+            for gap in map(slice, starts, stops):
+                weights[gap] = master[gap]
 
 
 def updater_for(optimizer: Optimizer, *, as_given: bool) -> Updater:

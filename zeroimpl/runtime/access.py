@@ -10,7 +10,6 @@ from torch import Tensor
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.reducer import Reducer
 from zeroimpl.sharding.parameter import Home
-from zeroimpl.sharding.unit import Resources
 from zeroimpl.torch_private import storage_users
 
 
@@ -18,10 +17,13 @@ def name_of(home: Home) -> str:
     return home.unit.plan.parameters[home.position].name
 
 
-def assemble(resources: Resources, home: Home, piece: Tensor, out: Tensor | None = None) -> Tensor:
+def assemble(passes: Passes, home: Home, piece: Tensor, out: Tensor | None = None) -> Tensor:
     """Join every rank's piece of a parameter. The ranks must have met just before."""
     unit, index = home
-    plan = unit.plan.parameters[index]
+    plan, resources = unit.plan.parameters[index], unit.resources
+    if resources.stores.disks:
+        passes.exchange(None)  # that every rank could read its piece
+        resources.stores.check()
     flat = resources.device.zeros(plan.numel, piece.dtype) if out is None else out.zero_()
     flat[unit.pieces[index].in_parameter] = piece
     resources.mesh.shard.all_reduce(flat).wait()
@@ -41,11 +43,8 @@ class _Loan(NamedTuple):
 class GradientAccess:
     """Lends whole gradients, unscaled and averaged over ranks, and takes edits of them back."""
 
-    def __init__(
-        self, passes: Passes, resources: Resources, reducer: Reducer, flush: Callable[[], None]
-    ) -> None:
-        self._passes, self._resources, self._reducer = passes, resources, reducer
-        self._flush = flush
+    def __init__(self, passes: Passes, reducer: Reducer, flush: Callable[[], None]) -> None:
+        self._passes, self._reducer, self._flush = passes, reducer, flush
         self._loans: dict[Home, _Loan] = {}
         self._stamps: dict[Home, object] = {}
         self.accumulating = False
@@ -83,7 +82,7 @@ class GradientAccess:
                     del self._loans[other]
         _, unscale = self.meet(home)
         earlier = self._loans.get(home)
-        flat = assemble(self._resources, home, self.piece(home, unscale), earlier and earlier.flat)
+        flat = assemble(self._passes, home, self.piece(home, unscale), earlier and earlier.flat)
         self._loans[home] = _Loan(flat, unscale)
         return shaped(home, flat)
 
@@ -91,7 +90,7 @@ class GradientAccess:
         """Return a copy of this rank's piece."""
         unit, index = home
         gradient = self._reducer.gradients[unit]
-        piece = gradient.shard[unit.pieces[index].in_shard].to(unit.master.dtype)
+        piece = gradient.shard.read(unit.pieces[index].in_shard).to(unit.master.dtype)
         return piece * unscale if gradient.filled else torch.zeros_like(piece)
 
     def replace_piece(self, home: Home, value: Tensor) -> None:
@@ -107,10 +106,11 @@ class GradientAccess:
         gradient = self._reducer.gradients[unit]
         changed = value != self.piece(home, unscale)
         if not gradient.filled:
-            gradient.shard.zero_()
+            gradient.write(0)
             gradient.filled = True
-        piece = gradient.shard[unit.pieces[index].in_shard]
-        piece.copy_(torch.where(changed, value / unscale, piece))
+        if changed.any():
+            span = unit.pieces[index].in_shard
+            gradient.write(torch.where(changed, value / unscale, gradient.shard.read(span)), span)
 
     def assign(self, home: Home, value: Tensor | None) -> None:
         """Handle `p.grad = value`. Values that differ between ranks are averaged."""
@@ -129,7 +129,9 @@ class GradientAccess:
         if value is not None:
             unscale = reducer.unscale([]) if reducer.weight is None else self.meet(home)[1]
             factor = 1 / (unscale * reducer.share * self._passes.link.size)
-            reducer.put(reducer.gradients[unit], index, value.to(unit.shard.device), factor)
+            reducer.put(
+                reducer.gradients[unit], index, value.to(unit.resources.device.where), factor
+            )
         self._assigned[home] = value is not None
         count = sum(len(trained.params) for trained in reducer.gradients)
         if len(self._assigned) == count and not any(self._assigned.values()):

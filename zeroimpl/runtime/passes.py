@@ -10,13 +10,14 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch.distributed as dist
 
 from zeroimpl.comm.link import Link
 from zeroimpl.runtime.schedule import Kind, Schedule
 from zeroimpl.runtime.script import Entry
+from zeroimpl.storage.stores import OffloadError
 from zeroimpl.torch_private import after_backward, in_backward
 
 
@@ -47,6 +48,9 @@ class Member(Protocol):
 
     def finish_transfers(self) -> None: ...
 
+    def fail(self, message: str) -> None:
+        """Take note that its swap file has failed on some rank."""
+
 
 @dataclass
 class Loss:
@@ -72,6 +76,7 @@ class _Pass:
     opened: bool = False
     fences: int = 0
     ends_with_autograd: bool = False
+    abandoned: bool = False
 
 
 @dataclass
@@ -86,7 +91,7 @@ class Passes:
     def __init__(self, link: Link) -> None:
         self.link = link
         link.describe = self._describe
-        self.schedule = Schedule(link.exchange, self)
+        self.schedule = Schedule(self.exchange, self)
         self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The member that has each unit."""
@@ -97,6 +102,7 @@ class Passes:
         self._current: _Pass | None = None
         self._history = _History()
         self._waiting: Entry | str = "starting up"
+        self._failure: tuple[int, str] | None = None
 
     @property
     def kind(self) -> Kind | None:
@@ -138,7 +144,7 @@ class Passes:
         assert current is not None
         try:
             if self.link.failure is None:
-                for member in current.members:
+                for member in () if current.abandoned else current.members:
                     member.pass_ends(current.kind)
                 self._close(current)
                 for member in current.members:
@@ -205,6 +211,30 @@ class Passes:
         for member in members:
             member.finish_transfers()
         return result
+
+    # A swap file that fails: see Note [Failures]
+
+    def report(self, member: int, message: str) -> None:
+        self._failure = self._failure or (member, message)
+
+    def exchange(self, message: Any) -> list[Any]:
+        """Like `Link.exchange`, but raise on all ranks if one has a failure to report."""
+        failure, self._failure = self._failure, None
+        messages, failures = zip(*self.link.exchange((message, failure)), strict=True)
+        if any(failures):
+            self._abandon(failures)
+        return list(messages)
+
+    def _abandon(self, failures: Sequence[tuple[int, str] | None]) -> NoReturn:
+        self.schedule.abandon()
+        if (current := self._current) is not None:
+            current.abandoned, current.required, current.opened = True, False, False
+        for rank, failure in reversed(list(zip(self.link.global_ranks, failures, strict=True))):
+            if failure is not None:
+                message = f"Offload has failed on rank {rank}. {failure[1]}"
+                if (member := self.members.get(failure[0])) is not None:
+                    member.fail(message)
+        raise OffloadError(message)
 
     # The schedule's executor
 

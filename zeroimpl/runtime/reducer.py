@@ -19,12 +19,13 @@ from torch import Tensor
 
 from zeroimpl.comm.collectives import Transfer
 from zeroimpl.config import Config
+from zeroimpl.kernels import squared_norm
 from zeroimpl.runtime.passes import Loss, Passes
 from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
-from zeroimpl.sharding.precision import named_dtype
+from zeroimpl.sharding.precision import gradient_dtypes
 from zeroimpl.sharding.unit import Resources, Unit
-from zeroimpl.storage.store import Content
+from zeroimpl.storage.shard import WHOLE, Content, Shard
 
 MOST_IN_FLIGHT = 4
 """More reductions than this hide no more time, however large the bucket."""
@@ -37,15 +38,17 @@ class Gradient:
     """One trainable unit's gradient."""
 
     unit: Unit
-    shard: Tensor
+    shard: Shard
     wire_dtype: torch.dtype
     padding: Tensor
     expected: int
     """How many deliveries make the unit complete. Learnt, since some parameters get none."""
-    kept: Tensor | None = None
+    kept: Shard | None = None
     """The full buffer of stages 0 and 1."""
     filled: bool = False
     """The shard holds a sum. Until then its contents are arbitrary."""
+    norm: Tensor | None = None
+    """Its squared norm, if that was taken on its way to a store where reading it costs."""
     used: int = 0
     """A bit for each parameter that has had a gradient on this rank since the last step."""
     pending: Tensor | None = None
@@ -55,6 +58,16 @@ class Gradient:
     deliveries: int = 0
     recent: deque[int] = field(default_factory=lambda: deque(maxlen=4))
     """The deliveries of the last few passes."""
+
+    def squared_norm(self) -> Tensor:
+        if self.norm is not None:
+            return self.norm
+        with self.shard.viewing() as shard:
+            return squared_norm(shard)
+
+    def write(self, value: Tensor | int, span: slice = WHOLE) -> None:
+        self.shard.write(value, span)
+        self.norm = None
 
 
 class _Reduction(NamedTuple):
@@ -88,17 +101,14 @@ class Reducer:
 
     def add(self, unit: Unit) -> None:
         config, resources, layout = self._config, self._resources, unit.layout
-        dtype = wire_dtype = unit.plan.dtype
-        if not dtype.is_complex:
-            dtype = named_dtype(config.data_types.grad_accum_dtype) or dtype
-            wire_dtype = named_dtype(config.communication_data_type) or wire_dtype
-        kept = None
+        dtype, wire_dtype = gradient_dtypes(config, unit.plan.dtype)
+        store, kept = resources.stores[unit.locations.gradients], None
         if config.zero_optimization.stage < 2:
-            kept = resources.store.allocate(Content.GRADIENTS, layout.numel, dtype)
-            shard = resources.mesh.shard.own_slice(kept)
+            kept = store.allocate(Content.GRADIENTS, layout.numel, dtype)
+            shard = kept.part(resources.mesh.shard.own_span(layout.numel))
         else:
-            shard = resources.store.allocate(Content.GRADIENTS, layout.shard_numel, dtype)
-        padding = torch.tensor(layout.padding(), dtype=torch.long, device=shard.device)
+            shard = store.allocate(Content.GRADIENTS, layout.shard_numel, dtype)
+        padding = torch.tensor(layout.padding(), dtype=torch.long, device=resources.device.where)
         self.gradients[unit] = Gradient(unit, shard, wire_dtype, padding, len(unit.params), kept)
 
     # During backward
@@ -180,8 +190,10 @@ class Reducer:
             full.zero_()
         gradient.pending = None
         self._filling.pop(gradient, None)
+        if gradient.filled:
+            gradient.shard.prefetch()
 
-        borrowed = [] if full is gradient.kept else [full]
+        borrowed = [full] if gradient.kept is None else []
         if full.dtype != gradient.wire_dtype:
             full = resources.pool.take(len(full), gradient.wire_dtype).copy_(full)
             borrowed.append(full)
@@ -212,7 +224,7 @@ class Reducer:
         gradient.used &= ~(1 << index)
         gradient.written &= ~(1 << index)
         if gradient.filled:
-            gradient.shard[unit.pieces[index].in_shard] = 0
+            gradient.write(0, unit.pieces[index].in_shard)
 
     def discard(self) -> None:
         """Forget all gradients."""
@@ -220,7 +232,7 @@ class Reducer:
         self.weight, self.has_reduced = None, False
         self._filling.clear()
         for gradient in self.gradients.values():
-            if gradient.pending is not None and gradient.pending is not gradient.kept:
+            if gradient.pending is not None and gradient.kept is None:
                 self._resources.pool.give(gradient.pending)
             gradient.pending, gradient.filled, gradient.used = None, False, 0
 
@@ -240,14 +252,14 @@ class Reducer:
             return gradient.pending
         while any(reduction.gradient is gradient for reduction in self._in_flight):
             self._finish_oldest()
+        gradient.pending = kept = gradient.kept.at_home()
         if gradient.filled:
             # The sum so far stays in the buffer and is reduced again, so only one rank may have it.
-            mine = gradient.shard.clone() if self._resources.mesh.replicate.rank == 0 else 0
-            gradient.kept.zero_()
-            gradient.shard[:] = mine
+            mine = gradient.shard.read() if self._resources.mesh.replicate.rank == 0 else 0
+            kept.zero_()
+            gradient.write(mine)
             gradient.written, gradient.filled = -1, False
-        gradient.pending = gradient.kept
-        return gradient.pending
+        return kept
 
     def _make_room(self, numel: int) -> None:
         bucket = self._config.zero_optimization.reduce_bucket_size or 0
@@ -260,7 +272,11 @@ class Reducer:
     @torch.no_grad()
     def _finish_oldest(self) -> None:
         gradient, transfer, borrowed = self._in_flight.popleft()
-        _sum_into(gradient.shard, transfer.wait(), add=gradient.filled)
+        terms = transfer.wait()
+        window = gradient.shard.open(on_host=False, read=gradient.filled)
+        _sum_into(shard := window.wait(), terms, add=gradient.filled)
+        gradient.norm = squared_norm(shard) if window.is_copy else None
+        window.close(changed=True)
         gradient.filled = True
         for buffer in borrowed:
             self._resources.pool.give(buffer)

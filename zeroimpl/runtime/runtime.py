@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,26 +28,34 @@ from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.sharding.plan import Plan, UnitPlan, is_called
 from zeroimpl.sharding.unit import Resources, Unit
 from zeroimpl.storage.pool import BufferPool
-from zeroimpl.storage.store import DeviceStore
+from zeroimpl.storage.shard import Content
+from zeroimpl.storage.stores import OffloadError, Stores
 
 
 class Runtime:
     """The `Keeper` of its parameters and a `Member` of its passes."""
 
-    def __init__(self, passes: Passes, device: Device, config: Config) -> None:
+    def __init__(
+        self, passes: Passes, device: Device, config: Config, pool: BufferPool | None = None
+    ) -> None:
         self.passes, self._settings = passes, config.zero_optimization
         stock = config.zeroimpl.collectives == "stock"
         mesh = Mesh(passes.link, device, sharded=self._settings.stage > 0, stock=stock)
-        self.resources = Resources(device, mesh, DeviceStore(device), BufferPool(device), Stats())
+        self.number = next(passes.member_numbers)
+        pool, stats = pool or BufferPool(device), Stats()
+        stores = Stores(device, pool, config, stats, partial(passes.report, self.number))
+        self.resources = Resources(device, mesh, stores, pool, stats)
         self.units: dict[int, Unit] = {}
         self.closed = False
         """Its parameters have been given back, or taken over by another engine."""
+        self.failure: str | None = None
+        """What all ranks have heard about a swap file that failed."""
+        self.weights_lost = False
         self.coordinator = Coordinator(passes, self.resources, Budget(self._settings, []))
         self.reducer = Reducer(passes, self.resources, config)
-        self.gradients = GradientAccess(passes, self.resources, self.reducer, self.flush)
-        self.number = next(passes.member_numbers)
+        self.gradients = GradientAccess(passes, self.reducer, self.flush)
         passes.members[self.number] = self
-        self.optimizer: torch.optim.Optimizer | None = None
+        self.optimizer_state: Any = None
         self.may_be_trained: Callable[[nn.Parameter], bool] = lambda param: False
         """Whether a parameter that was sharded as frozen may be in the optimizer."""
         self.load_hooks: dict[nn.Module, RemovableHandle] = {}
@@ -64,6 +75,7 @@ class Runtime:
                 for outer in lineage(path):
                     self._hook(modules[outer], unit if outer == path else None)
         self.coordinator.budget = Budget(self._settings, [u.plan for u in self.units.values()])
+        self.resources.stores.settle()
         self.resources.pool.clear()
         return units
 
@@ -108,6 +120,7 @@ class Runtime:
     def close(self) -> None:
         self.closed = True
         self.resources.pool.clear()
+        self.resources.stores.close()
         for hooks in (self._sites, self.load_hooks, self.fences):
             while hooks:
                 hooks.popitem()[1].remove()
@@ -132,6 +145,7 @@ class Runtime:
         kind = Kind.FORWARD if torch.is_grad_enabled() else Kind.INFERENCE
         key, releases = (self.number, site.number, module.training), self._settings.stage == 3
         units = site.units
+        self._check_weights()
         with self.passes.during(kind, key):
             if releases and not self.coordinator.holds_everything:
                 self.passes.require()
@@ -149,6 +163,7 @@ class Runtime:
             self.coordinator.hold(units, called=False)
             yield
             return
+        self._check_weights()
         with self.passes.during(Kind.TOUCH):
             self.coordinator.hold(units, called=False)
         try:
@@ -202,6 +217,8 @@ class Runtime:
         if entry.op is Op.REDUCE:
             self.gradients.settle()
             return self.reducer.launch(unit)
+        if self.resources.stores.disks:
+            self._read_ahead(unit)
         self.coordinator.launch(unit, wanted)
         return False
 
@@ -244,6 +261,22 @@ class Runtime:
     def finish_transfers(self) -> None:
         self.coordinator.finish_transfers()
         self.reducer.finish_transfers()
+
+    def fail(self, message: str) -> None:
+        self.failure = message
+        self.resources.stores.fail(message)
+        self.weights_lost = self.resources.stores.bytes("disk")[Content.WEIGHTS] > 0
+
+    def _check_weights(self) -> None:
+        if self.weights_lost:
+            raise OffloadError(self.failure)
+
+    def _read_ahead(self, unit: Unit) -> None:
+        """Keep the disk busy with the shards that the schedule will gather after this one."""
+        upcoming = (e.unit for e in self.passes.schedule.upcoming() if e.op is Op.GATHER)
+        for number in (unit.number, *islice(upcoming, self._settings.offload_param.buffer_count)):
+            if number in self.units:
+                self.units[number].shard.prefetch()
 
     def _hook(self, module: nn.Module, unit: Unit | None) -> None:
         if is_called(module):

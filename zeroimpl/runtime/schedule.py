@@ -22,7 +22,7 @@ Note [One order]
 
 import enum
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
@@ -200,6 +200,20 @@ class Schedule:
                 f"Ranks are in different calls that each need all of them: {where}. {remedy}"
             )
         return named[0], [ballot.detail[1] for ballot in ballots]
+
+    def upcoming(self) -> Iterator[Entry]:
+        """Yield what the script will launch next. A rank may prepare for it in any way it likes."""
+        progress, script = self._progress, self._progress.script
+        if script is not None:
+            places = range(progress.launched, len(script.order))
+            entries = (script.entries[script.order[place]] for place in places)
+            yield from (entry for entry in entries if not self._left_out(entry))
+
+    def abandon(self) -> None:
+        """Forget the pass, as all ranks do in the same vote."""
+        for index in list(self._progress.reserved):
+            self._unreserve(index)
+        self._progress = _Progress()
 
     def _advance(self, turn: int, needed: bool) -> None:
         """Make it the turn of an index, and launch all that is due by then."""

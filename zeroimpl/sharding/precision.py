@@ -12,6 +12,19 @@ def named_dtype(name: str | None) -> torch.dtype | None:
     return None if name is None else getattr(torch, name)
 
 
+def master_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The optimizer works in at least 32 bits."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def gradient_dtypes(config: Config, dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    """Return the dtypes in which the gradients of such weights add up, and travel."""
+    if dtype.is_complex:
+        return dtype, dtype
+    accumulated = named_dtype(config.data_types.grad_accum_dtype) or dtype
+    return accumulated, named_dtype(config.communication_data_type) or dtype
+
+
 class Precision:
     def __init__(self, config: Config, model: nn.Module) -> None:
         self.dtype: torch.dtype | None = None

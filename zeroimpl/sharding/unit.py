@@ -5,7 +5,7 @@
     ARRIVING   being filled
     GATHERED   complete     views of `full`, from the first time that Python needs them
 
-A persistent unit never gives up `full`, and its shard is a view of it.
+A persistent unit keeps `full`, and its shard is a view of it.
 """
 
 import enum
@@ -22,8 +22,11 @@ from zeroimpl.observe.counters import Stats
 from zeroimpl.sharding import parameter as managed
 from zeroimpl.sharding.layout import Layout
 from zeroimpl.sharding.plan import UnitPlan
+from zeroimpl.sharding.precision import master_dtype
+from zeroimpl.storage.placement import DEVICE
 from zeroimpl.storage.pool import BufferPool
-from zeroimpl.storage.store import Content, DeviceStore
+from zeroimpl.storage.shard import Content, Shard, Store
+from zeroimpl.storage.stores import Stores
 from zeroimpl.torch_private import storage_users, version, without_overrides
 
 unit_at: weakref.WeakValueDictionary[int, "Unit"] = weakref.WeakValueDictionary()
@@ -36,7 +39,7 @@ class Resources:
 
     device: Device
     mesh: Mesh
-    store: DeviceStore
+    stores: Stores
     pool: BufferPool
     stats: Stats
 
@@ -59,21 +62,21 @@ class Unit:
         """Lay out a unit of zeros. The parameters are unchanged until `take_over`."""
         self.number, self.plan, self.params, self.keeper = number, plan, list(params), keeper
         self.numel, self.residents = plan.numel, len(params)
-        self._resources = resources
-        group, store = resources.mesh.shard, resources.store
+        self.resources = resources
+        group, stores = resources.mesh.shard, resources.stores
         self.layout = Layout([parameter.numel for parameter in plan.parameters], group.size)
         self.pieces = [self.layout.piece(index, group.rank) for index in range(len(params))]
         self.strides = [managed.dense_strides(param) for param in params]
 
+        numel = self.layout.shard_numel
+        self.locations = stores.placement.place(numel, plan.persistent, plan.trainable)
+        self.optimizer_store = stores[self.locations.optimizer]
         self.full: Tensor | None = None
         if plan.persistent:
-            self.full = store.allocate(Content.WEIGHTS, self.layout.numel, plan.dtype)
-            self.shard = group.own_slice(self.full)
+            self.full = self._allocate_whole()
         else:
-            self.shard = store.allocate(Content.WEIGHTS, self.layout.shard_numel, plan.dtype)
-        self._master: Tensor | None = None
-        if plan.trainable:
-            self.keep_master()
+            self.shard = stores[self.locations.weights].allocate(Content.WEIGHTS, numel, plan.dtype)
+        self._master = self._allocate_master() if plan.trainable else None
 
         self.state = State.GATHERED if plan.persistent else State.RELEASED
         self.maybe_edited = False
@@ -90,7 +93,7 @@ class Unit:
         self._classes = [managed.classes_for(param) for param in params]
 
     @property
-    def master(self) -> Tensor:
+    def master(self) -> Shard:
         """This rank's weights at the optimizer's precision."""
         return self.shard if self._master is None else self._master
 
@@ -100,11 +103,9 @@ class Unit:
 
     def keep_master(self) -> None:
         """Keep 16-bit weights in fp32 as well, from now on."""
-        dtype = self.plan.dtype
-        if self._master is None and dtype.is_floating_point and dtype.itemsize < 4:
-            store = self._resources.store
-            self._master = store.allocate(Content.MASTERS, len(self.shard), torch.float32)
-            self._master.copy_(self.shard)
+        if self._master is None and (master := self._allocate_master()) is not None:
+            master.copy_from(self.shard)
+            self._master = master
 
     def view(self, flat: Tensor, index: int) -> Tensor:
         """Return one parameter's part of any buffer that has this unit's layout."""
@@ -121,18 +122,18 @@ class Unit:
     @torch.no_grad()
     def copy_in(self) -> None:
         """Take rank 0's values of the parameters."""
-        pool, mesh = self._resources.pool, self._resources.mesh
+        pool, mesh = self.resources.pool, self.resources.mesh
         full = self.full
         if full is None:
             full = pool.take(self.layout.numel, self.plan.dtype).zero_()
         for index, param in enumerate(self.params):
             self.view(full, index).copy_(param)
         mesh.everyone.broadcast(full, source=0).wait()
-        if self.full is None:
-            self.shard.copy_(mesh.shard.own_slice(full))
-            pool.give(full)
         if self._master is not None:
-            self._master.copy_(self.shard)
+            self._master.write(mesh.shard.own_slice(full))
+        if self.full is None:
+            self.shard.write(mesh.shard.own_slice(full))
+            pool.give(full)
 
     def take_over(self) -> None:
         """Make this unit the home of its parameters, which frees their own memory."""
@@ -158,7 +159,7 @@ class Unit:
 
     def gather(self) -> None:
         """Launch the all-gather. Until `wait`, any use of a parameter is a touch."""
-        resources = self._resources
+        resources = self.resources
         if self.full is None:
             self.full = resources.pool.take(self.layout.numel, self.plan.dtype)
             resources.stats.add_live(self.numel)
@@ -168,17 +169,21 @@ class Unit:
         self.state = State.ARRIVING
 
     def gather_into(self, full: Tensor) -> Transfer:
-        mesh, stats = self._resources.mesh, self._resources.stats
+        mesh, stats = self.resources.mesh, self.resources.stats
         stats.gathers[self.plan.name] += 1
         stats.gather_bytes += mesh.gather_bytes(full)
-        return mesh.shard.all_gather(full, self.shard)
+        self.shard.copy_to(mesh.shard.own_slice(full))
+        return mesh.shard.all_gather(full)
 
     def wait(self) -> None:
+        """Complete `full`, if the unit is to have one."""
         if self.state is State.ARRIVING:
             self._transfer.wait()
             self.state = State.GATHERED
             if self._at_exit is not None:
                 self._at_exit.detach()
+        elif self.full is None and self.plan.persistent:
+            self.full = self._whole.at_home()
 
     def expose(self) -> None:
         """Make the parameters ordinary tensors."""
@@ -199,25 +204,30 @@ class Unit:
 
     def release(self) -> None:
         """Give up the buffer. Views of it stay valid: see Note [Letting go]."""
-        self.wait()
-        self.absorb_edits()
-        self.hide()
-        if self._bound:
-            managed.point_at(self.params, self._placeholders)
-            self._bound = False
+        self._unbind()
         self._give_buffer()
-        self._resources.stats.add_live(-self.numel)
+        self.resources.stats.add_live(-self.numel)
         self.full, self.state, self.maybe_edited = None, State.RELEASED, False
 
     def publish(self, changed: Iterable[int], wait: bool) -> None:
         """Make a shard that all ranks have just updated the one that the next forward sees."""
         self._count_edit(changed)
-        if self.plan.persistent and self._resources.mesh.shard.size > 1:
+        if self.plan.persistent and self.resources.mesh.shard.size > 1:
             self.gather()
             # Peers need this rank's part even if the script now drops the model, or ends.
             self._at_exit = weakref.finalize(self, self._transfer.wait)
             if wait or self.is_aliased():  # otherwise the first use waits
                 self.expose()
+
+    def move_weights(self, store: Store, non_blocking: bool) -> None:
+        """Take the weights off the device, or back. Persistent ones return at their next use."""
+        stored = self._whole if self.plan.persistent else self.shard
+        if stored.home.on_host or stored.store.on_host == store.on_host:
+            return
+        if self.plan.persistent and store.on_host:
+            self._unbind()
+            self.full = None
+        stored.move(store, non_blocking=non_blocking)
 
     # Edits
 
@@ -225,7 +235,7 @@ class Unit:
         """Tell whether a tensor other than the parameters points into the buffer."""
         assert self.full is not None
         if not self.plan.persistent:
-            return self._resources.pool.views(self.full) > 1 + self._bound * len(self.params)
+            return self.resources.pool.views(self.full) > 1 + self._bound * len(self.params)
         with without_overrides():
             return any(storage_users(param.untyped_storage()) > 2 for param in self.params)
 
@@ -246,11 +256,9 @@ class Unit:
             return
         self.follow_assignments()
         assert self.full is not None
-        if not self.plan.persistent:
-            self.shard.copy_(self._resources.mesh.shard.own_slice(self.full))
-        if self._master is not None:  # an element that was not edited keeps its precision
-            unchanged = self._master.to(self.plan.dtype) == self.shard
-            torch.where(unchanged, self._master, self.shard, out=self._master)
+        mine = self.resources.mesh.shard.own_slice(self.full)
+        if self.plan.persistent or self._update_shard(mine):
+            self._update_master(mine)
         self.maybe_edited = self.maybe_edited and self.is_aliased()
 
     def follow_assignments(self) -> None:
@@ -272,27 +280,64 @@ class Unit:
         self.absorb_edits()
         piece = self.pieces[index]
         mine = self.flatten(index, value)[piece.in_parameter]
-        self.shard[piece.in_shard] = mine
-        if self._master is not None:
-            self._master[piece.in_shard] = mine
+        self.write_piece(index, mine)
         if self.full is not None:
             self.view(self.full, index).copy_(value)
         self._count_edit([index])
+
+    def write_piece(self, index: int, piece: Tensor) -> None:
+        self.shard.write(piece, self.pieces[index].in_shard)
+        if self._master is not None:
+            self._master.write(piece, self.pieces[index].in_shard)
 
     def restore_precision(self, index: int, saved: Tensor) -> None:
         """Take a saved piece of the master, wherever it still rounds to the weight."""
         self.wait()
         self.absorb_edits()
         where = self.pieces[index].in_shard
-        saved = saved.to(self.master.device)
-        agrees = saved.to(self.plan.dtype) == self.shard[where]
-        self.master[where] = torch.where(agrees, saved, self.master[where])
+        with self.master.editing(where) as master:
+            saved, weights = saved.to(master.device), self.shard.read(where).to(master.device)
+            master.copy_(torch.where(saved.to(self.plan.dtype) == weights, saved, master))
+
+    def _update_shard(self, mine: Tensor) -> bool:
+        """Say whether it may have changed. A disk is spared the write if it has not."""
+        if not self.shard.store.in_memory:
+            with self.shard.viewing(on_host=False) as stored:
+                if torch.equal(stored.view(torch.uint8), mine.view(torch.uint8)):
+                    return False
+        self.shard.write(mine)
+        return True
+
+    def _update_master(self, mine: Tensor) -> None:
+        """An element that was not edited keeps its precision."""
+        if self._master is not None:
+            with self._master.editing(on_host=False) as master:
+                torch.where(master.to(mine.dtype) == mine, master, mine, out=master)
 
     def _count_edit(self, changed: Iterable[int]) -> None:
         """Move version counters, so that autograd notices a change between forward and backward."""
         with without_overrides():
             torch.autograd.graph.increment_version([self.params[index] for index in changed])
         self.note_versions()
+
+    def _allocate_whole(self) -> Tensor:
+        resources, numel = self.resources, self.layout.numel
+        self._whole = resources.stores[DEVICE].allocate(Content.WEIGHTS, numel, self.plan.dtype)
+        self.shard = self._whole.part(resources.mesh.shard.own_span(numel))
+        return self._whole.at_home()
+
+    def _allocate_master(self) -> Shard | None:
+        if (dtype := master_dtype(self.plan.dtype)) == self.plan.dtype:
+            return None
+        return self.optimizer_store.allocate(Content.MASTERS, self.layout.shard_numel, dtype)
+
+    def _unbind(self) -> None:
+        self.wait()
+        self.absorb_edits()
+        self.hide()
+        if self._bound:
+            managed.point_at(self.params, self._placeholders)
+            self._bound = False
 
     def _bind(self) -> None:
         assert self.full is not None
@@ -305,12 +350,10 @@ class Unit:
 
     def _move_to_new_buffer(self) -> None:
         """The old buffer is not written, as someone may have kept the old `p.data`."""
-        resources, numel, dtype = self._resources, self.layout.numel, self.plan.dtype
         if self.plan.persistent:
-            full = resources.store.allocate(Content.WEIGHTS, numel, dtype)
-            self.shard = resources.mesh.shard.own_slice(full)
+            full = self._allocate_whole()
         else:
-            full = resources.pool.take(numel, dtype).zero_()
+            full = self.resources.pool.take(self.layout.numel, self.plan.dtype).zero_()
             self._give_buffer()
             unit_at[full.data_ptr()] = self
         for index, param in enumerate(self.params):
@@ -321,7 +364,7 @@ class Unit:
     def _give_buffer(self) -> None:
         assert self.full is not None
         del unit_at[self.full.data_ptr()]
-        self._resources.pool.give(self.full)
+        self.resources.pool.give(self.full)
 
 
 def _with_own_storage(view: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Where shards live, and the pool that lends full-size buffers."""
+"""Where shards live: on the device, on the host or on disk. And the pools that lend buffers."""

@@ -1,7 +1,7 @@
-"""Recycled full-size buffers.
+"""Recycled buffers.
 
 A fresh large allocation page-faults on a CPU, which costs more than the copy that fills it. So
-buffers for gathered weights and for gradients on their way to a shard come from a pool.
+pools lend the buffers for gathered weights, for gradients on their way to a shard, and for staging.
 
 Note [Letting go]
     Giving a buffer back never frees or overwrites it. A view of a weight may be anywhere: in a
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from zeroimpl.device.device import Device, Event
+from zeroimpl.device.host import Host
 from zeroimpl.torch_private import storage_users
 
 SPARE_BLOCKS = 16
@@ -25,6 +26,7 @@ SPARE_FACTOR = 6
 @dataclass(eq=False)
 class _Block:
     memory: torch.Tensor
+    size: int
     freed: Event = None
 
     def views(self) -> int:
@@ -32,11 +34,11 @@ class _Block:
 
 
 class BufferPool:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, memory: Device | Host) -> None:
+        self._memory = memory
         self._lent: dict[int, _Block] = {}  # by address
         self._spare: list[_Block] = []  # oldest first
-        self._largest = 0
+        self._largest = self._spare_bytes = 0
         self.bytes = 0
         self.peak_bytes = 0
 
@@ -44,7 +46,7 @@ class BufferPool:
         """Lend a flat tensor with arbitrary contents."""
         nbytes = numel * dtype.itemsize
         block = self._reuse(nbytes) or self._allocate(nbytes)
-        self._device.wait(block.freed)
+        self._memory.wait(block.freed)
         self._lent[block.memory.data_ptr()] = block
         with torch.inference_mode(False):
             return block.memory[:nbytes].view(dtype).data  # with a version counter of its own
@@ -52,9 +54,11 @@ class BufferPool:
     def give(self, buffer: torch.Tensor) -> None:
         """Take back what `take` lent. See Note [Letting go]."""
         block = self._lent.pop(buffer.data_ptr())
-        block.freed = self._device.mark()
+        block.freed = self._memory.mark()
         self._spare.append(block)
-        self._trim()
+        self._spare_bytes += block.size
+        while self._has_too_many_spares():
+            self._drop_oldest()
 
     def views(self, buffer: torch.Tensor) -> int:
         """Count the tensors that point into a lent buffer, `buffer` included."""
@@ -67,26 +71,40 @@ class BufferPool:
 
     def _reuse(self, nbytes: int) -> _Block | None:
         # A small buffer must not occupy a block that a large one will soon ask for.
-        fitting = [b for b in self._spare if nbytes <= len(b.memory) <= 2 * nbytes]
-        for block in sorted(fitting, key=lambda b: len(b.memory)):
+        fitting = [b for b in self._spare if nbytes <= b.size <= 2 * nbytes]
+        for block in sorted(fitting, key=lambda b: b.size):
             if not block.views():
                 self._spare.remove(block)
+                self._spare_bytes -= block.size
                 return block
         return None
 
     def _allocate(self, nbytes: int) -> _Block:
-        block = _Block(self._device.empty(nbytes, torch.uint8))
+        block = _Block(self._memory.empty(nbytes, torch.uint8), nbytes)
         self._largest = max(self._largest, nbytes)
         self.bytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self.bytes)
         return block
 
-    def _trim(self) -> None:
-        limit = SPARE_FACTOR * self._largest
-        while len(self._spare) > SPARE_BLOCKS or sum(len(b.memory) for b in self._spare) > limit:
-            self._drop_oldest()
+    def _has_too_many_spares(self) -> bool:
+        return len(self._spare) > SPARE_BLOCKS or self._spare_bytes > SPARE_FACTOR * self._largest
 
     def _drop_oldest(self) -> None:
         block = self._spare.pop(0)
-        self._device.wait(block.freed)
-        self.bytes -= len(block.memory)
+        self._memory.wait(block.freed)
+        self.bytes -= block.size
+        self._spare_bytes -= block.size
+
+
+class StagingPool(BufferPool):
+    """Host buffers. Pinning is slow, so it keeps as much as it has ever had to lend at once."""
+
+    _most_lent = 0
+
+    def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        buffer = super().take(numel, dtype)
+        self._most_lent = max(self._most_lent, self.bytes - self._spare_bytes)
+        return buffer
+
+    def _has_too_many_spares(self) -> bool:
+        return self._spare_bytes > 2 * self._most_lent  # buffers of other sizes take turns

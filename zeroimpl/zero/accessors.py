@@ -7,12 +7,17 @@ of a local weight and of local optimizer state may be called on one rank alone.
 Gradients exist between backward and the step. They are averaged over ranks, and not scaled.
 """
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
 from zeroimpl.runtime.access import assemble, name_of, shaped
 from zeroimpl.runtime.runtime import runtime_of
 from zeroimpl.sharding.parameter import Home, home_of, local_grad
+from zeroimpl.storage.shard import Shard
+
+T = TypeVar("T")
 
 
 @torch.no_grad()
@@ -21,14 +26,13 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor:
         return _widened(param)
     runtime = runtime_of(home)
     runtime.passes.meet(f"safe_get_full_fp32_param for {name_of(home)}")
-    return shaped(home, assemble(runtime.resources, home, safe_get_local_fp32_param(param)))
+    return shaped(home, assemble(runtime.passes, home, _master_piece(home)))
 
 
 @torch.no_grad()
 def safe_get_local_fp32_param(param: Tensor) -> Tensor:
-    unit, index = _home(param)
-    unit.absorb_edits()
-    return _widened(unit.master[unit.pieces[index].in_shard])
+    home = _home(param)
+    return _checked(home, _master_piece(home))
 
 
 @torch.no_grad()
@@ -47,7 +51,7 @@ def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
     runtime = runtime_of(home)
     runtime.passes.meet(f"safe_set_local_fp32_param for {name_of(home)}")
     piece = value.to(param.device, torch.promote_types(param.dtype, torch.float32))
-    home.unit.write(home.position, shaped(home, assemble(runtime.resources, home, piece)))
+    home.unit.write(home.position, shaped(home, assemble(runtime.passes, home, piece)))
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
@@ -55,21 +59,13 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
     home = home_of(param)
     if home is None or not home.unit.plan.trainable:
         return None if (grad := local_grad(param)) is None else _widened(grad)
-    piece = safe_get_local_grad(param)
-    return (
-        None if piece is None else shaped(home, assemble(runtime_of(home).resources, home, piece))
-    )
+    piece = _gradient_piece(home)
+    return None if piece is None else shaped(home, assemble(runtime_of(home).passes, home, piece))
 
 
-@torch.no_grad()
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
     home = _home(param)
-    if not home.unit.plan.trainable:
-        return None
-    gradients = runtime_of(home).gradients
-    gradients.settle()
-    used, unscale = gradients.meet(home)
-    return gradients.piece(home, unscale) if used else None
+    return _checked(home, _gradient_piece(home)) if home.unit.plan.trainable else None
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
@@ -84,27 +80,31 @@ def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
     home = _trained_home(param)
     _check_piece(value, home)
-    runtime_of(home).gradients.replace_piece(home, value.to(home.unit.master))
+    runtime_of(home).gradients.replace_piece(home, value.to(param.device, home.unit.master.dtype))
 
 
 @torch.no_grad()
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
     """Return None before the parameter's first update."""
     home = _trained_home(param)
-    runtime, state = runtime_of(home), _state(param)
-    keys = [key for key, value in state.items() if torch.is_tensor(value) and value.dim()]
-    _, messages = runtime.passes.meet(f"safe_get_full_optimizer_state for {name_of(home)}", keys)
-    if not (known := {key for message in messages for key in message}):
+    runtime, state = runtime_of(home), _state(home)
+    purpose = f"safe_get_full_optimizer_state for {name_of(home)}"
+    _, messages = runtime.passes.meet(purpose, {key: shard.dtype for key, shard in state.items()})
+    if not (known := {key: dtype for message in messages for key, dtype in message.items()}):
         return None
     if optim_state_key not in known:
-        raise _unknown(optim_state_key, home, known)
-    piece = state.get(optim_state_key, home.unit.master[:0])
-    return shaped(home, assemble(runtime.resources, home, piece))
+        raise _unknown(optim_state_key, home, set(known))
+    if optim_state_key in state:
+        piece = state[optim_state_key].read(_span(home))
+    else:
+        piece = torch.zeros(0, dtype=known[optim_state_key])
+    return shaped(home, assemble(runtime.passes, home, piece))
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
-    piece = _state_piece(param, optim_state_key)
-    return None if piece is None else piece.clone()
+    home = _trained_home(param)
+    shard = _state_shard(home, optim_state_key)
+    return None if shard is None else _checked(home, shard.read(_span(home)))
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
@@ -118,8 +118,8 @@ def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key
     _check_piece(value, home)
     if safe_get_full_optimizer_state(param, optim_state_key) is None:  # so that all ranks raise
         raise RuntimeError(f"{name_of(home)} has no optimizer state yet. Take a step first.")
-    if (piece := _state_piece(param, optim_state_key)) is not None:
-        piece.copy_(value)
+    if (shard := _state_shard(home, optim_state_key)) is not None:
+        shard.write(value, _span(home))
 
 
 def _home(param: Tensor) -> Home:
@@ -137,17 +137,39 @@ def _trained_home(param: Tensor) -> Home:
     return home
 
 
-def _state(param: Tensor) -> dict[str, Tensor]:
-    optimizer = runtime_of(_trained_home(param)).optimizer
-    assert optimizer is not None
-    return optimizer.state.get(param, {})
+def _span(home: Home) -> slice:
+    return home.unit.pieces[home.position].in_shard
 
 
-def _state_piece(param: Tensor, key: str) -> Tensor | None:
-    pieces = {k: v for k, v in _state(param).items() if torch.is_tensor(v) and v.dim()}
-    if pieces and key not in pieces:
-        raise _unknown(key, _home(param), set(pieces))
-    return pieces.get(key)
+def _checked(home: Home, piece: T) -> T:
+    """No vote follows a local read, so a disk that has failed must raise here."""
+    home.unit.resources.stores.check()
+    return piece
+
+
+def _master_piece(home: Home) -> Tensor:
+    home.unit.absorb_edits()
+    piece = home.unit.master.read(_span(home))
+    return piece.to(torch.promote_types(piece.dtype, torch.float32))
+
+
+@torch.no_grad()
+def _gradient_piece(home: Home) -> Tensor | None:
+    gradients = runtime_of(home).gradients
+    gradients.settle()
+    used, unscale = gradients.meet(home)
+    return gradients.piece(home, unscale) if used else None
+
+
+def _state(home: Home) -> dict[str, Shard]:
+    return runtime_of(home).optimizer_state.elementwise(*home)
+
+
+def _state_shard(home: Home, key: str) -> Shard | None:
+    shards = _state(home)
+    if shards and key not in shards:
+        raise _unknown(key, home, set(shards))
+    return shards.get(key)
 
 
 def _unknown(key: str, home: Home, known: set[str]) -> ValueError:

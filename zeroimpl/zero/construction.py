@@ -26,7 +26,9 @@ from torch.nn.modules.module import (
 
 from zeroimpl.comm.link import PeerError
 from zeroimpl.config import Config
+from zeroimpl.device.available import available_host_bytes
 from zeroimpl.engine.agreement import Facts, agree
+from zeroimpl.engine.capacity import gigabytes
 from zeroimpl.runtime.schedule import OutOfStepError
 from zeroimpl.sharding.parameter import home_of
 from zeroimpl.sharding.precision import Precision
@@ -34,6 +36,7 @@ from zeroimpl.torch_private import storage_users
 from zeroimpl.zero.depot import Depot, can_shard, describe
 
 PURPOSE = "building a model under zero.Init"
+_HEADROOM = 2**29  # bytes of host memory that a construction leaves alone
 
 current: ContextVar["Construction | None"] = ContextVar("construction", default=None)
 """The innermost construction of this thread. Torch's hooks fire for all threads."""
@@ -61,6 +64,7 @@ class Construction:
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._casts: dict[int, Cast | None] = {}  # by the number of each unit made so far
         self._displaced = False
+        self._checked_bytes = _HEADROOM // 16
         self._peers_know_of_failure = False
 
     @contextmanager
@@ -152,9 +156,28 @@ class Construction:
         }
         facts["the block"] = "at its end" if last else "still open"
         facts["the final dtype"] = str(self._cast and self._cast.dtype)
+
+        def check() -> tuple[None, Facts]:
+            self._check_memory(sum(param.nbytes for param in names))
+            return None, facts
+
         self._peers_know_of_failure = True
-        agree(self.depot.passes, PURPOSE, lambda: (None, facts))
+        agree(self.depot.passes, PURPOSE, check)
         self._peers_know_of_failure = False
+
+    def _check_memory(self, coming: int) -> None:
+        """The model's size is not known ahead, so stop while there is still room for an error."""
+        resources = self.depot.resources
+        kinds = ("host", "device") if resources.device.is_cpu else ("host",)
+        held = resources.stores.bytes(*kinds).total()
+        if held > self._checked_bytes:
+            self._checked_bytes = held + _HEADROOM // 16
+            if (available := available_host_bytes()) < coming + _HEADROOM:
+                raise MemoryError(
+                    f"Host memory is running out: this rank's shards take {gigabytes(held)} so "
+                    f"far, and {gigabytes(available)} is left. Give Init a config whose "
+                    'offload_param has "device": "nvme" and a low max_in_cpu.'
+                )
 
     # The end
 

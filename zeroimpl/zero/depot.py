@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from zeroimpl.config import load_config
+from zeroimpl.config import Config
+from zeroimpl.config.offload import Aio, OffloadParam
+from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.device.device import Device
 from zeroimpl.engine.agreement import agree
 from zeroimpl.runtime.access import name_of
@@ -29,6 +31,7 @@ from zeroimpl.sharding.parameter import (
 )
 from zeroimpl.sharding.plan import ParameterPlan, UnitPlan
 from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.placement import Location
 from zeroimpl.storage.pool import BufferPool
 from zeroimpl.zero.copies import DepotUnit
 
@@ -36,9 +39,13 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform =
 
 
 class Depot(Runtime):
-    def __init__(self, passes: Passes, device: Device) -> None:
-        super().__init__(passes, device, load_config({"zero_optimization": {"stage": 3}}))
-        self.resources.pool = _PoolWithoutSpares(device)
+    def __init__(self, passes: Passes, device: Device, config: Config) -> None:
+        """`config` comes from `depot_config`. Call this on every rank."""
+        super().__init__(passes, device, config, _PoolWithoutSpares(device))
+        self.offload = config.zero_optimization.offload_param
+        if self.offload.device == "nvme":
+            disk = Location("disk", directory=self.offload.nvme_path)
+            agree(passes, "opening the swap file", lambda: (self.resources.stores[disk], {}))
         # A unit lives as long as its parameter: building a model discards some, to tie others.
         self.units = weakref.WeakValueDictionary()  # type: ignore[assignment]
         self.on_copy: Callable[[str, nn.Parameter], None] | None = None
@@ -49,9 +56,9 @@ class Depot(Runtime):
         """Shard a parameter with rank 0's `value`. The ranks must have just met."""
         self.resources.pool.clear()
         unit = self.admit(name, param, value)
-        whole = unit.flatten(0, value).to(unit.shard.device).contiguous()
+        whole = unit.flatten(0, value).to(self.resources.device.where).contiguous()
         self.resources.mesh.everyone.broadcast(whole, source=0).wait()
-        unit.shard[unit.pieces[0].in_shard] = whole[unit.pieces[0].in_parameter]
+        unit.write_piece(0, whole[unit.pieces[0].in_parameter])
         return unit
 
     def admit(self, name: str, param: nn.Parameter, like: Tensor) -> Unit:
@@ -67,7 +74,7 @@ class Depot(Runtime):
         unit = DepotUnit(number, UnitPlan(name, (described,), ()), [twin], self, self.resources)
         unit.params = [param]  # the twin only lent its strides and class
         if param.is_meta:
-            leave_meta(param, unit.shard[:0])
+            leave_meta(param, self.resources.device.empty(0, like.dtype))
         unit.take_over()
         self.units[number], self.passes.owners[number] = unit, self
         self._guard(number, param)
@@ -79,11 +86,15 @@ class Depot(Runtime):
         assert home is not None
         if dtype != param.dtype:
             self.resources.pool.clear()
-            self.admit(name_of(home), param, _on_meta(param, dtype)).shard.copy_(home.unit.shard)
+            self.admit(name_of(home), param, _on_meta(param, dtype)).shard.copy_from(
+                home.unit.shard
+            )
 
     def tidy(self) -> None:
         """Release what has been touched, unless a view may still edit it, and free memory."""
         self.coordinator.release_touched(even_if_aliased=False)
+        self.resources.stores.settle()
+        self.resources.stores.staging.clear()
         self.resources.pool.clear()
 
     # As the keeper of its parameters
@@ -127,6 +138,10 @@ class Depot(Runtime):
             param.requires_grad_(True)
             self._guards[number] = param.register_post_accumulate_grad_hook(_refuse_gradient)
             param.requires_grad_(wanted)
+
+
+def depot_config(offload: OffloadParam, aio: Aio) -> Config:
+    return Config(zero_optimization=ZeroOptimization(stage=3, offload_param=offload), aio=aio)
 
 
 def can_shard(param: Tensor) -> bool:

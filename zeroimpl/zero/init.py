@@ -10,18 +10,18 @@ import torch.distributed as dist
 from torch import nn
 
 from zeroimpl.config import Config, ConfigSource
+from zeroimpl.config.offload import OffloadParam
 from zeroimpl.device.device import Device
 from zeroimpl.engine.agreement import Facts, agree
 from zeroimpl.engine.startup import connect
 from zeroimpl.zero.construction import PURPOSE, Cast, Construction, current
-from zeroimpl.zero.depot import Depot
+from zeroimpl.zero.depot import Depot, depot_config
 from zeroimpl.zero.randomness import drawing_like_rank_0
 
 _LACKING: dict[str, bool | None] = {
     "mem_efficient_linear": True,
     "mpu": None,
     "param_swapper": None,
-    "pin_memory": False,
     "sequence_data_parallel_group": None,
     "tensor_overrides": None,
     "zero_param_parallel_group": None,
@@ -39,9 +39,11 @@ class Init(ContextDecorator):
     Args:
         module: a model that exists already. It is sharded at once, with no `with` block.
         data_parallel_group: the ranks to shard over. None is those of an enclosing block, or all.
-        remote_device: where the shards are kept. Only the compute device is possible.
+        remote_device: where the shards are kept: "cpu", "nvme", or "none" for the compute device.
+            By default the config's `offload_param` says.
+        pin_memory: whether shards in host memory are pinned. By default the config says.
         config_dict_or_path: the engine's config, for its 16-bit dtype, the names that it keeps in
-            fp32, and its timeout.
+            fp32, its `offload_param` and `aio` blocks, and its timeout.
         config: another name for `config_dict_or_path`.
         enabled: if false, the block does nothing.
         dtype: what floating-point parameters are cast to when the outermost block ends. It goes
@@ -54,6 +56,7 @@ class Init(ContextDecorator):
         data_parallel_group: dist.ProcessGroup | None = None,
         *,
         remote_device: str | torch.device | None = None,
+        pin_memory: bool | None = None,
         config_dict_or_path: ConfigSource = None,
         config: ConfigSource = None,
         enabled: bool = True,
@@ -62,7 +65,7 @@ class Init(ContextDecorator):
     ) -> None:
         self._group, self._remote_device, self._dtype = data_parallel_group, remote_device, dtype
         self._config = config if config_dict_or_path is None else config_dict_or_path
-        self._enabled = enabled
+        self._enabled, self._pin_memory = enabled, pin_memory
         self._entered: list[AbstractContextManager[Any]] = []
         if not enabled:
             return
@@ -100,18 +103,31 @@ class Init(ContextDecorator):
             group = outer.depot.passes.link.group
         device, passes, config_of = connect(self._config, group)
 
-        def check() -> tuple[Cast | None, Facts]:
-            self._check_remote_device(device)
-            cast = self._cast(config_of())
+        def check() -> tuple[tuple[Cast | None, Config], Facts]:
+            config = config_of()
+            cast, offload = self._cast(config), self._offload(config, device)
             kept = cast and cast.config.data_types.keep_in_fp32_modules
-            return cast, {"dtype": str(cast and cast.dtype), "keep_in_fp32_modules": str(kept)}
+            facts = {
+                "dtype": cast and cast.dtype,
+                "keep_in_fp32_modules": kept,
+                "store": offload.device,
+            }
+            settings = depot_config(offload, config.aio)
+            return (cast, settings), {name: str(fact) for name, fact in facts.items()}
 
         if outer is not None and outer.depot.passes is passes:
-            with outer.nested(check()[0]):
+            (cast, settings), _ = check()
+            wanted = settings.zero_optimization.offload_param.device
+            if wanted not in ("none", outer.depot.offload.device):
+                raise ValueError(
+                    f'This Init asks for "{wanted}", but nested blocks share the store of the '
+                    "outermost one. Give that block the same remote_device or config."
+                )
+            with outer.nested(cast):
                 yield outer
             return
-        cast = agree(passes, PURPOSE, check)
-        construction = Construction(Depot(passes, device), cast)
+        cast, settings = agree(passes, PURPOSE, check)
+        construction = Construction(Depot(passes, device, settings), cast)
         with drawing_like_rank_0(passes.link, device), construction.running():
             yield construction
 
@@ -121,12 +137,23 @@ class Init(ContextDecorator):
             dtype = torch.float16 if config.fp16.enabled else torch.bfloat16
         return None if dtype is None else Cast(dtype, config)
 
-    def _check_remote_device(self, device: Device) -> None:
-        if str(self._remote_device) not in ("None", "none", device.where.type, str(device.where)):
-            raise ValueError(
-                f"remote_device={self._remote_device!r}: zeroimpl keeps shards on the compute "
-                f"device, {device.where}. Leave this argument out."
-            )
+    def _offload(self, config: Config, device: Device) -> OffloadParam:
+        offload, remote = config.zero_optimization.offload_param, self._remote_device
+        changes: dict[str, Any] = {}
+        if self._pin_memory is not None:
+            changes["pin_memory"] = self._pin_memory
+        if remote is not None:
+            stores = dict.fromkeys(("none", device.where.type, str(device.where)), "none")
+            stores |= {"cpu": "cpu", "nvme": "nvme"}
+            if (name := str(getattr(remote, "value", remote))) not in stores:
+                raise ValueError(f"remote_device must be one of {list(stores)}, not {remote!r}.")
+            if name == "nvme" and offload.nvme_path is None:
+                raise ValueError(
+                    'remote_device="nvme" needs a config with zero_optimization.offload_param.'
+                    "nvme_path."
+                )
+            changes["device"] = stores[name]
+        return offload.model_copy(update=changes)
 
 
 def _refuse(arguments: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from zeroimpl.config import Config, ConfigSource, load_config
 from zeroimpl.device.device import Device
 from zeroimpl.engine.agreement import Facts, agree
 from zeroimpl.engine.startup import connect
@@ -15,7 +16,7 @@ from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.runtime import runtime_of
 from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.sharding.unit import Unit
-from zeroimpl.zero.depot import Depot, can_shard, describe, leave_meta
+from zeroimpl.zero.depot import Depot, can_shard, depot_config, describe, leave_meta
 from zeroimpl.zero.matching import Match, Rename, match
 from zeroimpl.zero.safetensors_files import Stored, find_tensors
 
@@ -36,6 +37,7 @@ def load_safetensors(
     strict: bool = True,
     rename: Rename | None = None,
     process_group: dist.ProcessGroup | None = None,
+    config: ConfigSource = None,
 ) -> Skipped:
     """Load a checkpoint so that each rank reads and holds only its shard. Call it on every rank.
 
@@ -48,21 +50,25 @@ def load_safetensors(
             lacks, provided that they have values.
         rename: gives the model's name for each key of the checkpoint, or None to skip the key.
         process_group: the ranks to shard over. None is those that share the model, or all.
+        config: the engine's config. Parameters that are not sharded yet go to the store that its
+            `offload_param` names.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
     device, passes = _ranks(model, process_group)
 
-    def check() -> tuple[Match, Facts]:
+    def check() -> tuple[tuple[Match, Config], Facts]:
+        given = load_config(config)
+        settings = depot_config(given.zero_optimization.offload_param, given.aio)
         found = match(model, find_tensors(path), strict, rename)
         _drop_weak_references(model)
-        return found, {
-            name: _check(name, tensor, stored) for tensor, (name, stored) in found.sources.items()
-        }
+        facts = {name: _check(name, t, stored) for t, (name, stored) in found.sources.items()}
+        facts["the store"] = given.zero_optimization.offload_param.device
+        return (found, settings), facts
 
-    found = agree(passes, _PURPOSE, check)
+    found, settings = agree(passes, _PURPOSE, check)
     with torch.no_grad():
-        _fill(model, found, Depot(passes, device))
+        _fill(model, found, Depot(passes, device, settings))
     return Skipped(found.missing, found.unexpected)
 
 
@@ -129,6 +135,8 @@ def _fill(model: nn.Module, found: Match, depot: Depot) -> None:
         for home, stored in homes.items():
             _read_piece(home, stored)
             depot.tidy()
+        for runtime in runtimes:
+            runtime.resources.stores.settle()
         _read_unsharded(model, unsharded, depot.resources.device)
         return None, {}
 
@@ -146,9 +154,7 @@ def _read_piece(home: Home, stored: Stored) -> None:
         mine = stored.read_run(piece.in_parameter)
     else:  # in another memory format, the piece is scattered over the stored tensor
         mine = unit.flatten(index, stored.read())[piece.in_parameter]
-    unit.shard[piece.in_shard] = mine
-    if unit.has_master:
-        unit.master[piece.in_shard] = mine
+    unit.write_piece(index, mine)
 
 
 def _read_unsharded(model: nn.Module, sources: dict[Tensor, Stored], device: Device) -> None:

@@ -1,0 +1,118 @@
+"""Whether a plan fits: in host memory, and on the disks. Asked before anything is allocated."""
+
+import socket
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+from torch import nn
+
+from zeroimpl.config import Config
+from zeroimpl.device.available import available_host_bytes
+from zeroimpl.device.device import Device
+from zeroimpl.engine.agreement import Facts, agree
+from zeroimpl.runtime.runtime import Runtime
+from zeroimpl.sharding.layout import Layout
+from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.plan import Plan
+from zeroimpl.sharding.precision import gradient_dtypes, master_dtype
+from zeroimpl.storage.disk import DiskStore, whole_blocks
+from zeroimpl.storage.placement import Location, Placement
+from zeroimpl.storage.shard import Content
+
+PURPOSE = "making room for the model state"
+
+Footprint = Mapping[Location, Counter[Content]]
+
+
+def footprint(plan: Plan, config: Config, shards: int, state_tensors: int) -> Footprint:
+    """Return the bytes that one rank keeps in each store."""
+    zero = config.zero_optimization
+    placement, stored = Placement(zero), defaultdict[Location, Counter[Content]](Counter)
+
+    def add(location: Location, content: Content, nbytes: int) -> None:
+        stored[location][content] += whole_blocks(nbytes) if location.kind == "disk" else nbytes
+
+    for unit in plan.units:
+        layout = Layout([parameter.numel for parameter in unit.parameters], shards)
+        whole, part = layout.numel, layout.shard_numel
+        where = placement.place(part, unit.persistent, unit.trainable)
+        add(
+            where.weights,
+            Content.WEIGHTS,
+            (whole if unit.persistent else part) * unit.dtype.itemsize,
+        )
+        if unit.trainable:
+            summed, master = gradient_dtypes(config, unit.dtype)[0], master_dtype(unit.dtype)
+            gradient = whole if zero.stage < 2 else part
+            add(where.gradients, Content.GRADIENTS, gradient * summed.itemsize)
+            if master != unit.dtype:
+                add(where.optimizer, Content.MASTERS, part * master.itemsize)
+            for _ in range(state_tensors):
+                add(where.optimizer, Content.OPTIMIZER_STATE, part * master.itemsize)
+    return stored
+
+
+def make_room(runtime: Runtime, stored: Footprint, params: Iterable[nn.Parameter]) -> None:
+    """Reserve the swap files, or raise on every rank. `params` are about to be sharded."""
+    device, host = runtime.resources.device, socket.gethostname()
+    facts = host, _freed(params, device), available_host_bytes()
+    neighbours = [other for other in runtime.passes.link.exchange(facts) if other[0] == host]
+
+    def check() -> tuple[None, Facts]:
+        _, freed, available = zip(*neighbours, strict=True)
+        _check_host(stored, device, len(neighbours), sum(freed) + min(available))
+        for location, contents in stored.items():
+            if location.kind == "disk":
+                _reserve(runtime, location, contents.total(), len(neighbours))
+        return None, {}
+
+    try:
+        agree(runtime.passes, PURPOSE, check)
+    except BaseException:
+        runtime.close()
+        raise
+
+
+def is_host_memory(location: Location, device: Device) -> bool:
+    return location.kind == "host" or (location.kind == "device" and device.is_cpu)
+
+
+def gigabytes(nbytes: int) -> str:
+    return f"{nbytes / 1e9:.3g} GB" if nbytes < 999e9 else f"{nbytes / 1e9:,.0f} GB"
+
+
+def _freed(params: Iterable[nn.Parameter], device: Device) -> int:
+    """Count the host memory that the parameters give up as they are sharded."""
+    homes = {param: home_of(param) for param in params}
+    plain = sum(param.nbytes for param, home in homes.items() if home is None and param.is_cpu)
+    return plain + sum(
+        (unit.layout.numel if unit.plan.persistent else unit.shard.numel) * unit.plan.dtype.itemsize
+        for unit in {home.unit for home in homes.values() if home}
+        if is_host_memory(unit.locations.weights, device)
+    )
+
+
+def _check_host(stored: Footprint, device: Device, ranks: int, available: int) -> None:
+    in_memory = (contents for where, contents in stored.items() if is_host_memory(where, device))
+    terms = sum(in_memory, Counter[Content]())
+    if (needed := ranks * terms.total()) > available:
+        names = (f"{gigabytes(n)} of {c.name.lower().replace('_', ' ')}" for c, n in terms.items())
+        raise MemoryError(
+            f"This configuration needs {gigabytes(needed)} of host memory, but "
+            f"{gigabytes(available)} is available: {ranks} rank(s) on this host x "
+            f'({" + ".join(names)}). Offload to "nvme", lower offload_param.max_in_cpu, use a '
+            "higher stage, or spread the job over more hosts."
+        )
+
+
+def _reserve(runtime: Runtime, location: Location, nbytes: int, ranks: int) -> None:
+    store = runtime.resources.stores[location]
+    assert isinstance(store, DiskStore)
+    try:
+        store.reserve(nbytes)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Offload needs {nbytes:,} bytes for each rank, or {ranks * nbytes:,} for the {ranks} "
+            f"on this host. {error.strerror}",
+        ) from None

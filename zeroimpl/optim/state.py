@@ -1,0 +1,107 @@
+"""The optimizer's state, laid out like the weights: for each unit, one shard for each key.
+
+`optimizer.state[p]` is what it would be in plain PyTorch, except that its tensors are flat and
+cover this rank's piece. They are views of the shards, or stand-ins where those lie on disk.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.shard import Content, Shard
+
+_SCALARS = ("step", "mu_product", "eta", "mu")  # a 0-d parameter has their shape
+
+
+class OnDisk:
+    """Stands in `optimizer.state` for a tensor in the swap file."""
+
+    def __init__(self, shard: Shard, span: slice) -> None:
+        self.shard, self.span = shard, span
+
+    def __repr__(self) -> str:
+        return f"{self.span.stop - self.span.start} elements in the swap file"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            "This optimizer state lies in the swap file. Read it with optimizer.state_dict() or "
+            "zeroimpl.utils.safe_get_local_optimizer_state."
+        )
+
+    def read(self) -> Tensor:
+        return self.shard.peek(self.span)
+
+
+class OptimizerState:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self.shards: dict[Unit, dict[str, Shard]] = {}
+        self._shown: dict[nn.Parameter, dict[str, Tensor | OnDisk]] = {}
+        """What has been put into `optimizer.state`, to tell it from what the user puts there."""
+
+    def shard(self, unit: Unit, key: str, dtype: torch.dtype) -> Shard:
+        shards = self.shards.setdefault(unit, {})
+        if key not in shards:
+            numel = unit.layout.shard_numel
+            shards[key] = unit.optimizer_store.allocate(Content.OPTIMIZER_STATE, numel, dtype)
+        return shards[key]
+
+    def of(self, unit: Unit, index: int) -> dict[str, Any]:
+        """Return a parameter's state, having taken in any tensor that the user put there."""
+        param = unit.params[index]
+        state, shown = self._optimizer.state[param], self._shown.get(param, {})
+        for key, value in state.items():
+            if value is not shown.get(key) and isinstance(value, Tensor):
+                state[key] = self._take_in(unit, index, key, value)
+        return state
+
+    def load(self, unit: Unit, index: int, state: Mapping[str, Any]) -> None:
+        """Copy in the state of a whole parameter, or of this rank's piece of it."""
+        own = {k: v.clone() if torch.is_tensor(v) and not v.dim() else v for k, v in state.items()}
+        self._optimizer.state[unit.params[index]] = own
+        self.of(unit, index)
+
+    def elementwise(self, unit: Unit, index: int) -> dict[str, Shard]:
+        """Return the shards in which a parameter has state."""
+        state, shown = self.of(unit, index), self._shown.get(unit.params[index], {})
+        return {key: self.shards[unit][key] for key in shown if state.get(key) is shown[key]}
+
+    def zeros(self, unit: Unit, index: int, key: str) -> Tensor | OnDisk:
+        """Start a parameter's part of a shard afresh."""
+        if key in self._shown.get(unit.params[index], ()):
+            self.shards[unit][key].write(0, unit.pieces[index].in_shard)
+        return self.show(unit, index, key)
+
+    def show(self, unit: Unit, index: int, key: str) -> Tensor | OnDisk:
+        """Return what stands in `optimizer.state` for a parameter's part of a shard."""
+        shard, span = self.shards[unit][key], unit.pieces[index].in_shard
+        value = shard.peek(span) if shard.store.in_memory else OnDisk(shard, span)
+        self._shown.setdefault(unit.params[index], {})[key] = value
+        return value
+
+    def show_anew(self, unit: Unit) -> None:
+        """Point `optimizer.state` at shards that have moved."""
+        for index, param in enumerate(unit.params):
+            if param in self._optimizer.state:
+                state = self._optimizer.state[param]
+                state.update({k: self.show(unit, index, k) for k in self.elementwise(unit, index)})
+
+    def clear(self) -> None:
+        self.shards.clear()
+        self._shown.clear()
+
+    def _take_in(self, unit: Unit, index: int, key: str, value: Tensor) -> Tensor | OnDisk:
+        piece = unit.pieces[index]
+        if key in _SCALARS:
+            return value
+        if value.shape == unit.plan.parameters[index].shape:
+            value = unit.flatten(index, value)[piece.in_parameter]
+        elif value.shape != (piece.length,):
+            return value
+        dtype = unit.master.dtype if value.is_floating_point() else value.dtype
+        self.shard(unit, key, dtype).write(value.detach(), piece.in_shard)
+        return self.show(unit, index, key)

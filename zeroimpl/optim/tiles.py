@@ -1,0 +1,105 @@
+"""The step's walk over the shards: read the next tiles, update this one, write the last ones.
+
+    read     | 0 | 1 | 2 | 3 |
+    update       | 0 | 1 | 2 | 3 |
+    write            | 0 | 1 | 2 | 3 |
+
+A tile is a run of one unit's shards. In memory on the side of the update its windows are views,
+and the same walk copies nothing.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
+
+from zeroimpl.runtime.reducer import Gradient
+from zeroimpl.storage.placement import TILE, TILE_ALIGNMENT
+from zeroimpl.storage.shard import WHOLE, Shard
+
+T = TypeVar("T")
+
+
+class Part(NamedTuple):
+    """What a tile holds of one parameter that is to be updated."""
+
+    position: int
+    group: int
+    in_tile: slice
+    last: bool
+    """This rank's piece of the parameter ends in this tile."""
+
+
+class Tile:
+    def __init__(
+        self, gradient: Gradient, state: Mapping[str, Shard], span: slice, parts: list[Part]
+    ) -> None:
+        """Start to read."""
+        self.unit = unit = gradient.unit
+        self.start, self.parts = span.start or 0, parts
+        on_host = unit.optimizer_store.on_host
+        self._gradient = gradient.shard.open(span, on_host)
+        self._master = unit.master.open(span, on_host)
+        self._state = {key: shard.open(span, on_host) for key, shard in state.items()}
+        # Only persistent weights can hold an edit that the master lacks.
+        read = unit.plan.persistent
+        self._weights = unit.shard.open(span, on_host, read) if unit.has_master else None
+        self.weights_are_blank = self._weights is not None and self._weights.is_copy and not read
+
+    def wait(self) -> "Tensors":
+        return Tensors(
+            self._gradient.wait(),
+            self._master.wait(),
+            {key: window.wait() for key, window in self._state.items()},
+            None if self._weights is None else self._weights.wait(),
+        )
+
+    def close(self, changed: bool) -> None:
+        """Start to write."""
+        self._gradient.close(changed=False)
+        for window in (self._weights, self._master, *self._state.values()):
+            if window is not None:
+                window.close(changed)
+
+
+class Tensors(NamedTuple):
+    grad: Tensor
+    master: Tensor
+    state: dict[str, Tensor]
+    weights: Tensor | None
+    """None where the master is the weights."""
+
+
+def cut(
+    gradient: Gradient, state: Mapping[str, Shard], groups: Mapping[int, int], limit: int | None
+) -> Iterator[Tile]:
+    """Open, one after the other, the tiles that hold a piece of a parameter in `groups`."""
+    unit = gradient.unit
+    size = numel = unit.layout.shard_numel
+    shards = (gradient.shard, unit.shard, unit.master, *state.values())
+    if any(shard.needs_copy(unit.optimizer_store.on_host) for shard in shards):
+        size = TILE
+    if limit:
+        size = min(size, -(-limit // TILE_ALIGNMENT) * TILE_ALIGNMENT)
+    tiles: dict[int, list[Part]] = {}
+    for position, group in groups.items():
+        piece = unit.pieces[position].in_shard
+        for start in range(piece.start - piece.start % size, piece.stop, size):
+            here = slice(max(piece.start - start, 0), min(piece.stop - start, size))
+            last = piece.stop <= start + size
+            tiles.setdefault(start, []).append(Part(position, group, here, last))
+    for start, parts in tiles.items():
+        span = WHOLE if size >= numel else slice(start, min(start + size, numel))
+        yield Tile(gradient, state, span, parts)
+
+
+def ahead(items: Iterable[T], distance: int) -> Iterator[T]:
+    """Yield each item only after `distance` more have been made."""
+    made: deque[T] = deque()
+    for item in items:
+        made.append(item)
+        if len(made) > distance:
+            yield made.popleft()
+    while made:
+        yield made.popleft()

@@ -1,0 +1,169 @@
+"""The NVMe store: shards lie in one swap file, and a window is a staging buffer.
+
+    | shard 0 . . | shard 1 . | (hole)    | shard 3 . . . |   reserved   |
+
+Shards start on blocks of `ALIGNMENT` bytes, and a transfer covers whole blocks. An offset is never
+used twice, so a new shard reads as zeros without having been written.
+
+Note [Failures]
+    A rank that raised in the middle of a pass would leave its peers waiting in a collective. So a
+    failed transfer raises nothing here. The store reports it, stops, and reads as zeros from then
+    on. The next vote carries the report, and all ranks raise before any result gets out.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeroimpl.aio import ALIGNMENT, Request, SwapFile
+from zeroimpl.observe.counters import Stats
+from zeroimpl.storage.shard import WHOLE, Bridge, Content, Extent, Store, Window
+
+
+def whole_blocks(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+class _Write(NamedTuple):
+    start: int
+    stop: int
+    request: Request | None
+    buffer: Tensor
+
+
+class DiskStore(Store):
+    on_host = True
+    in_memory = False
+
+    def __init__(
+        self,
+        bridge: Bridge,
+        file: SwapFile,
+        write_behind: int,
+        stats: Stats,
+        report: Callable[[OSError], None],
+    ) -> None:
+        """`write_behind` is how many bytes may be on their way out when one more write starts."""
+        super().__init__(bridge)
+        self._file, self._write_behind, self._stats = file, write_behind, stats
+        self._report, self._failed = report, False
+        self._used = self._reserved = 0
+        self._writes: deque[_Write] = deque()
+        self._ahead: dict[int, _Staged] = {}  # by the offset of the shard
+
+    def reserve(self, nbytes: int) -> None:
+        """Make sure of the space for shards that are still to come, or raise."""
+        if (missing := self._used + nbytes - self._reserved) > 0:
+            self._file.reserve(self._reserved, missing)
+            self._reserved += missing
+
+    def extent(self, content: Content, numel: int, dtype: torch.dtype) -> Extent:
+        extent, nbytes = _Blocks(self, self._used, numel, dtype), numel * dtype.itemsize
+        self._attempt(self.reserve, size := whole_blocks(nbytes))
+        self._used += size
+        self.count(extent, content, nbytes)
+        weakref.finalize(extent, self._file.discard, extent.offset, size).atexit = False
+        return extent
+
+    def settle(self) -> None:
+        """Finish all writes, and forget what was read ahead."""
+        self.forget_prefetches()
+        while self._writes:
+            self._finish_oldest_write()
+
+    def forget_prefetches(self) -> None:
+        while self._ahead:
+            self._ahead.popitem()[1].close(changed=False)
+
+    def close(self) -> None:
+        self.settle()
+        self._file.close()
+
+    def _start_read(self, start: int, buffer: Tensor) -> Request | None:
+        self._finish_writes(start, start + len(buffer))
+        self._stats.disk_read_bytes += len(buffer)
+        return None if self._failed else self._file.read(start, buffer)
+
+    def _start_write(self, start: int, buffer: Tensor) -> None:
+        """Take over a staging buffer until it has been written."""
+        stop, writes = start + len(buffer), self._writes
+        self._finish_writes(start, stop)
+        while writes and sum(write.stop - write.start for write in writes) > self._write_behind:
+            self._finish_oldest_write()
+        self._stats.disk_written_bytes += len(buffer)
+        request = None if self._failed else self._file.write(start, buffer)
+        writes.append(_Write(start, stop, request, buffer))
+
+    def _finish_writes(self, start: int, stop: int) -> None:
+        """The disk keeps no order among transfers, so those of the same blocks must wait."""
+        writes = self._writes
+        while any(write.start < stop and start < write.stop for write in writes):
+            self._finish_oldest_write()
+        while writes and (writes[0].request is None or writes[0].request.done()):
+            self._finish_oldest_write()
+
+    def _finish_oldest_write(self) -> None:
+        if (request := self._writes[0].request) is not None:
+            self._attempt(request.wait)
+        self.bridge.staging.give(self._writes.popleft().buffer)
+
+    def _attempt(self, operation: Callable[..., None], *args: int) -> None:
+        """See Note [Failures]."""
+        try:
+            operation(*args)
+        except OSError as error:
+            self._failed = True
+            self._report(error)
+
+
+class _Blocks:
+    def __init__(self, store: DiskStore, offset: int, numel: int, dtype: torch.dtype) -> None:
+        self.store, self.offset, self.numel, self.dtype = store, offset, numel, dtype
+
+    def open(self, span: slice, read: bool) -> Window:
+        if span is WHOLE and self.offset in self.store._ahead:
+            return self.store._ahead.pop(self.offset)
+        return _Staged(self, span, read)
+
+    def prefetch(self) -> None:
+        if self.offset not in self.store._ahead:
+            self.store._ahead[self.offset] = _Staged(self, WHOLE, read=True)
+
+
+class _Staged(Window):
+    is_copy = True
+
+    def __init__(self, blocks: _Blocks, span: slice, read: bool) -> None:
+        self._store, self._blocks = blocks.store, blocks
+        first, last, _ = span.indices(blocks.numel)
+        start, stop = first * blocks.dtype.itemsize, last * blocks.dtype.itemsize
+        head, tail = start % ALIGNMENT, -stop % ALIGNMENT
+        self._offset = blocks.offset + start - head
+        self._buffer = self._store.bridge.staging.take(head + stop - start + tail, torch.uint8)
+        super().__init__(self._buffer[head : head + stop - start].view(blocks.dtype))
+        shares_blocks = head or (tail and last < blocks.numel)  # with elements outside the span
+        self._request = None
+        if read or shares_blocks:
+            self._request = self._store._start_read(self._offset, self._buffer)
+
+    def wait(self) -> Tensor:
+        if self._request is not None:
+            self._store._attempt(self._request.wait)
+            self._request = None
+        if self._store._failed:
+            self._buffer.zero_()
+        return self._tensor
+
+    def close(self, changed: bool) -> None:
+        store = self._store
+        if not changed:
+            self.wait()
+            store.bridge.staging.give(self._buffer)
+            return
+        if (stale := store._ahead.pop(self._blocks.offset, None)) is not None:
+            stale.close(changed=False)
+        store._start_write(self._offset, self._buffer)

@@ -1,0 +1,104 @@
+"""The stores of one engine."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from zeroimpl.aio import SwapFile
+from zeroimpl.config import Config
+from zeroimpl.device.device import Device
+from zeroimpl.device.host import Host
+from zeroimpl.observe.counters import Stats
+from zeroimpl.storage.disk import DiskStore
+from zeroimpl.storage.memory import MemoryStore
+from zeroimpl.storage.placement import DEVICE, TILE, Location, Placement
+from zeroimpl.storage.pool import BufferPool, StagingPool
+from zeroimpl.storage.shard import Bridge, Content, Store
+
+_WRITTEN_PER_ELEMENT = 12  # bytes that Adam writes back: the master and two moments
+
+
+class OffloadError(OSError):
+    """A swap file could not be read or written, so part of the training state is lost."""
+
+
+class Stores:
+    def __init__(
+        self,
+        device: Device,
+        pool: BufferPool,
+        config: Config,
+        stats: Stats,
+        report: Callable[[str], None],
+    ) -> None:
+        """`report` must pass a failure on to all ranks: see Note [Failures]."""
+        zero = config.zero_optimization
+        pinned = zero.offload_param.pin_memory and zero.offload_optimizer.pin_memory
+        self.staging = StagingPool(Host(device, pinned))
+        self.placement = Placement(zero)
+        self._bridge, self._config, self._stats = Bridge(device, pool, self.staging), config, stats
+        self._health = _Health(report)
+        self._stores: dict[Location, Store] = {}
+        self.disks: list[DiskStore] = []
+
+    def __getitem__(self, location: Location) -> Store:
+        """A disk that is asked for the first time opens its swap file, which may raise."""
+        if location not in self._stores:
+            self._stores[location] = self._make(location)
+        return self._stores[location]
+
+    def bytes(self, *kinds: str) -> Counter[Content]:
+        """Count what lies in the stores of these kinds, or in all."""
+        chosen = (s for where, s in self._stores.items() if where.kind in kinds or not kinds)
+        return sum((store.bytes for store in chosen), Counter())
+
+    @property
+    def failure(self) -> str | None:
+        return self._health.failure
+
+    def fail(self, message: str) -> None:
+        """Take note that a rank's swap file has failed."""
+        self._health.failure = message
+
+    def check(self) -> None:
+        """Raise on this rank alone. For calls that hand out a shard's values without a vote."""
+        if self.failure is not None:
+            raise OffloadError(self.failure)
+
+    def settle(self) -> None:
+        for disk in self.disks:
+            disk.settle()
+
+    def close(self) -> None:
+        for disk in self.disks:
+            disk.close()
+        self.staging.clear()
+
+    def _make(self, location: Location) -> Store:
+        bridge, config = self._bridge, self._config
+        if location.directory is None:
+            memory = bridge.device if location == DEVICE else Host(bridge.device, location.pinned)
+            return MemoryStore(bridge, memory)
+        file = SwapFile(location.directory, config.aio)
+        behind = write_behind_bytes(config)
+        self.disks.append(DiskStore(bridge, file, behind, self._stats, self._health.note))
+        return self.disks[-1]
+
+
+def write_behind_bytes(config: Config) -> int:
+    return config.zero_optimization.offload_optimizer.buffer_count * TILE * _WRITTEN_PER_ELEMENT
+
+
+class _Health:
+    """Apart from `Stores`, so that a disk keeps no cycle alive."""
+
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report = report
+        self.failure: str | None = None
+
+    def note(self, error: OSError) -> None:
+        if self.failure is None:
+            self.failure = (
+                f"{error.strerror or error} Part of the training state is lost. Repair the disk "
+                "or choose another nvme_path, and start again from saved weights."
+            )
+            self._report(self.failure)
