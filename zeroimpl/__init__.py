@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from zeroimpl import utils, zero
+from zeroimpl import checkpointing, utils, zero
 from zeroimpl.comm.link import PeerError
 from zeroimpl.compat.initialize import RepeatingLoader, add_config_arguments, initialize
 from zeroimpl.config import ConfigError, ConfigWarning
@@ -25,6 +25,7 @@ __all__ = [
     "RepeatingLoader",
     "ZeroEngine",
     "add_config_arguments",
+    "checkpointing",
     "initialize",
     "utils",
     "zero",

@@ -71,4 +71,4 @@ class ActivationCheckpointing(Block):
     synchronize_checkpoint_boundary: Flag = False
     """Wait for the device before and after each checkpointed call."""
     profile: Flag = False
-    """Log the time of each checkpointed forward and of its recompute."""
+    """Print the time of each checkpointed forward and of its recompute, on rank 0."""
