@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from zeroimpl.checkpointing.settings import hook_checkpointing
 from zeroimpl.config import ConfigSource, read_config
 from zeroimpl.engine import offloading, weights
 from zeroimpl.engine.accumulation import Accumulation
@@ -77,6 +78,7 @@ class ZeroEngine(Getters):
         if parts.stepper is not None:
             _engines[parts.runtime.passes, parts.stepper.purpose] = self
         fence_sync_batch_norms(model, parts.runtime)
+        hook_checkpointing(model, parts.config.activation_checkpointing, parts.runtime)
         self._prepare_micro_batch()
 
     def __getattr__(self, name: str) -> Any:
