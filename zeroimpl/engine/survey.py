@@ -15,6 +15,8 @@ from zeroimpl.sharding.precision import Precision
 
 LEAF_MARK = "_z3_leaf"
 """The attribute by which DeepSpeed's API marks a module that must not be split."""
+APART_MARK = "_zeroimpl_apart"
+"""The attribute of a module that is a unit of its own, whatever is around it."""
 
 
 @dataclass
@@ -126,6 +128,7 @@ def _policy(model: nn.Module, config: Config) -> Policy:
         min_unit_size=own.min_unit_size,
         max_unit_size=own.max_unit_size,
         units=frozenset(units),
+        apart=frozenset(path for path, m in modules.items() if vars(m).get(APART_MARK)),
         unsharded=(*own.unsharded, *whole),
         persistence_threshold=zero.param_persistence_threshold,
         persistence_total=zero.model_persistence_threshold,

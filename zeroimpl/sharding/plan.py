@@ -3,6 +3,7 @@
 A unit is the parameters that travel together, in one flat buffer. The plan finds them in steps:
 
 1. Cut the tree. A repeated block stays whole, and anything large splits into its children.
+   The tiles of a `TiledLinear` are cut out first, so that they stay apart inside any block.
 2. Give a parameter that several pieces use, a tied one, a unit of its own.
 3. Separate each piece by dtype, and trainable from frozen.
 4. Merge tiny neighbours.
@@ -89,6 +90,8 @@ class Policy:
     max_unit_size: int = 2**28
     units: frozenset[str] = frozenset()
     """Names of modules that each become one unit."""
+    apart: frozenset[str] = frozenset()
+    """The same, but also inside a module that stays whole."""
     unsharded: tuple[str, ...] = ()
     """Patterns for parameters that are persistent whatever their size."""
     persistence_threshold: int | None = None
@@ -156,13 +159,20 @@ class _Cutter:
         policy: Policy,
         smallest: int,
     ) -> None:
-        self._model, self._parameters, self._policy = model, parameters, policy
-        self._smallest = smallest
+        self._model, self._policy, self._smallest = model, policy, smallest
+        self._apart = {
+            path: [p for p in module.parameters() if p in parameters]
+            for path, module in model.named_modules()
+            if path in policy.apart
+        }
+        cut_out = {p for used in self._apart.values() for p in used}
+        self._parameters = {p: plan for p, plan in parameters.items() if p not in cut_out}
         self._size = cache(lambda module: sum(parameters[p].numel for p in self._planned(module)))
         self._seen: set[nn.Module] = set()
 
     def cut(self) -> Iterator[tuple[str, list[nn.Parameter]]]:
-        return self._visit(self._model, "", caller="", is_block=False)
+        yield from self._visit(self._model, "", caller="", is_block=False)
+        yield from self._apart.items()
 
     def _visit(
         self, module: nn.Module, path: str, caller: str, is_block: bool
@@ -210,7 +220,8 @@ def _unsharded(parameter: ParameterPlan, policy: Policy) -> bool:
 def _unit(paths: tuple[str, ...], parameters: list[ParameterPlan], policy: Policy) -> UnitPlan:
     tied = len(paths) > 1
     name = parameters[0].name if tied else paths[0] or "(root)"
-    return UnitPlan(name, tuple(parameters), paths, tied=tied, chosen=paths[0] in policy.units)
+    chosen = paths[0] in policy.units or paths[0] in policy.apart
+    return UnitPlan(name, tuple(parameters), paths, tied=tied, chosen=chosen)
 
 
 def _merge(units: Iterable[UnitPlan], smallest: int) -> list[UnitPlan]:
