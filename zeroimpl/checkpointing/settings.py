@@ -124,7 +124,7 @@ def hook_checkpointing(model: nn.Module, block: ActivationCheckpointing, runtime
     for number, module in enumerate(model.modules()):
         if is_called(module) and (module is model or not _is_torchs(module)):
             site: Any = Site(number, module, scope.call)
-            runtime.fences[module, _BLOCK] = site
+            runtime.other_hooks[module, _BLOCK] = site
 
 
 def _is_torchs(module: nn.Module) -> bool:

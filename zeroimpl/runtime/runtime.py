@@ -59,7 +59,7 @@ class Runtime:
         self.may_be_trained: Callable[[nn.Parameter], bool] = lambda param: False
         """Whether a parameter that was sharded as frozen may be in the optimizer."""
         self.load_hooks: dict[nn.Module, RemovableHandle] = {}
-        self.fences: dict[tuple[nn.Module, str], RemovableHandle] = {}
+        self.other_hooks: dict[tuple[nn.Module, str], RemovableHandle] = {}
         self._sites: dict[nn.Module, Site] = {}
         self._gradient_hooks: dict[nn.Parameter, RemovableHandle] = {}
 
@@ -121,7 +121,7 @@ class Runtime:
         self.closed = True
         self.resources.pool.clear()
         self.resources.stores.close()
-        for hooks in (self._sites, self.load_hooks, self.fences):
+        for hooks in (self._sites, self.load_hooks, self.other_hooks):
             while hooks:
                 hooks.popitem()[1].remove()
 

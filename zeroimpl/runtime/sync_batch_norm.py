@@ -22,5 +22,5 @@ def fence_sync_batch_norms(model: nn.Module, runtime: Runtime) -> None:
 
     for module in model.modules():
         if isinstance(module, nn.SyncBatchNorm):
-            runtime.fences[module, "before"] = module.register_forward_pre_hook(Hook(before))
-            runtime.fences[module, "after"] = module.register_forward_hook(Hook(after))
+            runtime.other_hooks[module, "before"] = module.register_forward_pre_hook(Hook(before))
+            runtime.other_hooks[module, "after"] = module.register_forward_hook(Hook(after))
