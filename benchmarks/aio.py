@@ -27,6 +27,10 @@ from zeroimpl.aio.bandwidth import random_buffer
 from zeroimpl.cli.arguments import byte_count, existing_directory
 from zeroimpl.config.offload import Aio
 
+# From glibc 2.35 on, this puts fio's buffers on transparent huge pages, as ours are. The padding
+# here and `iomem_align` keep them clear of the small pages at either end of the heap.
+HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.top_pad=4194304"
+
 
 class Fio:
     """fio on one file, in which each of `jobs` jobs has a part of its own."""
@@ -56,20 +60,21 @@ class Fio:
             "iodepth_batch_complete_min": 1,
             "iodepth_batch_complete_max": depth,
             "iodepth_low": depth if self.settings.overlap_events else 0,
+            "iomem_align": 2**21,
             "gtod_reduce": 1,
             "group_reporting": 1,
         }
         result = subprocess.run(
             ["fio", "--output-format=json", *(f"--{k}={v}" for k, v in options.items())],
             cwd=self.folder,
-            env={**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"},  # Huge pages.
+            env={**os.environ, "GLIBC_TUNABLES": HUGE_PAGES},
             capture_output=True,
             text=True,
         )
         if result.returncode:
             raise RuntimeError(f"fio failed: {result.stderr or result.stdout}")
         report = json.loads(result.stdout[result.stdout.index("{") :])["jobs"][0][direction]
-        return report["runtime"] / 1000 * nbytes / report["io_bytes"]
+        return max(report["runtime"], 1) / 1000 * nbytes / report["io_bytes"]
 
     def _share(self, nbytes: int) -> int:
         """One job's bytes, rounded up to whole blocks."""

@@ -1,5 +1,6 @@
 """A wheel, an sdist and a git URL each install elsewhere and train, with no compiler at hand."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -24,6 +25,16 @@ for _ in range(5):
 assert losses[-1] < losses[0]
 assert not {"deepspeed", "transformers", "mpi4py", "torch.utils.cpp_extension"} & set(sys.modules)
 print("trained on", engine.world_size)
+"""
+SWAP = """
+import logging
+from zeroimpl.aio import SwapFile, aligned_buffer
+logging.basicConfig(stream=sys.stdout)
+with SwapFile(".", zeroimpl.config.Config().aio) as file:
+    file.write(0, aligned_buffer(4096).fill_(7)).wait()
+    file.read(0, back := aligned_buffer(4096)).wait()
+assert (back == 7).all()
+print("swapped on", file.backend)
 """
 
 
@@ -62,11 +73,28 @@ def checkout(tmp_path_factory):
 def test_install_and_train(form, checkout, tmp_path):
     source = f"git+{checkout.as_uri()}" if form == "git" else next(checkout.glob(f"dist/{form}"))
     site, options = tmp_path / "site", ["--no-deps", "--no-build-isolation", "--no-cache-dir"]
-    run(sys.executable, "-m", "pip", "install", *options, "--target", site, source, cwd=tmp_path)
-    (script := tmp_path / "train.py").write_text(TRAIN)
+    building = {}
+    if form == "git":  # This one is built as if libaio's header were missing.
+        (tmp_path / "libaio.h").write_text("#error No such file\n")
+        building["CXXFLAGS"] = f"-I{tmp_path}"
+    install = [sys.executable, "-m", "pip", "install", *options, "--target", site, source]
+    run(*install, cwd=tmp_path, **building)
+    if form == "*.tar.gz":  # This one runs as if the library had been removed since.
+        for module in site.glob("zeroimpl/aio/_libaio*.so"):
+            module.write_bytes(module.read_bytes().replace(b"libaio.so", b"absent.so"))
+
+    (script := tmp_path / "train.py").write_text(TRAIN + SWAP)
     bare = {"cwd": tmp_path, "PATH": "", "PYTHONPATH": str(site)}
-    assert run(sys.executable, script, site, **bare) == "trained on 1\n"
+    output = run(sys.executable, script, site, **bare)
+    assert output.startswith("trained on 1\n")
+    if form == "git" or not importlib.util.find_spec("zeroimpl.aio._libaio"):
+        assert "built without libaio" in output and output.endswith("swapped on threads\n")
+    elif form == "*.tar.gz":
+        assert "libaio cannot be loaded" in output and output.endswith("swapped on threads\n")
+    else:
+        assert output.endswith("swapped on libaio\n")
     if form == "*.whl":
+        assert run(site / "bin" / "zeroimpl", "--version", **bare).startswith("zeroimpl ")
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
         assert run(sys.executable, *launcher, script, site, **bare).count("trained on") == 2
 

@@ -46,7 +46,8 @@ def check_buffer(buffer: Tensor) -> None:
 def aligned_buffer(nbytes: int) -> Tensor:
     """Zeroed bytes that can be swapped, on huge pages if possible: the kernel pins those faster."""
     memory = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    if nbytes >= _HUGE_PAGE:
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
     whole = torch.frombuffer(memory, dtype=torch.uint8)
     return whole.narrow(0, -whole.data_ptr() % _HUGE_PAGE, nbytes)

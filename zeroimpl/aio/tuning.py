@@ -1,7 +1,7 @@
 """The search for a disk's best `aio` block.
 
 1. Sweep block size, queue depth and threads.
-2. On the fastest of those, try the other ways to submit.
+2. On the cheapest of the fast ones, try the other ways to submit.
 3. The fastest of many noisy trials was probably lucky, so race a few finalists again, in turns.
 4. Take the cheapest finalist that is within the noise of the fastest.
 """
@@ -64,10 +64,11 @@ def tune(meter: Meter, seconds: float, show: Callable[[float, Aio], None]) -> Ou
     # A queue that the disk cannot empty within a trial would break the time limit.
     bytes_a_trial = meter.fill(_FILLED * seconds) * seconds / 200
     sweep = race(_grid(min(_MOST_IN_FLIGHT, meter.size, bytes_a_trial)), _SWEPT, at_least=1)
-    sweep += race(_variants(_fastest_first(sweep)[0].settings), _VARIED, at_least=0)
-    sweep = _fastest_first(sweep)
-    finalists = _finalists(sweep)
-    return _decide(sweep, race(finalists * _ROUNDS, 1.0, at_least=len(finalists)))
+    sweep += race(_variants(min(_fast(sweep), key=cost)), _VARIED, at_least=0)
+    fast = _fast(sweep)
+    finalists = list(dict.fromkeys([*fast[:3], *sorted(fast, key=cost)[:3], Aio()]))
+    rounds = race(finalists * _ROUNDS, 1.0, at_least=len(finalists))
+    return _decide(_fastest_first(sweep), rounds)
 
 
 def _grid(most_in_flight: float) -> list[Aio]:
@@ -87,11 +88,11 @@ def _variants(settings: Aio) -> list[Aio]:
     ]
 
 
-def _finalists(sweep: Sequence[Trial]) -> list[Aio]:
-    """The three fastest, the three cheapest that came close, and the default."""
-    third = sweep[:3][-1].speed.both
-    close = [settings for settings, speed in sweep if speed.both >= (1 - _MOST_NOISE) * third]
-    return list(dict.fromkeys([*close[:3], *sorted(close, key=cost)[:3], Aio()]))
+def _fast(sweep: Sequence[Trial]) -> list[Aio]:
+    """The three fastest settings, and then those that came close to the third."""
+    ranked = _fastest_first(sweep)
+    floor = (1 - _MOST_NOISE) * ranked[:3][-1].speed.both
+    return [settings for settings, speed in ranked if speed.both >= floor]
 
 
 def _decide(sweep: list[Trial], rounds: Sequence[Trial]) -> Outcome:

@@ -1,0 +1,32 @@
+"""The benchmark against fio runs, and leaves nothing behind."""
+
+import os
+import shutil
+
+import pytest
+from native.emulation import require
+from swapping import linux_only
+
+from benchmarks import aio
+from zeroimpl.config.offload import Aio
+
+pytestmark = linux_only
+
+
+@pytest.fixture(autouse=True)
+def fio():
+    require(shutil.which("fio"), "fio")
+
+
+def test_the_comparison(tmp_path, capsys):
+    aio.main([str(tmp_path), "--size", "8M", "--request-size", "3M", "--rounds", "1"])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert [row[0] for row in rows] == ["read", "write"]
+    assert all(float(figure) >= 0 for row in rows for figure in row[1:4])
+    assert not os.listdir(tmp_path)
+
+
+def test_the_time_for_a_steps_traffic(tmp_path):
+    settings = Aio(single_submit=True, overlap_events=False)
+    assert aio.fio_seconds(str(tmp_path), 5_000_000, 0, 2, settings, rounds=1) > 0
+    assert not os.listdir(tmp_path)
