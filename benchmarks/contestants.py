@@ -3,6 +3,7 @@
 Libraries are imported where they are used, so that nobody pays for a rival's in memory.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from torch import nn
 from benchmarks.workloads import Workload
 
 Step = Callable[[torch.Tensor], torch.Tensor]  # batch -> this rank's loss
+NVME_PATH = "ZEROIMPL_BENCH_SWAP"  # the variable that names this run's directory for swap files
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,21 @@ def pytorch_step(model: nn.Module, workload: Workload) -> Step:
     return step
 
 
-def with_zeroimpl(model: nn.Module, workload: Workload, stage: int, **options: Any) -> Step:
+def offload_blocks(store: str | None, **more: dict[str, Any]) -> dict[str, Any]:
+    """Weights and optimizer state both go to `store`. `more` has further keys for each block."""
+    if store is None:
+        return {}
+    optimizer = {"device": store, "nvme_path": os.environ[NVME_PATH]}
+    blocks = {"offload_optimizer": optimizer, "offload_param": optimizer | {"max_in_cpu": 0}}
+    return {name: block | more.get(name, {}) for name, block in blocks.items()}
+
+
+def with_zeroimpl(
+    model: nn.Module, workload: Workload, stage: int, store: str | None = None, **options: Any
+) -> Step:
     import zeroimpl
 
-    config = engine_config(workload, stage=stage) | {"zeroimpl": options}
+    config = engine_config(workload, stage=stage, **offload_blocks(store)) | {"zeroimpl": options}
     return engine_step(zeroimpl.ZeroEngine(model, config), workload)
 
 
@@ -80,12 +93,15 @@ def with_votes_only(model: nn.Module, workload: Workload) -> Step:
         return with_zeroimpl(model, workload, stage=3)
 
 
-def with_deepspeed(model: nn.Module, workload: Workload, **zero: Any) -> Step:
+def with_deepspeed(
+    model: nn.Module, workload: Workload, store: str | None = None, aio: Any = None, **zero: Any
+) -> Step:
     import deepspeed
 
     # Without this call DeepSpeed can take a gloo world for a single rank.
     deepspeed.init_distributed("gloo")
-    config = engine_config(workload, stage=3, **zero)
+    config = engine_config(workload, stage=3, **zero | offload_blocks(store, **zero))
+    config["aio"] = aio or {}
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=config
     )
@@ -133,6 +149,12 @@ DEEPSPEED_TUNED: dict[str, Any] = {
     "overlap_comm": False,
 }
 
+# Its pool must be told the largest shard, the embedding's, and how many are in use at once.
+DEEPSPEED_NVME: dict[str, Any] = {
+    "offload_param": {"buffer_size": 19_400_000, "buffer_count": 5},
+    "offload_optimizer": {},
+}
+
 CONTESTANTS = {
     "zeroimpl": Contestant("zeroimpl stage 3", partial(with_zeroimpl, stage=3), "zeroimpl"),
     "zeroimpl-stock": Contestant(
@@ -149,9 +171,27 @@ CONTESTANTS = {
     "fsdp2": Contestant("FSDP2", with_fsdp2),
     "ddp": Contestant("DDP", with_ddp),
     "compute": Contestant("Forward + backward alone", compute_only, trains=False),
+    "zeroimpl-host": Contestant(
+        "zeroimpl, host offload", partial(with_zeroimpl, stage=3, store="cpu"), "zeroimpl"
+    ),
+    "deepspeed-host": Contestant(
+        "DeepSpeed, host offload, tuned",
+        partial(with_deepspeed, store="cpu", **DEEPSPEED_TUNED),
+        "deepspeed",
+    ),
+    "zeroimpl-nvme": Contestant(
+        "zeroimpl, NVMe offload", partial(with_zeroimpl, stage=3, store="nvme"), "zeroimpl"
+    ),
+    "deepspeed-nvme": Contestant(
+        "DeepSpeed, NVMe offload, tuned",
+        partial(with_deepspeed, store="nvme", **DEEPSPEED_TUNED | DEEPSPEED_NVME),
+        "deepspeed",
+    ),
 }
 
 # Not in the race: these only tell parts of a step apart.
 PROBES = {"votes-only": Contestant("zeroimpl, votes only", with_votes_only, "zeroimpl", False)}
 
-BASELINE = "zeroimpl"  # the contestant that ratios are taken against
+# Contestants that keep their state in the same kind of store. Ratios are taken against the first.
+OFFLOADED = {store: [f"zeroimpl-{store}", f"deepspeed-{store}"] for store in ("host", "nvme")}
+RACES = [[name for name in CONTESTANTS if not name.endswith(tuple(OFFLOADED))], *OFFLOADED.values()]

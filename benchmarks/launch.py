@@ -22,11 +22,18 @@ class RunFailed(Exception):
     """A rank crashed or did not finish in time."""
 
 
+def swap_directory() -> str:
+    """Where swap files go. It is in the clone by default, since /tmp may be held in RAM."""
+    return os.environ.get("ZEROIMPL_BENCH_DISK") or str(ROOT / "build" / "swap")
+
+
 def launch(contestant: str, workload: str, steps: int, warmup: int, timeout: float) -> Run:
     with tempfile.TemporaryDirectory(prefix="zeroimpl-bench-") as name:
         folder = Path(name)
         arguments = [contestant, workload, str(warmup + steps), name]
         with contextlib.ExitStack() as stack:
+            os.makedirs(swap_directory(), exist_ok=True)
+            arguments.append(stack.enter_context(tempfile.TemporaryDirectory(dir=swap_directory())))
             processes = []
             for rank in range(RANKS):
                 processes.append(_start(rank, arguments, folder))

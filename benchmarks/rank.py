@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.contestants import CONTESTANTS, PROBES, Contestant
+from benchmarks.contestants import CONTESTANTS, NVME_PATH, PROBES, Contestant
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -41,7 +41,8 @@ def measure(contestant: Contestant, workload: Workload, steps: int) -> dict[str,
     }
 
 
-def main(contestant: str, workload: str, steps: str, folder: str) -> None:
+def main(contestant: str, workload: str, steps: str, folder: str, swap: str) -> None:
+    os.environ[NVME_PATH] = swap
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.set_num_threads(1)
     store = dist.FileStore(str(Path(folder, "store")), ranks)

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.contestants import BASELINE, CONTESTANTS
+from benchmarks.contestants import CONTESTANTS, RACES
 from benchmarks.results import Summary
 
 LEGEND = (
     "Step time is the median of all timed steps, with the quartiles as its spread. Peak memory is "
     "the largest peak resident set of any rank, libraries included. The ratios set "
-    f"{CONTESTANTS[BASELINE].title} against each row: it leads where its speed is above 1 and its "
-    "memory below 1."
+    "zeroimpl at stage 3, with the same offload, against each row: it leads where its speed is "
+    "above 1 and its memory below 1."
 )
 COLUMNS = (
     "Contestant",
@@ -27,8 +27,8 @@ COLUMNS = (
 
 
 def table(summaries: dict[str, Summary]) -> str:
-    baseline = summaries.get(BASELINE)
-    rows = [COLUMNS, *(_row(name, summary, baseline) for name, summary in summaries.items())]
+    baselines = {name: summaries.get(race[0]) for race in RACES for name in race}
+    rows = [COLUMNS, *(_row(name, summary, baselines[name]) for name, summary in summaries.items())]
     first, *rest = (max(map(len, column)) for column in zip(*rows, strict=True))
     rows.insert(1, ("-" * first, *("-" * (width - 1) + ":" for width in rest)))
     return "\n".join(

@@ -297,9 +297,9 @@ class ZeroEngine(Getters):
             runtime.gradients.discard()
             if not runtime.weights_lost:
                 runtime.restore(self._parts.original_devices)
+                for tensor, device in self._parts.original_devices.items():
+                    tensor.data = tensor.data.to(device)  # buffers, which are in no unit
             runtime.close()
-            for tensor, device in self._parts.original_devices.items():
-                tensor.data = tensor.data.to(device)  # buffers, which are in no unit
         if self.optimizer is not None:
             self.optimizer._detach()
         self._parts.stepper = self.optimizer = self.lr_scheduler = self._parts.lr_scheduler = None

@@ -21,7 +21,7 @@ from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.tiles import Tile, ahead, cut
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.runtime import hooks
-from zeroimpl.runtime.reducer import Gradient
+from zeroimpl.runtime.reducer import Gradient, Norm
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import home_of, local_grad, set_local_grad
 from zeroimpl.sharding.unit import Unit
@@ -270,15 +270,15 @@ def refuse_step(*_: Any) -> None:
     )
 
 
-def _total(norms: Sequence[torch.Tensor]) -> float:
+def _total(norms: Sequence[Norm]) -> float:
     """Add in one order wherever the norms were taken, with one wait for the device."""
-    remote = [norm for norm in norms if not norm.is_cpu]
+    remote = [norm for norm in norms if isinstance(norm, torch.Tensor)]
     fetched = iter(torch.stack(remote).tolist() if remote else ())
-    return sum((norm.item() if norm.is_cpu else next(fetched) for norm in norms), 0.0)
+    return sum((n if isinstance(n, float) else next(fetched) for n in norms), 0.0)
 
 
 def _not_finite(gradients: Sequence[Gradient]) -> Iterator[str]:
-    for gradient in (g for g in gradients if not g.squared_norm().isfinite()):
+    for gradient in (g for g in gradients if not math.isfinite(g.squared_norm())):
         for plan, piece in zip(gradient.unit.plan.parameters, gradient.unit.pieces, strict=True):
             if not squared_norm(gradient.shard.read(piece.in_shard)).isfinite():
                 yield plan.name

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from zeroimpl.comm.collectives import Transfer
 from zeroimpl.config import Config
+from zeroimpl.device.heap import HeapGuard
 from zeroimpl.kernels import squared_norm
 from zeroimpl.runtime.passes import Loss, Passes
 from zeroimpl.runtime.schedule import Kind
@@ -31,6 +32,9 @@ MOST_IN_FLIGHT = 4
 """More reductions than this hide no more time, however large the bucket."""
 MOST_FILLING = 4
 """Beyond this many incomplete units, the stalest is reduced: the rest of it may never come."""
+
+Norm = float | Tensor
+"""A tensor only on a GPU, where reading it would make the host wait."""
 
 
 @dataclass(eq=False)
@@ -47,7 +51,7 @@ class Gradient:
     """The full buffer of stages 0 and 1."""
     filled: bool = False
     """The shard holds a sum. Until then its contents are arbitrary."""
-    norm: Tensor | None = None
+    norm: Norm | None = None
     """Its squared norm, if that was taken on its way to a store where reading it costs."""
     used: int = 0
     """A bit for each parameter that has had a gradient on this rank since the last step."""
@@ -59,11 +63,11 @@ class Gradient:
     recent: deque[int] = field(default_factory=lambda: deque(maxlen=4))
     """The deliveries of the last few passes."""
 
-    def squared_norm(self) -> Tensor:
+    def squared_norm(self) -> Norm:
         if self.norm is not None:
             return self.norm
         with self.shard.viewing() as shard:
-            return squared_norm(shard)
+            return _norm(shard)
 
     def write(self, value: Tensor | int, span: slice = WHOLE) -> None:
         self.shard.write(value, span)
@@ -93,6 +97,7 @@ class Reducer:
         self._weighed: Loss | None = None
         self.at_boundary = True
         self.no_sync = False
+        self._heap = HeapGuard()
 
     @property
     def holds_back(self) -> bool:
@@ -275,11 +280,18 @@ class Reducer:
         terms = transfer.wait()
         window = gradient.shard.open(on_host=False, read=gradient.filled)
         _sum_into(shard := window.wait(), terms, add=gradient.filled)
-        gradient.norm = squared_norm(shard) if window.is_copy else None
+        gradient.norm = _norm(shard) if window.is_copy else None
         window.close(changed=True)
+        if not gradient.shard.store.in_memory:
+            self._heap.check()
         gradient.filled = True
         for buffer in borrowed:
             self._resources.pool.give(buffer)
+
+
+def _norm(shard: Tensor) -> Norm:
+    norm = squared_norm(shard)
+    return norm.item() if norm.is_cpu else norm
 
 
 def _sum_into(shard: Tensor, terms: Sequence[Tensor], add: bool) -> None:

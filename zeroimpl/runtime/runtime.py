@@ -164,13 +164,14 @@ class Runtime:
             yield
             return
         self._check_weights()
-        with self.passes.during(Kind.TOUCH):
-            self.coordinator.hold(units, called=False)
+        held: Sequence[Unit] = ()
         try:
+            with self.passes.during(Kind.TOUCH):
+                self.coordinator.hold(held := units, called=False)
             with saving_notes():
                 yield
         finally:
-            self.coordinator.drop(units)
+            self.coordinator.drop(held)
 
     def write(self, home: Home, value: Tensor) -> None:
         if not home.unit.plan.persistent:

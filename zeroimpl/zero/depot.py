@@ -4,8 +4,6 @@ Every parameter is a frozen unit of its own, so that it can be cast, resized, di
 over without regard to its neighbours. There are no module hooks, and every use is a touch.
 """
 
-import ctypes
-import sys
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -17,6 +15,7 @@ from zeroimpl.config import Config
 from zeroimpl.config.offload import Aio, OffloadParam
 from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.device.device import Device
+from zeroimpl.device.heap import trim_heap
 from zeroimpl.engine.agreement import agree
 from zeroimpl.runtime.access import name_of
 from zeroimpl.runtime.passes import Passes
@@ -34,8 +33,6 @@ from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.placement import Location
 from zeroimpl.storage.pool import BufferPool
 from zeroimpl.zero.copies import DepotUnit
-
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Depot(Runtime):
@@ -193,7 +190,5 @@ class _PoolWithoutSpares(BufferPool):
         return super().take(numel, dtype)
 
     def clear(self) -> None:
-        """glibc keeps the holes that whole tensors leave between shards, unless told otherwise."""
         super().clear()
-        if _malloc_trim is not None:
-            _malloc_trim(0)
+        trim_heap()  # of the holes that whole tensors leave between shards
