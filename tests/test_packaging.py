@@ -73,10 +73,10 @@ def checkout(tmp_path_factory):
 def test_install_and_train(form, checkout, tmp_path):
     source = f"git+{checkout.as_uri()}" if form == "git" else next(checkout.glob(f"dist/{form}"))
     site, options = tmp_path / "site", ["--no-deps", "--no-build-isolation", "--no-cache-dir"]
-    building = {}
+    building = {"CXXFLAGS": "-O0"}  # For speed. The wheel was built with the real flags.
     if form == "git":  # This one is built as if libaio's header were missing.
         (tmp_path / "libaio.h").write_text("#error No such file\n")
-        building["CXXFLAGS"] = f"-I{tmp_path}"
+        building["CXXFLAGS"] += f" -I{tmp_path}"
     install = [sys.executable, "-m", "pip", "install", *options, "--target", site, source]
     run(*install, cwd=tmp_path, **building)
     if form == "*.tar.gz":  # This one runs as if the library had been removed since.
