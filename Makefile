@@ -8,7 +8,7 @@ NATIVE := setup.py $(wildcard csrc/*.* csrc/*/*.*)
 .PHONY: demo test lint bench clean
 
 demo: $(VENV)/.demo
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 examples/finetune.py
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 examples/finetune.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
@@ -23,6 +23,8 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.train $(ARGS)
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.kernel
+	$(BIN)/python -m benchmarks.aio
+	$(BIN)/python -m benchmarks.nvme
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info zeroimpl/*/*.so

@@ -1,6 +1,6 @@
 """Time the I/O engine beside fio, on files of one size and with the same settings.
 
-    python -m benchmarks.aio DIRECTORY [--size 2G] [--rounds N] [--block-size 1M] [--queue-depth N]
+    python -m benchmarks.aio [DIRECTORY] [--size 2G] [--rounds N] [--block-size 1M] [--queue-depth N]
 
 Both go over files that are already written, with O_DIRECT and on huge pages. They take turns
 within each round, so a change in the disk's load reaches both.
@@ -22,6 +22,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from benchmarks.kernel import positive
+from benchmarks.launch import swap_directory
 from zeroimpl.aio import Request, SwapFile
 from zeroimpl.aio.bandwidth import random_buffer
 from zeroimpl.cli.arguments import byte_count, existing_directory
@@ -149,7 +150,7 @@ def compare(directory: str, size: int, request_size: int, rounds: int, settings:
 def main(arguments: list[str] | None = None) -> None:
     default = Aio()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("directory", type=existing_directory)
+    parser.add_argument("directory", type=existing_directory, nargs="?", help="default: build/swap")
     parser.add_argument("--size", type=byte_count, default="2G", help="of each of the two files")
     parser.add_argument("--request-size", type=byte_count, default="64M", help="of each tensor")
     parser.add_argument("--rounds", type=positive, default=9)
@@ -171,7 +172,7 @@ def main(arguments: list[str] | None = None) -> None:
         )
     except ValidationError as error:
         parser.error(str(error))
-    compare(args.directory, args.size, args.request_size, args.rounds, settings)
+    compare(args.directory or swap_directory(), args.size, args.request_size, args.rounds, settings)
 
 
 if __name__ == "__main__":

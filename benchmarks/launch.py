@@ -24,7 +24,9 @@ class RunFailed(Exception):
 
 def swap_directory() -> str:
     """Where swap files go. It is in the clone by default, since /tmp may be held in RAM."""
-    return os.environ.get("ZEROIMPL_BENCH_DISK") or str(ROOT / "build" / "swap")
+    directory = os.environ.get("ZEROIMPL_BENCH_DISK") or str(ROOT / "build" / "swap")
+    os.makedirs(directory, exist_ok=True)
+    return directory
 
 
 def launch(contestant: str, workload: str, steps: int, warmup: int, timeout: float) -> Run:
@@ -32,7 +34,6 @@ def launch(contestant: str, workload: str, steps: int, warmup: int, timeout: flo
         folder = Path(name)
         arguments = [contestant, workload, str(warmup + steps), name]
         with contextlib.ExitStack() as stack:
-            os.makedirs(swap_directory(), exist_ok=True)
             arguments.append(stack.enter_context(tempfile.TemporaryDirectory(dir=swap_directory())))
             processes = []
             for rank in range(RANKS):

@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 on Python's own documentation, sharded at ZeRO stage 3.
 
-    torchrun --standalone --nproc-per-node 2 examples/finetune.py
+    torchrun --standalone --nproc-per-node 2 examples/finetune.py [--offload cpu|nvme]
 
 With no model hub in reach and nothing cached, a small byte-level model is trained from scratch.
 """
@@ -81,9 +81,12 @@ def report_memory(engine: zeroimpl.ZeroEngine) -> None:
     memory = engine.memory()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
+    places = {"on the host": memory.on_host, "on disk": memory.on_disk}
+    offloaded = "".join(f" ({mib(size)} {place})" for place, size in places.items() if size)
     line = (
-        f"Rank {engine.global_rank}: {mib(memory.model_state)} of model state, "
-        f"{mib(memory.buffers)} of buffers, {mib(peak)} at peak for the whole process"
+        f"Rank {engine.global_rank}: {mib(memory.model_state)} of model state{offloaded}, "
+        f"{mib(memory.buffers + memory.staging)} of buffers, "
+        f"{mib(peak)} at peak for the whole process"
     )
     say("\n".join(from_all_ranks(line)))
     # An fp32 weight, its gradient and Adam's two moments take 16 bytes.
@@ -111,6 +114,13 @@ def mib(size: int) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, help="training steps (default: about a minute's)")
+    parser.add_argument(
+        "--offload",
+        choices=["none", "cpu", "nvme"],
+        default="none",
+        help="keep weights, gradients and optimizer state in host memory or in swap files",
+    )
+    parser.add_argument("--nvme-path", default=".", help="the directory of the swap files")
     args = parser.parse_args()
     if args.steps is not None and args.steps < 1:
         parser.error("--steps must be at least 1")
@@ -121,8 +131,13 @@ def main() -> int:
     model, recipe = load_recipe(say)
     training, held_out = (torch.tensor(recipe.encode(text)) for text in load_text())
 
+    store = {"device": args.offload, "nvme_path": args.nvme_path}
     config = {
-        "zero_optimization": {"stage": 3},
+        "zero_optimization": {
+            "stage": 3,
+            "offload_optimizer": store,
+            "offload_param": {**store, "max_in_cpu": 0},
+        },
         "optimizer": {"type": "AdamW", "params": {"lr": recipe.lr, "weight_decay": 0.01}},
         "gradient_clipping": 1.0,
     }

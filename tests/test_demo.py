@@ -16,8 +16,9 @@ DEMO = Path(__file__).resolve().parent.parent / "examples" / "finetune.py"
 def test_demo_without_a_hub_lowers_held_out_loss(tmp_path: Path) -> None:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     no_hub = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    options = ["--steps", "5", "--offload", "nvme", "--nvme-path", str(tmp_path)]
     demo = subprocess.run(
-        [*torchrun, "--nproc-per-node", "2", str(DEMO), "--steps", "5"],
+        [*torchrun, "--nproc-per-node", "2", str(DEMO), *options],
         env=os.environ | no_hub,
         capture_output=True,
         text=True,
@@ -29,4 +30,5 @@ def test_demo_without_a_hub_lowers_held_out_loss(tmp_path: Path) -> None:
     before, after = map(float, re.findall(r"held-out loss (\d+\.\d+)", demo.stdout))
     assert after < before
     assert "tokens/s" in demo.stdout
-    assert "Rank 0" in demo.stdout and "Rank 1" in demo.stdout
+    on_disk = re.findall(r"Rank (\d): (\d+) MiB of model state \((\d+) MiB on disk", demo.stdout)
+    assert [rank for rank, state, disk in on_disk if int(disk) > 0.9 * int(state)] == ["0", "1"]

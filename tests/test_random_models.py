@@ -1,4 +1,4 @@
-"""Seeded random module trees, control flow and budgets, against plain PyTorch.
+"""Seeded random module trees, control flow, budgets and stores, against plain PyTorch.
 
 ZEROIMPL_RANDOM_CASES sets how many are drawn.
 """
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from oracle import Twins, adamw, batch, config, sgd
 from ranks import on_ranks
+from stores import STORES, device_for, offloaded
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -123,7 +124,10 @@ def test_random_case(seed):
 def check_case(ranks, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    twins = Twins(draw_model(rng), draw_settings(rng), rng.choice([sgd, adamw]), tolerance=1e-3)
+    model, settings, optimizer = draw_model(rng), draw_settings(rng), rng.choice([sgd, adamw])
+    store = rng.choice(["device"] * len(STORES) + list(STORES))
+    with device_for(store):
+        twins = Twins(model, offloaded(settings, store), optimizer, tolerance=1e-3)
     by_rank, by_step = rng.random() < 0.75, rng.choice([1, 2, 99])
     detours = rng.choice([0, 0, 0.3])
 

@@ -1,7 +1,5 @@
 """What direct I/O demands of a range of the file, and of the memory at its other end."""
 
-import contextlib
-import mmap
 import operator
 
 import torch
@@ -11,7 +9,6 @@ from zeroimpl.aio import _native
 
 ALIGNMENT: int = _native.ALIGNMENT
 _LARGEST_FILE = 2**63 - 1
-_HUGE_PAGE = 2**21
 
 
 def check_range(offset: int, nbytes: int) -> None:
@@ -41,13 +38,3 @@ def check_buffer(buffer: Tensor) -> None:
         raise ValueError(
             f"The buffer's address must be a multiple of {ALIGNMENT}, not {buffer.data_ptr():#x}."
         )
-
-
-def aligned_buffer(nbytes: int) -> Tensor:
-    """Zeroed bytes that can be swapped, on huge pages if possible: the kernel pins those faster."""
-    memory = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    if nbytes >= _HUGE_PAGE:
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    whole = torch.frombuffer(memory, dtype=torch.uint8)
-    return whole.narrow(0, -whole.data_ptr() % _HUGE_PAGE, nbytes)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zeroimpl.aio.alignment import aligned_buffer
 from zeroimpl.aio.request import Request
 from zeroimpl.aio.swap_file import SwapFile
 from zeroimpl.config.offload import Aio
+from zeroimpl.device.host import aligned_buffer
 
 _REQUEST = 2**22
 _LARGEST_BUFFER = 2**28

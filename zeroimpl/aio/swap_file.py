@@ -21,11 +21,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from zeroimpl.aio import _native
-from zeroimpl.aio.alignment import aligned_buffer, check_buffer, check_range
+from zeroimpl.aio.alignment import check_buffer, check_range
 from zeroimpl.aio.backend import Backend, bypass_page_cache, start_engine
 from zeroimpl.aio.directory import free_bytes, open_nameless, warn_if_in_memory
 from zeroimpl.aio.request import Request, check_process, size_limit_note
 from zeroimpl.config.offload import Aio
+from zeroimpl.device.host import aligned_buffer
 
 _ZEROS_AT_ONCE = 2**24
 

@@ -2,11 +2,21 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 
 Event = torch.cuda.Event | None
+
+_AS_IT_IS = nullcontext()
+
+
+def outside_inference_mode() -> AbstractContextManager[Any]:
+    """For making tensors that outlive the caller's mode."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS
 
 
 @dataclass(frozen=True)
@@ -24,7 +34,7 @@ class Device:
         torch.cuda.set_device(index)
         return cls(torch.device("cuda", index))
 
-    @property
+    @cached_property
     def is_cpu(self) -> bool:
         return self.where.type == "cpu"
 
@@ -76,5 +86,5 @@ class Device:
     def _allocate(
         self, factory: Callable[..., torch.Tensor], numel: int, dtype: torch.dtype
     ) -> torch.Tensor:
-        with torch.inference_mode(False):  # the memory outlives the caller's mode
+        with outside_inference_mode():
             return factory(numel, dtype=dtype, device=self.where)

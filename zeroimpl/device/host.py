@@ -7,7 +7,25 @@ from dataclasses import dataclass
 
 import torch
 
-from zeroimpl.device.device import Device, Event
+from zeroimpl.device.device import Device, Event, outside_inference_mode
+
+_HUGE_PAGE = 2**21
+
+
+def aligned_buffer(nbytes: int) -> torch.Tensor:
+    """Return zero bytes that start on a page, as direct I/O demands."""
+    return _pages(nbytes)[0]
+
+
+def _pages(nbytes: int) -> tuple[torch.Tensor, mmap.mmap]:
+    """Huge pages take fewer faults, and a disk moves them about twice as fast."""
+    boundary = _HUGE_PAGE if nbytes >= _HUGE_PAGE else mmap.PAGESIZE
+    mapping = mmap.mmap(-1, nbytes + boundary, flags=mmap.MAP_PRIVATE)
+    with outside_inference_mode():
+        start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % boundary
+        with suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+        return torch.frombuffer(mapping, dtype=torch.uint8, count=nbytes, offset=start), mapping
 
 
 @dataclass(frozen=True)
@@ -22,16 +40,11 @@ class Host:
     pinned: bool
 
     def zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        nbytes = numel * dtype.itemsize
-        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with suppress(AttributeError, OSError):  # fewer faults, and fewer pieces in a transfer
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        with torch.inference_mode(False):
-            tensor = torch.frombuffer(pages, dtype=dtype)
+        tensor, mapping = _pages(numel * dtype.itemsize)
         if self.pinned:
-            self.device.pin(tensor.data_ptr(), nbytes)
-            weakref.finalize(pages, self.device.unpin, tensor.data_ptr()).atexit = False
-        return tensor
+            self.device.pin(tensor.data_ptr(), tensor.nbytes)
+            weakref.finalize(mapping, self.device.unpin, tensor.data_ptr()).atexit = False
+        return tensor.view(dtype)
 
     empty = zeros
 

@@ -106,16 +106,11 @@ class Coordinator:
 
     def fetch(self, unit: Unit, ticket: Ticket) -> Tensor:
         """Return the buffer, for autograd to read a saved weight from."""
-        with self._passes.during(Kind.TOUCH):
-            visit = self._visit(unit)
-            if (awaited := weakref.ref(ticket)) not in visit.awaited:
-                visit.awaited.append(awaited)
-            visit.holders += 1
-            try:
-                self._start(unit, visit)
-            finally:
-                visit.holders -= 1
-            unit.wait()
+        if self._passes.kind is Kind.BACKWARD:
+            self._await(unit, ticket)
+        else:
+            with self._passes.during(Kind.TOUCH):
+                self._await(unit, ticket)
         unit.absorb_edits()
         assert unit.full is not None
         return unit.full
@@ -215,6 +210,17 @@ class Coordinator:
             self._visits[unit] = visit
         visit.clock = self._clock
 
+    def _await(self, unit: Unit, ticket: Ticket) -> None:
+        visit = self._visit(unit)
+        if (awaited := weakref.ref(ticket)) not in visit.awaited:
+            visit.awaited.append(awaited)
+        visit.holders += 1
+        try:
+            self._start(unit, visit)
+        finally:
+            visit.holders -= 1
+        unit.wait()
+
     def _start(self, unit: Unit, visit: _Visit) -> bool:
         """Tell the schedule of a visit that is new in this pass, and say whether it was."""
         passes = self._passes
@@ -253,7 +259,7 @@ class Coordinator:
         self._release_if_unwanted(unit)
 
     def _release_watched(self, even_if_aliased: bool) -> None:
-        for unit in list(self._watched):
+        for unit in tuple(self._watched):
             if even_if_aliased or not unit.is_aliased():
                 self._watched.remove(unit)
                 self._release_if_unwanted(unit)

@@ -146,10 +146,10 @@ class Reducer:
         if loss.weight is not None and loss is not self._weighed:
             self.weight, self._weighed = (self.weight or 0.0) + loss.weight, loss
 
-    @torch.no_grad()
     def put(self, gradient: Gradient, index: int, grad: Tensor, factor: float) -> None:
         """Add a gradient to the full buffer."""
         factor *= self.share
+        grad = grad.detach() if grad.requires_grad else grad
         grad = grad.to_dense() if grad.layout is not torch.strided else grad
         place = gradient.unit.view(self._open(gradient), index)
         if gradient.written >> index & 1:
@@ -180,7 +180,6 @@ class Reducer:
 
     # The schedule's side
 
-    @torch.no_grad()
     def launch(self, unit: Unit) -> bool:
         gradient, resources = self.gradients[unit], self._resources
         had_gradients, self.has_reduced = gradient.pending is not None, True
@@ -274,7 +273,6 @@ class Reducer:
         ):
             self._finish_oldest()
 
-    @torch.no_grad()
     def _finish_oldest(self) -> None:
         gradient, transfer, borrowed = self._in_flight.popleft()
         terms = transfer.wait()

@@ -90,12 +90,12 @@ def _note_for(tensor: Tensor) -> _Note | None:
         home = home_of(tensor)
         assert home is not None
         unit, position = home
-        geometry = tensor.shape, unit.strides[position], unit.layout.offsets[position]
-        return _note(unit, position, False, tensor.dtype, geometry)
+        return _note(unit, position, False, unit.plan.dtype, unit.geometry[position])
     try:
-        found = unit_at.get(tensor.untyped_storage().data_ptr())
+        reference = unit_at.get(tensor.untyped_storage().data_ptr())
     except RuntimeError:  # sparse and wrapper tensors have no storage of their own
         return None
+    found = None if reference is None else reference()
     if found is None and not touching:
         return None
     cast = found is None
@@ -159,8 +159,11 @@ def _weight_for(note: _Note) -> Tensor:
     if _version(unit, position) != note.version:
         raise _edited(f"the parameter {name}")
     full = _coordinator(unit).fetch(unit, note.ticket)
-    source = unit.view(full, position).to(note.dtype) if note.cast else full.view(note.dtype)
-    return source.as_strided(*note.geometry)
+    if note.cast:
+        full = unit.view(full, position).to(note.dtype)
+    elif note.dtype != full.dtype:
+        full = full.view(note.dtype)
+    return full.as_strided(*note.geometry)
 
 
 def _coordinator(unit: Unit) -> Coordinator:

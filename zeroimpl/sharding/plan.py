@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, cached_property
 from itertools import count
 
 import torch
@@ -49,15 +49,15 @@ class UnitPlan:
     chosen: bool = False
     """The user asked for this unit, so it merges with no other."""
 
-    @property
+    @cached_property
     def numel(self) -> int:
         return sum(parameter.numel for parameter in self.parameters)
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
         return self.parameters[0].dtype
 
-    @property
+    @cached_property
     def trainable(self) -> bool:
         return self.parameters[0].trainable
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from zeroimpl.comm.collectives import Mesh, Transfer
-from zeroimpl.device.device import Device
+from zeroimpl.device.device import Device, outside_inference_mode
 from zeroimpl.observe.counters import Stats
 from zeroimpl.sharding import parameter as managed
 from zeroimpl.sharding.layout import Layout
@@ -29,7 +29,7 @@ from zeroimpl.storage.shard import Content, Shard, Store
 from zeroimpl.storage.stores import Stores
 from zeroimpl.torch_private import storage_users, version, without_overrides
 
-unit_at: weakref.WeakValueDictionary[int, "Unit"] = weakref.WeakValueDictionary()
+unit_at: dict[int, weakref.ref["Unit"]] = {}
 """The gathered units that will be released again, by the address of their buffer."""
 
 
@@ -67,6 +67,8 @@ class Unit:
         self.layout = Layout([parameter.numel for parameter in plan.parameters], group.size)
         self.pieces = [self.layout.piece(index, group.rank) for index in range(len(params))]
         self.strides = [managed.dense_strides(param) for param in params]
+        shapes = (parameter.shape for parameter in plan.parameters)
+        self.geometry = list(zip(shapes, self.strides, self.layout.offsets, strict=True))
 
         numel = self.layout.shard_numel
         self.locations = stores.placement.place(numel, plan.persistent, plan.trainable)
@@ -109,8 +111,7 @@ class Unit:
 
     def view(self, flat: Tensor, index: int) -> Tensor:
         """Return one parameter's part of any buffer that has this unit's layout."""
-        shape = self.plan.parameters[index].shape
-        return flat.as_strided(shape, self.strides[index], self.layout.offsets[index])
+        return flat.as_strided(*self.geometry[index])
 
     def flatten(self, index: int, value: Tensor) -> Tensor:
         """Order the elements of a whole tensor as the parameter's are in the buffer."""
@@ -163,7 +164,7 @@ class Unit:
         if self.full is None:
             self.full = resources.pool.take(self.layout.numel, self.plan.dtype)
             resources.stats.add_live(self.numel)
-            unit_at[self.full.data_ptr()] = self
+            unit_at[self.full.data_ptr()] = weakref.ref(self)
         self.hide()
         self._transfer = self.gather_into(self.full)
         self.state = State.ARRIVING
@@ -341,8 +342,8 @@ class Unit:
 
     def _bind(self) -> None:
         assert self.full is not None
-        with torch.inference_mode(False):
-            views = [self.view(self.full, index) for index in range(len(self.params))]
+        with outside_inference_mode():
+            views = [self.full.as_strided(*geometry) for geometry in self.geometry]
             if self.plan.persistent:
                 views = [_with_own_storage(view) for view in views]
         managed.point_at(self.params, views)
@@ -355,7 +356,7 @@ class Unit:
         else:
             full = self.resources.pool.take(self.layout.numel, self.plan.dtype).zero_()
             self._give_buffer()
-            unit_at[full.data_ptr()] = self
+            unit_at[full.data_ptr()] = weakref.ref(self)
         for index, param in enumerate(self.params):
             self.view(full, index).copy_(param)
         self.full = full

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
-from zeroimpl.device.device import Device, Event
+from zeroimpl.device.device import Device, Event, outside_inference_mode
 from zeroimpl.device.host import Host
 from zeroimpl.torch_private import storage_users
 
@@ -48,8 +48,9 @@ class BufferPool:
         block = self._reuse(nbytes) or self._allocate(nbytes)
         self._memory.wait(block.freed)
         self._lent[block.memory.data_ptr()] = block
-        with torch.inference_mode(False):
-            return block.memory[:nbytes].view(dtype).data  # with a version counter of its own
+        with outside_inference_mode():
+            memory = block.memory if block.size == nbytes else block.memory[:nbytes]
+            return memory.view(dtype).data  # with a version counter of its own
 
     def give(self, buffer: torch.Tensor) -> None:
         """Take back what `take` lent. See Note [Letting go]."""
