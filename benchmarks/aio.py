@@ -1,6 +1,6 @@
 """Time the I/O engine beside fio, on files of one size and with the same settings.
 
-    python -m benchmarks.aio [DIRECTORY] [--size 2G] [--rounds N] [--block-size 1M] [--queue-depth N]
+    python -m benchmarks.aio [DIRECTORY] [--size 2G] [--rounds N] [--block-size 1M] ...
 
 Both go over files that are already written, with O_DIRECT and on huge pages. They take turns
 within each round, so a change in the disk's load reaches both.

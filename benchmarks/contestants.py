@@ -93,6 +93,15 @@ def with_votes_only(model: nn.Module, workload: Workload) -> Step:
         return with_zeroimpl(model, workload, stage=3)
 
 
+def with_no_safety(model: nn.Module, workload: Workload) -> Step:
+    """Stage 2 with each rank on its own: no vote, no watchdog, and no weight is ever released."""
+    import zeroimpl
+
+    alone, _ = dist.new_subgroups(1)
+    engine = zeroimpl.ZeroEngine(model, engine_config(workload, stage=2), process_group=alone)
+    return engine_step(engine, workload)
+
+
 def with_deepspeed(
     model: nn.Module, workload: Workload, store: str | None = None, aio: Any = None, **zero: Any
 ) -> Step:
@@ -190,7 +199,10 @@ CONTESTANTS = {
 }
 
 # Not in the race: these only tell parts of a step apart.
-PROBES = {"votes-only": Contestant("zeroimpl, votes only", with_votes_only, "zeroimpl", False)}
+PROBES = {
+    "votes-only": Contestant("zeroimpl, votes only", with_votes_only, "zeroimpl", False),
+    "no-safety": Contestant("zeroimpl, each rank alone", with_no_safety, "zeroimpl", False),
+}
 
 # Contestants that keep their state in the same kind of store. Ratios are taken against the first.
 OFFLOADED = {store: [f"zeroimpl-{store}", f"deepspeed-{store}"] for store in ("host", "nvme")}

@@ -80,7 +80,8 @@ def train(rank: int, args: argparse.Namespace, store: str) -> None:
     with beside if compares else contextlib.nullcontext() as fio:
         for step in range(WARMUP + args.steps):
             seconds, loss, read, written = timed_step(engine, x)
-            row = f"| {step + 1} | {loss:.4f} | {read / 1e9:.2f} | {written / 1e9:.2f} | {seconds:.2f}"
+            traffic = f"{read / 1e9:.2f} | {written / 1e9:.2f}"
+            row = f"| {step + 1} | {loss:.4f} | {traffic} | {seconds:.2f}"
             if fio and step >= WARMUP:
                 theirs = fio.seconds("read", read) + fio.seconds("write", written)
                 ratios.append(seconds / theirs)
