@@ -158,10 +158,12 @@ DEEPSPEED_TUNED: dict[str, Any] = {
     "overlap_comm": False,
 }
 
-# Its pool must be told the largest shard, the embedding's, and how many are in use at once.
+# Its pool must be told the largest shard, the embedding's, and runs out if weights stay for reuse.
 DEEPSPEED_NVME: dict[str, Any] = {
-    "offload_param": {"buffer_size": 19_400_000, "buffer_count": 5},
-    "offload_optimizer": {},
+    "offload_param": {"buffer_size": 19_400_000, "buffer_count": 12},
+    "stage3_max_reuse_distance": 0,
+    "sub_group_size": 19_000_000,
+    "aio": {"block_size": 2**23, "queue_depth": 32, "intra_op_parallelism": 2},
 }
 
 CONTESTANTS = {

@@ -1,9 +1,10 @@
 """The buffer pool."""
 
+import pytest
 import torch
 
 from zeroimpl.device.device import Device
-from zeroimpl.storage.pool import SPARE_BLOCKS, SPARE_FACTOR, BufferPool
+from zeroimpl.storage.pool import LARGE, PATIENCE, SPARE_BLOCKS, SPARE_FACTOR, BufferPool
 
 
 def pool():
@@ -28,6 +29,17 @@ def test_spare_blocks_are_bounded():
         for buffer in [buffers.take(numel, torch.uint8) for numel in numels]:
             buffers.give(buffer)
         assert (buffers.bytes, buffers.peak_bytes) == (limit, sum(numels))
+
+
+@pytest.mark.parametrize("lean", [True, False])
+def test_a_lean_pool_frees_a_large_block_that_lies_idle(lean):
+    buffers = pool()
+    buffers.lean = lean
+    for numel in [LARGE] + [10] * PATIENCE:
+        buffers.give(buffers.take(numel, torch.uint8))
+    assert buffers.bytes == LARGE + 10
+    buffers.take(10, torch.uint8)
+    assert buffers.bytes == (10 if lean else LARGE + 10)
 
 
 def test_a_buffer_taken_in_inference_mode_serves_for_training():

@@ -3,6 +3,6 @@
 from zeroimpl.aio.alignment import ALIGNMENT
 from zeroimpl.aio.request import Request
 from zeroimpl.aio.swap_file import SwapFile, ThreadCounters
-from zeroimpl.device.host import aligned_buffer
+from zeroimpl.device.pages import aligned_buffer
 
 __all__ = ["ALIGNMENT", "Request", "SwapFile", "ThreadCounters", "aligned_buffer"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from zeroimpl.aio.request import Request
 from zeroimpl.aio.swap_file import SwapFile
 from zeroimpl.config.offload import Aio
-from zeroimpl.device.host import aligned_buffer
+from zeroimpl.device.pages import aligned_buffer
 
 _REQUEST = 2**22
 _LARGEST_BUFFER = 2**28

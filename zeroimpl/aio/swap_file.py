@@ -26,7 +26,7 @@ from zeroimpl.aio.backend import Backend, bypass_page_cache, start_engine
 from zeroimpl.aio.directory import free_bytes, open_nameless, warn_if_in_memory
 from zeroimpl.aio.request import Request, check_process, size_limit_note
 from zeroimpl.config.offload import Aio
-from zeroimpl.device.host import aligned_buffer
+from zeroimpl.device.pages import aligned_buffer
 
 _ZEROS_AT_ONCE = 2**24
 

@@ -2,21 +2,14 @@
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 
+from zeroimpl.device.pages import HUGE_PAGE, aligned_buffer, outside_inference_mode
+
 Event = torch.cuda.Event | None
-
-_AS_IT_IS = nullcontext()
-
-
-def outside_inference_mode() -> AbstractContextManager[Any]:
-    """For making tensors that outlive the caller's mode."""
-    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS
 
 
 @dataclass(frozen=True)
@@ -44,6 +37,8 @@ class Device:
         return self.is_cpu
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        if self.is_cpu and numel * dtype.itemsize >= HUGE_PAGE:
+            return aligned_buffer(numel * dtype.itemsize).view(dtype)
         return self._allocate(torch.empty, numel, dtype)
 
     def zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor:

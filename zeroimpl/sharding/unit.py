@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from zeroimpl.comm.collectives import Mesh, Transfer
-from zeroimpl.device.device import Device, outside_inference_mode
+from zeroimpl.device.device import Device
+from zeroimpl.device.pages import outside_inference_mode
 from zeroimpl.observe.counters import Stats
 from zeroimpl.sharding import parameter as managed
 from zeroimpl.sharding.layout import Layout

@@ -13,14 +13,17 @@ from dataclasses import dataclass
 
 import torch
 
-from zeroimpl.device.device import Device, Event, outside_inference_mode
+from zeroimpl.device.device import Device, Event
 from zeroimpl.device.host import Host
+from zeroimpl.device.pages import outside_inference_mode
 from zeroimpl.torch_private import storage_users
 
 SPARE_BLOCKS = 16
 """The most blocks that wait for reuse."""
 SPARE_FACTOR = 6
 """Their bytes are at most this many times those of the largest block."""
+LARGE, PATIENCE = 2**25, 16
+"""A lean pool frees a block of so many bytes, once it has lent so many others in its place."""
 
 
 @dataclass(eq=False)
@@ -28,6 +31,7 @@ class _Block:
     memory: torch.Tensor
     size: int
     freed: Event = None
+    idle_since: int = 0
 
     def views(self) -> int:
         return storage_users(self.memory.untyped_storage()) - 2  # less `memory` and the handle
@@ -38,7 +42,9 @@ class BufferPool:
         self._memory = memory
         self._lent: dict[int, _Block] = {}  # by address
         self._spare: list[_Block] = []  # oldest first
-        self._largest = self._spare_bytes = 0
+        self._largest = self._spare_bytes = self._loans = 0
+        self.lean = False
+        """Whether memory counts for more than the time that it takes to get it back."""
         self.bytes = 0
         self.peak_bytes = 0
 
@@ -46,6 +52,9 @@ class BufferPool:
         """Lend a flat tensor with arbitrary contents."""
         nbytes = numel * dtype.itemsize
         block = self._reuse(nbytes) or self._allocate(nbytes)
+        self._loans += 1
+        if self.lean:
+            self._drop_idle()
         self._memory.wait(block.freed)
         self._lent[block.memory.data_ptr()] = block
         with outside_inference_mode():
@@ -55,11 +64,11 @@ class BufferPool:
     def give(self, buffer: torch.Tensor) -> None:
         """Take back what `take` lent. See Note [Letting go]."""
         block = self._lent.pop(buffer.data_ptr())
-        block.freed = self._memory.mark()
+        block.freed, block.idle_since = self._memory.mark(), self._loans
         self._spare.append(block)
         self._spare_bytes += block.size
         while self._has_too_many_spares():
-            self._drop_oldest()
+            self._drop(self._spare[0])
 
     def views(self, buffer: torch.Tensor) -> int:
         """Count the tensors that point into a lent buffer, `buffer` included."""
@@ -68,7 +77,7 @@ class BufferPool:
     def clear(self) -> None:
         """Free the blocks that wait for reuse."""
         while self._spare:
-            self._drop_oldest()
+            self._drop(self._spare[0])
 
     def _reuse(self, nbytes: int) -> _Block | None:
         # A small buffer must not occupy a block that a large one will soon ask for.
@@ -90,8 +99,14 @@ class BufferPool:
     def _has_too_many_spares(self) -> bool:
         return len(self._spare) > SPARE_BLOCKS or self._spare_bytes > SPARE_FACTOR * self._largest
 
-    def _drop_oldest(self) -> None:
-        block = self._spare.pop(0)
+    def _drop_idle(self) -> None:
+        """An embedding's buffers would otherwise lie idle while autograd makes its gradient."""
+        for block in list(self._spare):
+            if block.size >= LARGE and self._loans - block.idle_since > PATIENCE:
+                self._drop(block)
+
+    def _drop(self, block: _Block) -> None:
+        self._spare.remove(block)
         self._memory.wait(block.freed)
         self.bytes -= block.size
         self._spare_bytes -= block.size

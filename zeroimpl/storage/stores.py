@@ -79,6 +79,7 @@ class Stores:
             memory = bridge.device if location == DEVICE else Host(bridge.device, location.pinned)
             return MemoryStore(bridge, memory)
         file = SwapFile(location.directory, config.aio)
+        bridge.pool.lean = self.staging.lean = bridge.device.is_host  # on a GPU, pinning is slow
         behind = write_behind_bytes(config)
         self.disks.append(DiskStore(bridge, file, behind, self._stats, self._health.note))
         return self.disks[-1]

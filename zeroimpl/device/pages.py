@@ -1,0 +1,32 @@
+"""Whole pages, straight from the operating system."""
+
+import mmap
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import torch
+
+HUGE_PAGE = 2**21
+
+_AS_IT_IS = nullcontext()
+
+
+def outside_inference_mode() -> AbstractContextManager[Any]:
+    """For making tensors that outlive the caller's mode."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS
+
+
+def aligned_buffer(nbytes: int) -> torch.Tensor:
+    """Return zero bytes that start on a page, as direct I/O demands."""
+    return map_pages(nbytes)[0]
+
+
+def map_pages(nbytes: int) -> tuple[torch.Tensor, mmap.mmap]:
+    """Huge pages take fewer faults, and a disk moves them about twice as fast."""
+    boundary = HUGE_PAGE if nbytes >= HUGE_PAGE else mmap.PAGESIZE
+    mapping = mmap.mmap(-1, nbytes + boundary, flags=mmap.MAP_PRIVATE)
+    with outside_inference_mode():
+        start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % boundary
+        with suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+        return torch.frombuffer(mapping, dtype=torch.uint8, count=nbytes, offset=start), mapping
