@@ -193,41 +193,6 @@ def test_host_memory_is_reused_and_does_not_pile_up(seen):
     assert sum(chunk() is not None for chunk in seen.chunks) == 3
 
 
-def test_host_memory_for_a_gpu_is_pinned():
-    options = settings._checked({"cpu_checkpointing": True})
-    with patch("torch.cuda.Stream"):
-        shelf = Shelf(torch.device("cuda", 0), options, None)
-    with patch("torch.empty", return_value=torch.zeros(64, dtype=torch.uint8)) as empty:
-        shelf._arena.take(8)
-    asked = empty.call_args.kwargs
-    assert asked["device"].type == "cpu" and asked["pin_memory"]
-
-
-def test_copies_to_the_host_are_ordered_and_overlap_with_the_function(seen):
-    configure(None, checkpoint_in_cpu=True)
-    log, compute, copy_ = [], torch.cpu.current_stream(), torch.Tensor.copy_
-
-    def name(stream):
-        return "compute" if stream is compute else "side"
-
-    def waiting(stream, other):
-        log.append(f"{name(stream)} waits for {name(other)}")
-
-    def copying(target, source, non_blocking=False):
-        log.append(f"copy on {name(torch.cpu.current_stream())}, {non_blocking=}")
-        return copy_(target, source)
-
-    with (
-        patch.object(torch.cpu.Stream, "wait_stream", waiting),
-        patch.object(torch.Tensor, "copy_", copying),
-    ):
-        x = torch.ones(3, requires_grad=True)
-        checkpoint(lambda x: log.append("function") or x.sin(), x).sum().backward()
-    start = ["side waits for compute", "copy on side, non_blocking=True"]
-    finish = "compute waits for side"
-    assert log == [*start, "function", finish, *start, finish, "function"]
-
-
 @pytest.mark.parametrize(
     ("number", "allocations"), [(None, [1, 1, 1, 3]), (2, [2, 1, 3]), (3, [3]), (5, [5])]
 )

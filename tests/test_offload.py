@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from models import LanguageModel, language_loss, size, square_loss, stack
 from oracle import Twins, adamw, batch, config, sgd
 from ranks import on_ranks
 from safetensors.torch import save_file
-from stores import STORES, apart, device_for, offloaded
+from simulated import simulated
+from stores import STORES, device_for, offloaded
 from torch import nn
 
 from zeroimpl import OffloadStateTypeEnum, ZeroEngine, utils, zero
@@ -80,7 +82,7 @@ def test_every_store_and_tile_size_gives_the_same_bits(ranks, stage, precision, 
         assert (engine.memory().peak_staging > 0) == (
             "nvme" in store
             or "optimizer on host" in store
-            or (store == "host, apart" and stage < 3)
+            or (store == "host, simulated" and stage < 3)
         )
 
 
@@ -95,7 +97,7 @@ def test_stages_that_add_in_one_order_give_the_same_bits(stages, accumulation):
         assert_same(other, first, f"stage {stage}")
 
 
-@pytest.mark.parametrize("store", ["nvme", "host, apart"])
+@pytest.mark.parametrize("store", ["nvme", "host, simulated"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks(2)
 def test_offloaded_accumulation_matches_plain_pytorch(stage, store):
@@ -104,17 +106,17 @@ def test_offloaded_accumulation_matches_plain_pytorch(stage, store):
         Twins(LanguageModel(), offloaded(settings, store), adamw).train(language_loss)
 
 
-@pytest.mark.parametrize("store", ["nvme", "host, apart"])
+@pytest.mark.parametrize("store", ["nvme", "host, simulated"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks(2)
 def test_several_backwards_before_one_step_all_count(stage, store):
     with device_for(store):
         twins = Twins(stack(), offloaded(config(stage), store))
-    for boundary in (False, True):
-        twins.engine.set_gradient_accumulation_boundary(boundary)
-        twins.engine.backward(square_loss(twins.engine, twins.rank, twins.micro_step))
-        twins.plain_backward(square_loss)
-    twins.step()
+        for boundary in (False, True):
+            twins.engine.set_gradient_accumulation_boundary(boundary)
+            twins.engine.backward(square_loss(twins.engine, twins.rank, twins.micro_step))
+            twins.plain_backward(square_loss)
+        twins.step()
 
 
 @pytest.mark.parametrize(
@@ -131,7 +133,7 @@ def test_several_backwards_before_one_step_all_count(stage, store):
 def test_no_option_changes_a_bit(options):
     settings = config(3, "bf16", zero={"sub_group_size": 1}, gradient_clipping=0.1)
     expected, _ = trained(settings, adamw)
-    with apart():
+    with simulated():
         actual, _ = trained(offloaded(settings, "nvme", **options), adamw)
     assert_same(actual, expected, options)
 
@@ -243,23 +245,23 @@ def test_max_in_cpu_keeps_so_many_elements_off_the_disk():
 @on_ranks(2)
 def test_only_what_crosses_is_pinned_and_pinned_buffers_are_reused(pin):
     settings = offloaded(config(2, "bf16"), "host", pin_memory=pin)
-    with apart() as device:
+    with simulated() as simulator:
         engine = ZeroEngine(layers(), settings, optimizer=adamw)
-    for step in range(2):
-        take_step(engine, step)
-    memory, pinned = engine.memory(), dict(device.pinned)
-    assert sum(pinned.values()) == pin * (memory.gradients + memory.staging)
-    take_step(engine)
-    assert device.pinned == pinned
-    del engine
-    gc.collect()
-    assert not device.pinned
+        for step in range(3):
+            take_step(engine, step)
+        memory, pinned = engine.memory(), simulator.memory.bytes("pinned")
+        assert pinned == pin * (memory.gradients + memory.staging)
+        with mock.patch.object(simulator.device, "pin", side_effect=AssertionError):
+            take_step(engine)
+        del engine
+        gc.collect()
+        assert not simulator.memory.bytes("pinned")
 
 
 # The rest of the engine, on offloaded state
 
 
-@pytest.mark.parametrize("store", ["nvme", "host, apart"])
+@pytest.mark.parametrize("store", ["nvme", "host, simulated"])
 @pytest.mark.parametrize("optimizer", [adamw, sgd])
 @on_ranks(2)
 def test_edits_and_a_resume_reach_offloaded_state(store, optimizer):
@@ -361,9 +363,13 @@ def test_safetensors_load_straight_to_disk(tmp_path):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks(2)
 def test_states_may_leave_the_device_at_any_time_between_passes(stage, optimizer):
-    with apart():
-        settings = config(stage, gradient_accumulation_steps=2)
-        twins = Twins(LanguageModel(), settings, optimizer).train(language_loss, steps=1)
+    with simulated():
+        train_with_states_away(stage, optimizer)
+
+
+def train_with_states_away(stage, optimizer):
+    settings = config(stage, gradient_accumulation_steps=2)
+    twins = Twins(LanguageModel(), settings, optimizer).train(language_loss, steps=1)
     engine = twins.engine
     for reload in (True, False):
         engine.offload_states()
@@ -383,16 +389,16 @@ def test_states_may_leave_the_device_at_any_time_between_passes(stage, optimizer
 
 @on_ranks(2)
 def test_offload_states_moves_the_kinds_that_it_is_given():
-    with apart() as device:
+    with simulated() as simulator:
         engine = ZeroEngine(layers(), config(3, "bf16"), optimizer=adamw)
-    take_step(engine)
-    kinds, mine = OffloadStateTypeEnum, size(engine) // 2
-    for kind, itemsize in (("optim_states", 8), (kinds.hp_params, 4), (kinds.lp_params, 2)):
-        for pin in (True, False):
-            engine.offload_states([kind], pin_memory=pin)
-            assert engine.memory().on_host == itemsize * mine
-            assert sum(device.pinned.values()) == pin * itemsize * mine
-            engine.reload_states()
+        take_step(engine)
+        kinds, mine = OffloadStateTypeEnum, size(engine) // 2
+        for kind, itemsize in (("optim_states", 8), (kinds.hp_params, 4), (kinds.lp_params, 2)):
+            for pin in (True, False):
+                engine.offload_states([kind], pin_memory=pin)
+                assert engine.memory().on_host == itemsize * mine
+                assert simulator.memory.bytes("pinned") == pin * itemsize * mine
+                engine.reload_states()
     with pytest.raises(ValueError, match="optim_states"):
         engine.offload_states(["optimizer"])
     with pytest.raises(ValueError, match="offload blocks"):

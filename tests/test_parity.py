@@ -1,17 +1,11 @@
 """Every stage, world size and precision gives plain PyTorch's gradients, norms and weights."""
 
-from collections import deque
-from functools import partial
-from unittest import mock
-
 import pytest
 import torch
 from models import LanguageModel, language_loss, square_loss, stack
 from oracle import Twins, adamw, batch, config, sgd
 from ranks import on_ranks
 from torch import nn
-
-from zeroimpl.comm.collectives import Transfer
 
 STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 
@@ -198,46 +192,3 @@ def test_many_tiny_layers(stage):
     model = nn.Sequential(*(nn.Linear(13, 13) for _ in range(64)))
     twins = Twins(model, config(stage, own={"min_unit_size": None})).train(square_loss, steps=1)
     assert twins.engine.stats().reductions.total() == 16
-
-
-class Late(Transfer):
-    """Reads and writes its buffers only when it is waited for, as a slow stream might."""
-
-    def __init__(self, queue, start):
-        self._queue, self._start, self._terms = queue, start, None
-        queue.append(self)
-
-    def wait(self):
-        while self._terms is None:
-            first = self._queue.popleft()
-            first._terms, first._start = first._start().wait(), None
-        terms, self._terms = self._terms, ()
-        return terms
-
-
-@pytest.mark.parametrize("stage", [1, 2, 3])
-@on_ranks(2)
-def test_late_collectives_and_poisoned_buffers(stage):
-    settings = config(stage, zero={"reduce_bucket_size": 1}, gradient_accumulation_steps=2)
-    twins, queue = Twins(LanguageModel(), settings), deque()
-    resources = twins.engine._parts.runtime.resources
-    group, pool, link = (
-        resources.mesh.shard,
-        resources.pool,
-        twins.engine._parts.runtime.passes.link,
-    )
-    for name in ("all_gather", "reduce_scatter"):
-        start = getattr(group, name)
-        setattr(group, name, lambda *args, start=start: Late(queue, partial(start, *args)))
-
-    def exchange(message):  # a peer may be waiting for what this rank has launched
-        while queue:
-            first = queue.popleft()
-            first._terms, first._start = first._start().wait(), None
-        return link.exchange(message)
-
-    take, schedule = pool.take, twins.engine._parts.runtime.passes.schedule
-    pool.take = lambda *args: take(*args).fill_(torch.nan)
-    with mock.patch.object(schedule, "_exchange", exchange):
-        twins.train(language_loss, check_gradients=False, check_weights=False)
-        twins.train(language_loss, steps=1)

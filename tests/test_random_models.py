@@ -127,7 +127,10 @@ def check_case(ranks, seed):
     model, settings, optimizer = draw_model(rng), draw_settings(rng), rng.choice([sgd, adamw])
     store = rng.choice(["device"] * len(STORES) + list(STORES))
     with device_for(store):
-        twins = Twins(model, offloaded(settings, store), optimizer, tolerance=1e-3)
+        train(Twins(model, offloaded(settings, store), optimizer, tolerance=1e-3), rng, seed)
+
+
+def train(twins, rng, seed):
     by_rank, by_step = rng.random() < 0.75, rng.choice([1, 2, 99])
     detours = rng.choice([0, 0, 0.3])
 

@@ -1,7 +1,9 @@
 """What zeroimpl assumes of torch's private calls. A new torch breaks these first."""
 
 import warnings
+from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
@@ -102,8 +104,16 @@ def test_group_store():
     assert store.get(f"from {1 - dist.get_rank()}") == b"hello"
 
 
-def test_gloo_reduce_scatter():
+def test_set_backend_timeout():
+    options = dist.ProcessGroupGloo._Options()
+    assert options._timeout != timedelta(seconds=7)
+    private.set_backend_timeout(options, timedelta(seconds=7))
+    assert options._timeout == timedelta(seconds=7)
+
+
+@pytest.mark.parametrize("name", ["backend_all_gather", "backend_reduce_scatter"])
+def test_collectives_of_a_bare_backend(name):
     output = torch.zeros(3)
     gloo = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
-    private.gloo_reduce_scatter(gloo, output, torch.arange(3.0)).wait()
+    getattr(private, name)(gloo, output, torch.arange(3.0)).wait()
     assert output.tolist() == [0, 1, 2]

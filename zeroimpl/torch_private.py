@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -74,9 +75,17 @@ def group_store(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
-def gloo_reduce_scatter(gloo: Any, output: Tensor, full: Tensor) -> dist.Work:
-    """Start gloo's own reduce-scatter on connections that belong to no process group."""
-    return gloo._reduce_scatter_base(output, full)
+def backend_all_gather(backend: Any, full: Tensor, mine: Tensor) -> dist.Work:
+    """Start gloo's or NCCL's own all-gather on connections that belong to no process group."""
+    return backend._allgather_base(full, mine)
+
+
+def backend_reduce_scatter(backend: Any, mine: Tensor, full: Tensor) -> dist.Work:
+    return backend._reduce_scatter_base(mine, full)
+
+
+def set_backend_timeout(options: Any, timeout: timedelta) -> None:
+    options._timeout = timeout
 
 
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")

@@ -12,6 +12,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from zeroimpl.device.device import Device
+from zeroimpl.device.host import Host
+
 ALIGNMENT = 64
 """Slots start at multiples of this many bytes, which suits every dtype."""
 
@@ -49,8 +52,8 @@ class _Chunk:
 class Arena:
     """Grows by a chunk when it is full. If `contiguous`, chunks become one when none is in use."""
 
-    def __init__(self, device: torch.device, pinned: bool, contiguous: bool) -> None:
-        self._device, self._pinned, self._contiguous = device, pinned, contiguous
+    def __init__(self, memory: Device | Host, contiguous: bool) -> None:
+        self._memory, self._contiguous = memory, contiguous
         self._chunks: list[_Chunk] = []
         self._peak = 0  # the most bytes that have been in use at once
 
@@ -74,7 +77,4 @@ class Arena:
             self._chunks.append(self._allocate(nbytes))
 
     def _allocate(self, nbytes: int) -> _Chunk:
-        memory = torch.empty(
-            nbytes, dtype=torch.uint8, device=self._device, pin_memory=self._pinned
-        )
-        return _Chunk(memory)
+        return _Chunk(self._memory.empty(nbytes, torch.uint8))

@@ -13,6 +13,7 @@ from zeroimpl.checkpointing.partition import Partition
 from zeroimpl.checkpointing.shelf import Shelf
 from zeroimpl.config import ConfigWarning
 from zeroimpl.config.offload import ActivationCheckpointing
+from zeroimpl.device.choice import device_at
 from zeroimpl.torch_private import view_base
 
 
@@ -40,7 +41,7 @@ class Checkpointer:
 
     def shelf(self, device: torch.device) -> Shelf:
         if device not in self._shelves:
-            self._shelves[device] = Shelf(device, self._options, self._partition)
+            self._shelves[device] = Shelf(device_at(device), self._options, self._partition)
         return self._shelves[device]
 
     def free(self) -> None:

@@ -2,12 +2,8 @@
 
     input --flatten--> own part --copy--> slot ... slot --copy--> own part --all-gather--> input
 
-Note [Copy stream]
-    Every copy to or from host memory runs on one side stream, so a slot's reuse is ordered after
-    its last read. Before a copy that stream waits for the compute stream, and afterwards the
-    compute stream waits for it; the host waits for neither. On the way out the second wait comes
-    only after the checkpointed function, so the copy overlaps with it. The source is held until
-    then, and can be neither recycled nor edited by later work while it is being read.
+Copies to and from host memory follow Note [Fork and join], and the host waits for none. On the way
+out the join comes only after the checkpointed function, so the copy overlaps with it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,6 +16,8 @@ from torch import Tensor
 from zeroimpl.checkpointing.arena import Arena, Slot, aligned
 from zeroimpl.checkpointing.partition import Partition
 from zeroimpl.config.offload import ActivationCheckpointing
+from zeroimpl.device.device import Device, Event, Stream
+from zeroimpl.device.host import Host
 
 
 @dataclass
@@ -38,18 +36,14 @@ class Shelf:
     """For the inputs on one device."""
 
     def __init__(
-        self, device: torch.device, options: ActivationCheckpointing, partition: Partition
+        self, device: Device, options: ActivationCheckpointing, partition: Partition
     ) -> None:
         self._device, self._partition = device, partition
         self._expected = options.number_checkpoints or 0
-        self._backend, is_cpu = torch.get_device_module(device), device.type == "cpu"
-        self._stream, self._arena = None, None
+        self._on_host, self._arena = options.cpu_checkpointing, None
         contiguous = options.contiguous_memory_optimization
-        if options.cpu_checkpointing:
-            self._stream = self._backend.Stream() if is_cpu else self._backend.Stream(device)
-            self._arena = Arena(torch.device("cpu"), not is_cpu, contiguous)
-        elif contiguous:
-            self._arena = Arena(device, False, contiguous)
+        if self._on_host or contiguous:
+            self._arena = Arena(Host(device, pinned=True) if self._on_host else device, contiguous)
 
     @contextmanager
     def storing(self, tensors: Sequence[Tensor]) -> Iterator[list[Copy]]:
@@ -64,20 +58,21 @@ class Shelf:
             sizes = (aligned(n * flat.itemsize) for n, flat in zip(lengths, flats, strict=True))
             self._arena.reserve(self._expected * sum(sizes))
         copies = [self._make_room(t, length) for t, length in zip(tensors, lengths, strict=True)]
+        copied = None
         try:
             for copy, flat in zip(copies, flats, strict=True):
                 own = self._partition.own_part(flat)
-                self._start_copy(copy.part[: len(own)], own)
+                copied = self._start_copy(copy.part[: len(own)], own, self._device.outbound)
             yield copies
         finally:
-            self._finish_copies()
+            self._device.join(copied)
 
     def restore(self, copy: Copy) -> Tensor:
         """Rebuild an input with its strides, on which kernels and dropout's masks depend."""
         shape = _unexpanded(copy.shape, copy.strides)
-        padded = copy.part.new_empty(len(copy.part) * self._partition.size, device=self._device)
-        self._start_copy(self._partition.own_part(padded), copy.part)
-        self._finish_copies()
+        device, numel = self._device, len(copy.part) * self._partition.size
+        padded = copy.part.new_empty(numel, device=device.where)
+        device.join(self._start_copy(self._partition.own_part(padded), copy.part, device.inbound))
         self._partition.gather(padded)
         tensor = padded[: shape.numel()].view(shape)
         if tensor.stride() != copy.strides:
@@ -88,23 +83,17 @@ class Shelf:
 
     def _make_room(self, tensor: Tensor, numel: int) -> Copy:
         if self._arena is None:
-            slot, part = None, torch.empty(numel, dtype=tensor.dtype, device=self._device)
+            slot, part = None, torch.empty(numel, dtype=tensor.dtype, device=self._device.where)
         else:
             slot = self._arena.take(numel * tensor.itemsize)
             part = slot.memory.view(tensor.dtype)[:numel]
         return Copy(part, slot, tensor.shape, tensor.stride(), tensor.requires_grad)
 
-    def _start_copy(self, target: Tensor, source: Tensor) -> None:
-        if self._stream is None:
-            target.copy_(source)
-            return
-        self._stream.wait_stream(self._backend.current_stream(self._device))
-        with self._backend.stream(self._stream):
-            target.copy_(source, non_blocking=True)
-
-    def _finish_copies(self) -> None:
-        if self._stream is not None:
-            self._backend.current_stream(self._device).wait_stream(self._stream)
+    def _start_copy(self, target: Tensor, source: Tensor, stream: Stream) -> Event:
+        if self._on_host:
+            return self._device.start_copy(target, source, stream)
+        target.copy_(source)
+        return None
 
 
 def _unexpanded(shape: torch.Size, strides: tuple[int, ...]) -> torch.Size:

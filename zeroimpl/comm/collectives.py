@@ -10,39 +10,36 @@ With N ranks, a full buffer is N equal slices, and rank r owns slice r:
                       rank 1  [d e f]  ->  [. b+e+h .]
                       rank 2  [g h i]      [. . c+f+i]
 
-Every call returns at once. The caller keeps its buffers untouched until it has waited.
+Every call returns at once. The caller keeps its buffers untouched until it has waited. On a GPU,
+the call and the wait are those of Note [Fork and join], and neither holds up the host.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from zeroimpl.comm.link import Link
+from zeroimpl.comm.nccl import Communicators, nccl_communicators
 from zeroimpl.device.device import Device
-from zeroimpl.torch_private import gloo_reduce_scatter
+from zeroimpl.torch_private import backend_all_gather, backend_reduce_scatter
 
 
 class Transfer:
     """A collective in flight."""
 
     def __init__(
-        self,
-        link: Link | None = None,
-        works: Sequence[dist.Work] = (),
-        terms: Sequence[Tensor] = (),
-        on_host: bool = True,
+        self, waits: Sequence[Callable[[], None]] = (), terms: Sequence[Tensor] = ()
     ) -> None:
-        self._link, self._works, self._terms, self._on_host = link, works, terms, on_host
+        self._waits, self._terms = waits, terms
 
     def wait(self) -> Sequence[Tensor]:
         """Finish. A reduction returns the terms whose sum is this rank's result."""
-        works, terms, self._works, self._terms = self._works, self._terms, (), ()
-        for work in works:
-            assert self._link is not None
-            self._link.wait(work, self._on_host)
+        waits, terms, self._waits, self._terms = self._waits, self._terms, (), ()
+        for wait in waits:
+            wait()
         return terms
 
 
@@ -51,6 +48,9 @@ class Collectives:
 
     rank = 0
     size = 1
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
 
     def own_span(self, numel: int) -> slice:
         length = numel // self.size
@@ -64,8 +64,8 @@ class Collectives:
         return 0
 
     def all_gather(self, full: Tensor) -> Transfer:
-        """Fill the other ranks' slices of `full`."""
-        return Transfer()
+        """Fill the other ranks' slices of `full`. Waiting joins the current stream too."""
+        return Transfer([partial(self._device.join, self._device.mark())])
 
     def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:
         return Transfer(terms=[full])
@@ -78,73 +78,61 @@ class Collectives:
 
 
 class StockCollectives(Collectives):
-    """The back end's own collectives. NCCL runs them in place, on a stream of its own."""
+    """The back end's own collectives, in place."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, device: Device) -> None:
         self._link, self.rank, self.size = link, link.rank, link.size
+        nccl = nccl_communicators(link, device)
+        self._gathers, self._reductions = nccl or Communicators(link.data, link.data)
+        self._wait = link.join if nccl else link.wait
 
     def all_gather(self, full: Tensor) -> Transfer:
-        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        return self._run(gather, _bytes(full), _bytes(self.own_slice(full)))
+        mine = self.own_slice(full)
+        return self._run(backend_all_gather, self._gathers, _bytes(full), _bytes(mine))
 
     def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:
-        link, mine = self._link, self.own_slice(full)
-        if full.is_cpu:  # gloo's ignores the timeout of `wait`, and obeys that of its connections
-            work = link.launch(gloo_reduce_scatter, link.data, _real(mine), _real(full))
-            return Transfer(link, [work], [mine])
-        reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        return self._run(reduce, _real(mine), _real(full), terms=[mine])
+        mine, backend = self.own_slice(full), self._reductions
+        return self._run(backend_reduce_scatter, backend, _real(mine), _real(full), terms=[mine])
 
     def all_reduce(self, full: Tensor) -> Transfer:
-        return self._run(dist.all_reduce, _real(full), terms=[full])
+        return self._run(self._reductions.allreduce, [_real(full)], terms=[full])
 
     def broadcast(self, full: Tensor, source: int) -> Transfer:
-        return self._run(dist.broadcast, _bytes(full), self._link.global_ranks[source])
+        return self._run(self._gathers.broadcast, _bytes(full), source)
 
     def _run(self, collective: Any, *args: Any, terms: Sequence[Tensor] = ()) -> Transfer:
-        work = self._link.launch(collective, *args, group=self._link.group, async_op=True)
-        return Transfer(self._link, [work], terms, on_host=args[0].is_cpu)
+        return Transfer([partial(self._wait, self._link.launch(collective, *args))], terms)
 
 
-class DirectCollectives(Collectives):
+class DirectCollectives(StockCollectives):
     """Sends and receives straight into place, for CPU ranks.
 
     gloo's own all-gather goes through a temporary, and its reduce-scatter all-reduces a copy of
     the whole buffer. Messages between two ranks arrive in order, so one tag serves for all.
     """
 
-    def __init__(self, link: Link) -> None:
-        self._link, self.rank, self.size = link, link.rank, link.size
-        self._peers = link.peers
-
     def scratch_numel(self, numel: int) -> int:
         return numel - numel // self.size
 
     def all_gather(self, full: Tensor) -> Transfer:
-        slices, peers = full.chunk(self.size), self._peers
-        works = self._swap([slices[self.rank]] * len(peers), [slices[peer] for peer in peers])
-        return Transfer(self._link, works)
+        slices, peers = full.chunk(self.size), self._link.peers
+        return Transfer(self._swap([slices[self.rank]] * len(peers), [slices[p] for p in peers]))
 
     def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:
         assert scratch is not None
-        slices, received = full.chunk(self.size), scratch.chunk(len(self._peers))
-        works = self._swap([slices[peer] for peer in self._peers], received)
-        return Transfer(self._link, works, [slices[self.rank], *received])
+        slices, peers = full.chunk(self.size), self._link.peers
+        received = scratch.chunk(len(peers))
+        waits = self._swap([slices[peer] for peer in peers], received)
+        return Transfer(waits, [slices[self.rank], *received])
 
-    def all_reduce(self, full: Tensor) -> Transfer:
-        link = self._link
-        return Transfer(link, [link.launch(link.data.allreduce, [_real(full)])], [full])
-
-    def broadcast(self, full: Tensor, source: int) -> Transfer:
-        link = self._link
-        return Transfer(link, [link.launch(link.data.broadcast, _bytes(full), source)])
-
-    def _swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> list[dist.Work]:
+    def _swap(
+        self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
+    ) -> list[Callable[[], None]]:
         link = self._link
         return [
-            link.launch(operation, [tensor], peer, 0)
+            partial(link.wait, link.launch(operation, [tensor], peer, 0))
             for operation, tensors in ((link.data.recv, incoming), (link.data.send, outgoing))
-            for peer, tensor in zip(self._peers, tensors, strict=True)
+            for peer, tensor in zip(link.peers, tensors, strict=True)
         ]
 
 
@@ -161,13 +149,11 @@ class Mesh:
     """The ranks as a (replicate, shard) pair of groups. Stage 0 is a shard group of one rank."""
 
     def __init__(self, link: Link, device: Device, *, sharded: bool, stock: bool) -> None:
-        alone = Collectives()
-        if link.size == 1:
-            self.everyone = alone
-        elif stock or not device.is_cpu:
-            self.everyone = StockCollectives(link)
-        else:
-            self.everyone = DirectCollectives(link)
+        self.everyone = alone = Collectives(device)
+        if stock or (link.size > 1 and not device.is_host):
+            self.everyone = StockCollectives(link, device)
+        elif link.size > 1:
+            self.everyone = DirectCollectives(link, device)
         self.replicate, self.shard = (alone, self.everyone) if sharded else (self.everyone, alone)
 
     def reduce(self, full: Tensor, scratch: Tensor | None) -> Transfer:

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -43,20 +44,30 @@ class Link:
         self.describe: Callable[[], str] = lambda: "starting up"
         """Says what this rank waits for. Another thread calls it, when a wait grows long."""
         self._watchdog: Watchdog | None = None
+        self._store = dist.PrefixStore("zeroimpl", group_store(group))
+        self._backends: list[Any] = []
         if self.size > 1:
-            store = dist.PrefixStore("zeroimpl", group_store(group))
-            self._watchdog = self._watch(store)
-            # An earlier link of these ranks has left its addresses in the store.
-            generation = self.launch(store.add, f"links of {self.rank}", 1)
-            self._control = self._connect(store, f"control {generation}")
-            self.data = self._connect(store, f"data {generation}")
+            self._watchdog = self._watch(self._store)
+            self._control, self.data = self._gloo(), self._gloo()
+
+    @cached_property
+    def data(self) -> Any:
+        """The gloo connections for tensors. A single rank seldom needs them."""
+        return self._gloo()
+
+    def connect(self, backend: Callable[[dist.Store], Any]) -> Any:
+        """Make more connections, with all ranks, from a part of the store of their own."""
+        # Earlier connections of these ranks have left their addresses in the store.
+        number = self.launch(self._store.add, f"connections of {self.rank}", 1)
+        self._backends.append(self.launch(backend, dist.PrefixStore(str(number), self._store)))
+        return self._backends[-1]
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = timedelta(seconds=seconds)
         if self._watchdog is not None:
             self._watchdog.timeout = seconds
-            self._control.set_timeout(self.timeout)
-            self.data.set_timeout(self.timeout)
+        for backend in self._backends:
+            backend.set_timeout(self.timeout)
 
     def exchange(self, message: Any) -> list[Any]:
         """Send a small Python object to all ranks, and return every rank's."""
@@ -88,12 +99,13 @@ class Link:
         finally:
             watchdog.wait = None
 
-    def wait(self, work: dist.Work, on_host: bool = True) -> None:
-        """Wait for a transfer. Unless `on_host`, NCCL makes only the current stream wait."""
-        if on_host:
-            self.launch(work.wait, self.timeout)
-        else:
-            self.launch(work.wait)
+    def wait(self, work: dist.Work) -> None:
+        """Make the host wait for a transfer."""
+        self.launch(work.wait, self.timeout)
+
+    def join(self, work: dist.Work) -> None:
+        """Make only the current stream wait for one of NCCL's, as it does without a timeout."""
+        self.launch(work.wait)
 
     def _watch(self, store: dist.Store) -> Watchdog:
         """Start a watchdog that ends with this link, and does not keep it alive."""
@@ -109,12 +121,10 @@ class Link:
         weakref.finalize(self, watchdog.close, farewell).atexit = False
         return watchdog
 
-    def _connect(self, store: dist.Store, name: str) -> Any:
+    def _gloo(self) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         with _threads_that_do_not_preempt():
-            return self.launch(
-                gloo, dist.PrefixStore(name, store), self.rank, self.size, self.timeout
-            )
+            return self.connect(lambda store: gloo(store, self.rank, self.size, self.timeout))
 
     def _all_gather(self, message: bytes, length: int) -> list[bytes]:
         mine = bytearray(message[:length].ljust(length, b"\0"))

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from zeroimpl.comm.world import default_group
 from zeroimpl.config import Config, ConfigSource, load_config
-from zeroimpl.device.device import Device
+from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.engine.engine import ZeroEngine
 from zeroimpl.engine.inputs import check_loadable
 from zeroimpl.engine.startup import OptimizerArgument
@@ -59,7 +59,7 @@ def initialize(
             "dist_init_required is False, but there is no process group. Call "
             "torch.distributed.init_process_group first, or leave the argument out."
         )
-    group = default_group(Device.for_this_rank(), Config().zeroimpl.timeout, distributed_port)
+    group = default_group(device_for_this_rank(), Config().zeroimpl.timeout, distributed_port)
     source = given[0]
     if training_data is not None:
         source = load_config(source)

@@ -152,7 +152,7 @@ class Zeroimpl(Block):
     unsharded: Names = []
     """`fnmatch` patterns on names of parameters that stay whole on every rank at stage 3."""
     collectives: Annotated[Literal["auto", "stock"], AnyCase] = "auto"
-    """With "stock", the back end's own all-gather and reduce-scatter are always used."""
+    """With "stock", the back end's own all-gather and reduce-scatter are used, even on one rank."""
     timeout: Positive = 1800.0
     """Seconds that a rank waits for its peers before it raises."""
     broadcast_buffers: Flag = False

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from zeroimpl.device.device import Device, Event
+from zeroimpl.device.device import Device
 from zeroimpl.device.pages import map_pages
 
 
@@ -28,10 +28,3 @@ class Host:
         return tensor.view(dtype)
 
     empty = zeros
-
-    def mark(self) -> Event:
-        return self.device.mark()
-
-    def wait(self, event: Event) -> None:
-        """Host memory may be reused only once the device has finished copying it."""
-        self.device.synchronize(event)

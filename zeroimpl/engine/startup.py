@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from zeroimpl.comm.world import default_group
 from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource, load_config
+from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.device.device import Device
 from zeroimpl.engine.agreement import Facts, agree, flattened
 from zeroimpl.engine.buffers import broadcast_buffers, buffer_facts, place_the_rest
@@ -81,7 +82,7 @@ def connect(
         return config
 
     timeout = (config if isinstance(config, Config) else Config()).zeroimpl.timeout
-    device = Device.for_this_rank()
+    device = device_for_this_rank()
     if group is None:
         group = default_group(device, timeout)
     elif not isinstance(group, dist.ProcessGroup):

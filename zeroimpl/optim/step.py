@@ -174,8 +174,8 @@ class Stepper:
             if not offload.pipeline_write:
                 stores.settle()
         self.updater.finish()
+        stores.settle()
         if stores.disks:
-            stores.settle()
             self.runtime.passes.exchange(None)  # that every write has arrived
         coordinator.refresh([unit for unit in held if unit.plan.trainable])
 

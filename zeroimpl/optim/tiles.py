@@ -15,8 +15,9 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from zeroimpl.runtime.reducer import Gradient
-from zeroimpl.storage.placement import TILE, TILE_ALIGNMENT
-from zeroimpl.storage.shard import WHOLE, Shard
+from zeroimpl.storage.placement import CROSSING_TILE, TILE, TILE_ALIGNMENT
+from zeroimpl.storage.shard import Shard
+from zeroimpl.storage.window import WHOLE
 
 T = TypeVar("T")
 
@@ -79,7 +80,7 @@ def cut(
     size = numel = unit.layout.shard_numel
     shards = (gradient.shard, unit.shard, unit.master, *state.values())
     if any(shard.needs_copy(unit.optimizer_store.on_host) for shard in shards):
-        size = TILE
+        size = CROSSING_TILE if all(shard.store.in_memory for shard in shards) else TILE
     if limit:
         size = min(size, -(-limit // TILE_ALIGNMENT) * TILE_ALIGNMENT)
     tiles: dict[int, list[Part]] = {}

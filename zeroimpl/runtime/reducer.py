@@ -26,7 +26,8 @@ from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
 from zeroimpl.sharding.precision import gradient_dtypes
 from zeroimpl.sharding.unit import Resources, Unit
-from zeroimpl.storage.shard import WHOLE, Content, Shard
+from zeroimpl.storage.shard import Content, Shard
+from zeroimpl.storage.window import WHOLE, Window
 
 MOST_IN_FLIGHT = 4
 """More reductions than this hide no more time, however large the bucket."""
@@ -67,7 +68,7 @@ class Gradient:
         if self.norm is not None:
             return self.norm
         with self.shard.viewing() as shard:
-            return _norm(shard)
+            return _norm(shard, self.shard.store.on_host or self.unit.resources.device.is_host)
 
     def write(self, value: Tensor | int, span: slice = WHOLE) -> None:
         self.shard.write(value, span)
@@ -78,6 +79,8 @@ class _Reduction(NamedTuple):
     gradient: Gradient
     transfer: Transfer
     borrowed: list[Tensor]
+    window: Window
+    """On the shard. It is opened early, so that the sum so far travels meanwhile."""
 
 
 class Reducer:
@@ -184,6 +187,7 @@ class Reducer:
         gradient, resources = self.gradients[unit], self._resources
         had_gradients, self.has_reduced = gradient.pending is not None, True
         self._make_room(unit.numel)
+        self._finish_earlier(gradient)
         full = self._open(gradient)
         if gradient.written:
             for index in range(len(unit.params)):
@@ -194,8 +198,7 @@ class Reducer:
             full.zero_()
         gradient.pending = None
         self._filling.pop(gradient, None)
-        if gradient.filled:
-            gradient.shard.prefetch()
+        window = gradient.shard.open(on_host=False, read=gradient.filled)
 
         borrowed = [full] if gradient.kept is None else []
         if full.dtype != gradient.wire_dtype:
@@ -204,7 +207,8 @@ class Reducer:
         scratch = None
         if numel := resources.mesh.shard.scratch_numel(len(full)):
             borrowed.append(scratch := resources.pool.take(numel, full.dtype))
-        self._in_flight.append(_Reduction(gradient, resources.mesh.reduce(full, scratch), borrowed))
+        transfer = resources.mesh.reduce(full, scratch)
+        self._in_flight.append(_Reduction(gradient, transfer, borrowed, window))
         resources.stats.reductions[unit.plan.name] += 1
         resources.stats.reduce_bytes += resources.mesh.reduce_bytes(full)
         if not self._config.zero_optimization.overlap_comm:
@@ -214,6 +218,7 @@ class Reducer:
     def finish_transfers(self) -> None:
         while self._in_flight:
             self._finish_oldest()
+        self._resources.stores.bridge.settle()
 
     # After backward
 
@@ -254,8 +259,7 @@ class Reducer:
             dtype = gradient.shard.dtype if self.holds_back else gradient.wire_dtype
             gradient.pending = self._resources.pool.take(gradient.unit.layout.numel, dtype)
             return gradient.pending
-        while any(reduction.gradient is gradient for reduction in self._in_flight):
-            self._finish_oldest()
+        self._finish_earlier(gradient)
         gradient.pending = kept = gradient.kept.at_home()
         if gradient.filled:
             # The sum so far stays in the buffer and is reduced again, so only one rank may have it.
@@ -273,12 +277,15 @@ class Reducer:
         ):
             self._finish_oldest()
 
+    def _finish_earlier(self, gradient: Gradient) -> None:
+        while any(reduction.gradient is gradient for reduction in self._in_flight):
+            self._finish_oldest()
+
     def _finish_oldest(self) -> None:
-        gradient, transfer, borrowed = self._in_flight.popleft()
+        gradient, transfer, borrowed, window = self._in_flight.popleft()
         terms = transfer.wait()
-        window = gradient.shard.open(on_host=False, read=gradient.filled)
         _sum_into(shard := window.wait(), terms, add=gradient.filled)
-        gradient.norm = _norm(shard) if window.is_copy else None
+        gradient.norm = _norm(shard, self._resources.device.is_host) if window.is_copy else None
         window.close(changed=True)
         if not gradient.shard.store.in_memory:
             self._heap.check()
@@ -287,9 +294,9 @@ class Reducer:
             self._resources.pool.give(buffer)
 
 
-def _norm(shard: Tensor) -> Norm:
+def _norm(shard: Tensor, on_host: bool) -> Norm:
     norm = squared_norm(shard)
-    return norm.item() if norm.is_cpu else norm
+    return norm.item() if on_host else norm
 
 
 def _sum_into(shard: Tensor, terms: Sequence[Tensor], add: bool) -> None:

@@ -174,8 +174,8 @@ class Unit:
         mesh, stats = self.resources.mesh, self.resources.stats
         stats.gathers[self.plan.name] += 1
         stats.gather_bytes += mesh.gather_bytes(full)
-        self.shard.copy_to(mesh.shard.own_slice(full))
-        return mesh.shard.all_gather(full)
+        with self.shard.copying_to(mesh.shard.own_slice(full)):
+            return mesh.shard.all_gather(full)
 
     def wait(self) -> None:
         """Complete `full`, if the unit is to have one."""

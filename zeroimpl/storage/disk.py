@@ -20,8 +20,10 @@ import torch
 from torch import Tensor
 
 from zeroimpl.aio import ALIGNMENT, Request, SwapFile
+from zeroimpl.device.device import Event
 from zeroimpl.observe.counters import Stats
-from zeroimpl.storage.shard import WHOLE, Bridge, Content, Extent, Store, Window
+from zeroimpl.storage.shard import Content, Store
+from zeroimpl.storage.window import WHOLE, Bridge, Extent, Window
 
 
 def whole_blocks(nbytes: int) -> int:
@@ -146,6 +148,7 @@ class _Staged(Window):
         self._buffer = self._store.bridge.staging.take(head + stop - start + tail, torch.uint8)
         super().__init__(self._buffer[head : head + stop - start].view(blocks.dtype))
         shares_blocks = head or (tail and last < blocks.numel)  # with elements outside the span
+        self._copied: Event = None
         self._request = None
         if read or shares_blocks:
             self._request = self._store._start_read(self._offset, self._buffer)
@@ -154,16 +157,20 @@ class _Staged(Window):
         if self._request is not None:
             self._store._attempt(self._request.wait)
             self._request = None
-        if self._store._failed:
+        if self._store._failed and self._copied is None:
             self._buffer.zero_()
         return self._tensor
+
+    def busy_until(self, event: Event) -> None:
+        self._copied = event
 
     def close(self, changed: bool) -> None:
         store = self._store
         if not changed:
             self.wait()
-            store.bridge.staging.give(self._buffer)
+            store.bridge.staging.give(self._buffer, busy_until=self._copied)
             return
+        store.bridge.device.synchronize(self._copied)  # the disk knows nothing of streams
         if (stale := store._ahead.pop(self._blocks.offset, None)) is not None:
             stale.close(changed=False)
         store._start_write(self._offset, self._buffer)

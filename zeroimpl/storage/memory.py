@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from zeroimpl.device.device import Device
+from zeroimpl.device.device import Device, Event
 from zeroimpl.device.host import Host
-from zeroimpl.storage.shard import WHOLE, Bridge, Content, Extent, Store, Window
+from zeroimpl.storage.shard import Content, Store
+from zeroimpl.storage.window import WHOLE, Bridge, Extent, Window
 
 
 class MemoryStore(Store):
@@ -14,7 +15,8 @@ class MemoryStore(Store):
         self._memory, self.on_host = memory, isinstance(memory, Host)
 
     def extent(self, content: Content, numel: int, dtype: torch.dtype) -> Extent:
-        extent = _Tensor(self._memory.zeros(numel, dtype))
+        tensor = self._memory.zeros(numel, dtype)
+        extent = _HostTensor(tensor, self.bridge.device) if self.on_host else _Tensor(tensor)
         self.count(extent, content, numel * dtype.itemsize)
         return extent
 
@@ -28,3 +30,28 @@ class _Tensor:
 
     def prefetch(self) -> None:
         pass
+
+
+class _HostTensor(_Tensor):
+    """Every copy is joined before one in the other direction starts, so the last covers all."""
+
+    def __init__(self, tensor: Tensor, device: Device) -> None:
+        super().__init__(tensor)
+        self.device = device
+        self.last_copy: Event = None
+
+    def open(self, span: slice, read: bool) -> Window:
+        return _HostView(self._tensor[span], self)
+
+
+class _HostView(Window):
+    def __init__(self, tensor: Tensor, extent: _HostTensor) -> None:
+        super().__init__(tensor)
+        self._extent = extent
+
+    def busy_until(self, event: Event) -> None:
+        self._extent.last_copy = event
+
+    def await_copies(self) -> None:
+        self._extent.device.synchronize(self._extent.last_copy)
+        self._extent.last_copy = None

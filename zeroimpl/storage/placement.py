@@ -6,7 +6,9 @@ from zeroimpl.config.offload import Offload
 from zeroimpl.config.schema import ZeroOptimization
 
 TILE = 2**20
-"""The most elements in a tile that must be copied for its update."""
+"""The most elements in a tile that comes from a disk."""
+CROSSING_TILE = 2**23
+"""The same for one that is only copied between device and host, which is far faster."""
 TILE_ALIGNMENT = 4096
 """Tiles start on multiples of so many elements, so that no two share a block on disk."""
 

@@ -30,7 +30,7 @@ LARGE, PATIENCE = 2**25, 16
 class _Block:
     memory: torch.Tensor
     size: int
-    freed: Event = None
+    busy_until: Event = None
     idle_since: int = 0
 
     def views(self) -> int:
@@ -55,7 +55,6 @@ class BufferPool:
         self._loans += 1
         if self.lean:
             self._drop_idle()
-        self._memory.wait(block.freed)
         self._lent[block.memory.data_ptr()] = block
         with outside_inference_mode():
             memory = block.memory if block.size == nbytes else block.memory[:nbytes]
@@ -64,7 +63,7 @@ class BufferPool:
     def give(self, buffer: torch.Tensor) -> None:
         """Take back what `take` lent. See Note [Letting go]."""
         block = self._lent.pop(buffer.data_ptr())
-        block.freed, block.idle_since = self._memory.mark(), self._loans
+        block.idle_since = self._loans
         self._spare.append(block)
         self._spare_bytes += block.size
         while self._has_too_many_spares():
@@ -107,7 +106,6 @@ class BufferPool:
 
     def _drop(self, block: _Block) -> None:
         self._spare.remove(block)
-        self._memory.wait(block.freed)
         self.bytes -= block.size
         self._spare_bytes -= block.size
 
@@ -115,12 +113,20 @@ class BufferPool:
 class StagingPool(BufferPool):
     """Host buffers. Pinning is slow, so it keeps as much as it has ever had to lend at once."""
 
-    _most_lent = 0
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._device, self._most_lent = host.device, 0
 
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         buffer = super().take(numel, dtype)
+        self._device.synchronize(self._lent[buffer.data_ptr()].busy_until)
         self._most_lent = max(self._most_lent, self.bytes - self._spare_bytes)
         return buffer
+
+    def give(self, buffer: torch.Tensor, busy_until: Event = None) -> None:
+        """`busy_until` is the end of a copy that uses the buffer."""
+        self._lent[buffer.data_ptr()].busy_until = busy_until
+        super().give(buffer)
 
     def _has_too_many_spares(self) -> bool:
         return self._spare_bytes > 2 * self._most_lent  # buffers of other sizes take turns

@@ -12,7 +12,8 @@ from zeroimpl.storage.disk import DiskStore
 from zeroimpl.storage.memory import MemoryStore
 from zeroimpl.storage.placement import DEVICE, TILE, Location, Placement
 from zeroimpl.storage.pool import BufferPool, StagingPool
-from zeroimpl.storage.shard import Bridge, Content, Store
+from zeroimpl.storage.shard import Content, Store
+from zeroimpl.storage.window import Bridge
 
 _WRITTEN_PER_ELEMENT = 12  # bytes that Adam writes back: the master and two moments
 
@@ -35,7 +36,7 @@ class Stores:
         pinned = zero.offload_param.pin_memory and zero.offload_optimizer.pin_memory
         self.staging = StagingPool(Host(device, pinned))
         self.placement = Placement(zero)
-        self._bridge, self._config, self._stats = Bridge(device, pool, self.staging), config, stats
+        self.bridge, self._config, self._stats = Bridge(device, pool, self.staging), config, stats
         self._health = _Health(report)
         self._stores: dict[Location, Store] = {}
         self.disks: list[DiskStore] = []
@@ -65,16 +66,19 @@ class Stores:
             raise OffloadError(self.failure)
 
     def settle(self) -> None:
+        """Join all copies, and finish all writes."""
+        self.bridge.settle()
         for disk in self.disks:
             disk.settle()
 
     def close(self) -> None:
+        self.bridge.settle()
         for disk in self.disks:
             disk.close()
         self.staging.clear()
 
     def _make(self, location: Location) -> Store:
-        bridge, config = self._bridge, self._config
+        bridge, config = self.bridge, self._config
         if location.directory is None:
             memory = bridge.device if location == DEVICE else Host(bridge.device, location.pinned)
             return MemoryStore(bridge, memory)

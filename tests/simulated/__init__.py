@@ -1,0 +1,170 @@
+"""A simulated GPU, on which a missing wait is an error and not a slightly wrong loss.
+
+    with simulated() as simulator:
+        engine = ZeroEngine(model, config)
+        ...  # train inside the block
+
+It stands in for `torch.cuda` and NCCL, so the engine's own CUDA path runs, on CPU tensors. It
+
+- fails on two uses of a buffer, one of them a write, that no event orders;
+- finishes copies and collectives as late as the events allow;
+- fills fresh, recycled and freed memory with NaN;
+- keeps device, pinned and pageable memory apart;
+- gives each operation a modelled time.
+"""
+
+from contextlib import ExitStack, contextmanager, nullcontext
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from simulated.memory import POISON, DeviceFault, Region
+from simulated.nccl import backend_class
+from simulated.simulator import Simulator, Speeds, unseen
+from simulated.streams import Agent
+from zeroimpl import kernels
+from zeroimpl.aio import SwapFile
+from zeroimpl.device import choice
+from zeroimpl.device.cuda import Cuda
+from zeroimpl.device.pages import outside_inference_mode
+from zeroimpl.storage.pool import BufferPool, StagingPool
+
+__all__ = ["DeviceFault", "Speeds", "simulated"]
+
+CPU = torch.device("cpu")
+
+
+class Driver:
+    """As much of `torch.cuda` as the engine uses."""
+
+    def __init__(self, simulator):
+        self._streams, self._memory = simulator.streams, simulator.memory
+        self.stream = self._streams.using
+
+    def Stream(self, device):
+        return self._streams.new("a copy stream")
+
+    def current_stream(self, device):
+        return self._streams.current
+
+    def synchronize(self, device):
+        self._streams.synchronize()
+
+    def device(self, device):
+        return nullcontext()
+
+    def empty_cache(self):
+        pass
+
+    def cudart(self):
+        return self
+
+    def cudaHostRegister(self, address, nbytes, flags):
+        self._memory.at(address).kind = "pinned"
+        return 0
+
+    def cudaHostUnregister(self, address):
+        self._memory.at(address).kind = "pageable"
+
+
+class SimulatedCuda(Cuda):
+    def __init__(self, simulator):
+        super().__init__(CPU, Driver(simulator))
+        self._memory = simulator.memory
+
+    def empty(self, numel, dtype, fill=POISON):
+        """It counts as a write, since torch's allocator may give out what a kernel still uses."""
+        with outside_inference_mode():
+            if not numel:
+                return torch.empty(0, dtype=dtype)
+            raw, _ = self._memory.allocate(numel * dtype.itemsize, "device")
+            return raw.fill_(fill).view(dtype).data
+
+    def zeros(self, numel, dtype):
+        return self.empty(numel, dtype, fill=0)
+
+
+class DiskRequest:
+    """Never done until it is waited for."""
+
+    def __init__(self, simulator, file, writes, offset, buffer, start):
+        self._regions = file, simulator.memory.of(buffer)
+        if self._regions[1] and not self._regions[1].on_host:
+            simulator.fail("A disk cannot reach device memory.")
+        self._agent, what = Agent("the disk"), "a write" if writes else "a read"
+        simulator.run(self._agent, what, [buffer] * writes, [buffer] * (not writes), 0)
+        simulator.use(file, self._agent, offset, offset + buffer.nbytes, writes, what)
+        self._request = start()
+
+    def done(self):
+        return False
+
+    def wait(self):
+        for region in filter(None, self._regions):
+            region.forget(self._agent)
+        self._request.wait()
+
+
+def _replacements(simulator, communicators):
+    start, files = SwapFile._start, {}
+
+    def start_on_disk(file, writes, offset, buffer):
+        region = files.setdefault(file._file, Region("file"))
+        return DiskRequest(
+            simulator, region, writes, offset, buffer, lambda: start(file, writes, offset, buffer)
+        )
+
+    def host_pages(nbytes):
+        with outside_inference_mode():
+            return simulator.memory.allocate(nbytes, "pageable")
+
+    def poisoning(take, kind):
+        def poisoned(pool, numel, dtype):
+            buffer = take(pool, numel, dtype)
+            if isinstance(pool, StagingPool) == (kind is StagingPool):
+                with outside_inference_mode():
+                    buffer.data.view(torch.uint8).fill_(POISON)
+            return buffer
+
+        return poisoned
+
+    def adam_step(master, grad, exp_avg, exp_avg_sq, weight, *rest, **options):
+        written = [t for t in (master, exp_avg, exp_avg_sq, weight) if t is not None]
+        simulator.compute("Adam", [grad], written)
+        with unseen():
+            kernels.adam_step(master, grad, exp_avg, exp_avg_sq, weight, *rest, **options)
+
+    def squared_norm(tensor):
+        simulator.compute("a norm", [tensor], [])
+        with unseen():
+            return kernels.squared_norm(tensor)
+
+    return [
+        mock.patch.dict(choice._devices, {CPU: simulator.device}),
+        mock.patch.object(dist, "get_backend_config", lambda group: "cpu:gloo,cuda:nccl"),
+        mock.patch.object(
+            dist, "ProcessGroupNCCL", backend_class(simulator, communicators), create=True
+        ),
+        mock.patch.object(SwapFile, "_start", start_on_disk),
+        mock.patch("zeroimpl.device.host.map_pages", host_pages),
+        mock.patch("zeroimpl.optim.updaters.adam_step", adam_step),
+        mock.patch("zeroimpl.runtime.reducer.squared_norm", squared_norm),
+        *(mock.patch.object(k, "take", poisoning(k.take, k)) for k in (BufferPool, StagingPool)),
+    ]
+
+
+@contextmanager
+def simulated(speeds=None):
+    simulator = Simulator(speeds or Speeds())
+    simulator.device, simulator.communicators = SimulatedCuda(simulator), []
+    with ExitStack() as stack:
+        for replacement in _replacements(simulator, simulator.communicators):
+            stack.enter_context(replacement)
+        with simulator:
+            yield simulator
+    simulator.streams.synchronize()
+    for communicator in simulator.communicators:
+        communicator.shutdown()
+    if simulator.faults:
+        raise simulator.faults[0]

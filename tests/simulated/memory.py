@@ -1,0 +1,86 @@
+"""Memory of three kinds, and who has last read and written each range of it."""
+
+import bisect
+import mmap
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+
+POISON = 255  # a NaN in every floating-point type
+
+
+class DeviceFault(AssertionError):
+    """What a real device would do wrong in silence, or refuse."""
+
+
+@dataclass(eq=False)
+class Region:
+    kind: str  # "device", "pinned", "pageable" or "file"
+    start: int = 0
+    bytes: torch.Tensor | None = None
+    uses: dict = field(default_factory=dict)  # (agent, start, stop, writes) -> (tick, what)
+
+    @property
+    def on_host(self):
+        return self.kind != "device"
+
+    def use(self, agent, start, stop, writes, what):
+        """Fail if an earlier use of these bytes is not ordered before this, unless both read."""
+        for (other, low, high, wrote), (tick, earlier) in self.uses.items():
+            clash = (writes or wrote) and low < stop and start < high
+            if clash and tick > agent.clock.get(other, 0):
+                raise DeviceFault(
+                    f"A race on {self.kind} memory: {what} on {agent.name} is not ordered after "
+                    f"{earlier} on {other.name}."
+                )
+        self.uses[agent, start, stop, writes] = agent.clock[agent], what
+
+    def forget(self, agent):
+        self.uses = {key: value for key, value in self.uses.items() if key[0] is not agent}
+
+
+class Memory:
+    """It knows the engine's own allocations. Any other tensor may be on either side."""
+
+    def __init__(self, on_free):
+        self._on_free, self._starts, self._regions = on_free, [], {}
+
+    def allocate(self, nbytes, kind):
+        """Return zero bytes, and an object that dies with the last tensor on them."""
+        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        own, lease = torch.frombuffer(pages, dtype=torch.uint8), memoryview(pages)
+        region = self._regions[own.data_ptr()] = Region(kind, own.data_ptr(), own)
+        bisect.insort(self._starts, region.start)
+        weakref.finalize(lease, self._free, region).atexit = False
+        return torch.frombuffer(lease, dtype=torch.uint8), lease
+
+    def at(self, address):
+        index = bisect.bisect_right(self._starts, address)
+        region = self._regions.get(self._starts[index - 1]) if index else None
+        return region if region and address < region.start + len(region.bytes) else None
+
+    def of(self, tensor):
+        dense = tensor.layout is torch.strided and tensor.is_cpu and tensor.numel()
+        return self.at(tensor.data_ptr()) if dense else None
+
+    def bytes(self, kind):
+        return sum(len(r.bytes) for r in list(self._regions.values()) if r.kind == kind)
+
+    def alias(self, tensor):
+        """The same elements, as a stream knows them: by address, which keeps nothing alive."""
+        if (region := self.of(tensor)) is None:
+            return tensor.detach()
+        start, stop = span(tensor)
+        flat = region.bytes[start - region.start : stop - region.start].view(tensor.dtype)
+        return flat.as_strided(tensor.shape, tensor.stride())
+
+    def _free(self, region):
+        self._starts.remove(region.start)
+        del self._regions[region.start]
+        self._on_free(region)
+
+
+def span(tensor):
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize

@@ -1,0 +1,90 @@
+"""Streams and events, with vector clocks to say what is ordered and a model of what takes time."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(eq=False)
+class Agent:
+    """Something that does one thing after another: a stream, the host, or a request to a disk."""
+
+    name: str
+    clock: dict = field(default_factory=dict)
+    """For each stream, how much of its work is known to come before this agent's next."""
+    time: float = 0.0
+    busy: float = 0.0
+
+    def follow(self, other):
+        for stream, tick in other.clock.items():
+            self.clock[stream] = max(tick, self.clock.get(stream, 0))
+        self.time = max(self.time, other.time)
+
+    def work(self, seconds):
+        self.clock[self] = self.clock.get(self, 0) + 1
+        self.time += seconds
+        self.busy += seconds
+
+
+class Event(NamedTuple):
+    streams: "Streams"
+    clock: dict
+    time: float
+
+    def synchronize(self):
+        self.streams.host_waits += 1
+        self.streams.host.follow(self)
+        self.streams.finish(self.clock)
+
+
+class Stream(Agent):
+    def __init__(self, streams, name):
+        super().__init__(name)
+        self._streams = streams
+
+    def record_event(self):
+        self.follow(self._streams.host)
+        return Event(self._streams, dict(self.clock), self.time)
+
+    def wait_event(self, event):
+        self.follow(event)
+        if self is self._streams.compute:
+            self._streams.finish(event.clock)
+
+    def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+
+class Streams:
+    """The compute stream runs its work at once. The others put it off until it is waited for."""
+
+    def __init__(self):
+        self.host, self.all, self.host_waits = Agent("the host"), [], 0
+        self.current = self.compute = self.new("the compute stream")
+        self._put_off = []
+
+    def new(self, name):
+        self.all.append(Stream(self, name))
+        return self.all[-1]
+
+    @contextmanager
+    def using(self, stream):
+        before, self.current = self.current, stream
+        try:
+            yield
+        finally:
+            self.current = before
+
+    def put_off(self, stream, action):
+        self._put_off.append((stream, stream.clock[stream], action))
+
+    def finish(self, clock):
+        """Carry out all that comes before a clock, in the order in which it was queued."""
+        due = [job for job in self._put_off if job[1] <= clock.get(job[0], 0)]
+        self._put_off = [job for job in self._put_off if job[1] > clock.get(job[0], 0)]
+        for _, _, action in due:
+            action()
+
+    def synchronize(self):
+        for stream in self.all:
+            stream.record_event().synchronize()

@@ -1,0 +1,51 @@
+"""A GPU. See Note [Fork and join]."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from zeroimpl.device.device import Device, Event, Stream
+
+
+class Cuda(Device):
+    is_host = False
+
+    def __init__(self, where: torch.device, driver: Any = torch.cuda) -> None:
+        """The tests pass a simulation as the `driver`."""
+        super().__init__(where)
+        self._driver = driver
+        self.inbound, self.outbound = driver.Stream(where), driver.Stream(where)
+
+    def fork(self, stream: Stream) -> AbstractContextManager[Any]:
+        assert stream is not None
+        stream.wait_stream(self._driver.current_stream(self.where))
+        return self._driver.stream(stream)
+
+    def mark(self) -> Event:
+        return self._driver.current_stream(self.where).record_event()
+
+    def join(self, event: Event) -> None:
+        if event is not None:
+            self._driver.current_stream(self.where).wait_event(event)
+
+    def synchronize(self, event: Event) -> None:
+        if event is not None:
+            event.synchronize()
+
+    def free_cache(self) -> None:
+        self._driver.empty_cache()
+
+    def pin(self, address: int, nbytes: int) -> None:
+        with self._driver.device(self.where):
+            code = int(self._driver.cudart().cudaHostRegister(address, nbytes, 0))
+        if code:
+            raise MemoryError(
+                f"CUDA could not pin {nbytes:,} bytes of host memory (error {code}). Set "
+                '"pin_memory": false in the offload blocks.'
+            )
+
+    def unpin(self, address: int) -> None:
+        self._driver.synchronize(self.where)  # a copy may still be using the memory
+        with self._driver.device(self.where):  # the collector may call this on any thread
+            self._driver.cudart().cudaHostUnregister(address)
