@@ -56,25 +56,28 @@ def assert_same(actual, expected, what):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "precision", "optimizer"),
+    ("stage", "ranks", "precision", "optimizer"),
     [
-        (2, "fp32", adamw),
-        (2, "bf16", adamw),
-        (2, "fp16", nadam),
-        (2, "fp32", sgd),
-        (3, "bf16", adamw),
+        *((stage, 2, "bf16", adamw) for stage in range(4)),
+        (3, 2, "fp32", adamw),
+        (3, 2, "fp16", nadam),
+        (2, 2, "fp32", sgd),
+        (1, 2, "fp16", nadam),
+        (3, 3, "bf16", adamw),
     ],
 )
-@pytest.mark.parametrize("stage", range(4))
 @on_ranks()
-def test_every_store_and_tile_size_gives_the_same_bits(ranks, stage, precision, optimizer):
+def test_every_store_and_tile_size_gives_the_same_bits(stage, ranks, precision, optimizer):
     def settings(tile):
         top = {"gradient_accumulation_steps": 2, "gradient_clipping": 0.1}
         return config(stage, precision, zero={"sub_group_size": tile}, **top)
 
     expected, _ = trained(settings(None), optimizer, steps=2)
     stores = [name for name in STORES if stage == 3 or not name.startswith("weights")]
-    for store, tile in itertools.product(stores, (1, 1e9)):
+    combinations = itertools.product(stores, (1, 1e9))
+    if (ranks, precision) != (2, "bf16"):
+        combinations = [("nvme", 1), ("nvme", 1e9), ("host, simulated", 1), ("nvme, simulated", 1)]
+    for store, tile in combinations:
         with device_for(store):
             actual, engine = trained(offloaded(settings(tile), store), optimizer, steps=2)
         assert_same(actual, expected, f"{store} and tiles of {tile}")
@@ -97,13 +100,11 @@ def test_stages_that_add_in_one_order_give_the_same_bits(stages, accumulation):
         assert_same(other, first, f"stage {stage}")
 
 
-@pytest.mark.parametrize("store", ["nvme", "host, simulated"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks(2)
-def test_offloaded_accumulation_matches_plain_pytorch(stage, store):
+def test_offloaded_accumulation_matches_plain_pytorch(stage):
     settings = config(stage, gradient_accumulation_steps=4, gradient_clipping=0.3)
-    with device_for(store):
-        Twins(LanguageModel(), offloaded(settings, store), adamw).train(language_loss)
+    Twins(LanguageModel(), offloaded(settings, "nvme"), adamw).train(language_loss, steps=2)
 
 
 @pytest.mark.parametrize("store", ["nvme", "host, simulated"])

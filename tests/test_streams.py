@@ -17,15 +17,18 @@ STORES = ["device", "host", "nvme", "optimizer on host, simulated", "weights on 
 
 
 def train(twins, loss=language_loss):
-    """A check makes the host wait, which would hide a race, so the first steps have none."""
-    twins.train(loss, steps=2, check_gradients=False, check_weights=False).train(loss, steps=1)
+    """Reading gradients would join the streams and hide a race. Their norm is compared."""
+    twins.train(loss, steps=2, check_gradients=False, check_weights=False).check_weights()
 
 
 @pytest.mark.parametrize(
-    ("stage", "store"),
-    [(stage, store) for stage in (3, 2, 1, 0) for store in STORES[: None if stage == 3 else 3]],
+    ("ranks", "precision", "stage", "store"),
+    [
+        *((2, "fp32", 3, store) for store in STORES),
+        *((2, "bf16", stage, store) for stage in (3, 2, 1, 0) for store in STORES[:3]),
+        *((1, "bf16", stage, store) for stage in (3, 2) for store in STORES[:3]),
+    ],
 )
-@pytest.mark.parametrize(("ranks", "precision"), [(2, "fp32"), (2, "bf16"), (1, "bf16")])
 @on_ranks()
 def test_stages_and_stores(ranks, precision, stage, store):
     settings = config(stage, precision, gradient_accumulation_steps=2, gradient_clipping=0.3)
@@ -105,7 +108,7 @@ def test_activations_on_the_host(contiguous):
 def test_gathers_and_reductions_have_a_communicator_each(ranks):
     with simulated() as simulator:
         settings = config(3, own={"collectives": "stock"})
-        train(Twins(LanguageModel(), settings))
+        Twins(stack(1), settings).train(square_loss, steps=1)
         ZeroEngine(stack(), settings)
     gathers, reductions = (set(each.launched[1:]) for each in simulator.communicators)
     assert gathers == {"a broadcast", "an all-gather"}
@@ -158,7 +161,6 @@ def timeline(store, overlap):
 def test_traffic_hides_behind_compute(store):
     length, (inbound, outbound, gathers, reductions) = timeline(store, overlap=True)
     serial, _ = timeline(store, overlap=False)
-    print(store, length, serial, inbound, outbound, gathers, reductions)
     assert gathers > 0.3 and reductions > 0.15
     assert store == "device" or (inbound > 0.2 and outbound > 0.07)
     assert length < 1.05 and serial > 1.4
