@@ -30,11 +30,7 @@ WAITS = re.compile(
     r"(.*\.)?(wait|wait_event|wait_stream|synchronize|await_copies|finish_transfers)"
     r"|.*\._finish_(earlier|writes)|.*(device|link)\.join|.*(bridge|stores|disk)\.settle"
 )
-ELSEWHERE = (
-    "aio/",
-    "comm/roll_call.py",
-    "comm/watchdog.py",
-)  # threads, which have tests of their own
+ELSEWHERE = ("aio/", "comm/roll_call.py", "comm/watchdog.py")  # these wait for threads
 MOST = 256
 
 SWITCHES = """

@@ -104,6 +104,20 @@ def test_group_store():
     assert store.get(f"from {1 - dist.get_rank()}") == b"hello"
 
 
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_in_plain_backward_and_count_gradient_hooks():
+    x, seen = torch.ones(1, requires_grad=True), []
+    assert private.count_gradient_hooks(x) == 0
+    x.register_hook(lambda _: seen.append(private.in_plain_backward()))
+    x.register_post_accumulate_grad_hook(lambda _: None)
+    assert private.count_gradient_hooks(x) == 2
+    x.sin().backward()
+    x.sin().backward(inputs=[x])
+    torch.autograd.grad(x.sin(), x)
+    x.sin().backward(create_graph=True)
+    assert seen == [True, False, False, False]
+
+
 def test_set_backend_timeout():
     options = dist.ProcessGroupGloo._Options()
     assert options._timeout != timedelta(seconds=7)

@@ -39,6 +39,17 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_plain_backward() -> bool:
+    """Tell whether the running backward accumulates into all leaves, and builds no graph."""
+    return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
+
+
+def count_gradient_hooks(leaf: Tensor) -> int:
+    """Count those that run before its gradient is accumulated, and after."""
+    with without_overrides():
+        return len(leaf._backward_hooks or ()) + len(leaf._post_accumulate_grad_hooks or ())
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Have autograd call `callback` when the running backward ends without an error."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -24,6 +24,7 @@ from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.updaters import Updater, updater_for
+from zeroimpl.runtime.embeddings import hook_embeddings
 from zeroimpl.runtime.loading import hook_loading
 from zeroimpl.runtime.passes import Passes, passes_for
 from zeroimpl.runtime.runtime import Runtime
@@ -106,6 +107,7 @@ def start(request: Request, group: dist.ProcessGroup | None) -> Parts:
     make_room(runtime, checked.footprint, checked.survey.named.values())
     runtime.adopt(model, checked.survey.plan, checked.survey.named)
     hook_loading(runtime, model)
+    hook_embeddings(model, runtime)
     place_the_rest(model, config, device)
     passes.meet("building the engine")
     broadcast_buffers(model, runtime)

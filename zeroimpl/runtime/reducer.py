@@ -75,6 +75,13 @@ class Gradient:
         self.norm = None
 
 
+class Rows(NamedTuple):
+    """A gradient that is zero but for some rows, which may repeat."""
+
+    indices: Tensor
+    values: Tensor
+
+
 class _Reduction(NamedTuple):
     gradient: Gradient
     transfer: Transfer
@@ -117,11 +124,18 @@ class Reducer:
         else:
             shard = store.allocate(Content.GRADIENTS, layout.shard_numel, dtype)
         padding = torch.tensor(layout.padding(), dtype=torch.long, device=resources.device.where)
-        self.gradients[unit] = Gradient(unit, shard, wire_dtype, padding, len(unit.params), kept)
+        expected = 0 if unit.plan.tied else len(unit.params)  # its users may each deliver
+        self.gradients[unit] = Gradient(unit, shard, wire_dtype, padding, expected, kept)
+
+    def takes_rows(self, unit: Unit) -> bool:
+        """In 16 bits, adding row by row would round too often."""
+        if (gradient := self.gradients.get(unit)) is None:
+            return False
+        return unit.plan.dtype == gradient.wire_dtype == gradient.shard.dtype == torch.float32
 
     # During backward
 
-    def deliver(self, unit: Unit, index: int, grad: Tensor) -> None:
+    def deliver(self, unit: Unit, index: int, grad: Tensor | Rows) -> None:
         """Take one parameter's gradient, and reduce the unit if that completes it."""
         gradient = self.gradients[unit]
         self.count_weight()
@@ -149,20 +163,10 @@ class Reducer:
         if loss.weight is not None and loss is not self._weighed:
             self.weight, self._weighed = (self.weight or 0.0) + loss.weight, loss
 
-    def put(self, gradient: Gradient, index: int, grad: Tensor, factor: float) -> None:
+    def put(self, gradient: Gradient, index: int, grad: Tensor | Rows, factor: float) -> None:
         """Add a gradient to the full buffer."""
-        factor *= self.share
-        grad = grad.detach() if grad.requires_grad else grad
-        grad = grad.to_dense() if grad.layout is not torch.strided else grad
         place = gradient.unit.view(self._open(gradient), index)
-        if gradient.written >> index & 1:
-            if place.itemsize < 4 and factor != 1:  # `alpha` would be rounded to 16 bits
-                grad, factor = grad * factor, 1
-            place.add_(grad, alpha=factor)
-        elif place.itemsize > grad.itemsize:
-            place.copy_(grad).mul_(factor)
-        else:
-            torch.mul(grad, factor, out=place)
+        _scale_into(place, grad, factor * self.share, add=bool(gradient.written >> index & 1))
         gradient.written |= 1 << index
         gradient.used |= 1 << index
 
@@ -297,6 +301,22 @@ class Reducer:
 def _norm(shard: Tensor, on_host: bool) -> Norm:
     norm = squared_norm(shard)
     return norm.item() if on_host else norm
+
+
+def _scale_into(place: Tensor, grad: Tensor | Rows, factor: float, add: bool) -> None:
+    if isinstance(grad, Rows):
+        (place if add else place.zero_()).index_add_(0, grad.indices, grad.values * factor)
+        return
+    grad = grad.detach() if grad.requires_grad else grad
+    grad = grad.to_dense() if grad.layout is not torch.strided else grad
+    if add:
+        if place.itemsize < 4 and factor != 1:  # `alpha` would be rounded to 16 bits
+            grad, factor = grad * factor, 1
+        place.add_(grad, alpha=factor)
+    elif place.itemsize > grad.itemsize:
+        place.copy_(grad).mul_(factor)
+    else:
+        torch.mul(grad, factor, out=place)
 
 
 def _sum_into(shard: Tensor, terms: Sequence[Tensor], add: bool) -> None:

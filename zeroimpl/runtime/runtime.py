@@ -19,7 +19,7 @@ from zeroimpl.runtime.budget import Budget, lineage
 from zeroimpl.runtime.coordinator import Coordinator
 from zeroimpl.runtime.hooks import Site
 from zeroimpl.runtime.passes import Passes
-from zeroimpl.runtime.reducer import Reducer
+from zeroimpl.runtime.reducer import Reducer, Rows
 from zeroimpl.runtime.saved import saving_notes
 from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
@@ -189,9 +189,12 @@ class Runtime:
                 managed.set_local_grad(param, None)
         elif (grad := managed.local_grad(param)) is not None:
             managed.set_local_grad(param, None)
-            self.passes.notice_backward()
-            self.gradients.note_backward()
-            self.reducer.deliver(home.unit, home.position, grad)
+            self.accept(home, grad)
+
+    def accept(self, home: Home, grad: Tensor | Rows) -> None:
+        self.passes.notice_backward()
+        self.gradients.note_backward()
+        self.reducer.deliver(home.unit, home.position, grad)
 
     def flush(self) -> None:
         """Reduce the gradients that have been held back."""
