@@ -108,13 +108,15 @@ def test_group_store():
 def test_in_plain_backward_and_count_gradient_hooks():
     x, seen = torch.ones(1, requires_grad=True), []
     assert private.count_gradient_hooks(x) == 0
-    x.register_hook(lambda _: seen.append(private.in_plain_backward()))
+    x.register_hook(lambda _: None)
     x.register_post_accumulate_grad_hook(lambda _: None)
     assert private.count_gradient_hooks(x) == 2
-    x.sin().backward()
-    x.sin().backward(inputs=[x])
-    torch.autograd.grad(x.sin(), x)
-    x.sin().backward(create_graph=True)
+    y = x.sin()
+    y.grad_fn.register_prehook(lambda _: seen.append(private.in_plain_backward()))
+    y.backward(retain_graph=True)
+    y.backward(inputs=[x], retain_graph=True)
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward(create_graph=True)
     assert seen == [True, False, False, False]
 
 
