@@ -1,9 +1,17 @@
 // The arithmetic of Adam and AdamW, free of any device or instruction set.
 #pragma once
 
+#include <math.h>
+
 #include <cstddef>
 
 #include "dtype.h"
+
+#ifdef __CUDACC__
+#define ZEROIMPL_ANY_DEVICE __host__ __device__
+#else
+#define ZEROIMPL_ANY_DEVICE
+#endif
 
 namespace zeroimpl {
 
@@ -38,12 +46,13 @@ struct AdamRange {
 // Note [Same bits everywhere]
 // Each operation below is one correctly rounded IEEE operation, and the build forbids fusing a
 // multiply with an add. An element's result therefore depends on nothing but its inputs: not on
-// the vector path, the thread count or where a range was cut. Memory sets the speed, so fused or
-// approximate instructions would gain little.
+// the device, the vector path, the thread count or where a range was cut. Memory sets the speed,
+// so fused or approximate instructions would gain little.
 //
 // V is a vector type or a plain float.
 template <class V>
-inline void adam_update(const AdamCoefficients& c, V grad, V& master, V& exp_avg, V& exp_avg_sq) {
+ZEROIMPL_ANY_DEVICE inline void adam_update(const AdamCoefficients& c, V grad, V& master,
+                                            V& exp_avg, V& exp_avg_sq) {
   grad = grad * V(c.grad_scale);
   if (c.l2 != 0.0f) grad = grad + V(c.l2) * master;
   exp_avg = V(c.beta1) * exp_avg + V(c.one_minus_beta1) * grad;

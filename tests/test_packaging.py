@@ -9,6 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from native.gpu_code import find_tool, images
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ["csrc", "zeroimpl", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md"]
@@ -35,6 +36,19 @@ with SwapFile(".", zeroimpl.config.Config().aio) as file:
     file.read(0, back := aligned_buffer(4096)).wait()
 assert (back == 7).all()
 print("swapped on", file.backend)
+"""
+CUDA = """
+try:
+    import zeroimpl.kernels._cuda
+except ImportError:
+    print(zeroimpl.kernels.cuda_obstacle(0))
+"""
+INCOMPATIBLE_NVCC = """#!/bin/sh
+case $1 in
+--list-gpu-code) echo sm_90 ;;
+--dryrun) ;;
+*) echo 'host_config.h:1:2: error: #error -- unsupported GNU version! "100%s"'; exit 1 ;;
+esac
 """
 
 
@@ -65,7 +79,7 @@ def checkout(tmp_path_factory):
     author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for command in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Sources"]):
         run("git", *command, cwd=folder)
-    run(sys.executable, "-m", "build", "--no-isolation", cwd=folder)
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=folder, ZEROIMPL_CUDA_ARCHS="90")
     return folder
 
 
@@ -73,8 +87,13 @@ def checkout(tmp_path_factory):
 def test_install_and_train(form, checkout, tmp_path):
     source = f"git+{checkout.as_uri()}" if form == "git" else next(checkout.glob(f"dist/{form}"))
     site, options = tmp_path / "site", ["--no-deps", "--no-build-isolation", "--no-cache-dir"]
-    building = {"CXXFLAGS": "-O0"}  # For speed. The wheel was built with the real flags.
-    if form == "git":  # This one is built as if libaio's header were missing.
+    # For speed. The wheel was built with the real flags, and with nvcc if there is one.
+    building = {"CXXFLAGS": "-O0", "ZEROIMPL_CUDA_ARCHS": "none"}
+    if form == "git":  # This one is built with no header for libaio, and an nvcc that fails.
+        (nvcc := tmp_path / "bin" / "nvcc").parent.mkdir()
+        nvcc.write_text(INCOMPATIBLE_NVCC)
+        nvcc.chmod(0o755)
+        building |= {"CUDA_HOME": str(tmp_path), "ZEROIMPL_CUDA_ARCHS": ""}
         (tmp_path / "libaio.h").write_text("#error No such file\n")
         building["CXXFLAGS"] += f" -I{tmp_path}"
     install = [sys.executable, "-m", "pip", "install", *options, "--target", site, source]
@@ -83,10 +102,19 @@ def test_install_and_train(form, checkout, tmp_path):
         for module in site.glob("zeroimpl/aio/_libaio*.so"):
             module.write_bytes(module.read_bytes().replace(b"libaio.so", b"absent.so"))
 
-    (script := tmp_path / "train.py").write_text(TRAIN + SWAP)
+    (script := tmp_path / "train.py").write_text(TRAIN + CUDA + SWAP)
     bare = {"cwd": tmp_path, "PATH": "", "PYTHONPATH": str(site)}
     output = run(sys.executable, script, site, **bare)
     assert output.startswith("trained on 1\n")
+    if form == "git":
+        assert 'unsupported GNU version! "100%s"' in output and "CUDA_HOME" in output
+    elif form == "*.tar.gz":
+        assert "ZEROIMPL_CUDA_ARCHS was `none`" in output
+    elif find_tool("nvcc"):
+        assert "lacks them" not in output
+        assert set(images(*site.glob("zeroimpl/kernels/_cuda*.so"))) == {"sm_90", "compute_90"}
+    else:
+        assert "nvcc was not found" in output
     if form == "git" or not importlib.util.find_spec("zeroimpl.aio._libaio"):
         assert "built without libaio" in output and output.endswith("swapped on threads\n")
     elif form == "*.tar.gz":

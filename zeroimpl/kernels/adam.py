@@ -8,6 +8,7 @@
 Both entry points check every argument first and then update, so a refusal changes nothing.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -15,8 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zeroimpl.kernels import _native, fallback
-from zeroimpl.kernels.buffers import DTYPE_CODES, checked, is_native
+from zeroimpl.kernels import _native, cuda, fallback
+from zeroimpl.kernels.buffers import DTYPE_CODES, AdamRow, checked, is_native
 from zeroimpl.kernels.coefficients import AdamCoefficients, AdamSettings, adam_coefficients
 from zeroimpl.kernels.paths import vector_path
 
@@ -42,7 +43,6 @@ class AdamBuffers(NamedTuple):
 
 # Offset and length, in real elements, and what to multiply them by.
 _Range = tuple[int, int, AdamCoefficients]
-_NativeRow = tuple[int, int, int, int, int, int, int, int, bool, AdamCoefficients]
 
 
 def adam_step(
@@ -78,7 +78,7 @@ def adam_step(
 def adam_step_many(
     updates: Iterable[tuple[AdamBuffers, AdamSettings, int]], *, keep_edits: bool = False
 ) -> None:
-    """Update whole tensors, given as (buffers, settings, step), with threads shared among them.
+    """Update whole tensors, given as (buffers, settings, step), which share threads or launches.
 
     With `keep_edits`, an element of a weight that is no longer its master rounded has been edited
     from outside, and the update starts from the weight instead.
@@ -128,21 +128,27 @@ def _check_segments(segments: Sequence[Segment], size: int, group_count: int) ->
 
 
 def _run(work: Sequence[tuple[list[Tensor], list[_Range]]], keep_edits: bool) -> None:
-    rows: list[_NativeRow] = []
+    cpu_rows: list[AdamRow] = []
+    gpu_rows: dict[int, list[AdamRow]] = defaultdict(list)
     written: list[Tensor] = []
     for tensors, ranges in work:
-        if all(map(is_native, tensors)):
-            rows += _native_rows(tensors, ranges, keep_edits)
-            written += [tensors[0], *tensors[2:]]
+        master, native = tensors[0], all(map(is_native, tensors))
+        if native and cuda.covers(master):
+            gpu_rows[master.get_device()] += _rows(tensors, ranges, keep_edits)
+        elif native and master.is_cpu:
+            cpu_rows += _rows(tensors, ranges, keep_edits)
         else:
             _run_fallback(tensors, ranges, keep_edits)
-    if rows:
-        _native.adam(vector_path(), rows, torch.get_num_threads())
-        torch.autograd.graph.increment_version(written)
+            continue
+        written += [master, *tensors[2:]]
+    for device, rows in gpu_rows.items():
+        cuda.adam(rows, device)
+    if cpu_rows:
+        _native.adam(vector_path(), cpu_rows, torch.get_num_threads())
+    torch.autograd.graph.increment_version(written)
 
 
-def _native_rows(tensors: list[Tensor], ranges: list[_Range], keep_edits: bool) -> list[_NativeRow]:
-    """The ranges as the fields of `AdamRange` in csrc/adam.h."""
+def _rows(tensors: list[Tensor], ranges: list[_Range], keep_edits: bool) -> list[AdamRow]:
     master, grad, exp_avg, exp_avg_sq, *weight = (tensor.data_ptr() for tensor in tensors)
     grad_dtype, weight_dtype = tensors[1].dtype, tensors[-1].dtype
     return [

@@ -3,6 +3,11 @@
 import torch
 from torch import Tensor
 
+from zeroimpl.kernels.coefficients import AdamCoefficients
+
+# The fields of `AdamRange` in csrc/adam.h.
+AdamRow = tuple[int, int, int, int, int, int, int, int, bool, AdamCoefficients]
+
 # The numbers are shared with csrc/dtype.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -13,8 +18,8 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_native(tensor: Tensor) -> bool:
-    """Whether native code can work on this tensor's memory."""
-    return tensor.is_cpu and tensor.dtype in DTYPE_CODES and is_plain(tensor)
+    """Whether native code, if the tensor's device has any, can work on its memory."""
+    return tensor.dtype in DTYPE_CODES and is_plain(tensor)
 
 
 def checked(name: str, tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from zeroimpl.kernels import _native, fallback
+from zeroimpl.kernels import _native, cuda, fallback
 from zeroimpl.kernels.buffers import DTYPE_CODES, checked, is_native
 from zeroimpl.kernels.paths import vector_path
 
@@ -15,7 +15,9 @@ def squared_norm(tensor: Tensor) -> Tensor:
     elements of up to 32 bits it is finite exactly when they all are.
     """
     tensor = checked("tensor", tensor)
-    if not is_native(tensor):
+    if is_native(tensor) and cuda.covers(tensor):
+        return cuda.squared_norm(tensor)
+    if not (is_native(tensor) and tensor.is_cpu):
         return fallback.squared_norm(tensor.detach().view(-1))
     total = _native.squared_norm(
         vector_path(),

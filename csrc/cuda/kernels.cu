@@ -1,0 +1,99 @@
+#include "cuda/kernels.h"
+
+#include <algorithm>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "cuda/adam.cuh"
+#include "cuda/norm.cuh"
+
+namespace zeroimpl::cuda {
+namespace {
+
+constexpr std::size_t kMostBlocks = 0x7FFFFFFF;  // in a grid
+
+void check(cudaError_t error) {
+  if (error != cudaSuccess) {
+    throw std::runtime_error(std::string(cudaGetErrorName(error)) + ": " +
+                             cudaGetErrorString(error));
+  }
+}
+
+std::size_t divide_up(std::size_t count, std::size_t size) {
+  return count / size + (count % size != 0);
+}
+
+// Gathers ranges of one pair of dtypes into tables.
+class AdamLaunches {
+ public:
+  void add(const AdamRange& range) {
+    const std::size_t blocks = divide_up(range.length, kAdamBlock);
+    if (launches_.empty() || launches_.back().table.count == AdamTable::capacity) {
+      launches_.emplace_back();
+    }
+    Launch& last = launches_.back();
+    if (blocks > kMostBlocks - last.blocks) throw std::invalid_argument("a range is too long");
+    last.table.ranges[last.table.count] = range;
+    last.table.first_block[last.table.count++] = last.blocks;
+    last.blocks += blocks;
+  }
+
+  void run(void (*kernel)(AdamTable), void* stream) const {
+    for (const Launch& each : launches_) {
+      check(launch(kernel, each.blocks, kThreads, stream, each.table));
+    }
+  }
+
+ private:
+  struct Launch {
+    AdamTable table{};
+    unsigned blocks = 0;
+  };
+  std::vector<Launch> launches_;
+};
+
+auto adam_kernel_for(DType grad_dtype, DType weight_dtype) {
+  return with_element_type(grad_dtype, [&](auto grad) {
+    return with_element_type(weight_dtype, [](auto weight) {
+      return &adam_kernel<decltype(grad), decltype(weight)>;
+    });
+  });
+}
+
+}  // namespace
+
+void check_device(int device) {
+  check(cudaSetDevice(device));
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, total_kernel));  // This loads the code for the card.
+}
+
+void adam(const std::vector<AdamRange>& ranges, int device, void* stream) {
+  std::map<std::pair<DType, DType>, AdamLaunches> by_dtypes;
+  for (const AdamRange& range : ranges) {
+    if (range.length) by_dtypes[{range.grad_dtype, range.weight_dtype}].add(range);
+  }
+  check(cudaSetDevice(device));
+  for (const auto& [dtypes, launches] : by_dtypes) {
+    launches.run(adam_kernel_for(dtypes.first, dtypes.second), stream);
+  }
+}
+
+void squared_norm(const void* data, DType dtype, std::size_t length, double* scratch, double* total,
+                  int device, void* stream) {
+  check(cudaSetDevice(device));
+  with_element_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    const unsigned blocks = std::min(divide_up(length, kNormRound<T>), kNormBlocks);
+    const double* block_sums = scratch;
+    const T* elements = static_cast<const T*>(data);
+    if (blocks) {
+      check(launch(squares_kernel<T>, blocks, kThreads, stream, elements, length, scratch));
+    }
+    check(launch(total_kernel, 1, kThreads, stream, block_sums, blocks, total));
+  });
+}
+
+}  // namespace zeroimpl::cuda
