@@ -1,4 +1,4 @@
-"""The kernels' results, on every vector path: run natively where possible, else emulated."""
+"""The kernels' results, on every vector path and CUDA: native where possible, else emulated."""
 
 import math
 from unittest import mock
@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from native import emulation
+from native import cuda_emulation, emulation
 from native.cases import (
     ADAMW,
     DTYPES,
@@ -24,6 +24,7 @@ from zeroimpl.kernels import (
     _native,
     adam_step,
     adam_step_many,
+    cuda,
     force_vector_path,
     squared_norm,
     vector_paths,
@@ -44,15 +45,25 @@ SIZES = [0, 1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 255, 256, 257, 1001]
 SIXTEEN_BIT = [torch.bfloat16, torch.float16]
 
 
-@pytest.fixture(scope="module", autouse=True, params=[*vector_paths(), *EMULATED])
+@pytest.fixture(scope="module", autouse=True, params=[*vector_paths(), *EMULATED, "cuda-emulated"])
 def path(request):
     name = request.param
-    with emulation.emulated(EMULATED[name]()) if name in EMULATED else force_vector_path(name):
-        yield
+    if name == "cuda-emulated":
+        context = cuda_emulation.emulated_gpu()
+    elif name in EMULATED:
+        context = emulation.emulated(EMULATED[name]())
+    else:
+        context = force_vector_path(name)
+    with context:
+        yield name
 
 
 def on_scalar_path(function, *args):
-    with mock.patch.multiple(_native, **IN_PROCESS), force_vector_path("scalar"):
+    with (
+        mock.patch.multiple(_native, **IN_PROCESS),
+        mock.patch.object(cuda, "covers", return_value=False),
+        force_vector_path("scalar"),
+    ):
         return function(*args)
 
 
@@ -83,6 +94,12 @@ def assert_matches_reference(buffers, settings, step):
         np.testing.assert_allclose(got.numpy(), want, rtol=5e-7, atol=5e-8)
     if buffers.weight is not None:
         assert_same_bits(buffers.weight, buffers.master.to(buffers.weight.dtype))
+
+
+def assert_same_norm(path, norm, on_scalar):
+    """CUDA adds in an order of its own."""
+    tolerance = 1e-13 if path == "cuda-emulated" else 0
+    assert norm.item() == pytest.approx(on_scalar.item(), rel=tolerance, abs=0)
 
 
 def every_value(dtype):
@@ -199,22 +216,22 @@ def test_an_edited_weight_replaces_just_its_own_master(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_norm_matches_float64_and_the_scalar_path(dtype):
+def test_norm_matches_float64_and_the_scalar_path(dtype, path):
     for size in SIZES:
         tensor = (randn(size + 5, size) * randn(size + 5, 0).exp()).to(dtype)[3:-2]
         result = squared_norm(tensor)
         assert (result.dtype, result.shape) == (torch.float64, ())
         assert result.item() == pytest.approx(np.sum(tensor.double().numpy() ** 2), rel=1e-14)
-        assert result == on_scalar_path(squared_norm, tensor)
+        assert_same_norm(path, result, on_scalar_path(squared_norm, tensor))
 
 
-def test_threads_do_not_change_the_norm():
+def test_threads_do_not_change_the_norm(path):
     tensor = randn(3 * 2**20 + 5, 0)
     with threads(1):
         expected = on_scalar_path(squared_norm, tensor)
     assert expected.item() == pytest.approx(np.sum(tensor.double().numpy() ** 2), rel=1e-13)
     with threads(3):
-        assert squared_norm(tensor) == expected
+        assert_same_norm(path, squared_norm(tensor), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

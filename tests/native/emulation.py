@@ -22,7 +22,7 @@ from zeroimpl.kernels.buffers import DTYPE_CODES
 ROOT = Path(__file__).resolve().parents[2]
 X86_OBJECTS = ["scalar.o", "avx2.o", "avx512.o"]
 
-_ITEM_SIZES = {code: dtype.itemsize for dtype, code in DTYPE_CODES.items()}
+ITEM_SIZES = {code: dtype.itemsize for dtype, code in DTYPE_CODES.items()}
 _REQUEST = struct.Struct("<7Q10f")
 
 _BUILD_FILE = """\
@@ -33,7 +33,7 @@ include $csrc/objects.ninja
 rule link
   command = $cxx $in -o $out -pthread {link_flags}
 build driver.o: compile ../../tests/native/driver.cpp
-build driver: link driver.o kernels.o {objects}
+build driver: link {objects}
 {overrides}
 """
 
@@ -53,6 +53,7 @@ def build(
     name: str,
     objects: Sequence[str],
     *,
+    main: Sequence[str] = ("driver.o", "kernels.o"),
     compiler: str = "g++",
     flags: str = "",
     link_flags: str = "",
@@ -68,7 +69,7 @@ def build(
         compiler=compiler,
         flags=flags,
         link_flags=link_flags,
-        objects=" ".join(objects),
+        objects=" ".join([*main, *objects]),
         overrides=overrides,
     )
     with open(directory / "lock", "w") as lock:
@@ -101,36 +102,40 @@ def portable_avx512_command() -> list[str]:
     return [str(directory / "driver"), "avx512"]
 
 
-class Driver:
-    """The two kernels of `_native`, with the memory copied to another process and back."""
+class Pipe:
+    """Requests to a driver, and its replies."""
 
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         assert process.stdin and process.stdout
         self._requests, self._replies = process.stdin, process.stdout
 
-    def adam(self, path: str, rows: Sequence[Any], threads: int) -> None:
-        for master, grad, exp_avg, exp_avg_sq, weight, length, *dtypes, keep_edits, c in rows:
-            grad_bytes, weight_bytes = (length * _ITEM_SIZES[code] for code in dtypes)
-            written = [(address, 4 * length) for address in (master, exp_avg, exp_avg_sq)]
-            written += [(weight, weight_bytes)] if weight else []
-            request = _REQUEST.pack(True, threads, length, *dtypes, bool(weight), keep_edits, *c)
-            self._send(request, [(grad, grad_bytes), *written])
-            for address, size in written:
-                ctypes.memmove(address, self._receive(size), size)
-
-    def squared_norm(self, path: str, data: int, dtype: int, length: int, threads: int) -> float:
-        request = _REQUEST.pack(False, threads, length, dtype, *[0] * 13)
-        self._send(request, [(data, length * _ITEM_SIZES[dtype])])
-        return struct.unpack("<d", self._receive(8))[0]
-
-    def _send(self, request: bytes, arrays: Sequence[tuple[int, int]]) -> None:
+    def send(self, request: bytes, arrays: Sequence[tuple[int, int]] = ()) -> None:
         self._requests.write(request + b"".join(ctypes.string_at(*array) for array in arrays))
         self._requests.flush()
 
-    def _receive(self, size: int) -> bytes:
+    def receive(self, size: int) -> bytes:
         reply = self._replies.read(size)
         assert len(reply) == size, "the driver died"
         return reply
+
+
+class Driver(Pipe):
+    """The two kernels of `_native`, with the memory copied to another process and back."""
+
+    def adam(self, path: str, rows: Sequence[Any], threads: int) -> None:
+        for master, grad, exp_avg, exp_avg_sq, weight, length, *dtypes, keep_edits, c in rows:
+            grad_bytes, weight_bytes = (length * ITEM_SIZES[code] for code in dtypes)
+            written = [(address, 4 * length) for address in (master, exp_avg, exp_avg_sq)]
+            written += [(weight, weight_bytes)] if weight else []
+            request = _REQUEST.pack(True, threads, length, *dtypes, bool(weight), keep_edits, *c)
+            self.send(request, [(grad, grad_bytes), *written])
+            for address, size in written:
+                ctypes.memmove(address, self.receive(size), size)
+
+    def squared_norm(self, path: str, data: int, dtype: int, length: int, threads: int) -> float:
+        request = _REQUEST.pack(False, threads, length, dtype, *[0] * 13)
+        self.send(request, [(data, length * ITEM_SIZES[dtype])])
+        return struct.unpack("<d", self.receive(8))[0]
 
 
 @contextmanager
