@@ -34,7 +34,7 @@ build zeroimpl.kernels._native.so: link {objects}
 build zeroimpl.aio._native.so: link aio/engine.o aio/thread_queue.o aio/bindings.o
 build zeroimpl.aio._libaio.so: link aio/libaio_module.o aio/libaio_queue.o
   libraries = -laio
-build zeroimpl.kernels._cuda.so: link cuda/bindings.o cuda/kernels.o
+build zeroimpl.kernels._cuda.so: link cuda/kernels.o cuda/bindings.o
   libraries = {cuda_libraries} -lcudart_static -ldl -lrt -Wl,--exclude-libs,ALL
 build cuda/absent.so: link cuda/absent.o
 """
@@ -190,7 +190,7 @@ class BuildWithNinja(build_ext):
         try:
             (directory / "build.ninja").write_text(build_file(directory, configure_cuda()))
             if subprocess.run([*ninja, *targets.values()]).returncode:  # Was it nvcc's part?
-                cuda_step("compiling them", *ninja, targets[CUDA_MODULE])
+                cuda_step("compiling them", *ninja, "-j1", targets[CUDA_MODULE])
         except NoCuda as reason:
             print(f"zeroimpl is built without its CUDA kernels: {reason}.", file=sys.stderr)
             (directory / "build.ninja").write_text(build_file(directory, Cuda()))
