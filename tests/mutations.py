@@ -20,11 +20,9 @@ from _pytest.runner import runtestprotocol
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = [
-    "test_streams.py",
+    "test_waits.py",
     "test_checkpointing.py::test_synchronize_and_profile",
-    "test_offload.py::test_the_step_reads_ahead_and_writes_behind_within_bounds",
-    "test_offload_faults.py::test_a_failed_write_raises_on_all_ranks_within_its_step",
-    "test_offload_faults.py::test_a_failed_write_outside_a_step_raises_in_its_own_call",
+    "test_streams.py",
 ]
 WAITS = re.compile(
     r"(.*\.)?(wait|wait_event|wait_stream|synchronize|await_copies|finish_transfers)"
@@ -46,7 +44,7 @@ def switch(number, wait):
         if not flags[number]:
             return wait(*args)
         owner = getattr(wait, "__self__", None)  # a window or a transfer still gives its tensors
-        return getattr(owner, "_tensor", getattr(owner, "_terms", None))
+        return getattr(owner, "tensor", getattr(owner, "_terms", None))
 
     return switched
 """

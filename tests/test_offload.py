@@ -72,7 +72,10 @@ def test_every_store_and_tile_size_gives_the_same_bits(stage, ranks, precision, 
         top = {"gradient_accumulation_steps": 2, "gradient_clipping": 0.1}
         return config(stage, precision, zero={"sub_group_size": tile}, **top)
 
-    expected, _ = trained(settings(None), optimizer, steps=2)
+    expected = {}  # NCCL adds in another order than CPU ranks do
+    for store in ("device", "device, simulated"):
+        with device_for(store):
+            expected["simulated" in store], _ = trained(settings(None), optimizer, steps=2)
     stores = [name for name in STORES if stage == 3 or not name.startswith("weights")]
     combinations = itertools.product(stores, (1, 1e9))
     if (ranks, precision) != (2, "bf16"):
@@ -80,7 +83,7 @@ def test_every_store_and_tile_size_gives_the_same_bits(stage, ranks, precision, 
     for store, tile in combinations:
         with device_for(store):
             actual, engine = trained(offloaded(settings(tile), store), optimizer, steps=2)
-        assert_same(actual, expected, f"{store} and tiles of {tile}")
+        assert_same(actual, expected["simulated" in store], f"{store} and tiles of {tile}")
         assert (engine.stats().disk_written_bytes > 0) == ("nvme" in store)
         assert (engine.memory().peak_staging > 0) == (
             "nvme" in store

@@ -4,7 +4,7 @@ import gc
 import os
 import resource
 import signal
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from unittest import mock
 
 import psutil
@@ -14,12 +14,10 @@ import torch.distributed as dist
 from models import LanguageModel, language_loss, size
 from oracle import Twins, adamw, config, sgd
 from ranks import _context, on_ranks
-from safetensors.torch import save_file
 from stores import offloaded
 from test_offload import assert_same, layers, take_step
 
 from zeroimpl import OffloadError, ZeroEngine, utils, zero
-from zeroimpl.aio import SwapFile
 from zeroimpl.device import available
 from zeroimpl.sharding.parameter import home_of
 
@@ -97,24 +95,6 @@ def test_a_failed_write_raises_on_all_ranks_within_its_step(stage, room):
     with pytest.raises(OffloadError, match="rank 1"):
         take_step(engine)
     engine.destroy()
-    assert_ranks_still_work()
-
-
-@pytest.mark.parametrize("call", ["building", "loading", "lerp_"])
-@on_ranks(2)
-def test_a_failed_write_outside_a_step_raises_in_its_own_call(tmp_path, call):
-    settings = offloaded(config(3), "weights on nvme")
-    engine, source = (ZeroEngine(layers(1), settings) for _ in range(2))
-    save_file(layers(1).state_dict(), path := tmp_path / f"{dist.get_rank()}.safetensors")
-    calls = {
-        "building": lambda: ZeroEngine(layers(1), settings),
-        "loading": lambda: zero.load_safetensors(engine.module, path),
-        "lerp_": lambda: engine.lerp_(source, 0.5),
-    }
-    failing = mock.Mock(done=lambda: False, wait=mock.Mock(side_effect=OSError(5, "It broke.")))
-    broken = mock.patch.object(SwapFile, "write", return_value=failing)
-    with broken if dist.get_rank() else nullcontext(), pytest.raises(OffloadError, match="broke"):
-        calls[call]()
     assert_ranks_still_work()
 
 

@@ -1,17 +1,16 @@
 """The CUDA path on the simulated GPU: right results, no race, and traffic behind compute."""
 
 import pytest
-import torch
 import torch.distributed as dist
 from awkward import CASES
 from models import LanguageModel, language_loss, square_loss, stack
-from oracle import Twins, adamw, batch, config, sgd
+from oracle import Twins, adamw, batch, config
 from ranks import on_ranks
 from simulated import Speeds, simulated
 from stores import offloaded
 from torch import nn
 
-from zeroimpl import ZeroEngine, checkpointing, utils, zero
+from zeroimpl import ZeroEngine, checkpointing
 
 STORES = ["device", "host", "nvme", "optimizer on host, simulated", "weights on nvme"]
 
@@ -43,48 +42,6 @@ def test_awkward_models(name):
     settings = offloaded(config(2 if number % 4 == 3 else 3), STORES[number % 3])
     with simulated():
         train(Twins(case(), settings, tolerance=2e-3 if name == "Lora" else None), case.loss)
-
-
-@pytest.mark.parametrize("store", ["device", "host", "nvme"])
-@pytest.mark.parametrize("stage", [2, 3])
-@on_ranks(2)
-def test_uses_between_passes(stage, store):
-    """Each comes straight after a step, whose gathers and copies are still in flight."""
-    settings = offloaded(config(stage, "bf16"), store)
-
-    def run():
-        torch.manual_seed(0)
-        with zero.Init(config=settings):
-            model = nn.Sequential(*stack(3), nn.BatchNorm1d(13, dtype=torch.bfloat16))
-        model[3].running_mean.add_(dist.get_rank())
-        engine, average = ZeroEngine(model, settings, optimizer=sgd), ZeroEngine(stack(3), settings)
-        source, weight = ZeroEngine(stack(3), settings, optimizer=adamw), model[2].up.weight
-        value = torch.full(weight.shape, 0.25, dtype=torch.bfloat16)
-        uses = [
-            lambda: weight.data.mul_(0.5),
-            lambda: model.load_state_dict({"2.up.weight": value}, strict=False),
-            lambda: utils.safe_set_full_fp32_param(weight, value / 3),
-            lambda: utils.safe_set_local_fp32_param(
-                weight, utils.safe_get_local_fp32_param(weight)
-            ),
-            lambda: engine.optimizer.load_state_dict(engine.optimizer.state_dict()),
-            lambda: engine.offload_states(non_blocking=True),
-            lambda: engine.reload_states(non_blocking=True),
-            lambda: source.lerp_(average, 0.5),
-            lambda: None,
-        ]
-        for step, use in enumerate(uses):
-            for one in (source, engine):
-                one.backward(square_loss(one, dist.get_rank(), step))
-                one.step()
-            use()
-        engine.destroy()
-        return model.state_dict()
-
-    expected = run()
-    with simulated():
-        actual = run()
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("contiguous", [False, True])

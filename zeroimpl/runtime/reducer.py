@@ -232,7 +232,7 @@ class Reducer:
         return 1 / (self.loss_scale * (total * self.share if total else 1.0))
 
     def discard_one(self, unit: Unit, index: int) -> None:
-        self.finish_transfers()
+        """Forget one gradient. The ranks must have met since the last reduction."""
         gradient = self.gradients[unit]
         gradient.used &= ~(1 << index)
         gradient.written &= ~(1 << index)

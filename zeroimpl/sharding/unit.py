@@ -147,7 +147,6 @@ class Unit:
 
     def vacate(self, index: int) -> None:
         """Let a parameter leave. A stand-in keeps its place for the sake of those that stay."""
-        self.wait()
         self.absorb_edits()
         value = self._placeholders[index]
         if self._bound and self.full is not None:
@@ -294,7 +293,6 @@ class Unit:
 
     def restore_precision(self, index: int, saved: Tensor) -> None:
         """Take a saved piece of the master, wherever it still rounds to the weight."""
-        self.wait()
         self.absorb_edits()
         where = self.pieces[index].in_shard
         with self.master.editing(where) as master:

@@ -159,7 +159,7 @@ class _Staged(Window):
             self._request = None
         if self._store._failed and self._copied is None:
             self._buffer.zero_()
-        return self._tensor
+        return self.tensor
 
     def busy_until(self, event: Event) -> None:
         self._copied = event

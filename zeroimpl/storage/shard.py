@@ -73,7 +73,6 @@ class Shard:
 
     def prefetch(self) -> None:
         """Start reading, since all of the shard will soon be opened."""
-        self._bridge.settle(self._extent)
         self._extent.prefetch()
 
     # Windows that are used at once
@@ -122,7 +121,6 @@ class Shard:
 
         That stream is current inside the block, and the caller must join it.
         """
-        self._bridge.settle(self._extent)
         device, window = self._bridge.device, self._extent.open(WHOLE, read=True)
         tensor = window.wait()
         with device.fork(device.inbound):
@@ -141,7 +139,7 @@ class Shard:
     def at_home(self) -> Tensor:
         """Return the shard's own memory, back where it belongs."""
         self.move(self.home)
-        return self.open().wait()
+        return self.open().tensor
 
     def move(self, store: Store, keep: bool = True, non_blocking: bool = False) -> None:
         """Go from one store in memory to another. Unless `keep`, the elements become zero."""
@@ -149,7 +147,7 @@ class Shard:
             extent = store.extent(self.content, self.numel, self.dtype)
             if keep:
                 window = extent.open(WHOLE, read=False)
-                window.wait().copy_(self.open().wait(), non_blocking)
+                window.tensor.copy_(self.open().tensor, non_blocking)
                 window.busy_until(self._bridge.device.mark())
             self.store, self._extent = store, extent
 

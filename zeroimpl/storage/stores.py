@@ -72,7 +72,6 @@ class Stores:
             disk.settle()
 
     def close(self) -> None:
-        self.bridge.settle()
         for disk in self.disks:
             disk.close()
         self.staging.clear()

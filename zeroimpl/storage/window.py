@@ -33,10 +33,11 @@ class Window:
     is_copy = False
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
+        self.tensor = tensor
+        """Unless it is a view, `wait` for it."""
 
     def wait(self) -> Tensor:
-        return self._tensor
+        return self.tensor
 
     def close(self, changed: bool) -> None:
         """End the use of the tensor. Only a window that has been waited for can be `changed`."""
@@ -99,12 +100,12 @@ class Crossing(Window):
             self._bridge.device.synchronize(self._copied)
         else:
             self._bridge.device.join(self._copied)
-        return self._tensor
+        return self.tensor
 
     def close(self, changed: bool) -> None:
         self._changed = changed
         if changed:
-            self._copy(self._inner.wait(), self._tensor, to_host=not self._to_host)
+            self._copy(self._inner.wait(), self.tensor, to_host=not self._to_host)
             self._bridge.see_off(self)
         else:
             self.finish()
@@ -113,14 +114,14 @@ class Crossing(Window):
         self._bridge.device.join(self._copied)
         self._inner.close(self._changed)
         if self._to_host:
-            self._bridge.staging.give(self._tensor, busy_until=self._copied)
+            self._bridge.staging.give(self.tensor, busy_until=self._copied)
         else:
-            self._bridge.pool.give(self._tensor)
+            self._bridge.pool.give(self.tensor)
 
     def _fetch(self) -> None:
         if self._unread:
             self._unread = False
-            self._copy(self._tensor, self._inner.wait(), self._to_host)
+            self._copy(self.tensor, self._inner.wait(), self._to_host)
 
     def _copy(self, target: Tensor, source: Tensor, to_host: bool) -> None:
         device = self._bridge.device
