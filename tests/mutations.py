@@ -108,7 +108,8 @@ class Mutator:
 
 def _failure(item):
     failed = [report for report in runtestprotocol(item, log=False) if report.failed]
-    return failed[0].longreprtext.strip().splitlines()[-1][:110] if failed else None
+    lines = failed[0].longreprtext.strip().splitlines() if failed else [""]
+    return next((line for line in lines if "DeviceFault:" in line), lines[-1])[:120]
 
 
 def main(patterns):

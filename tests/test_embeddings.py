@@ -1,4 +1,4 @@
-"""An embedding's rows go straight to the reducer, and nothing can tell."""
+"""An embedding's rows go straight to the reducer."""
 
 import pytest
 import torch
@@ -41,6 +41,17 @@ def lookup_loss(model, rank, step):
 @on_ranks(2)
 def test_rows_add_up_to_the_dense_gradient(stage, options):
     Twins(Lookups(**options), config(stage, gradient_accumulation_steps=2)).train(lookup_loss, 2)
+
+
+@on_ranks(2)
+def test_indices_may_be_overwritten_once_autograd_has_a_copy():
+    def loss(model, rank, step):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):
+            output = model(text := tokens(rank, step))
+        text.zero_()
+        return output.square().mean()
+
+    Twins(nn.Embedding(37, 5), config(3)).train(loss, steps=1)
 
 
 @pytest.mark.parametrize("seen_by", [None, "a hook", "autograd.grad"])

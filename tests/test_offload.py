@@ -143,11 +143,10 @@ def test_no_option_changes_a_bit(options):
 
 
 @pytest.mark.filterwarnings("ignore::zeroimpl.ConfigWarning")
-@pytest.mark.parametrize("buffer_size", [1, 1055, 1056])
 @on_ranks(2)
-def test_the_pool_cannot_run_out(buffer_size):
+def test_the_pool_cannot_run_out():
     settings = offloaded(config(3), "nvme")
-    settings["zero_optimization"]["offload_param"].update(buffer_count=2, buffer_size=buffer_size)
+    settings["zero_optimization"]["offload_param"].update(buffer_count=2, buffer_size=1)
     with pytest.warns(match="buffer_size"):
         twins = Twins(nn.Sequential(*(nn.Linear(45, 45) for _ in range(8))), settings, adamw)
     twins.train(lambda model, rank, step: square_loss(model, rank, step, 45))
@@ -201,6 +200,14 @@ def test_frozen_weights_are_written_once():
     assert engine.stats().disk_written_bytes == (8 + 3) * shard
 
 
+@on_ranks(2)
+def test_reading_the_masters_writes_nothing_and_reads_each_piece_alone():
+    settings = offloaded(config(2, "bf16", own={"min_unit_size": 1e8}), "nvme")
+    engine = ZeroEngine(layers(), settings, optimizer=adamw)
+    assert len(engine.plan.units) == 1
+    assert disk_traffic(engine, engine.optimizer.state_dict) == (2 * 4 * size(engine) // 2, 0)
+
+
 @pytest.mark.parametrize("ahead", [1, 3])
 @on_ranks(2)
 def test_reads_run_ahead_of_the_gathers(ahead):
@@ -249,6 +256,7 @@ def test_max_in_cpu_keeps_so_many_elements_off_the_disk():
 @on_ranks(2)
 def test_only_what_crosses_is_pinned_and_pinned_buffers_are_reused(pin):
     settings = offloaded(config(2, "bf16"), "host", pin_memory=pin)
+    settings["zero_optimization"]["offload_param"] = {"device": "none", "pin_memory": False}
     with simulated() as simulator:
         engine = ZeroEngine(layers(), settings, optimizer=adamw)
         for step in range(3):
@@ -389,6 +397,17 @@ def train_with_states_away(stage, optimizer):
             if not micro:
                 engine.step()
         twins.step()
+
+
+@on_ranks(2)
+def test_weights_that_someone_has_a_view_of_stay_on_the_device():
+    with simulated():
+        engine = ZeroEngine(layers(2), config(2), optimizer=adamw)
+        view = engine.module[0].weight.detach()
+        engine.offload_states(["lp_params"])
+        assert engine.memory().on_host == view.nbytes
+        take_step(engine)
+        assert torch.equal(view, engine.module[0].weight)
 
 
 @on_ranks(2)

@@ -127,18 +127,45 @@ def test_a_short_read_raises_on_all_ranks_before_any_result(tmp_path, use):
     assert_ranks_still_work()
 
 
+def break_disk(directory, *engines):
+    for engine in engines:
+        engine._parts.runtime.resources.stores.settle()
+    for file in swap_files(directory):
+        os.truncate(file, 0)
+
+
+@pytest.mark.parametrize("store", ["optimizer on nvme", "nvme"])
+@pytest.mark.parametrize("call", ["step", "lerp_"])
 @on_ranks(2)
-def test_weights_in_memory_outlive_the_optimizers_disk(tmp_path):
-    settings = offloaded(config(3), "optimizer on nvme", tmp_path)
-    engine = ZeroEngine(layers(), settings, optimizer=adamw)
-    take_step(engine)
-    before = engine.full_state_dict()
-    engine.backward(engine(torch.ones(128)).sum())
-    engine._parts.runtime.resources.stores.settle()
-    os.truncate(*swap_files(tmp_path), 0)
+def test_weights_elsewhere_outlive_the_optimizers_disk(tmp_path, call, store):
+    settings = offloaded(config(3, "bf16"), store)
+    settings["zero_optimization"]["offload_optimizer"]["nvme_path"] = str(tmp_path)
+    engine = ZeroEngine(layers(2), settings, optimizer=adamw)
+    average = ZeroEngine(layers(2), config(3, "bf16"))
+    before = [one.full_state_dict() for one in (engine, average)]
+    engine.backward(engine(torch.ones(128, dtype=torch.bfloat16)).sum())
+    break_disk(tmp_path, engine)
     with pytest.raises(OffloadError, match="rank 0"):
-        engine.step()
-    assert_same(engine.full_state_dict(), before, "a failed step")
+        engine.step() if call == "step" else engine.lerp_(average, 0.5)
+    with pytest.raises(OffloadError, match="rank 0"):
+        average.lerp_(engine, 0.5)
+    for one, weights in zip((engine, average), before, strict=True):
+        assert_same(one.full_state_dict(), weights, "a failed disk")
+
+
+@on_ranks(2)
+def test_two_engines_that_lose_a_disk_in_one_pass_both_know(tmp_path):
+    settings = offloaded(config(3), "nvme", tmp_path)
+    engines = [ZeroEngine(layers(2), settings, optimizer=adamw) for _ in range(2)]
+    x = torch.ones(128, requires_grad=True)
+    sum(engine(x).sum() for engine in engines).backward()
+    loss = sum(engine(x).sum() for engine in engines)
+    break_disk(tmp_path, *engines)
+    with pytest.raises(OffloadError):
+        engines[0].backward(loss)
+    for engine in engines:
+        with pytest.raises(OffloadError):
+            engine.full_state_dict()
 
 
 @on_ranks(2)

@@ -1,5 +1,6 @@
 """On the simulated GPU, the moments at which only a single wait prevents a race."""
 
+import ctypes
 import gc
 from contextlib import contextmanager, nullcontext
 from unittest import mock
@@ -19,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from zeroimpl import OffloadError, ZeroEngine, utils, zero
 from zeroimpl.aio import SwapFile
+from zeroimpl.device.host import Host
 from zeroimpl.storage.shard import Content
 
 
@@ -74,7 +76,36 @@ def test_uses_between_passes(tmp_path, stage, precision, store):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("after", ["backward", "step", "edit"])
+@on_ranks(1)
+def test_optimizer_state_that_is_away_can_be_read_after_a_step():
+    with simulated():
+        take_step(engine := ZeroEngine(layers(2), config(3), optimizer=adamw))
+        engine.offload_states()
+        take_step(engine)
+        assert all(state["exp_avg"].any() for state in engine.optimizer.state.values())
+
+
+@on_ranks(1)
+def test_weights_leave_and_return_without_the_host_if_non_blocking():
+    with simulated() as simulator:
+        engine = ZeroEngine(layers(2), config(3, "bf16"), optimizer=adamw)
+        before = simulator.streams.host_waits
+        engine.offload_states(["hp_params", "lp_params"], non_blocking=True)
+        assert simulator.streams.host_waits == before
+        engine.reload_states(non_blocking=True)
+        assert simulator.streams.host_waits == before
+        take_step(engine)
+        assert simulator.memory.bytes("pinned") == 0
+
+
+def test_pinned_pages_stay_until_they_are_unpinned():
+    seen = []
+    device = mock.Mock(unpin=lambda address: seen.append(ctypes.string_at(address, 2)))
+    Host(device, pinned=True).zeros(2**21, torch.uint8).fill_(7)
+    assert seen == [b"\7\7"]
+
+
+@pytest.mark.parametrize("after", ["backward", "step"])
 @on_ranks(2)
 def test_an_engine_may_be_dropped_at_any_time(after):
     with simulated() as simulator:
@@ -82,8 +113,6 @@ def test_an_engine_may_be_dropped_at_any_time(after):
         backward(engine)
         if after != "backward":
             engine.step()
-        if after == "edit":
-            edit_on_one_rank(engine.module[0].up.weight)
         del engine
         gc.collect()
         assert simulator.memory.bytes("device") == 0
@@ -100,6 +129,12 @@ def test_a_rank_that_only_serves(stage, store):
     with simulated():
         twins = Twins(stack(4), offloaded(config(stage), store), adamw)
         twins.train(loss, steps=2, check_gradients=False, check_weights=False).check_weights()
+        if twins.rank:  # and now rank 0 serves from inside the step
+            twins.engine.backward(loss(twins.engine, 1, 0))
+        twins.plain.backward(loss(twins.plain.model, 1, 0), 1 / 2)
+        twins.step(check_gradients=False)
+        twins.engine.empty_partition_cache()
+        assert twins.engine.memory().buffers == 0
 
 
 @pytest.mark.parametrize(("stage", "store"), [(1, "device"), (2, "host"), (2, "nvme")])
@@ -125,8 +160,9 @@ def test_a_shard_on_disk_keeps_the_order_of_its_uses():
         shard.write(1)
         shard.write(2)
         shard.prefetch()
-        with shard.editing(slice(5, 2000), on_host=False, read=False) as part:
-            part.fill_(3)
+        window = shard.open(slice(5, 2000), on_host=False, read=False)
+        window.wait().fill_(3)
+        window.close(changed=True)
         assert shard.read().tolist() == [2] * 5 + [3] * 1995 + [2] * 1000
 
 

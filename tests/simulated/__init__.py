@@ -11,6 +11,8 @@ It stands in for `torch.cuda` and NCCL, so the engine's own CUDA path runs, on C
 - fills fresh, recycled and freed memory with NaN;
 - keeps device, pinned and pageable memory apart;
 - gives each operation a modelled time.
+
+It knows the side of the engine's own allocations only. Any other tensor may be on either.
 """
 
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -140,7 +142,15 @@ def _replacements(simulator, communicators):
         with unseen():
             return kernels.squared_norm(tensor)
 
+    def waiting(read):
+        def read_by_the_host(tensor, *args, **kwargs):
+            simulator.streams.host_waits += 1
+            return read(tensor, *args, **kwargs)
+
+        return read_by_the_host
+
     return [
+        mock.patch.object(torch.Tensor, "tolist", waiting(torch.Tensor.tolist)),
         mock.patch.dict(choice._devices, {CPU: simulator.device}),
         mock.patch.object(dist, "get_backend_config", lambda group: "cpu:gloo,cuda:nccl"),
         mock.patch.object(

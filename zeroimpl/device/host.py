@@ -21,10 +21,14 @@ class Host:
     pinned: bool
 
     def zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        tensor, mapping = map_pages(numel * dtype.itemsize)
+        tensor, lease = map_pages(numel * dtype.itemsize)
         if self.pinned:
             self.device.pin(tensor.data_ptr(), tensor.nbytes)
-            weakref.finalize(mapping, self.device.unpin, tensor.data_ptr()).atexit = False
+            weakref.finalize(lease, self._unpin, tensor.data_ptr(), lease.obj).atexit = False
         return tensor.view(dtype)
 
     empty = zeros
+
+    def _unpin(self, address: int, mapping: object) -> None:
+        """Holding the mapping keeps the pages there until the device has let go of them."""
+        self.device.unpin(address)

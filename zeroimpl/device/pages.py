@@ -21,12 +21,16 @@ def aligned_buffer(nbytes: int) -> torch.Tensor:
     return map_pages(nbytes)[0]
 
 
-def map_pages(nbytes: int) -> tuple[torch.Tensor, mmap.mmap]:
-    """Huge pages take fewer faults, and a disk moves them about twice as fast."""
+def map_pages(nbytes: int) -> tuple[torch.Tensor, memoryview]:
+    """Return the bytes, and a view of the mapping that dies with the last tensor on them.
+
+    Huge pages take fewer faults, and a disk moves them about twice as fast.
+    """
     boundary = HUGE_PAGE if nbytes >= HUGE_PAGE else mmap.PAGESIZE
     mapping = mmap.mmap(-1, nbytes + boundary, flags=mmap.MAP_PRIVATE)
     with outside_inference_mode():
         start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % boundary
         with suppress(AttributeError, OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
-        return torch.frombuffer(mapping, dtype=torch.uint8, count=nbytes, offset=start), mapping
+        lease = memoryview(mapping)
+        return torch.frombuffer(lease, dtype=torch.uint8, count=nbytes, offset=start), lease

@@ -35,6 +35,7 @@ def offload_states(runtime: Runtime, include: Kinds, pinned: bool, non_blocking:
             "Call offload_states() between passes, not inside a forward or backward."
         )
     held = runtime.coordinator.release_all()
+    resources.stores.bridge.vacated.clear()
     if OffloadStateTypeEnum.contiguous_grad_buffer in kinds:
         resources.pool.clear()
     if resources.device.is_host:
@@ -47,7 +48,8 @@ def offload_states(runtime: Runtime, include: Kinds, pinned: bool, non_blocking:
         if OffloadStateTypeEnum.lp_params in kinds and unit not in held:
             unit.move_weights(host, non_blocking)
     _moved(runtime)
-    resources.device.free_cache()
+    if not non_blocking:
+        resources.device.free_cache()
 
 
 def reload_states(runtime: Runtime, non_blocking: bool) -> None:

@@ -1,7 +1,7 @@
 """Reading and blending a whole model's weights, with one unit in memory at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from zeroimpl.runtime.access import assemble, shaped
 from zeroimpl.runtime.runtime import Runtime, runtime_of
 from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.stores import OffloadError
 from zeroimpl.torch_private import without_overrides
 
 
@@ -61,6 +62,9 @@ def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) 
     homes = {name: (home_of(ours[name]), home_of(theirs[name])) for name in ours}
     runtime.passes.meet("engine.lerp_()")
     owners = {runtime_of(home) for pair in homes.values() for home in pair if home}
+    for owner in owners:
+        if owner.failure is not None:
+            raise OffloadError(owner.failure)
     held = [
         unit for owner in owners for unit in owner.coordinator.release_all() if owner is runtime
     ]
@@ -78,10 +82,13 @@ def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) 
             changed[unit] = None
         value = _piece_like(home, source_home, theirs[name])
         with unit.master.editing(unit.pieces[index].in_shard) as mine:
-            _blend(mine, value, weight)
+            if _intact(owners):
+                _blend(mine, value, weight)
     for unit in changed:
         if unit.has_master:
-            unit.shard.copy_from(unit.master)
+            with unit.master.viewing() as master:
+                if _intact(owners):
+                    unit.shard.write(master)
         unit.publish(range(len(unit.params)), wait=True)
     if any(owner.resources.stores.disks for owner in owners):
         runtime.resources.stores.settle()
@@ -93,13 +100,18 @@ def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) 
             buffer.copy_(buffers[name])
 
 
+def _intact(owners: Iterable[Runtime]) -> bool:
+    """A disk that has failed reads as zeros: see Note [Failures]."""
+    return all(owner.resources.stores.failure is None for owner in owners)
+
+
 def _piece_like(home: Home, source: Home | None, param: nn.Parameter) -> Tensor:
     """Return the part of `param` that this rank would own if it lay where `home` does."""
     unit, index = home
     whole: Tensor = param
     if source is not None:
         other, position = source
-        other.absorb_edits()
+        other.absorb_edits(other.pieces[position].in_shard)
         piece = other.master.peek(other.pieces[position].in_shard)
         if _placement(home) == _placement(source):
             return piece

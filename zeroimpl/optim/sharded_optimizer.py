@@ -76,7 +76,7 @@ class ShardedOptimizer(Optimizer):
         masters = {}
         for number, (unit, index) in self._homes():
             if unit.has_master:
-                unit.absorb_edits()
+                unit.absorb_edits(unit.pieces[index].in_shard)
                 masters[number] = unit.master.peek(unit.pieces[index].in_shard)
         self._stepper.runtime.resources.stores.check()
         scale = self._stepper.loss_scale.state_dict()

@@ -90,6 +90,12 @@ class OptimizerState:
                 state = self._optimizer.state[param]
                 state.update({k: self.show(unit, index, k) for k in self.elementwise(unit, index)})
 
+    def await_copies(self) -> None:
+        """After `offload_states`, `optimizer.state` shows host memory that the step copies to."""
+        for shard in (shard for shards in self.shards.values() for shard in shards.values()):
+            if shard.store is not shard.home:
+                shard.peek()
+
     def clear(self) -> None:
         self.shards.clear()
         self._shown.clear()

@@ -26,6 +26,7 @@ from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import home_of, local_grad, set_local_grad
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.stores import OffloadError
+from zeroimpl.storage.window import WHOLE
 from zeroimpl.torch_private import step_hooks, without_overrides
 
 logger = logging.getLogger("zeroimpl")
@@ -175,6 +176,7 @@ class Stepper:
                 stores.settle()
         self.updater.finish()
         stores.settle()
+        self.updater.state.await_copies()
         if stores.disks:
             self.runtime.passes.exchange(None)  # that every write has arrived
         coordinator.refresh([unit for unit in held if unit.plan.trainable])
@@ -185,7 +187,7 @@ class Stepper:
         for unit, gradient in self.runtime.reducer.gradients.items():
             if groups := self._used(unit, reports):
                 unit.wait()
-                unit.absorb_edits(search=not updater.keeps_edits)
+                unit.absorb_edits(None if updater.keeps_edits else WHOLE)
                 updater.prepare(unit, groups)
                 yield from cut(gradient, updater.state.shards.get(unit, {}), groups, limit)
                 yield _Updated(unit, list(groups))

@@ -2,7 +2,8 @@
 
 A batch looks up a few rows, yet autograd makes a gradient the size of the table, and a second one
 to add it to that of a tied head. On a CPU the page faults of those cost more than the optimizer.
-So the rows go straight to the reducer, unless something else could see the gradient.
+So the rows go straight to the reducer, unless a hook on the weight or the kind of backward asks
+for the dense gradient.
 """
 
 from functools import partial
@@ -19,7 +20,7 @@ from zeroimpl.torch_private import count_gradient_hooks, in_plain_backward
 
 
 def hook_embeddings(model: nn.Module, runtime: Runtime) -> None:
-    for module in model.modules() if runtime.resources.device.is_cpu else ():
+    for module in model.modules() if runtime.resources.device.is_host else ():
         if type(module).forward is nn.Embedding.forward and "forward" not in vars(module):
             hook = module.register_forward_hook(Hook(_after_lookup), prepend=True)
             runtime.other_hooks[module, "rows"] = hook
@@ -32,7 +33,7 @@ def _after_lookup(module: nn.Embedding, args: Any, output: Tensor) -> None:
     if node is not None and node.name() == "EmbeddingBackward0":
         weight = getattr(node.next_functions[0][0], "variable", None)
         if weight is not None:
-            node.register_prehook(partial(_divert, weight, args[0], module.padding_idx))
+            node.register_prehook(partial(_divert, weight, args[0].clone(), module.padding_idx))
 
 
 def _divert(

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from zeroimpl.comm.link import Link
 from zeroimpl.runtime.schedule import Kind, Schedule
 from zeroimpl.runtime.script import Entry
-from zeroimpl.storage.stores import OffloadError
+from zeroimpl.storage.stores import Failure, OffloadError
 from zeroimpl.torch_private import after_backward, in_backward
 
 
@@ -48,7 +48,7 @@ class Member(Protocol):
 
     def finish_transfers(self) -> None: ...
 
-    def fail(self, message: str) -> None:
+    def fail(self, failure: Failure) -> None:
         """Take note that its swap file has failed on some rank."""
 
 
@@ -102,7 +102,7 @@ class Passes:
         self._current: _Pass | None = None
         self._history = _History()
         self._waiting: Entry | str = "starting up"
-        self._failure: tuple[int, str] | None = None
+        self._failures: dict[int, Failure] = {}
 
     @property
     def kind(self) -> Kind | None:
@@ -214,26 +214,26 @@ class Passes:
 
     # A swap file that fails: see Note [Failures]
 
-    def report(self, member: int, message: str) -> None:
-        self._failure = self._failure or (member, message)
+    def report(self, member: int, failure: Failure) -> None:
+        self._failures[member] = failure
 
     def exchange(self, message: Any) -> list[Any]:
         """Like `Link.exchange`, but raise on all ranks if one has a failure to report."""
-        failure, self._failure = self._failure, None
-        messages, failures = zip(*self.link.exchange((message, failure)), strict=True)
+        mine, self._failures = self._failures, {}
+        messages, failures = zip(*self.link.exchange((message, mine)), strict=True)
         if any(failures):
             self._abandon(failures)
         return list(messages)
 
-    def _abandon(self, failures: Sequence[tuple[int, str] | None]) -> NoReturn:
+    def _abandon(self, failures: Sequence[dict[int, Failure]]) -> NoReturn:
         self.schedule.abandon()
         if (current := self._current) is not None:
             current.abandoned, current.required, current.opened = True, False, False
-        for rank, failure in reversed(list(zip(self.link.global_ranks, failures, strict=True))):
-            if failure is not None:
-                message = f"Offload has failed on rank {rank}. {failure[1]}"
-                if (member := self.members.get(failure[0])) is not None:
-                    member.fail(message)
+        for rank, by_member in reversed(list(zip(self.link.global_ranks, failures, strict=True))):
+            for number, failure in by_member.items():
+                message = f"Offload has failed on rank {rank}. {failure.message}"
+                if (member := self.members.get(number)) is not None:
+                    member.fail(failure._replace(message=message))
         raise OffloadError(message)
 
     # The schedule's executor

@@ -28,8 +28,7 @@ from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.sharding.plan import Plan, UnitPlan, is_called
 from zeroimpl.sharding.unit import Resources, Unit
 from zeroimpl.storage.pool import BufferPool
-from zeroimpl.storage.shard import Content
-from zeroimpl.storage.stores import OffloadError, Stores
+from zeroimpl.storage.stores import Failure, OffloadError, Stores
 
 
 class Runtime:
@@ -266,10 +265,10 @@ class Runtime:
         self.coordinator.finish_transfers()
         self.reducer.finish_transfers()
 
-    def fail(self, message: str) -> None:
-        self.failure = message
-        self.resources.stores.fail(message)
-        self.weights_lost = self.resources.stores.bytes("disk")[Content.WEIGHTS] > 0
+    def fail(self, failure: Failure) -> None:
+        self.failure = failure.message
+        self.resources.stores.fail(failure.message)
+        self.weights_lost |= failure.weights_lost
 
     def _check_weights(self) -> None:
         if self.weights_lost:

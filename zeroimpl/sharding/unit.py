@@ -28,6 +28,7 @@ from zeroimpl.storage.placement import DEVICE
 from zeroimpl.storage.pool import BufferPool
 from zeroimpl.storage.shard import Content, Shard, Store
 from zeroimpl.storage.stores import Stores
+from zeroimpl.storage.window import WHOLE
 from zeroimpl.torch_private import storage_users, version, without_overrides
 
 unit_at: dict[int, weakref.ref["Unit"]] = {}
@@ -226,6 +227,8 @@ class Unit:
         if stored.home.on_host or stored.store.on_host == store.on_host:
             return
         if self.plan.persistent and store.on_host:
+            if self.is_aliased():  # the view would keep the memory, and lose track of the weights
+                return
             self._unbind()
             self.full = None
         stored.move(store, non_blocking=non_blocking)
@@ -246,20 +249,23 @@ class Unit:
             before, self._versions = self._versions, sum(map(version, self.params))
         return before != self._versions
 
-    def absorb_edits(self, search: bool = True) -> None:
+    def absorb_edits(self, search: slice | None = WHOLE) -> None:
         """Carry this rank's slice of in-place edits over to the shard and the master.
 
         Persistent weights are always within reach, even of a collective that moves no version
-        counter. With `search`, they are compared with the master whatever has been noticed.
+        counter. So the span `search` is compared with the master whatever has been noticed.
         """
-        unseen = search and self.plan.persistent and self.has_master
-        if not self._bound or not (self.note_versions() or self.maybe_edited or unseen):
+        if not self._bound:
+            return
+        if self.note_versions() or self.maybe_edited:
+            search = WHOLE
+        elif search is None or not (self.plan.persistent and self.has_master):
             return
         self.follow_assignments()
         assert self.full is not None
         mine = self.resources.mesh.shard.own_slice(self.full)
         if self.plan.persistent or self._update_shard(mine):
-            self._update_master(mine)
+            self._update_master(search)
         self.maybe_edited = self.maybe_edited and self.is_aliased()
 
     def follow_assignments(self) -> None:
@@ -277,9 +283,9 @@ class Unit:
     @torch.no_grad()
     def write(self, index: int, value: Tensor) -> None:
         """Set a parameter, without communication, to a value that every rank has."""
-        self.wait()
-        self.absorb_edits()
         piece = self.pieces[index]
+        self.wait()
+        self.absorb_edits(piece.in_shard)
         mine = self.flatten(index, value)[piece.in_parameter]
         self.write_piece(index, mine)
         if self.full is not None:
@@ -293,8 +299,8 @@ class Unit:
 
     def restore_precision(self, index: int, saved: Tensor) -> None:
         """Take a saved piece of the master, wherever it still rounds to the weight."""
-        self.absorb_edits()
         where = self.pieces[index].in_shard
+        self.absorb_edits(where)
         with self.master.editing(where) as master:
             saved, weights = saved.to(master.device), self.shard.read(where).to(master.device)
             master.copy_(torch.where(saved.to(self.plan.dtype) == weights, saved, master))
@@ -308,11 +314,17 @@ class Unit:
         self.shard.write(mine)
         return True
 
-    def _update_master(self, mine: Tensor) -> None:
+    def _update_master(self, span: slice) -> None:
         """An element that was not edited keeps its precision."""
-        if self._master is not None:
-            with self._master.editing(on_host=False) as master:
-                torch.where(master.to(mine.dtype) == mine, master, mine, out=master)
+        if self._master is None:
+            return
+        window = self._master.open(span)
+        with self.shard.viewing(span, self._master.store.on_host) as weights:
+            master = window.wait()
+            kept = master.to(weights.dtype) == weights
+            if changed := not window.is_copy or not kept.all():
+                torch.where(kept, master, weights, out=master)
+        window.close(changed)
 
     def _count_edit(self, changed: Iterable[int]) -> None:
         """Move version counters, so that autograd notices a change between forward and backward."""

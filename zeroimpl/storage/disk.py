@@ -47,7 +47,7 @@ class DiskStore(Store):
         file: SwapFile,
         write_behind: int,
         stats: Stats,
-        report: Callable[[OSError], None],
+        report: Callable[[OSError, bool], None],
     ) -> None:
         """`write_behind` is how many bytes may be on their way out when one more write starts."""
         super().__init__(bridge)
@@ -65,9 +65,9 @@ class DiskStore(Store):
 
     def extent(self, content: Content, numel: int, dtype: torch.dtype) -> Extent:
         extent, nbytes = _Blocks(self, self._used, numel, dtype), numel * dtype.itemsize
+        self.count(extent, content, nbytes)
         self._attempt(self.reserve, size := whole_blocks(nbytes))
         self._used += size
-        self.count(extent, content, nbytes)
         weakref.finalize(extent, self._file.discard, extent.offset, size).atexit = False
         return extent
 
@@ -119,7 +119,7 @@ class DiskStore(Store):
             operation(*args)
         except OSError as error:
             self._failed = True
-            self._report(error)
+            self._report(error, self.bytes[Content.WEIGHTS] > 0)
 
 
 class _Blocks:

@@ -86,16 +86,13 @@ class Shard:
             window.close(changed=False)
 
     @contextmanager
-    def editing(
-        self, span: slice = WHOLE, on_host: bool | None = None, read: bool = True
-    ) -> Iterator[Tensor]:
-        window, changed = self.open(span, on_host, read), False
+    def editing(self, span: slice = WHOLE, read: bool = True) -> Iterator[Tensor]:
+        window, changed = self.open(span, read=read), False
         try:
             yield window.wait()
             changed = True
         finally:
             window.close(changed)
-            self._bridge.settle(self._extent)
 
     def read(self, span: slice = WHOLE) -> Tensor:
         """Return a copy on the device."""
@@ -147,8 +144,10 @@ class Shard:
             extent = store.extent(self.content, self.numel, self.dtype)
             if keep:
                 window = extent.open(WHOLE, read=False)
-                window.tensor.copy_(self.open().tensor, non_blocking)
+                window.tensor.copy_(self._extent.open(WHOLE, read=True).tensor, non_blocking)
                 window.busy_until(self._bridge.device.mark())
+                if non_blocking and self.store.on_host:
+                    self._bridge.vacated.append(self._extent)
             self.store, self._extent = store, extent
 
     def _crosses(self, on_host: bool) -> bool:

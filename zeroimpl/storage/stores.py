@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 from zeroimpl.aio import SwapFile
 from zeroimpl.config import Config
@@ -22,6 +23,11 @@ class OffloadError(OSError):
     """A swap file could not be read or written, so part of the training state is lost."""
 
 
+class Failure(NamedTuple):
+    message: str
+    weights_lost: bool
+
+
 class Stores:
     def __init__(
         self,
@@ -29,11 +35,12 @@ class Stores:
         pool: BufferPool,
         config: Config,
         stats: Stats,
-        report: Callable[[str], None],
+        report: Callable[[Failure], None],
     ) -> None:
         """`report` must pass a failure on to all ranks: see Note [Failures]."""
         zero = config.zero_optimization
-        pinned = zero.offload_param.pin_memory and zero.offload_optimizer.pin_memory
+        blocks = zero.offload_param, zero.offload_optimizer
+        pinned = all(block.pin_memory for block in blocks if block.device != "none")
         self.staging = StagingPool(Host(device, pinned))
         self.placement = Placement(zero)
         self.bridge, self._config, self._stats = Bridge(device, pool, self.staging), config, stats
@@ -68,6 +75,7 @@ class Stores:
     def settle(self) -> None:
         """Join all copies, and finish all writes."""
         self.bridge.settle()
+        self.bridge.vacated.clear()
         for disk in self.disks:
             disk.settle()
 
@@ -95,14 +103,15 @@ def write_behind_bytes(config: Config) -> int:
 class _Health:
     """Apart from `Stores`, so that a disk keeps no cycle alive."""
 
-    def __init__(self, report: Callable[[str], None]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[Failure], None]) -> None:
+        self._report, self._weights_lost = report, False
         self.failure: str | None = None
 
-    def note(self, error: OSError) -> None:
-        if self.failure is None:
+    def note(self, error: OSError, holds_weights: bool) -> None:
+        if self.failure is None or holds_weights > self._weights_lost:
+            self._weights_lost = holds_weights
             self.failure = (
                 f"{error.strerror or error} Part of the training state is lost. Repair the disk "
                 "or choose another nvme_path, and start again from saved weights."
             )
-            self._report(self.failure)
+            self._report(Failure(self.failure, holds_weights))

@@ -63,6 +63,8 @@ class Bridge:
     def __init__(self, device: Device, pool: BufferPool, staging: StagingPool) -> None:
         self.device, self.pool, self.staging = device, pool, staging
         self._leaving: deque[Crossing] = deque()
+        self.vacated: list[Extent] = []
+        """Host memory that a copy may still read. To free it now, the host would have to wait."""
 
     def see_off(self, crossing: "Crossing") -> None:
         self._leaving.append(crossing)

@@ -148,7 +148,7 @@ def _checked(home: Home, piece: T) -> T:
 
 
 def _master_piece(home: Home) -> Tensor:
-    home.unit.absorb_edits()
+    home.unit.absorb_edits(_span(home))
     piece = home.unit.master.read(_span(home))
     return piece.to(torch.promote_types(piece.dtype, torch.float32))
 
