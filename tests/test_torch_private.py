@@ -133,3 +133,102 @@ def test_collectives_of_a_bare_backend(name):
     gloo = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
     getattr(private, name)(gloo, output, torch.arange(3.0)).wait()
     assert output.tolist() == [0, 1, 2]
+
+
+def test_what_dynamo_compiles_and_what_it_tells():
+    graphs, seen = [], []
+
+    def backend(graph, inputs):
+        graphs.append([node.target for node in graph.graph.find_nodes(op="placeholder")])
+        return graph
+
+    def callee(a):
+        return a.sin()
+
+    def shallow(x):
+        seen.append(private.frame_compiler() is not None)
+        return callee(x.cos())
+
+    def unseen(b):
+        return b.sin()
+
+    def deep(x):
+        seen.append(private.frame_compiler() is not None)
+        return unseen(x.cos())
+
+    for function in (shallow, deep):
+        private.skip_frames(function, callees=function is deep)
+        private.break_graph_at(function, "for a reason")
+    torch.compile(lambda x: deep(shallow(x)), backend=backend)(torch.ones(2))
+    assert (graphs, seen, private.frame_compiler()) == ([["L_a_"]], [True, False], None)
+    with pytest.raises(Exception, match="for a reason"):
+        torch.compile(lambda x: deep(x), backend=backend, fullgraph=True)(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, False), ({"mode": "reduce-overhead"}, True), ({"backend": "cudagraphs"}, True)],
+)
+def test_dynamo_asks_each_input_for_its_gradient(options, expected):
+    class Weight(torch.nn.Parameter):
+        @property
+        def grad(self):
+            records = private.records_cuda_graphs(private.tracing_backend())
+            private.break_graph(f"records: {records}", "a remedy")
+
+    assert private.tracing_backend() is None
+    with pytest.raises(Exception, match=rf"records: {expected}(.|\n)*a remedy"):
+        torch.compile(lambda w: w + 1, fullgraph=True, **options)(Weight(torch.ones(2)))
+
+
+def test_compiled_modules():
+    plain, in_place, by_forward = (torch.nn.Tanh() for _ in range(3))
+    in_place.compile(backend="eager")
+    by_forward.forward = torch.compile(by_forward.forward, backend="eager")
+    wrapper = torch.compile(plain, backend="eager")
+    assert all(map(private.is_compiled, (in_place, by_forward, wrapper)))
+    assert not private.is_compiled(plain)
+    assert private.unwrapped(wrapper) is private.unwrapped(plain) is plain
+
+
+def test_children_and_hooks_of_a_module():
+    parent = torch.nn.Sequential(torch.nn.Tanh())
+    table = private.children(parent)
+    parent[0] = other = torch.nn.ReLU()
+    parent.register_forward_pre_hook(print)
+    assert (table, private.forward_pre_hooks(parent)) == ({"0": other}, [print])
+
+
+def test_editing_what_a_joint_graph_saves():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            ctx.factor = factor
+            return x * factor
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.factor, None
+
+    def edit(graph, inputs):
+        assert [node.meta["val"].shape for node in inputs] == [v.shape for v in inputs.values()]
+        assert {id(value) for value in inputs.values()} == {id(x), id(weight), id(factor)}
+        for node in graph.nodes:
+            private.save_through_hooks(node)
+            if node.op == "call_function" and "mm" not in node.name and node.all_input_nodes:
+                private.recompute_in_backward(node)
+
+    def function(x, weight, factor):
+        return Scale.apply(x @ weight.bfloat16(), factor)
+
+    saved, x = [], torch.ones(2, 3, dtype=torch.bfloat16, requires_grad=True)
+    weight, factor = torch.nn.Parameter(torch.ones(3, 4), False), torch.ones(4).bfloat16()
+    with (
+        private.editing_joint_graphs(edit),
+        torch.autograd.graph.saved_tensors_hooks(saved.append, id),
+    ):
+        torch.compile(function, backend="aot_eager", fullgraph=True)(x, weight, factor)
+        assert "edit" in torch.compiler.config.cache_key_tag
+    assert sorted(map(id, saved)) == sorted(map(id, (weight, factor)))
+    assert torch._functorch.config.joint_custom_pass is None
+    assert "edit" not in torch.compiler.config.cache_key_tag

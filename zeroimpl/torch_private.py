@@ -120,3 +120,103 @@ def without_step_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 def note_step(optimizer: torch.optim.Optimizer) -> None:
     """Tell torch's schedulers that the optimizer has stepped, or they warn of a wrong order."""
     vars(optimizer)["_opt_called"] = True
+
+
+# torch.compile. Nothing here imports torch._dynamo before the user has.
+
+_frames = torch._C._dynamo.eval_frame
+
+
+def skip_frames(function: Callable[..., Any], callees: bool) -> None:
+    """Keep dynamo from compiling a function when Python calls it. This costs a call nothing."""
+    skip, default = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+    strategy = _frames._FrameExecStrategy(skip, skip if callees else default)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def break_graph_at(function: Callable[..., Any], reason: str) -> None:
+    """Keep dynamo from tracing into a function from a caller that it compiles."""
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+
+
+def break_graph(reason: str, remedy: str) -> None:
+    """End the graph that dynamo is tracing, from code that dynamo itself has called."""
+    from torch._dynamo.exc import unimplemented
+
+    unimplemented(gb_type="Sharded weight", context="", explanation=reason, hints=[remedy])
+
+
+frame_compiler: Callable[[], object | None] = _frames.get_eval_frame_callback
+"""Return what would compile a function that is called now, or None outside `torch.compile`."""
+
+
+def _traced_graph() -> Any | None:
+    if torch._guards.TracingContext.try_get() is None:
+        return None
+    from torch._dynamo.symbolic_convert import tls
+
+    tracer = getattr(tls, "current_tx", None)
+    return None if tracer is None else tracer.output
+
+
+def tracing_backend() -> Any | None:
+    """Return the backend for which dynamo is tracing on this thread, if it is."""
+    return None if (traced := _traced_graph()) is None else traced.compiler_fn
+
+
+def records_cuda_graphs(backend: Any) -> bool:
+    settings = getattr(backend, "get_compiler_config", dict)() or {}
+    return backend._compiler_name == "cudagraphs" or bool(settings.get("triton.cudagraphs"))
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Tell whether a module, or its `forward`, has been through `torch.compile`."""
+    return module._compiled_call_impl is not None or hasattr(module.forward, "get_compiler_config")
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """Return the module that `torch.compile` has wrapped in this one, or else this one."""
+    original = module._modules.get("_orig_mod")
+    return module if original is None else original
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the live table of a module's children, which is far faster to read than they are."""
+    return module._modules
+
+
+@contextmanager
+def editing_joint_graphs(edit: Callable[[torch.fx.Graph, dict[Any, Any]], None]) -> Iterator[None]:
+    """Show `edit` each graph of a forward with its backward, and the real inputs by their nodes."""
+    import torch._functorch.config as functorch
+    import torch.compiler.config as compiler
+
+    def joint_pass(module: torch.fx.GraphModule, inputs: Any) -> torch.fx.GraphModule:
+        if (traced := _traced_graph()) is not None:
+            values = traced.example_inputs()
+            origins = {n: n.meta.get("desc") for n in module.graph.find_nodes(op="placeholder")}
+            plain = {n: o.idx for n, o in origins.items() if type(o).__name__ == "PlainAOTInput"}
+            edit(module.graph, {node: values[index] for node, index in plain.items()})
+        return module if theirs is None else theirs(module, inputs)
+
+    theirs, tag = functorch.joint_custom_pass, compiler.cache_key_tag
+    functorch.joint_custom_pass = joint_pass
+    compiler.cache_key_tag = f"{tag} {edit.__name__}"  # the key of torch's cache omits the pass
+    try:
+        yield
+    finally:
+        functorch.joint_custom_pass, compiler.cache_key_tag = theirs, tag
+
+
+def recompute_in_backward(node: torch.fx.Node) -> None:
+    """Keep a node of a joint graph from being saved, unless the user has said otherwise."""
+    node.meta.setdefault("recompute", torch.utils.checkpoint.CheckpointPolicy.MUST_RECOMPUTE)
+
+
+def save_through_hooks(node: torch.fx.Node) -> None:
+    """Have a node saved in the usual way, even if a custom function only keeps it on its `ctx`."""
+    node.meta.pop("saved_tensor_with_no_vc_check", None)

@@ -27,6 +27,7 @@ from zeroimpl.runtime.passes import Loss, Passes
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.runtime.schedule import IDLE, Kind
 from zeroimpl.runtime.sync_batch_norm import fence_sync_batch_norms
+from zeroimpl.sharding.tracing import uncompiled, uncompiled_itself
 
 _engines: weakref.WeakValueDictionary[tuple[Passes, str], "ZeroEngine"]
 _engines = weakref.WeakValueDictionary()
@@ -91,6 +92,7 @@ class ZeroEngine(Getters):
 
     # A training step
 
+    @uncompiled_itself
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model. Hooks on its modules gather and release the weights."""
         parts, depth = self._parts, len(hooks.running)
@@ -104,6 +106,7 @@ class ZeroEngine(Getters):
         finally:
             hooks.unwind(depth)
 
+    @uncompiled
     def backward(
         self,
         loss: Tensor,
@@ -139,6 +142,7 @@ class ZeroEngine(Getters):
         divided = scale_wrt_gas and weight is None and reducer.batch_factor != 1
         return loss * reducer.batch_factor if divided else loss
 
+    @uncompiled
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """End a micro-batch. At a boundary, update, and step the scheduler with `lr_kwargs`."""
         stepper, count = self._stepper(), self._count
@@ -150,11 +154,13 @@ class ZeroEngine(Getters):
         count.micro_steps += 1
         self._prepare_micro_batch()
 
+    @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients accumulated since the last update, as `step` does after one."""
         if self._parts.stepper is not None:
             self._parts.stepper.zero_grad()
 
+    @uncompiled
     def scale(self, loss: Tensor) -> Tensor:
         """Multiply a loss by the loss scale, for `engine.scale(loss).backward()` in fp16."""
         runtime = self._stepper().runtime
@@ -207,6 +213,7 @@ class ZeroEngine(Getters):
 
     # Ranks that differ
 
+    @uncompiled
     def fence(self) -> None:
         """Serve the other ranks until all are here. Call it before a collective of your own."""
         self._live_runtime().passes.meet("engine.fence()")

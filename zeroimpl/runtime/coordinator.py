@@ -65,7 +65,7 @@ class Coordinator:
 
     # Uses
 
-    def hold(self, units: Sequence[Unit], called: bool) -> None:
+    def hold(self, units: Sequence[Unit], called: bool, compiled: bool = False) -> None:
         """Expose units until `drop`, for a call of one of their modules or else for a touch."""
         sharded = [unit for unit in units if not unit.plan.persistent]
         for unit in sharded:
@@ -77,7 +77,7 @@ class Coordinator:
             if called and not unit.plan.tied:  # a tied unit stays for the whole pass
                 visit.calls_to_come -= 1
         for unit in units:
-            if called and self._is_cast_unseen(unit):
+            if called and not compiled and self._is_cast_unseen(unit):
                 self._visits[unit].stays_hidden = True
             else:
                 unit.expose()

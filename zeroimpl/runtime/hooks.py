@@ -9,8 +9,11 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
+from zeroimpl.sharding.tracing import uncompiled, uncompiled_itself
 from zeroimpl.sharding.unit import Unit
+from zeroimpl.torch_private import forward_pre_hooks, frame_compiler
 
 Call = Callable[["Site", nn.Module], AbstractContextManager[None]]
 
@@ -18,6 +21,7 @@ running: list[tuple["Site", ExitStack]] = []
 """The calls of hooked modules that have not returned, outermost first."""
 
 
+@uncompiled
 def unwind(depth: int = 0) -> None:
     """End calls that an interrupt has cut short: torch runs no hook after one."""
     while len(running) > depth:
@@ -30,21 +34,35 @@ class Site:
     def __init__(self, number: int, module: nn.Module, call: Call) -> None:
         self.number = number
         self.units: Sequence[Unit] = ()
+        self.under_compiler = False
+        """The latest call came from within `torch.compile`, which will compile the forward."""
         self._call = call
-        self._handles = [
-            module.register_forward_pre_hook(Hook(self._enter), prepend=True),
-            module.register_forward_hook(Hook(self._leave), always_call=True),
-        ]
+        self._handles: list[RemovableHandle] = []
+        self.attach(module)
+
+    def attach(self, module: nn.Module) -> None:
+        if not self._handles:
+            self._handles = [
+                module.register_forward_pre_hook(Hook(self._enter, self), prepend=True),
+                module.register_forward_hook(Hook(self._leave), always_call=True),
+            ]
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        while self._handles:
+            self._handles.pop().remove()
 
+    @uncompiled_itself
     def _enter(self, module: nn.Module, args: Any) -> None:
+        self.under_compiler = frame_compiler() is not None  # which is off in `_begin`
+        self._begin(module)
+
+    @uncompiled
+    def _begin(self, module: nn.Module) -> None:
         stack = ExitStack()
         running.append((self, stack))
         stack.enter_context(self._call(self, module))
 
+    @uncompiled
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         for depth in reversed(range(len(running))):
             if running[depth][0] is self:
@@ -55,12 +73,21 @@ class Site:
 class Hook:
     """A callback that does nothing in a copy or a pickle of its module, which is a plain one."""
 
-    def __init__(self, callback: Callable[..., None] | None = None) -> None:
-        self._callback = callback
+    def __init__(
+        self, callback: Callable[..., None] | None = None, site: Site | None = None
+    ) -> None:
+        self._callback, self.site = callback, site
 
+    @uncompiled_itself
     def __call__(self, *args: Any) -> None:
         if self._callback is not None:
             self._callback(*args)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Hook, ()
+
+
+def sites_of(module: nn.Module) -> list[Site]:
+    """Return a module's sites, in the order in which they were attached."""
+    hooks = reversed(forward_pre_hooks(module))
+    return [hook.site for hook in hooks if isinstance(hook, Hook) and hook.site is not None]

@@ -20,12 +20,14 @@ from zeroimpl.runtime.coordinator import Coordinator
 from zeroimpl.runtime.hooks import Site
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.reducer import Reducer, Rows
+from zeroimpl.runtime.regions import Regions
 from zeroimpl.runtime.saved import saving_notes
 from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
 from zeroimpl.sharding import parameter as managed
 from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.sharding.plan import Plan, UnitPlan, is_called
+from zeroimpl.sharding.tracing import uncompiled
 from zeroimpl.sharding.unit import Resources, Unit
 from zeroimpl.storage.pool import BufferPool
 from zeroimpl.storage.stores import Failure, OffloadError, Stores
@@ -60,6 +62,7 @@ class Runtime:
         self.load_hooks: dict[nn.Module, RemovableHandle] = {}
         self.other_hooks: dict[tuple[nn.Module, str], RemovableHandle] = {}
         self._sites: dict[nn.Module, Site] = {}
+        self._regions = Regions(self.units)
         self._gradient_hooks: dict[nn.Parameter, RemovableHandle] = {}
 
     # Taking parameters in, and giving them back
@@ -73,6 +76,7 @@ class Runtime:
             for path in unit_plan.modules:
                 for outer in lineage(path):
                     self._hook(modules[outer], unit if outer == path else None)
+        self._regions.watch(model, self._sites)
         self.coordinator.budget = Budget(self._settings, [u.plan for u in self.units.values()])
         self.resources.stores.settle()
         self.resources.pool.clear()
@@ -111,6 +115,7 @@ class Runtime:
         self.coordinator.forget(unit)
         self.reducer.gradients.pop(unit, None)
         del self.units[unit.number], self.passes.owners[unit.number]
+        self._regions.forget()
         for site in self._sites.values():
             site.units = [other for other in site.units if other is not unit]
         if not self.units:
@@ -143,15 +148,23 @@ class Runtime:
         """Surround the call of a hooked module."""
         kind = Kind.FORWARD if torch.is_grad_enabled() else Kind.INFERENCE
         key, releases = (self.number, site.number, module.training), self._settings.stage == 3
-        units = site.units
         self._check_weights()
+        if self.passes.kind is None:
+            for wrapper in self._regions.new_wrappers():
+                self._hook(wrapper, None)
+        region = self._regions.of(site, module)
+        units = site.units if region is None else region.units
         with self.passes.during(kind, key):
             if releases and not self.coordinator.holds_everything:
                 self.passes.require()
             try:
-                self.coordinator.hold(units, called=True)
+                self.coordinator.hold(units, called=True, compiled=region is not None)
                 with saving_notes() if releases else nullcontext():
-                    yield
+                    if region is None:
+                        yield
+                    else:
+                        with region.running(releases):
+                            yield
             finally:
                 self.coordinator.drop(units)
 
@@ -298,6 +311,7 @@ class Runtime:
             param.requires_grad_(wanted)
 
 
+@uncompiled
 def _on_gradient(param: nn.Parameter) -> None:
     """A plain function, because the collector cannot see a cycle through autograd's hooks."""
     if (home := home_of(param)) is not None:

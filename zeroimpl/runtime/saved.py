@@ -21,6 +21,7 @@ from torch import Tensor
 from zeroimpl import torch_private
 from zeroimpl.runtime.coordinator import Coordinator, Ticket
 from zeroimpl.sharding.parameter import Exposed, Hidden, home_of, touching
+from zeroimpl.sharding.tracing import uncompiled
 from zeroimpl.sharding.unit import Unit, unit_at
 from zeroimpl.torch_private import PackHook, UnpackHook, version, without_overrides
 
@@ -63,6 +64,7 @@ class _Hooks:
         self._outer = outer
         self._checkpointed = outer is not None and torch_private.is_checkpoint_hook(outer[0])
 
+    @uncompiled
     def pack(self, tensor: Tensor) -> Any:
         # A checkpoint keeps nothing from the forward, and counts on seeing every tensor.
         if not self._checkpointed and (note := _note_for(tensor)) is not None:
@@ -74,6 +76,7 @@ class _Hooks:
                 tensor = tensor.detach()  # the parameter itself will point elsewhere by backward
         return self._outer[0](tensor)
 
+    @uncompiled
     def unpack(self, packed: Any) -> Tensor:
         if type(packed) is _Note:
             return _weight_for(packed)

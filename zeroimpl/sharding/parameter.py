@@ -25,7 +25,13 @@ from zeroimpl.sharding.metadata import (
     needs_own_memory,
     run_autograd_grad,
 )
-from zeroimpl.torch_private import in_backward, top_saved_tensor_hooks, without_overrides
+from zeroimpl.sharding.tracing import admit_to_graph, uncompiled
+from zeroimpl.torch_private import (
+    in_backward,
+    top_saved_tensor_hooks,
+    tracing_backend,
+    without_overrides,
+)
 
 if TYPE_CHECKING:
     from zeroimpl.sharding.unit import Unit
@@ -88,6 +94,7 @@ class Exposed:
     original: type[nn.Parameter]
 
     @property
+    @uncompiled
     def data(self: Any) -> Tensor:
         unit = _home(self).unit
         if isinstance(self, Hidden):
@@ -97,6 +104,7 @@ class Exposed:
         return _DATA.__get__(self)
 
     @data.setter
+    @uncompiled
     def data(self: Any, value: Tensor) -> None:
         if value is self:
             return
@@ -111,13 +119,18 @@ class Exposed:
             _DATA.__set__(self, value)
 
     @property
+    @uncompiled
     def grad(self: Any) -> Tensor | None:
         grad, home = local_grad(self), _home(self)
+        if (backend := tracing_backend()) is not None:  # dynamo asks this of each input of a graph
+            admit_to_graph(home.unit.plan, home.position, isinstance(self, Hidden), backend)
+            return None
         if grad is None and (stamp := home.unit.keeper.gradient_stamp(home)) is not None:
             return Deferred.of(self, gradient=stamp)
         return grad
 
     @grad.setter
+    @uncompiled
     def grad(self: Any, value: Tensor | None) -> None:
         if isinstance(value, Deferred):
             if value.gradient and value.param is self:
@@ -147,6 +160,7 @@ class Hidden(Exposed):
     __slots__ = ()
 
     @classmethod
+    @uncompiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -174,6 +188,7 @@ class Deferred(Tensor):
         return deferred
 
     @classmethod
+    @uncompiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -20,6 +20,8 @@ from itertools import count
 import torch
 from torch import nn
 
+from zeroimpl.torch_private import unwrapped
+
 
 @dataclass(frozen=True)
 class ParameterPlan:
@@ -140,9 +142,8 @@ def make_plan(
 
 def is_called(module: nn.Module) -> bool:
     """Containers such as `ModuleList` have no forward, so no hook on them ever fires."""
-    return type(module).forward is not nn.Module.forward and not isinstance(
-        module, nn.ParameterList | nn.ParameterDict
-    )
+    has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return has_forward and not isinstance(module, nn.ParameterList | nn.ParameterDict)
 
 
 def join_path(path: str, name: str) -> str:
@@ -205,9 +206,10 @@ class _Cutter:
 
     def _blocks(self, parent: nn.Module) -> set[nn.Module]:
         """Return the children that have parts of their own and a sibling of the same class."""
-        composite = [c for c in parent.children() if any(map(self._size, c.children()))]
-        classes = Counter(map(type, composite))
-        return {child for child in composite if classes[type(child)] > 1}
+        originals = {child: unwrapped(child) for child in parent.children()}
+        composite = {c: type(m) for c, m in originals.items() if any(map(self._size, m.children()))}
+        classes = Counter(composite.values())
+        return {child for child, kind in composite.items() if classes[kind] > 1}
 
     def _planned(self, module: nn.Module, recurse: bool = True) -> list[nn.Parameter]:
         return [p for p in module.parameters(recurse) if p in self._parameters]
