@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from zeroimpl import ZeroEngine
+from zeroimpl.zero import GatheredParameters
 
 
 class Counting:
@@ -269,6 +270,25 @@ def test_whole_model(stage, what):
 
 
 @on_ranks(2)
+def test_backward_and_step_inside_compiled_functions():
+    twins, counting = Twins(stack(3), config(3)), Counting()
+
+    @torch.compile(backend=counting)
+    def backward(x):
+        twins.engine(x).square().mean().backward()
+
+    step = torch.compile(lambda: twins.engine.step(), backend=counting)
+    for number in range(2):
+        backward(batch(twins.rank, number, 5, WIDTH))
+        twins.plain_backward(square_loss)
+        twins.check_gradients()
+        step()
+        twins.plain.step()
+        twins.check_weights()
+    assert counting.graphs == 3  # the first block, the others, and the loss
+
+
+@on_ranks(2)
 def test_released_weight_in_a_compiled_function_is_a_touch():
     def head(x, weight):
         return F.linear(x.tanh(), weight).square().mean()
@@ -284,6 +304,23 @@ def test_released_weight_in_a_compiled_function_is_a_touch():
         loss(twins.engine, twins.rank, 0)
     compiled = torch.compile(head, backend=Counting())
     twins.train(loss)
+
+
+@on_ranks(2)
+def test_graph_from_when_the_weights_were_whole_does_not_run_on_released_ones():
+    model, x, counting = stack(), batch(0, 0, 5, WIDTH), Counting()
+    layers = [model[0].up, model[1].up]
+    expected = [layer(x) for layer in layers]
+    first = torch.compile(lambda: F.linear(x, layers[0].weight, layers[0].bias), backend=counting)
+    second = torch.compile(lambda: F.linear(x, layers[1].weight, layers[1].bias), backend=counting)
+    first(), first()
+    ZeroEngine(model, config(3))
+    with GatheredParameters(model.parameters()):
+        second(), second()
+    assert counting.runs == 4
+    close(first(), expected[0])
+    close(second(), expected[1])
+    assert counting.runs == 4
 
 
 class KeepsWeight(torch.autograd.Function):

@@ -232,3 +232,24 @@ def test_editing_what_a_joint_graph_saves():
     assert sorted(map(id, saved)) == sorted(map(id, (weight, factor)))
     assert torch._functorch.config.joint_custom_pass is None
     assert "edit" not in torch.compiler.config.cache_key_tag
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_graph_notices_that_a_parameter_has_changed_its_class(guarded):
+    class Weight(torch.nn.Parameter):
+        @property
+        def grad(self):
+            if guarded and private.tracing_backend() is not None:
+                private.guard_class(self)
+
+    torch.compiler.reset()
+    graphs, layer = [], torch.nn.Linear(2, 2)
+    layer.weight.__class__ = Weight
+    run = torch.compile(lambda x: layer(x), backend=lambda g, _: graphs.append(g) or g)
+    for _ in range(3):
+        run(torch.ones(2))
+    layer.weight.__class__ = torch.nn.Parameter
+    if not guarded:
+        private.recheck_parameters(layer)
+    run(torch.ones(2))
+    assert len(graphs) == 2

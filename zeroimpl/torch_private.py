@@ -171,13 +171,13 @@ def records_cuda_graphs(backend: Any) -> bool:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     """Tell whether a module, or its `forward`, has been through `torch.compile`."""
-    return module._compiled_call_impl is not None or hasattr(module.forward, "get_compiler_config")
+    forward = getattr(module, "forward", None)  # a scripted container has none
+    return module._compiled_call_impl is not None or hasattr(forward, "get_compiler_config")
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """Return the module that `torch.compile` has wrapped in this one, or else this one."""
-    original = module._modules.get("_orig_mod")
-    return module if original is None else original
+    return dict(module.named_children()).get("_orig_mod", module)
 
 
 def forward_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
@@ -220,3 +220,27 @@ def recompute_in_backward(node: torch.fx.Node) -> None:
 def save_through_hooks(node: torch.fx.Node) -> None:
     """Have a node saved in the usual way, even if a custom function only keeps it on its `ctx`."""
     node.meta.pop("saved_tensor_with_no_vc_check", None)
+
+
+def guard_class(tensor: Tensor) -> None:
+    """Have the graph that is being traced check the class of this input before every run.
+
+    Dynamo may skip its own checks of a parameter while the module holds the same object.
+    """
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    def install(_: torch.fx.GraphModule) -> None:
+        for source in (arg.source for arg in traced.graphargs if arg.example is tensor):
+            install_guard(AttrSource(source, "__class__").make_guard(GuardBuilder.ID_MATCH))
+
+    traced: Any = _traced_graph()
+    traced.add_graph_finalizer(install)
+
+
+def recheck_parameters(module: torch.nn.Module) -> None:
+    """End that skipping, for the graphs that have already been compiled over a module."""
+    for name, param in list(module._parameters.items()):
+        if param is not None:
+            module._parameters[name] = None
+            module._parameters[name] = param

@@ -166,6 +166,7 @@ class ZeroEngine(Getters):
         runtime = self._stepper().runtime
         passes, scale = runtime.passes, runtime.reducer.loss_scale
 
+        @uncompiled
         def announce(_: Tensor) -> None:
             passes.notice_backward()
             passes.loss.prescale = scale

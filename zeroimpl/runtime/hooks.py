@@ -5,7 +5,7 @@ weight is a touch.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -17,7 +17,7 @@ from zeroimpl.torch_private import forward_pre_hooks, frame_compiler
 
 Call = Callable[["Site", nn.Module], AbstractContextManager[None]]
 
-running: list[tuple["Site", ExitStack]] = []
+running: list[tuple["Site", AbstractContextManager[None]]] = []
 """The calls of hooked modules that have not returned, outermost first."""
 
 
@@ -25,7 +25,7 @@ running: list[tuple["Site", ExitStack]] = []
 def unwind(depth: int = 0) -> None:
     """End calls that an interrupt has cut short: torch runs no hook after one."""
     while len(running) > depth:
-        running.pop()[1].close()
+        running.pop()[1].__exit__(None, None, None)
 
 
 class Site:
@@ -51,18 +51,11 @@ class Site:
         while self._handles:
             self._handles.pop().remove()
 
-    @uncompiled_itself
     def _enter(self, module: nn.Module, args: Any) -> None:
-        self.under_compiler = frame_compiler() is not None  # which is off in `_begin`
-        self._begin(module)
+        call = self._call(self, module)
+        running.append((self, call))  # first, since `_leave` runs even if entering raises
+        call.__enter__()
 
-    @uncompiled
-    def _begin(self, module: nn.Module) -> None:
-        stack = ExitStack()
-        running.append((self, stack))
-        stack.enter_context(self._call(self, module))
-
-    @uncompiled
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         for depth in reversed(range(len(running))):
             if running[depth][0] is self:
@@ -80,6 +73,12 @@ class Hook:
 
     @uncompiled_itself
     def __call__(self, *args: Any) -> None:
+        if self.site is not None:
+            self.site.under_compiler = frame_compiler() is not None  # it is off in `_run`
+        self._run(args)
+
+    @uncompiled
+    def _run(self, args: tuple[Any, ...]) -> None:
         if self._callback is not None:
             self._callback(*args)
 

@@ -71,7 +71,10 @@ class Regions:
         return self._partial[site]
 
     def watch(self, model: nn.Module, hooked: Container[nn.Module]) -> None:
+        """Take note that parameters of the model have been sharded."""
         self.forget()
+        for module in model.modules():
+            torch_private.recheck_parameters(module)
         tables = map(torch_private.children, model.modules())
         self._places = [(t, name, m) for t in tables for name, m in t.items() if m in hooked]
 

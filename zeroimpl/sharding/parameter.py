@@ -123,7 +123,7 @@ class Exposed:
     def grad(self: Any) -> Tensor | None:
         grad, home = local_grad(self), _home(self)
         if (backend := tracing_backend()) is not None:  # dynamo asks this of each input of a graph
-            admit_to_graph(home.unit.plan, home.position, isinstance(self, Hidden), backend)
+            admit_to_graph(self, home, isinstance(self, Hidden), backend)
             return None
         if grad is None and (stamp := home.unit.keeper.gradient_stamp(home)) is not None:
             return Deferred.of(self, gradient=stamp)

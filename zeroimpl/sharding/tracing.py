@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from torch import Tensor
+
 from zeroimpl import torch_private
 
 if TYPE_CHECKING:
-    from zeroimpl.sharding.plan import UnitPlan
+    from zeroimpl.sharding.parameter import Home
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,9 +32,10 @@ def uncompiled_itself(function: Function) -> Function:
     return function
 
 
-def admit_to_graph(plan: "UnitPlan", position: int, hidden: bool, backend: Any) -> None:
+def admit_to_graph(weight: Tensor, home: "Home", hidden: bool, backend: Any) -> None:
     """Let dynamo make a weight an input of the graph that it is tracing, or stop it."""
-    name = plan.parameters[position].name
+    plan = home.unit.plan
+    name = plan.parameters[home.position].name
     if hidden:  # a graph would read the placeholder, whereas an eager use is a touch
         torch_private.break_graph(
             f"{name} is used outside the call of its own module, where zeroimpl has yet to "
@@ -45,3 +48,4 @@ def admit_to_graph(plan: "UnitPlan", position: int, hidden: bool, backend: Any) 
             f"CUDA graphs need {name} at a fixed address, but stage 3 gathers it into any free "
             'buffer. Compile with mode="default" or "max-autotune-no-cudagraphs", or use stage 2.'
         )
+    torch_private.guard_class(weight)  # so that the graph never runs while it is hidden
