@@ -165,7 +165,7 @@ def tracing_backend() -> Any | None:
 
 
 def records_cuda_graphs(backend: Any) -> bool:
-    settings = getattr(backend, "get_compiler_config", dict)() or {}
+    settings: dict[str, Any] = getattr(backend, "get_compiler_config", dict)() or {}
     return backend._compiler_name == "cudagraphs" or bool(settings.get("triton.cudagraphs"))
 
 
