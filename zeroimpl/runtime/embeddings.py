@@ -12,30 +12,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zeroimpl.runtime.hooks import Hook
 from zeroimpl.runtime.reducer import Rows
 from zeroimpl.runtime.runtime import Runtime, runtime_of
 from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.tracing import uncompiled
 from zeroimpl.torch_private import count_gradient_hooks, in_plain_backward
 
 
 def hook_embeddings(model: nn.Module, runtime: Runtime) -> None:
     for module in model.modules() if runtime.resources.device.is_host else ():
         if type(module).forward is nn.Embedding.forward and "forward" not in vars(module):
-            hook = module.register_forward_hook(Hook(_after_lookup), prepend=True)
+            hook = module.register_forward_hook(_after_lookup, prepend=True)
             runtime.other_hooks[module, "rows"] = hook
 
 
 def _after_lookup(module: nn.Embedding, args: Any, output: Tensor) -> None:
+    """Not a `Hook`, which would break a compiled graph."""
     if torch.compiler.is_compiling() or not args or module.scale_grad_by_freq:
         return
     node = output.grad_fn
     if node is not None and node.name() == "EmbeddingBackward0":
         weight = getattr(node.next_functions[0][0], "variable", None)
-        if weight is not None:
+        if weight is not None and home_of(weight):
             node.register_prehook(partial(_divert, weight, args[0].clone(), module.padding_idx))
 
 
+@uncompiled
 def _divert(
     weight: nn.Parameter, indices: Tensor, padding: int | None, grads: tuple[Tensor | None]
 ) -> tuple[None] | None:

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from zeroimpl.comm.link import Link
 from zeroimpl.runtime.schedule import Kind, Schedule
 from zeroimpl.runtime.script import Entry
+from zeroimpl.sharding.tracing import uncompiled
 from zeroimpl.storage.stores import Failure, OffloadError
 from zeroimpl.torch_private import after_backward, in_backward
 
@@ -139,6 +140,7 @@ class Passes:
             self._history = _History()
             after_backward(self.end)
 
+    @uncompiled  # autograd calls it, also in a backward that a compiled function has started
     def end(self) -> None:
         current = self._current
         assert current is not None
@@ -189,6 +191,7 @@ class Passes:
         with self.during(Kind.TOUCH, required=True):
             pass
 
+    @uncompiled
     def meet(
         self, purpose: str, message: Any = None, idle_may_join: bool = False
     ) -> tuple[str, list[Any]]:

@@ -32,10 +32,6 @@ from zeroimpl.sharding.unit import Resources, Unit
 from zeroimpl.storage.pool import BufferPool
 from zeroimpl.storage.stores import Failure, OffloadError, Stores
 
-# Autograd calls these, also in a backward that a compiled function has started.
-uncompiled(Passes.end)
-uncompiled(Passes.meet)
-
 
 class Runtime:
     """The `Keeper` of its parameters and a `Member` of its passes."""
