@@ -110,7 +110,7 @@ class HeadUsedOnlyOnce(Case):
 class RankWithoutAnyGradient(Case):
     def forward(self, x, rank, step):
         if rank == step % 2:
-            return torch.zeros((), requires_grad=True) * 1
+            return x.new_zeros((), requires_grad=True) * 1
         return self.first(x).square().mean()
 
 
@@ -472,7 +472,7 @@ class SparseGradients(Case):
         self.bag = nn.EmbeddingBag(31, WIDTH, sparse=True)
 
     def body(self, x, rank, step):
-        rows = torch.randint(31, (5, 2), generator=seeded(rank, step))
+        rows = torch.randint(31, (5, 2), generator=seeded(rank, step)).to(x.device)
         return x + self.table(rows[:, 0]) + self.bag(rows)
 
 

@@ -1,5 +1,9 @@
-"""The suite compares CPU ranks with a CPU oracle, also on a machine that has GPUs."""
+"""The suite compares CPU ranks with a CPU oracle, also on a machine that has GPUs.
+
+Only `make gpu-test` lets it see them, for the tests in gpu/.
+"""
 
 import os
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if os.environ.get("ZEROIMPL_TEST_DEVICE") != "cuda":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -2,8 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from oracle import batch, seeded
+from oracle import DEVICE, batch, seeded
 from torch import nn
+
+from zeroimpl.checkpointing import checkpoint
 
 VOCABULARY, WIDTH = 37, 13
 
@@ -38,7 +40,7 @@ class LanguageModel(nn.Module):
 
 
 def tokens(rank, step):
-    return torch.randint(VOCABULARY, (3, 6), generator=seeded(rank, step))
+    return torch.randint(VOCABULARY, (3, 6), generator=seeded(rank, step)).to(DEVICE)
 
 
 def language_loss(model, rank, step):
@@ -48,6 +50,13 @@ def language_loss(model, rank, step):
 
 def stack(layers=4, width=WIDTH):
     return nn.Sequential(*(Block(width) for _ in range(layers)))
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        for block in self:
+            x = checkpoint(block, x)
+        return x
 
 
 def square_loss(model, rank, step, width=WIDTH):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from zeroimpl import ZeroEngine
 from zeroimpl.utils import safe_get_full_fp32_param, safe_get_full_grad
 
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+DEVICE = torch.device("cuda" if os.environ.get("ZEROIMPL_TEST_DEVICE") == "cuda" else "cpu")
 
 
 def config(stage, precision="fp32", *, zero=None, own=None, **top):
@@ -33,7 +35,7 @@ def seeded(*key):
 
 
 def batch(rank, step, *shape):
-    return torch.randn(*shape, generator=seeded(rank, step))
+    return torch.randn(*shape, generator=seeded(rank, step)).to(DEVICE)
 
 
 def sgd(params):
@@ -49,7 +51,7 @@ def close(actual, expected, tolerance=1e-4, what="", floor=1e-3):
     """Compare relative to the largest element, so that a wrong scale always shows."""
     assert actual.shape == expected.shape, what
     if expected.numel():
-        error = (actual - expected.to(actual.dtype)).abs().max().item()
+        error = (actual - expected.to(actual)).abs().max().item()
         limit = tolerance * max(expected.abs().max().item(), floor)
         assert error <= limit, f"{what}: off by {error:.3g}, where {limit:.3g} is allowed"
 
@@ -63,7 +65,7 @@ class Plain:
     """What N ranks must amount to. 16-bit parameters get fp32 masters, as is usual."""
 
     def __init__(self, model, optimizer=sgd, dtype=None, clipping=0, loss_scale=1):
-        self.model = copy.deepcopy(model)
+        self.model = copy.deepcopy(model).to(DEVICE)
         self.params = dict(self.model.named_parameters())
         for param in self.params.values():
             if dtype and param.is_floating_point():
@@ -159,8 +161,8 @@ class Twins:
         moves = {n: p.detach() - self.start.get(n, 0) for n, p in masters.items() if p.numel()}
         floor = max([move.abs().max().item() for move in moves.values()] + [0.1])
         for name, param in self.model.named_parameters():
-            master = safe_get_full_fp32_param(param)
-            assert torch.equal(weights[name], master.to(param.dtype)), name
+            master = safe_get_full_fp32_param(param).to(DEVICE)
+            assert torch.equal(weights[name].to(DEVICE), master.to(param.dtype)), name
             assert param.dtype == self.plain.params[name].dtype, name
             if param.numel():
                 close(

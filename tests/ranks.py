@@ -1,6 +1,8 @@
 """Running a test's body on real rank processes, which are reused from test to test."""
 
 import atexit
+import contextlib
+import faulthandler
 import functools
 import importlib
 import inspect
@@ -11,6 +13,7 @@ import time
 import traceback
 import warnings
 from multiprocessing.connection import wait
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -21,7 +24,13 @@ TIMEOUT = 120
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "zeroimpl"])
 _workers = []
-_group = None  # (size, the file of its store)
+_group = None  # (its World, the file of its store)
+
+
+class World(NamedTuple):
+    size: int
+    backend: str = "gloo"
+    device: str = "cpu"  # or "cuda" or "simulated"
 
 
 def on_ranks(count=None):
@@ -39,20 +48,27 @@ def on_ranks(count=None):
 
 def run(count, body, **arguments):
     """Call a module-level function on each rank, and return the results."""
+    return run_in(World(count), body, arguments)
+
+
+def run_in(world, body, arguments, timeout=TIMEOUT):
     global _group
+    count = world.size
+    if _group is not None and _group[0] != world and _group[0].backend == "nccl":
+        _stop()  # NCCL may wait for all of its ranks to leave a group, and only some would
     while len(_workers) < count:
         ours, theirs = _context.Pipe()
         process = _context.Process(target=_serve, args=(theirs,), daemon=True)
         process.start()
         theirs.close()
         _workers.append((process, ours))
-    if _group is None or _group[0] != count:
-        _group = count, os.path.join(_scratch().name, str(time.monotonic_ns()))
+    if _group is None or _group[0] != world:
+        _group = world, os.path.join(_scratch().name, str(time.monotonic_ns()))
     pipes = [pipe for _, pipe in _workers[:count]]
     for rank, pipe in enumerate(pipes):
-        pipe.send((rank, _group, body.__module__, body.__qualname__, arguments))
+        pipe.send((rank, _group, body.__module__, body.__qualname__, arguments, timeout))
 
-    results, failures, deadline = {}, [], time.monotonic() + TIMEOUT
+    results, failures, deadline = {}, [], time.monotonic() + timeout
     while waiting := [pipe for pipe in pipes if pipe not in results]:
         if not (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
             failures.append(f"ranks {[pipes.index(pipe) for pipe in waiting]} did not finish")
@@ -92,18 +108,40 @@ def _serve(pipe):
     current = None
     while True:
         try:
-            rank, group, module, name, arguments = pipe.recv()
+            rank, group, module, name, arguments, timeout = pipe.recv()
         except EOFError:
             os._exit(0)
+        world, path = group
         try:
             if group != current:
                 if dist.is_initialized():
                     dist.destroy_process_group()
-                current = size, path = group
-                dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=size)
+                current = group
+                if world.device == "cuda":
+                    torch.cuda.set_device(rank % torch.cuda.device_count())
+                address = f"file://{path}"
+                dist.init_process_group(world.backend, address, rank=rank, world_size=world.size)
             body = inspect.unwrap(getattr(importlib.import_module(module), name))
             torch.manual_seed(0)
-            with warnings.catch_warnings():
-                pipe.send((True, body(**arguments)))
+            with warnings.catch_warnings(), _on(world.device, timeout):
+                result = body(**arguments)
+            pipe.send((True, result))
         except BaseException:
             pipe.send((False, traceback.format_exc()))
+
+
+@contextlib.contextmanager
+def _on(device, timeout):
+    if device == "cpu":
+        yield
+    elif device == "simulated":
+        from simulated import simulated
+
+        with simulated():
+            yield
+    else:
+        torch.backends.cudnn.allow_tf32 = False  # it rounds by more than the oracle allows
+        faulthandler.dump_traceback_later(0.75 * timeout)  # where each thread is, if it hangs
+        yield
+        torch.cuda.synchronize()  # so that a kernel's fault fails this test, and not the next
+        faulthandler.cancel_dump_traceback_later()
