@@ -27,12 +27,14 @@ class Contestant:
     prepare: Callable[[nn.Module, Workload], Step]
     package: str = "torch"  # what must be installed
     trains: bool = True  # False exempts it from the comparison of losses
+    operator: str | None = None  # the builder of what DeepSpeed compiles for it on first use
 
 
 def engine_config(workload: Workload, **zero: Any) -> dict[str, Any]:
     """The config that zeroimpl and DeepSpeed both read."""
     return {
-        "train_micro_batch_size_per_gpu": 1,
+        "train_micro_batch_size_per_gpu": workload.sequences,
+        "bf16": {"enabled": workload.bf16},
         "gradient_clipping": workload.clipping,
         "optimizer": {"type": "AdamW", "params": workload.adamw},
         "zero_optimization": zero,
@@ -49,12 +51,17 @@ def engine_step(engine: Any, workload: Workload) -> Step:
     return step
 
 
-def pytorch_step(model: nn.Module, workload: Workload) -> Step:
+def device_of(model: nn.Module) -> str:
+    return next(model.parameters()).device.type
+
+
+def pytorch_step(model: nn.Module, workload: Workload, autocast: bool = False) -> Step:
     parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, **workload.adamw, fused=True)
 
     def step(batch: torch.Tensor) -> torch.Tensor:
-        loss = workload.loss(model, batch)
+        with torch.autocast(batch.device.type, torch.bfloat16, enabled=autocast):
+            loss = workload.loss(model, batch)
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, workload.clipping)
         optimizer.step()
@@ -103,14 +110,20 @@ def with_no_safety(model: nn.Module, workload: Workload) -> Step:
 
 
 def with_deepspeed(
-    model: nn.Module, workload: Workload, store: str | None = None, aio: Any = None, **zero: Any
+    model: nn.Module,
+    workload: Workload,
+    store: str | None = None,
+    aio: Any = None,
+    adam: Any = None,
+    **zero: Any,
 ) -> Step:
     import deepspeed
 
     # Without this call DeepSpeed can take a gloo world for a single rank.
-    deepspeed.init_distributed("gloo")
+    deepspeed.init_distributed(dist.get_backend())
     config = engine_config(workload, stage=3, **zero | offload_blocks(store, **zero))
     config["aio"] = aio or {}
+    config["optimizer"]["params"] |= adam or {}
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=config
     )
@@ -121,20 +134,55 @@ def with_deepspeed(
     return engine_step(engine, workload)
 
 
-def with_fsdp2(model: nn.Module, workload: Workload) -> Step:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+def with_fsdp2(model: nn.Module, workload: Workload, offload: bool = False, **options: Any) -> Step:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    device, group = device_of(model), dist.group.WORLD
+    if workload.bf16:
+        options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16)
+    if offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=device == "cuda")
+        if dist.get_backend() == "nccl":  # clipping reduces a norm that lies on the host
+            group = dist.new_group(backend="cpu:gloo,cuda:nccl")
+    mesh = DeviceMesh.from_group(group, device)
     for block in model.get_submodule(workload.blocks).children():
-        fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+        fully_shard(block, mesh=mesh, **options)
+    fully_shard(model, mesh=mesh, **options)
     return pytorch_step(model, workload)
 
 
+def replicated(model: nn.Module) -> nn.Module:
+    if dist.get_world_size() == 1:
+        return model
+    return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+
 def with_ddp(model: nn.Module, workload: Workload) -> Step:
-    replica = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return pytorch_step(replica, workload)
+    return pytorch_step(replicated(model), workload, autocast=workload.bf16)
+
+
+def with_masters(model: nn.Module, workload: Workload) -> Step:
+    """Plain PyTorch with the engines' arithmetic: bf16 weights, which need no cast in forward."""
+    weights = list(model.parameters())
+    masters = [weight.detach() for weight in weights]
+    for weight, master in zip(weights, masters, strict=True):
+        weight.data, master.grad = master.bfloat16(), torch.empty_like(master)
+    optimizer = torch.optim.AdamW(masters, **workload.adamw, fused=True)
+    replica = replicated(model)
+
+    def step(batch: torch.Tensor) -> torch.Tensor:
+        loss = workload.loss(replica, batch)
+        loss.backward()
+        with torch.no_grad():
+            torch._foreach_copy_([m.grad for m in masters], [w.grad for w in weights])
+            nn.utils.clip_grad_norm_(masters, workload.clipping)
+            optimizer.step()
+            torch._foreach_copy_(weights, masters)
+        model.zero_grad()
+        return loss
+
+    return step
 
 
 def compute_only(model: nn.Module, workload: Workload) -> Step:
@@ -164,6 +212,21 @@ DEEPSPEED_NVME: dict[str, Any] = {
     "stage3_max_reuse_distance": 0,
     "sub_group_size": 19_000_000,
     "aio": {"block_size": 2**23, "queue_depth": 32, "intra_op_parallelism": 2},
+}
+
+# On a GPU, both peers spend memory on speed: they keep the weights from forward to backward.
+# Buckets of one or two blocks let reductions and copies overlap with the rest of backward.
+DEEPSPEED_GPU: dict[str, Any] = {
+    "overlap_comm": True,
+    "reduce_bucket_size": 100_000_000,
+    "stage3_prefetch_bucket_size": 200_000_000,
+    "stage3_max_live_parameters": 10**10,
+    "stage3_max_reuse_distance": 10**10,
+}
+DEEPSPEED_GPU_HOST = DEEPSPEED_GPU | {
+    "store": "cpu",
+    "offload_optimizer": {"pin_memory": True},
+    "offload_param": {"pin_memory": True},
 }
 
 CONTESTANTS = {
@@ -200,11 +263,41 @@ CONTESTANTS = {
     ),
 }
 
+# Peers with settings for a GPU. `benchmarks.gpu` races them against zeroimpl's entries above.
+GPU_PEERS = {
+    "pytorch": Contestant("Plain PyTorch, bf16 and masters", with_masters),
+    "pytorch-autocast": Contestant("Plain PyTorch, autocast", with_ddp),
+    "fsdp2-gpu": Contestant("FSDP2", partial(with_fsdp2, reshard_after_forward=False)),
+    "fsdp2-gpu-host": Contestant(
+        "FSDP2, host offload", partial(with_fsdp2, offload=True, reshard_after_forward=False)
+    ),
+    # torch's fused AdamW stands in for DeepSpeed's, which nvcc would have to build first.
+    "deepspeed-gpu": Contestant(
+        "DeepSpeed stage 3",
+        partial(with_deepspeed, adam={"torch_adam": True, "fused": True}, **DEEPSPEED_GPU),
+        "deepspeed",
+    ),
+    "deepspeed-gpu-host": Contestant(
+        "DeepSpeed, host offload",
+        partial(with_deepspeed, **DEEPSPEED_GPU_HOST),
+        "deepspeed",
+        operator="CPUAdamBuilder",
+    ),
+    "deepspeed-reflow": Contestant(
+        "DeepSpeed, host offload with Reflow",
+        partial(with_deepspeed, **DEEPSPEED_GPU_HOST, reflow={}),
+        "deepspeed",
+        operator="ReflowCPUAdamBuilder",
+    ),
+}
+
 # Not in the race: these only tell parts of a step apart.
 PROBES = {
     "votes-only": Contestant("zeroimpl, votes only", with_votes_only, "zeroimpl", False),
     "no-safety": Contestant("zeroimpl, each rank alone", with_no_safety, "zeroimpl", False),
 }
+
+EVERYONE = CONTESTANTS | GPU_PEERS | PROBES
 
 # Contestants that keep their state in the same kind of store. Ratios are taken against the first.
 OFFLOADED = {store: [f"zeroimpl-{store}", f"deepspeed-{store}"] for store in ("host", "nvme")}

@@ -9,6 +9,8 @@ import sys
 import sysconfig
 import tempfile
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.results import Run
@@ -22,6 +24,27 @@ class RunFailed(Exception):
     """A rank crashed or did not finish in time."""
 
 
+class RunTimedOut(RunFailed):
+    """The ranks were stopped."""
+
+
+@dataclass(frozen=True)
+class Rig:
+    """The ranks that a run gets."""
+
+    device: str = "cpu"  # or "cuda" or "simulated"
+    backend: str = "gloo"
+    ranks: int = RANKS
+    threads: int = 1
+
+    def describe(self) -> str:
+        ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
+        return f"{ranks} of {self.threads} thread{'s' * (self.threads > 1)} on {self.backend}"
+
+
+CPU_RANKS = Rig()
+
+
 def swap_directory() -> str:
     """Where swap files go. It is in the clone by default, since /tmp may be held in RAM."""
     directory = os.environ.get("ZEROIMPL_BENCH_DISK") or str(ROOT / "build" / "swap")
@@ -29,32 +52,66 @@ def swap_directory() -> str:
     return directory
 
 
-def launch(contestant: str, workload: str, steps: int, warmup: int, timeout: float) -> Run:
+def launch(
+    contestant: str, workload: str, steps: int, warmup: int, timeout: float, rig: Rig = CPU_RANKS
+) -> Run:
     with tempfile.TemporaryDirectory(prefix="zeroimpl-bench-") as name:
         folder = Path(name)
-        arguments = [contestant, workload, str(warmup + steps), name]
+        arguments = [contestant, workload, str(warmup + steps), rig.device, rig.backend, name]
         with contextlib.ExitStack() as stack:
             arguments.append(stack.enter_context(tempfile.TemporaryDirectory(dir=swap_directory())))
-            processes = []
-            for rank in range(RANKS):
-                processes.append(_start(rank, arguments, folder))
-                stack.callback(_stop, processes[-1])
-            _wait(processes, timeout, folder)
-        ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
+            command = ["-m", "benchmarks.rank", *arguments]
+            processes = [
+                stack.enter_context(running(command, folder / f"{rank}.log", rig, rank))
+                for rank in range(rig.ranks)
+            ]
+            _wait(processes, timeout, folder, rig)
+        ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(rig.ranks)]
     return Run.from_ranks(ranks, warmup)
 
 
-def _environment(rank: int) -> dict[str, str]:
-    return os.environ | {
+@contextlib.contextmanager
+def running(
+    arguments: list[str], log: Path, rig: Rig, rank: int = 0
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Python with these arguments and a rank's environment, until the block ends at the latest."""
+    with log.open("wb") as file:
+        process = subprocess.Popen(
+            [sys.executable, *arguments],
+            cwd=ROOT,
+            env=_environment(rig, rank),
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)  # the group includes any compiler it started
+            process.wait()
+
+
+def stop_ranks_on_signals() -> None:
+    """Ranks run in their own process groups: unwind on these signals, so that they are stopped."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
+def _environment(rig: Rig, rank: int) -> dict[str, str]:
+    on_gpu = {"DS_ACCELERATOR": "cuda", "NCCL_SOCKET_IFNAME": "lo"}
+    on_cpu = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    return {
+        **os.environ,
+        **(on_gpu if rig.device == "cuda" else on_cpu),
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
-        "WORLD_SIZE": str(RANKS),
-        "LOCAL_WORLD_SIZE": str(RANKS),
-        "OMP_NUM_THREADS": "1",
-        "MKL_NUM_THREADS": "1",
+        "WORLD_SIZE": str(rig.ranks),
+        "LOCAL_WORLD_SIZE": str(rig.ranks),
+        "OMP_NUM_THREADS": str(rig.threads),
+        "MKL_NUM_THREADS": str(rig.threads),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "CUDA_VISIBLE_DEVICES": "",
-        "DS_ACCELERATOR": "cpu",
         "TRANSFORMERS_VERBOSITY": "error",
         "PYTHONUNBUFFERED": "1",
         # DeepSpeed compiles its operators on first use, and looks for ninja on the PATH.
@@ -62,26 +119,7 @@ def _environment(rank: int) -> dict[str, str]:
     }
 
 
-def _start(rank: int, arguments: list[str], folder: Path) -> subprocess.Popen[bytes]:
-    with (folder / f"{rank}.log").open("wb") as log:
-        return subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.rank", *arguments],
-            cwd=ROOT,
-            env=_environment(rank),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    if process.poll() is None:
-        os.killpg(process.pid, signal.SIGKILL)  # the group includes any compiler it started
-        process.wait()
-
-
-def _wait(processes: list[subprocess.Popen[bytes]], timeout: float, folder: Path) -> None:
+def _wait(processes: list[subprocess.Popen[bytes]], timeout: float, folder: Path, rig: Rig) -> None:
     deadline = time.monotonic() + timeout
     while (codes := [process.poll() for process in processes]) != [0] * len(processes):
         if any(codes):
@@ -89,9 +127,13 @@ def _wait(processes: list[subprocess.Popen[bytes]], timeout: float, folder: Path
             reason = ", ".join(f"rank {rank} {_ending(codes[rank])}" for rank in crashed)
             raise RunFailed(reason + _logs(folder, crashed))
         if time.monotonic() > deadline:
-            running = [rank for rank, code in enumerate(codes) if code is None]
-            reason = f"still running after {timeout:g} s; on a slow machine, raise --timeout"
-            raise RunFailed(reason + _logs(folder, running))
+            late = [rank for rank, code in enumerate(codes) if code is None]
+            for rank in late:
+                processes[rank].send_signal(signal.SIGUSR1)  # it logs where it is
+            time.sleep(0.2)
+            reason = f"still running after {timeout:.0f} s"
+            reason += "; on a slow machine, raise --timeout" * (rig == CPU_RANKS)
+            raise RunTimedOut(reason + _logs(folder, late))
         time.sleep(0.1)
 
 

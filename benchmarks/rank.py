@@ -1,17 +1,20 @@
 """One rank of one run: train, time every step, and leave the measurements in a file."""
 
+import faulthandler
 import json
 import os
 import resource
+import signal
 import sys
 import time
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from benchmarks.contestants import CONTESTANTS, NVME_PATH, PROBES, Contestant
+from benchmarks.contestants import EVERYONE, NVME_PATH, Contestant
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -21,11 +24,16 @@ def peak_rss() -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
-def measure(contestant: Contestant, workload: Workload, steps: int) -> dict[str, Any]:
+def measure(
+    contestant: Contestant, workload: Workload, steps: int, device: str = "cpu"
+) -> dict[str, Any]:
     """Steps run back to back: a barrier between them would let deferred work finish untimed."""
-    batches = workload.batches(dist.get_rank(), steps)
-    step = contestant.prepare(workload.model(), workload)
+    batches = [batch.to(device) for batch in workload.batches(dist.get_rank(), steps)]
+    step = contestant.prepare(workload.model(device), workload)
     setup_peak_bytes = peak_rss()
+    if device == "cuda":  # the whole model was built there, whatever the contestant keeps of it
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     dist.barrier()
 
     seconds, losses = [], []
@@ -33,21 +41,40 @@ def measure(contestant: Contestant, workload: Workload, steps: int) -> dict[str,
         start = time.perf_counter()
         losses.append(step(batch).item())
         seconds.append(time.perf_counter() - start)
+        print(f"step {len(losses)}: loss {losses[-1]:.4f}, {seconds[-1]:.3f} s")
     return {
         "seconds": seconds,
         "losses": losses,
         "peak_bytes": peak_rss(),
         "setup_peak_bytes": setup_peak_bytes,
+        "peak_device_bytes": torch.cuda.max_memory_allocated() if device == "cuda" else 0,
     }
 
 
-def main(contestant: str, workload: str, steps: str, folder: str, swap: str) -> None:
+def simulation(device: str, contestant: Contestant) -> AbstractContextManager[Any]:
+    """Only zeroimpl knows the simulated device. In a rehearsal, its peers run on the CPU."""
+    if device != "simulated" or contestant.package != "zeroimpl":
+        return nullcontext()
+    sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+    from simulated import simulated
+
+    return simulated()
+
+
+def main(
+    name: str, workload: str, steps: str, device: str, backend: str, folder: str, swap: str
+) -> None:
+    faulthandler.register(signal.SIGUSR1, all_threads=False)  # sent to a rank that overruns
     os.environ[NVME_PATH] = swap
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    torch.set_num_threads(1)
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    if device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     store = dist.FileStore(str(Path(folder, "store")), ranks)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
-    measured = measure((CONTESTANTS | PROBES)[contestant], WORKLOADS[workload], int(steps))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+    contestant, where = EVERYONE[name], "cuda" if device == "cuda" else "cpu"
+    with simulation(device, contestant):
+        measured = measure(contestant, WORKLOADS[workload], int(steps), where)
     Path(folder, f"{rank}.json").write_text(json.dumps(measured))
     dist.barrier()
     dist.destroy_process_group()

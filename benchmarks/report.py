@@ -2,11 +2,11 @@
 
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.contestants import CONTESTANTS, RACES
+from benchmarks.contestants import EVERYONE, RACES
 from benchmarks.results import Summary
 
 LEGEND = (
@@ -26,9 +26,12 @@ COLUMNS = (
 )
 
 
-def table(summaries: dict[str, Summary]) -> str:
-    baselines = {name: summaries.get(race[0]) for race in RACES for name in race}
+def table(summaries: dict[str, Summary], races: Sequence[Sequence[str]] = RACES) -> str:
+    baselines = {name: summaries.get(race[0]) for race in races for name in race}
     rows = [COLUMNS, *(_row(name, summary, baselines[name]) for name, summary in summaries.items())]
+    if any(peaks := [summary.peak_device_bytes for summary in summaries.values()]):
+        column = ["Peak on the GPU (MiB)", *(f"{peak / 2**20:,.0f}" for peak in peaks)]
+        rows = [(*row, cell) for row, cell in zip(rows, column, strict=True)]
     first, *rest = (max(map(len, column)) for column in zip(*rows, strict=True))
     rows.insert(1, ("-" * first, *("-" * (width - 1) + ":" for width in rest)))
     return "\n".join(
@@ -40,21 +43,29 @@ def table(summaries: dict[str, Summary]) -> str:
 def _row(name: str, summary: Summary, baseline: Summary | None) -> tuple[str, ...]:
     low, high = summary.quartile_seconds
     return (
-        CONTESTANTS[name].title,
+        EVERYONE[name].title,
         f"{summary.median_seconds * 1e3:,.0f}",
         f"{low * 1e3:,.0f}-{high * 1e3:,.0f}",
         f"{summary.median_seconds / baseline.median_seconds:.2f}x" if baseline else "-",
         f"{summary.peak_bytes / 2**20:,.0f}",
         f"{baseline.peak_bytes / summary.peak_bytes:.2f}" if baseline else "-",
-        f"{summary.final_loss:.5f}" if CONTESTANTS[name].trains else "-",
+        f"{summary.final_loss:.5f}" if EVERYONE[name].trains else "-",
     )
 
 
+def machine(hardware: str, versions: dict[str, str]) -> str:
+    software = ", ".join(f"{package} {version}" for package, version in versions.items())
+    return f"- Hardware: {hardware}\n- Software: {software}"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def hardware() -> str:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     system = f"{platform.system()} {platform.machine()}"
-    return f"{_processor()}, {cores} cores, {memory / 2**30:.0f} GiB, {system}"
+    return f"{_processor()}, {cores()} cores, {memory / 2**30:.0f} GiB, {system}"
 
 
 def _processor() -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 LOSS_TOLERANCE = 1e-4  # relative; leaves room for the order of fp32 sums and no more
+BF16_LOSS_TOLERANCE = 2e-2  # contestants round activations and gradients in different places
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Run:
     losses: list[float]  # of each step, warm-up included, mean over ranks
     peak_bytes: int  # the largest rank's peak resident set
     setup_peak_bytes: int  # the same, before the first step
+    peak_device_bytes: int = 0  # the most that any rank's tensors took of its GPU in a step
 
     @classmethod
     def from_ranks(cls, ranks: list[dict[str, Any]], warmup: int) -> "Run":
@@ -27,6 +29,7 @@ class Run:
             losses=means("losses"),
             peak_bytes=max(rank["peak_bytes"] for rank in ranks),
             setup_peak_bytes=max(rank["setup_peak_bytes"] for rank in ranks),
+            peak_device_bytes=max(rank.get("peak_device_bytes", 0) for rank in ranks),
         )
 
 
@@ -38,17 +41,25 @@ class Summary:
     quartile_seconds: tuple[float, float]
     peak_bytes: int
     final_loss: float
+    peak_device_bytes: int
 
     @classmethod
     def of(cls, runs: list[Run]) -> "Summary":
         seconds = [step for run in runs for step in run.seconds]
         low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
-        return cls(median, (low, high), max(run.peak_bytes for run in runs), runs[-1].losses[-1])
+        return cls(
+            median_seconds=median,
+            quartile_seconds=(low, high),
+            peak_bytes=max(run.peak_bytes for run in runs),
+            final_loss=runs[-1].losses[-1],
+            peak_device_bytes=max(run.peak_device_bytes for run in runs),
+        )
 
 
-def loss_disagreements(results: dict[str, list[Run]], reference: str) -> list[str]:
+def loss_disagreements(results: dict[str, list[Run]], reference: str, bf16: bool) -> list[str]:
     """For each contestant, the first step of any round whose loss is not the reference's."""
     expected = results[reference][0].losses
+    tolerance = BF16_LOSS_TOLERANCE if bf16 else LOSS_TOLERANCE
     messages = []
     for name, runs in results.items():
         wrong = (
@@ -56,9 +67,7 @@ def loss_disagreements(results: dict[str, list[Run]], reference: str) -> list[st
             f"where {reference} has {expected[step]:.6f}"
             for index, run in enumerate(runs)
             for step, loss in enumerate(run.losses)
-            if not (
-                math.isfinite(loss) and math.isclose(loss, expected[step], rel_tol=LOSS_TOLERANCE)
-            )
+            if not (math.isfinite(loss) and math.isclose(loss, expected[step], rel_tol=tolerance))
         )
         if first := next(wrong, None):
             messages.append(first)

@@ -7,15 +7,14 @@ a contestant fails or if the losses disagree.
 
 import argparse
 import json
-import signal
 import sys
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.contestants import CONTESTANTS
-from benchmarks.launch import RANKS, RunFailed, launch
+from benchmarks.contestants import CONTESTANTS, EVERYONE
+from benchmarks.launch import CPU_RANKS, RunFailed, launch, stop_ranks_on_signals
 from benchmarks.results import Run, Summary, loss_disagreements
 from benchmarks.workloads import WORKLOADS
 
@@ -25,7 +24,8 @@ WARMUP = 3  # steps; the first ones allocate optimizer state and learn prefetch 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.train", description=__doc__)
     add = parser.add_argument
-    add("--workload", choices=WORKLOADS, default="gpt2", help="default: %(default)s")
+    in_fp32 = [name for name, workload in WORKLOADS.items() if not workload.bf16]
+    add("--workload", choices=in_fp32, default="gpt2", help="default: %(default)s")
     add(
         "--only",
         nargs="+",
@@ -54,7 +54,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def packages(names: list[str]) -> list[str]:
-    return sorted({"torch", "transformers", *(CONTESTANTS[name].package for name in names)})
+    return sorted({"torch", "transformers", *(EVERYONE[name].package for name in names)})
 
 
 def race(args: argparse.Namespace) -> tuple[dict[str, list[Run]], list[str]]:
@@ -76,25 +76,25 @@ def race(args: argparse.Namespace) -> tuple[dict[str, list[Run]], list[str]]:
     return results, failures
 
 
-def check_losses(results: dict[str, list[Run]]) -> list[str]:
-    """Compare with DDP, the plainest way to train, or else with the last who trained."""
-    trained = {name: runs for name, runs in results.items() if CONTESTANTS[name].trains}
+def check_losses(results: dict[str, list[Run]], workload: str) -> list[str]:
+    """Compare with the plainest way to train, or else with the last who trained."""
+    trained = {name: runs for name, runs in results.items() if EVERYONE[name].trains}
     if not trained:
         return []
-    reference = "ddp" if "ddp" in trained else list(trained)[-1]
-    return [f"losses disagree: {message}" for message in loss_disagreements(trained, reference)]
+    reference = next((name for name in ("ddp", "pytorch") if name in trained), list(trained)[-1])
+    messages = loss_disagreements(trained, reference, WORKLOADS[workload].bf16)
+    return [f"losses disagree: {message}" for message in messages]
 
 
 def publish(args: argparse.Namespace, results: dict[str, list[Run]], errors: list[str]) -> None:
     summaries = {name: Summary.of(runs) for name, runs in results.items()}
     hardware, versions = report.hardware(), report.versions(packages(args.only))
     setting = (
-        f"{WORKLOADS[args.workload].describe()}, {RANKS} ranks of 1 thread on gloo. "
+        f"{WORKLOADS[args.workload].describe()}, {CPU_RANKS.describe()}. "
         f"Rounds: {args.rounds}, each of {WARMUP} warm-up and {args.steps} timed steps."
     )
     if summaries:
-        software = ", ".join(f"{package} {version}" for package, version in versions.items())
-        machine = f"- Hardware: {hardware}\n- Software: {software}"
+        machine = report.machine(hardware, versions)
         print(setting, report.table(summaries), report.LEGEND, machine, sep="\n\n", flush=True)
     if args.json:
         record = {
@@ -117,7 +117,7 @@ def progress(text: str, end: str = "\n") -> None:
 def main(argv: list[str] | None = None) -> int:
     args = parse(argv)
     results, errors = race(args)
-    errors += check_losses(results)
+    errors += check_losses(results, args.workload)
     publish(args, results, errors)
     for error in errors:
         progress(f"error: {error}")
@@ -125,7 +125,5 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    # Ranks run in their own process groups: unwind on these signals, so that they are stopped.
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    stop_ranks_on_signals()
     sys.exit(main())
