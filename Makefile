@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := setup.py $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench clean gpu-test gpu-bench gpu-wheels gpu-venv
 
 demo: $(VENV)/.demo
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 examples/finetune.py $(ARGS)
@@ -27,7 +27,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.nvme
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info zeroimpl/*/*.so
+	rm -rf $(VENV) $(GPU_VENV) $(WHEELS) build dist *.egg-info zeroimpl/*/*.so
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
@@ -36,4 +36,55 @@ $(VENV)/.torch:
 
 $(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.toml $(NATIVE)
 	$(BIN)/pip install --quiet -e '.[$*]'
+	touch $@
+
+# The GPU targets need no network; see docs/gpu.md. DEVICE=simulated rehearses them on the CPU.
+DEVICE ?= cuda
+GPU_SECONDS ?= 450
+GPU_VENV ?= .venv-gpu
+GPU_PYTHON ?= $(GPU_VENV)/bin/python
+GPU_WORKERS ?= $(if $(filter cuda,$(DEVICE)),11,0)
+WHEELS ?= .wheels
+WHEELS_PYTHON ?= 3.12
+WHEELS_ARCH ?= x86_64
+# With torch, NumPy and Transformers, which the machine must have, these meet every requirement.
+GPU_TOOLS := 'setuptools>=77,<82' 'pybind11>=2.12' ninja pytest pytest-xdist
+GPU_LIBRARIES := 'pydantic>=2.7' hjson safetensors psutil tqdm einops msgpack py-cpuinfo
+OFFLINE_INSTALL = $(GPU_VENV)/bin/python -m pip --isolated --disable-pip-version-check install \
+	--quiet --no-index --find-links $(WHEELS) --no-compile --no-build-isolation --no-warn-conflicts
+# Setting up counts against the time.
+SET_UP = deadline=$$(($$(date +%s) + $(GPU_SECONDS))) && $(MAKE) --no-print-directory gpu-venv
+
+gpu-test:
+	@$(SET_UP) && ZEROIMPL_TEST_DEVICE=$(DEVICE) PYTHONUNBUFFERED=1 $(GPU_PYTHON) -m pytest \
+		tests/gpu -n $(GPU_WORKERS) --dist loadgroup -q --tb=short --deadline $$deadline $(ARGS)
+
+gpu-bench:
+	@$(SET_UP) && $(GPU_PYTHON) -m benchmarks.gpu --device $(DEVICE) \
+		--seconds $$((deadline - $$(date +%s))) $(ARGS)
+
+# DeepSpeed is published as source only. With none of its operators built, its wheel is portable.
+gpu-wheels:
+	rm -f $(WHEELS)/*.whl
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary :all: \
+		--python-version $(WHEELS_PYTHON) --platform manylinux_2_28_$(WHEELS_ARCH) \
+		--platform manylinux2014_$(WHEELS_ARCH) --platform manylinux2010_$(WHEELS_ARCH) \
+		$(GPU_TOOLS) $(GPU_LIBRARIES) $(MORE_WHEELS)
+	DS_BUILD_OPS=0 $(PYTHON) -m pip wheel --quiet --wheel-dir $(WHEELS) --no-deps --use-pep517 \
+		$$(grep -o 'deepspeed==[0-9.]*' pyproject.toml)
+	@du -sh $(WHEELS)
+
+gpu-venv: $(if $(filter $(GPU_VENV)/bin/python,$(GPU_PYTHON)),$(GPU_VENV)/.ready)
+	@:
+
+# --system-site-packages would miss a torch that is itself in a venv, so a .pth file names its place.
+# --no-deps keeps pip from judging the machine's torch by the CUDA packages that it pins.
+$(GPU_VENV)/.ready: pyproject.toml $(NATIVE)
+	@test -d $(WHEELS) || { echo "Run 'make gpu-wheels' with a network, and bring $(WHEELS) along."; exit 1; }
+	$(PYTHON) -m venv --clear --without-pip $(GPU_VENV)
+	$(PYTHON) -c 'import sys; [print(f"import site; site.addsitedir({path!r})") for path in sys.path if path.endswith("-packages")]' \
+		> "$$(echo $(GPU_VENV)/lib/python*/site-packages)/machine.pth"
+	$(OFFLINE_INSTALL) $(GPU_TOOLS) $(GPU_LIBRARIES) $(MORE_WHEELS)
+	PATH="$(abspath $(GPU_VENV))/bin:$$PATH:$$($(PYTHON) -c 'import sys; print(sys.prefix)')/bin" \
+		$(OFFLINE_INSTALL) --no-deps deepspeed -e .
 	touch $@
