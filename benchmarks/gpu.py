@@ -19,7 +19,7 @@ import torch
 
 from benchmarks import report
 from benchmarks.contestants import EVERYONE
-from benchmarks.gpu_races import BARS, KERNEL_BAR, ORDER, Entry, Race, races
+from benchmarks.gpu_races import BARS, KERNEL_BAR, ORDER, Entry, Race, entries_for, races
 from benchmarks.launch import Rig, RunFailed, RunTimedOut, launch, running, stop_ranks_on_signals
 from benchmarks.results import Run, Summary
 from benchmarks.train import check_losses, packages
@@ -169,7 +169,7 @@ def main(argv: list[str] | None = None) -> int:
 
     gpus, card = find_gpus(parser, args.device)
     held = races(args.device, gpus)
-    entries = [entry for entry in ORDER if entry.race in held]
+    entries = entries_for(args.device, held)
     known = [KERNEL, *held, *map(str, entries)]
     only = set(args.only or known)
     if unknown := sorted(only - set(known)):

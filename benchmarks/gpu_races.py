@@ -78,6 +78,12 @@ def races(device: str, gpus: int) -> dict[str, Race]:
     return found if device == "cuda" else {name: _rehearsed(race) for name, race in found.items()}
 
 
+def entries_for(device: str, held: dict[str, Race]) -> list[Entry]:
+    """A rehearsal leaves out Reflow, which needs CUDA's events."""
+    entries = [entry for entry in ORDER if entry.race in held]
+    return [e for e in entries if device == "cuda" or e.contestant != "deepspeed-reflow"]
+
+
 def _rehearsed(race: Race) -> Race:
     rig = replace(race.rig, backend="gloo", threads=1)
     return Race("llama-tiny", rig, warmup=1, steps=2, seconds=600)
