@@ -53,7 +53,7 @@ def run(count, body, **arguments):
 
 def run_in(world, body, arguments, timeout=TIMEOUT):
     global _group
-    count = world.size
+    count, deadline = world.size, time.monotonic() + timeout
     if _group is not None and _group[0] != world and _group[0].backend == "nccl":
         _stop()  # NCCL may wait for all of its ranks to leave a group, and only some would
     while len(_workers) < count:
@@ -68,7 +68,7 @@ def run_in(world, body, arguments, timeout=TIMEOUT):
     for rank, pipe in enumerate(pipes):
         pipe.send((rank, _group, body.__module__, body.__qualname__, arguments, timeout))
 
-    results, failures, deadline = {}, [], time.monotonic() + timeout
+    results, failures = {}, []
     while waiting := [pipe for pipe in pipes if pipe not in results]:
         if not (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
             failures.append(f"ranks {[pipes.index(pipe) for pipe in waiting]} did not finish")

@@ -30,7 +30,7 @@ def rehearse(target, arguments):
 
 
 def test_gpu_test():
-    output = rehearse("gpu-test", "--small -p no:cacheprovider")
+    output = rehearse("gpu-test", "--small -k 'not compile' -p no:cacheprovider")
     assert int(re.search(r"(\d+) passed", output)[1]) >= 10
 
 

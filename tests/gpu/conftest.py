@@ -7,8 +7,8 @@ up only the tests that are most like it.
 import faulthandler
 import math
 import os
-import sys
 import time
+import zlib
 from pathlib import Path
 
 import pytest
@@ -70,11 +70,21 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def seconds(request):
-    """What a test may take. A hang in this very process ends it, and xdist starts another."""
+def seconds(request, tmp_path_factory):
+    """What a test may take. A hang in this very process ends it, and xdist starts another.
+
+    xdist then gives the same test to the new process, which knows it by the file of its stacks.
+    """
+    folder = tmp_path_factory.getbasetemp()
+    shared = folder.parent if hasattr(request.config, "workerinput") else folder
+    stacks = shared / f"{zlib.crc32(request.node.nodeid.encode())}.stacks"
+    if stacks.exists():
+        pytest.fail(f"it hung or crashed its process\n{stacks.read_text()}", pytrace=False)
     allowed = min(SECONDS, request.config.getoption("deadline") - time.time())
     if allowed < 1:
         pytest.fail("not run: the time is up", pytrace=False)
-    faulthandler.dump_traceback_later(allowed + GRACE, exit=True, file=sys.__stderr__)
-    yield allowed
-    faulthandler.cancel_dump_traceback_later()
+    with stacks.open("w") as file:
+        faulthandler.dump_traceback_later(allowed + GRACE, exit=True, file=file)
+        yield allowed
+        faulthandler.cancel_dump_traceback_later()
+    stacks.unlink()
