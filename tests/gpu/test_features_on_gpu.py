@@ -47,8 +47,8 @@ def test_offload_states_lends_the_memory_and_loses_nothing(non_blocking, stage):
     if ON_A_CARD and not non_blocking:
         assert before - allocated() >= 0.9 * memory.model_state
     engine.reload_states(non_blocking=non_blocking)
-    assert engine.memory().on_host == 0
     train(twins, language_loss)
+    assert engine.memory().on_host == 0
 
 
 @pytest.mark.parametrize("contiguous", [False, True])
