@@ -25,7 +25,7 @@ TESTS = [
     "test_streams.py",
 ]
 WAITS = re.compile(
-    r"(.*\.)?(wait|wait_event|wait_stream|synchronize|await_copies|finish_transfers)"
+    r"(.*\.)?(wait|wait_event|wait_stream|synchronize|drain|await_copies|finish_transfers)"
     r"|.*\._finish_(earlier|writes)|.*(device|link)\.join|.*(bridge|stores|disk)\.settle"
 )
 ELSEWHERE = ("aio/", "comm/roll_call.py", "comm/watchdog.py")  # these wait for threads

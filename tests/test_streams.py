@@ -3,14 +3,14 @@
 import pytest
 import torch.distributed as dist
 from awkward import CASES
-from models import LanguageModel, language_loss, square_loss, stack
+from models import Checkpointed, LanguageModel, language_loss, square_loss, stack
 from oracle import Twins, adamw, batch, config
 from ranks import on_ranks
 from simulated import Speeds, simulated
 from stores import offloaded
 from torch import nn
 
-from zeroimpl import ZeroEngine, checkpointing
+from zeroimpl import ZeroEngine
 
 STORES = ["device", "host", "nvme", "optimizer on host, simulated", "weights on nvme"]
 
@@ -47,12 +47,6 @@ def test_awkward_models(name):
 @pytest.mark.parametrize("contiguous", [False, True])
 @on_ranks(2)
 def test_activations_on_the_host(contiguous):
-    class Checkpointed(nn.Sequential):
-        def forward(self, x):
-            for block in self:
-                x = checkpointing.checkpoint(block, x)
-            return x
-
     block = {"cpu_checkpointing": True, "contiguous_memory_optimization": contiguous}
     with simulated() as simulator:
         twins = Twins(Checkpointed(*stack(3)), config(3, activation_checkpointing=block))

@@ -2,7 +2,7 @@
 
 import ctypes
 import gc
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from unittest import mock
 
 import pytest
@@ -61,6 +61,8 @@ def test_uses_between_passes(tmp_path, stage, precision, store):
             lambda: (backward(engine), engine.zero_grad()),
             lambda: (backward(engine), engine.offload_states(non_blocking=True)),
             lambda: engine.reload_states(non_blocking=True),
+            lambda: engine.offload_states(pin_memory=False, non_blocking=True),
+            engine.reload_states,
             engine.destroy,
         ]
         for step, use in enumerate(uses):
@@ -105,14 +107,21 @@ def test_pinned_pages_stay_until_they_are_unpinned():
     assert seen == [b"\7\7"]
 
 
-@pytest.mark.parametrize("after", ["backward", "step"])
+@pytest.mark.parametrize(
+    ("after", "store"), [("backward", "host"), ("step", "device"), ("an exception", "device")]
+)
 @on_ranks(2)
-def test_an_engine_may_be_dropped_at_any_time(after):
+def test_an_engine_may_be_dropped_at_any_time(after, store):
     with simulated() as simulator:
-        engine = ZeroEngine(stack(2), offloaded(config(2, "bf16"), "host"), optimizer=adamw)
+        engine = ZeroEngine(stack(3), offloaded(config(2, "bf16"), store), optimizer=adamw)
         backward(engine)
-        if after != "backward":
+        if after == "step":
             engine.step()
+        if after == "an exception":
+            engine.module[0].down.weight.register_hook(lambda grad: 1 / 0)
+            with suppress(ZeroDivisionError):
+                square_loss(engine, dist.get_rank(), 0).backward()
+            engine.destroy()
         del engine
         gc.collect()
         assert simulator.memory.bytes("device") == 0

@@ -88,11 +88,12 @@ def group_store(group: dist.ProcessGroup) -> dist.Store:
 
 def backend_all_gather(backend: Any, full: Tensor, mine: Tensor) -> dist.Work:
     """Start gloo's or NCCL's own all-gather on connections that belong to no process group."""
-    return backend._allgather_base(full, mine)
+    return (getattr(backend, "all_gather_single", None) or backend._allgather_base)(full, mine)
 
 
 def backend_reduce_scatter(backend: Any, mine: Tensor, full: Tensor) -> dist.Work:
-    return backend._reduce_scatter_base(mine, full)
+    start = getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base
+    return start(mine, full)
 
 
 def set_backend_timeout(options: Any, timeout: timedelta) -> None:

@@ -106,8 +106,10 @@ class Simulator(TorchDispatchMode):
             copy()
         else:
             streams.put_off(stream, copy)
-        if crosses and ("pageable" in kinds or not non_blocking):
+        if crosses and not non_blocking:
             stream.record_event().synchronize()
+        elif "pageable" in kinds:  # CUDA may make the host wait, but does not promise to
+            streams.host_waits += 1
         return True
 
     def _check_free(self, region):

@@ -33,6 +33,9 @@ class Cuda(Device):
         if event is not None:
             event.synchronize()
 
+    def drain(self) -> None:
+        self._driver.synchronize(self.where)
+
     def free_cache(self) -> None:
         self._driver.empty_cache()
 
@@ -46,6 +49,5 @@ class Cuda(Device):
             )
 
     def unpin(self, address: int) -> None:
-        self._driver.synchronize(self.where)  # a copy may still be using the memory
         with self._driver.device(self.where):  # the collector may call this on any thread
             self._driver.cudart().cudaHostUnregister(address)

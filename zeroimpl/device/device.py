@@ -70,6 +70,9 @@ class Device:
             target.copy_(source, non_blocking=not self.is_host)
             return self.mark()
 
+    def drain(self) -> None:
+        """Make the host wait for all streams."""
+
     def free_cache(self) -> None:
         """Give the memory that torch's allocator keeps for reuse back to the driver."""
 

@@ -24,11 +24,13 @@ class Host:
         tensor, lease = map_pages(numel * dtype.itemsize)
         if self.pinned:
             self.device.pin(tensor.data_ptr(), tensor.nbytes)
-            weakref.finalize(lease, self._unpin, tensor.data_ptr(), lease.obj).atexit = False
+        weakref.finalize(lease, self._release, tensor.data_ptr(), lease.obj).atexit = False
         return tensor.view(dtype)
 
     empty = zeros
 
-    def _unpin(self, address: int, mapping: object) -> None:
-        """Holding the mapping keeps the pages there until the device has let go of them."""
-        self.device.unpin(address)
+    def _release(self, address: int, mapping: object) -> None:
+        """Holding the mapping keeps the pages there until no copy can be using them."""
+        self.device.drain()
+        if self.pinned:
+            self.device.unpin(address)
