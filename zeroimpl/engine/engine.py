@@ -302,6 +302,7 @@ class ZeroEngine(Getters):
         runtime = self._parts.runtime
         if not runtime.closed:
             hooks.unwind()
+            runtime.passes.recover()
             runtime.gradients.discard()
             if not runtime.weights_lost:
                 runtime.restore(self._parts.original_devices)

@@ -113,7 +113,7 @@ class Passes:
 
     def begin(self, kind: Kind, key: tuple[int, ...] | None = None, required: bool = False) -> bool:
         """Begin a pass unless one is running, and say whether the caller must `end` it."""
-        self._recover()
+        self.recover()
         if in_backward():
             self.notice_backward()
         begun = self._current is None
@@ -155,6 +155,11 @@ class Passes:
             self._current = None
             self.epoch += current.kind is not Kind.TOUCH
             self.loss = Loss()
+
+    def recover(self) -> None:
+        """End a plain backward that raised: autograd then calls nobody back."""
+        if self._current is not None and self._current.ends_with_autograd and not in_backward():
+            self.end()
 
     @contextmanager
     def during(
@@ -200,7 +205,7 @@ class Passes:
         A fence cuts the pass in two, each part with a script of its own, so that no rank has
         launched anything that another has not.
         """
-        self._recover()
+        self.recover()
         if in_backward():
             self.notice_backward()
         if self._current is not None:
@@ -230,13 +235,15 @@ class Passes:
 
     def _abandon(self, failures: Sequence[dict[int, Failure]]) -> NoReturn:
         self.schedule.abandon()
+        for member in list(self.members.values()):
+            member.finish_transfers()
         if (current := self._current) is not None:
             current.abandoned, current.required, current.opened = True, False, False
         for rank, by_member in reversed(list(zip(self.link.global_ranks, failures, strict=True))):
             for number, failure in by_member.items():
                 message = f"Offload has failed on rank {rank}. {failure.message}"
-                if (member := self.members.get(number)) is not None:
-                    member.fail(failure._replace(message=message))
+                if (owner := self.members.get(number)) is not None:
+                    owner.fail(failure._replace(message=message))
         raise OffloadError(message)
 
     # The schedule's executor
@@ -282,11 +289,6 @@ class Passes:
             current.opened = False
             for member in current.members:
                 member.finish_transfers()
-
-    def _recover(self) -> None:
-        """End a plain backward that raised: autograd then calls nobody back."""
-        if self._current is not None and self._current.ends_with_autograd and not in_backward():
-            self.end()
 
     def _describe(self) -> str:
         waiting = self._waiting

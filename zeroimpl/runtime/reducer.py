@@ -240,8 +240,7 @@ class Reducer:
             gradient.write(0, unit.pieces[index].in_shard)
 
     def discard(self) -> None:
-        """Forget all gradients."""
-        self.finish_transfers()
+        """Forget all gradients. No reduction may be in flight."""
         self.weight, self.has_reduced = None, False
         self._filling.clear()
         for gradient in self.gradients.values():

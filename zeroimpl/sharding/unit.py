@@ -270,7 +270,6 @@ class Unit:
 
     def follow_assignments(self) -> None:
         """Bring back into the buffer the parameters that `p.data = other` has pointed elsewhere."""
-        self.wait()
         assert self.full is not None
         with torch.no_grad(), without_overrides():
             starts = (offset * self.full.itemsize for offset in self.layout.offsets)
