@@ -91,6 +91,7 @@ class Mutator:
             if failure := _failure(item):
                 pytest.exit(f"{item.name} fails with every wait in place: {failure}", 2)
             reached[item] = self._flags[MOST:]
+        sys.modules["ranks"].TIMEOUT = 40  # some mutants hang
         for number in self._chosen:
             self._flags[number] = 1
             items = [item for item in dict.fromkeys([*useful, *reached]) if reached[item][number]]

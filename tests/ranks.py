@@ -51,9 +51,9 @@ def run(count, body, **arguments):
     return run_in(World(count), body, arguments)
 
 
-def run_in(world, body, arguments, timeout=TIMEOUT):
+def run_in(world, body, arguments, timeout=None):
     global _group
-    count, deadline = world.size, time.monotonic() + timeout
+    count, deadline = world.size, time.monotonic() + (timeout or TIMEOUT)
     if _group is not None and _group[0] != world and _group[0].backend == "nccl":
         _stop()  # NCCL may wait for all of its ranks to leave a group, and only some would
     while len(_workers) < count:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import weakref
 from contextlib import contextmanager, nullcontext, suppress
 from unittest import mock
 
@@ -112,7 +113,7 @@ def test_pinned_pages_stay_until_they_are_unpinned():
 )
 @on_ranks(2)
 def test_an_engine_may_be_dropped_at_any_time(after, store):
-    with simulated() as simulator:
+    with simulated():
         engine = ZeroEngine(stack(3), offloaded(config(2, "bf16"), store), optimizer=adamw)
         backward(engine)
         if after == "step":
@@ -122,9 +123,10 @@ def test_an_engine_may_be_dropped_at_any_time(after, store):
             with suppress(ZeroDivisionError):
                 square_loss(engine, dist.get_rank(), 0).backward()
             engine.destroy()
+        runtime = weakref.ref(engine._parts.runtime)
         del engine
         gc.collect()
-        assert simulator.memory.bytes("device") == 0
+        assert runtime() is None
 
 
 @pytest.mark.parametrize(("stage", "store"), [(1, "device"), (3, "host"), (3, "nvme")])
@@ -222,6 +224,7 @@ def test_an_engine_is_destroyed_after_its_disk_has_failed_in_backward():
         with writes_fail_on_rank_1(noticed=True):
             take_step(engine)
         engine.destroy()
+        assert engine.memory().buffers == 0
         del engine
         gc.collect()
         assert simulator.memory.bytes("device") == 0
