@@ -53,7 +53,8 @@ def run(count, body, **arguments):
 
 def run_in(world, body, arguments, timeout=None):
     global _group
-    count, deadline = world.size, time.monotonic() + (timeout or TIMEOUT)
+    timeout = timeout or TIMEOUT
+    count, deadline = world.size, time.monotonic() + timeout
     if _group is not None and _group[0] != world and _group[0].backend == "nccl":
         _stop()  # NCCL may wait for all of its ranks to leave a group, and only some would
     while len(_workers) < count:
