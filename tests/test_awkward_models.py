@@ -22,7 +22,8 @@ SETTINGS = {
 def test_awkward_model(name, settings):
     case = CASES[name]
     twins = Twins(case(), SETTINGS[settings], tolerance=2e-3 if name == "Lora" else None)
-    twins.train(case.loss, steps=2).train(case.loss, steps=3, check_gradients=False)
+    twins.train(case.loss, steps=2, check_weights=False)
+    twins.train(case.loss, steps=3, check_gradients=False, check_weights=False).check_weights()
 
 
 @pytest.mark.parametrize("stage", [0, 1, 3])

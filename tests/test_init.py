@@ -37,7 +37,7 @@ def assert_sharded(model):
         if param.numel():
             unit = home_of(param).unit
             assert unit.full is None, name
-            assert len(unit.shard) <= param.numel() / dist.get_world_size() + 64, name
+            assert unit.shard.numel <= param.numel() / dist.get_world_size() + 64, name
 
 
 def assert_same(model, plain):
@@ -303,7 +303,7 @@ def test_an_inner_block_has_its_own_dtype_and_ranks():
             apart = nn.Linear(64, 64)
     dtypes = [module.weight.dtype for module in (before, inner, inheriting)]
     assert dtypes == [torch.bfloat16, torch.float64, torch.bfloat16]
-    assert len(home_of(apart.weight).unit.shard) == 64 * 64 // group.size()
+    assert home_of(apart.weight).unit.shard.numel == 64 * 64 // group.size()
 
 
 @on_ranks(3)
@@ -376,7 +376,7 @@ def test_arguments_that_mean_nothing_here_are_refused():
         ({"zero_quantized_weights": True}, ValueError, "zero_quantized_weights"),
         ({"mpu": object()}, ValueError, "mpu"),
         ({"colour": 1}, TypeError, "colour"),
-        ({"remote_device": "nvme"}, ValueError, "remote_device='nvme'"),
+        ({"remote_device": "nvme"}, ValueError, "nvme_path"),
         ({"dtype": torch.int8}, ValueError, "dtype"),
         ({"config": {}, "config_dict_or_path": {}}, ValueError, "pass one"),
         ({"config": {"bf16": {"enabld": True}}}, ConfigError, "enabld"),

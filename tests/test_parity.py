@@ -19,7 +19,7 @@ def test_matches_pytorch(ranks, precision, stage):
         settings = config(
             stage, precision, gradient_accumulation_steps=accumulation, gradient_clipping=clipping
         )
-        twins = Twins(LanguageModel(), settings, optimizer)
+        twins = Twins(LanguageModel(layers=2), settings, optimizer)
         twins.train(language_loss, steps=2)
         twins.train(language_loss, steps=1, check_gradients=False)
         assert twins.engine.get_global_grad_norm() > 0.3  # so that clipping did something

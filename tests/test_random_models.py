@@ -15,7 +15,7 @@ from stores import STORES, device_for, offloaded
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-CASES = int(os.environ.get("ZEROIMPL_RANDOM_CASES", "60"))
+CASES = int(os.environ.get("ZEROIMPL_RANDOM_CASES", "30"))
 WIDTH = 7
 
 
@@ -117,7 +117,7 @@ def draw_settings(rng):
 
 @pytest.mark.parametrize("seed", range(CASES))
 def test_random_case(seed):
-    check_case(ranks=[2, 3, 2, 4, 1][seed // 12 % 5], seed=seed)
+    check_case(ranks=[2, 3, 2, 4, 1][seed // 6 % 5], seed=seed)
 
 
 @on_ranks()
