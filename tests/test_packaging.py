@@ -83,7 +83,7 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("form", ["*.whl", "git"])  # the wheel was built from the sdist
+@pytest.mark.parametrize("form", ["*.whl", "*.tar.gz", "git"])
 def test_install_and_train(form, checkout, tmp_path):
     source = f"git+{checkout.as_uri()}" if form == "git" else next(checkout.glob(f"dist/{form}"))
     site, options = tmp_path / "site", ["--no-deps", "--no-build-isolation", "--no-cache-dir"]
