@@ -16,7 +16,7 @@ RUNS = {
     "GPT-2 124M, zeroimpl stage 3": ("zeroimpl", "gpt2", 3),
     "Its skeleton, zeroimpl stage 3": ("zeroimpl", "skeleton", 100),
     "Its skeleton, the same without gathers and reductions": ("votes-only", "skeleton", 100),
-    "Its skeleton, stage 2 with each rank on its own": ("no-safety", "skeleton", 100),
+    "Its skeleton, stage 2 with one message a step": ("no-safety", "skeleton", 100),
     "Its skeleton, forward + backward alone": ("compute", "skeleton", 100),
 }
 

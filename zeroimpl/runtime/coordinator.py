@@ -60,6 +60,7 @@ class Coordinator:
         """Units that the user has a view of, through which edits may still come."""
         self.holds_everything = False
         """The user has gathered the whole model, so a forward needs no peer."""
+        self._device_type = resources.device.where.type
         self._clock = 0  # the elements of all units used so far
         self._scratch: tuple[Tensor, Transfer] | None = None
 
@@ -196,7 +197,7 @@ class Coordinator:
         return torch.is_grad_enabled() and self._autocasts()
 
     def _autocasts(self) -> bool:
-        return torch.is_autocast_enabled(self._resources.device.where.type)
+        return torch.is_autocast_enabled(self._device_type)
 
     def _visit(self, unit: Unit) -> _Visit:
         visit = self._visits.get(unit) or _Visit()
