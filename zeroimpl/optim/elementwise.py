@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeroimpl.optim.fused_adam import FusedAdam
+from zeroimpl.optim.state import SCALARS
 from zeroimpl.optim.updaters import MOMENTS, FusedUpdater, Updater
 
 _NAMES = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
@@ -44,8 +45,13 @@ def count_state_tensors(updater: Updater, device: torch.device) -> int:
     if isinstance(updater, FusedUpdater):
         return len(MOMENTS)
     optimizer, ones = updater.optimizer, torch.ones(2, device=device)
-    states = (_try(optimizer, group, [ones], [[ones]])[1][0] for group in optimizer.param_groups)
-    return len({k for s in states for k, v in s.items() if torch.is_tensor(v) and v.shape == (2,)})
+    keys = set()
+    for group in optimizer.param_groups:
+        # An optimizer that makes its state when it is built, as Adagrad may, cannot be tried.
+        known = [(p.shape, optimizer.state[p]) for p in group["params"] if optimizer.state.get(p)]
+        for shape, state in known or [(ones.shape, _try(optimizer, group, [ones], [[ones]])[1][0])]:
+            keys |= {k for k, v in state.items() if torch.is_tensor(v) and v.shape == shape}
+    return len(keys - set(SCALARS))
 
 
 def _cut(matrix: Tensor) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Content, Shard
 
-_SCALARS = ("step", "mu_product", "eta", "mu")  # a 0-d parameter has their shape
+SCALARS = ("step", "mu_product", "eta", "mu")  # a 0-d parameter has their shape
 
 
 class OnDisk:
@@ -102,7 +102,7 @@ class OptimizerState:
 
     def _take_in(self, unit: Unit, index: int, key: str, value: Tensor) -> Tensor | OnDisk:
         piece = unit.pieces[index]
-        if key in _SCALARS:
+        if key in SCALARS:
             return value
         if value.shape == unit.plan.parameters[index].shape:
             value = unit.flatten(index, value)[piece.in_parameter]
