@@ -2,6 +2,7 @@
 
 import enum
 import weakref
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ class Content(enum.Enum):
     OPTIMIZER_STATE = enum.auto()
 
 
-class Store:
+class Store(ABC):
     """A kind of memory. It counts the bytes of its shards."""
 
     on_host = False
@@ -34,8 +35,9 @@ class Store:
         """Return a shard of zeros."""
         return Shard(self, content, numel, dtype, self.extent(content, numel, dtype))
 
+    @abstractmethod
     def extent(self, content: Content, numel: int, dtype: torch.dtype) -> Extent:
-        raise NotImplementedError
+        """Return space that reads as zeros, and `count` it."""
 
     def count(self, extent: Extent, content: Content, nbytes: int) -> None:
         self.bytes[content] += nbytes
