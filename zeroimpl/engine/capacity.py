@@ -9,7 +9,7 @@ from torch import nn
 from zeroimpl.config import Config
 from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.device import Device
-from zeroimpl.engine.agreement import Facts, agree
+from zeroimpl.runtime.agreement import Facts, agree
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.layout import Layout
 from zeroimpl.sharding.parameter import home_of

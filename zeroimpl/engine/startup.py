@@ -13,7 +13,6 @@ from zeroimpl.comm.world import default_group
 from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource, load_config
 from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.device.device import Device
-from zeroimpl.engine.agreement import Facts, agree, flattened
 from zeroimpl.engine.buffers import broadcast_buffers, buffer_facts, place_the_rest
 from zeroimpl.engine.capacity import Footprint, footprint, make_room
 from zeroimpl.engine.scheduler import choose_scheduler
@@ -24,6 +23,7 @@ from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.updaters import Updater, updater_for
+from zeroimpl.runtime.agreement import Facts, agree, flattened
 from zeroimpl.runtime.embeddings import hook_embeddings
 from zeroimpl.runtime.loading import hook_loading
 from zeroimpl.runtime.passes import Passes, passes_for

@@ -27,8 +27,8 @@ from torch.nn.modules.module import (
 from zeroimpl.comm.link import PeerError
 from zeroimpl.config import Config
 from zeroimpl.device.available import available_host_bytes
-from zeroimpl.engine.agreement import Facts, agree
 from zeroimpl.engine.capacity import gigabytes
+from zeroimpl.runtime.agreement import Facts, agree
 from zeroimpl.runtime.schedule import OutOfStepError
 from zeroimpl.sharding.parameter import home_of
 from zeroimpl.sharding.precision import Precision

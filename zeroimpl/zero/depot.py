@@ -16,8 +16,8 @@ from zeroimpl.config.offload import Aio, OffloadParam
 from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.device.device import Device
 from zeroimpl.device.heap import trim_heap
-from zeroimpl.engine.agreement import agree
 from zeroimpl.runtime.access import name_of
+from zeroimpl.runtime.agreement import agree
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import (

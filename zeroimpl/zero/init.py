@@ -12,8 +12,8 @@ from torch import nn
 from zeroimpl.config import Config, ConfigSource
 from zeroimpl.config.offload import OffloadParam
 from zeroimpl.device.device import Device
-from zeroimpl.engine.agreement import Facts, agree
 from zeroimpl.engine.startup import connect
+from zeroimpl.runtime.agreement import Facts, agree
 from zeroimpl.zero.construction import PURPOSE, Cast, Construction, current
 from zeroimpl.zero.depot import Depot, depot_config
 from zeroimpl.zero.randomness import drawing_like_rank_0

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from zeroimpl.config import Config, ConfigSource, load_config
 from zeroimpl.device.device import Device
-from zeroimpl.engine.agreement import Facts, agree
 from zeroimpl.engine.startup import connect
+from zeroimpl.runtime.agreement import Facts, agree
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.runtime import runtime_of
 from zeroimpl.sharding.parameter import Home, home_of
