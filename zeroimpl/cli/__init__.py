@@ -1,13 +1,11 @@
-"""The `zeroimpl` command. Each subcommand is a module with `NAME`, `add_arguments` and `run`."""
+"""The `zeroimpl` command. A module here with `NAME`, `add_arguments` and `run` is a verb."""
 
 import argparse
+import pkgutil
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
-
-from zeroimpl.cli import tune_nvme
-
-COMMANDS = [tune_nvme]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,7 +13,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="zeroimpl", description="Tools for ZeRO training.")
     parser.add_argument("--version", action="version", version=f"zeroimpl {version('zeroimpl')}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for command in COMMANDS:
+    modules = (import_module(f"{__name__}.{one.name}") for found in pkgutil.iter_modules(__path__))
+    for command in (module for module in modules if hasattr(module, "NAME")):
         subparser = subparsers.add_parser(
             command.NAME, help=command.__doc__, description=command.__doc__
         )
