@@ -91,14 +91,6 @@ _TOP: dict[str, Rule] = {
             )
         }
     ),
-    "checkpoint": Group(
-        {
-            "load_universal": Lacking("universal checkpoints"),
-            "use_node_local_storage": Lacking("checkpoints on node-local storage"),
-            "parallel_write": Group({"pipeline_stage": Lacking("pipeline parallelism")}),
-            "writer": Lacking("checkpoint writers", _is_given),
-        }
-    ),
     "tensorboard": _switched("the TensorBoard monitor"),
     "csv_monitor": _switched("the CSV monitor"),
     "wandb": _switched("the Weights & Biases monitor"),
@@ -198,6 +190,13 @@ FOREIGN_KEYS: dict[str, dict[str, Rule]] = {
         "fast_init": Inert("optimizer state is never written before the first step", _EITHER),
         "super_offload": Lacking("SuperOffload"),
         "cpuadam_cores_perc": None,
+    },
+    "checkpoint": {
+        "tag_validation": Inert(
+            "different tags are always an error", ("fail", "Fail", "FAIL"), Any
+        ),
+        "parallel_write": Group({"pipeline_stage": Lacking("pipeline parallelism")}),
+        "writer": Lacking("checkpoint writers", _is_given),
     },
     "aio": {"use_gds": Lacking("GPUDirect Storage")},
     "optimizer": {"legacy_fusion": Inert("there is one fused optimizer", _OFF)},

@@ -10,6 +10,7 @@ from pydantic import Field, PrivateAttr, StringConstraints, field_validator
 
 from zeroimpl.config.batch import BatchSizes, resolve_batch_sizes
 from zeroimpl.config.block import Block
+from zeroimpl.config.checkpoint import Checkpoints
 from zeroimpl.config.offload import ActivationCheckpointing, Aio, OffloadOptimizer, OffloadParam
 from zeroimpl.config.values import (
     AnyCase,
@@ -201,6 +202,8 @@ class Config(Block):
     """How swap files are read and written."""
     activation_checkpointing: ActivationCheckpointing = ActivationCheckpointing()
     """How `zeroimpl.checkpointing.checkpoint` keeps its inputs. It turns nothing on by itself."""
+    checkpoint: Checkpoints = Checkpoints()
+    """How `save_checkpoint` and `load_checkpoint` work."""
     zeroimpl: Zeroimpl = Zeroimpl()
     """The settings that DeepSpeed does not have."""
 

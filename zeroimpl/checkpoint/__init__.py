@@ -1,0 +1,1 @@
+"""Checkpoints: saving, loading into any layout, export, and import from DeepSpeed."""

@@ -1,0 +1,45 @@
+"""Opening the files of a checkpoint without leaving its directory."""
+
+import os
+import stat
+from pathlib import Path
+
+from zeroimpl.checkpoint.contents import CheckpointError
+
+
+def open_inside(directory: Path, name: str) -> int:
+    """Return a descriptor for reading a regular file, whose real path is inside `directory`."""
+    path = directory / name
+    try:
+        if not path.resolve().is_relative_to(directory.resolve()):
+            raise CheckpointError(
+                f"{path} leads out of the checkpoint's directory, and is not followed. If it is a "
+                "link of your own, copy the checkpoint with `cp -rL`."
+            )
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a named pipe would block
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing. Restore it, or load an older tag.") from None
+    except CheckpointError:
+        raise
+    except (OSError, RuntimeError, ValueError) as error:
+        raise CheckpointError(f"{path} cannot be opened: {error}") from error
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise CheckpointError(f"{path} is not a regular file. Restore it, or load an older tag.")
+    return descriptor
+
+
+def read_exactly(descriptor: int, into: memoryview, offset: int, path: Path) -> None:
+    done = 0
+    while done < len(into):
+        try:
+            count = os.preadv(descriptor, [into[done:]], offset + done)
+        except OSError as error:
+            raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+        if not count:
+            raise damaged(path, f"it ends before byte {offset + len(into):,}")
+        done += count
+
+
+def damaged(path: Path, how: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {how}. Restore it, or load an older tag.")
