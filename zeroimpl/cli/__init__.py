@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="zeroimpl", description="Tools for ZeRO training.")
     parser.add_argument("--version", action="version", version=f"zeroimpl {version('zeroimpl')}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    modules = (import_module(f"{__name__}.{one.name}") for found in pkgutil.iter_modules(__path__))
+    modules = (import_module(f"{__name__}.{one.name}") for one in pkgutil.iter_modules(__path__))
     for command in (module for module in modules if hasattr(module, "NAME")):
         subparser = subparsers.add_parser(
             command.NAME, help=command.__doc__, description=command.__doc__
