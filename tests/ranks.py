@@ -22,7 +22,9 @@ import torch.distributed as dist
 TIMEOUT = 120
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "zeroimpl"])
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "zeroimpl.compat.initialize", "zeroimpl.utils", "zeroimpl.zero"]
+)
 _workers = []
 _group = None  # (its World, the file of its store)
 

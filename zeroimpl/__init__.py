@@ -1,18 +1,11 @@
-"""zeroimpl: ZeRO sharded training for any PyTorch module."""
+"""zeroimpl: ZeRO sharded training for any PyTorch module.
 
-from importlib.metadata import version
+Each name is imported at its first use, so that the command and the config need no torch.
+"""
 
-from zeroimpl import checkpointing, utils, zero
-from zeroimpl.comm.link import PeerError
-from zeroimpl.compat.initialize import RepeatingLoader, add_config_arguments, initialize
-from zeroimpl.config import ConfigError, ConfigWarning
-from zeroimpl.engine.engine import ZeroEngine
-from zeroimpl.engine.offloading import OffloadStateTypeEnum
-from zeroimpl.optim.fused_adam import FusedAdam
-from zeroimpl.runtime.schedule import OutOfStepError
-from zeroimpl.storage.stores import OffloadError
-
-__version__ = version("zeroimpl")
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 __all__ = [
     "ConfigError",
@@ -25,8 +18,54 @@ __all__ = [
     "RepeatingLoader",
     "ZeroEngine",
     "add_config_arguments",
+    "checkpoint",
     "checkpointing",
+    "compat",
     "initialize",
     "utils",
     "zero",
 ]
+
+_HOMES = {
+    "ConfigError": "config",
+    "ConfigWarning": "config",
+    "FusedAdam": "optim.fused_adam",
+    "OffloadError": "storage.stores",
+    "OffloadStateTypeEnum": "engine.offloading",
+    "OutOfStepError": "runtime.schedule",
+    "PeerError": "comm.link",
+    "RepeatingLoader": "compat.initialize",
+    "ZeroEngine": "engine.engine",
+    "add_config_arguments": "compat.initialize",
+    "initialize": "compat.initialize",
+}
+
+if TYPE_CHECKING:
+    from zeroimpl import checkpoint, checkpointing, compat, utils, zero
+    from zeroimpl.comm.link import PeerError
+    from zeroimpl.compat.initialize import RepeatingLoader, add_config_arguments, initialize
+    from zeroimpl.config import ConfigError, ConfigWarning
+    from zeroimpl.engine.engine import ZeroEngine
+    from zeroimpl.engine.offloading import OffloadStateTypeEnum
+    from zeroimpl.optim.fused_adam import FusedAdam
+    from zeroimpl.runtime.schedule import OutOfStepError
+    from zeroimpl.storage.stores import OffloadError
+
+    __version__: str
+else:  # hidden from type checkers, which would take any misspelt name for a lazy one
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            value = import_module("importlib.metadata").version(__name__)
+        elif name in _HOMES:
+            value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        elif name.isidentifier() and name[0] != "_" and find_spec(f"{__name__}.{name}"):
+            value = import_module(f"{__name__}.{name}")
+        else:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, "__version__", *(name for name in globals() if name[:2] == "__")})

@@ -4,14 +4,13 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from tqdm import tqdm
-
-from zeroimpl.aio import SwapFile
-from zeroimpl.aio.bandwidth import SMALLEST_FILE, Meter
-from zeroimpl.aio.tuning import Trial, tune
 from zeroimpl.cli.arguments import byte_count, duration, existing_directory
-from zeroimpl.config.offload import Aio
+
+if TYPE_CHECKING:
+    from zeroimpl.aio.tuning import Trial
+    from zeroimpl.config.offload import Aio
 
 NAME = "tune-nvme"
 
@@ -32,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    from zeroimpl.aio import SwapFile
+    from zeroimpl.aio.bandwidth import Meter
+    from zeroimpl.aio.tuning import tune
+    from zeroimpl.config.offload import Aio
+
     with SwapFile(options.path, Aio()) as file:
         backend = f"{file.backend}, {'direct' if file.direct else 'through the page cache'}"
         meter = Meter(file, options.size)
@@ -54,19 +60,21 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _file_size(text: str) -> int:
+    from zeroimpl.aio.bandwidth import SMALLEST_FILE
+
     if (size := byte_count(text)) < SMALLEST_FILE:
         raise argparse.ArgumentTypeError(f"must be at least {SMALLEST_FILE // 2**20}M")
     return size
 
 
-def _brief(settings: Aio) -> str:
+def _brief(settings: "Aio") -> str:
     return (
         f"{settings.block_size // 1024:4} KiB, depth {settings.queue_depth:3}, "
         f"{settings.intra_op_parallelism} thread(s)"
     )
 
 
-def _print_table(title: str, trials: Sequence[Trial], chosen: Aio | None) -> None:
+def _print_table(title: str, trials: Sequence["Trial"], chosen: "Aio | None") -> None:
     lines = [
         f"\n{title}:",
         "  block KiB  depth  threads  single submit  overlap  read GB/s  write GB/s",

@@ -1,0 +1,81 @@
+"""The package imports its names at first use, and the command needs no torch for its help."""
+
+import ast
+import importlib
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import zeroimpl
+from zeroimpl.checkpoint.contents import CheckpointError
+from zeroimpl.cli import main, tune_nvme
+
+EVERY_HELP = """
+import argparse, sys, zeroimpl.cli
+
+def helps(parser):
+    yield parser.format_help()
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for subparser in action.choices.values():
+                yield from helps(subparser)
+
+assert len(list(helps(zeroimpl.cli._parser()))) > 1
+assert "ZeroEngine" in dir(zeroimpl)
+assert issubclass(zeroimpl.ConfigError, ValueError)
+try:
+    zeroimpl.cli.main(["--help"])
+finally:
+    assert "torch" not in sys.modules, "import torch inside the verb's run()"
+"""
+
+
+def test_no_help_imports_torch():
+    result = subprocess.run(
+        [sys.executable, "-c", EVERY_HELP], capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 0, result.stderr
+    assert "tune-nvme" in result.stdout
+
+
+def test_type_checkers_see_the_names_that_programs_get():
+    tree = ast.parse(Path(zeroimpl.__file__).read_text())
+    block = next(node for node in tree.body if isinstance(node, ast.If)).body
+    homes = {
+        alias.name: node.module
+        for node in block
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+    }
+    assert set(homes) == set(zeroimpl.__all__) == {n for n in dir(zeroimpl) if n[0] != "_"}
+    for name, home in homes.items():
+        value = getattr(zeroimpl, name)
+        assert value is getattr(importlib.import_module(home), name)
+        if callable(value):
+            assert pickle.loads(pickle.dumps(value)) is value
+
+
+@pytest.mark.parametrize("name", ["ZeroEngin", "__wrapped__", "no.such", ""])
+def test_an_unknown_name_is_an_attribute_error(name):
+    assert not hasattr(zeroimpl, name)
+
+
+@pytest.mark.parametrize("error", [zeroimpl.ConfigError, CheckpointError, OSError])
+def test_a_users_mistake_is_one_line(error, monkeypatch, capsys):
+    def run(options):
+        raise error("the cause")
+
+    monkeypatch.setattr(tune_nvme, "run", run)
+    assert main(["tune-nvme", "."]) == 1
+    assert capsys.readouterr().err == "zeroimpl tune-nvme: the cause\n"
+
+
+def test_a_verb_gives_the_exit_status_and_a_bug_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr(tune_nvme, "run", lambda options: 3)
+    assert main(["tune-nvme", "."]) == 3
+    monkeypatch.setattr(tune_nvme, "run", lambda options: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        main(["tune-nvme", "."])
