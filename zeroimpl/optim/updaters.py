@@ -6,7 +6,7 @@ The user's optimizer keeps its groups, so schedulers work on it as ever.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from zeroimpl.optim.state import OptimizerState
 from zeroimpl.optim.tiles import Part, Tensors, Tile
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.torch_private import note_step, without_step_hooks
+
+T = TypeVar("T")
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -156,11 +158,21 @@ class FusedUpdater(Updater):
                 weights[gap] = master[gap]
 
 
+_FUSABLE: set[type] = {FusedAdam, torch.optim.Adam, torch.optim.AdamW}
+"""Exact classes, since a subclass may step differently."""
+
+
+def fusable(subclass: type[T]) -> type[T]:
+    """Declare that a subclass of `FusedAdam` has kept its arithmetic."""
+    _FUSABLE.add(subclass)
+    return subclass
+
+
 def updater_for(optimizer: Optimizer, *, as_given: bool) -> Updater:
     """Use the fused kernel wherever it gives the optimizer's result, unless `as_given`."""
-    fusable = type(optimizer) in (FusedAdam, torch.optim.Adam, torch.optim.AdamW) and not any(
+    alike = type(optimizer) in _FUSABLE and not any(
         group.get("amsgrad") or group.get("differentiable") for group in optimizer.param_groups
     )
-    if fusable and not as_given:
+    if alike and not as_given:
         return FusedUpdater(optimizer)
     return Updater(optimizer)

@@ -65,6 +65,10 @@ class Runtime:
         self._regions = Regions(self.units)
         self._gradient_hooks: dict[nn.Parameter, RemovableHandle] = {}
 
+    @property
+    def stage(self) -> int:
+        return self._settings.stage
+
     # Taking parameters in, and giving them back
 
     def adopt(self, model: nn.Module, plan: Plan, named: Mapping[str, nn.Parameter]) -> list[Unit]:

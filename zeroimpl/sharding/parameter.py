@@ -10,6 +10,7 @@ Note [Touch]
               values is a touch: the unit is gathered and exposed while the operation runs.
 """
 
+import enum
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
@@ -52,6 +53,9 @@ class Home(NamedTuple):
 class Keeper(Protocol):
     """The runtime, as a parameter sees it."""
 
+    @property
+    def stage(self) -> int: ...
+
     def touch(self, units: Sequence["Unit"]) -> AbstractContextManager[None]:
         """Gather and expose units for the length of a `with` block."""
 
@@ -87,7 +91,52 @@ def _home(param: Any) -> Home:
     return vars(param)[_HOME]
 
 
-class Exposed:
+class ZeroParamStatus(enum.Enum):
+    """The values of `ds_status`. A unit that is arriving counts as not available."""
+
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
+
+
+class DeepSpeedAttributes:
+    """What DeepSpeed puts on parameters at stage 3. Scripts take `ds_id` to mean "sharded"."""
+
+    __slots__ = ()
+
+    @property
+    def ds_id(self: Any) -> int:
+        unit, index = _home_at_stage_3(self)
+        return unit.number << 32 | index
+
+    @property
+    def ds_shape(self: Any) -> torch.Size:
+        unit, index = _home_at_stage_3(self)
+        return torch.Size(unit.plan.parameters[index].shape)
+
+    @property
+    def ds_numel(self: Any) -> int:
+        return self.ds_shape.numel()
+
+    @property
+    def ds_status(self: Any) -> ZeroParamStatus:
+        released = not _home_at_stage_3(self).unit.plan.persistent and isinstance(self, Hidden)
+        return ZeroParamStatus.NOT_AVAILABLE if released else ZeroParamStatus.AVAILABLE
+
+    @property
+    def partition_numel(self: Any) -> Callable[[], int]:
+        """The elements that a rank holds on average."""
+        ranks = _home_at_stage_3(self).unit.resources.mesh.shard.size
+        return lambda: -(-self.ds_numel // ranks)
+
+
+def _home_at_stage_3(param: Tensor) -> Home:
+    if (home := _home(param)).unit.keeper.stage != 3:
+        raise AttributeError("Parameters have DeepSpeed's attributes only at stage 3.")
+    return home
+
+
+class Exposed(DeepSpeedAttributes):
     """Mixed into the parameter's own class."""
 
     __slots__ = ()

@@ -1,0 +1,115 @@
+"""The alias: `import deepspeed` gives zeroimpl, in this process and in those that it starts.
+
+Clients look for a package and for its metadata. Both lie in `site/`, which no installation puts on
+the path. This process finds them through a finder, which goes before every entry of `sys.path`.
+A child finds them through PYTHONPATH. The submodules have no files: they are made from `NAMES`.
+"""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from functools import partial
+from importlib import import_module
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.metadata import Distribution, DistributionFinder, MetadataPathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+from zeroimpl.compat.names import MODULES, NAMES, lacking
+
+SITE = str(Path(__file__).with_name("site"))
+
+_DECIDE_AT_IMPORT = ("accelerate.utils", "transformers.integrations.deepspeed")
+"""Modules that leave their DeepSpeed support out for good if they find no such package."""
+
+
+def activate() -> None:
+    """Make `import deepspeed` give zeroimpl, in this process and in its future children.
+
+    Call it before importing DeepSpeed, Transformers or Accelerate. It imports no torch, and a
+    second call changes nothing.
+    """
+    if _finder not in sys.meta_path:
+        _check_in_time()
+        sys.meta_path.insert(0, _finder)
+    inherited = os.environ.get("PYTHONPATH")
+    others = [entry for entry in inherited.split(os.pathsep) if entry != SITE] if inherited else []
+    os.environ["PYTHONPATH"] = os.pathsep.join([SITE, *others])
+    if SITE not in sys.path:
+        sys.path.insert(1, SITE)  # multiprocessing gives its children this in place of their own
+
+
+def furnish(module: ModuleType) -> None:
+    """Give a module of the alias its names. Each is imported at its first use."""
+    prefix = f"{module.__name__}."
+    children = {name[len(prefix) :].split(".")[0] for name in MODULES if name.startswith(prefix)}
+    names = sorted({*NAMES.get(module.__name__, ()), *children})
+    vars(module).update(
+        __all__=[name for name in names if not name.startswith("_")],
+        __dir__=lambda: names,
+        __getattr__=partial(_look_up, module),
+    )
+
+
+def _look_up(module: ModuleType, name: str) -> Any:
+    path = f"{module.__name__}.{name}"
+    if path in MODULES:
+        return import_module(path)
+    if (target := NAMES.get(module.__name__, {}).get(name)) is None:
+        raise AttributeError(lacking(path))
+    vars(module)[name] = value = resolve_name(target)
+    return value
+
+
+def _check_in_time() -> None:
+    remedy = (
+        "Call zeroimpl.compat.activate() in the script's first lines, or start the script with "
+        "`zeroimpl run --as-deepspeed`."
+    )
+    if (imported := sys.modules.get("deepspeed")) is not None:
+        origin = getattr(imported, "__file__", None)
+        if origin is None or not Path(origin).is_relative_to(SITE):
+            raise RuntimeError(
+                f"DeepSpeed has been imported already, from {origin or 'no file'}, so the name "
+                f"can no longer stand for zeroimpl. {remedy}"
+            )
+    elif (early := sys.modules.keys() & _DECIDE_AT_IMPORT) and not _is_installed():
+        raise RuntimeError(
+            f"{min(early)} has been imported already. It found no DeepSpeed, and has left its "
+            f"support for it out. {remedy}"
+        )
+
+
+def _is_installed() -> bool:
+    """A folder of configs called deepspeed can be imported too, but has no metadata."""
+    return find_spec("deepspeed") is not None and any(Distribution.discover(name="deepspeed"))
+
+
+class _Finder(DistributionFinder, Loader):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] != "deepspeed":
+            return None
+        if spec := PathFinder.find_spec(name, [SITE] if path is None else path):
+            return spec
+        if name in MODULES:
+            return ModuleSpec(name, self, origin="zeroimpl", is_package=True)
+        # Without a `name`, this also ends `from deepspeed import x`, in place of Python's message.
+        raise ModuleNotFoundError(lacking(name))
+
+    def exec_module(self, module: ModuleType) -> None:
+        furnish(module)
+
+    def find_distributions(self, context: Any = None) -> Iterable[Distribution]:
+        if (getattr(context, "name", None) or "").lower() != "deepspeed":
+            return ()
+        ours = DistributionFinder.Context(name="deepspeed", path=[SITE])
+        return MetadataPathFinder.find_distributions(ours)
+
+
+_finder = _Finder()

@@ -1,0 +1,68 @@
+"""`deepspeed.initialize`: zeroimpl's, with what the clients of DeepSpeed expect on top."""
+
+import sys
+from collections.abc import Iterator
+from functools import wraps
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from zeroimpl.compat import initialize as own
+
+
+@wraps(own.initialize)
+def initialize(*args: Any, **kwargs: Any) -> Any:
+    _check_accelerate_sees_all_ranks()
+    engine, *rest = own.initialize(*args, **kwargs)
+    if engine.zero_optimization_stage() == 3:
+        if engine.optimizer is None:
+            engine.optimizer = _NoOptimizer()  # type: ignore[assignment]
+        vars(engine.optimizer)["parameter_offload"] = _NoHooks()
+    return engine, *rest
+
+
+def _check_accelerate_sees_all_ranks() -> None:
+    """Without a GPU it takes each rank for the only one, unless it is told to use the CPU."""
+    state = sys.modules.get("accelerate.state")
+    if state is None or not dist.is_initialized() or not state.PartialState._shared_state:
+        return
+    if state.PartialState().num_processes == 1 < dist.get_world_size():
+        raise RuntimeError(
+            f"Accelerate counts 1 process in a job of {dist.get_world_size()}, so all would train "
+            "on the same data. On CPU ranks, give TrainingArguments use_cpu=True, or call "
+            "accelerate.PartialState(cpu=True) before building the Accelerator."
+        )
+
+
+class _NoHooks(nn.Module):
+    """What TRL takes DeepSpeed's hooks from before it generates, and gives them back to after.
+
+    zeroimpl's hooks leave gathered parameters alone, so none is on offer.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.forward_hooks: list[RemovableHandle] = []
+        self.backward_hooks: list[RemovableHandle] = []
+
+    @property
+    def module(self) -> nn.Module:
+        return self
+
+    def ds_external_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        return iter(())
+
+    def _register_deepspeed_module(self, module: nn.Module) -> None:
+        pass
+
+
+class _NoOptimizer:
+    """TRL refuses a stage 3 engine whose optimizer is None, such as a reference model's."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def _detach(self) -> None:
+        pass

@@ -1,0 +1,133 @@
+"""What the alias has: each of DeepSpeed's modules, and where zeroimpl keeps its names."""
+
+VERSION = "0.20.3+zeroimpl"
+"""The release whose behaviour zeroimpl follows. The metadata in `site/` says the same."""
+MAJOR, MINOR, PATCH = 0, 20, 3
+
+
+def _from(module: str, names: str = "", **renamed: str) -> dict[str, str]:
+    pairs = {name: name for name in names.split()} | renamed
+    return {theirs: f"{module}:{ours}" for theirs, ours in pairs.items()}
+
+
+_ACCELERATOR = _from("zeroimpl.compat.accelerator", "get_accelerator")
+_CHECKPOINTING = _from(
+    "zeroimpl.checkpointing", "checkpoint configure is_configured non_reentrant_checkpoint reset"
+)
+_COMM = _from(
+    "zeroimpl.compat.distributed",
+    "get_local_rank get_rank get_world_group get_world_size init_distributed",
+) | _from(
+    "torch.distributed",
+    """ProcessGroup ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce
+    all_to_all all_to_all_single barrier batch_isend_irecv broadcast broadcast_object_list
+    destroy_process_group gather get_backend get_global_rank irecv is_available is_initialized
+    isend monitored_barrier new_group recv reduce reduce_scatter reduce_scatter_tensor scatter
+    send""",
+)
+_CONFIG_ERROR = _from("zeroimpl.config", DeepSpeedConfigError="ConfigError")
+_ENGINE = _from("zeroimpl.engine.engine", DeepSpeedEngine="ZeroEngine")
+_LOGGING = _from("zeroimpl.compat.log", "log_dist logger")
+_OPTIMIZER = _from("zeroimpl.optim.sharded_optimizer", DeepSpeedOptimizer="ShardedOptimizer")
+_CPU_ADAM = _from("zeroimpl.compat.optimizers", "DeepSpeedCPUAdam")
+_FUSED_ADAM = _from("zeroimpl.compat.optimizers", "FusedAdam")
+_LEAVES = _from(
+    "zeroimpl.compat.leaf_modules",
+    "get_z3_leaf_modules set_z3_leaf_modules unset_z3_leaf_modules z3_leaf_module",
+)
+_ACCESSORS = {
+    name: f"zeroimpl.zero.accessors:{name}"
+    for verb in ("get", "set")
+    for extent in ("full", "local")
+    for name in (f"safe_{verb}_{extent}_{x}" for x in ("fp32_param", "grad", "optimizer_state"))
+}
+_LOADER = _from("zeroimpl.compat.initialize", "RepeatingLoader")
+_TILING = _from("zeroimpl.zero", "TiledLinear TiledLinearReturnBias")
+_PARTITIONING = (
+    _from("zeroimpl.zero", "GatheredParameters Init")
+    | _from("zeroimpl.sharding.parameter", "ZeroParamStatus")
+    | _from("zeroimpl.compat.stage3", "register_external_parameter unregister_external_parameter")
+)
+_GENERATION = _from("zeroimpl.compat.stage3", "unwrap_model_for_generation")
+_CLONING = _from("zeroimpl.compat.tensors", "clone_tensors_for_torch_save")
+
+NAMES: dict[str, dict[str, str]] = {
+    "deepspeed": {
+        **_from(__name__, __version__="VERSION", version="VERSION", __version_major__="MAJOR"),
+        **_from(__name__, __version_minor__="MINOR", __version_patch__="PATCH"),
+        **_from("zeroimpl.compat.initialize", "add_config_arguments"),
+        **_from("zeroimpl.compat.clients", "initialize"),
+        **_from("zeroimpl.compat.distributed", "init_distributed"),
+        **(_ACCELERATOR | _CONFIG_ERROR | _ENGINE | _LOGGING | _OPTIMIZER),
+    },
+    "deepspeed.accelerator": _ACCELERATOR,
+    "deepspeed.accelerator.real_accelerator": _ACCELERATOR,
+    "deepspeed.checkpoint.utils": _CLONING,
+    "deepspeed.checkpointing": _CHECKPOINTING,
+    "deepspeed.comm": _COMM,
+    "deepspeed.comm.comm": _COMM,
+    "deepspeed.launcher.runner": _from("zeroimpl.compat.environment", "DEEPSPEED_ENVIRONMENT_NAME"),
+    "deepspeed.ops.adagrad": _from("zeroimpl.compat.optimizers", "DeepSpeedCPUAdagrad"),
+    "deepspeed.ops.adam": _CPU_ADAM | _FUSED_ADAM,
+    "deepspeed.ops.adam.cpu_adam": _CPU_ADAM,
+    "deepspeed.ops.adam.fused_adam": _FUSED_ADAM,
+    "deepspeed.runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
+    "deepspeed.runtime.base_optimizer": _OPTIMIZER,
+    "deepspeed.runtime.config": _CONFIG_ERROR,
+    "deepspeed.runtime.dataloader": _LOADER,
+    "deepspeed.runtime.engine": _ENGINE,
+    "deepspeed.runtime.lr_schedules": _from(
+        "zeroimpl.optim.lr_schedules",
+        "LRRangeTest OneCycle VALID_LR_SCHEDULES WarmupCosineLR WarmupDecayLR WarmupLR",
+    ),
+    "deepspeed.runtime.utils": _from("zeroimpl.compat.log", "see_memory_usage"),
+    "deepspeed.runtime.zero": _PARTITIONING | _TILING | _GENERATION,
+    "deepspeed.runtime.zero.offload_config": _from(
+        "zeroimpl.engine.offloading", "OffloadStateTypeEnum"
+    )
+    | _from("zeroimpl.compat.stage3", "OffloadDeviceEnum"),
+    "deepspeed.runtime.zero.partition_parameters": {
+        **(_PARTITIONING | _ACCELERATOR),
+        **_from("zeroimpl.compat.stage3", "zero_wrapper_for_fp_tensor_constructor"),
+        **_from("torch", _orig_torch_arange="arange"),
+    },
+    "deepspeed.runtime.zero.stage3": _GENERATION,
+    "deepspeed.runtime.zero.tiling": _TILING,
+    "deepspeed.utils": _ACCESSORS | _LEAVES | _LOADER | _LOGGING,
+    "deepspeed.utils.logging": _LOGGING,
+    "deepspeed.utils.tensor_fragment": _ACCESSORS,
+    "deepspeed.zero": _PARTITIONING | _TILING | _GENERATION,
+}
+
+MODULES = frozenset(
+    name.rsplit(".", depth)[0] for name in NAMES for depth in range(name.count(".") + 1)
+)
+"""The modules of `NAMES`, and the packages that they lie in."""
+
+_REMEDIES = {
+    "init_inference InferenceEngine inference module_inject": (
+        "It has no inference kernels; initialize() without an optimizer runs a sharded model."
+    ),
+    "PipelineEngine PipelineModule pipe": "It has no pipeline parallelism.",
+    "tp_model_init tensor_parallel": "It has no tensor parallelism.",
+    "sequence sequence_parallel groups": "Its ranks are all data-parallel.",
+    "moe": "It has no expert parallelism; experts that are plain modules are sharded like others.",
+    "lion": (
+        "Pass any other Lion as the optimizer. Under Accelerate, set zero_force_ds_cpu_optimizer "
+        "to false, so that it keeps the one that it was given."
+    ),
+    "lamb": "LAMB needs whole tensors; use an element-wise optimizer.",
+    "op_builder": "Its kernels are built when it is installed, so remove this use.",
+    "OnDevice": 'Build the model under torch.device("meta").',
+    "get_model_state_file get_optim_files": (
+        "Its checkpoints are not pickles; get_fp32_state_dict_from_zero_checkpoint reads them."
+    ),
+}
+
+
+def lacking(path: str) -> str:
+    """Explain that the alias does not have a module or a name."""
+    last = path.rpartition(".")[2]
+    remedies = (remedy for names, remedy in _REMEDIES.items() if last in names.split())
+    remedy = next(remedies, "Remove this use, or run the job without the alias.")
+    return f"In this job deepspeed stands for zeroimpl, which does not have {path}. {remedy}"
