@@ -14,6 +14,7 @@ Every call returns at once. The caller keeps its buffers untouched until it has 
 the call and the wait are those of Note [Fork and join], and neither holds up the host.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -24,7 +25,11 @@ from torch import Tensor
 from zeroimpl.comm.link import Link
 from zeroimpl.comm.nccl import Communicators, nccl_communicators
 from zeroimpl.device.device import Device
-from zeroimpl.torch_private import backend_all_gather, backend_reduce_scatter
+from zeroimpl.device.pages import with_own_storage
+from zeroimpl.torch_private import backend_all_gather, backend_reduce_scatter, storage_users
+
+_LETTING_GO = 1.0
+"""The most seconds to wait for gloo to drop its tensors. A profiler may keep them for good."""
 
 
 class Transfer:
@@ -84,24 +89,49 @@ class StockCollectives(Collectives):
         self._link, self.rank, self.size = link, link.rank, link.size
         nccl = nccl_communicators(link, device)
         self._gathers, self._reductions = nccl or Communicators(link.data, link.data)
-        self._wait = link.join if nccl else link.wait
+        self._is_nccl = nccl is not None
 
     def all_gather(self, full: Tensor) -> Transfer:
-        mine = self.own_slice(full)
-        return self._run(backend_all_gather, self._gathers, _bytes(full), _bytes(mine))
+        start = partial(backend_all_gather, self._gathers)
+        return self._run(start, _bytes(full), _bytes(self.own_slice(full)))
 
     def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:
-        mine, backend = self.own_slice(full), self._reductions
-        return self._run(backend_reduce_scatter, backend, _real(mine), _real(full), terms=[mine])
+        mine, start = self.own_slice(full), partial(backend_reduce_scatter, self._reductions)
+        return self._run(start, _real(mine), _real(full), terms=[mine])
 
     def all_reduce(self, full: Tensor) -> Transfer:
-        return self._run(self._reductions.allreduce, [_real(full)], terms=[full])
+        return self._run(lambda t: self._reductions.allreduce([t]), _real(full), terms=[full])
 
     def broadcast(self, full: Tensor, source: int) -> Transfer:
-        return self._run(self._gathers.broadcast, _bytes(full), source)
+        return self._run(lambda t: self._gathers.broadcast(t, source), _bytes(full))
 
-    def _run(self, collective: Any, *args: Any, terms: Sequence[Tensor] = ()) -> Transfer:
-        return Transfer([partial(self._wait, self._link.launch(collective, *args))], terms)
+    def _run(
+        self, start: Callable[..., Any], *tensors: Tensor, terms: Sequence[Tensor] = ()
+    ) -> Transfer:
+        link = self._link
+        if self._is_nccl:
+            return Transfer([partial(link.join, link.launch(start, *tensors))], terms)
+        return Transfer([_GlooWork(link, start, tensors).wait], terms)
+
+
+class _GlooWork:
+    """gloo's worker thread reports a collective as done before it lets go of the tensors.
+
+    Meanwhile they would pass for a user's views of the buffer, which keep a unit gathered. So gloo
+    gets the memory as storages of its own, whose users can be counted, and `wait` sees them off.
+    """
+
+    def __init__(self, link: Link, start: Callable[..., Any], tensors: Sequence[Tensor]) -> None:
+        lent = [with_own_storage(tensor) for tensor in tensors]
+        self._link, self._storages = link, [tensor.untyped_storage() for tensor in lent]
+        self._works = [link.launch(start, *lent)]
+
+    def wait(self) -> None:
+        self._link.wait(self._works.pop())
+        deadline = time.monotonic() + _LETTING_GO
+        while any(storage_users(s) > 1 for s in self._storages) and time.monotonic() < deadline:
+            time.sleep(0)
+        self._storages.clear()
 
 
 class DirectCollectives(StockCollectives):

@@ -16,6 +16,13 @@ def outside_inference_mode() -> AbstractContextManager[Any]:
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS
 
 
+def with_own_storage(view: torch.Tensor) -> torch.Tensor:
+    """Return the memory of a dense tensor as a storage of its own, which keeps it alive."""
+    start = view.storage_offset() * view.itemsize
+    storage = view.untyped_storage()[int(start) : int(start) + view.nbytes]
+    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+
+
 def aligned_buffer(nbytes: int) -> torch.Tensor:
     """Return zero bytes that start on a page, as direct I/O demands."""
     return map_pages(nbytes)[0]

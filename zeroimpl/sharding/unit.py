@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from zeroimpl.comm.collectives import Mesh, Transfer
 from zeroimpl.device.device import Device
-from zeroimpl.device.pages import outside_inference_mode
+from zeroimpl.device.pages import outside_inference_mode, with_own_storage
 from zeroimpl.observe.counters import Stats
 from zeroimpl.sharding import parameter as managed
 from zeroimpl.sharding.layout import Layout
@@ -354,8 +354,8 @@ class Unit:
         assert self.full is not None
         with outside_inference_mode():
             views = [self.full.as_strided(*geometry) for geometry in self.geometry]
-            if self.plan.persistent:
-                views = [_with_own_storage(view) for view in views]
+            if self.plan.persistent:  # or saving one weight would save them all
+                views = [with_own_storage(view) for view in views]
         managed.point_at(self.params, views)
         self._bound = True
 
@@ -376,10 +376,3 @@ class Unit:
         assert self.full is not None
         del unit_at[self.full.data_ptr()]
         self.resources.pool.give(self.full)
-
-
-def _with_own_storage(view: Tensor) -> Tensor:
-    """Return the same memory as a storage of its own, so that saving it saves nothing else."""
-    start = view.storage_offset() * view.itemsize
-    storage = view.untyped_storage()[int(start) : int(start) + view.nbytes]
-    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
