@@ -15,6 +15,7 @@ import zeroimpl
 _MISTAKES = {
     "zeroimpl.checkpoint.contents": "CheckpointError",
     "zeroimpl.config.findings": "ConfigError",
+    "zeroimpl.launch.job": "LaunchError",
 }
 
 
@@ -34,7 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="zeroimpl", description="Tools for ZeRO training.")
+    parser = argparse.ArgumentParser(
+        prog="zeroimpl", description="Tools for ZeRO training.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"zeroimpl {zeroimpl.__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     modules = (import_module(f"{__name__}.{one.name}") for one in pkgutil.iter_modules(__path__))

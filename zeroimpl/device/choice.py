@@ -1,9 +1,8 @@
 """Which device a rank uses. Each has one object, so that all engines share its streams."""
 
-import os
-
 import torch
 
+from zeroimpl.cluster import local_rank
 from zeroimpl.device.cuda import Cuda
 from zeroimpl.device.device import Device
 
@@ -22,6 +21,6 @@ def device_for_this_rank() -> Device:
         return device_at(torch.device("cpu"))
     index = torch.cuda.current_device()
     if index == 0:  # anything else is the script's own choice
-        index = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
+        index = local_rank() % torch.cuda.device_count()
     torch.cuda.set_device(index)
     return device_at(torch.device("cuda", index))

@@ -1,0 +1,24 @@
+"""Run a script on several ranks, with torchrun's flags or DeepSpeed's."""
+
+import argparse
+
+from zeroimpl.launch.flags import add_flags
+
+NAME = "run"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from zeroimpl.launch import agent, log, plan, program, ssh
+
+    log.start_logging(options.log_level)
+    match plan.plan(options):
+        case plan.Here(job):
+            return agent.run_here(job)
+        case plan.OverSsh(jobs, connection):
+            return ssh.Fleet(jobs, connection).run()
+        case plan.AsTask(job, task):
+            program.run_as_task(job, task)

@@ -1,0 +1,110 @@
+"""Where Slurm's `srun` or an `mpirun` has put this process, in the variables that torch reads."""
+
+import os
+import re
+import socket
+import zlib
+from typing import NamedTuple
+
+DEFAULT_PORT = 29500
+LOOPBACK = "127.0.0.1"
+
+_MPI_VARIABLES = [  # in the order of Task's fields
+    [f"{prefix}_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+    for prefix in ("OMPI", "MV2")
+] + [["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"]]  # MPICH and Intel MPI
+_JOB_PORTS = range(20000, 29000)  # below those that the kernel hands out by itself
+
+
+class Task(NamedTuple):
+    """One of the processes that `starter` has started."""
+
+    starter: str
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+    def address(self) -> str:
+        """The host of task 0. Call it in every task."""
+        if address := os.environ.get("MASTER_ADDR"):
+            return address
+        if self.local_size == self.size:
+            return LOOPBACK
+        if self.starter == "srun":
+            return _first_host(os.environ["SLURM_STEP_NODELIST"])
+        return _ask_mpi_for_the_first_host()
+
+    def port(self) -> int:
+        """A port that follows from the job's name, so that jobs which share a host seldom meet."""
+        if port := os.environ.get("MASTER_PORT"):
+            return int(port)
+        names = ("SLURM_JOB_ID", "SLURM_STEP_ID") if self.starter == "srun" else ("PMIX_NAMESPACE",)
+        job = ".".join(os.environ[name] for name in names if name in os.environ)
+        return _JOB_PORTS[zlib.crc32(job.encode()) % len(_JOB_PORTS)] if job else DEFAULT_PORT
+
+    def export(self, port: int = DEFAULT_PORT) -> None:
+        """Set those of torchrun's variables that are not set."""
+        variables = {
+            "MASTER_ADDR": self.address(),
+            "MASTER_PORT": self.port() if port == DEFAULT_PORT else port,
+            "RANK": self.rank,
+            "WORLD_SIZE": self.size,
+            "LOCAL_RANK": self.local_rank,
+            "LOCAL_WORLD_SIZE": self.local_size,
+        }
+        for name, value in variables.items():
+            os.environ.setdefault(name, str(value))
+
+
+def this_task() -> Task | None:
+    """None unless this process is one of several that srun or mpirun has started."""
+    task = _mpi_task() or _slurm_task()  # mpirun starts its own daemons with srun
+    return task if task and task.size > 1 else None
+
+
+def task_as_rank() -> Task | None:
+    """This task, unless WORLD_SIZE says that the ranks are other processes than the tasks."""
+    task = this_task()
+    return task if task and os.environ.get("WORLD_SIZE") in (None, str(task.size)) else None
+
+
+def local_rank() -> int:
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    return task.local_rank if (task := this_task()) else 0
+
+
+def _mpi_task() -> Task | None:
+    for names in _MPI_VARIABLES:
+        if all(name in os.environ for name in names):
+            return Task("mpirun", *(int(os.environ[name]) for name in names))
+    return None
+
+
+def _slurm_task() -> Task | None:
+    """A batch script and an interactive shell also have SLURM_PROCID, but no peers to wait for."""
+    if "SLURM_STEP_NUM_TASKS" not in os.environ or "SLURM_PTY_PORT" in os.environ:
+        return None
+    names = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID")
+    rank, size, local, node = (int(os.environ[f"SLURM_{name}"]) for name in names)
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # 8(x2),4
+    per_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    return Task("srun", rank, size, local, per_node[node])
+
+
+def _first_host(node_list: str) -> str:
+    """`rack[1-2]-gpu[07,09],login` begins with rack1-gpu07."""
+    return re.sub(r"\[([^],-]+)[^]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def _ask_mpi_for_the_first_host() -> str:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # the second if it finds no MPI library
+        raise ConnectionError(
+            "mpirun has started ranks on several hosts, and does not tell them where rank 0 is. "
+            "Name its host with `-x MASTER_ADDR=HOST` (Open MPI) or `-genv MASTER_ADDR HOST` "
+            f"(MPICH), or install mpi4py ({error})."
+        ) from None
+    return MPI.COMM_WORLD.bcast(socket.gethostname())

@@ -1,0 +1,39 @@
+"""What one host is to run."""
+
+from dataclasses import dataclass
+
+
+class LaunchError(Exception):
+    """The command line, the hostfile or this host does not allow the job to start."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """Every field is plain JSON, since a job may travel to its host."""
+
+    interpreter: list[str] | None
+    """Python's arguments before the script, or None for a program of another kind."""
+    script: str
+    arguments: list[str]
+    as_deepspeed: bool
+    local_rank_argument: bool
+
+    ranks: str | None
+    """As --nproc-per-node takes it. None is one for each GPU."""
+    ranks_are_gpus: bool
+    """Whether a host that has GPUs must have one for each rank."""
+    gpus: list[int] | None
+    """The GPUs to use, if they were chosen by number."""
+    cores: list[int] | None
+    """The cores to divide among the ranks. Empty is all of them, and None leaves ranks unbound."""
+
+    torchrun: dict[str, str | bool]
+    """torchrun's flags, by their names with underscores."""
+    stop_signals: list[str]
+    shutdown_timeout: float
+    log_level: str
+
+
+def exit_status(returncode: int) -> int:
+    """A process that a signal has ended gets the status that a shell would give it."""
+    return 128 - returncode if returncode < 0 else returncode

@@ -1,0 +1,258 @@
+"""From the command line to one job for each host."""
+
+import logging
+import os
+import re
+import socket
+from argparse import Namespace
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from zeroimpl.cluster import DEFAULT_PORT, LOOPBACK, Task, this_task
+from zeroimpl.launch import hosts, resources
+from zeroimpl.launch.flags import TORCHRUN_SWITCHES, TORCHRUN_VALUES
+from zeroimpl.launch.hosts import Hosts
+from zeroimpl.launch.job import Job, LaunchError
+from zeroimpl.launch.ssh import Ssh
+
+logger = logging.getLogger("zeroimpl.launch")
+
+Flags = dict[str, str | bool]
+
+_COUNTS = ("nproc_per_node", "num_gpus", "include", "exclude")
+_OWN_MEETING = ("standalone", "rdzv_backend", "rdzv_endpoint")
+_SSH_FLAGS = ("ssh_port", "venv_script", "force_multi")
+_DEEPSPEEDS_HOSTFILE = "/job/hostfile"
+
+
+@dataclass(frozen=True)
+class Here:
+    job: Job
+
+
+@dataclass(frozen=True)
+class AsTask:
+    job: Job
+    task: Task
+
+
+@dataclass(frozen=True)
+class OverSsh:
+    jobs: dict[str, Job]
+    ssh: Ssh
+
+
+def plan(options: Namespace) -> Here | AsTask | OverSsh:
+    _refuse_together(options, _COUNTS)
+    _refuse_together(options, ("module", "no_python"))
+    _refuse_together(options, ("enable_each_rank_log", "log_dir"))
+    job = _job(options)
+    if options.hostfile:
+        return _plan_hostfile(options, job)
+    _refuse_any(options, _SSH_FLAGS, "needs --hostfile")
+    if options.include or options.exclude:
+        (slots,) = _filtered(options, _this_host_alone(options)).values()
+        job = _on_slots(job, slots, options)
+    task = this_task()
+    if task and not _given(options, ("node_rank", *_OWN_MEETING)) and options.nnodes != "1":
+        return _plan_task(options, job, task)
+    if options.nnodes is None and os.path.exists(_DEEPSPEEDS_HOSTFILE):
+        logger.warning("%s is used only if --hostfile names it.", _DEEPSPEEDS_HOSTFILE)
+    return Here(_meeting(job, options, options.nnodes or "1", options.node_rank))
+
+
+def _job(options: Namespace) -> Job:
+    words = options.words[1:] if options.words[:1] == ["--"] else options.words
+    if not words:
+        raise LaunchError("Name the script to run, as in `zeroimpl run --num_gpus 2 train.py`.")
+    passed = _given(options, TORCHRUN_VALUES + TORCHRUN_SWITCHES)
+    flags: Flags = {name: getattr(options, name) for name in passed}
+    if options.enable_each_rank_log not in (None, "", "None"):
+        flags = {"log_dir": options.enable_each_rank_log, "redirects": "3"} | flags
+    return Job(
+        interpreter=None if options.no_python else ["-u", "-m"] if options.module else ["-u"],
+        script=words[0],
+        arguments=words[1:],
+        as_deepspeed=options.as_deepspeed,
+        local_rank_argument=_wants_local_rank(options, words[0]),
+        ranks=str(options.num_gpus) if options.num_gpus else options.nproc_per_node,
+        ranks_are_gpus=options.num_gpus is not None,
+        gpus=None,
+        cores=options.bind_core_list or ([] if options.bind_cores_to_rank else None),
+        torchrun=flags,
+        stop_signals=options.signals_to_handle,
+        shutdown_timeout=options.shutdown_timeout,
+        log_level=options.log_level,
+    )
+
+
+def _wants_local_rank(options: Namespace, script: str) -> bool:
+    """DeepSpeed's launcher adds --local_rank=N, and torchrun does not.
+
+    A script that needs it and goes without would take every rank for the only one, in silence.
+    """
+    if options.no_local_rank:
+        return False
+    if options.as_deepspeed and options.nproc_per_node is None:
+        return True
+    with suppress(OSError):
+        if not options.module and not options.no_python and os.path.isfile(script):
+            declaration = rb"""add_argument\([^)]*["']--local_rank["']"""
+            return bool(re.search(rb"(?m)^[^#\n]*" + declaration, Path(script).read_bytes()))
+    return False
+
+
+def _plan_task(options: Namespace, job: Job, task: Task) -> Here | AsTask:
+    """Under srun or mpirun, a task starts as many ranks as it is told to, or else is one itself."""
+    if options.nnodes not in (None, str(task.size)):
+        raise LaunchError(
+            f"--nnodes is {options.nnodes}, but {task.starter} has started {task.size} tasks. "
+            "Start one for each host, or leave the flag out."
+        )
+    if _given(options, _COUNTS):
+        if task.local_size > 1 and resources.visible_gpus() and not options.nnodes:
+            logger.warning("%d tasks on this host each start ranks.", task.local_size)
+        address, port = options.master_addr or task.address(), options.master_port or task.port()
+        return Here(_meeting(job, options, str(task.size), task.rank, address, port))
+    _refuse_any(
+        options,
+        (*job.torchrun, "enable_each_rank_log", "bind_cores_to_rank", "bind_core_list"),
+        f"has no effect where each task of {task.starter} is one rank. Start one task for each "
+        "host, and add --nproc-per-node",
+    )
+    meeting = _given(options, ("master_addr", "master_port"))
+    return AsTask(replace(job, torchrun={n: str(getattr(options, n)) for n in meeting}), task)
+
+
+def _plan_hostfile(options: Namespace, job: Job) -> Here | OverSsh:
+    chosen = _first(_filtered(options, hosts.read_hostfile(options.hostfile)), options.nnodes)
+    jobs = {name: _on_slots(job, slots, options, name) for name, slots in chosen.items()}
+    first, count = next(iter(jobs)), str(len(jobs))
+    if options.no_ssh:
+        _refuse_any(options, _SSH_FLAGS, "has no effect with --no_ssh")
+        if options.node_rank not in range(len(jobs)):
+            raise LaunchError(f"--no_ssh needs this host's --node_rank, from 0 to {len(jobs) - 1}.")
+        job = list(jobs.values())[options.node_rank]
+        address = first.rpartition("@")[2] if len(jobs) > 1 else None
+        return Here(_meeting(job, options, count, options.node_rank, address))
+    if options.node_rank or (options.node_rank == 0 and len(jobs) > 1):
+        raise LaunchError("--node_rank with --hostfile needs --no_ssh, and a command on each host.")
+    if len(jobs) == 1 and hosts.is_this_host(first) and not _given(options, _SSH_FLAGS):
+        return Here(_meeting(jobs[first], options, "1", 0))
+    ssh = Ssh(options.ssh_port, options.venv_script)
+    address = options.master_addr or _address_for_all(list(jobs), ssh)
+    return OverSsh(
+        {
+            name: _meeting(job, options, count, index, address)
+            for index, (name, job) in enumerate(jobs.items())
+        },
+        ssh,
+    )
+
+
+def _address_for_all(names: list[str], ssh: Ssh) -> str:
+    address = ssh.address_of(names[0])
+    if address in ("localhost", LOOPBACK) and any(
+        ssh.address_of(name) not in ("localhost", LOOPBACK) for name in names[1:]
+    ):
+        return socket.gethostname()
+    return address
+
+
+def _this_host_alone(options: Namespace) -> Hosts:
+    flag = "--include" if options.include else "--exclude"
+    named = hosts.parse_filter(flag, options.include or options.exclude)
+    name, *others = named
+    if others or not hosts.is_this_host(name):
+        raise LaunchError(f"{flag} needs --hostfile to name any host but this one, `localhost`.")
+    return {name: resources.visible_gpus() or (options.include and named[name]) or [0]}
+
+
+def _filtered(options: Namespace, pool: Hosts) -> Hosts:
+    if options.include:
+        return hosts.include(pool, hosts.parse_filter("--include", options.include))
+    if options.exclude:
+        return hosts.exclude(pool, hosts.parse_filter("--exclude", options.exclude))
+    return pool
+
+
+def _first(pool: Hosts, count: str | None) -> Hosts:
+    if count is None:
+        return pool
+    if not count.isdecimal() or int(count) > len(pool):
+        raise LaunchError(f"--num_nodes is {count}, but the hostfile gives {len(pool)} host(s).")
+    return dict(list(pool.items())[: int(count)])
+
+
+def _on_slots(job: Job, slots: list[int], options: Namespace, host: str = "localhost") -> Job:
+    if job.ranks is None:
+        text = options.include or options.exclude
+        named = hosts.parse_filter("", text) if text else {}
+        by_number = bool(named.get(host)) if options.hostfile else True
+        gpus = slots if by_number else None
+        return replace(job, ranks=str(len(slots)), ranks_are_gpus=True, gpus=gpus)
+    if job.ranks.isdecimal() and int(job.ranks) > len(slots):
+        raise LaunchError(f"{job.ranks} ranks do not fit the {len(slots)} slot(s) of {host}.")
+    return job
+
+
+def _meeting(
+    job: Job,
+    options: Namespace,
+    nodes: str,
+    node: int | None,
+    address: str | None = None,
+    port: int | None = None,
+) -> Job:
+    """Add the flags by which the hosts' agents find each other."""
+    address, port = options.master_addr or address, options.master_port or port
+    if nodes.isdecimal() and (node or 0) >= int(nodes):
+        raise LaunchError(f"--node_rank is {node}, but there are {nodes} host(s). Set --nnodes.")
+    if nodes != "1":
+        _refuse_any(options, ("standalone",), "is for one host")
+        address = address or os.environ.get("MASTER_ADDR")
+        port = port or int(os.environ.get("MASTER_PORT") or DEFAULT_PORT)
+        if not address and not options.rdzv_endpoint:
+            raise LaunchError(
+                f"To run on {nodes} hosts, give --hostfile, or run the command on each host with "
+                "--master_addr and its --node_rank."
+            )
+    if options.rdzv_backend or options.rdzv_endpoint:
+        given = {"node_rank": node, "master_addr": address, "master_port": port}
+        flags: Flags = {name: str(value) for name, value in given.items() if value}
+    else:
+        flags = _rendezvous(options, nodes, node or 0, address or LOOPBACK, port)
+    return replace(job, torchrun={"nnodes": nodes} | job.torchrun | flags)
+
+
+def _rendezvous(options: Namespace, nodes: str, node: int, address: str, port: int | None) -> Flags:
+    """torchrun's static one keeps the hosts' order, but cannot find a port or start afresh."""
+    if port and nodes.isdecimal() and options.max_restarts in (None, "0"):
+        return {"node_rank": str(node), "master_addr": address, "master_port": str(port)}
+    endpoint = f"[{address}]" if ":" in address and "[" not in address else address
+    flags: Flags = {
+        "rdzv_backend": "c10d",
+        "rdzv_endpoint": f"{endpoint}:{port or 0}",
+        "rdzv_conf": ",".join(filter(None, [f"is_host={int(node == 0)}", options.rdzv_conf])),
+    }
+    if nodes == "1":  # so that a host's name need not resolve
+        flags["local_addr"] = options.local_addr or address
+    return flags
+
+
+def _given(options: Namespace, names: tuple[str, ...]) -> list[str]:
+    values = {name: getattr(options, name) for name in names}
+    return [
+        name for name, value in values.items() if value is not False and value not in (None, "")
+    ]
+
+
+def _refuse_together(options: Namespace, names: tuple[str, ...]) -> None:
+    if len(given := _given(options, names)) > 1:
+        raise LaunchError(f"--{given[0]} and --{given[1]} cannot go together. Keep one.")
+
+
+def _refuse_any(options: Namespace, names: tuple[str, ...], reason: str) -> None:
+    if given := _given(options, names):
+        raise LaunchError(f"--{given[0]} {reason}.")

@@ -1,0 +1,117 @@
+"""Passing signals on to the ranks, and giving them time to act on one.
+
+torchrun would signal a rank's whole process group. That kills its DataLoader workers, and their
+death raises an error in the rank while it saves. It also drops the ranks' exit status.
+"""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from types import FrameType
+
+import psutil
+
+from zeroimpl.launch.job import Job, exit_status
+
+logger = logging.getLogger("zeroimpl.launch")
+
+_POLL = 0.05
+_TIME_TO_UNWIND = 5
+
+
+def signals_of(job: Job) -> tuple[set[int], set[int]]:
+    """Those that stop the job, and those that are only passed on."""
+    stops: set[int] = {signal.Signals[name] for name in job.stop_signals}
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
+        stops.discard(signal.SIGHUP)
+    notices: set[int] = {signal.SIGUSR1, signal.SIGUSR2}
+    return stops, notices - stops
+
+
+class Relay:
+    """Acts in a thread, since the main one may wait in torch's C++ code for minutes.
+
+    Once the job is stopping, the main thread is held in its handler, so that the agent neither
+    restarts the ranks nor hurries them. It then leaves by SystemExit, with the ranks' status.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._stops, self._notices = signals_of(job)
+        self._stopped = threading.Event()
+        self._holding = False
+        self._status = 1
+
+    def start(self) -> None:
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer)
+        for number in self._stops | self._notices:
+            signal.signal(number, self._hold)
+        threading.Thread(target=self._listen, args=(reader,), daemon=True).start()
+
+    def _hold(self, number: int, frame: FrameType | None) -> None:
+        if number in self._stops and not self._holding:
+            self._holding = True
+            self._stopped.wait()
+            raise SystemExit(self._status)
+
+    def _listen(self, reader: int) -> None:
+        stopping = False
+        while True:
+            (number,) = os.read(reader, 1)
+            if number in self._notices:
+                _send(number, self._targets())
+            elif number in self._stops and not stopping:
+                stopping = True
+                threading.Thread(target=self._stop, args=(number,), daemon=True).start()
+            elif number == signal.SIGINT:
+                kill_ranks()
+
+    def _targets(self) -> list[psutil.Process]:
+        """A shell script does not pass signals on, so what it has started gets them too."""
+        return psutil.Process().children(recursive=self._job.interpreter is None)
+
+    def _stop(self, number: int) -> None:
+        try:
+            self._status = self._stop_ranks(number)
+        finally:
+            self._stopped.set()
+            time.sleep(_TIME_TO_UNWIND)
+            os._exit(self._status)
+
+    def _stop_ranks(self, number: int) -> int:
+        ranks, everyone = psutil.Process().children(), psutil.Process().children(recursive=True)
+        targets, seconds = self._targets(), self._job.shutdown_timeout
+        _send(number, targets)
+        name = signal.Signals(number).name
+        logger.info("%s: the ranks have %g s to exit. Ctrl-C kills them now.", name, seconds)
+        deadline = time.monotonic() + seconds
+        while any(map(_is_alive, targets)) and time.monotonic() < deadline:
+            time.sleep(_POLL)
+        if any(map(_is_alive, targets)):
+            logger.error("Killing the ranks after %g s. --shutdown-timeout allows more.", seconds)
+            _send(signal.SIGKILL, [*everyone, *psutil.Process().children(recursive=True)])
+        codes = [rank.wait() or 0 for rank in ranks]
+        _send(signal.SIGTERM, everyone)
+        return exit_status(next(filter(None, codes), 0) if codes else -number)
+
+
+def kill_ranks() -> None:
+    _send(signal.SIGKILL, psutil.Process().children(recursive=True))
+
+
+def _send(number: int, processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

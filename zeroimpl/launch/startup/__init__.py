@@ -1,0 +1,1 @@
+"""A directory for PYTHONPATH, where Python finds `sitecustomize` as it starts."""
