@@ -129,7 +129,7 @@ def test_constructor_params_are_unquoted_and_lose_auto():
         ("zero_optimization.mics_shard_size", 1, "MiCS"),
         ("bf16.bf16_master_weights_and_grads", True, "16-bit masters"),
         ("tensor_parallel.autotp_size", 2, "tensor parallelism"),
-        ("wandb.enabled", "true", "Weights & Biases"),
+        ("comet.enabled", "true", "Comet"),
         ("sparse_attention", {"mode": "fixed"}, "sparse attention"),
         ("compression_training", {"pruning": {"shared": {"enabled": True}}}, "compression"),
     ],
@@ -175,7 +175,7 @@ def test_disabled_leftovers_and_harmless_tuning_pass_quietly():
         {
             "zero_optimization": zero,
             "amp": {"enabled": False, "opt_level": "O2"},
-            "tensorboard": {"enabled": "auto", "output_path": "logs"},
+            "tensorboard": {"enabled": "auto", "output_path": ""},
             "aio": {"use_gds": False},
             "wall_clock_breakdown": "False",
             "prescale_gradients": False,

@@ -37,12 +37,34 @@ __all__ = ["DeviceFault", "Speeds", "simulated"]
 CPU = torch.device("cpu")
 
 
+class TimingEvent:
+    """Never passed until the host has waited for it."""
+
+    def __init__(self, enable_timing):
+        self._passed = False
+
+    def record(self, stream):
+        self._event = stream.record_event()
+
+    def query(self):
+        return self._passed
+
+    def synchronize(self):
+        self._event.synchronize()
+        self._passed = True
+
+    def elapsed_time(self, end):
+        if not (self._passed and end._passed):
+            raise DeviceFault("The time between two events was read before both were complete.")
+        return (end._event.time - self._event.time) * 1e3
+
+
 class Driver:
     """As much of `torch.cuda` as the engine uses."""
 
     def __init__(self, simulator):
         self._streams, self._memory = simulator.streams, simulator.memory
-        self.stream = self._streams.using
+        self.stream, self.Event = self._streams.using, TimingEvent
 
     def Stream(self, device):
         return self._streams.new("a copy stream")
@@ -58,6 +80,11 @@ class Driver:
 
     def empty_cache(self):
         pass
+
+    def memory_allocated(self, device):
+        return self._memory.bytes("device")
+
+    max_memory_allocated = memory_allocated
 
     def cudart(self):
         return self

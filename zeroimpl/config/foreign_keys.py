@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from zeroimpl.config.values import Flag, Positive, Size, fold, is_unset
+from zeroimpl.config.values import Flag, NonNegative, Positive, Size, fold, is_unset
 
 
 def _is_on(value: Any) -> bool:
@@ -87,19 +87,14 @@ _TOP: dict[str, Rule] = {
     "timers": Group(
         {
             "throughput": Group(
-                {"enabled": Inert("there is no throughput timer", _OFF), "synchronized": None}
+                {
+                    "enabled": Inert("progress lines always give the throughput", _ON),
+                    "synchronized": None,
+                }
             )
         }
     ),
-    "tensorboard": _switched("the TensorBoard monitor"),
-    "csv_monitor": _switched("the CSV monitor"),
-    "wandb": _switched("the Weights & Biases monitor"),
     "comet": _switched("the Comet monitor"),
-    "comms_logger": _switched("the communication logger"),
-    "flops_profiler": _switched("the FLOPs profiler"),
-    "wall_clock_breakdown": Lacking("timing reports"),
-    "memory_breakdown": Lacking("memory reports"),
-    "dump_state": Lacking("state dumps"),
     "disable_python_gc": Lacking("control of Python's garbage collector"),
     "deterministic_mode": Lacking("a deterministic mode"),
     "tensor_parallel": Group(
@@ -197,6 +192,9 @@ FOREIGN_KEYS: dict[str, dict[str, Rule]] = {
         ),
         "parallel_write": Group({"pipeline_stage": Lacking("pipeline parallelism")}),
         "writer": Lacking("checkpoint writers", _is_given),
+    },
+    "flops_profiler": {
+        "recompute_fwd_factor": Inert("recomputed forwards are counted", (0,), NonNegative)
     },
     "aio": {"use_gds": Lacking("GPUDirect Storage")},
     "optimizer": {"legacy_fusion": Inert("there is one fused optimizer", _OFF)},

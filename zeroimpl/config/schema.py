@@ -11,6 +11,7 @@ from pydantic import Field, PrivateAttr, StringConstraints, field_validator
 from zeroimpl.config.batch import BatchSizes, resolve_batch_sizes
 from zeroimpl.config.block import Block
 from zeroimpl.config.checkpoint import Checkpoints
+from zeroimpl.config.monitoring import CommsLogger, FileMonitor, FlopsProfiler, Wandb
 from zeroimpl.config.offload import ActivationCheckpointing, Aio, OffloadOptimizer, OffloadParam
 from zeroimpl.config.values import (
     AnyCase,
@@ -27,6 +28,11 @@ from zeroimpl.config.values import (
     Size,
     is_unset,
     unquote,
+)
+
+_REPORTS = (
+    *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
+    *("tensorboard", "csv_monitor", "wandb", "comms_logger", "flops_profiler"),
 )
 
 
@@ -182,6 +188,12 @@ class Config(Block):
     """How the ranks' gradients combine: "mean" or "sum"."""
     steps_per_print: Period = None
     """Steps between progress lines; unset or infinity prints none."""
+    wall_clock_breakdown: Flag = False
+    """Print the time of the forward, the backward and the step, and pass it to the monitors."""
+    memory_breakdown: Flag = False
+    """Print the memory in use after each of the three, and what holds it."""
+    dump_state: Flag = False
+    """Print the resolved config and the units at start-up."""
     dataloader_drop_last: Flag = False
     """The loader built from `training_data` drops a short last batch."""
     optimizer: Constructor | None = None
@@ -204,6 +216,16 @@ class Config(Block):
     """How `zeroimpl.checkpointing.checkpoint` keeps its inputs. It turns nothing on by itself."""
     checkpoint: Checkpoints = Checkpoints()
     """How `save_checkpoint` and `load_checkpoint` work."""
+    tensorboard: FileMonitor = FileMonitor()
+    """Scalars as TensorBoard's event files."""
+    csv_monitor: FileMonitor = FileMonitor()
+    """Scalars as CSV files."""
+    wandb: Wandb = Wandb()
+    """Scalars in Weights & Biases."""
+    comms_logger: CommsLogger = CommsLogger()
+    """Counts and times of collectives."""
+    flops_profiler: FlopsProfiler = FlopsProfiler()
+    """Floating-point operations by module."""
     zeroimpl: Zeroimpl = Zeroimpl()
     """The settings that DeepSpeed does not have."""
 
@@ -219,9 +241,10 @@ class Config(Block):
         )
 
     def shared(self) -> dict[str, Any]:
-        """The values that must be the same on all ranks. Each may have a disk of its own."""
+        """The values that must be the same on all ranks. Disks and reports may differ."""
         offloads = {name: {"nvme_path"} for name in ("offload_param", "offload_optimizer")}
-        return self.model_dump(exclude={"aio": True, "zero_optimization": offloads})
+        own = dict.fromkeys(("aio", *_REPORTS), True)
+        return self.model_dump(exclude={**own, "zero_optimization": offloads})
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         """The key path and the remedy for each value that another value rules out."""
@@ -257,3 +280,5 @@ class Config(Block):
         if zero.offload_param.device != "none" and zero.stage < 3:
             reason = "below stage 3 the weights are whole, and stay on the device"
             yield "zero_optimization.offload_param", reason
+        for reason in self.comms_logger.surprises():
+            yield "comms_logger.prof_ops", reason

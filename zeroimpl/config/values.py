@@ -98,6 +98,17 @@ def _folder(value: Any) -> str:
     return os.path.expanduser(path.strip())
 
 
+def _optional_path(value: Any) -> str:
+    return "" if isinstance(value, str) and not value.strip() else _folder(value)
+
+
+def _text(value: Any) -> str:
+    """A name such as 2024 is a number to YAML."""
+    if not isinstance(value, str | numbers.Real) or isinstance(value, bool) or "\0" in str(value):
+        raise ValueError("must be a name")
+    return str(value).strip()
+
+
 def _auto_or_names(value: Any) -> Any:
     return "auto" if is_unset(value) else _names(value)
 
@@ -117,5 +128,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_n
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
 Dtype = Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
 Folder = Annotated[str, BeforeValidator(_folder)]
+OptionalPath = Annotated[str, BeforeValidator(_optional_path)]
+Text = Annotated[str, BeforeValidator(_text)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 AutoOrNames = Annotated[Literal["auto"] | list[str], BeforeValidator(_auto_or_names)]

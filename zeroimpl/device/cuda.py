@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zeroimpl.device.device import Device, Event, Stream
+from zeroimpl.device.device import Device, Event, Stream, Usage
 
 
 class Cuda(Device):
@@ -35,6 +35,23 @@ class Cuda(Device):
 
     def drain(self) -> None:
         self._driver.synchronize(self.where)
+
+    def stamp(self) -> Any:
+        event = self._driver.Event(enable_timing=True)
+        event.record(self._driver.current_stream(self.where))
+        return event
+
+    def has_passed(self, stamp: Any) -> bool:
+        return stamp.query()
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        start.synchronize()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+    def memory(self) -> Usage:
+        driver = self._driver
+        return Usage(driver.memory_allocated(self.where), driver.max_memory_allocated(self.where))
 
     def free_cache(self) -> None:
         self._driver.empty_cache()

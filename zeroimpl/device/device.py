@@ -16,9 +16,13 @@ Note [Fork and join]
     has read or written.
 """
 
+import resource
+import sys
+import time
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
+import psutil
 import torch
 
 from zeroimpl.device.pages import HUGE_PAGE, aligned_buffer, outside_inference_mode
@@ -27,6 +31,19 @@ Event = torch.cuda.Event | None
 Stream = torch.cuda.Stream | None
 
 _NO_STREAM = nullcontext()
+
+
+class Usage(NamedTuple):
+    """Bytes of memory in use."""
+
+    now: int
+    peak: int
+
+
+def process_memory() -> Usage:
+    unit = 1 if sys.platform == "darwin" else 1024
+    now = psutil.Process().memory_info().rss
+    return Usage(now, max(now, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit))
 
 
 class Device:
@@ -72,6 +89,20 @@ class Device:
 
     def drain(self) -> None:
         """Make the host wait for all streams."""
+
+    def stamp(self) -> Any:
+        """Note the time at which the current stream comes to this point."""
+        return time.perf_counter()
+
+    def has_passed(self, stamp: Any) -> bool:
+        return True
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        """The host waits until the device has passed both stamps."""
+        return end - start
+
+    def memory(self) -> Usage:
+        return process_memory()
 
     def free_cache(self) -> None:
         """Give the memory that torch's allocator keeps for reuse back to the driver."""

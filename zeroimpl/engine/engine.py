@@ -101,8 +101,11 @@ class ZeroEngine(Getters):
             args, kwargs = cast_inputs((args, kwargs), torch.float16)
         dtype = parts.autocast_dtype
         try:
-            with torch.autocast(self.device.type, dtype) if dtype else nullcontext():
-                return self.module(*args, **kwargs)
+            with (
+                parts.monitor.forward,
+                torch.autocast(self.device.type, dtype) if dtype else nullcontext(),
+            ):
+                return parts.monitor.runner(self.module)(*args, **kwargs)
         finally:
             hooks.unwind(depth)
 
@@ -130,9 +133,11 @@ class ZeroEngine(Getters):
             raise ValueError(f"backward needs a tensor of one element, but got {found}.")
         terms = Loss(weight=self._checked_weight(weight), divided=scale_wrt_gas)
         terms.factor = factor = reducer.factor_for(terms)
+        self._parts.monitor.note_loss(loss, terms)
         runtime.gradients.note_backward()
-        with runtime.passes.during(
-            Kind.BACKWARD, (runtime.number,), runtime.backward_needs_peers()
+        with (
+            self._parts.monitor.backward,
+            runtime.passes.during(Kind.BACKWARD, (runtime.number,), runtime.backward_needs_peers()),
         ):
             runtime.passes.loss = terms
             reducer.count_weight()
@@ -148,7 +153,8 @@ class ZeroEngine(Getters):
         stepper, count = self._stepper(), self._count
         count.step_applied = False
         if count.at_boundary:
-            stepper.step(count.micro_steps)
+            with self._parts.monitor.step:
+                stepper.step(count.micro_steps)
             self._after_update(lr_kwargs)
         stepper.runtime.gradients.accumulating = not count.at_boundary
         count.micro_steps += 1
@@ -309,6 +315,7 @@ class ZeroEngine(Getters):
                 for tensor, device in self._parts.original_devices.items():
                     tensor.data = tensor.data.to(device)  # buffers, which are in no unit
             runtime.close()
+        self._parts.monitor.close()
         if self.optimizer is not None:
             self.optimizer._detach()
         self._parts.stepper = self.optimizer = self.lr_scheduler = self._parts.lr_scheduler = None
@@ -353,12 +360,7 @@ class ZeroEngine(Getters):
         if parts.config.zeroimpl.broadcast_buffers:
             parts.runtime.passes.meet(stepper.purpose)
             broadcast_buffers(self.module, parts.runtime, stepper.first_active_rank)
-        period = parts.config.steps_per_print
-        if period and count.global_steps % period == 0 and self.global_rank == 0:
-            print(
-                f"step {count.global_steps}: lr {self.get_lr()}, gradient norm "
-                f"{stepper.grad_norm:.4g}, {count.skipped_steps} skipped"
-            )
+        parts.monitor.note_update(stepper, count)
 
     def _follow(self, messages: list[Any]) -> None:
         """Take part, as an idle rank, in a step that the others have come to."""

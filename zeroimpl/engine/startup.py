@@ -15,6 +15,9 @@ from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.device.device import Device
 from zeroimpl.engine.buffers import broadcast_buffers, buffer_facts, place_the_rest
 from zeroimpl.engine.capacity import Footprint, footprint, make_room
+from zeroimpl.engine.holdings import Stock
+from zeroimpl.engine.monitoring import Monitor, Phase
+from zeroimpl.engine.reporter import Outlets, Reporter, open_outlets
 from zeroimpl.engine.scheduler import choose_scheduler
 from zeroimpl.engine.survey import Survey, survey
 from zeroimpl.optim.elementwise import count_state_tensors, require_elementwise
@@ -55,6 +58,7 @@ class Parts:
     lr_scheduler: Any
     autocast_dtype: torch.dtype | None
     original_devices: dict[torch.Tensor, torch.device]
+    monitor: Monitor
 
 
 @dataclass
@@ -65,6 +69,7 @@ class _Checked:
     updater: Updater | None
     lr_scheduler: Any
     footprint: Footprint
+    outlets: Outlets | None
 
 
 def connect(
@@ -105,10 +110,12 @@ def start(request: Request, group: dist.ProcessGroup | None) -> Parts:
 
     runtime = Runtime(passes, device, config)
     make_room(runtime, checked.footprint, checked.survey.named.values())
-    runtime.adopt(model, checked.survey.plan, checked.survey.named)
+    stock = Stock(runtime, config, checked.footprint)
+    with Phase("start-up", stock):
+        runtime.adopt(model, checked.survey.plan, checked.survey.named)
+        place_the_rest(model, config, device)
     hook_loading(runtime, model)
     hook_embeddings(model, runtime)
-    place_the_rest(model, config, device)
     passes.meet("building the engine")
     broadcast_buffers(model, runtime)
 
@@ -122,8 +129,10 @@ def start(request: Request, group: dist.ProcessGroup | None) -> Parts:
         scale = LossScale(config.fp16.model_copy(update={"enabled": scaled}))
         adopt = _LateAdoption(runtime, model, config, updater.optimizer)
         stepper = Stepper(runtime, updater, config, scale, adopt)
+    monitor = Monitor(stock, checked.outlets and Reporter(config, checked.outlets, runtime, stock))
+    scheduler = checked.lr_scheduler
     return Parts(
-        config, checked.sizes, runtime, stepper, checked.lr_scheduler, autocast_dtype, devices
+        config, checked.sizes, runtime, stepper, scheduler, autocast_dtype, devices, monitor
     )
 
 
@@ -155,7 +164,8 @@ def _check(
     scheduler = choose_scheduler(request.lr_scheduler, config, optimizer)
     shards = passes.link.size if config.zero_optimization.stage else 1
     stored = footprint(found.plan, config, shards, state_tensors)
-    return _Checked(config, sizes, found, updater, scheduler, stored), facts
+    outlets = open_outlets(config, model, updater is not None) if passes.link.rank == 0 else None
+    return _Checked(config, sizes, found, updater, scheduler, stored, outlets), facts
 
 
 def _optimizer(request: Request, config: Config) -> Optimizer | None:

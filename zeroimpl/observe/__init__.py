@@ -1,1 +1,1 @@
-"""What a run counts about itself."""
+"""What a run counts and reports about itself. `engine.monitoring` connects it to an engine."""

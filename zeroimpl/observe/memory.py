@@ -1,0 +1,121 @@
+"""What holds a rank's memory: `memory_breakdown`, and the note on an out-of-memory error."""
+
+import errno
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from zeroimpl.config import Config
+from zeroimpl.observe.text import amount, table
+
+logger = logging.getLogger("zeroimpl")
+
+Side = Literal["device", "host"]
+"""Where the device is the CPU, all memory is the host's."""
+
+WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer state"
+BUFFERS, STAGING, REST = "gathered units and buffers", "staging buffers", "activations and all else"
+
+_BUDGETS = (
+    "max_live_parameters",
+    "max_reuse_distance",
+    "prefetch_bucket_size",
+    "reduce_bucket_size",
+)
+_HOST_ALLOCATOR = ("DefaultCPUAllocator", "std::bad_alloc")
+_HEADING = "zeroimpl: rank "
+
+
+@dataclass
+class Holdings:
+    """One rank's bytes, by place ("device", "host" or "disk") and then by holder."""
+
+    held: Mapping[str, Counter[str]]
+    planned: Mapping[str, Counter[str]]
+    """The model state once all of it exists. The optimizer's is made in the first step."""
+
+    def table(self) -> str:
+        places = [place for place, holders in self.held.items() if holders.total()]
+        rows = (
+            [holder, *(amount(self.held[place][holder], "B") for place in places)]
+            for holder in (WEIGHTS, GRADIENTS, OPTIMIZER, BUFFERS, STAGING, REST)
+            if any(self.held[place][holder] for place in places)
+        )
+        return table(["", *places], rows)
+
+
+def exhausted_side(error: BaseException) -> Side | None:
+    """Say which memory has run out, if that is what an error means and it has no note yet."""
+    if any(note.startswith(_HEADING) for note in getattr(error, "__notes__", ())):
+        return None
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return "host"
+    if isinstance(error, RuntimeError) and any(words in str(error) for words in _HOST_ALLOCATOR):
+        return "host"
+    return "device" if isinstance(error, torch.OutOfMemoryError) else None
+
+
+@dataclass
+class Shortage:
+    """A rank that has run out of memory."""
+
+    side: Side
+    phase: str
+    rank: int
+    ranks: int
+    config: Config
+    holdings: Holdings
+
+    def annotate(self, error: BaseException) -> None:
+        """Leave the error's type and message alone: batch-size finders look at both."""
+        note = "\n".join(self._lines())
+        if hasattr(error, "add_note"):
+            error.add_note(note)
+        else:  # Python 3.10
+            logger.error(note)
+
+    def _lines(self) -> Iterator[str]:
+        yield (
+            f"{_HEADING}{self.rank} ran out of {self.side} memory in the {self.phase}. "
+            "What holds it, and what to try:"
+        )
+        held, planned = self.holdings.held[self.side], self.holdings.planned[self.side]
+        for holder, nbytes in (held | planned).most_common():
+            so_far = f" ({amount(held[holder], 'B')} so far)" if held[holder] < nbytes else ""
+            yield f"  {amount(nbytes, 'B')}{so_far} of {holder}: {self._remedy(holder)}"
+
+    def _remedy(self, holder: str) -> str:
+        if holder == REST:
+            return (
+                "lower the micro-batch size and raise gradient_accumulation_steps, or checkpoint "
+                "the activations"
+            )
+        if holder == STAGING:
+            return "lower buffer_count in the offload blocks, or zero_optimization.sub_group_size"
+        if holder == BUFFERS:
+            zero = self.config.zero_optimization
+            budgets = " and ".join(key for key in _BUDGETS if getattr(zero, key))
+            return f"lower or remove {budgets}" if budgets else "lower zeroimpl.max_unit_size"
+        return self._shard_or_offload(holder)
+
+    def _shard_or_offload(self, holder: str) -> str:
+        zero = self.config.zero_optimization
+        stage = {OPTIMIZER: 1, GRADIENTS: 2, WEIGHTS: 3}[holder]
+        key = "offload_param" if holder == WEIGHTS else "offload_optimizer"
+        offload, store = getattr(zero, key), "cpu" if self.side == "device" else "nvme"
+        move = f'set zero_optimization.{key}.device to "{store}"'
+        if zero.stage < stage and self.ranks > 1:
+            return f"set zero_optimization.stage to {stage}, to split this over the ranks"
+        if zero.stage < stage and holder != OPTIMIZER:
+            return f"set zero_optimization.stage to {stage}, and {move}"
+        if offload.device not in (store, "nvme"):
+            return f"{move}, or use more ranks"
+        if holder != WEIGHTS:
+            return f"raise {key}.ratio to 1" if offload.ratio < 1 else "use more ranks"
+        if self.side == "host" and offload.max_in_cpu:
+            return f"lower {key}.max_in_cpu"
+        return "lower zero_optimization.param_persistence_threshold, or use more ranks"
