@@ -121,7 +121,7 @@ def test_constructor_params_are_unquoted_and_lose_auto():
         ("zero_optimization.offload_optimizer.device", "ssd", "'nvme'"),
         ("zero_optimization.offload_optimizer.ratio", 1.5, "less than or equal to 1"),
         ("zero_optimization.offload_optimizer.super_offload", True, "SuperOffload"),
-        ("zero_optimization.offload_param.nvme_path", " ", "path of a directory"),
+        ("zero_optimization.offload_param.nvme_path", 5, "path of a directory"),
         ("aio.use_gds", True, "GPUDirect Storage"),
         ("aio.block_size", 1000, "multiple of 4096"),
         ("aio.thread_count", 0, "greater than or equal to 1"),
@@ -191,8 +191,8 @@ def test_keys_without_effect_share_one_warning():
         config = load_config(raw)
     (message,) = [str(warning.message) for warning in caught]
     assert "monitor_config: unknown key" in message
-    assert 'stage: unknown key; it belongs in "zero_optimization"' in message
-    assert "round_robin_gradients: every rank owns an equal slice" in message
+    assert 'stage: unknown key, so it has no effect; it belongs in "zero_optimization"' in message
+    assert "round_robin_gradients: has no effect: every rank owns an equal slice" in message
     assert load_config(config) is config
 
 
@@ -210,8 +210,114 @@ def test_nvme_needs_a_path():
 
 
 def test_weights_are_offloaded_only_at_stage_3():
-    with pytest.warns(ConfigWarning, match="offload_param: below stage 3"):
+    with pytest.warns(ConfigWarning, match="offload_param: has no effect: below stage 3"):
         load_config({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}})
+
+
+def test_offload_at_stage_0_is_a_warning():
+    with pytest.warns(ConfigWarning, match="offload_optimizer: stage 0 shards nothing"):
+        load_config({"zero_optimization": {"cpu_offload": True}})
+
+
+def test_oumis_spellings():
+    aio = {"block_size": 2**21, "queue_depth": 3, "single_submit": True, "overlap_events": False}
+    disk = {"device": "nvme", "nvme_path": "disk"}
+    written = {**disk, **aio, "thread_count": 2}
+    activations = {
+        "checkpoint_in_cpu": "cpu_checkpointing",
+        "contiguous_checkpointing": "contiguous_memory_optimization",
+        "num_checkpoints": "number_checkpoints",
+        "synchronize": "synchronize_checkpoint_boundary",
+    }
+    zero = {
+        "stage": 3,
+        "offload_param": written,
+        "offload_optimizer": {**written, "queue_depth": "3"},
+    }
+    oumi = {"zero_optimization": zero, "activation_checkpointing": dict.fromkeys(activations, 1)}
+    clean = {
+        "zero_optimization": {"stage": 3, "offload_param": disk, "offload_optimizer": disk},
+        "aio": {**aio, "intra_op_parallelism": 2},
+        "activation_checkpointing": dict.fromkeys(activations.values(), 1),
+    }
+    assert load_config(oumi).model_dump() == load_config(clean).model_dump()
+    found = problems({**oumi, "aio": {"intra_op_parallelism": 4}})
+    assert "contradicts aio.intra_op" in found["zero_optimization.offload_param.thread_count"]
+    written["block_size"] = zero["offload_optimizer"]["block_size"] = 5
+    assert list(problems(oumi)) == ["zero_optimization.offload_param.block_size"]
+
+
+def test_the_environment_supplies_the_nvme_path(monkeypatch):
+    def raw(path, device="NVMe"):
+        block = {"device": device, "nvme_path": path}
+        return {"zero_optimization": {"stage": 2, "offload_optimizer": block}}
+
+    def resolved(*arguments):
+        return load_config(raw(*arguments)).zero_optimization.offload_optimizer.nvme_path
+
+    monkeypatch.setenv("ZEROIMPL_NVME_PATH", "/fast")
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    monkeypatch.setenv("EMPTY", "")
+    assert [resolved(path) for path in (None, "auto", "none", "")] == ["/fast"] * 4
+    assert (resolved("$SCRATCH/a"), resolved("${SCRATCH}b")) == ("/scratch/a", "/scratchb")
+    assert (resolved("/own"), resolved(None, "cpu")) == ("/own", None)
+    assert resolved("$EMPTY/a", "none") == "$EMPTY/a"
+    (message,) = problems(raw("$EMPTY/a")).values()
+    assert "environment variable EMPTY" in message
+
+
+def test_old_and_new_offload_keys_complete_each_other():
+    zero = {"stage": 2, "cpu_offload": True, "offload_optimizer": {"pin_memory": False}}
+    offload = load_config({"zero_optimization": zero}).zero_optimization.offload_optimizer
+    assert (offload.device, offload.pin_memory) == ("cpu", False)
+    zero["offload_optimizer"]["device"] = "none"
+    assert (
+        "contradicts"
+        in problems({"zero_optimization": zero})["zero_optimization.offload_optimizer"]
+    )
+
+
+def test_a_block_that_is_off_may_keep_its_leftovers():
+    raw = {
+        "$schema": "config.schema.json",
+        "fp16": {"enabled": "false", "fp16_master_weights_and_grads": True, "_comment": "old"},
+        "zero_optimization": {"offload_optimizer": {"device": "none", "super_offload": True}},
+        "tensor_parallel": {"enabled": False, "autotp_size": 4},
+        "wandb": "false",
+    }
+    assert load_config(raw).model_dump() == Config().model_dump()
+    with pytest.warns(ConfigWarning, match="wandb.entity: unknown key"):
+        load_config({"wandb": {"enabled": False, "entity": "x"}})
+    assert list(problems({"wandb": {"enabled": True, "entity": "x"}})) == ["wandb.entity"]
+
+
+def test_dotted_keys_and_accelerates_launch_file():
+    with pytest.warns(ConfigWarning, match='"reduce_bucket_size" belongs in "zero_optimization"'):
+        load_config({"zero_optimization.reduce_bucket_size": 1})  # as TRL writes it
+    assert (
+        '"stage" belongs in' in problems({"zero_optimization.stage": 3})["zero_optimization.stage"]
+    )
+    launch = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "DEEPSPEED"}
+    assert "accelerate launch" in problems(launch)["compute_environment"]
+
+
+def test_a_wrong_value_hides_no_problem_of_its_neighbours():
+    zero = {"sub_group_size": "big", "offload_optimizer": {"device": "nvme", "ratio": 2}}
+    found = problems({"zero_optimization": zero})
+    assert {path.split(".")[-1] for path in found} == {"sub_group_size", "ratio", "nvme_path"}
+
+
+@pytest.mark.parametrize(
+    ("block", "warning"),
+    [
+        ({"prof_ops": ["all_reduce"]}, "while prof_all is true"),
+        ({"prof_all": False, "prof_ops": ["all_to_all"]}, "never calls all_to_all"),
+        ({"prof_all": False}, "nothing is logged"),
+    ],
+)
+def test_collectives_that_will_not_be_logged(block, warning):
+    with pytest.warns(ConfigWarning, match=warning):
+        load_config({"comms_logger": {"enabled": True, **block}})
 
 
 def batch_sizes(total, micro, accumulation):

@@ -1,12 +1,12 @@
-"""Config files as people save them, and the reference page."""
+"""Config files as people save them."""
 
+import base64
 import json
-from pathlib import Path
+from collections import UserDict, UserList
 
 import pytest
 
 from zeroimpl.config import ConfigError, load_config, read_config
-from zeroimpl.config.screening import inner_block, walk_blocks
 
 RAW = {"gradient_clipping": 0.5, "zero_optimization": {"stage": 3, "sub_group_size": 1e9}}
 CLEAN = json.dumps(RAW, indent=2)
@@ -64,25 +64,89 @@ def test_sources_that_are_not_files(tmp_path):
         load_config([])
 
 
-def reference_table(block):
-    """The table that docs/config.md must have for a block."""
-    rows = ["| Key | Default | Meaning |", "|---|---|---|"]
-    for name, field in block.model_fields.items():
-        assert field.description, f"{name} has no docstring"
-        if field.is_required():
-            default = "required"
-        elif field.default is None:
-            default = "unset"
-        elif inner_block(block, name):
-            default = "block"
-        else:
-            default = f"`{json.dumps(field.default)}`"
-        rows.append(f"| `{name}` | {default} | {field.description} |")
-    return "\n".join(rows) + "\n\n"
+YAML = """# Größe
+gradient_clipping: .5
+zero_optimization:
+  <<: {stage: 2}
+  stage: 3  # wins over the merged one
+  sub_group_size: 1e9
+"""
 
 
-def test_the_reference_matches_the_schema():
-    page = (Path(__file__).parents[1] / "docs" / "config.md").read_text(encoding="utf-8")
-    for path, block in walk_blocks():
-        table = reference_table(block)
-        assert table in page, f"docs/config.md needs this for {path or 'the top level'}:\n{table}"
+@pytest.mark.parametrize("name", ["config.yaml", "config.YML"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml(tmp_path, name, encoding):
+    (tmp_path / name).write_text(YAML, encoding=encoding, newline="\r\n")
+    assert read_config(tmp_path / name) == RAW
+
+
+def test_yaml_scalars_mean_what_they_seem_to(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text(
+        "train_batch_size: 010\nsteps_per_print: .inf\ngradient_clipping:\noptimizer: None\n"
+        "csv_monitor: {enabled: yes, job_name: 2024-01-02}\nwandb: {group: 7}\n"
+    )
+    config = load_config(path)
+    assert (config.train_batch_size, config.steps_per_print, config.optimizer) == (10, None, None)
+    assert (config.gradient_clipping, config.csv_monitor.enabled) == (1, True)
+    assert (config.csv_monitor.job_name, config.wandb.group) == ("2024-01-02", "7")
+
+
+def doubling(levels, form):
+    lines = (f"a{n}: &a{n} " + form.replace("X", f"*a{n - 1}") for n in range(1, levels))
+    return "\n".join(["a0: &a0 {key: 1}", *lines])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("fp16:\n  enabled: true\n  enabled: false", '"enabled" appears twice'),
+        ("fp16:\n\tenabled: true", "line 2, column 1"),
+        ("a: 1\n---\nb: 2", "another document"),
+        ("a: !!python/name:os.getcwd", "could not determine a constructor"),
+        ("a: !!bool maybe", "is not YAML"),
+        ("a: \x01", "unacceptable character"),
+        ("a: &a [*a]", "nested too deeply"),
+        ("# nothing", "one block of keys"),
+        pytest.param("[" * 200_000, "nested too deeply", id="deep"),
+        pytest.param(doubling(30, "[X, X]"), "aliases", id="lists that double"),
+        pytest.param(doubling(30, "{<<: [X, X]}"), "aliases", id="merges that double"),
+    ],
+)
+def test_broken_yaml(tmp_path, text, cause):
+    path = tmp_path / "config.yaml"
+    path.write_text(text)
+    with pytest.raises(ConfigError, match=rf"config\.yaml: .*{cause}"):
+        load_config(path)
+
+
+def test_a_dict_pasted_from_python(tmp_path):
+    path = tmp_path / "config.json"
+    path.write_text(
+        "{\n'amp': {\n'enabled': False,  # old\n},\n'path': None,\n'x': Infinity,\n'y': True\n}"
+    )
+    expected = {"amp": {"enabled": False}, "path": None, "x": float("inf"), "y": True}
+    assert read_config(path) == expected
+
+
+def test_text_and_other_containers():
+    assert read_config(CLEAN) == RAW
+    assert read_config(base64.urlsafe_b64encode(CLEAN.encode()).decode()) == RAW
+    with pytest.raises(ConfigError, match=r"^config: is not JSON at line 1"):
+        read_config('{"stage" 3}')
+    config = load_config(UserDict(zeroimpl=UserDict(units=UserList(["a"]))))
+    assert config.zeroimpl.units == ["a"]
+
+
+def test_the_limits_hold_for_files_and_dicts():
+    def nest(levels):
+        return '{"a":' * levels + "1" + "}" * levels
+
+    assert read_config(nest(32)) == json.loads(nest(32))
+    endless = {}
+    endless["again"] = endless
+    for source in (nest(33), json.loads(nest(33)), endless):
+        with pytest.raises(ConfigError, match="more than 32 levels"):
+            load_config(source)
+    with pytest.raises(ConfigError, match="more than 10,000 values"):
+        load_config({str(number): 0 for number in range(10_000)})

@@ -23,28 +23,35 @@ class ConfigError(ValueError):
 
 
 class ConfigWarning(UserWarning):
-    """A config that can be used, but has keys without effect."""
+    """A config that can be used, but has keys that do not do what they may seem to."""
 
 
 @dataclass
 class Findings:
-    """The problems and the ineffective keys found so far."""
+    """What has been found so far. Each line starts with a key path."""
 
     problems: list[str] = field(default_factory=list)
-    ineffective: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    harmless: list[str] = field(default_factory=list)
+    """Keys outside the schema that are off, or that ask for what zeroimpl does anyway."""
+    automatic: list[str] = field(default_factory=list)
+    """The paths of the keys that are "auto"."""
 
     def refuse(self, path: str, message: str) -> None:
         self.problems.append(f"{path}: {message}")
 
     def warn(self, path: str, message: str) -> None:
-        self.ineffective.append(f"{path}: {message}")
+        self.warnings.append(f"{path}: {message}")
+
+    def let_pass(self, path: str, message: str) -> None:
+        self.harmless.append(f"{path}: {message}")
 
     def report(self) -> None:
-        """Raise one error for all problems, or else give one warning for all ineffective keys."""
+        """Raise one error for all problems, or else give one warning for all the rest."""
         if self.problems:
             raise ConfigError(*self.problems)
-        if self.ineffective:
-            message = _listing("these config keys have no effect:", self.ineffective)
+        if self.warnings:
+            message = _listing("the config can be used, but note:", self.warnings)
             warnings.warn(message, ConfigWarning, stacklevel=3)
 
 
@@ -53,6 +60,8 @@ def explain(error: ErrorDetails) -> str:
     if error["type"] == "missing":
         return 'is required; give it a value other than "auto" or null'
     demand = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if not demand.startswith("must"):
+        return demand
     return f"{demand}, not {reprlib.repr(error['input'])}"
 
 

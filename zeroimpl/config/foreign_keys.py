@@ -27,6 +27,12 @@ def _is_enabled(value: Any) -> bool:
     return any(_is_enabled(inner) for inner in value.values() if isinstance(inner, Mapping))
 
 
+def is_switched_off(block: Mapping[Any, Any]) -> bool:
+    """Whether a block says that it is off, which makes the rest of it a leftover."""
+    switch = next((key for key in ("enabled", "device") if key in block), None)
+    return switch is not None and not _is_on(block[switch])
+
+
 def _is_given(value: Any) -> bool:
     """For a block that needs no switch: it is on by being there."""
     return (
@@ -190,6 +196,7 @@ FOREIGN_KEYS: dict[str, dict[str, Rule]] = {
         "tag_validation": Inert(
             "different tags are always an error", ("fail", "Fail", "FAIL"), Any
         ),
+        "checkpoint_serialization": Inert("there is one format of checkpoints", _ON),
         "parallel_write": Group({"pipeline_stage": Lacking("pipeline parallelism")}),
         "writer": Lacking("checkpoint writers", _is_given),
     },

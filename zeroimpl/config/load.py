@@ -1,6 +1,5 @@
 """From whatever the caller has to a checked `Config`."""
 
-import copy
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -10,9 +9,11 @@ from pydantic import ValidationError
 from zeroimpl.config.findings import ConfigError, Findings, explain
 from zeroimpl.config.schema import Config
 from zeroimpl.config.screening import Screening
-from zeroimpl.config.source import read_file
+from zeroimpl.config.source import read_file, read_mapping, read_string
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str] | Config | None
+
+_WHOLE_OR_NOTHING = ("optimizer", "scheduler")
 
 
 def read_config(source: ConfigSource) -> dict[str, Any]:
@@ -22,44 +23,62 @@ def read_config(source: ConfigSource) -> dict[str, Any]:
     if isinstance(source, Config):
         if source._as_written is None:
             return source.model_dump(exclude_unset=True)
-        return copy.deepcopy(source._as_written)
+        return read_mapping(source._as_written)
     if isinstance(source, Mapping):
-        return copy.deepcopy(dict(source))
-    if isinstance(source, str | os.PathLike):
+        return read_mapping(source)
+    if isinstance(source, str):
+        return read_string(source)
+    if isinstance(source, os.PathLike):
         return read_file(source)
     raise ConfigError(
-        f"config: must be a dict or the path of a JSON file, not a {type(source).__name__}"
+        f"config: must be a dict or the path of a JSON or YAML file, not a {type(source).__name__}"
     )
 
 
 def load_config(source: ConfigSource) -> Config:
     """Check a config. Raises one ConfigError for all problems, or gives at most one warning."""
+    config, findings = examine(source)
+    findings.report()
+    return config
+
+
+def examine(source: ConfigSource) -> tuple[Config, Findings]:
+    """Return as much of a config as is right, and what is not. Raises only if it is unreadable."""
     findings = Findings()
     if isinstance(source, Config):
         config = source
     else:
         raw = read_config(source)
         screening = Screening(findings)
-        config = _validate(screening.screen(raw, Config), screening.written, findings)
+        config = _validate(screening.screen_all(raw), screening.written, findings)
         config._as_written = raw
-        for path, message in config.ineffective():
+        for path, message in config.surprises():
             findings.warn(path, message)
+    refused = {problem.partition(": ")[0] for problem in findings.problems}
     for path, message in config.conflicts():
-        findings.refuse(path, message)
-    findings.report()
-    return config
+        if path not in refused:
+            findings.refuse(path, message)
+    return config, findings
 
 
 def _validate(fields: dict[str, Any], written: dict[str, str], findings: Findings) -> Config:
-    """Type the values. Blocks with a wrong one are left out, so that the rest can be checked."""
+    """Type the values. Wrong ones are left out, so that the rest can be checked."""
     try:
         return Config.model_validate(fields)
     except ValidationError as failure:
         errors = failure.errors()
     for error in errors:
-        path = ".".join(map(str, error["loc"]))
+        place = error["loc"][:2] if error["loc"][0] in _WHOLE_OR_NOTHING else error["loc"]
+        path = ".".join(map(str, place))
         findings.refuse(written.get(path, path), explain(error))
-    wrong = {error["loc"][0] for error in errors}
-    if wrong & {"fp16", "bf16"}:
-        wrong.add("data_types")  # It would be checked against a precision that was not meant.
-    return Config.model_validate({key: fields[key] for key in fields.keys() - wrong})
+        _remove(fields, place[:1] if place[0] in _WHOLE_OR_NOTHING else place)
+        if path in ("fp16.enabled", "bf16.enabled"):  # or it is compared with what was not meant
+            _remove(fields, ("data_types", "param_dtype"))
+    return Config.model_validate(fields)
+
+
+def _remove(fields: dict[Any, Any], place: tuple[Any, ...]) -> None:
+    if len(place) > 1 and isinstance(inner := fields.get(place[0]), dict):
+        _remove(inner, place[1:])
+    else:
+        fields.pop(place[0], None)

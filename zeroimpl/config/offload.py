@@ -1,20 +1,43 @@
 """The blocks of the schema that move things off the device."""
 
-from typing import Annotated, ClassVar, Literal
+import os
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from zeroimpl.config.block import Block
-from zeroimpl.config.values import AnyCase, Flag, Folder, NonNegative, PositiveCount, Size
+from zeroimpl.config.values import (
+    AnyCase,
+    Flag,
+    Folder,
+    NonNegative,
+    PositiveCount,
+    Size,
+    expand_variables,
+    fold,
+)
+
+NVME_PATH_VARIABLE = "ZEROIMPL_NVME_PATH"
+AIO_IN_OFFLOAD = ("block_size", "queue_depth", "single_submit", "overlap_events", "thread_count")
+"""Keys of the `aio` block that Oumi writes into an offload block."""
 
 
 class Offload(Block):
     device: Annotated[Literal["none", "cpu", "nvme"], AnyCase] = "none"
     """The store: "none" is the compute device, "cpu" host memory, and "nvme" a swap file."""
-    nvme_path: Folder | None = None
-    """The directory of the swap file. It is made if it does not exist."""
+    nvme_path: Folder | None = Field(default=None, validate_default=True)
+    """The swap file's directory, made if need be. Unset is `$ZEROIMPL_NVME_PATH`."""
     pin_memory: Flag = True
     """Pin the host memory that is copied to and from a GPU."""
+
+    @field_validator("nvme_path", mode="before")
+    @classmethod
+    def _from_environment(cls, path: Any, info: ValidationInfo) -> Any:
+        """Accelerate writes "none" for no path."""
+        used = info.data.get("device") == "nvme"
+        if path is None or (isinstance(path, str) and fold(path) in ("", "none")):
+            return (os.environ.get(NVME_PATH_VARIABLE, "").strip() or None) if used else None
+        return expand_variables(path, strict=used) if isinstance(path, str) else path
 
 
 class OffloadParam(Offload):

@@ -12,7 +12,13 @@ from zeroimpl.config.batch import BatchSizes, resolve_batch_sizes
 from zeroimpl.config.block import Block
 from zeroimpl.config.checkpoint import Checkpoints
 from zeroimpl.config.monitoring import CommsLogger, FileMonitor, FlopsProfiler, Wandb
-from zeroimpl.config.offload import ActivationCheckpointing, Aio, OffloadOptimizer, OffloadParam
+from zeroimpl.config.offload import (
+    NVME_PATH_VARIABLE,
+    ActivationCheckpointing,
+    Aio,
+    OffloadOptimizer,
+    OffloadParam,
+)
 from zeroimpl.config.values import (
     AnyCase,
     AutoOrNames,
@@ -187,7 +193,7 @@ class Config(Block):
     gradient_allreduce_op: Annotated[Literal["mean", "sum"], AnyCase] = "mean"
     """How the ranks' gradients combine: "mean" or "sum"."""
     steps_per_print: Period = None
-    """Steps between progress lines; unset or infinity prints none."""
+    """Steps between printed reports; unset or infinity prints no progress lines."""
     wall_clock_breakdown: Flag = False
     """Print the time of the forward, the backward and the step, and pass it to the monitors."""
     memory_breakdown: Flag = False
@@ -271,14 +277,24 @@ class Config(Block):
         for name in ("offload_param", "offload_optimizer"):
             offload = getattr(self.zero_optimization, name)
             if offload.device == "nvme" and offload.nvme_path is None:
-                remedy = 'name a directory on a fast local disk, or use "device": "cpu"'
+                remedy = (
+                    f"name a directory on a fast local disk, here or in {NVME_PATH_VARIABLE}, "
+                    'or use "device": "cpu"'
+                )
                 yield f"zero_optimization.{name}.nvme_path", f'is required for "nvme"; {remedy}'
 
-    def ineffective(self) -> Iterator[tuple[str, str]]:
-        """The key path and the reason for each value that another value leaves without effect."""
+    def surprises(self) -> Iterator[tuple[str, str]]:
+        """The key path and the outcome for each value whose effect another value changes."""
         zero = self.zero_optimization
         if zero.offload_param.device != "none" and zero.stage < 3:
-            reason = "below stage 3 the weights are whole, and stay on the device"
+            reason = "has no effect: below stage 3 the weights are whole, and stay on the device"
             yield "zero_optimization.offload_param", reason
+        if zero.offload_optimizer.device != "none" and zero.stage == 0:
+            outcome = (
+                "stage 0 shards nothing, so every rank offloads and updates a whole copy of the "
+                "optimizer's state, and gradients stay on the device; stage 2 splits and offloads "
+                "both"
+            )
+            yield "zero_optimization.offload_optimizer", outcome
         for reason in self.comms_logger.surprises():
             yield "comms_logger.prof_ops", reason

@@ -1,5 +1,6 @@
 """Settle every key of a raw config, so that the schema is left with values alone."""
 
+import functools
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_args
@@ -8,12 +9,18 @@ from pydantic import TypeAdapter, ValidationError
 
 from zeroimpl.config.block import Block
 from zeroimpl.config.findings import Findings, explain, near_miss
-from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Group, Inert, Lacking, Rule
-from zeroimpl.config.offload import Offload
+from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Group, Inert, Lacking, Rule, is_switched_off
+from zeroimpl.config.offload import AIO_IN_OFFLOAD, Aio, Offload
 from zeroimpl.config.schema import Config, ZeroOptimization
-from zeroimpl.config.values import is_unset, unquote
+from zeroimpl.config.source import is_comment
+from zeroimpl.config.values import fold, is_unset, unquote
+
+_LAUNCH_FILE = (
+    "this is Accelerate's launch file, not a config; give it to `accelerate launch --config_file`"
+)
 
 
+@functools.cache
 def inner_block(block: type[Block], field: str) -> type[Block] | None:
     """The block that a field holds, or None if it holds a plain value."""
     annotation = block.model_fields[field].annotation
@@ -42,40 +49,76 @@ class Screening:
         self.findings = findings
         # From a field's path to the path that the user wrote, which is the one to report.
         self.written: dict[str, str] = {}
+        self._strays: list[tuple[str, Any, str]] = []  # aio keys in an offload block
 
-    def screen(self, raw: Mapping[Any, Any], block: type[Block], path: str = "") -> dict[str, Any]:
-        """The keys of `raw` that set a field of `block`, under the fields' names."""
+    def screen_all(self, raw: Mapping[Any, Any]) -> dict[str, Any]:
+        """The keys of a whole config that set a field, under the fields' names."""
+        if "compute_environment" in raw and "distributed_type" in raw:
+            self.findings.refuse("compute_environment", _LAUNCH_FILE)
+            return {}
+        fields = self._screen(raw, Config, "")
+        for key, value, where in self._strays:
+            self._set(fields.setdefault("aio", {}), Aio, "aio", key, value, where)
+        return fields
+
+    def _screen(self, raw: Mapping[Any, Any], block: type[Block], path: str) -> dict[str, Any]:
         foreign = FOREIGN_KEYS.get(path, {})
+        strays = AIO_IN_OFFLOAD if issubclass(block, Offload) else ()
+        switched = bool({"enabled", "device"} & block.model_fields.keys())
+        leftover = switched and is_switched_off(raw)
         kept: dict[str, Any] = {}
         for key, value in raw.items():
             where = join(self.written.get(path, path), key)
-            field = block.aliases.get(key, key)
-            if key in foreign:
+            if key in block.model_fields or key in block.aliases:
+                self._set(kept, block, path, key, value, where)
+            elif key not in foreign and key not in strays:
+                known = [*block.model_fields, *block.aliases, *foreign, *strays]
+                self._unknown(
+                    key, known, where, "refuse" if block.strict and not leftover else "warn"
+                )
+            elif leftover:
+                self.findings.let_pass(where, "its block is off")
+            elif key in strays:
+                self._strays.append((key, value, where))
+            else:
                 self._apply(foreign[key], value, where)
-            elif field not in block.model_fields:
-                known = [*block.model_fields, *block.aliases, *foreign]
-                self._unknown(str(key), known, where, "refuse" if block.strict else "warn")
-            elif not is_unset(value):
-                first = self.written.setdefault(join(path, field), where)
-                if inner := inner_block(block, field):
-                    value = self._screen_inner(value, inner, join(path, field))
-                if value is None:
-                    continue
-                if field in kept and kept[field] != value:
-                    self.findings.refuse(where, f"contradicts {first}; keep one of the two")
-                kept.setdefault(field, value)
         return kept
 
+    def _set(
+        self, kept: dict[str, Any], block: type[Block], path: str, key: str, value: Any, where: str
+    ) -> None:
+        if is_unset(value):
+            self.findings.automatic += [] if value is None else [where]
+            return
+        if key == "params" and isinstance(value, dict):
+            autos = (name for name, v in value.items() if v is not None and is_unset(v))
+            self.findings.automatic += (join(where, name) for name in autos)
+        field = block.aliases.get(key, key)
+        own_path = join(path, field)
+        first = self.written.get(own_path) if field in kept else None
+        self.written[own_path] = where
+        if inner := inner_block(block, field):
+            value = self._screen_inner(value, inner, own_path)
+        if first is None and value is not None:
+            kept[field] = value
+        elif first is not None:
+            self.written[own_path] = first
+            if value is not None and not _agree(kept[field], value):
+                self.findings.refuse(where, f"contradicts {first}; keep one of the two")
+            elif isinstance(value, dict):
+                kept[field] = {**value, **kept[field]}
+
     def _screen_inner(self, value: Any, block: type[Block], path: str) -> dict[str, Any] | None:
-        if block is ZeroOptimization and isinstance(value, bool):
-            return {"stage": int(value)}  # From the time when stage 1 was the only one.
-        if value is False and not block.strict:
+        switch = unquote(value) if isinstance(value, str) else value
+        if switch is False:
             return None
-        if issubclass(block, Offload) and (value := unquote(value)) in (True, False):
-            return {"device": "cpu"} if value else None  # The older key `cpu_offload`.
+        if switch is True and block is ZeroOptimization:
+            return {"stage": 1}  # From the time when stage 1 was the only one.
+        if issubclass(block, Offload) and isinstance(switch, int) and switch in (0, 1):
+            return {"device": "cpu"} if switch else None  # The older key `cpu_offload`.
         if not self._is_block(value, block.model_fields, self.written[path]):
             return None
-        return self.screen(value, block, path) or None
+        return self._screen(value, block, path) or None
 
     def _apply(self, rule: Rule, value: Any, where: str) -> None:
         if is_unset(value):
@@ -85,17 +128,34 @@ class Screening:
                 remedy = "remove this key or turn it off"
                 self.findings.refuse(where, f"zeroimpl does not have {rule.feature}; {remedy}")
             case Inert():
-                try:
-                    if TypeAdapter(rule.type).validate_python(value) not in rule.quiet:
-                        self.findings.warn(where, rule.reason)
-                except ValidationError as error:
-                    self.findings.refuse(where, explain(error.errors()[0]))
-            case Group() if value is not False and self._is_block(value, rule.keys, where):
-                for key, inner in value.items():
-                    if key in rule.keys:
-                        self._apply(rule.keys[key], inner, join(where, key))
-                    else:
-                        self._unknown(str(key), rule.keys, join(where, key), rule.others)
+                self._apply_inert(rule, value, where)
+            case Group() if unquote(value) is not False:
+                self._apply_group(rule, value, where)
+            case _:
+                self.findings.let_pass(where, "its feature is off")
+
+    def _apply_inert(self, rule: Inert, value: Any, where: str) -> None:
+        try:
+            quiet = _adapter(rule.type).validate_python(value) in rule.quiet
+        except ValidationError as error:
+            self.findings.refuse(where, explain(error.errors()[0]))
+        else:
+            if quiet:
+                self.findings.let_pass(where, rule.reason)
+            else:
+                self.findings.warn(where, f"has no effect: {rule.reason}")
+
+    def _apply_group(self, group: Group, value: Any, where: str) -> None:
+        if not self._is_block(value, group.keys, where):
+            return
+        if group.others == "accept" and is_switched_off(value):
+            self.findings.let_pass(where, "its feature is off")
+            return
+        for key, inner in value.items():
+            if key in group.keys:
+                self._apply(group.keys[key], inner, join(where, key))
+            else:
+                self._unknown(key, group.keys, join(where, key), group.others)
 
     def _is_block(self, value: Any, keys: Iterable[str], where: str) -> bool:
         if not isinstance(value, Mapping):
@@ -105,21 +165,40 @@ class Screening:
             )
         return isinstance(value, Mapping)
 
-    def _unknown(self, key: str, known: Iterable[str], where: str, policy: str) -> None:
-        home = _home_of(key)
-        if meant := near_miss(key, known):
-            self.findings.refuse(where, f'unknown key; did you mean "{meant}"?')
+    def _unknown(self, key: Any, known: Iterable[str], where: str, policy: str) -> None:
+        if is_comment(key):
+            return
+        home = _home_of(str(key))
+        if meant := near_miss(str(key), known):
+            hint = home if home and "." in str(key) else f'did you mean "{meant}"?'
+            self.findings.refuse(where, f"unknown key; {hint}")
         elif policy == "refuse":
             self.findings.refuse(where, f"unknown key; {home or 'remove it'}")
         elif policy == "warn":
-            self.findings.warn(where, f"unknown key; {home or 'it may be for another tool'}")
+            hint = home or "it may be for another tool"
+            self.findings.warn(where, f"unknown key, so it has no effect; {hint}")
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _agree(one: Any, other: Any) -> bool:
+    """Whether two spellings of a key say the same. Blocks may complete each other."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return all(_agree(one[key], other[key]) for key in one.keys() & other.keys())
+    return bool(fold(unquote(one)) == fold(unquote(other)))
 
 
 def _home_of(key: str) -> str | None:
-    """Where a key that is in the wrong block belongs."""
+    """Where a key belongs that is in the wrong block, or that is written as a path with dots."""
+    parent, _, last = key.rpartition(".")
     homes = [
         f'in "{path}"' if path else "at the top level"
         for path, block in walk_blocks()
-        if key in (*block.model_fields, *block.aliases, *FOREIGN_KEYS.get(path, ()))
+        if last in (*block.model_fields, *block.aliases, *FOREIGN_KEYS.get(path, ()))
+        and parent in ("", path)
     ]
-    return f"it belongs {' or '.join(homes)}" if homes else None
+    subject = f'"{last}"' if parent else "it"
+    return f"{subject} belongs {' or '.join(homes)}" if homes else None

@@ -1,7 +1,14 @@
-"""Read a config file as people and their editors save it."""
+"""Read a config as people and their editors save it, into plain dicts and lists."""
 
+import base64
+import contextlib
+import copy
 import json
+import math
 import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,48 +17,110 @@ import hjson
 from zeroimpl.config.findings import ConfigError
 
 MAX_FILE_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 10_000
+
+TOO_DEEP = f"is nested too deeply to be a config: more than {MAX_DEPTH} levels"
+TOO_MANY = f"has more than {MAX_VALUES:,} values, so it is not a config"
+
+COMMENT_KEY = r"^(//|#|[_$]*[Cc]omment|\$schema$)"
+"""JSON has no comments, so people write them as keys. "$schema" is for their editor."""
+
+_PYTHON_WORDS = {"True": True, "False": False, "None": None, "Infinity": math.inf, "auto": "auto"}
+
+
+def read_mapping(config: Mapping[str, Any]) -> dict[str, Any]:
+    with _blaming("config"):
+        return _plain(config, 1, count(1))
+
+
+def read_string(text: str) -> dict[str, Any]:
+    """A string is a path or, as on DeepSpeed's command lines, the JSON itself, maybe in base64."""
+    if not os.path.exists(os.path.expanduser(text)):
+        inline = text
+        with contextlib.suppress(ValueError):
+            inline = base64.b64decode(text.strip(), altchars=b"-_", validate=True).decode()
+        if inline.lstrip().startswith("{"):
+            with _blaming("config"):
+                return _read(inline, _parse_json)
+    return read_file(text)
 
 
 def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Parse a JSON or Hjson file into plain dicts and lists."""
+    """Parse a file as YAML if its name says so, and otherwise as JSON or Hjson."""
+    parse = _parse_json
+    if Path(path).suffix.lower() in (".yaml", ".yml"):
+        from zeroimpl.config.yaml_source import parse_yaml as parse
+    with _blaming(os.fspath(path)):
+        return _read(_read_text(os.path.expanduser(path)), parse)
+
+
+def without_duplicates(pairs: Sequence[tuple[Any, Any]]) -> dict[Any, Any]:
+    block: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in block and not is_comment(key):
+            raise ValueError(f'the key "{key}" appears twice in one block; keep one')
+        block[key] = value
+    return block
+
+
+def is_comment(key: Any) -> bool:
+    return isinstance(key, str) and bool(re.match(COMMENT_KEY, key))
+
+
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
     try:
-        config = _parse(_read_text(Path(path).expanduser()))
+        yield
     except OSError as error:
-        raise ConfigError(
-            f"{os.fspath(path)}: {error.strerror}; give a dict or the path of a JSON file"
-        ) from error
+        remedy = "give the path of a JSON or YAML file"
+        raise ConfigError(f"{name[:500]}: {error.strerror}; {remedy}") from error
     except RecursionError:
-        raise ConfigError(f"{os.fspath(path)}: is nested too deeply to be a config") from None
+        raise ConfigError(f"{name}: {TOO_DEEP}") from None
     except ValueError as error:
-        raise ConfigError(f"{os.fspath(path)}: {error}") from None
-    if not isinstance(config, dict):
-        raise ConfigError(f"{os.fspath(path)}: must hold one block of keys, between {{ and }}")
-    return config
+        raise ConfigError(f"{name}: {error}") from None
 
 
-def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
+def _read_text(path: str) -> str:
+    with open(path, "rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError("is larger than 1 MiB, so it is not a config; check the path")
     try:
-        text = data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         # A legacy code page. Keys are ASCII, so this can only garble comments and names.
-        text = data.decode("cp1252", errors="replace")
+        return data.decode("cp1252", errors="replace")
+
+
+def _read(text: str, parse: Callable[[str], Any]) -> dict[str, Any]:
     if not text.strip():
         raise ValueError("is empty; write {} for the defaults")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    config = parse(text.replace("\r\n", "\n").replace("\r", "\n"))
+    if not isinstance(config, dict):
+        raise ValueError('must hold one block of keys, such as {"gradient_clipping": 1}')
+    return _plain(config, 1, count(1))
 
 
-def _parse(text: str) -> Any:
-    # Python writes infinity as a bare word, which Hjson would take for the start of a string.
+def _plain(value: Any, depth: int, counter: Iterator[int]) -> Any:
+    """A deep copy in Python's own containers. The limits also end a dict that contains itself."""
+    if next(counter) > MAX_VALUES:
+        raise ValueError(TOO_MANY)
+    if not isinstance(value, Mapping | Sequence) or isinstance(value, str | bytes):
+        return copy.deepcopy(value)
+    if depth > MAX_DEPTH:
+        raise ValueError(TOO_DEEP)
+    if isinstance(value, Mapping):
+        return {key: _plain(inner, depth + 1, counter) for key, inner in value.items()}
+    items = [_plain(item, depth + 1, counter) for item in value]
+    return tuple(items) if isinstance(value, tuple) else items
+
+
+def _parse_json(text: str) -> Any:
+    with contextlib.suppress(json.JSONDecodeError):
+        return json.loads(text, object_pairs_hook=without_duplicates)
     try:
-        return json.loads(text, object_pairs_hook=_without_duplicates)
-    except json.JSONDecodeError:
-        pass
-    try:
-        return hjson.loads(text, object_pairs_hook=_without_duplicates)
+        return hjson.loads(text, object_pairs_hook=_hjson_block)
     except hjson.HjsonDecodeError as error:
         line = text.split("\n")[error.lineno - 1].strip()[:80]
         raise ValueError(
@@ -64,10 +133,11 @@ def _parse(text: str) -> Any:
         raise ValueError('has a number that is too large; write "inf" for no limit') from None
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    block: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in block:
-            raise ValueError(f'the key "{key}" appears twice in one block; keep one')
-        block[key] = value
+def _hjson_block(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """To Hjson, a bare word such as Python's `False` starts a string that ends with its line."""
+    block = without_duplicates(pairs)
+    for key, value in block.items():
+        match = isinstance(value, str) and re.fullmatch(r"(\w+)\s*,?(\s*(#|//).*)?", value)
+        if match and match[1] in _PYTHON_WORDS:
+            block[key] = _PYTHON_WORDS[match[1]]
     return block

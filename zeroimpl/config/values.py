@@ -4,10 +4,11 @@ import contextlib
 import math
 import numbers
 import os
+import re
 import sys
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True}
 _FLAGS |= {"false": False, "no": False, "off": False, "0": False}
@@ -37,6 +38,18 @@ def unquote(value: Any) -> Any:
                 return parse(value)
         return {"true": True, "false": False}.get(fold(value), value)
     return value
+
+
+def expand_variables(path: str, strict: bool) -> str:
+    """Fill in $NAME and ${NAME}. A shell would drop an unset one, and so name another path."""
+
+    def value(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if strict and not os.environ.get(name):
+            raise ValueError(f"needs the environment variable {name}: set it or write a plain path")
+        return os.environ.get(name) or match[0]
+
+    return re.sub(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})", value, path)
 
 
 def _flag(value: Any) -> bool:
@@ -113,6 +126,10 @@ def _auto_or_names(value: Any) -> Any:
     return "auto" if is_unset(value) else _names(value)
 
 
+def _any_number(**bounds: int) -> WithJsonSchema:
+    return WithJsonSchema({"type": "number", **bounds})
+
+
 AnyCase = BeforeValidator(fold)
 
 Flag = Annotated[bool, BeforeValidator(_flag)]
@@ -120,13 +137,17 @@ Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
 Period = Annotated[PositiveCount | None, BeforeValidator(_none_if_infinite)]
-Size = Annotated[int, Field(ge=0), BeforeValidator(_size)]
-PositiveSize = Annotated[int, Field(ge=1), BeforeValidator(_size)]
+Size = Annotated[int, Field(ge=0), BeforeValidator(_size), _any_number(minimum=0)]
+PositiveSize = Annotated[int, Field(ge=1), BeforeValidator(_size), _any_number(exclusiveMinimum=0)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
-Dtype = Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
+Dtype = Annotated[
+    Literal["float32", "float16", "bfloat16"],
+    BeforeValidator(_dtype),
+    WithJsonSchema({"enum": list(_DTYPES)}),
+]
 Folder = Annotated[str, BeforeValidator(_folder)]
 OptionalPath = Annotated[str, BeforeValidator(_optional_path)]
 Text = Annotated[str, BeforeValidator(_text)]

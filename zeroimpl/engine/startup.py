@@ -18,6 +18,7 @@ from zeroimpl.engine.capacity import Footprint, footprint, make_room
 from zeroimpl.engine.holdings import Stock
 from zeroimpl.engine.monitoring import Monitor, Phase
 from zeroimpl.engine.reporter import Outlets, Reporter, open_outlets
+from zeroimpl.engine.review import all_problems_at_once
 from zeroimpl.engine.scheduler import choose_scheduler
 from zeroimpl.engine.survey import Survey, survey
 from zeroimpl.optim.elementwise import count_state_tensors, require_elementwise
@@ -101,9 +102,13 @@ def connect(
 
 def start(request: Request, group: dist.ProcessGroup | None) -> Parts:
     device, passes, config_of = connect(request.config, group)
-    checked = agree(
-        passes, "building the engine", lambda: _check(request, config_of(), passes, device)
-    )
+
+    def check() -> tuple[_Checked, Facts]:
+        own = request.optimizer is not None, request.lr_scheduler is not None
+        with all_problems_at_once(request.config, passes.link.size, *own):
+            return _check(request, config_of(), passes, device)
+
+    checked = agree(passes, "building the engine", check)
     model, config, updater = request.model, checked.config, checked.updater
     tensors = (*model.parameters(), *model.buffers())
     devices = {t: torch.device("cpu") if home_of(t) else t.device for t in tensors}

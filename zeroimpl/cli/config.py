@@ -1,0 +1,117 @@
+"""Check a config file, or print the JSON Schema of configs."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from zeroimpl.config import Config
+    from zeroimpl.config.effects import Effect
+    from zeroimpl.config.findings import Findings
+
+NAME = "config"
+
+_CHECK = "Print the resolved config and what each key will do. Exit with 1 if it has problems."
+_SCHEMA = "Print the JSON Schema, for an editor."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+    check = actions.add_parser("check", help=_CHECK, description=_CHECK, allow_abbrev=False)
+    check.add_argument("file", metavar="FILE", help="a JSON or YAML file")
+    check.add_argument(
+        "--ranks", type=_ranks, metavar="N", help="check the batch sizes for so many ranks"
+    )
+    check.add_argument("--json", action="store_true", help="print only the resolved config")
+    check.set_defaults(action=_check)
+    actions.add_parser("schema", help=_SCHEMA, description=_SCHEMA).set_defaults(action=_schema)
+
+
+def run(options: argparse.Namespace) -> None:
+    options.action(options)
+
+
+def _schema(options: argparse.Namespace) -> None:
+    from zeroimpl.config.json_schema import json_schema
+
+    print(json.dumps(json_schema(), indent=1))
+
+
+def _check(options: argparse.Namespace) -> None:
+    from zeroimpl.config import ConfigError
+    from zeroimpl.config.load import examine
+
+    config, findings = examine(options.file)
+    ranks = options.ranks or _implied_ranks(config)
+    _review(config, findings, ranks)
+    if not findings.problems and options.json:
+        print(json.dumps(config.model_dump(), indent=2, default=repr))
+    elif not findings.problems:
+        _describe(config, findings, ranks)
+    sys.stdout.flush()
+    for warning in findings.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    if findings.problems:
+        raise ConfigError(*findings.problems)
+
+
+def _review(config: "Config", findings: "Findings", ranks: int) -> None:
+    from zeroimpl.config import ConfigError
+
+    if config.optimizer is None and config.scheduler is None:  # then torch need not be imported
+        try:
+            config.batch_sizes(ranks)
+        except ConfigError as error:
+            findings.problems += error.problems
+        return
+    from zeroimpl.engine.review import review
+
+    scheduler = config.scheduler
+    if scheduler and (path := "scheduler.params.total_num_steps") in findings.automatic:
+        remedy = "which only Trainer and Accelerate fill in; other scripts need a number"
+        findings.warn(path, f'is "auto", {remedy}')
+        params = {**scheduler.params, "total_num_steps": 2**52}
+        scheduler = scheduler.model_copy(update={"params": params})
+    review(config, findings, ranks, config.optimizer, scheduler)
+
+
+def _implied_ranks(config: "Config") -> int:
+    """Where all three batch sizes are given, they say how many ranks the file is for."""
+    micro, steps = config.train_micro_batch_size_per_gpu, config.gradient_accumulation_steps
+    return max(1, (config.train_batch_size or 0) // (micro * steps)) if micro and steps else 1
+
+
+def _describe(config: "Config", findings: "Findings", ranks: int) -> None:
+    from zeroimpl.config.effects import effects
+
+    found = list(effects(config))
+    active = [effect for effect in found if not effect.idle]
+    idle = [f"{e.path} = {_shown(e.value)}: {e.idle}" for e in found if e.idle and e.given]
+    _section("Set by the file", (_entry(e) for e in active if e.given))
+    _section('"auto", so the default unless Trainer or Accelerate fills it in', findings.automatic)
+    _section("Defaults", (f"{e.path} = {_shown(e.value)}" for e in active if not e.given))
+    _section("Without effect here", [*idle, *findings.harmless])
+    total, micro, steps = config.batch_sizes(ranks)
+    size = f" x {micro} sample(s) = {total} sample(s)" if total else ""
+    print(f"A step is {ranks} rank(s) x {steps} micro-batch(es){size}.")
+
+
+def _section(title: str, entries: Iterable[str]) -> None:
+    if entries := list(entries):
+        print(f"{title}:", *(f"  {entry}" for entry in entries), "", sep="\n")
+
+
+def _entry(effect: "Effect") -> str:
+    return f"{effect.path} = {_shown(effect.value)}\n      {effect.meaning}"
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, default=repr)
+
+
+def _ranks(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks, 1 or more")
+    return int(text)

@@ -1,0 +1,62 @@
+"""What each key of a checked config will do, for `zeroimpl config check`."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from zeroimpl.config.block import Block
+from zeroimpl.config.offload import Offload
+from zeroimpl.config.schema import Config
+from zeroimpl.config.screening import join
+
+_STAGE_3_ONLY = (
+    *("prefetch_bucket_size", "max_live_parameters", "max_reuse_distance", "offload_param"),
+    *("param_persistence_threshold", "model_persistence_threshold", "unsharded"),
+    "gather_16bit_weights_on_model_save",
+)
+_DYNAMIC_SCALE_ONLY = (
+    *("initial_scale_power", "loss_scale_window", "min_loss_scale"),
+    *("hysteresis", "consecutive_hysteresis"),
+)
+
+
+class Effect(NamedTuple):
+    path: str
+    value: Any
+    given: bool
+    """Whether the config sets it."""
+    meaning: str
+    idle: str | None
+    """Why it does nothing in this config, if that is so."""
+
+
+def effects(config: Config) -> Iterator[Effect]:
+    return _effects(config, config, "", None)
+
+
+def _effects(config: Config, block: Block, path: str, idle: str | None) -> Iterator[Effect]:
+    for name, field in type(block).model_fields.items():
+        value, why = getattr(block, name), idle or _idle(config, block, path, name)
+        if isinstance(value, Block):
+            yield from _effects(config, value, join(path, name), why)
+        else:
+            given = name in block.model_fields_set
+            yield Effect(join(path, name), value, given, field.description or "", why)
+
+
+def _idle(config: Config, block: Block, path: str, name: str) -> str | None:
+    zero, autocast = config.zero_optimization, config.torch_autocast
+    scales_for_autocast = path == "fp16" and autocast.enabled and autocast.dtype != "bfloat16"
+    if name in _STAGE_3_ONLY and zero.stage < 3:
+        return "it applies at stage 3"
+    if name == "aio" and "nvme" not in (zero.offload_param.device, zero.offload_optimizer.device):
+        return 'nothing is offloaded to "nvme"'
+    if isinstance(block, Offload) and name != "device":
+        if block.device == "none" or (
+            name in ("nvme_path", "max_in_cpu") and block.device == "cpu"
+        ):
+            return f'its device is "{block.device}"'
+    elif name != "enabled" and not getattr(block, "enabled", True) and not scales_for_autocast:
+        return "its block is not enabled"
+    if name in _DYNAMIC_SCALE_ONLY and config.fp16.loss_scale:
+        return "the loss scale is fixed"
+    return None

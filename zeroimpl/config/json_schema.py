@@ -1,0 +1,85 @@
+"""The schema as a JSON Schema, with which an editor completes keys and marks mistakes.
+
+It describes the plain spelling of each value. The loader takes more, such as quoted numbers.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from zeroimpl.config.block import Block
+from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Group, Inert, Lacking, Rule
+from zeroimpl.config.offload import AIO_IN_OFFLOAD, Aio, Offload
+from zeroimpl.config.schema import Config
+from zeroimpl.config.screening import inner_block, join
+from zeroimpl.config.source import COMMENT_KEY
+
+Schema = dict[str, Any]
+
+_UNSET = {"enum": ["auto", None]}
+
+
+def json_schema() -> Schema:
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "zeroimpl config",
+        **_block(Config, ""),
+        "type": "object",
+    }
+
+
+def _block(block: type[Block], path: str) -> Schema:
+    keys = _fields(block, path)
+    keys |= {old: _alias(old, keys[new]) for old, new in block.aliases.items()}
+    if issubclass(block, Offload):
+        aio = _fields(Aio, "aio")
+        keys |= {key: aio[Aio.aliases.get(key, key)] for key in AIO_IN_OFFLOAD}
+    schema: Schema = {
+        "type": ["object", "null"],
+        "properties": keys | _rules(FOREIGN_KEYS.get(path, {})),
+    }
+    if block.strict:
+        schema |= {"patternProperties": {COMMENT_KEY: {}}, "additionalProperties": False}
+    return schema
+
+
+def _fields(block: type[Block], path: str) -> dict[str, Schema]:
+    typed, keys = block.model_json_schema()["properties"], {}
+    for name, field in block.model_fields.items():
+        if inner := inner_block(block, name):
+            keys[name] = {"description": field.description, **_block(inner, join(path, name))}
+            continue
+        kind = typed[name]
+        notes = {key: kind.pop(key) for key in ("description", "default") if key in kind}
+        del kind["title"]
+        options = [
+            _standard(option) for option in kind.get("anyOf", [kind]) if option != {"type": "null"}
+        ]
+        keys[name] = {**notes, "anyOf": [*options, _UNSET]}
+    return keys
+
+
+def _standard(kind: Schema) -> Schema:
+    """pydantic keeps its own names for bounds that follow a validator."""
+    names = {"ge": "minimum", "le": "maximum", "multiple_of": "multipleOf"}
+    return {names.get(key, key): value for key, value in kind.items()}
+
+
+def _alias(name: str, meant: Schema) -> Schema:
+    if name.startswith("cpu_offload"):
+        return {"description": 'The old spelling of "device": "cpu".', "type": "boolean"}
+    return meant
+
+
+def _rules(rules: Mapping[str, Rule]) -> dict[str, Schema]:
+    return {key: _rule(rule) for key, rule in rules.items()}
+
+
+def _rule(rule: Rule) -> Schema:
+    match rule:
+        case Lacking():
+            return {"description": f"Refused if it is on: zeroimpl does not have {rule.feature}."}
+        case Inert():
+            return {"description": f"No effect: {rule.reason}."}
+        case Group():
+            return {"properties": _rules(rule.keys)}
+    return {"description": "No effect: it tunes a feature that zeroimpl does not have."}
