@@ -66,6 +66,7 @@ NAMES: dict[str, dict[str, str]] = {
     "deepspeed.checkpointing": _CHECKPOINTING,
     "deepspeed.comm": _COMM,
     "deepspeed.comm.comm": _COMM,
+    "deepspeed.env_report": _from("zeroimpl.doctor", main="report", cli_main="report"),
     "deepspeed.launcher.runner": _from("zeroimpl.compat.environment", "DEEPSPEED_ENVIRONMENT_NAME"),
     "deepspeed.ops.adagrad": _from("zeroimpl.compat.optimizers", "DeepSpeedCPUAdagrad"),
     "deepspeed.ops.adam": _CPU_ADAM | _FUSED_ADAM,

@@ -52,6 +52,9 @@ def _torchrun_options(job: Job, head: list[str]) -> argparse.Namespace:
     if options.max_restarts or ":" in options.nnodes:
         # Or restarted ranks would find their peers' old addresses in the agent's store.
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    if options.nnodes != "1":
+        place = options.rdzv_endpoint or f"{options.master_addr}:{options.master_port}"
+        logger.info("Waiting for %s hosts at %s.", options.nnodes, place)
     logger.info("Starting %d rank(s) of %s thread(s).", ranks, os.environ["OMP_NUM_THREADS"])
 
     settings = {

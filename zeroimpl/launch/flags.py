@@ -59,7 +59,7 @@ def _add_script_flags(add: Callable[..., None]) -> None:
 
 def _add_rank_flags(add: Callable[..., None]) -> None:
     text = "ranks on each host, or auto, cpu or gpu (default: one for each GPU, or 1)"
-    add("nproc_per_node", text, metavar="N", type=_ranks, default=_preset("nproc_per_node"))
+    add("nproc_per_node", text, metavar="N", type=_ranks)
     add("num_gpus num_accelerators", "use N GPUs of each host", metavar="N", type=_at_least(1))
     add("include", "use these hosts and slots, such as a@b:0,2", metavar="SLOTS")
     add("exclude", "use all hosts and slots but these", metavar="SLOTS")

@@ -45,6 +45,8 @@ class OverSsh:
 
 def plan(options: Namespace) -> Here | AsTask | OverSsh:
     _refuse_together(options, _COUNTS)
+    if not _given(options, _COUNTS):
+        options.nproc_per_node = os.environ.get("PET_NPROC_PER_NODE") or None
     _refuse_together(options, ("module", "no_python"))
     _refuse_together(options, ("enable_each_rank_log", "log_dir"))
     job = _job(options)
@@ -165,7 +167,7 @@ def _this_host_alone(options: Namespace) -> Hosts:
     named = hosts.parse_filter(flag, options.include or options.exclude)
     name, *others = named
     if others or not hosts.is_this_host(name):
-        raise LaunchError(f"{flag} needs --hostfile to name any host but this one, `localhost`.")
+        raise LaunchError(f"{flag} needs --hostfile, or must name this host, as in localhost:0,1.")
     return {name: resources.visible_gpus() or (options.include and named[name]) or [0]}
 
 
@@ -212,7 +214,8 @@ def _meeting(
     if nodes != "1":
         _refuse_any(options, ("standalone",), "is for one host")
         address = address or os.environ.get("MASTER_ADDR")
-        port = port or int(os.environ.get("MASTER_PORT") or DEFAULT_PORT)
+        if not options.rdzv_endpoint:
+            port = port or int(os.environ.get("MASTER_PORT") or DEFAULT_PORT)
         if not address and not options.rdzv_endpoint:
             raise LaunchError(
                 f"To run on {nodes} hosts, give --hostfile, or run the command on each host with "
@@ -221,24 +224,30 @@ def _meeting(
     if options.rdzv_backend or options.rdzv_endpoint:
         given = {"node_rank": node, "master_addr": address, "master_port": port}
         flags: Flags = {name: str(value) for name, value in given.items() if value}
+        if not options.rdzv_endpoint:  # or with c10d each host would wait at its own port
+            flags = {"rdzv_endpoint": _endpoint(address or LOOPBACK, port or DEFAULT_PORT)} | flags
     else:
-        flags = _rendezvous(options, nodes, node or 0, address or LOOPBACK, port)
+        flags = _rendezvous(options, nodes, 0 if nodes == "1" else node, address or LOOPBACK, port)
     return replace(job, torchrun={"nnodes": nodes} | job.torchrun | flags)
 
 
-def _rendezvous(options: Namespace, nodes: str, node: int, address: str, port: int | None) -> Flags:
+def _rendezvous(
+    options: Namespace, nodes: str, node: int | None, address: str, port: int | None
+) -> Flags:
     """torchrun's static one keeps the hosts' order, but cannot find a port or start afresh."""
     if port and nodes.isdecimal() and options.max_restarts in (None, "0"):
-        return {"node_rank": str(node), "master_addr": address, "master_port": str(port)}
-    endpoint = f"[{address}]" if ":" in address and "[" not in address else address
-    flags: Flags = {
-        "rdzv_backend": "c10d",
-        "rdzv_endpoint": f"{endpoint}:{port or 0}",
-        "rdzv_conf": ",".join(filter(None, [f"is_host={int(node == 0)}", options.rdzv_conf])),
-    }
-    if nodes == "1":  # so that a host's name need not resolve
+        return {"node_rank": str(node or 0), "master_addr": address, "master_port": str(port)}
+    flags: Flags = {"rdzv_backend": "c10d", "rdzv_endpoint": _endpoint(address, port)}
+    if node is not None:
+        flags["rdzv_conf"] = f"is_host={int(node == 0)},{options.rdzv_conf or ''}".rstrip(",")
+    if node == 0:  # so that this host's own name need not resolve
         flags["local_addr"] = options.local_addr or address
     return flags
+
+
+def _endpoint(address: str, port: int | None) -> str:
+    host = f"[{address}]" if ":" in address and "[" not in address else address
+    return f"{host}:{port or 0}"
 
 
 def _given(options: Namespace, names: tuple[str, ...]) -> list[str]:

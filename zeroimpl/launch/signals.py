@@ -50,9 +50,9 @@ class Relay:
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer)
+        threading.Thread(target=self._listen, args=(reader,), daemon=True).start()
         for number in self._stops | self._notices:
             signal.signal(number, self._hold)
-        threading.Thread(target=self._listen, args=(reader,), daemon=True).start()
 
     def _hold(self, number: int, frame: FrameType | None) -> None:
         if number in self._stops and not self._holding:
@@ -77,6 +77,8 @@ class Relay:
         return psutil.Process().children(recursive=self._job.interpreter is None)
 
     def _stop(self, number: int) -> None:
+        if not psutil.Process().children():
+            os._exit(exit_status(-number))
         try:
             self._status = self._stop_ranks(number)
         finally:

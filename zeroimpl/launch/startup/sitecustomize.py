@@ -10,8 +10,8 @@ from importlib.util import find_spec, module_from_spec
 
 
 def _run_the_hidden_sitecustomize() -> None:
-    here = os.path.dirname(__file__)
-    spec = PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != here])
+    later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
+    spec = PathFinder.find_spec("sitecustomize", later)
     if spec and spec.loader:
         sys.modules["sitecustomize"] = module = module_from_spec(spec)
         spec.loader.exec_module(module)

@@ -1,0 +1,122 @@
+"""Ranks that srun or mpirun has started find each other."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from launching import OF_A_JOB, reserved_port
+from ranks import TIMEOUT, _context
+
+import zeroimpl
+from zeroimpl import cluster
+
+BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "8"}
+
+
+def srun(rank=17, size=20, local=1, node=2, per_node="8(x2),4", nodes="gpu[08-09,11]"):
+    step = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local), "SLURM_NODEID": str(node)}
+    step |= {"SLURM_STEP_NUM_TASKS": str(size), "SLURM_STEP_TASKS_PER_NODE": per_node}
+    step |= {"SLURM_STEP_NODELIST": nodes}
+    return BATCH_SCRIPT | {"SLURM_STEP_ID": "0"} | step
+
+
+def open_mpi(*values):
+    names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+    return {f"OMPI_COMM_WORLD_{n}": str(v) for n, v in zip(names, values, strict=True)}
+
+
+def mpich(*values):
+    names = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+    return dict(zip(names, map(str, values), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (srun(), "17 20 1 4 gpu08"),
+        (srun(nodes="r[3-4]-n[07,09],x"), "17 20 1 4 r3-n07"),
+        (srun(nodes="a-1,b[2-3]"), "17 20 1 4 a-1"),
+        (srun() | {"PMI_RANK": "17", "PMI_SIZE": "20"}, "17 20 1 4 gpu08"),
+        (srun() | {"WORLD_SIZE": "20", "MASTER_ADDR": "head"}, "17 20 1 4 head"),
+        (srun() | open_mpi(2, 3, 2, 3), "2 3 2 3 127.0.0.1"),
+        (mpich(5, 8, 1, 4) | {"MASTER_ADDR": "head"}, "5 8 1 4 head"),
+    ],
+)
+def test_a_task_gets_torchs_variables(variables, expected, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(variables))
+    assert cluster.local_rank() == int(expected.split()[2])
+    cluster.task_as_rank().export()
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
+    assert " ".join(os.environ[name] for name in names) == expected
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        BATCH_SCRIPT,
+        srun() | {"SLURM_PTY_PORT": "4000"},
+        srun() | {"WORLD_SIZE": "1"},
+        srun() | {"WORLD_SIZE": "160", "RANK": "3"},
+        open_mpi(0, 1, 0, 1),
+    ],
+)
+def test_a_process_that_is_no_rank_waits_for_no_other_task(variables, monkeypatch):
+    monkeypatch.setattr(os, "environ", variables)
+    assert cluster.task_as_rank() is None
+
+
+def test_tasks_agree_on_a_port_and_jobs_do_not(monkeypatch):
+    def port(variables, *chosen):
+        monkeypatch.setattr(os, "environ", variables)
+        cluster.this_task().export(*chosen)
+        return variables["MASTER_PORT"]
+
+    assert port(srun()) == port(srun(0, 20, 0, 0))
+    others = [port(srun() | {name: "9"}) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
+    assert len({port(srun()), *others}) == 3
+    assert (port(srun(), 123), port(srun() | {"MASTER_PORT": "5"}, 123)) == ("123", "5")
+
+
+def test_mpirun_on_several_hosts_needs_an_address_or_mpi4py(monkeypatch):
+    monkeypatch.setattr(os, "environ", open_mpi(5, 8, 1, 4))
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(ConnectionError, match="-x MASTER_ADDR=HOST"):
+        cluster.this_task().export()
+    mpi = SimpleNamespace(COMM_WORLD=SimpleNamespace(bcast=lambda own: "head"))
+    monkeypatch.setitem(sys.modules, "mpi4py", SimpleNamespace(MPI=mpi))
+    assert cluster.this_task().address() == "head"
+
+
+def train_as_task(variables, rank):
+    for name in [name for name in os.environ if name.startswith(OF_A_JOB)]:
+        del os.environ[name]
+    os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    config = {"zero_optimization": {"stage": 3}, "gradient_clipping": 0}
+    engine = zeroimpl.ZeroEngine(
+        model, config, optimizer=lambda params: torch.optim.SGD(params, lr=1)
+    )
+    engine.backward(engine(torch.tensor([1.0 + rank])).sum())
+    engine.step()
+    assert (engine.global_rank, engine.local_rank, engine.world_size) == (rank, rank, 2)
+    assert model.weight.item() == -1.5
+    torch.distributed.barrier()
+
+
+@pytest.mark.parametrize("starter", ["srun", "mpirun"])
+def test_an_engine_finds_the_other_task(starter):
+    with reserved_port() as port:
+        tasks = []
+        for rank in (0, 1):
+            given = srun(rank, 2, rank, 0, "2") if starter == "srun" else open_mpi(rank, 2, rank, 2)
+            given["MASTER_PORT"] = str(port)
+            tasks.append(_context.Process(target=train_as_task, args=(given, rank), daemon=True))
+            tasks[-1].start()
+        for task in tasks:
+            task.join(TIMEOUT)
+            task.kill()
+    assert [task.exitcode for task in tasks] == [0, 0]
