@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "CheckpointError",
     "ConfigError",
     "ConfigWarning",
     "FusedAdam",
@@ -27,6 +28,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "CheckpointError": "checkpoint.contents",
     "ConfigError": "config",
     "ConfigWarning": "config",
     "FusedAdam": "optim.fused_adam",
@@ -42,6 +44,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from zeroimpl import checkpoint, checkpointing, compat, utils, zero
+    from zeroimpl.checkpoint.contents import CheckpointError
     from zeroimpl.comm.link import PeerError
     from zeroimpl.compat.initialize import RepeatingLoader, add_config_arguments, initialize
     from zeroimpl.config import ConfigError, ConfigWarning

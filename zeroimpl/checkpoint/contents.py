@@ -11,13 +11,22 @@ So another world size, stage or plan is an intersection of intervals, which `Ser
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+CHUNK = 2**20
+"""The most elements of a sharded tensor that pass through memory at once."""
+OUTSIDE = "(outside the model"
+"""How the name of a parameter begins that only the optimizer knows."""
+
+
+def chunks(span: slice) -> Iterator[slice]:
+    return (slice(s, min(s + CHUNK, span.stop)) for s in range(span.start, span.stop, CHUNK))
 
 
 class CheckpointError(RuntimeError):
@@ -79,6 +88,19 @@ class Entry:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def all_series(self) -> list[Series]:
+        return [self.values, *self.state.values(), *filter(None, [self.gradient])]
+
+    def shaped(self, flat: Tensor) -> Tensor:
+        """View the whole of one of its series in the tensor's shape."""
+        dimensions = sorted(range(len(self.order)), key=self.order.__getitem__)
+        return flat.view([self.shape[d] for d in self.order]).permute(dimensions)
+
+    def lies_in(self, order: Sequence[int]) -> bool:
+        """Tell whether its elements come in the same sequence in another order of dimensions."""
+        mine, other = ([d for d in o if self.shape[d] > 1] for o in (self.order, order))
+        return mine == other
+
 
 @dataclass
 class Progress:
@@ -106,9 +128,12 @@ class Training:
 
     optimizer: SavedOptimizer | None = None
     scheduler: dict[str, Any] | None = None
+    scheduler_name: str | None = None
     loss_scale: dict[str, Any] | None = None
     """As `LossScale.state_dict` gives it."""
     client_state: dict[str, Any] = field(default_factory=dict)
+    loaders: list[dict[str, Any]] = field(default_factory=list)
+    """Where each of the engine's data loaders stood."""
     extras: dict[str, Any] = field(default_factory=dict)
     """The rest of the model's state dict, such as what `get_extra_state` returns."""
     accumulation: dict[str, Any] | None = None
@@ -134,9 +159,17 @@ class Checkpoint(ABC):
     def training(self) -> Training:
         """Read the small things."""
 
+    def model_extras(self) -> tuple[dict[str, Any], str | None]:
+        """Read only `extras` and `model_config`."""
+        training = self.training()
+        return training.extras, training.model_config
+
     def own_state(self, rank: int) -> dict[str, Any] | None:
         """Read what one rank saved of its own, such as its random state."""
         return None
+
+    def all_runs(self) -> list[Run]:
+        return [run for e in self.entries.values() for s in e.all_series() for run in s.runs]
 
     @abstractmethod
     def verify(self, runs: Iterable[Run]) -> None:

@@ -1,6 +1,8 @@
-"""Opening the files of a checkpoint without leaving its directory."""
+"""Files: reading without leaving a directory, and writing so that a crash leaves no half."""
 
+import errno
 import os
+import secrets
 import stat
 from pathlib import Path
 
@@ -39,6 +41,37 @@ def read_exactly(descriptor: int, into: memoryview, offset: int, path: Path) -> 
         if not count:
             raise damaged(path, f"it ends before byte {offset + len(into):,}")
         done += count
+
+
+def write_all(descriptor: int, data: memoryview, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:], offset + done)
+
+
+def temporary_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
+
+
+def write_new(path: Path, data: bytes) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        write_all(descriptor, memoryview(data), 0)
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_directory(directory: Path) -> None:
+    """Make its names outlast a power cut."""
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # as some network mounts say
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def damaged(path: Path, how: str) -> CheckpointError:

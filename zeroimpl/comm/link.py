@@ -4,6 +4,7 @@ They are gloo connections of their own, so that nothing here can pair up with a 
 user's. Every wait for a peer goes through `Link.wait` or `Link.launch`, where the watchdog sees it.
 """
 
+import copy
 import ctypes
 import os
 import pickle
@@ -61,6 +62,16 @@ class Link:
         number = self.launch(self._store.add, f"connections of {self.rank}", 1)
         self._backends.append(self.launch(backend, dist.PrefixStore(str(number), self._store)))
         return self._backends[-1]
+
+    def for_another_thread(self) -> "Link":
+        """Return a link whose `exchange` cannot pair up with this one's. Call it on all ranks.
+
+        The watchdog follows one wait at a time, so a failure there is gloo's own error.
+        """
+        twin = copy.copy(self)
+        if self.size > 1:
+            twin._watchdog, twin._control = None, self._gloo()
+        return twin
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = timedelta(seconds=seconds)

@@ -16,15 +16,16 @@ from zeroimpl.config import ConfigSource, read_config
 from zeroimpl.engine import offloading, weights
 from zeroimpl.engine.accumulation import Accumulation
 from zeroimpl.engine.buffers import broadcast_buffers
+from zeroimpl.engine.checkpoints import Checkpoints
 from zeroimpl.engine.getters import Getters
-from zeroimpl.engine.inputs import cast_inputs, make_loader
+from zeroimpl.engine.inputs import cast_inputs, check_loadable
+from zeroimpl.engine.loader import Loader
 from zeroimpl.engine.scheduler import step_scheduler
 from zeroimpl.engine.startup import OptimizerArgument, Request, start
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
-from zeroimpl.optim.step import Arrival, Stepper
+from zeroimpl.optim.step import Arrival
 from zeroimpl.runtime import hooks
 from zeroimpl.runtime.passes import Loss, Passes
-from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.runtime.schedule import IDLE, Kind
 from zeroimpl.runtime.sync_batch_norm import fence_sync_batch_norms
 from zeroimpl.sharding.tracing import uncompiled, uncompiled_itself
@@ -34,7 +35,7 @@ _engines = weakref.WeakValueDictionary()
 """By the purpose of their step's meeting, so that an idle rank can take part in any of them."""
 
 
-class ZeroEngine(Getters):
+class ZeroEngine(Getters, Checkpoints):
     """Trains `model` with its optimizer state, gradients and parameters split over ranks.
 
         engine = ZeroEngine(model, {"zero_optimization": {"stage": 3}}, optimizer=optimizer)
@@ -159,6 +160,7 @@ class ZeroEngine(Getters):
         stepper.runtime.gradients.accumulating = not count.at_boundary
         count.micro_steps += 1
         self._prepare_micro_batch()
+        self._leave_if_asked()
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -294,8 +296,8 @@ class ZeroEngine(Getters):
     ) -> DataLoader:
         """Return a loader of this rank's share of a dataset, shuffled anew in each epoch."""
         link, drop_last = self._parts.runtime.passes.link, self._parts.config.dataloader_drop_last
-        size = batch_size or self._count.sizes.micro
-        return make_loader(dataset, size, collate_fn, drop_last, link.rank, link.size)
+        size = check_loadable(dataset, batch_size or self._count.sizes.micro)
+        return self._loaders.add(Loader(dataset, size, collate_fn, drop_last, link.rank, link.size))
 
     def empty_partition_cache(self) -> None:
         """Release the units that are kept for reuse, and free the idle buffers."""
@@ -305,6 +307,7 @@ class ZeroEngine(Getters):
 
     def destroy(self) -> None:
         """Give the model back, whole and plain, in its training dtype. Call it on every rank."""
+        self.wait_for_checkpoint()
         runtime = self._parts.runtime
         if not runtime.closed:
             hooks.unwind()
@@ -319,28 +322,6 @@ class ZeroEngine(Getters):
         if self.optimizer is not None:
             self.optimizer._detach()
         self._parts.stepper = self.optimizer = self.lr_scheduler = self._parts.lr_scheduler = None
-
-    def _live_runtime(self) -> Runtime:
-        if self._parts.runtime.closed:
-            raise RuntimeError(
-                "This engine has been destroyed, or a newer one has taken over its model. Use the "
-                "newer engine, or call engine.module."
-            )
-        return self._parts.runtime
-
-    def _stepper(self) -> Stepper:
-        self._live_runtime()
-        if self._parts.stepper is None:
-            raise RuntimeError(
-                'This engine has no optimizer. Give the config an "optimizer" block, or pass '
-                "optimizer= or model_parameters=."
-            )
-        return self._parts.stepper
-
-    def _prepare_micro_batch(self) -> None:
-        reducer = self._parts.runtime.reducer
-        reducer.at_boundary = self._count.at_boundary and self._count.managed
-        reducer.batch_factor = 1 / self._count.sizes.accumulation
 
     def _checked_weight(self, weight: float | Tensor | None) -> float | None:
         runtime = self._parts.runtime
@@ -370,6 +351,7 @@ class ZeroEngine(Getters):
             self._after_update()
             self._count.micro_steps = micro_steps + 1
             self._prepare_micro_batch()
+            self._leave_if_asked()
 
 
 def _widened(loss: Tensor) -> Tensor:

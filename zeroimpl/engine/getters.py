@@ -4,20 +4,15 @@ import os
 from copy import deepcopy
 
 import torch
-from torch import nn
 
 from zeroimpl.config import BatchSizes
-from zeroimpl.engine.accumulation import Accumulation
-from zeroimpl.engine.startup import Parts
+from zeroimpl.engine.base import Base
 from zeroimpl.observe.counters import Memory, Stats
 from zeroimpl.sharding.plan import Plan
 from zeroimpl.storage.shard import Content
 
 
-class Getters(nn.Module):
-    _parts: Parts
-    _count: Accumulation
-
+class Getters(Base):
     @property
     def plan(self) -> Plan:
         """The units. Print it to see them."""

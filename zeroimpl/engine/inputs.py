@@ -1,11 +1,11 @@
 """Getting batches to the model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from copy import copy
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 
 def cast_inputs(value: Any, dtype: torch.dtype) -> Any:
@@ -22,16 +22,8 @@ def cast_inputs(value: Any, dtype: torch.dtype) -> Any:
     return value
 
 
-class _EpochSampler(DistributedSampler):
-    """Moves on to the next epoch's order by itself."""
-
-    def __iter__(self) -> Iterator[int]:
-        indices = super().__iter__()
-        self.set_epoch(self.epoch + 1)
-        return indices
-
-
-def check_loadable(dataset: Dataset, batch_size: int | None) -> None:
+def check_loadable(dataset: Dataset, batch_size: int | None) -> int:
+    """Return the batch size."""
     if batch_size is None:
         raise ValueError("To build a data loader, set train_micro_batch_size_per_gpu.")
     if isinstance(dataset, IterableDataset):
@@ -39,13 +31,4 @@ def check_loadable(dataset: Dataset, batch_size: int | None) -> None:
             "An IterableDataset cannot be divided among ranks by index. Build a DataLoader that "
             "gives each rank its own part."
         )
-
-
-def make_loader(
-    dataset: Dataset, batch_size: int | None, collate_fn: Any, drop_last: bool, rank: int, size: int
-) -> DataLoader:
-    check_loadable(dataset, batch_size)
-    sampler = _EpochSampler(dataset, size, rank, drop_last=drop_last)
-    return DataLoader(
-        dataset, batch_size, sampler=sampler, collate_fn=collate_fn, drop_last=drop_last
-    )
+    return batch_size

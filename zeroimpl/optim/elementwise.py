@@ -16,6 +16,7 @@ from zeroimpl.optim.updaters import MOMENTS, FusedUpdater, Updater
 
 _NAMES = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
 _KNOWN = {FusedAdam, *(getattr(torch.optim, name) for name in _NAMES.split())}
+_SAMPLE = torch.Size([2])
 
 
 def require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
@@ -44,14 +45,23 @@ def count_state_tensors(updater: Updater, device: torch.device) -> int:
     """Say how many elements of state the optimizer will keep for each weight."""
     if isinstance(updater, FusedUpdater):
         return len(MOMENTS)
-    optimizer, ones = updater.optimizer, torch.ones(2, device=device)
-    keys = set()
+    optimizer, keys = updater.optimizer, set()
     for group in optimizer.param_groups:
-        # An optimizer that makes its state when it is built, as Adagrad may, cannot be tried.
         known = [(p.shape, optimizer.state[p]) for p in group["params"] if optimizer.state.get(p)]
-        for shape, state in known or [(ones.shape, _try(optimizer, group, [ones], [[ones]])[1][0])]:
+        for shape, state in known or [(_SAMPLE, sample_state(updater, group, device))]:
             keys |= {k for k, v in state.items() if torch.is_tensor(v) and v.shape == shape}
     return len(keys - set(SCALARS))
+
+
+def sample_state(updater: Updater, group: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """Return the state that a parameter of a group has after a step, for its keys and types."""
+    optimizer, ones = updater.optimizer, torch.ones(_SAMPLE, device=device)
+    if isinstance(updater, FusedUpdater):
+        return {"step": 1, **dict.fromkeys(MOMENTS, ones)}
+    try:
+        return _try(optimizer, group, [ones], [[ones]])[1][0]
+    except KeyError:  # it makes its state when it is built, as Adagrad may
+        return next((optimizer.state[p] for p in group["params"] if optimizer.state.get(p)), {})
 
 
 def _cut(matrix: Tensor) -> list[Tensor]:

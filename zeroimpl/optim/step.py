@@ -43,6 +43,8 @@ class Arrival(NamedTuple):
     """How many parameters have been unfrozen or added to the optimizer."""
     micro_steps: int | None
     """The engine's count, or None where the optimizer was stepped without the engine."""
+    leaving: str | None
+    """Why the rank wants the job to save and exit after this step."""
 
 
 class _Report(NamedTuple):
@@ -73,6 +75,9 @@ class Stepper:
         self.overflow = False
         self.first_active_rank = 0
         self.grad_norm: float | None = None
+        self.reason_to_leave: Callable[[], str | None] | None = None
+        self.leaving_for: str | None = None
+        """The reason that any rank gave at the last step."""
         self._group_of: dict[nn.Parameter, int] = {}
         self._untrained: list[nn.Parameter] = []
         for unit in runtime.reducer.gradients:
@@ -93,7 +98,8 @@ class Stepper:
                 hook(optimizer, (optimizer,), {})
         self.runtime.flush()
         checksum = zlib.crc32(repr(self._settings()).encode())
-        arrival = tuple(Arrival(checksum, len(self._newcomers()), micro_steps))
+        leaving = self.reason_to_leave() if self.reason_to_leave else None
+        arrival = tuple(Arrival(checksum, len(self._newcomers()), micro_steps, leaving))
         self.finish(self.runtime.passes.meet(self.purpose, arrival, idle_may_join=True)[1])
         for hook in () if self.overflow else after:
             hook(optimizer, (optimizer,), {})
@@ -104,6 +110,7 @@ class Stepper:
         runtime = self.runtime
         arrivals = [Arrival(*message) if message else None for message in messages]
         self.first_active_rank = next(rank for rank, arrival in enumerate(arrivals) if arrival)
+        self.leaving_for = next((a.leaving for a in arrivals if a and a.leaving), None)
         if None in arrivals:  # an idle rank may hold gradients from before it ran out of batches
             runtime.flush()
             runtime.passes.meet(self.purpose)
@@ -135,6 +142,17 @@ class Stepper:
         self.runtime.gradients.zero_grad()
         for param in self._untrained:
             set_local_grad(param, None)
+
+    def train_as_well(self, params: Sequence[nn.Parameter]) -> None:
+        """Give frozen parameters of the optimizer room for its state, on all ranks."""
+        frozen = [param for param in params if not param.requires_grad]
+        try:
+            for param in frozen:
+                param.requires_grad_(True)
+            self._take_in_newcomers()
+        finally:
+            for param in frozen:
+                param.requires_grad_(False)
 
     def _report(self) -> _Report:
         runtime = self.runtime

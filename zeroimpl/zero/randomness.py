@@ -5,21 +5,12 @@ make up rank 0's tensor, nor an orthogonal one.
 """
 
 import pickle
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
 
 from zeroimpl.comm.link import Link
 from zeroimpl.device.device import Device
-
-
-class _Generator(NamedTuple):
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], object]
+from zeroimpl.device.generators import generators
 
 
 @contextmanager
@@ -28,10 +19,10 @@ def drawing_like_rank_0(link: Link, device: Device) -> Iterator[None]:
 
     One that agreed goes on, as it would without the block. The ranks must have just met.
     """
-    generators = _generators(device)
-    own = [pickle.dumps(generator.get_state()) for generator in generators]
+    every = list(generators(device).values())
+    own = [pickle.dumps(generator.get_state()) for generator in every]
     first = link.exchange(own if link.rank == 0 else None)[0]
-    differing = [(g, a, b) for g, a, b in zip(generators, own, first, strict=True) if a != b]
+    differing = [(g, a, b) for g, a, b in zip(every, own, first, strict=True) if a != b]
     for generator, _, state in differing:
         generator.set_state(pickle.loads(state))
     try:
@@ -39,22 +30,3 @@ def drawing_like_rank_0(link: Link, device: Device) -> Iterator[None]:
     finally:
         for generator, state, _ in differing:
             generator.set_state(pickle.loads(state))
-
-
-def _generators(device: Device) -> list[_Generator]:
-    generators = [
-        _Generator(random.getstate, random.setstate),
-        _Generator(np.random.get_state, np.random.set_state),
-        _of_torch(torch.default_generator),
-    ]
-    if not device.is_cpu:
-        generators.append(_of_torch(torch.cuda.default_generators[device.where.index]))
-    return generators
-
-
-def _of_torch(generator: torch.Generator) -> _Generator:
-    """Equal tensors do not pickle alike, but equal bytes do."""
-    return _Generator(
-        lambda: generator.get_state().numpy().tobytes(),
-        lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
-    )

@@ -16,25 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zeroimpl.checkpoint.safetensors import DTYPES
+
 _MOST_HEADER_BYTES = 100_000_000
-_DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-}
 
 
 @dataclass(frozen=True)
@@ -129,9 +113,9 @@ def _read_header(path: Path) -> dict[str, Stored]:
 
 
 def _stored(path: Path, key: str, entry: dict[str, Any], start: int, size: int) -> Stored:
-    if entry["dtype"] not in _DTYPES:
+    if entry["dtype"] not in DTYPES:
         raise ValueError(f"{key} has the unsupported dtype {entry['dtype']}")
-    dtype, shape, (first, last) = _DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
+    dtype, shape, (first, last) = DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
     natural = all(type(number) is int and number >= 0 for number in (*shape, first, last))
     if not natural or last - first != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"the shape of {key} does not fit its bytes")

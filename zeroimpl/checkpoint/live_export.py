@@ -1,0 +1,90 @@
+"""Whole weights out of a running engine, into one file of rank 0's."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeroimpl.checkpoint import tags
+from zeroimpl.checkpoint.contents import OUTSIDE
+from zeroimpl.checkpoint.job import Inventory, Item, Job, model_config
+from zeroimpl.checkpoint.matching import listed
+from zeroimpl.checkpoint.safetensors import Described
+from zeroimpl.checkpoint.together import everywhere
+from zeroimpl.checkpoint.weight_files import Batch, SafetensorsFile, config_with_dtype
+from zeroimpl.runtime.runtime import runtime_of
+from zeroimpl.sharding.parameter import Home
+from zeroimpl.sharding.unit import Unit
+
+logger = logging.getLogger("zeroimpl")
+
+
+@torch.no_grad()
+def save_weights(
+    job: Job, directory: str | os.PathLike[str], name: str, without_frozen: bool
+) -> None:
+    """The other ranks serve rank 0's gathers while they wait for it."""
+    passes = job.runtime.passes
+    passes.meet("save_16bit_model")
+    inventory = Inventory(job)
+
+    def write() -> None:
+        if passes.link.rank == 0:
+            path = tags.as_directory(directory) / name
+            items = [item for item in inventory.items.values() if _is_kept(item, without_frozen)]
+            with Batch() as batch:
+                if path.suffix == ".safetensors":
+                    _write_safetensors(batch, path, items, inventory, model_config(job.model))
+                else:
+                    _write_pickle(batch, path, items, inventory)
+
+    everywhere(lambda m: passes.meet("save_16bit_model", m)[1], "Saving the weights", write)
+
+
+def _write_safetensors(
+    batch: Batch, path: Path, items: list[Item], inventory: Inventory, config: str | None
+) -> None:
+    described = {
+        item.name: Described(tuple(item.tensor.shape), item.tensor.dtype) for item in items
+    }
+    file = SafetensorsFile(described, {a: item.name for item in items for a in item.names[1:]})
+    if extras := list(inventory.extras):
+        logger.warning("safetensors holds only plain tensors, so not %s.", listed(extras))
+    with batch.create(path, file.size) as descriptor, ExitStack() as stack:
+        file.begin(descriptor)
+        for item, values in _gathered(items, stack):
+            file.append(item.name, values)
+    if config is not None and not (path.parent / "config.json").exists():
+        batch.write_text(path.parent / "config.json", config_with_dtype(config, described))
+
+
+def _write_pickle(batch: Batch, path: Path, items: list[Item], inventory: Inventory) -> None:
+    state: dict[str, Any] = dict(inventory.extras)
+    with ExitStack() as stack:
+        for item, values in _gathered(items, stack):
+            state.update(dict.fromkeys(item.names, values.detach().to("cpu", copy=True)))
+    batch.write_pickle(path, {name: state[name] for name in inventory.keys if name in state})
+
+
+def _gathered(items: list[Item], stack: ExitStack) -> Iterator[tuple[Item, Tensor]]:
+    """Gather a unit at a time. Closing the stack releases the last."""
+    by_unit: dict[Unit | None, list[Item]] = {}
+    for item in items:
+        by_unit.setdefault(item.home and item.home.unit, []).append(item)
+    for unit, members in by_unit.items():
+        if unit is not None:
+            runtime = runtime_of(Home(unit, 0))
+            stack.callback(runtime.coordinator.release_touched, even_if_aliased=False)
+            stack.enter_context(runtime.touch([unit]))
+        yield from ((item, item.tensor) for item in members)
+        stack.close()
+
+
+def _is_kept(item: Item, without_frozen: bool) -> bool:
+    frozen = isinstance(item.tensor, torch.nn.Parameter) and not item.tensor.requires_grad
+    return not item.name.startswith(OUTSIDE) and not (without_frozen and frozen)

@@ -1,0 +1,78 @@
+"""Finding a checkpoint, and opening it in whichever format it has."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zeroimpl.checkpoint import manifest, tags
+from zeroimpl.checkpoint.contents import Checkpoint
+from zeroimpl.checkpoint.deepspeed import is_deepspeed, open_deepspeed
+from zeroimpl.checkpoint.reader import Reader
+from zeroimpl.checkpoint.together import everywhere, on_each, require_same
+from zeroimpl.comm.link import Link
+from zeroimpl.runtime.passes import Passes
+
+LOADING = "Loading the checkpoint"
+
+
+def open_alone(path: str | os.PathLike[str], tag: Any = None) -> Checkpoint:
+    root = tags.as_directory(path)
+    if (found := _find(root, tag)) is None:
+        raise tags.no_such_tag(root, tag)
+    if _is_foreign(root / found):
+        return open_deepspeed(root / found)
+    return Reader(root / found, manifest.read(root / found))
+
+
+def open_together(
+    passes: Passes, path: str | os.PathLike[str], tag: Any, universal: bool, options: Any
+) -> Checkpoint | None:
+    """Open the same checkpoint on all ranks, or return None if there is no `latest` file.
+
+    Hosts with disks of their own may have different ones, or none. The newest counts.
+    """
+
+    def look() -> tuple[Any, str | None, int | None, bool]:
+        root = tags.as_directory(path)
+        asked = None if tag is None else str(tag), options
+        if (found := _find(root, tag, universal)) is None:
+            return asked, None, None, False
+        return asked, found, manifest.saved_at(root / found), _is_foreign(root / found)
+
+    link = passes.link
+    seen = everywhere(lambda message: passes.meet("load_checkpoint", message)[1], LOADING, look)
+    asked, found, times, foreign = zip(*seen, strict=True)
+    require_same("the tag and the options to load", list(asked), "Pass the same on every rank.")
+    root = tags.as_directory(path)
+    if not (candidates := [rank for rank, one in enumerate(found) if one is not None]):
+        if tag is None:
+            return None
+        raise tags.no_such_tag(root, tag)
+    source = max(candidates, key=lambda rank: times[rank] or 0)
+    directory = root / found[source]
+    if foreign[source]:
+        return on_each(link.exchange, LOADING, lambda: open_deepspeed(directory))
+    text = on_each(
+        link.exchange, LOADING, lambda: manifest.read(directory) if link.rank == source else b""
+    )
+    text = _broadcast(link, text, source)
+    return on_each(link.exchange, LOADING, lambda: Reader(directory, text))
+
+
+def _find(root: Path, tag: Any, universal: bool = False) -> str | None:
+    found = tags.find_tag(root, tag, universal)
+    return "" if found is None and tag is None and root.is_dir() and is_deepspeed(root) else found
+
+
+def _is_foreign(directory: Path) -> bool:
+    return not os.path.lexists(directory / manifest.NAME) and is_deepspeed(directory)
+
+
+def _broadcast(link: Link, text: bytes, source: int) -> bytes:
+    if link.size == 1 or not (size := link.exchange(len(text))[source]):
+        return text
+    data = bytearray(text.ljust(size))
+    link.wait(link.launch(link.data.broadcast, torch.frombuffer(data, dtype=torch.uint8), source))
+    return bytes(data)

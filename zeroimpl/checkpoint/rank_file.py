@@ -1,0 +1,211 @@
+"""Writing one rank's file: safetensors, whose last tensor is a table of checksums.
+
+    | header | records ... | padding | a checksum for each block before this |
+
+The file passes through buffers. The caller's thread fills them, while writer threads take the
+checksums and hand the bytes to the disk directly, where the page cache would copy them once more.
+"""
+
+import errno
+import fcntl
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from zeroimpl.checkpoint import safetensors
+from zeroimpl.checkpoint.paths import write_all
+from zeroimpl.checkpoint.safetensors import Described
+from zeroimpl.device.host import Host
+
+BLOCK = 2**18
+"""The bytes that one checksum covers."""
+DIGEST = 8
+BUFFER = 32 * BLOCK
+WRITERS = 4
+_PAGE = 4096
+
+
+def table_bytes(checked_bytes: int) -> int:
+    return -(-checked_bytes // BLOCK) * DIGEST
+
+
+class Record(NamedTuple):
+    """A flat tensor that is to be written."""
+
+    numel: int
+    dtype: torch.dtype
+    chunks: Callable[[], Iterator[Tensor]]
+    """Yields its elements. Each tensor is valid until the next is asked for."""
+    in_memory: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @staticmethod
+    def of(flat: Tensor) -> "Record":
+        return Record(flat.numel(), flat.dtype, lambda: iter([flat]))
+
+
+class Buffer:
+    def __init__(self, host: Host) -> None:
+        self.tensor = host.empty(BUFFER, torch.uint8)
+        self.bytes = self.tensor.numpy().data
+
+
+class _Filled(NamedTuple):
+    offset: int
+    nbytes: int
+    buffer: Buffer
+
+
+class RankFile:
+    def __init__(self, path: Path, records: Mapping[str, Record]) -> None:
+        self.path, self._records = path, records
+        described = safetensors.widest_first({k: _describe(r) for k, r in records.items()})
+        self._keys = list(described)
+        self._padding = -sum(tensor.nbytes for tensor in described.values()) % _PAGE
+        described["padding"] = Described((self._padding,), torch.uint8)
+        described["checksums"] = Described((0,), torch.uint8)
+        while True:  # the table covers the header, which gives the table's size
+            self._header, self.offsets = safetensors.header(described, {"format": "pt"}, _PAGE)
+            self.checked_bytes = self.offsets["checksums"]
+            self._table = bytearray(table_bytes(self.checked_bytes))
+            if described["checksums"].nbytes == len(self._table):
+                break
+            described["checksums"] = Described((len(self._table),), torch.uint8)
+        self._descriptor: int | None = None
+        self._writers: list[threading.Thread] = []
+        self._work: queue.SimpleQueue[_Filled | None] = queue.SimpleQueue()
+        self._free: queue.SimpleQueue[Buffer] = queue.SimpleQueue()
+        self._held: deque[_Filled] = deque()
+        self._error: Exception | None = None
+
+    def start(self, buffers: list[Buffer], hold: bool) -> None:
+        """Copy all records, after which they may change.
+
+        With `hold`, the end of the file stays in the buffers until `finish`, and only what does
+        not fit into them is written now.
+        """
+        self._open()
+        for buffer in buffers:
+            self._free.put(buffer)
+        for _ in range(min(WRITERS, len(buffers))):
+            self._writers.append(threading.Thread(target=self._write_behind, daemon=True))
+            self._writers[-1].start()
+        first_held = (self.buffers_needed - hold * len(buffers)) * BUFFER
+        for filled in self._fill():
+            (self._held.append if filled.offset >= first_held else self._work.put)(filled)
+        self._records = {}
+
+    def finish(self) -> str:
+        """Put the rest on the disk, from any thread. Return the checksum of the table."""
+        assert self._descriptor is not None
+        while self._held:
+            self._work.put(self._held.popleft())
+        self._stop_writers()
+        if self._error is not None:
+            raise self._error
+        _set_direct(self._descriptor, False)
+        write_all(self._descriptor, memoryview(self._table), self.checked_bytes)
+        os.fsync(self._descriptor)
+        return xxhash.xxh3_64_hexdigest(self._table)
+
+    def close(self) -> None:
+        self._stop_writers()
+        if self._descriptor is not None:
+            descriptor, self._descriptor = self._descriptor, None
+            os.close(descriptor)
+
+    @property
+    def size(self) -> int:
+        return self.checked_bytes + len(self._table)
+
+    @property
+    def buffers_needed(self) -> int:
+        """To hold all of the file."""
+        return -(-self.checked_bytes // BUFFER)
+
+    def _open(self) -> None:
+        self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        if not _set_direct(self._descriptor, True):
+            return  # such a file system seldom reserves space, and libc would then write it all
+        try:  # a full disk shows at once, and writes that do not grow the file run side by side
+            os.posix_fallocate(self._descriptor, 0, self.size)
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                raise
+
+    def _chunks(self) -> Iterator[Tensor]:
+        yield torch.frombuffer(bytearray(self._header), dtype=torch.uint8)
+        for key in self._keys:
+            yield from (chunk.view(torch.uint8) for chunk in self._records[key].chunks())
+        yield torch.zeros(self._padding, dtype=torch.uint8, device="cpu")
+
+    def _fill(self) -> Iterator[_Filled]:
+        position = 0
+        for chunk in self._chunks():
+            done, nbytes = 0, chunk.numel()
+            while done < nbytes:
+                if (used := position % BUFFER) == 0:
+                    buffer = self._free.get()
+                if self._error is not None:
+                    raise self._error
+                count = min(nbytes - done, BUFFER - used)
+                buffer.tensor[used : used + count].copy_(chunk[done : done + count])
+                done, position = done + count, position + count
+                if used + count == BUFFER or position == self.checked_bytes:
+                    yield _Filled(position - used - count, used + count, buffer)
+
+    def _write_behind(self) -> None:
+        while (filled := self._work.get()) is not None:
+            try:
+                if self._error is None:
+                    self._write(filled.buffer.bytes[: filled.nbytes], filled.offset)
+            except Exception as error:
+                self._error = error
+            finally:
+                self._free.put(filled.buffer)
+
+    def _write(self, data: memoryview, offset: int) -> None:
+        assert self._descriptor is not None
+        for start in range(0, len(data), BLOCK):
+            place = (offset + start) // BLOCK * DIGEST
+            self._table[place : place + DIGEST] = xxhash.xxh3_64_digest(data[start : start + BLOCK])
+        try:
+            write_all(self._descriptor, data, offset)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # some file systems refuse direct I/O only now
+                raise
+            _set_direct(self._descriptor, False)
+            write_all(self._descriptor, data, offset)
+
+    def _stop_writers(self) -> None:
+        for _ in self._writers:
+            self._work.put(None)
+        while self._writers:
+            self._writers.pop().join()
+
+
+def _describe(record: Record) -> Described:
+    if record.dtype in safetensors.CODES:
+        return Described((record.numel,), record.dtype)
+    return Described((record.nbytes,), torch.uint8)
+
+
+def _set_direct(descriptor: int, direct: bool) -> bool:
+    """Say whether that was possible."""
+    with suppress(OSError, AttributeError):
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | direct * os.O_DIRECT)
+        return True
+    return False

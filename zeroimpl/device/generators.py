@@ -1,0 +1,34 @@
+"""The global random generators that a training script draws from."""
+
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from zeroimpl.device.device import Device
+
+
+class Generator(NamedTuple):
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+
+
+def generators(device: Device) -> dict[str, Generator]:
+    found = {
+        "python": Generator(random.getstate, random.setstate),
+        "numpy": Generator(np.random.get_state, np.random.set_state),
+        "torch": _of_torch(torch.default_generator),
+    }
+    if not device.is_cpu:
+        found["cuda"] = _of_torch(torch.cuda.default_generators[device.where.index])
+    return found
+
+
+def _of_torch(generator: torch.Generator) -> Generator:
+    """Equal tensors do not pickle alike, but equal bytes do."""
+    return Generator(
+        lambda: generator.get_state().numpy().tobytes(),
+        lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+    )

@@ -1,0 +1,191 @@
+"""The engine's calls for checkpoints."""
+
+import logging
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, fields
+from typing import Any, NoReturn
+
+from zeroimpl.checkpoint.contents import CheckpointError, Progress
+from zeroimpl.checkpoint.job import Job
+from zeroimpl.checkpoint.leaving import Reasons
+from zeroimpl.checkpoint.live_export import save_weights
+from zeroimpl.checkpoint.load import Wanted, load
+from zeroimpl.checkpoint.save import Request, Saver
+from zeroimpl.engine.base import Base
+from zeroimpl.engine.loader import Loaders
+from zeroimpl.runtime import hooks
+from zeroimpl.runtime.agreement import Facts, agree
+from zeroimpl.sharding.tracing import uncompiled
+
+logger = logging.getLogger("zeroimpl")
+
+Directory = str | os.PathLike[str]
+
+
+class Checkpoints(Base):
+    """Make these calls on every rank. A failure on any rank is a `CheckpointError` on all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._saver, self._loaders = Saver(), Loaders()
+        self._leave: Callable[[str], NoReturn] | None = None
+
+    @uncompiled
+    def save_checkpoint(
+        self,
+        save_dir: Directory,
+        tag: Any = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+        *,
+        async_save: bool | None = None,
+    ) -> bool:
+        """Save all that a run needs to go on, under `save_dir/tag`. Return True.
+
+        Args:
+            tag: by default `global_step<N>`. An earlier save under it lasts until this is whole.
+            client_state: the script's own state, which `load_checkpoint` returns.
+            save_latest: name the tag in `save_dir/latest`.
+            exclude_frozen_parameters: leave those out; load with `load_module_strict=False`.
+            async_save: return after a snapshot. By default, as the config's `checkpoint` block.
+        """
+        count, job = self._count, self._job()
+        request = Request(
+            save_dir,
+            f"global_step{count.global_steps}" if tag is None else tag,
+            client_state,
+            save_latest,
+            without_frozen=exclude_frozen_parameters,
+            in_background=job.config.checkpoint.async_save if async_save is None else async_save,
+            progress=Progress(**{f.name: getattr(count, f.name) for f in fields(Progress)}),
+            loaders=self._loaders.positions(),
+        )
+        self._saver.save(job, request)
+        return True
+
+    def wait_for_checkpoint(self) -> None:
+        """Return once an asynchronous save is on the disk, or raise if it has failed."""
+        self._saver.wait()
+
+    @uncompiled
+    def load_checkpoint(
+        self,
+        load_dir: Directory,
+        tag: Any = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Callable[..., Any] | None = None,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Load a checkpoint of zeroimpl's or DeepSpeed's, from any world size, stage or store.
+
+        Return the tag's directory and the `client_state`, or two Nones if there is no `latest`.
+
+        Args:
+            tag: by default, the one that `load_dir/latest` names.
+            load_module_strict: if false, load the tensors that both sides have.
+            load_module_only: load only weights and buffers.
+            custom_load_fn: called as `custom_load_fn(src=state_dict, dst=model)` to set the
+                weights. Every rank then holds the whole state dict.
+        """
+        self._saver.wait()
+        wanted = Wanted(
+            load_module_strict,
+            load_optimizer_states,
+            load_lr_scheduler_states,
+            load_module_only,
+            custom_load_fn,
+        )
+        if (loaded := load(self._job(), load_dir, tag, wanted)) is None:
+            return None, None
+        if not load_module_only:
+            vars(self._count).update(asdict(loaded.progress))
+            self._loaders.move_to(loaded.loaders)
+        count = self._count
+        if count.micro_steps is None:
+            count.micro_steps = count.global_steps * count.sizes.accumulation
+        if not loaded.mid_window:
+            count.window_start = count.micro_steps
+        self._prepare_micro_batch()
+        return loaded.path, loaded.client_state
+
+    @uncompiled
+    def save_16bit_model(
+        self,
+        save_dir: Directory,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Have rank 0 write the whole weights, in their training dtype, to one file. Return True.
+
+        A name that ends in `.safetensors` is written a unit at a time. Any other gets
+        `torch.save`'s format, for which rank 0 holds all weights in host memory.
+        """
+        save_weights(self._job(), save_dir, save_filename, exclude_frozen_parameters)
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    @contextmanager
+    def save_before_leaving(
+        self,
+        save_dir: Directory,
+        *,
+        signals: Iterable[int] = (signal.SIGTERM,),
+        time_limit: float | None = None,
+        kill_switch: Directory | None = None,
+        client_state: Callable[[], dict[str, Any]] | None = None,
+        exit_code: int = 0,
+    ) -> Iterator[None]:
+        """Inside this block, all ranks save after the same update and exit, once one has a reason.
+
+        Args:
+            signals: those that are a reason. They no longer stop the process by themselves.
+            time_limit: seconds from now.
+            kill_switch: a file whose existence is a reason.
+            client_state: a function that returns it, called from inside `step`.
+        """
+        stepper, passes = self._stepper(), self._parts.runtime.passes
+
+        def leave(reason: str) -> NoReturn:
+            with suppress(CheckpointError):  # it has been logged, and must not prevent this save
+                self._saver.wait()
+            self.save_checkpoint(save_dir, None, client_state and client_state(), async_save=False)
+            if passes.link.rank == 0:
+                step = self._count.global_steps
+                logger.warning("Step %d is saved, and the job leaves for %s.", step, reason)
+            raise SystemExit(exit_code)
+
+        def listen() -> tuple[Reasons, Facts]:
+            if self._leave is not None:
+                raise RuntimeError("This engine is already inside save_before_leaving().")
+            if not (client_state is None or callable(client_state)):
+                raise TypeError("client_state must be a function that returns the current dict.")
+            stack.enter_context((reasons := Reasons(signals, time_limit, kill_switch)).listening())
+            return reasons, {}
+
+        with ExitStack() as stack:
+            reasons = agree(passes, "save_before_leaving()", listen)
+            stepper.reason_to_leave, self._leave = reasons, leave
+            try:
+                yield
+            finally:
+                stepper.reason_to_leave = stepper.leaving_for = self._leave = None
+            _, late = passes.meet("the end of save_before_leaving()", reasons.signal)
+            if any(late):  # a signal after the last update is not swallowed
+                leave(next(filter(None, late)))
+
+    def _leave_if_asked(self) -> None:
+        if self._leave is not None and (reason := self._stepper().leaving_for) is not None:
+            self._leave(reason)
+
+    def _job(self) -> Job:
+        parts, runtime = self._parts, self._live_runtime()
+        hooks.unwind()
+        steps = self._count.sizes.accumulation
+        return Job(self.module, parts.config, runtime, parts.stepper, self.lr_scheduler, steps)

@@ -1,0 +1,105 @@
+"""The loader of `training_data`. It shuffles anew in each epoch, and can resume in the middle."""
+
+import weakref
+from collections.abc import Iterator, Sized
+from typing import Any, cast
+
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+Position = dict[str, int]
+"""The dataset's size, the epoch, and the samples that all ranks together have taken from it."""
+
+
+class _Sampler(DistributedSampler):
+    """Gives `DistributedSampler`'s order from any point, and moves on to the next epoch itself."""
+
+    skip = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.skip, self.epoch = self.skip if epoch == self.epoch else 0, epoch
+
+    def __iter__(self) -> Iterator[int]:
+        size, ranks, skip = len(cast(Sized, self.dataset)), self.num_replicas, self.skip
+        generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        order = torch.randperm(size, generator=generator, device="cpu").tolist()
+        rounds = (size - skip) // ranks if self.drop_last else -((skip - size) // ranks)
+        self.set_epoch(self.epoch + 1)
+        return iter([order[(skip + self.rank + n * ranks) % size] for n in range(rounds)])
+
+
+class Loader(DataLoader):
+    sampler: _Sampler
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        collate_fn: Any,
+        drop_last: bool,
+        rank: int,
+        size: int,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            sampler=_Sampler(dataset, size, rank, drop_last=drop_last),
+            collate_fn=collate_fn,
+            drop_last=drop_last,
+            generator=torch.Generator(),  # or each start of an epoch would draw from the global one
+        )
+        self._running: tuple[int, int] | None = None
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        sampler, resumed = self.sampler, True
+        while resumed:
+            epoch, taken, resumed = sampler.epoch, sampler.skip, False
+            for batch in super().__iter__():
+                taken += cast(int, self.batch_size) * sampler.num_replicas
+                self._running, moves = (epoch, taken), self._moves
+                yield batch
+                if resumed := self._moves != moves:  # a checkpoint was loaded inside the loop
+                    break
+        self._running = None
+
+    _moves = 0
+
+    @property
+    def position(self) -> Position:
+        epoch, taken = self._running or (self.sampler.epoch, self.sampler.skip)
+        return {"size": len(cast(Sized, self.dataset)), "epoch": epoch, "taken": taken}
+
+    def move_to(self, position: Position) -> None:
+        self.sampler.epoch, self.sampler.skip = position["epoch"], position["taken"]
+        self._running, self._moves = None, self._moves + 1
+
+
+class Loaders:
+    """One engine's. After a load, each takes the next saved position for a dataset of its size."""
+
+    def __init__(self) -> None:
+        self._made: list[weakref.ref[Loader]] = []
+        self._unclaimed: list[Position] = []
+
+    def add(self, loader: Loader) -> Loader:
+        self._made = [*map(weakref.ref, self._alive()), weakref.ref(loader)]
+        self._claim(loader)
+        return loader
+
+    def positions(self) -> list[Position]:
+        return [*(loader.position for loader in self._alive()), *self._unclaimed]
+
+    def move_to(self, positions: list[Position]) -> None:
+        self._unclaimed = list(positions)
+        for loader in self._alive():
+            self._claim(loader)
+
+    def _claim(self, loader: Loader) -> None:
+        for position in self._unclaimed:
+            if position["size"] == loader.position["size"]:
+                self._unclaimed.remove(position)
+                loader.move_to(position)
+                return
+
+    def _alive(self) -> list[Loader]:
+        return [loader for reference in self._made if (loader := reference()) is not None]
