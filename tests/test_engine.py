@@ -426,7 +426,7 @@ def test_initialize():
     dist.all_gather_object(everyone, seen)
     assert sorted(everyone[0][:6] + everyone[1][:6]) == list(range(12))
     assert seen[:6] != seen[6:]
-    with pytest.raises(NotImplementedError, match="mpu"):
+    with pytest.raises(TypeError, match="mpu"):
         zeroimpl.initialize(model=model, config_params=settings, mpu=object())
 
 

@@ -6,10 +6,12 @@ from functools import wraps
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from zeroimpl.compat import initialize as own
+from zeroimpl.sharding.parameter import ZeroParamStatus
+from zeroimpl.torch_private import in_backward
 
 
 @wraps(own.initialize)
@@ -20,6 +22,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
         if engine.optimizer is None:
             engine.optimizer = _NoOptimizer()  # type: ignore[assignment]
         vars(engine.optimizer)["parameter_offload"] = _NoHooks()
+        Tensor.ds_status = _StatusInBackward()  # type: ignore[attr-defined]
     return engine, *rest
 
 
@@ -34,6 +37,19 @@ def _check_accelerate_sees_all_ranks() -> None:
             "on the same data. On CPU ranks, give TrainingArguments use_cpu=True, or call "
             "accelerate.PartialState(cpu=True) before building the Accelerator."
         )
+
+
+class _StatusInBackward:
+    """TRL's losses ask a weight that they have saved for its `ds_status`.
+
+    By Note [Unpack] they get it whole, but as a new tensor that autograd has made and that can be
+    given no attribute. So during backward, any plain tensor says that it is available.
+    """
+
+    def __get__(self, tensor: Tensor | None, owner: type) -> ZeroParamStatus:
+        if tensor is None or not in_backward():
+            raise AttributeError("Only a parameter at stage 3 has a ds_status.")
+        return ZeroParamStatus.AVAILABLE
 
 
 class _NoHooks(nn.Module):

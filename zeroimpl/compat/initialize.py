@@ -36,16 +36,12 @@ def initialize(
 
     The config is `config`, `config_params` or `args.deepspeed_config`. `distributed_port` is used
     where the launcher sets no MASTER_PORT. With `dist_init_required=False`, torch's process group
-    must exist already.
+    must exist already. An `mpu` must make all ranks data-parallel.
     """
     if model is None:
         raise ValueError("initialize needs a model: initialize(model=model, config=config).")
-    for name, value in (("mpu", mpu), ("mesh_param", mesh_param)):
-        if value is not None:
-            raise NotImplementedError(
-                f"zeroimpl does not support {name}. To train on some of the ranks, pass their "
-                "group to ZeroEngine as process_group."
-            )
+    if mesh_param is not None:
+        raise _no_model_parallelism("mesh_param")
     sources = (config, config_params, getattr(args, "deepspeed_config", None))
     given = [source for source in sources if source is not None]
     if not given or any(source != given[0] for source in given):
@@ -60,6 +56,8 @@ def initialize(
             "torch.distributed.init_process_group first, or leave the argument out."
         )
     group = default_group(device_for_this_rank(), Config().zeroimpl.timeout, distributed_port)
+    if mpu is not None and (size := _data_parallel_size(mpu)) != group.size():
+        raise _no_model_parallelism(f"an mpu with {size} of {group.size()} ranks data-parallel")
     source = given[0]
     if training_data is not None:
         source = load_config(source)
@@ -73,6 +71,19 @@ def initialize(
     )
     loader = None if training_data is None else engine.deepspeed_io(training_data, None, collate_fn)
     return engine, engine.optimizer, loader, engine.lr_scheduler
+
+
+def _data_parallel_size(mpu: Any) -> int:
+    if not hasattr(mpu, "get_data_parallel_group"):
+        raise TypeError("mpu needs a method get_data_parallel_group. Without one, pass None.")
+    return dist.get_world_size(mpu.get_data_parallel_group())
+
+
+def _no_model_parallelism(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"zeroimpl has no model or sequence parallelism, so it does not support {what}. To train "
+        "on some of the ranks, pass their group to ZeroEngine as process_group."
+    )
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -2,8 +2,10 @@
 
 import os
 from copy import deepcopy
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from zeroimpl.config import BatchSizes
 from zeroimpl.engine.base import Base
@@ -60,6 +62,19 @@ class Getters(Base):
         """The number of ranks that this engine spans."""
         return self._parts.runtime.passes.link.size
 
+    @property
+    def dp_world_size(self) -> int:
+        return self.world_size
+
+    @property
+    def mp_world_size(self) -> int:
+        """All ranks are data-parallel."""
+        return 1
+
+    @property
+    def data_parallel_group(self) -> dist.ProcessGroup:
+        return self._parts.runtime.passes.link.group
+
     # Progress
 
     @property
@@ -114,6 +129,18 @@ class Getters(Base):
     def zero_optimization_stage(self) -> int:
         return self._parts.config.zero_optimization.stage
 
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self.zero_optimization_stage() >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self.zero_optimization_stage() == 3
+
+    def steps_per_print(self) -> int | None:
+        return self._parts.config.steps_per_print or None
+
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         return self._parts.config.zero_optimization.gather_16bit_weights_on_model_save
 
@@ -122,6 +149,14 @@ class Getters(Base):
 
     def bfloat16_enabled(self) -> bool:
         return self._parts.config.bf16.enabled
+
+    def compile(
+        self, backend: Any = "inductor", compile_kwargs: Any = None, **options: Any
+    ) -> None:
+        """Compile the model in place, with `torch.compile`'s options, also given as one dict."""
+        self.get_submodule("module").compile(
+            **{"backend": backend, **(compile_kwargs or {}), **options}
+        )
 
     def _sizes_for(self, total: int) -> BatchSizes:
         micro = self._count.sizes.micro
