@@ -15,6 +15,7 @@ from zeroimpl.cli import main
 
 ROOT = Path(__file__).resolve().parent.parent
 OF_A_JOB = ("RANK", "LOCAL_", "WORLD_", "MASTER_", "PET_", "SLURM_", "OMPI_", "PMI", "OMP_NUM")
+BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "8"}
 
 # Each rank's script begins with this. `note` leaves a file, which appears whole or not at all.
 PRELUDE = """
@@ -63,7 +64,10 @@ class Bench:
         path.chmod(0o755)
 
     def start(self, flags, *arguments, **variables):
-        self.commands.append(Command(self.folder, ["run", *flags.split(), *arguments], variables))
+        return self.start_verb("run", *flags.split(), *arguments, **variables)
+
+    def start_verb(self, *words, **variables):
+        self.commands.append(Command(self.folder, words, variables))
         return self.commands[-1]
 
     def run(self, flags, *arguments, status=0, **variables):
@@ -87,6 +91,18 @@ class Bench:
         for command in self.commands:
             command.process.kill()
             command.process.join()
+
+
+def srun(rank=17, size=20, local=1, node=2, per_node="8(x2),4", nodes="gpu[08-09,11]"):
+    step = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local), "SLURM_NODEID": str(node)}
+    step |= {"SLURM_STEP_NUM_TASKS": str(size), "SLURM_STEP_TASKS_PER_NODE": per_node}
+    step |= {"SLURM_STEP_NODELIST": nodes}
+    return BATCH_SCRIPT | {"SLURM_STEP_ID": "0"} | step
+
+
+def open_mpi(*values):
+    names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+    return {f"OMPI_COMM_WORLD_{n}": str(v) for n, v in zip(names, values, strict=True)}
 
 
 def until(condition):

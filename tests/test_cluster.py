@@ -6,25 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from launching import OF_A_JOB, reserved_port
+from launching import BATCH_SCRIPT, OF_A_JOB, open_mpi, reserved_port, srun
 from ranks import TIMEOUT, _context
 
 import zeroimpl
 from zeroimpl import cluster
-
-BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "8"}
-
-
-def srun(rank=17, size=20, local=1, node=2, per_node="8(x2),4", nodes="gpu[08-09,11]"):
-    step = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local), "SLURM_NODEID": str(node)}
-    step |= {"SLURM_STEP_NUM_TASKS": str(size), "SLURM_STEP_TASKS_PER_NODE": per_node}
-    step |= {"SLURM_STEP_NODELIST": nodes}
-    return BATCH_SCRIPT | {"SLURM_STEP_ID": "0"} | step
-
-
-def open_mpi(*values):
-    names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
-    return {f"OMPI_COMM_WORLD_{n}": str(v) for n, v in zip(names, values, strict=True)}
 
 
 def mpich(*values):

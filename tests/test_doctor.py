@@ -74,6 +74,13 @@ def test_it_reports_without_torch_or_pydantic(source, detail, module, overlay):
     assert detail in result.stdout and "Remedy: Reinstall torch" in result.stdout
 
 
+def test_env_report_takes_the_doctors_flags(overlay):
+    os.environ["PYTHONPATH"] += os.pathsep + SITE
+    command = [sys.executable, "-m", "deepspeed.env_report", "--nvme-path", overlay / "absent"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 2 and "absent' does not exist" in result.stderr
+
+
 def test_it_goes_on_after_native_code_has_failed_or_crashed(overlay, monkeypatch):
     (overlay / "sitecustomize.py").write_text(BREAK_NATIVE)
     some = {name: probes.PROBES[name] for name in ("CPU kernels", "libaio", "requirements")}

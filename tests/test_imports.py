@@ -31,6 +31,35 @@ try:
 finally:
     assert "torch" not in sys.modules, "import torch inside the verb's run()"
 """
+WHAT_IS_IMPORTED = """
+import sys, torch
+
+def added():
+    new = set(sys.modules) - known
+    known.update(new)
+    return {name for name in new if name.partition(".")[0] not in sys.stdlib_module_names}
+
+known = set(sys.modules)
+import zeroimpl
+assert (names := added()) == {"zeroimpl"}, names
+zeroimpl.ZeroEngine, zeroimpl.initialize, zeroimpl.zero.Init, zeroimpl.checkpointing
+print(*added())
+"""
+SLOW_TO_IMPORT = {
+    *("accelerate", "safetensors", "sympy", "tensorboard", "transformers", "wandb", "yaml"),
+    *("torch._dynamo", "torch._inductor", "torch.distributed.checkpoint"),
+    *("torch.distributed.elastic", "torch.distributed.tensor", "torch.utils.cpp_extension"),
+}
+
+
+def test_the_package_imports_nothing_and_the_engine_nothing_slow():
+    result = subprocess.run(
+        [sys.executable, "-c", WHAT_IS_IMPORTED], capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 0, result.stderr
+    imported = set(result.stdout.split())
+    assert "zeroimpl.engine.engine" in imported
+    assert not imported & SLOW_TO_IMPORT
 
 
 def test_no_help_imports_torch():

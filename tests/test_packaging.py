@@ -123,6 +123,8 @@ def test_install_and_train(form, checkout, tmp_path):
         assert output.endswith("swapped on libaio\n")
     if form == "*.whl":
         assert run(site / "bin" / "zeroimpl", "--version", **bare).startswith("zeroimpl ")
+        usage = run(site / "bin" / "zeroimpl", "as-deepspeed", "deepspeed", "--help", **bare)
+        assert usage.startswith("usage: zeroimpl run")
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
         assert run(sys.executable, *launcher, script, site, **bare).count("trained on") == 2
 

@@ -6,7 +6,7 @@ import socket
 import sys
 
 import pytest
-from launching import PRELUDE, REPORT, ROOT, Bench, is_gone, reserved_port, until
+from launching import PRELUDE, REPORT, ROOT, Bench, is_gone, open_mpi, reserved_port, srun, until
 
 from zeroimpl.launch.resources import usable_cores
 
@@ -254,6 +254,20 @@ def test_a_script_does_not_start_if_the_alias_fails(bench):
     assert not list(bench.folder.glob("seen*"))
 
 
+def test_a_job_script_that_calls_deepspeed_runs_unchanged(bench, ssh):
+    bench.write("bin/deepspeed", "#!/bin/sh\necho the real DeepSpeed; exit 1")
+    bench.write("job.sh", 'ds_report --help && deepspeed --num_gpus=2 train.py "$@"')
+    bench.write(
+        "train.py", f"{PRELUDE}import deepspeed as d\nnote('seen', [d.__version__, *sys.argv])"
+    )
+    command = bench.start_verb("as-deepspeed", "sh", "job.sh", *AWKWARD, **ssh)
+    assert command.wait() == 0, command.output
+    assert "usage: zeroimpl doctor" in command.output
+    assert bench.notes("seen", 2) == [
+        ["0.20.3+zeroimpl", "train.py", f"--local_rank={rank}", *AWKWARD] for rank in (0, 1)
+    ]
+
+
 # Several hosts
 
 
@@ -304,10 +318,10 @@ def test_a_command_on_each_host_without_ssh(bench, port):
 
 
 @pytest.mark.parametrize(("flags", "each"), [("", 1), ("--nproc-per-node 2", 2)])
-def test_a_task_of_mpirun_is_a_rank_or_starts_some(flags, each, bench, port):
+@pytest.mark.parametrize("starter", ["srun", "mpirun"])
+def test_a_task_is_a_rank_or_starts_some(starter, flags, each, bench, port):
     def variables(task):
-        values = {"RANK": task, "SIZE": 2, "LOCAL_RANK": task, "LOCAL_SIZE": 2}
-        return {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in values.items()}
+        return srun(task, 2, task, 0, "2") if starter == "srun" else open_mpi(task, 2, task, 2)
 
     line = f"{flags} --master_port {port} report.py"
     commands = [bench.start(line, *AWKWARD, RANK="0", **variables(task)) for task in (0, 1)]

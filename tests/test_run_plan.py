@@ -247,6 +247,12 @@ def test_bad_hostfiles(text, message, tmp_path):
         read_hostfile("hosts")
 
 
+def test_variables_as_accelerate_appends_them(tmp_path):
+    (tmp_path / ".deepspeed_env").write_text("A=1\nodd-name.x=a=b#c\nEMPTY=\n#B=3\nA=2\n")
+    found = ssh.shared_variables()
+    assert [found.get(n) for n in ("A", "odd-name.x", "EMPTY", "#B")] == ["2", "a=b#c", "", None]
+
+
 def test_a_bad_file_of_variables_is_named_but_not_quoted(tmp_path):
     (tmp_path / ".deepspeed_env").write_text("A=1\nsecret\n")
     with pytest.raises(LaunchError, match=r"deepspeed_env:2 is not like `NAME=value`.$"):

@@ -1,11 +1,17 @@
-"""Run another launcher, such as `accelerate launch`, with `deepspeed` standing for zeroimpl."""
+"""Run `accelerate launch`, a shell script or any program with zeroimpl as its DeepSpeed."""
 
 import argparse
 import os
+import shutil
+import sys
+from pathlib import Path
 
+from zeroimpl import launch
 from zeroimpl.compat import activate
 
 NAME = "as-deepspeed"
+
+_COMMANDS = str(Path(launch.__file__).with_name("commands"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     activate()
+    _offer_commands()
     try:
         os.execvp(options.program, [options.program, *options.arguments])
     except OSError as error:
         raise OSError(error.errno, error.strerror, options.program) from None
+
+
+def _offer_commands() -> None:
+    """Job scripts call `deepspeed`, and so does Accelerate on several hosts."""
+    if not shutil.which("deepspeed", path=_COMMANDS):  # The search would go on to DeepSpeed's own.
+        raise OSError(f"The files in {_COMMANDS} must be executable. Reinstall zeroimpl with pip.")
+    os.environ["PATH"] = os.pathsep.join([_COMMANDS, *os.get_exec_path()])
+    os.environ["ZEROIMPL_PYTHON"] = sys.executable

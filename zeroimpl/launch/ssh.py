@@ -81,7 +81,7 @@ def shared_variables() -> dict[str, str]:
 def _read_variables(path: Path) -> dict[str, str]:
     variables = {}
     for number, line in enumerate(map(str.strip, read_text(path).splitlines()), start=1):
-        if match := re.fullmatch(r"""(?:export\s+)?(\w+)\s*=\s*(["']?)([^\0]*)\2""", line):
+        if match := re.fullmatch(r"""(?:export\s+)?([^\s=#\0]+)\s*=\s*(["']?)([^\0]*)\2""", line):
             variables[match[1]] = match[3]
         elif line and not line.startswith("#"):
             raise LaunchError(f"{path}:{number} is not like `NAME=value`.")

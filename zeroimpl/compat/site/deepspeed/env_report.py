@@ -2,9 +2,15 @@
 
 import sys
 
+from zeroimpl import cli
 from zeroimpl.doctor import report
 
-main = cli_main = report
+main = report
+
+
+def cli_main() -> int:
+    return cli.main(["doctor", *sys.argv[1:]])
+
 
 if __name__ == "__main__":
-    sys.exit(report())
+    sys.exit(cli_main())
