@@ -97,6 +97,12 @@ NAMES: dict[str, dict[str, str]] = {
     "deepspeed.utils": _ACCESSORS | _LEAVES | _LOADER | _LOGGING,
     "deepspeed.utils.logging": _LOGGING,
     "deepspeed.utils.tensor_fragment": _ACCESSORS,
+    "deepspeed.utils.zero_to_fp32": _from(
+        "zeroimpl.checkpoint",
+        """convert_zero_checkpoint_to_fp32_state_dict get_fp32_state_dict_from_zero_checkpoint
+        load_state_dict_from_zero_checkpoint""",
+    )
+    | _from("zeroimpl.compat.state_files", "get_model_state_file get_optim_files"),
     "deepspeed.zero": _PARTITIONING | _TILING | _GENERATION,
 }
 
@@ -120,9 +126,7 @@ _REMEDIES = {
     "lamb": "LAMB needs whole tensors; use an element-wise optimizer.",
     "op_builder": "Its kernels are built when it is installed, so remove this use.",
     "OnDevice": 'Build the model under torch.device("meta").',
-    "get_model_state_file get_optim_files": (
-        "Its checkpoints are not pickles; get_fp32_state_dict_from_zero_checkpoint reads them."
-    ),
+    "ds_to_universal": "Its checkpoints load on any number of ranks as they are.",
 }
 
 
