@@ -9,6 +9,7 @@ import pytest
 
 import zeroimpl.config
 from zeroimpl.config import Config, ConfigError, ConfigWarning, load_config, read_config
+from zeroimpl.config.load import examine
 
 pytestmark = pytest.mark.filterwarnings("error::zeroimpl.config.ConfigWarning")
 
@@ -49,6 +50,7 @@ def problems(raw):
         ("gradient_allreduce_op", "SUM", "sum"),
         ("fp16.enabled", "True", True),
         ("fp16.enabled", "false", False),
+        ("fp16.enabled", 1.0, True),
         ("zero_optimization.stage", "3", 3),
         ("zero_optimization.reduce_bucket_size", 5e8, 500_000_000),
         ("zero_optimization.prefetch_bucket_size", 15099494.4, 15_099_494),
@@ -64,7 +66,9 @@ def problems(raw):
     ],
 )
 def test_spellings_of_values(path, written, meant):
-    value = lookup(load_config(nested(path, written)), path)
+    config, findings = examine(nested(path, written))
+    assert not findings.problems
+    value = lookup(config, path)
     assert (value, type(value)) == (meant, type(meant))
 
 
@@ -118,6 +122,7 @@ def test_constructor_params_are_unquoted_and_lose_auto():
         ("tensorboard.enable", True, '"enabled"'),
         ("zero_optimization.gradient_clipping", 1, "belongs at the top level"),
         ("zeroimpl.colour", "red", "remove it"),
+        ("zero_optimization.enabled", False, "remove it"),
         ("zero_optimization.offload_optimizer.device", "ssd", "'nvme'"),
         ("zero_optimization.offload_optimizer.ratio", 1.5, "less than or equal to 1"),
         ("zero_optimization.offload_optimizer.super_offload", True, "SuperOffload"),
@@ -166,8 +171,8 @@ def test_all_problems_come_at_once():
 def test_disabled_leftovers_and_harmless_tuning_pass_quietly():
     zero = {
         "offload_param": {"device": "none", "nvme_path": None, "pin_memory": True},
-        "zero_hpz_partition_size": 1,
-        "mics_shard_size": -1,
+        "zero_hpz_partition_size": "1.0",
+        "mics_shard_size": "-1.0",
         "contiguous_gradients": True,
         "allgather_bucket_size": 5e8,
     }
@@ -289,6 +294,22 @@ def test_a_block_that_is_off_may_keep_its_leftovers():
     with pytest.warns(ConfigWarning, match="wandb.entity: unknown key"):
         load_config({"wandb": {"enabled": False, "entity": "x"}})
     assert list(problems({"wandb": {"enabled": True, "entity": "x"}})) == ["wandb.entity"]
+
+
+def test_a_wrong_value_in_a_block_that_is_off_is_a_warning():
+    with pytest.warns(ConfigWarning, match="fp16.hysteresis: must be .* its block is off"):
+        config = load_config({"fp16": {"enabled": False, "hysteresis": 0}})
+    assert config.model_dump() == Config().model_dump()
+    assert list(problems({"fp16": {"enabled": True, "hysteresis": 0}})) == ["fp16.hysteresis"]
+
+
+def test_a_block_without_its_switch_is_a_warning():
+    with pytest.warns(ConfigWarning, match='offload_optimizer: has no "device" key, so it is off'):
+        load_config(nested("zero_optimization.offload_optimizer.nvme_path", "disk"))
+    with pytest.warns(ConfigWarning, match='tensorboard: has no "enabled" key'):
+        load_config({"tensorboard": {"output_path": "logs"}})
+    autocast = {"torch_autocast": {"enabled": True, "dtype": "fp16"}, "fp16": {"loss_scale": 8}}
+    assert load_config(autocast).fp16.loss_scale == 8
 
 
 def test_dotted_keys_and_accelerates_launch_file():

@@ -45,6 +45,7 @@ def test_infinity_as_python_writes_it(tmp_path):
         ('{"stage": 3 /* note', "ends inside a comment"),
         ('{"stage": 1e999,}', "too large"),
         (" \n", "is empty"),
+        ("```json\n{}\n```", "Markdown"),
         ("[1]", "one block of keys"),
         pytest.param("[" * 200_000, "nested too deeply", id="deep"),
         pytest.param(" " * 2**21, "larger than 1 MiB", id="large"),
@@ -84,7 +85,7 @@ def test_yaml_scalars_mean_what_they_seem_to(tmp_path):
     path = tmp_path / "config.yaml"
     path.write_text(
         "train_batch_size: 010\nsteps_per_print: .inf\ngradient_clipping:\noptimizer: None\n"
-        "csv_monitor: {enabled: yes, job_name: 2024-01-02}\nwandb: {group: 7}\n"
+        "csv_monitor: {enabled: yes, job_name: 2024-01-02}\nwandb: {enabled: no, group: 7}\n"
     )
     config = load_config(path)
     assert (config.train_batch_size, config.steps_per_print, config.optimizer) == (10, None, None)
@@ -120,13 +121,33 @@ def test_broken_yaml(tmp_path, text, cause):
         load_config(path)
 
 
-def test_a_dict_pasted_from_python(tmp_path):
-    path = tmp_path / "config.json"
-    path.write_text(
-        "{\n'amp': {\n'enabled': False,  # old\n},\n'path': None,\n'x': Infinity,\n'y': True\n}"
-    )
-    expected = {"amp": {"enabled": False}, "path": None, "x": float("inf"), "y": True}
-    assert read_config(path) == expected
+def test_a_dict_pasted_from_python():
+    text = """{
+        'amp': {'enabled': False, 'level': None},  # it's old
+        "words": [True, auto, Infinity], 'quoted': ['a: True,', "b: None}"],
+        name: True story
+        'last': True
+    }"""
+    assert read_config(text) == {
+        "amp": {"enabled": False, "level": None},
+        "words": [True, "auto", "inf"],
+        "quoted": ["a: True,", "b: None}"],
+        "name": "True story",
+        "last": True,
+    }
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.json", CLEAN), ("a.yaml", YAML)])
+def test_no_break_spaces_from_a_web_page(tmp_path, name, text):
+    (tmp_path / name).write_text(text.replace(" ", "\xa0"), encoding="utf-8")
+    assert read_config(tmp_path / name) == RAW
+    assert read_config('{"name":\xa0"a\xa0b"}') == {"name": "a\xa0b"}
+
+
+def test_a_name_in_a_legacy_code_page_is_not_guessed_at(tmp_path):
+    (tmp_path / "a.json").write_text('{"csv_monitor": {"output_path": "Größe"}}', encoding="cp1252")
+    with pytest.raises(ConfigError, match=r"output_path: .*save the file as UTF-8"):
+        load_config(tmp_path / "a.json")
 
 
 def test_text_and_other_containers():

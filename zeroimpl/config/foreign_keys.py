@@ -10,12 +10,12 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from zeroimpl.config.values import Flag, NonNegative, Positive, Size, fold, is_unset
+from zeroimpl.config.values import Flag, NonNegative, Positive, Size, fold, is_unset, unquote
 
 
 def _is_on(value: Any) -> bool:
-    off: tuple[Any, ...] = (False, "false", "no", "off", "none", "0", "", [], {})
-    return not is_unset(value) and fold(value) not in off
+    off: tuple[Any, ...] = (False, "no", "off", "none", "", [], {})
+    return not is_unset(value) and fold(unquote(value)) not in off
 
 
 def _is_enabled(value: Any) -> bool:
@@ -41,7 +41,7 @@ def _is_given(value: Any) -> bool:
 
 
 def _is_above_one(value: Any) -> bool:
-    return _is_on(value) and fold(value) not in (1, -1, "1", "-1")
+    return _is_on(value) and unquote(value) not in (1, -1)
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ _ZERO: dict[str, Rule] = {
     "zero_quantized_nontrainable_weights": Lacking("ZeRO++ quantized frozen weights"),
     "zero_quantized_gradients": Lacking("ZeRO++ quantized gradients"),
     "zeropp_loco_param": Lacking("ZeRO++ error feedback", _is_given),
-    "mics_shard_size": Lacking("MiCS", lambda size: _is_on(size) and size not in (-1, "-1")),
+    "mics_shard_size": Lacking("MiCS", lambda size: _is_on(size) and unquote(size) != -1),
     "mics_hierarchical_params_gather": Lacking("MiCS"),
     "pipeline_loading_checkpoint": Lacking("pipelined checkpoint loading"),
     "save_muon_momentum_buffer_in_memory": None,

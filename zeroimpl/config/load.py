@@ -49,8 +49,7 @@ def examine(source: ConfigSource) -> tuple[Config, Findings]:
         config = source
     else:
         raw = read_config(source)
-        screening = Screening(findings)
-        config = _validate(screening.screen_all(raw), screening.written, findings)
+        config = _validate(raw, findings)
         config._as_written = raw
         for path, message in config.surprises():
             findings.warn(path, message)
@@ -61,8 +60,10 @@ def examine(source: ConfigSource) -> tuple[Config, Findings]:
     return config, findings
 
 
-def _validate(fields: dict[str, Any], written: dict[str, str], findings: Findings) -> Config:
+def _validate(raw: dict[str, Any], findings: Findings) -> Config:
     """Type the values. Wrong ones are left out, so that the rest can be checked."""
+    screening = Screening(findings)
+    fields = screening.screen_all(raw)
     try:
         return Config.model_validate(fields)
     except ValidationError as failure:
@@ -70,7 +71,11 @@ def _validate(fields: dict[str, Any], written: dict[str, str], findings: Finding
     for error in errors:
         place = error["loc"][:2] if error["loc"][0] in _WHOLE_OR_NOTHING else error["loc"]
         path = ".".join(map(str, place))
-        findings.refuse(written.get(path, path), explain(error))
+        where = screening.written.get(path, path)
+        if path in screening.leftovers:
+            findings.warn(where, f"{explain(error)}; its block is off, so the default stands in")
+        else:
+            findings.refuse(where, explain(error))
         _remove(fields, place[:1] if place[0] in _WHOLE_OR_NOTHING else place)
         if path in ("fp16.enabled", "bf16.enabled"):  # or it is compared with what was not meant
             _remove(fields, ("data_types", "param_dtype"))

@@ -49,6 +49,9 @@ class Screening:
         self.findings = findings
         # From a field's path to the path that the user wrote, which is the one to report.
         self.written: dict[str, str] = {}
+        self.leftovers: set[str] = set()
+        """The paths of the fields whose blocks say that they are off."""
+        self._switchless: list[tuple[str, str]] = []  # the paths of blocks, and the keys they lack
         self._strays: list[tuple[str, Any, str]] = []  # aio keys in an offload block
 
     def screen_all(self, raw: Mapping[Any, Any]) -> dict[str, Any]:
@@ -59,13 +62,20 @@ class Screening:
         fields = self._screen(raw, Config, "")
         for key, value, where in self._strays:
             self._set(fields.setdefault("aio", {}), Aio, "aio", key, value, where)
+        for path, switch in self._switchless:
+            # An old key may have set the switch, and autocast takes its loss scale from `fp16`.
+            merged = functools.reduce(
+                lambda outer, key: outer.get(key, {}), path.split("."), fields
+            )
+            if switch not in merged and not (path == "fp16" and "torch_autocast" in fields):
+                self.findings.warn(self.written[path], f'has no "{switch}" key, so it is off')
         return fields
 
     def _screen(self, raw: Mapping[Any, Any], block: type[Block], path: str) -> dict[str, Any]:
         foreign = FOREIGN_KEYS.get(path, {})
         strays = AIO_IN_OFFLOAD if issubclass(block, Offload) else ()
-        switched = bool({"enabled", "device"} & block.model_fields.keys())
-        leftover = switched and is_switched_off(raw)
+        switch = next((key for key in ("enabled", "device") if key in block.model_fields), None)
+        leftover = switch is not None and switch in raw and is_switched_off(raw)
         kept: dict[str, Any] = {}
         for key, value in raw.items():
             where = join(self.written.get(path, path), key)
@@ -82,6 +92,10 @@ class Screening:
                 self._strays.append((key, value, where))
             else:
                 self._apply(foreign[key], value, where)
+        if leftover:
+            self.leftovers.update(join(path, field) for field in kept if field != switch)
+        elif switch and switch not in raw and kept:
+            self._switchless.append((path, switch))
         return kept
 
     def _set(
@@ -201,4 +215,4 @@ def _home_of(key: str) -> str | None:
         and parent in ("", path)
     ]
     subject = f'"{last}"' if parent else "it"
-    return f"{subject} belongs {' or '.join(homes)}" if homes else None
+    return f"{subject} belongs {' or '.join(homes)}" if 0 < len(homes) <= 2 else None

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import copy
 import json
-import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,7 +25,11 @@ TOO_MANY = f"has more than {MAX_VALUES:,} values, so it is not a config"
 COMMENT_KEY = r"^(//|#|[_$]*[Cc]omment|\$schema$)"
 """JSON has no comments, so people write them as keys. "$schema" is for their editor."""
 
-_PYTHON_WORDS = {"True": True, "False": False, "None": None, "Infinity": math.inf, "auto": "auto"}
+# Matched first, so that what follows it in a pattern is found only outside quotes.
+_QUOTED = r'"(?:[^"\\\n]|\\.)*"?' + r"|'(?:[^'\\\n]|\\.)*'?"
+_BARE_WORDS = {"True": "true", "False": "false", "None": "null"}
+_BARE_WORDS |= {"Infinity": '"inf"', "auto": '"auto"'}
+_BARE_WORD = rf"([:\[,][ \t]*)({'|'.join(_BARE_WORDS)})(?=[ \t]*(?:[,}}\]#\n]|//|$))"
 
 
 def read_mapping(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,17 +89,18 @@ def _read_text(path: str) -> str:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError("is larger than 1 MiB, so it is not a config; check the path")
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        # A legacy code page. Keys are ASCII, so this can only garble comments and names.
-        return data.decode("cp1252", errors="replace")
+    # A legacy code page does no harm in a comment. A name that it garbles is refused by its type.
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _read(text: str, parse: Callable[[str], Any]) -> dict[str, Any]:
     if not text.strip():
         raise ValueError("is empty; write {} for the defaults")
-    config = parse(text.replace("\r\n", "\n").replace("\r", "\n"))
+    if text.lstrip().startswith("```"):
+        raise ValueError("starts with Markdown's ```; remove that line and the one that closes it")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Text that was copied from a web page is spaced with no-break spaces.
+    config = parse(re.sub(f"({_QUOTED})|\xa0", lambda match: match[1] or " ", text))
     if not isinstance(config, dict):
         raise ValueError('must hold one block of keys, such as {"gradient_clipping": 1}')
     return _plain(config, 1, count(1))
@@ -120,7 +124,7 @@ def _parse_json(text: str) -> Any:
     with contextlib.suppress(json.JSONDecodeError):
         return json.loads(text, object_pairs_hook=without_duplicates)
     try:
-        return hjson.loads(text, object_pairs_hook=_hjson_block)
+        return hjson.loads(_as_json_words(text), object_pairs_hook=without_duplicates)
     except hjson.HjsonDecodeError as error:
         line = text.split("\n")[error.lineno - 1].strip()[:80]
         raise ValueError(
@@ -133,11 +137,8 @@ def _parse_json(text: str) -> Any:
         raise ValueError('has a number that is too large; write "inf" for no limit') from None
 
 
-def _hjson_block(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+def _as_json_words(text: str) -> str:
     """To Hjson, a bare word such as Python's `False` starts a string that ends with its line."""
-    block = without_duplicates(pairs)
-    for key, value in block.items():
-        match = isinstance(value, str) and re.fullmatch(r"(\w+)\s*,?(\s*(#|//).*)?", value)
-        if match and match[1] in _PYTHON_WORDS:
-            block[key] = _PYTHON_WORDS[match[1]]
-    return block
+    return re.sub(
+        f"{_QUOTED}|{_BARE_WORD}", lambda m: m[1] + _BARE_WORDS[m[2]] if m[2] else m[0], text
+    )

@@ -53,7 +53,7 @@ def expand_variables(path: str, strict: bool) -> str:
 
 
 def _flag(value: Any) -> bool:
-    word = fold(str(value))
+    word = fold(str(value)).removesuffix(".0")
     if word not in _FLAGS:
         raise ValueError("must be true or false")
     return _FLAGS[word]
@@ -100,7 +100,7 @@ def _names(value: Any) -> list[str]:
     if isinstance(value, list | tuple):
         names = [f"{v.__module__}.{v.__qualname__}" if isinstance(v, type) else v for v in value]
         if all(isinstance(name, str) and name.strip() for name in names):
-            return [name.strip() for name in names]
+            return [_legible(name) for name in names]
     raise ValueError('must be a list of names, like ["name"]')
 
 
@@ -108,7 +108,13 @@ def _folder(value: Any) -> str:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or not path.strip() or "\0" in path:
         raise ValueError("must be the path of a directory")
-    return os.path.expanduser(path.strip())
+    return os.path.expanduser(_legible(path))
+
+
+def _legible(text: str) -> str:
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        raise ValueError("has characters that could not be decoded; save the file as UTF-8")
+    return text.strip()
 
 
 def _optional_path(value: Any) -> str:
@@ -119,7 +125,7 @@ def _text(value: Any) -> str:
     """A name such as 2024 is a number to YAML."""
     if not isinstance(value, str | numbers.Real) or isinstance(value, bool) or "\0" in str(value):
         raise ValueError("must be a name")
-    return str(value).strip()
+    return _legible(str(value))
 
 
 def _auto_or_names(value: Any) -> Any:
