@@ -268,6 +268,13 @@ def test_a_job_script_that_calls_deepspeed_runs_unchanged(bench, ssh):
     ]
 
 
+def test_deepspeeds_own_command_becomes_this_one_and_keeps_the_status(bench):
+    bench.write("installed.py", "from deepspeed.launcher.runner import main; main()")
+    command = bench.start_verb("as-deepspeed", sys.executable, "installed.py", "-H", "absent", "x")
+    assert command.wait() == 1
+    assert command.output.startswith("zeroimpl run: --hostfile absent: No such file")
+
+
 # Several hosts
 
 

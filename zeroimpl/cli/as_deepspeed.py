@@ -4,9 +4,11 @@ import argparse
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
-from zeroimpl import launch
+from zeroimpl import cli, launch
 from zeroimpl.compat import activate
 
 NAME = "as-deepspeed"
@@ -26,6 +28,11 @@ def run(options: argparse.Namespace) -> None:
         os.execvp(options.program, [options.program, *options.arguments])
     except OSError as error:
         raise OSError(error.errno, error.strerror, options.program) from None
+
+
+def deepspeed_main(args: Sequence[str] | None = None) -> NoReturn:
+    """What DeepSpeed's own `deepspeed` command calls under the alias. It ignores a result."""
+    sys.exit(cli.main(["run", "--as-deepspeed", *(sys.argv[1:] if args is None else args)]))
 
 
 def _offer_commands() -> None:

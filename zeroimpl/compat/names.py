@@ -67,7 +67,8 @@ NAMES: dict[str, dict[str, str]] = {
     "deepspeed.comm": _COMM,
     "deepspeed.comm.comm": _COMM,
     "deepspeed.env_report": _from("zeroimpl.doctor", main="report", cli_main="report"),
-    "deepspeed.launcher.runner": _from("zeroimpl.compat.environment", "DEEPSPEED_ENVIRONMENT_NAME"),
+    "deepspeed.launcher.runner": _from("zeroimpl.compat.environment", "DEEPSPEED_ENVIRONMENT_NAME")
+    | {"main": "zeroimpl.cli.as_deepspeed:deepspeed_main"},
     "deepspeed.ops.adagrad": _from("zeroimpl.compat.optimizers", "DeepSpeedCPUAdagrad"),
     "deepspeed.ops.adam": _CPU_ADAM | _FUSED_ADAM,
     "deepspeed.ops.adam.cpu_adam": _CPU_ADAM,

@@ -1,6 +1,7 @@
 """`zeroimpl doctor`. Unlike the alias's other modules it has a file, which `python -m` needs."""
 
 import sys
+from typing import NoReturn
 
 from zeroimpl import cli
 from zeroimpl.doctor import report
@@ -8,9 +9,10 @@ from zeroimpl.doctor import report
 main = report
 
 
-def cli_main() -> int:
-    return cli.main(["doctor", *sys.argv[1:]])
+def cli_main() -> NoReturn:
+    """What DeepSpeed's own `ds_report` command calls. It ignores a result."""
+    sys.exit(cli.main(["doctor", *sys.argv[1:]]))
 
 
 if __name__ == "__main__":
-    sys.exit(cli_main())
+    cli_main()
