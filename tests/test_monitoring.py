@@ -28,7 +28,7 @@ from torch import nn
 from zeroimpl import ConfigError, ZeroEngine
 from zeroimpl.comm.collectives import DirectCollectives
 from zeroimpl.observe.text import amount
-from zeroimpl.observe.traffic import print_summaries
+from zeroimpl.observe.traffic import log_summary
 
 ON = {"enabled": True}
 BLOCK_FLOPS = 2 * 2 * 5 * WIDTH * 29  # two products on five rows
@@ -264,12 +264,14 @@ def test_the_comms_logger_counts_every_collective(only_gathers):
     with printed() as each:
         train(engine, 2)
     stats = engine.stats()
+    with pytest.raises(NotImplementedError, match="show_straggler"):
+        log_summary(show_straggler=True)
     with printed() as so_far:
-        print_summaries()
+        log_summary()
     with printed() as at_the_end:
         engine.destroy()
         engine.destroy()
-        print_summaries()
+        log_summary()
     if dist.get_rank() == 0:
         calls = {row[0]: int(row[2]) for row in map(cells, so_far[2:])}
         if only_gathers:

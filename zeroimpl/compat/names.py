@@ -25,6 +25,7 @@ _COMM = _from(
     isend monitored_barrier new_group recv reduce reduce_scatter reduce_scatter_tensor scatter
     send""",
 )
+_COMM |= _from("zeroimpl.observe.traffic", "log_summary")
 _CONFIG_ERROR = _from("zeroimpl.config", DeepSpeedConfigError="ConfigError")
 _ENGINE = _from("zeroimpl.engine.engine", DeepSpeedEngine="ZeroEngine")
 _LOGGING = _from("zeroimpl.compat.log", "log_dist logger")

@@ -165,7 +165,9 @@ class Reporter:
             yield stretch.times.line(stretch.steps)
         if config.memory_breakdown:
             after = (f"{amount(u.now, 'B')} after {phase}" for phase, u in stretch.memory.items())
-            peak = f"{amount(self._runtime.resources.device.memory().peak, 'B')} at most"
+            # Linux updates a process's peak lazily, so an earlier reading may be the higher one.
+            readings = [*stretch.memory.values(), self._runtime.resources.device.memory()]
+            peak = f"{amount(max(u.peak for u in readings), 'B')} at most"
             yield f"memory {', '.join([*after, peak])}\n{self._stock.holdings().table()}"
 
     def _progress(self, loss: float | None, stepper: Stepper, count: Accumulation) -> Iterator[str]:

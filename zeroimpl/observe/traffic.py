@@ -45,7 +45,7 @@ class TrafficLog:
 
     def print_summary(self) -> None:
         self._stopwatch.read_all()
-        header = ["collective", "buffer", "calls", "waited", "in flight", "at least"]
+        header = ["collective", "bytes", "calls", "waited", "in flight", "at least"]
         cells = (_cells(self._rows[key]) for key in sorted(self._rows))
         print(f"Collectives of the first rank:\n{table(header, cells)}", flush=True)
 
@@ -54,8 +54,13 @@ class TrafficLog:
         self.print_summary()
 
 
-def print_summaries() -> None:
+def log_summary(show_straggler: bool = False, return_dict: bool = False) -> None:
     """Print the summary so far of each engine whose collectives this process logs."""
+    if show_straggler or return_dict:
+        raise NotImplementedError(
+            "zeroimpl times the first rank's collectives only, and prints them. Leave out "
+            "show_straggler and return_dict; engine.stats() returns the counts on every rank."
+        )
     for log in _logs:
         log.print_summary()
 
@@ -63,4 +68,4 @@ def print_summaries() -> None:
 def _cells(row: Row) -> list[str]:
     rate = amount(row.calls * row.nbytes / row.in_flight, "B/s") if row.in_flight else ""
     times = milliseconds(row.waited), milliseconds(row.in_flight)
-    return [row.name, amount(row.nbytes, "B"), str(row.calls), *times, rate]
+    return [row.name, f"{row.nbytes:,}", str(row.calls), *times, rate]
