@@ -15,7 +15,10 @@ from zeroimpl.utils import safe_get_full_fp32_param, safe_get_full_optimizer_sta
 
 
 class Noisy(nn.Module):
-    """Draws from all generators. It has tied, frozen, unused and 0-d weights, and buffers."""
+    """Draws from all generators. It has tied, frozen, unused and 0-d weights, and buffers.
+
+    The checkpoints in formats/ are of this model, so its tensors must stay as they are.
+    """
 
     def __init__(self):
         super().__init__()

@@ -17,7 +17,7 @@ from zeroimpl.checkpoint.contents import OUTSIDE, Checkpoint, CheckpointError, E
 from zeroimpl.checkpoint.matching import listed
 from zeroimpl.checkpoint.opening import open_alone
 from zeroimpl.checkpoint.safetensors import Described
-from zeroimpl.checkpoint.weight_files import Batch, SafetensorsFile, config_with_dtype
+from zeroimpl.checkpoint.weight_files import Batch, SafetensorsFile, write_config
 
 logger = logging.getLogger("zeroimpl")
 
@@ -112,9 +112,9 @@ def export(
             index = {"metadata": {"total_size": total}, "weight_map": places}
             written.append(f"{stem}.{suffix}.index.json")
             batch.write_text(output / written[-1], json.dumps(index, indent=2) + "\n")
-        if model_config is not None and not (output / "config.json").exists():
+        if model_config is not None:
             written.append("config.json")
-            batch.write_text(output / written[-1], config_with_dtype(model_config, described))
+            write_config(batch, output / written[-1], model_config, described)
     for name in os.listdir(output):  # a single file of an earlier export would win over an index
         if WEIGHT_FILES.fullmatch(name) and name.startswith(stem) and name not in written:
             os.unlink(output / name)

@@ -23,6 +23,8 @@ class Reasons:
         if time_limit is not None and not 0 <= time_limit <= math.inf:
             raise ValueError(f"time_limit must be a number of seconds, not {time_limit!r}.")
         self._signals = [signal.Signals(number) for number in signals]
+        for number in {signal.SIGKILL, signal.SIGSTOP}.intersection(self._signals):
+            raise ValueError(f"No process can catch {number.name}. Name a signal that comes first.")
         self._deadline = math.inf if time_limit is None else time.monotonic() + time_limit
         self._switch = None if kill_switch is None else os.path.abspath(kill_switch)
         self.signal: str | None = None

@@ -16,7 +16,7 @@ from zeroimpl.checkpoint.job import Inventory, Item, Job, model_config
 from zeroimpl.checkpoint.matching import listed
 from zeroimpl.checkpoint.safetensors import Described
 from zeroimpl.checkpoint.together import everywhere
-from zeroimpl.checkpoint.weight_files import Batch, SafetensorsFile, config_with_dtype
+from zeroimpl.checkpoint.weight_files import Batch, SafetensorsFile, write_config
 from zeroimpl.runtime.runtime import runtime_of
 from zeroimpl.sharding.parameter import Home
 from zeroimpl.sharding.unit import Unit
@@ -59,8 +59,8 @@ def _write_safetensors(
         file.begin(descriptor)
         for item, values in _gathered(items, stack):
             file.append(item.name, values)
-    if config is not None and not (path.parent / "config.json").exists():
-        batch.write_text(path.parent / "config.json", config_with_dtype(config, described))
+    if config is not None:
+        write_config(batch, path.parent / "config.json", config, described)
 
 
 def _write_pickle(batch: Batch, path: Path, items: list[Item], inventory: Inventory) -> None:

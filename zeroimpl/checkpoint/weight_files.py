@@ -84,10 +84,15 @@ class SafetensorsFile:
             self._ends[name] += len(data)
 
 
-def config_with_dtype(model_config: str, tensors: Mapping[str, Described]) -> str:
-    """`from_pretrained` takes the model's dtype from its config."""
-    floating = [tensor for tensor in tensors.values() if tensor.dtype.is_floating_point]
-    fields = json.loads(model_config)
-    if floating:
-        fields["dtype"] = str(max(floating, key=lambda t: t.nbytes).dtype).removeprefix("torch.")
-    return json.dumps(fields, indent=2) + "\n"
+def write_config(
+    batch: Batch, path: Path, model_config: str, tensors: Mapping[str, Described]
+) -> None:
+    """`from_pretrained` casts to its config's dtype. Of a config that is there, the rest stays."""
+    try:
+        fields = dict(json.loads(path.read_bytes() if path.exists() else model_config))
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} is not a model's config ({error}). Remove it.") from None
+    if floating := [tensor for tensor in tensors.values() if tensor.dtype.is_floating_point]:
+        dtype = str(max(floating, key=lambda t: t.nbytes).dtype).removeprefix("torch.")
+        fields.update(dict.fromkeys(["dtype", *fields.keys() & {"torch_dtype"}], dtype))
+    batch.write_text(path, json.dumps(fields, indent=2) + "\n")

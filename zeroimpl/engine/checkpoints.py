@@ -14,6 +14,7 @@ from zeroimpl.checkpoint.leaving import Reasons
 from zeroimpl.checkpoint.live_export import save_weights
 from zeroimpl.checkpoint.load import Wanted, load
 from zeroimpl.checkpoint.save import Request, Saver
+from zeroimpl.checkpoint.tags import as_directory
 from zeroimpl.engine.base import Base
 from zeroimpl.engine.loader import Loaders
 from zeroimpl.runtime import hooks
@@ -166,6 +167,7 @@ class Checkpoints(Base):
                 raise RuntimeError("This engine is already inside save_before_leaving().")
             if not (client_state is None or callable(client_state)):
                 raise TypeError("client_state must be a function that returns the current dict.")
+            as_directory(save_dir)
             stack.enter_context((reasons := Reasons(signals, time_limit, kill_switch)).listening())
             return reasons, {}
 

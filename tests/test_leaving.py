@@ -1,0 +1,96 @@
+"""A job that is told to leave, or loses a rank, goes on later as if it had not."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from counting import build, count, counted
+from oracle import config
+from ranks import on_ranks, run
+from restarted_job import STEPS, settings
+from resuming import Run, assert_identical
+
+
+@pytest.mark.parametrize("reason", ["signal", "kill switch", "time limit"])
+@on_ranks(2)
+def test_all_ranks_save_the_same_step_and_exit(tmp_path, reason):
+    """Only rank 1 has the reason, and it comes in the middle of an accumulation window."""
+    this, rank = Run(config(3, gradient_accumulation_steps=2)), dist.get_rank()
+    engine, handler = this.engine, signal.getsignal(signal.SIGTERM)
+    this.train(2 * (reason == "time limit"))
+    leaving = engine.save_before_leaving(
+        tmp_path / "run",
+        time_limit=0 if rank and reason == "time limit" else 3600,
+        kill_switch=tmp_path / f"stop{rank}",
+        client_state=lambda: {"at": engine.micro_steps},
+        exit_code=3,
+    )
+    with pytest.raises(SystemExit, match="3"), leaving:
+        for _ in range(10):
+            if rank and engine.micro_steps == 2 and reason == "signal":
+                signal.raise_signal(signal.SIGTERM)
+            if rank and engine.micro_steps == 2 and reason == "kill switch":
+                (tmp_path / "stop1").touch()
+            this.train(1)
+    assert signal.getsignal(signal.SIGTERM) == handler
+    assert sorted(os.listdir(tmp_path / "run")) == ["global_step2", "latest"]
+    resumed = Run(config(3, gradient_accumulation_steps=2), seed=1)
+    assert resumed.engine.load_checkpoint(tmp_path / "run")[1] == {"at": 4}
+    losses = resumed.train(2)
+    unbroken = Run(config(3, gradient_accumulation_steps=2))
+    assert unbroken.train(6)[4:] == losses
+    assert_identical(resumed.state(), unbroken.state())
+
+
+@on_ranks(2)
+def test_without_a_reason_nothing_is_saved_and_a_late_signal_is_one(tmp_path):
+    engine = build(async_save=True)
+    with engine.save_before_leaving(tmp_path, kill_switch=tmp_path / "stop"):
+        count(engine, 2)
+    assert not os.listdir(tmp_path)
+    with pytest.raises(SystemExit), engine.save_before_leaving(tmp_path, signals=[signal.SIGUSR1]):
+        count(engine)
+        if dist.get_rank() == 0:
+            signal.raise_signal(signal.SIGUSR1)
+    assert (tmp_path / "latest").read_text() == "global_step3"
+    assert counted(count(engine)) == 4
+
+
+@on_ranks(2)
+def test_bad_arguments_raise_on_every_rank(tmp_path):
+    engine = build()
+    for arguments, message in [
+        ({"time_limit": -1}, "time_limit must be"),
+        ({"client_state": {}}, "must be a function"),
+        ({"signals": [signal.SIGKILL]}, "SIGKILL"),
+        ({"save_dir": "s3://bucket"}, "not a directory's path"),
+    ]:
+        given = {"save_dir": tmp_path} | (arguments if dist.get_rank() else {})
+        with pytest.raises(Exception, match=message), engine.save_before_leaving(**given):
+            pass
+    assert counted(count(engine)) == 1
+
+
+def unbroken():
+    (this := Run(settings())).train(STEPS)
+    return this.state()
+
+
+def test_torchrun_restarts_a_job_that_loses_a_rank(tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    script = Path(__file__).with_name("restarted_job.py")
+    done = subprocess.run(
+        [*launcher, "--max-restarts=1", script, tmp_path],
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, done.stderr
+    resumed_at, state = torch.load(tmp_path / "end.pt")
+    assert resumed_at in (2, 4)
+    assert_identical(state, run(2, unbroken)[0])

@@ -1,0 +1,303 @@
+"""Whatever stops a save, the last completed checkpoint is still there."""
+
+import errno
+import itertools
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from counting import build, count, counted
+from models import WIDTH
+from oracle import adamw, config
+from ranks import on_ranks
+from stores import offloaded
+from torch import nn
+
+from zeroimpl import CheckpointError, OutOfStepError, ZeroEngine
+from zeroimpl.checkpoint import get_fp32_state_dict_from_zero_checkpoint, save
+from zeroimpl.checkpoint.rank_file import BUFFER, RankFile
+
+OPERATIONS = ["mkdir", "open", "posix_fallocate", "pwrite", "fsync", "replace", "unlink", "rmdir"]
+SAVES = pytest.mark.parametrize(
+    ("tag", "in_background"), [("step1", False), ("step2", False), ("step2", True)]
+)
+
+
+@contextmanager
+def intercepted(root, hook):
+    """Call `hook(operation, path)` before each operation on a file under `root`."""
+    lock, inside = threading.Lock(), threading.local()
+
+    def intercept(name, real):
+        def operation(target, *args, **kwargs):
+            path = os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else target
+            if Path(path).is_relative_to(root) and not getattr(inside, "hook", False):
+                with lock:
+                    inside.hook = True
+                    try:
+                        hook(name, Path(path))
+                    finally:
+                        inside.hook = False
+            return real(target, *args, **kwargs)
+
+        return operation
+
+    with ExitStack() as stack:
+        for name in OPERATIONS:
+            stack.enter_context(mock.patch.object(os, name, intercept(name, getattr(os, name))))
+        yield
+
+
+def save_and_wait(engine, root, tag, in_background=False):
+    engine.save_checkpoint(root, tag, async_save=in_background)
+    engine.wait_for_checkpoint()
+
+
+def files_of(root):
+    return sorted(path.relative_to(root) for path in root.rglob("*"))
+
+
+def on_rank(rank, context):
+    return context if dist.get_rank() == rank else nullcontext()
+
+
+@SAVES
+@on_ranks(2)
+def test_a_crash_before_each_file_operation(tmp_path, tag, in_background):
+    """A copy of the directory is what a kill at that moment would leave."""
+    root, rank, copies = tmp_path / "live", dist.get_rank(), []
+    (engine := count(build(keep_last=1))).save_checkpoint(root, "step1")
+
+    def copy(*_):
+        copies.append(shutil.copytree(root, tmp_path / f"{rank}-{len(copies)}"))
+
+    with intercepted(root, copy):
+        save_and_wait(count(engine), root, tag, in_background)
+    by_rank = [None, None]
+    dist.all_gather_object(by_rank, copies)
+    assert len(by_rank[0]) > 20 and len(by_rank[1]) > 6
+    for copies in by_rank:
+        found = []
+        for left in copies:
+            engine.load_checkpoint(left)
+            found.append(counted(engine))
+            engine.save_checkpoint(left, tag)
+            assert len(files_of(left)) == 5, "the next save clears away the remains"
+        assert found == sorted(found) and set(found) == ({1, 2} if copies is by_rank[0] else {1})
+
+
+@SAVES
+@pytest.mark.parametrize("victim", [0, 1])
+@on_ranks(2)
+def test_an_error_at_each_file_operation(tmp_path, tag, in_background, victim):
+    engine, outcomes = build(keep_last=1), set()
+    for number in itertools.count():
+        root, calls = tmp_path / str(number), itertools.count()
+        engine.save_checkpoint(root, "step1")
+        before, old = files_of(root), counted(engine)
+
+        def fail(*_, number=number, calls=calls):
+            if next(calls) == number:
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+        error = ""
+        try:
+            with on_rank(victim, intercepted(root, fail)):
+                save_and_wait(count(engine), root, tag, in_background)
+        except CheckpointError as raised:
+            error = str(raised)
+            assert f"on rank {victim}" in error and "Input/output error" in error, error
+            assert str(root) in error and "save again" in error, error
+        seen = [None, None]
+        dist.all_gather_object(seen, (error, next(calls)))
+        assert seen[0][0] == seen[1][0], "all ranks raise alike"
+        assert counted(engine) == old + 1
+        engine.load_checkpoint(root)
+        if not error:
+            assert counted(engine) == old + 1
+        elif "Publishing" in error:
+            assert counted(engine) in (old, old + 1)
+        else:
+            assert (counted(engine), files_of(root)) == (old, before)
+        outcomes.add(bool(error))
+        if seen[victim][1] <= number:
+            break
+    assert number > 6 and outcomes == {False, True}
+
+
+@SAVES
+@on_ranks(1)
+def test_nothing_depends_on_what_a_power_cut_could_undo(tmp_path, tag, in_background):
+    """All is synced before the rename that needs it, and each rename before the next step."""
+    unsynced, root, renamed = set(), tmp_path / "new" / "run", []
+
+    def follow(operation, path):
+        if operation in ("replace", "unlink"):
+            assert not unsynced, (operation, path)
+        if operation == "replace":
+            renamed.append(path.name.split(".")[1])
+        if operation == "fsync":
+            unsynced.discard(path)
+        elif operation == "pwrite":
+            unsynced.add(path)
+        elif operation == "replace" or not (path.exists() or path.suffix == ".tmp"):
+            unsynced.add(path.parent)
+
+    engine = build(keep_last=1)
+    with intercepted(tmp_path, follow):
+        for name in ("step1", tag):
+            save_and_wait(count(engine), root, name, in_background)
+            assert not unsynced
+    assert renamed == ["manifest", "latest"] * 2
+
+
+def test_200_kills_at_random_moments(tmp_path):
+    script = Path(__file__).with_name("killed_jobs.py")
+    done = subprocess.run([sys.executable, script, tmp_path, "200"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kills, in_mid_save = map(int, done.stdout.split())
+    assert kills == 200 and in_mid_save > 20
+
+
+@contextmanager
+def files_of_at_most(nbytes):
+    handler, limits = (
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def full_disk(operation, path):
+    if operation == "pwrite":
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+@on_ranks(2)
+def test_a_full_disk(tmp_path, in_background):
+    (engine := count(build())).save_checkpoint(tmp_path, "only")
+    before = files_of(tmp_path)
+    for limit, cause in [
+        (files_of_at_most(5000), "File too large"),
+        (intercepted(tmp_path, full_disk), "No space left on device"),
+    ]:
+        message = rf"rank00001\.safetensors could not be written: {cause}\. It needs [\d,]+ bytes"
+        with pytest.raises(CheckpointError, match=message), on_rank(1, limit):
+            save_and_wait(count(engine), tmp_path, "only", in_background)
+        dist.barrier()
+        assert files_of(tmp_path) == before
+        engine.load_checkpoint(tmp_path)
+        assert counted(engine) == 1
+
+
+@on_ranks(2)
+def test_a_file_system_that_refuses_direct_io_late(tmp_path):
+    calls = itertools.count()
+
+    def refuse(operation, path):
+        if operation == "pwrite" and next(calls) == 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    with intercepted(tmp_path, refuse):
+        count(build(), 3).save_checkpoint(tmp_path)
+    (engine := build()).load_checkpoint(tmp_path)
+    assert counted(engine) == 3
+
+
+@on_ranks(2)
+def test_training_goes_on_while_a_save_waits_for_the_disk(tmp_path):
+    engine, disk = count(build()), threading.Event()
+
+    def slow(operation, path):
+        assert operation not in ("pwrite", "fsync") or path.is_dir() or disk.wait(60)
+
+    with intercepted(tmp_path, slow):
+        engine.save_checkpoint(tmp_path, client_state=(own := {"a": [1]}), async_save=True)
+        own["a"].append(2)
+        assert counted(count(engine, 3)) == 4
+        assert not (tmp_path / "latest").exists()
+        dist.barrier()
+        disk.set()
+        assert engine.load_checkpoint(tmp_path)[1] == {"a": [1]}  # which waits
+    assert counted(engine) == 1
+
+
+@pytest.mark.parametrize("then", ["wait_for_checkpoint", "save_checkpoint", "load_checkpoint"])
+@on_ranks(2)
+def test_a_failure_in_the_background_surfaces_once(tmp_path, then):
+    (engine := count(build())).save_checkpoint(tmp_path)
+    with on_rank(1, intercepted(tmp_path, full_disk)):
+        count(engine).save_checkpoint(tmp_path, async_save=True)
+        count(engine)
+        with pytest.raises(CheckpointError, match=r"global_step2 did not finish.*No space left"):
+            getattr(engine, then)(*([] if then.startswith("wait") else [tmp_path]))
+    assert (tmp_path / "latest").read_text() == "global_step1"
+    dist.barrier()
+    engine.save_checkpoint(tmp_path)
+    assert (tmp_path / "latest").read_text() == "global_step3"
+
+
+@pytest.mark.parametrize(("store", "free"), [("device", 0), ("nvme", 2**40)])
+@on_ranks(1)
+def test_a_snapshot_takes_no_memory_that_is_not_there(tmp_path, store, free):
+    model = nn.Sequential(*(nn.Linear(WIDTH, 100_003) for _ in range(6)))
+    engine = ZeroEngine(model, offloaded(config(3), store), optimizer=adamw)
+    engine.backward(sum(layer(torch.ones(WIDTH)).square().mean() for layer in model))
+    engine.step()
+    with (
+        mock.patch.object(save, "available_host_bytes", return_value=free),
+        mock.patch.object(RankFile, "start", autospec=True, side_effect=RankFile.start) as start,
+    ):
+        save_and_wait(engine, tmp_path, "t", in_background=True)
+    file, buffers = start.call_args.args
+    assert len(buffers) * BUFFER < file.size * 0.6
+    saved = get_fp32_state_dict_from_zero_checkpoint(tmp_path)
+    torch.testing.assert_close(saved, engine.full_state_dict(), rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_ranks_that_disagree_get_an_error_and_can_go_on(tmp_path):
+    engine, rank = count(build()), dist.get_rank()
+    for arguments, message in [
+        ({"tag": f"step{rank}"}, "Ranks differ in the tag: 'step0' on rank 0, but 'step1'"),
+        ({"async_save": bool(rank)}, "Ranks differ in the options"),
+        ({"tag": "../up" if rank else "a"}, r"on rank 1\. '\.\./up' cannot be a tag"),
+        ({"tag": "latest"}, "cannot be a tag"),
+        ({"client_state": [1]}, "client_state must be a dict"),
+        ({"save_dir": tmp_path / str(rank)}, "Pass one directory.*use_node_local_storage"),
+        ({"save_dir": "s3://bucket/run"}, "s3://bucket/run"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            engine.save_checkpoint(**{"save_dir": tmp_path, **arguments})
+        dist.barrier()
+        assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+        dist.barrier()
+    count(engine).save_checkpoint(tmp_path)
+    assert counted(engine) == 2
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(2)
+def test_a_save_on_one_rank_alone(tmp_path, stage):
+    engine = count(build(stage))
+    with pytest.raises(OutOfStepError, match=r"(?s)save_checkpoint.*every rank"):
+        if dist.get_rank() == 0:
+            engine.save_checkpoint(tmp_path)
+        count(engine)
+    assert not os.listdir(tmp_path)
