@@ -29,7 +29,7 @@ LAPS = 2000
 
 
 def rank_of_job(rank, job, folder, shared):
-    completed, running = shared[:RANKS], shared[RANKS:]
+    completed, begun = shared[:RANKS], shared[RANKS:]
     oldest = completed.max()
     store = dist.FileStore(str(folder / f"store{job}"), RANKS)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
@@ -39,7 +39,7 @@ def rank_of_job(rank, job, folder, shared):
     completed[rank] = engine.global_steps
     while engine.global_steps < LAPS:
         count(engine)
-        running[rank] = 1
+        begun[rank] += 1
         engine.save_checkpoint(folder / "run", f"step{engine.global_steps // 2}")
         engine.wait_for_checkpoint()
         completed[rank] = engine.global_steps
@@ -52,8 +52,7 @@ def fork(rank, job, folder, shared):
     try:
         rank_of_job(rank, job, folder, shared)
     except BaseException:
-        if not shared[RANKS:].all():  # later, it is a peer's death
-            traceback.print_exc()
+        traceback.print_exc()
     os._exit(1)
 
 
@@ -64,6 +63,15 @@ def warm_up(folder):
     engine.load_checkpoint(folder / "warm")
     engine.destroy()
     dist.destroy_process_group()
+
+
+def wait_until_begun(shared, saves):
+    """Return the seconds that it took."""
+    start = time.monotonic()
+    while shared[RANKS:].min() < saves:
+        assert not os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT), "a rank failed"
+        time.sleep(0.002)
+    return time.monotonic() - start
 
 
 def main(folder, kills):
@@ -77,10 +85,10 @@ def main(folder, kills):
         shared[RANKS:] = 0
         pids = [fork(rank, job, folder, shared) for rank in range(RANKS)]
         try:
-            while not shared[RANKS:].all():
-                assert not os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT), job
-                time.sleep(0.002)
-            time.sleep(random.uniform(0, 0.05))
+            wait_until_begun(shared, saves=1)
+            if job % 5 == 0:  # the others die in their first save, among the last one's remains
+                lap = wait_until_begun(shared, saves=2)
+            time.sleep(random.uniform(0, 1.5 * lap))
         finally:
             for pid in random.sample(pids, RANKS):
                 os.kill(pid, signal.SIGKILL)

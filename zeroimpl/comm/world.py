@@ -1,6 +1,7 @@
 """Finding the other ranks."""
 
 import os
+import time
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -29,6 +30,32 @@ def default_group(device: Device, timeout: float, port: int = DEFAULT_PORT) -> d
             os.environ.setdefault("MASTER_PORT", str(port))
             # Ranks start at different speeds, and the script's own collectives use this group.
             patience = max(timedelta(seconds=timeout), dist.default_pg_timeout)
-            dist.init_process_group(backend, timeout=patience)
+            if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+                store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+                store = _of_this_attempt(store, rank, size, patience)
+                dist.init_process_group(backend, None, patience, size, rank, store)
+            else:
+                dist.init_process_group(backend, timeout=patience)
     assert dist.group.WORLD is not None
     return dist.group.WORLD
+
+
+def _of_this_attempt(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:
+    """Return a part of torchrun's store that holds no addresses of ranks from before a restart.
+
+    Hosts may count their restarts differently. So each rank draws a ticket, which is new, and rank
+    0 answers all tickets with its own.
+    """
+    store = dist.PrefixStore("zeroimpl attempts", store)
+    attempt = store.add("tickets", 1)
+    if rank != 0:
+        attempt = int(store.get(f"answer {attempt}"))
+        store.add(f"arrived {attempt}", 1)
+    answered, deadline = 0, time.monotonic() + patience.total_seconds()
+    while rank == 0 and (missing := size - 1 - store.add(f"arrived {attempt}", 0)):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{missing} of {size} ranks have not started. See their logs.")
+        for ticket in range(answered + 1, (answered := store.add("tickets", 0)) + 1):
+            store.set(f"answer {ticket}", str(attempt))
+        time.sleep(0.01)
+    return dist.PrefixStore(str(attempt), store)
