@@ -23,12 +23,16 @@ TESTS = [
     "test_waits.py",
     "test_checkpointing.py::test_synchronize_and_profile",
     "test_streams.py",
+    "test_save_and_load.py::test_node_local_storage",
+    "test_save_faults.py::test_a_failure_in_the_background_surfaces_once",
+    "test_leaving.py::test_a_failed_save_in_the_background_does_not_prevent_the_last",
 ]
 WAITS = re.compile(
     r"(.*\.)?(wait|wait_event|wait_stream|synchronize|drain|await_copies|finish_transfers)"
     r"|.*\._finish_(earlier|writes)|.*(device|link)\.join|.*(bridge|stores|disk)\.settle"
 )
-ELSEWHERE = ("aio/", "comm/roll_call.py", "comm/watchdog.py")  # these wait for threads
+# These wait for threads and processes.
+ELSEWHERE = ("aio/", "comm/roll_call.py", "comm/watchdog.py", "doctor/", "launch/")
 MOST = 256
 
 SWITCHES = """

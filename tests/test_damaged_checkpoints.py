@@ -117,9 +117,9 @@ def test_any_flipped_bit_is_found(tmp_path):
     for path in tmp_path.iterdir():
         for place in (0, -1, *random.Random(0).sample(range(path.stat().st_size), 60)):
             flip(path, place)
-            with pytest.raises(CheckpointError, match=path.name):
-                with closing(open_alone(tmp_path)) as checkpoint:
-                    checkpoint.verify(checkpoint.all_runs())
+            refused = pytest.raises(CheckpointError, match=path.name)
+            with refused, closing(open_alone(tmp_path)) as checkpoint:
+                checkpoint.verify(checkpoint.all_runs())
             flip(path, place)
 
 

@@ -62,6 +62,15 @@ def test_without_a_reason_nothing_is_saved_and_a_late_signal_is_one(tmp_path):
 
 
 @on_ranks(2)
+def test_a_failed_save_in_the_background_does_not_prevent_the_last(tmp_path):
+    (tmp_path / "file").touch()
+    (engine := build()).save_checkpoint(tmp_path / "file", async_save=True)
+    with pytest.raises(SystemExit), engine.save_before_leaving(tmp_path, time_limit=0):
+        count(engine)
+    assert (tmp_path / "latest").read_text() == "global_step1"
+
+
+@on_ranks(2)
 def test_bad_arguments_raise_on_every_rank(tmp_path):
     engine = build()
     for arguments, message in [

@@ -59,6 +59,10 @@ def test_uses_between_passes(tmp_path, stage, precision, store):
             lambda: utils.safe_set_full_fp32_param(weight, utils.safe_get_full_fp32_param(weight)),
             lambda: engine.optimizer.load_state_dict(engine.optimizer.state_dict()),
             lambda: engine.lerp_(other, 0.5),
+            lambda: engine.save_checkpoint(tmp_path),
+            lambda: engine.load_checkpoint(tmp_path),
+            lambda: (weight.data.mul_(0.5), engine.save_checkpoint(tmp_path, async_save=True)),
+            lambda: engine.load_checkpoint(tmp_path),
             lambda: (backward(engine), engine.zero_grad()),
             lambda: (backward(engine), engine.offload_states(non_blocking=True)),
             lambda: engine.reload_states(non_blocking=True),
@@ -198,17 +202,19 @@ def writes_fail_on_rank_1(noticed):
         yield
 
 
-@pytest.mark.parametrize("call", ["building", "Init", "loading", "lerp_", "step"])
+@pytest.mark.parametrize("call", ["building", "Init", "loading", "resuming", "lerp_", "step"])
 @on_ranks(2)
 def test_a_failed_write_raises_in_the_call_that_made_it(tmp_path, call):
     settings = offloaded(config(3), "weights on nvme")
     save_file(layers(1).state_dict(), path := tmp_path / f"{dist.get_rank()}.safetensors")
     with simulated():
         engine, source = (ZeroEngine(layers(1), settings, optimizer=adamw) for _ in range(2))
+        source.save_checkpoint(tmp_path)
         calls = {
             "building": lambda: ZeroEngine(layers(1), settings),
             "Init": lambda: zero.Init(layers(1), config=settings),
             "loading": lambda: zero.load_safetensors(engine.module, path),
+            "resuming": lambda: engine.load_checkpoint(tmp_path),
             "lerp_": lambda: engine.lerp_(source, 0.5),
             "step": lambda: take_step(engine),
         }
