@@ -187,7 +187,7 @@ def test_compile_takes_accelerates_arguments():
             lambda p: torch.optim.AdamW(p, 0.1, (0.8, 0.9), 1e-3, 0.3),
         ),
         (
-            lambda p: optimizers.DeepSpeedCPUAdagrad(p, 0.1, 1e-3, 0.3),
+            lambda p: optimizers.DeepSpeedCPUAdagrad(p, 0.1, 1e-3, 0.3, adamw_mode=False),
             lambda p: torch.optim.Adagrad(p, 0.1, weight_decay=0.3, eps=1e-3),
         ),
     ],

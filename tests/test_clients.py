@@ -106,7 +106,7 @@ def test_trainer_trains_evaluates_saves_and_resumes(trainer, plain, stage, tmp_p
     found = trainer(*SAVING, "--output_dir", tmp_path, stage=stage)
     assert_same_run(found, plain())
     assert_same_weights(saved(tmp_path), found["weights"], 0)
-    if stage:
+    if stage in (1, 3):
         resumed = trainer("--resume_from_checkpoint", tmp_path / "checkpoint-2", stage=stage)
         assert series(resumed, "loss") == series(found, "loss")
         assert_same_weights(resumed["weights"], found["weights"], 0)
@@ -173,6 +173,35 @@ def test_trainer_evaluates_without_training(trainer, plain, pretrained):
     found = trainer("--do_train", False, blocks=scheduler, stage=3)
     assert_same_run(found, plain("--do_train", False), keys=["eval_loss"])
     assert_same_weights(found["weights"], saved(pretrained), 0)
+
+
+def test_trainer_resumes_the_optimizer_and_scheduler_of_the_config(trainer, tmp_path):
+    rates = dict.fromkeys(("warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
+    blocks = {
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+        "scheduler": {"type": "WarmupDecayLR", "params": rates},
+    }
+    flags, config = (
+        ("--bf16", "--warmup_steps", 2, "--max_steps", 5),
+        {"blocks": blocks, "stage": 2},
+    )
+    found = trainer(*flags, *SAVING, "--output_dir", tmp_path, **config)
+    assert series(found, "learning_rate") == pytest.approx([0, 1e-2, 1e-2, 2e-2 / 3, 1e-2 / 3])
+    resumed = trainer(*flags, "--resume_from_checkpoint", tmp_path / "checkpoint-4", **config)
+    assert_same_weights(resumed["weights"], found["weights"], 0)
+
+
+@pytest.mark.parametrize("kind", ["experts", "classifier", "translator"])
+def test_trainer_with_other_kinds_of_model(kind, config_file, tmp_path):
+    """Trainer's count of tokens over all ranks is off, as BERT and T5 make no use of it."""
+    flags = f"{COMMON} --gradient_accumulation_steps 2 --average_tokens_across_devices 0".split()
+    command = (CLIENTS / "with_other_models.py", kind, tmp_path / "model", *flags)
+    job(*command, ranks=0)
+    command += ("--do_train", "--per_device_eval_batch_size", 1, "--per_device_train_batch_size")
+    (expected,) = job(*command, 4, ranks=0)
+    ranks = job(*command, 2, "--deepspeed", config_file(stage=3))
+    assert_sharded(ranks, 3, released=False)
+    assert_same_run(ranks[0], expected, ("loss", "grad_norm", "eval_loss", "eval_sum"))
 
 
 def test_cpu_ranks_that_accelerate_takes_for_one_are_refused(trainer):
@@ -249,3 +278,11 @@ def test_fabric_trains_and_resumes(tmp_path):
     assert_sharded(ranks, 3, released=False)
     assert_same_run(ranks[0], expected, ["loss"])
     assert_same_run(job(script, 3, "--resume", tmp_path)[0], after(2, expected), ["loss"])
+
+
+def test_a_loop_of_deepspeeds_own_calls():
+    """It also compiles a function, which makes torch inspect what the alias has added to Tensor."""
+    ranks = job(CLIENTS / "by_hand.py", 3)
+    assert_sharded(ranks, 3, released=False)
+    assert_same_run(ranks[0], job(CLIENTS / "by_hand.py", 0, ranks=0)[0], ("loss", "grad_norm"))
+    assert_same_weights(*series(ranks[0], "saved"), ranks[0]["weights"], 0)

@@ -22,7 +22,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
         if engine.optimizer is None:
             engine.optimizer = _NoOptimizer()  # type: ignore[assignment]
         vars(engine.optimizer)["parameter_offload"] = _NoHooks()
-        Tensor.ds_status = _StatusInBackward()  # type: ignore[attr-defined]
+        Tensor.ds_status = property(_status_in_backward)  # type: ignore[attr-defined]
     return engine, *rest
 
 
@@ -39,17 +39,16 @@ def _check_accelerate_sees_all_ranks() -> None:
         )
 
 
-class _StatusInBackward:
+def _status_in_backward(tensor: Tensor) -> ZeroParamStatus:
     """TRL's losses ask a weight that they have saved for its `ds_status`.
 
     By Note [Unpack] they get it whole, but as a new tensor that autograd has made and that can be
-    given no attribute. So during backward, any plain tensor says that it is available.
+    given no attribute. So during backward, any plain tensor says that it is available. This must
+    be a `property`, since `torch.compile` inspects every attribute of `Tensor`.
     """
-
-    def __get__(self, tensor: Tensor | None, owner: type) -> ZeroParamStatus:
-        if tensor is None or not in_backward():
-            raise AttributeError("Only a parameter at stage 3 has a ds_status.")
-        return ZeroParamStatus.AVAILABLE
+    if not in_backward():
+        raise AttributeError("Only a parameter at stage 3 has a ds_status.")
+    return ZeroParamStatus.AVAILABLE
 
 
 class _NoHooks(nn.Module):

@@ -80,9 +80,11 @@ class DeepSpeedCPUAdagrad(torch.optim.Adagrad):
         weight_decay: float = 0.0,
         amsgrad: bool = False,
         fp32_optimizer_states: bool = True,
+        *,
+        adamw_mode: bool = False,  # Accelerate passes this to every optimizer that it swaps in
     ) -> None:
-        if amsgrad:
-            raise ValueError("amsgrad is a variant of Adam, and Adagrad does not have it.")
+        if amsgrad or adamw_mode:
+            raise ValueError("amsgrad and adamw_mode are variants of Adam, and not of Adagrad.")
         _require_fp32(fp32_optimizer_states)
         super().__init__(model_params, lr, weight_decay=weight_decay, eps=eps)
 
