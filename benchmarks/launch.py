@@ -65,7 +65,7 @@ def launch(
                 stack.enter_context(running(command, folder / f"{rank}.log", rig, rank))
                 for rank in range(rig.ranks)
             ]
-            _wait(processes, timeout, folder, rig)
+            wait_for(processes, timeout, folder, rig)
         ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(rig.ranks)]
     return Run.from_ranks(ranks, warmup)
 
@@ -119,7 +119,9 @@ def _environment(rig: Rig, rank: int) -> dict[str, str]:
     }
 
 
-def _wait(processes: list[subprocess.Popen[bytes]], timeout: float, folder: Path, rig: Rig) -> None:
+def wait_for(
+    processes: list[subprocess.Popen[bytes]], timeout: float, folder: Path, rig: Rig
+) -> None:
     deadline = time.monotonic() + timeout
     while (codes := [process.poll() for process in processes]) != [0] * len(processes):
         if any(codes):

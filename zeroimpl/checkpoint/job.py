@@ -26,6 +26,14 @@ class Job:
     def groups(self) -> list[dict[str, Any]]:
         return self.stepper.updater.optimizer.param_groups if self.stepper else []
 
+    @property
+    def named_groups(self) -> list[dict[str, Tensor]]:
+        names = {param: plain_name(name) for name, param in self.model.named_parameters()}
+        return [
+            {names.get(param, f"{OUTSIDE} {i})"): param for i, param in enumerate(group["params"])}
+            for group in self.groups
+        ]
+
 
 @dataclass
 class Item:

@@ -60,7 +60,7 @@ def load(job: Job, path: str | os.PathLike[str], tag: Any, wanted: Wanted) -> Lo
     passes = job.runtime.passes
     flags = (wanted.strict, wanted.optimizer, wanted.scheduler, wanted.module_only)
     options = tuple(map(bool, (*flags, wanted.custom_load)))
-    checkpoint = open_together(passes, path, tag, job.config.checkpoint.load_universal, options)
+    checkpoint = open_together(job, path, tag, options)
     if checkpoint is None:
         if passes.link.rank == 0:
             logger.warning("%s has no 'latest' file, so no checkpoint is loaded.", path)

@@ -9,10 +9,10 @@ import torch
 from zeroimpl.checkpoint import manifest, tags
 from zeroimpl.checkpoint.contents import Checkpoint
 from zeroimpl.checkpoint.deepspeed import is_deepspeed, open_deepspeed
+from zeroimpl.checkpoint.job import Job
 from zeroimpl.checkpoint.reader import Reader
 from zeroimpl.checkpoint.together import everywhere, on_each, require_same
 from zeroimpl.comm.link import Link
-from zeroimpl.runtime.passes import Passes
 
 LOADING = "Loading the checkpoint"
 
@@ -27,7 +27,7 @@ def open_alone(path: str | os.PathLike[str], tag: Any = None) -> Checkpoint:
 
 
 def open_together(
-    passes: Passes, path: str | os.PathLike[str], tag: Any, universal: bool, options: Any
+    job: Job, path: str | os.PathLike[str], tag: Any, options: Any
 ) -> Checkpoint | None:
     """Open the same checkpoint on all ranks, or return None if there is no `latest` file.
 
@@ -37,11 +37,11 @@ def open_together(
     def look() -> tuple[Any, str | None, int | None, bool]:
         root = tags.as_directory(path)
         asked = None if tag is None else str(tag), options
-        if (found := _find(root, tag, universal)) is None:
+        if (found := _find(root, tag, job.config.checkpoint.load_universal)) is None:
             return asked, None, None, False
         return asked, found, manifest.saved_at(root / found), _is_foreign(root / found)
 
-    link = passes.link
+    passes, link = job.runtime.passes, job.runtime.passes.link
     seen = everywhere(lambda message: passes.meet("load_checkpoint", message)[1], LOADING, look)
     asked, found, times, foreign = zip(*seen, strict=True)
     require_same("the tag and the options to load", list(asked), "Pass the same on every rank.")
@@ -53,7 +53,7 @@ def open_together(
     source = max(candidates, key=lambda rank: times[rank] or 0)
     directory = root / found[source]
     if foreign[source]:
-        return on_each(link.exchange, LOADING, lambda: open_deepspeed(directory))
+        return on_each(link.exchange, LOADING, lambda: open_deepspeed(directory, job.named_groups))
     text = on_each(
         link.exchange, LOADING, lambda: manifest.read(directory) if link.rank == source else b""
     )

@@ -36,9 +36,13 @@ class Trained:
     def add_group(self, names: list[str], group: Mapping[str, Any]) -> None:
         """Call it when `weights` has these names."""
         self.groups.append((names, {k: v for k, v in group.items() if k not in _NOT_OPTIONS}))
-        for weight in (self.weights[name] for name in names):
-            if weight.state and "step" in group:  # Apex counts steps by group
-                weight.scalars.setdefault("step", group["step"])
+        weights = [self.weights[name] for name in names]
+        # Apex's FusedAdam counts steps in the group, and DeepSpeed's in its last parameter only.
+        counts = [group.get("step"), *(weight.scalars.get("step") for weight in weights)]
+        step = max((count for count in counts if isinstance(count, int)), default=counts[0])
+        for weight in weights:
+            if weight.state and "step" in group and isinstance(weight.scalars.get("step", 0), int):
+                weight.scalars["step"] = step
             if set(weight.state) == {"exp_avg_sq"} and "betas" not in group:
                 weight.state = {"sum": weight.state["exp_avg_sq"]}  # DeepSpeed's Adagrad
 

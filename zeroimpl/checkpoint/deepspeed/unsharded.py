@@ -15,6 +15,7 @@ from zeroimpl.checkpoint.contents import Run, Series
 from zeroimpl.checkpoint.deepspeed.files import Files
 from zeroimpl.checkpoint.deepspeed.located import Located, Storage
 from zeroimpl.checkpoint.deepspeed.trained import Trained, Weight, is_elementwise, loss_scale_of
+from zeroimpl.checkpoint.job import plain_name
 from zeroimpl.optim.state import SCALARS
 
 LiveGroups = Sequence[Mapping[str, Tensor]]
@@ -105,7 +106,9 @@ def _by_position(
     files: Files, params: Mapping[str, Located], groups: list[list[Position]], live: LiveGroups
 ) -> list[list[Any]] | None:
     """Only an optimizer without masters keeps the positions of frozen parameters."""
-    if len(live) != len(groups):
+    saved = {plain_name(name): name for name in params}
+    live = [{saved.get(name, name): p for name, p in one.items()} for one in live if one]
+    if len(live) != len(groups):  # DeepSpeed drops empty groups too
         return None
     names = []
     for members, group in zip(live, groups, strict=True):
