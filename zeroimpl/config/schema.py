@@ -146,7 +146,7 @@ class ZeroOptimization(Block):
     sub_group_size: Size | None = None
     """The most elements in one tile of the step, rounded up to a multiple of 4096."""
     gather_16bit_weights_on_model_save: Flag = False
-    """Gather the weights when a stage 3 model is saved whole."""
+    """Tells `Trainer` and Accelerate to save whole weights; `save_16bit_model` always does."""
     leaf_module: LeafModule = LeafModule()
     """Modules that are never split."""
     offload_param: OffloadParam = OffloadParam()
