@@ -9,11 +9,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import xxhash
-from counting import build, count, counted
+from counting import Counter, build, count, counted
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import config
@@ -21,7 +22,7 @@ from ranks import on_ranks
 from resuming import Run, assert_identical
 
 from zeroimpl import CheckpointError
-from zeroimpl.checkpoint import get_fp32_state_dict_from_zero_checkpoint, manifest
+from zeroimpl.checkpoint import get_fp32_state_dict_from_zero_checkpoint, manifest, objects
 from zeroimpl.checkpoint.opening import open_alone
 from zeroimpl.checkpoint.reader import Reader
 
@@ -57,6 +58,7 @@ DAMAGE = [
     (MANIFEST, Path.unlink, "is missing"),
     (MANIFEST, lambda path: os.truncate(path, 500), "does not match its checksum"),
     (MANIFEST, lambda path: flip(path, 700), "does not match its checksum"),
+    (MANIFEST, lambda path: flip(path, 45), "does not match its checksum"),  # the version
     (MANIFEST, lambda path: flip(path, 3), "does not begin as a manifest"),
     (MANIFEST, lambda path: os.truncate(path, 2**36), "the limit is 134,217,728"),
     (MANIFEST, link_to_a_copy_outside, "leads out"),
@@ -141,17 +143,32 @@ class Trap:
 @on_ranks(1)
 def test_loading_runs_no_code(tmp_path):
     engine, sprung = build(), tmp_path / "sprung"
-    engine.save_checkpoint(tmp_path, "client", {"x": Trap(sprung)})
-    with mock.patch.object(
-        type(engine.module), "get_extra_state", lambda _: Trap(sprung), create=True
-    ):
-        engine.save_checkpoint(tmp_path, "extra")
+    with mock.patch.object(objects, "decode"):  # or the save would refuse them
+        engine.save_checkpoint(tmp_path, "client", {"x": Trap(sprung)})
+        with mock.patch.object(Counter, "get_extra_state", lambda _: Trap(sprung)):
+            engine.save_checkpoint(tmp_path, "extra")
     for tag in ("client", "extra"):
         with pytest.raises(CheckpointError, match="mkdir"):
             engine.load_checkpoint(tmp_path, tag)
     with pytest.raises(CheckpointError, match="mkdir"):
         get_fp32_state_dict_from_zero_checkpoint(tmp_path, "extra")
     assert not sprung.exists()
+
+
+def test_bytes_never_become_pointers():
+    class Forged:
+        def __init__(self, *reduced):
+            self.reduced = reduced
+
+        def __reduce__(self):
+            return self.reduced
+
+    for forged in (
+        Forged(objects.array, ("O", (1,), b"A" * 8)),
+        Forged(np.ndarray, ((1,), "O", b"A" * 8)),
+    ):
+        with pytest.raises(ValueError, match=r"OBJECT array|needs numpy"):
+            objects.decode(objects.encode(forged))
 
 
 # Manifests with a right checksum and wrong contents
@@ -164,7 +181,7 @@ def fields():
 def signed(rest, version=1):
     rest = rest if isinstance(rest, bytes) else json.dumps(rest).encode()[1:]
     start = f'{{"format": "zeroimpl checkpoint", "version": {version}, '
-    return f'{start}"checksum": "{xxhash.xxh3_64_hexdigest(rest)}",\n'.encode() + rest
+    return f'{start}"checksum": "{xxhash.xxh3_64_hexdigest(rest, seed=version)}",\n'.encode() + rest
 
 
 def places(value, path=()):
@@ -210,6 +227,8 @@ GAIN = ("tensors", "gain")
         (("files", 0, "checked_bytes"), 2**62, "it has [0-9,]+ bytes, not"),
         (("files", 0, "objects", "training"), ..., "lists no training"),
         (("files",), [], "at least 1"),
+        (("tensors",), {str(n): {} for n in range(1000)}, "at tensors.0.kind"),
+        (("progress",), {str(n): 0 for n in range(1000)}, "1,005 of its fields are wrong"),
         ((*GAIN, "shape"), [1] * 65, "at most 64"),
         ((*GAIN, "order"), [0], "each dimension once"),
         ((*GAIN, "dtype"), "qint8", "no dtype of a plain tensor"),

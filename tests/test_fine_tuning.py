@@ -401,3 +401,13 @@ def test_buffers_are_broadcast_from_a_rank_that_is_not_idle():
             engine.backward(square_loss(engine, engine.global_rank, step))
             engine.step()
     assert model[0].num_batches_tracked == 5
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_batch_norm_in_16_bits(stage):
+    model = nn.Sequential(nn.Linear(13, 13), nn.BatchNorm1d(13), nn.Tanh(), nn.Linear(13, 3))
+    twins = Twins(model, config(stage, "bf16"))
+    twins.plain.model.bfloat16()
+    twins.train(square_loss)
+    assert model[1].running_mean.dtype == torch.bfloat16 and model[1].running_mean.any()

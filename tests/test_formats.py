@@ -6,8 +6,10 @@ Each was saved by `write` on two ranks, between two updates, beside all that it 
 """
 
 import sys
+from collections import deque
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -31,9 +33,13 @@ def shared_state(this):
     return this.state() | {f"gradient {name}": value for name, value in gradients.items()}
 
 
+def client_state(rank):
+    return {"rank": np.int64(rank), "out": Path("a/b"), "losses": deque([0.5], 9)}
+
+
 def write(path):
     (this := build(stage=3, seed=0)).train(5)
-    this.engine.save_checkpoint(path, client_state={"rank": dist.get_rank()})
+    this.engine.save_checkpoint(path, client_state=client_state(dist.get_rank()))
     return shared_state(this), this.own_state()
 
 
@@ -43,9 +49,9 @@ def write(path):
 def test_all_of_its_state_loads(version, ranks, stage):
     path, rank = FORMATS / str(version), dist.get_rank()
     shared, own = torch.load(path / "expected.pt")
-    _, client_state = (this := build(stage, seed=1)).engine.load_checkpoint(path)
+    _, loaded = (this := build(stage, seed=1)).engine.load_checkpoint(path)
     if ranks == 2:
-        assert client_state == {"rank": rank}
+        assert loaded == client_state(rank)
         assert_identical(this.own_state(), own[rank])
     actual = shared_state(this)
     for state in (actual, shared):  # its other fields are torch's, and change with its version

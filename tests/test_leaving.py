@@ -1,10 +1,14 @@
 """A job that is told to leave, or loses a rank, goes on later as if it had not."""
 
+import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -83,6 +87,41 @@ def test_bad_arguments_raise_on_every_rank(tmp_path):
         with pytest.raises(Exception, match=message), engine.save_before_leaving(**given):
             pass
     assert counted(count(engine)) == 1
+
+
+def fork_and_terminate():
+    if (child := os.fork()) == 0:
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(60)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+class Pids(torch.utils.data.Dataset):
+    def __getitem__(self, _):
+        return os.getpid()
+
+
+@on_ranks(1)
+def test_a_loaders_workers_outlast_a_signal_to_the_whole_job(tmp_path):
+    engine, loader = (
+        build(),
+        torch.utils.data.DataLoader(
+            Pids(), sampler=range(99), num_workers=1, multiprocessing_context="fork"
+        ),
+    )
+    may_have_children = mock.patch.dict(multiprocessing.current_process()._config, daemon=False)
+    with may_have_children, pytest.raises(SystemExit), engine.save_before_leaving(tmp_path):
+        assert fork_and_terminate() == -signal.SIGTERM
+        worker = next(batches := iter(loader)).item()
+        subprocess.run(f"kill {worker} {os.getpid()}", shell=True, check=True)
+        assert [pid.item() for pid in itertools.islice(batches, 9)] == [worker] * 9
+        count(engine)
+    assert (tmp_path / "latest").read_text() == "global_step1"
+    (process,) = multiprocessing.active_children()
+    process.terminate()
+    process.join(60)
+    assert process.exitcode == 0
 
 
 def unbroken():

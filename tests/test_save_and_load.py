@@ -1,6 +1,7 @@
 """A resumed run is the unbroken run, and a checkpoint loads into any layout."""
 
 import argparse
+import collections
 import logging
 import os
 import shutil
@@ -257,9 +258,10 @@ def test_kept_gradients_mean_the_same_on_other_ranks(tmp_path):
     torch.testing.assert_close(loaded, saved)
 
 
+@pytest.mark.parametrize("steps", [3, 4])
 @on_ranks(2)
-def test_gradients_that_no_step_has_counted_are_not_kept(tmp_path):
-    engine = trained(stack(1), config(2))
+def test_gradients_that_no_step_has_counted_are_not_kept(tmp_path, steps):
+    engine = trained(stack(1), config(2, gradient_accumulation_steps=3), steps=steps)
     engine.backward(square_loss(engine, dist.get_rank(), 9))
     with warns_on_rank_0("Save after engine.step()"):
         engine.save_checkpoint(tmp_path)
@@ -470,7 +472,7 @@ def test_a_custom_load_function(tmp_path):
     assert_identical(masters(second), masters(first) | {"0.up.bias": torch.ones(29)})
 
 
-class Own:
+class Own(dict):
     pass
 
 
@@ -482,20 +484,27 @@ def test_client_state(tmp_path):
         "best": np.float32(0.5),
         "rank": dist.get_rank(),
         "bytes": b"",
+        "history": collections.defaultdict(list, loss=[collections.deque([1, 2], 3)]),
+        "seen": collections.Counter("aab"),
     }
     engine.save_checkpoint(tmp_path, 7, {**plain, "array": np.arange(3)})
     _, loaded = engine.load_checkpoint(tmp_path, 7)
     assert (loaded.pop("array").tolist(), loaded) == ([0, 1, 2], plain)
+    assert (loaded["history"]["new"], loaded["history"]["loss"][0].maxlen) == ([], 3)
 
     with warns_on_rank_0("test_save_and_load.Own"):
-        engine.save_checkpoint(tmp_path, "own", {"object": Own()})
+        engine.save_checkpoint(tmp_path, "own", {"object": Own(a=1)})
     with pytest.raises(CheckpointError, match=r"test_save_and_load\.Own.*add_safe_globals"):
         engine.load_checkpoint(tmp_path)
+    assert engine.load_checkpoint(tmp_path, load_module_only=True)[1] == {}
     with torch.serialization.safe_globals([Own, argparse.Namespace]):
-        assert isinstance(engine.load_checkpoint(tmp_path)[1]["object"], Own)
+        own = engine.load_checkpoint(tmp_path)[1]["object"]
+        assert (type(own), own) == (Own, {"a": 1})
         assert argparse.Namespace in torch.serialization.get_safe_globals()
     with pytest.raises(CheckpointError, match=r"on rank 1.*cannot be pickled"):
         engine.save_checkpoint(tmp_path, "bad", {"f": (lambda: 0) if dist.get_rank() else 0})
+    with pytest.raises(CheckpointError, match="could never be loaded"):
+        engine.save_checkpoint(tmp_path, "bad", {"beyond the safe loader": 2**9999})
 
 
 @on_ranks(2)
@@ -530,6 +539,55 @@ def test_keep_last(tmp_path):
     assert sorted(os.listdir(tmp_path)) == names
     assert os.listdir(tmp_path / "step9") == ["notes.txt"]
     assert engine.load_checkpoint(tmp_path)[0].endswith("step10")
+
+
+@on_ranks(1)
+def test_keep_last_with_nested_tags_and_links(tmp_path):
+    engine, root = ZeroEngine(stack(1), config(1, checkpoint={"keep_last": 1})), tmp_path / "run"
+    engine.save_checkpoint(tmp_path / "elsewhere", "model")
+    engine.save_checkpoint(root, "step1/model")
+    (root / "step0").symlink_to(tmp_path / "elsewhere")
+    for tag in ("step1/critic", "step2/model", "step3/model"):
+        engine.save_checkpoint(root, tag)
+    kept = {str(path.parent.relative_to(root)) for path in root.glob("*/*/manifest.json")}
+    assert kept == {"step0/model", "step1/critic", "step3/model"} and not (root / "step2").exists()
+    (root / "latest").write_text("step0/model")
+    with pytest.raises(CheckpointError, match="pass 'step0/model' as the tag"):
+        engine.load_checkpoint(root)
+    assert engine.load_checkpoint(root, "step0/model")[1] == {}
+
+
+@on_ranks(1)
+def test_a_restart_does_not_go_back_to_the_universal_import(tmp_path):
+    engine = ZeroEngine(stack(1), config(1, checkpoint={"load_universal": True}))
+    engine.save_checkpoint(tmp_path, "converted", save_latest=False)
+    (tmp_path / "latest_universal").write_text("converted")
+    (tmp_path / "latest").write_text("deleted since")
+    assert engine.load_checkpoint(tmp_path)[0].endswith("converted")
+    engine.save_checkpoint(tmp_path, "later")
+    assert engine.load_checkpoint(tmp_path)[0].endswith("later")
+
+
+@on_ranks(2)
+def test_weights_that_are_tied_only_now(tmp_path):
+    (first := ZeroEngine(LanguageModel(1, tied=False), config(3))).save_checkpoint(tmp_path)
+    with warns_on_rank_0("ties head.weight"):
+        (second := ZeroEngine(LanguageModel(1), config(3))).load_checkpoint(tmp_path)
+    assert masters(second)["embed.weight"].equal(masters(first)["embed.weight"])
+
+
+@on_ranks(2)
+def test_a_new_run_from_old_weights_keeps_its_own_data_and_seed(tmp_path):
+    (first := Run(config(2))).train(2)
+    first.engine.save_checkpoint(tmp_path)
+    second = Run(config(2), seed=1)
+    before = second.own_state()
+    second.engine.load_checkpoint(tmp_path, load_optimizer_states=False)
+    assert second.loader.position == before["position"] != first.loader.position
+    assert torch.get_rng_state().equal(before["random"])
+    third = Run(config(2, checkpoint={"resume_loaders": False}))
+    third.engine.load_checkpoint(tmp_path)
+    assert third.loader.position == before["position"]
 
 
 def on_hosts(path, hosts, stage, save):

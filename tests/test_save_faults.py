@@ -238,6 +238,28 @@ def test_training_goes_on_while_a_save_waits_for_the_disk(tmp_path):
     assert counted(engine) == 1
 
 
+@pytest.mark.parametrize("then", ["export", "load", "save"])
+@on_ranks(2)
+def test_a_save_in_the_background_is_awaited_by_all_that_use_its_directory(tmp_path, then):
+    engine, other, disk = count(build()), build(), threading.Event()
+
+    def slow(operation, path):
+        if threading.current_thread().name == "zeroimpl save":
+            disk.wait(60)
+
+    with intercepted(tmp_path, slow):
+        engine.save_checkpoint(tmp_path, "first", async_save=True)
+        threading.Timer(0.2, disk.set).start()
+        if then == "export":
+            assert get_fp32_state_dict_from_zero_checkpoint(tmp_path)["calls"] == 1
+        elif then == "load":
+            assert other.load_checkpoint(tmp_path)[0] and counted(other) == 1
+        else:
+            other.save_checkpoint(tmp_path, "second")
+        engine.wait_for_checkpoint()
+    assert (tmp_path / "latest").read_text() == ("second" if then == "save" else "first")
+
+
 @pytest.mark.parametrize("then", ["wait_for_checkpoint", "save_checkpoint", "load_checkpoint"])
 @on_ranks(2)
 def test_a_failure_in_the_background_surfaces_once(tmp_path, then):

@@ -66,6 +66,7 @@ def test_uses_between_passes(tmp_path, stage, precision, store):
             lambda: (backward(engine), engine.zero_grad()),
             lambda: (backward(engine), engine.offload_states(non_blocking=True)),
             lambda: engine.reload_states(non_blocking=True),
+            lambda: (engine.offload_states(), engine.save_checkpoint(tmp_path)),
             lambda: engine.offload_states(pin_memory=False, non_blocking=True),
             engine.reload_states,
             engine.destroy,

@@ -7,10 +7,16 @@ it as its reason when it comes to the next update. There all ranks hear of it, a
 import math
 import os
 import signal
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from torch.utils.data import get_worker_info
+
+_displaced: dict[signal.Signals, Any] = {}
+"""The handlers from before, of the signals that are listened for."""
 
 
 class Reasons:
@@ -44,8 +50,39 @@ class Reasons:
         with ExitStack() as stack:
             for number in self._signals:
                 before = signal.signal(number, self._note)
-                stack.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+                _displaced[number] = signal.SIG_DFL if before is None else before
+                stack.callback(_restore, number, _displaced[number])
             yield
 
     def _note(self, number: int, _: Any) -> None:
         self.signal = signal.Signals(number).name
+
+
+def _restore(number: signal.Signals, handler: Any) -> None:
+    signal.signal(number, handler)
+    _displaced.pop(number, None)
+
+
+def _after_fork() -> None:
+    """Launchers signal all of a job's processes, but a rank needs its loader's until it leaves."""
+    if numbers := set(_displaced):
+        for number, handler in list(_displaced.items()):
+            _restore(number, handler)
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        threading.Thread(target=_shield, args=(numbers, os.getppid()), daemon=True).start()
+
+
+def _shield(numbers: set[signal.Signals], rank: int) -> None:
+    """A loader's worker heeds only its rank. Any other child gets its signals as usual."""
+    while True:
+        sent = signal.sigwaitinfo(numbers)
+        if get_worker_info() is None:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+            signal.pthread_kill(threading.get_ident(), sent.si_signo)
+            signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        elif sent.si_pid == rank or os.getppid() != rank:
+            os._exit(0)
+
+
+if hasattr(signal, "sigwaitinfo"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -80,6 +80,7 @@ class _Load:
     def run(self) -> Loaded:
         checkpoint, rank = self._checkpoint, self._passes.link.rank
         if isinstance(checkpoint, Reader):
+            checkpoint.spare_client_state = self._wanted.module_only
             self._borrow(checkpoint.object_runs(0) + checkpoint.object_runs(rank))
         self._everywhere(self._match)
         self._shard_what_has_state()
@@ -90,11 +91,12 @@ class _Load:
         if self._wanted.custom_load is not None:
             self._call_custom_load(self._wanted.custom_load)
         self._fill_shards()
-        if not self._wanted.module_only:
+        if resumes := self._wanted.optimizer and not self._wanted.module_only:
             self._restore_generators()
         client_state = self._own.get("client_state", self._training.client_state)
-        loaders, mid_window = self._training.loaders, self._accumulation is not None
-        path = str(checkpoint.directory)
+        with_loaders = resumes and self._job.config.checkpoint.resume_loaders
+        loaders = self._training.loaders if with_loaders else []
+        path, mid_window = str(checkpoint.directory), self._accumulation is not None
         return Loaded(path, client_state, checkpoint.progress, loaders, mid_window)
 
     def _everywhere(self, action: Callable[[], None]) -> None:
@@ -115,6 +117,9 @@ class _Load:
             self._own = {"random": self._own.get("random", {})}
         self._inventory = Inventory(job)
         self._found = matching.match(self._inventory, self._entries, not wanted.custom_load)
+        if self._found.untied:
+            names = matching.listed(self._found.untied)
+            self._warn(f"The model ties {names} to other weights, whose values it takes.")
         if job.stepper is not None and wanted.optimizer and not wanted.module_only:
             saved = training.optimizer
             self._optimizer = matching.match_optimizer(job, self._found, self._entries, saved)

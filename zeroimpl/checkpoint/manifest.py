@@ -6,8 +6,9 @@ Its first line names the format and holds a checksum of the other lines.
 import math
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import xxhash
@@ -29,6 +30,7 @@ _FIRST_LINE = '{{"format": "zeroimpl checkpoint", "version": {}, "checksum": "{}
 _START = re.compile(rb'\{"format": "zeroimpl checkpoint", "version": ([0-9]{1,9}), ')
 _SAVED_AT = re.compile(rb'[^\n]*\n"saved_at":([0-9]{1,19}),')
 _HEAD_BYTES = 256
+_MOST_PROBLEMS = 100
 
 
 def _known(name: str) -> str:
@@ -41,6 +43,13 @@ Natural = Annotated[int, Field(ge=0, lt=2**63)]
 Dtype = Annotated[str, AfterValidator(_known)]
 
 
+class _FirstError:
+    """`Field(fail_fast=True)`, for a dict."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Callable[[Any], Any]) -> Any:
+        return {**handler(source), "fail_fast": True}
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
 
@@ -51,7 +60,7 @@ class File(_Strict):
     """All but the table of checksums, which follows them."""
     checksum: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
     """Of that table."""
-    objects: dict[str, tuple[Natural, Natural]]
+    objects: Annotated[dict[str, tuple[Natural, Natural]], _FirstError()]
     """The offset and the bytes of each."""
 
 
@@ -68,7 +77,7 @@ class Tensor(_Strict):
     order: Annotated[list[Natural], Field(max_length=MOST_DIMENSIONS)]
     aliases: Annotated[list[str], Field(fail_fast=True)]
     values: Series
-    state: dict[str, Series]
+    state: Annotated[dict[str, Series], _FirstError()]
     gradient: Series | None
 
     def all_series(self) -> list[Series]:
@@ -103,7 +112,7 @@ class Manifest(_Strict):
     progress: Progress
     files: Annotated[list[File], Field(min_length=1, max_length=MOST_RANKS, fail_fast=True)]
     """One for each rank."""
-    tensors: dict[str, Tensor]
+    tensors: Annotated[dict[str, Tensor], _FirstError()]
 
     @model_validator(mode="after")
     def _check(self) -> "Manifest":
@@ -121,9 +130,13 @@ class Manifest(_Strict):
         return self
 
 
+def _first_line(version: int, rest: bytes) -> bytes:
+    return _FIRST_LINE.format(version, xxhash.xxh3_64_hexdigest(rest, seed=version)).encode()
+
+
 def encode(manifest: Manifest) -> bytes:
     rest = manifest.model_dump_json().encode()[1:] + b"\n"
-    text = _FIRST_LINE.format(VERSION, xxhash.xxh3_64_hexdigest(rest)).encode() + rest
+    text = _first_line(VERSION, rest) + rest
     if len(text) > MOST_BYTES:
         raise CheckpointError(
             f"The manifest would have {len(text):,} bytes, and at most {MOST_BYTES:,} can be "
@@ -135,17 +148,19 @@ def encode(manifest: Manifest) -> bytes:
 def decode(text: bytes, path: Path) -> Manifest:
     if (start := _START.match(text)) is None:
         raise damaged(path, "it does not begin as a manifest does")
-    if (version := int(start[1])) > VERSION:
+    first, _, rest = text.partition(b"\n")
+    if first + b"\n" != _first_line(version := int(start[1]), rest):
+        raise damaged(path, "it does not match its checksum")
+    if version > VERSION:
         raise CheckpointError(
             f"{path} has format version {version}, and this zeroimpl reads up to version "
             f"{VERSION}. Upgrade zeroimpl."
         )
-    first, _, rest = text.partition(b"\n")
-    if first + b"\n" != _FIRST_LINE.format(VERSION, xxhash.xxh3_64_hexdigest(rest)).encode():
-        raise damaged(path, "it does not match its checksum")
     try:
         return Manifest.model_validate_json(b"{" + rest)
     except ValidationError as error:
+        if error.error_count() > _MOST_PROBLEMS:  # which would take long to list
+            raise damaged(path, f"{error.error_count():,} of its fields are wrong") from None
         problem = error.errors(include_input=False)[0]
         where = ".".join(map(str, problem["loc"]))[:200] or "the top level"
         raise damaged(path, f"at {where}, {problem['msg']}") from None

@@ -27,6 +27,8 @@ class Match:
     missing: list[str] = field(default_factory=list)
     left_over: list[str] = field(default_factory=list)
     """The entries that no tensor of the model takes."""
+    untied: list[str] = field(default_factory=list)
+    """The entries that lose to another, because the model has one tensor for both."""
 
 
 def match(inventory: Inventory, entries: dict[str, Entry], check_shapes: bool) -> Match:
@@ -39,6 +41,7 @@ def match(inventory: Inventory, entries: dict[str, Entry], check_shapes: bool) -
             continue
         taken.update(names)
         name = next((name for name in names if entries[name].state), names[0])
+        found.untied += dict.fromkeys(other for other in names if other != name)
         saved, shape = entries[name].shape, tuple(item.tensor.shape)
         if saved == shape or item.home is None:  # a module may resize its buffers as it loads
             found.pairs.append((item, name))

@@ -1,14 +1,20 @@
-"""Python objects as bytes: `torch.save`'s format, read by the loader that runs no code."""
+"""Python objects as bytes: `torch.save`'s format, read by the loader that runs no code.
+
+That loader cannot fill most containers, and the pickles of arrays and paths name modules that
+change with NumPy's and Python's versions. So `array`, `path` and `container` rebuild those. Their
+names, with this module's, are part of the format.
+"""
 
 import argparse
-import collections
+import copyreg
 import datetime
 import io
 import pathlib
 import pickle
 import re
 import types
-from functools import cache
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,16 +25,51 @@ class UnsafeObjectError(ValueError):
     """Says which class it is, and how to allow it."""
 
 
-def encode(value: Any) -> bytes:
+def array(dtype: str, shape: tuple[int, ...] | None, data: bytes) -> Any:
+    """NumPy refuses to make objects of bytes here. No shape means a scalar."""
+    flat = np.frombuffer(data, dtype).copy()
+    return flat[0] if shape is None else flat.reshape(shape)
+
+
+def path(text: str) -> pathlib.Path:
+    return pathlib.Path(text)
+
+
+def container(kind: type, arguments: tuple | None, items: list, pairs: list) -> Any:
+    made: Any = kind.__new__(kind) if arguments is None else kind(*arguments)  # type: ignore[call-overload]
+    for item in items:
+        made.append(item)
+    for key, value in pairs:
+        made[key] = value
+    return made
+
+
+_PLAIN_DATA: list[Any] = [
+    *(array, path, container, argparse.Namespace, types.SimpleNamespace, defaultdict, deque),
+    *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
+    *(bool, bytes, dict, float, frozenset, int, list, str, tuple),
+]
+
+
+def encode(value: Any, named: list[Any] | None = None) -> bytes:
+    """`named` gets the classes and functions that the bytes refer to."""
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, one: Any) -> Any:
+            if named is not None and callable(one) and hasattr(one, "__qualname__"):
+                named.append(one)
+            return _reduce(one)
+
     buffer = io.BytesIO()
-    torch.save(value, buffer)
+    torch.save(value, buffer, types.SimpleNamespace(__name__="pickle", Pickler=Pickler))
     return buffer.getvalue()
 
 
-def decode(data: bytes) -> Any:
+def decode(data: bytes, trusted: Iterable[Any] = ()) -> Any:
     allowed = torch.serialization.get_safe_globals()  # leaving the block removes what it lists
+    more = [one for one in (*_PLAIN_DATA, *trusted) if one not in allowed]
     try:
-        with torch.serialization.safe_globals([one for one in _plain_data() if one not in allowed]):
+        with torch.serialization.safe_globals(more):
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if found := re.search(r"GLOBAL ([\w.<>]+)", str(error)):
@@ -43,14 +84,16 @@ def decode(data: bytes) -> Any:
         ) from None
 
 
-@cache
-def _plain_data() -> list[Any]:
-    """What scripts often save, and holds nothing but values."""
-    array, scalar = np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]
-    return [
-        *(argparse.Namespace, types.SimpleNamespace, collections.defaultdict, pathlib.PosixPath),
-        *(datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone),
-        *(bool, bytes, dict, float, frozenset, int, list, str, tuple),
-        *(np.ndarray, np.dtype, array, scalar),
-        *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDSU"},
-    ]
+def _reduce(one: Any) -> Any:
+    is_array = type(one) is np.ndarray
+    if (is_array or isinstance(one, np.generic)) and one.dtype.kind not in "OVT" and one.itemsize:
+        return array, (one.dtype.str, one.shape if is_array else None, one.tobytes())
+    if type(one) is pathlib.PosixPath:
+        return path, (str(one),)
+    if isinstance(one, dict | list | deque) and type(one) is not OrderedDict:
+        reduced: list[Any] = [*one.__reduce_ex__(2), None, None, None]
+        kind, arguments, state, items, pairs = reduced[:5]
+        if kind is copyreg.__newobj__ and len(arguments) == 1:  # type: ignore[attr-defined]
+            kind, arguments = type(one), None
+        return container, (kind, arguments, list(items or ()), list(pairs or ())), state
+    return NotImplemented

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from zeroimpl.checkpoint import manifest, tags
+from zeroimpl.checkpoint import background, manifest, tags
 from zeroimpl.checkpoint.contents import Checkpoint
 from zeroimpl.checkpoint.deepspeed import is_deepspeed, open_deepspeed
 from zeroimpl.checkpoint.job import Job
@@ -62,6 +62,7 @@ def open_together(
 
 
 def _find(root: Path, tag: Any, universal: bool = False) -> str | None:
+    background.wait_for_saves(root)
     found = tags.find_tag(root, tag, universal)
     return "" if found is None and tag is None and root.is_dir() and is_deepspeed(root) else found
 

@@ -89,8 +89,9 @@ class Publication:
                 with suppress(FileNotFoundError):  # first, so that no half of a save passes for one
                     os.unlink(directory / manifest.NAME)
                 _delete_own_files(directory)
-                if not os.listdir(directory):
+                while directory != self._to.root and not os.listdir(directory):
                     os.rmdir(directory)
+                    directory = directory.parent
         except (OSError, CheckpointError) as error:
             logger.warning("The checkpoint is saved, but an old one was not deleted: %s", error)
 
@@ -117,11 +118,11 @@ class Publication:
         if os.path.lexists(to.root / tags.LATEST):
             spared.add((to.root / tags.read_latest(to.root)).resolve())
         times, remains = {}, []
-        for path in to.directory.parent.iterdir():
+        for path in to.root.glob("/".join("*" for _ in Path(to.tag).parts)):
             if _series(path) != _series(to.directory) or path == to.directory:
                 continue
-            if path.is_symlink() or not path.is_dir():
-                continue
+            if not path.is_dir() or path.resolve() != to.root.resolve() / path.relative_to(to.root):
+                continue  # no link is followed
             if (time := manifest.saved_at(path)) is not None:
                 times[path] = time
             elif not os.path.lexists(path / manifest.NAME):
@@ -144,7 +145,7 @@ def writing(path: Path, nbytes: int) -> Iterator[None]:
 
 
 def _series(directory: Path) -> str:
-    return re.sub(r"[0-9]+", "0", directory.name)
+    return re.sub(r"[0-9]+", "0", str(directory))
 
 
 def _delete_own_files(

@@ -1,5 +1,6 @@
 """Reading zeroimpl's own format."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ from zeroimpl.checkpoint.contents import (
 from zeroimpl.checkpoint.paths import damaged, open_inside, read_exactly
 from zeroimpl.checkpoint.rank_file import BLOCK, DIGEST, table_bytes
 
+logger = logging.getLogger("zeroimpl")
+
 _MOST_OPEN = 128
 
 
@@ -46,6 +49,8 @@ class Reader(Checkpoint):
         self._descriptors: dict[str, int] = {}
         self.copies: dict[str, IO[bytes]] = {}
         """Temporary files that stand in for those of other hosts: see `borrowing`."""
+        self.spare_client_state = False
+        """Give an empty one, and a warning, for a `client_state` that may not be loaded."""
         self._block = memoryview(bytearray(BLOCK))
 
     def training(self) -> Training:
@@ -129,7 +134,11 @@ class Reader(Checkpoint):
         try:
             return objects.decode(self.read(Series(torch.uint8, (run,))).numpy().tobytes())
         except objects.UnsafeObjectError as error:
-            raise CheckpointError(f"The {name} in {path} was not loaded: {error}.") from None
+            message = f"The {name} in {path} was not loaded: {error}."
+            if name != "client_state" or not self.spare_client_state:
+                raise CheckpointError(message) from None
+            logger.warning("%s", message)
+            return {}
         except CheckpointError:
             raise
         except Exception as error:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 import zeroimpl
-from zeroimpl.checkpoint import manifest, tags
+from zeroimpl.checkpoint import background, manifest, tags
 from zeroimpl.checkpoint.contents import CheckpointError, Progress
 from zeroimpl.checkpoint.job import Job
 from zeroimpl.checkpoint.manifest import Manifest
@@ -74,8 +74,7 @@ class Saver:
         buffers = self._buffers if request.in_background else list(self._buffers)
         save.copy(lambda: collector.snapshot(greetings, request.loaders), buffers)
         if request.in_background:
-            self._thread = threading.Thread(target=self._finish, args=(save,), name="zeroimpl save")
-            self._thread.start()
+            self._thread = background.start(lambda: self._finish(save), destination.root)
         else:
             save.finish(link)
 
@@ -102,6 +101,7 @@ def _agree(job: Job, request: Request) -> tuple[Collector, Destination, list[Gre
 
     def greet() -> tuple[Any, Greeting]:
         root, tag = tags.as_directory(request.directory), tags.checked_tag(request.tag)
+        background.wait_for_saves(root)
         runtime.resources.stores.check()
         collector = Collector(job, request.client_state, request.without_frozen)
         made.append((collector, Destination(root, tag, request.save_latest, job.config.checkpoint)))

@@ -42,6 +42,8 @@ class Greeting(NamedTuple):
     """The optimizer's, for the parameters that begin in this rank's shard."""
     used: dict[int, int]
     """By unit, a bit for each parameter that has a gradient."""
+    uncounted: bool
+    """A backward has run since the last `step`."""
     weight: float | None
 
 
@@ -107,6 +109,7 @@ class Collector:
             digests=self._digests if self._rank == 0 else {},
             scalars=dict(self._scalars()),
             used={unit.number: g.used for unit, g in runtime.reducer.gradients.items() if g.used},
+            uncounted=runtime.gradients.uncounted,
             weight=runtime.reducer.weight,
         )
 
@@ -220,7 +223,8 @@ class Collector:
         used: dict[int, int] = {}
         for number, bits in (pair for greeting in greetings for pair in greeting.used.items()):
             used[number] = used.get(number, 0) | bits
-        if used and not self._job.runtime.gradients.accumulating:
+        uncounted = any(greeting.uncounted for greeting in greetings)
+        if uncounted or (used and not self._job.runtime.gradients.accumulating):
             if self._rank == 0:
                 logger.warning(
                     "The checkpoint lacks the gradients since the last update. Save after "
@@ -231,17 +235,22 @@ class Collector:
 
     def _encode(self, what: str, value: Any) -> bytes:
         """Say now, and not on the day of a crash, what will stand in the way of loading."""
+        named: list[Any] = []
         try:
-            data = objects.encode(value)
+            data = objects.encode(value, named)
         except Exception as error:
             raise CheckpointError(
                 f"The {what} cannot be pickled: {error}. Leave that object out."
             ) from error
         try:
-            if self._rank == 0:
-                objects.decode(data)
+            objects.decode(data)
         except objects.UnsafeObjectError as error:
-            logger.warning("The checkpoint's %s will not load as it is: %s.", what, error)
+            try:
+                objects.decode(data, trusted=named)
+            except objects.UnsafeObjectError as worse:
+                raise CheckpointError(f"The {what} could never be loaded: {worse}.") from None
+            if self._rank == 0:
+                logger.warning("The checkpoint's %s will not load as it is: %s.", what, error)
         return data
 
 

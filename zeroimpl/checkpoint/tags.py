@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -34,6 +35,9 @@ def find_tag(root: Path, tag: Any, universal: bool = False) -> str | None:
     """Return None if there is no checkpoint. A tag's own directory may be given as `root`."""
     if tag is not None:
         return checked_tag(tag) if os.path.isdir(root / checked_tag(tag)) else None
+    if universal and os.path.lexists(root / LATEST):  # a save of zeroimpl's is the later one
+        with suppress(CheckpointError):
+            universal = manifest.saved_at(root / read_latest(root)) is None
     for name in (LATEST_UNIVERSAL, LATEST) if universal else (LATEST, LATEST_UNIVERSAL):
         if os.path.lexists(root / name):
             return read_latest(root, name)
@@ -43,8 +47,13 @@ def find_tag(root: Path, tag: Any, universal: bool = False) -> str | None:
 def read_latest(root: Path, name: str = LATEST) -> str:
     with os.fdopen(open_inside(root, name), "rb") as file:
         tag = file.read(_MOST_BYTES).decode("utf-8-sig", errors="replace").strip()
-    if not _is_valid(tag) or not (root / tag).resolve().is_relative_to(root.resolve()):
+    if not _is_valid(tag):
         raise damaged(root / name, f"{tag[:80]!r} is not a tag inside {root}")
+    if not (root / tag).resolve().is_relative_to(root.resolve()):
+        raise CheckpointError(
+            f"{root / name} names a link that leads out of {root}, and is not followed. If it is "
+            f"a link of your own, pass {tag!r} as the tag."
+        )
     if not (root / tag).is_dir():
         raise CheckpointError(f"{root / name} names {root / tag}, which is missing. {_tags(root)}")
     return tag

@@ -10,8 +10,10 @@ class Checkpoints(Block):
     use_node_local_storage: Flag = False
     """Each host saves to a disk of its own. Without it, all ranks must see the same directory."""
     load_universal: Flag = False
-    """With no tag given, load the one in DeepSpeed's `latest_universal` file, if there is one."""
+    """With no tag given, load DeepSpeed's `latest_universal`, until zeroimpl has saved there."""
     async_save: Flag = False
     """`save_checkpoint` returns after a snapshot in host memory, and a thread writes it."""
+    resume_loaders: Flag = True
+    """A load moves the engine's data loaders on. Turn it off if the script skips batches itself."""
     keep_last: PositiveCount | None = None
     """After a save, delete all but so many of the tags that differ from it only in their digits."""

@@ -30,6 +30,11 @@ def place_the_rest(model: nn.Module, config: Config, device: Device) -> None:
     for name, param in model.named_parameters():
         if home_of(param) is None:
             param.data = param.data.to(device.where, precision.of_parameter(name, param))
+    for norm in (module for module in model.modules() if hasattr(module, "track_running_stats")):
+        for name in ("running_mean", "running_var"):  # torch's kernels want the weight's dtype
+            statistic, weight = getattr(norm, name, None), getattr(norm, "weight", None)
+            if isinstance(statistic, torch.Tensor) and isinstance(weight, torch.Tensor):
+                statistic.data = statistic.data.to(weight.dtype)
 
 
 @torch.no_grad()

@@ -158,6 +158,7 @@ class ZeroEngine(Getters, Checkpoints):
                 stepper.step(count.micro_steps)
             self._after_update(lr_kwargs)
         stepper.runtime.gradients.accumulating = not count.at_boundary
+        stepper.runtime.gradients.uncounted = False
         count.micro_steps += 1
         self._prepare_micro_batch()
         self._leave_if_asked()

@@ -49,6 +49,8 @@ class GradientAccess:
         self._stamps: dict[Home, object] = {}
         self.accumulating = False
         """The last `step` was not a boundary, so it kept the gradients for the next."""
+        self.uncounted = False
+        """There are gradients of a micro-batch that no `step` has ended."""
         self.had_backward = False
         self._assigned: dict[Home, bool] = {}  # since then; False for `p.grad = None`
 
@@ -61,7 +63,7 @@ class GradientAccess:
 
     def note_backward(self) -> None:
         self.settle()
-        self.had_backward = True
+        self.had_backward = self.uncounted = True
         self._assigned.clear()
 
     def meet(self, home: Home) -> tuple[bool, float]:
@@ -151,7 +153,7 @@ class GradientAccess:
         self._loans.clear()
         self._stamps.clear()
         self._assigned.clear()
-        self.had_backward = False
+        self.had_backward = self.uncounted = False
 
     def _meet_to_clear(self, purpose: str) -> None:
         """Once reduced, a rank's gradients lie in all shards, and only all ranks can drop them."""
