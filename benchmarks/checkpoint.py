@@ -36,7 +36,7 @@ from benchmarks.launch import (
 from benchmarks.train import progress
 from zeroimpl.cli.arguments import duration, existing_directory
 
-RACE_LAYERS, MEMORY_LAYERS, ROUNDS = 16, 96, 5
+RACE_LAYERS, MEMORY_LAYERS, ROUNDS = 16, 96, 9
 COLUMNS = (
     "Contestant",
     "Files (GB)",

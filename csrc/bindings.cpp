@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "arguments.h"
+#include "cpu/copy.h"
 #include "cpu/kernels.h"
 
 namespace py = pybind11;
@@ -30,6 +31,15 @@ double bound_squared_norm(const std::string& path, Address data, int dtype, std:
                       threads);
 }
 
+void bound_copy_past_cache(const py::buffer& target, Address source, std::size_t threads) {
+  const py::buffer_info bytes = target.request(/*writable=*/true);
+  if (bytes.ndim != 1 || bytes.strides[0] != 1) throw std::invalid_argument("expected plain bytes");
+  if (bytes.size && !source) throw std::invalid_argument("the source has a null address");
+  const py::gil_scoped_release without_gil;
+  copy_past_cache(static_cast<char*>(bytes.ptr), reinterpret_cast<const char*>(source), bytes.size,
+                  threads);
+}
+
 }  // namespace
 }  // namespace zeroimpl
 
@@ -40,4 +50,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("adam", zeroimpl::bound_adam, "path"_a, "rows"_a, "threads"_a, without_gil);
   module.def("squared_norm", zeroimpl::bound_squared_norm, "path"_a, "data"_a, "dtype"_a,
              "length"_a, "threads"_a, without_gil);
+  module.def("copy_past_cache", zeroimpl::bound_copy_past_cache, "target"_a, "source"_a,
+             "threads"_a);
 }

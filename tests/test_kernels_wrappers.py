@@ -21,6 +21,7 @@ from zeroimpl.kernels import (
     vector_path,
     vector_paths,
 )
+from zeroimpl.kernels.copy import copy_past_cache
 
 WHOLE = [Segment(0, 8, 0, 1)]
 
@@ -170,6 +171,33 @@ def test_threads_do_not_change_the_fallback_norm(monkeypatch):
         with threads(count):
             norms.add(squared_norm(tensor).item())
     assert list(norms) == [pytest.approx(tensor.dot(tensor).item(), rel=1e-13)]
+
+
+@pytest.mark.parametrize("length", [0, 1, 63, 64, 65, 200, 5 * 2**20 + 77])
+def test_copy_past_cache_writes_its_bytes_and_no_others(length):
+    source = torch.randint(1, 256, (length + 3,), dtype=torch.uint8)[3:]
+    for start in (0, 1, 16, 63):
+        target = torch.zeros(length + 128, dtype=torch.uint8)
+        with threads(2):
+            copy_past_cache(target.numpy().data[start : start + length], source)
+        assert torch.equal(target[start : start + length], source)
+        assert target.count_nonzero() == length
+
+
+@pytest.mark.parametrize(
+    ("target", "source"),
+    [
+        (memoryview(bytearray(32)), lambda: torch.zeros(9)),
+        (memoryview(bytearray(32)), lambda: torch.zeros(16)[::2]),
+        (memoryview(bytearray(32)), lambda: torch.zeros(8, device="meta")),
+        (memoryview(bytearray(32)), lambda: released(8)),
+        (memoryview(bytearray(64))[::2], lambda: torch.zeros(8)),
+        (memoryview(bytes(32)), lambda: torch.zeros(8)),
+    ],
+)
+def test_copy_past_cache_refuses_what_is_not_plain_memory(target, source):
+    with pytest.raises((ValueError, BufferError)):
+        copy_past_cache(target, source())
 
 
 def test_callers_may_run_at_once():

@@ -1,12 +1,14 @@
 """What an engine shows of itself to a save or a load, and the names of its tensors."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from zeroimpl.checkpoint.contents import OUTSIDE
+from zeroimpl.checkpoint.safetensors import Described
 from zeroimpl.config import Config
 from zeroimpl.optim.step import Stepper
 from zeroimpl.runtime.runtime import Runtime
@@ -49,6 +51,15 @@ class Item:
     @property
     def home(self) -> Home | None:
         return home_of(self.tensor) if isinstance(self.tensor, nn.Parameter) else None
+
+    @cached_property
+    def described(self) -> Described:
+        """From the plan, since a released parameter is slow to answer."""
+        if (home := self.home) is None:
+            return Described(tuple(self.tensor.shape), self.tensor.dtype)
+        return Described(
+            tuple(home.unit.plan.parameters[home.position].shape), home.unit.plan.dtype
+        )
 
 
 class Inventory:

@@ -25,6 +25,7 @@ from zeroimpl.checkpoint import safetensors
 from zeroimpl.checkpoint.paths import write_all
 from zeroimpl.checkpoint.safetensors import Described
 from zeroimpl.device.host import Host
+from zeroimpl.kernels.copy import copy_past_cache
 
 BLOCK = 2**18
 """The bytes that one checksum covers."""
@@ -60,6 +61,13 @@ class Buffer:
     def __init__(self, host: Host) -> None:
         self.tensor = host.empty(BUFFER, torch.uint8)
         self.bytes = self.tensor.numpy().data
+        self._on_cpu_rank = host.device.is_host
+
+    def put(self, start: int, chunk: Tensor) -> None:
+        if self._on_cpu_rank:
+            copy_past_cache(self.bytes[start : start + chunk.numel()], chunk)
+        else:
+            self.tensor[start : start + chunk.numel()].copy_(chunk)
 
 
 class _Filled(NamedTuple):
@@ -96,19 +104,18 @@ class RankFile:
         With `hold`, the end of the file stays in the buffers until `finish`, and only what does
         not fit into them is written now.
         """
-        self._open()
         for buffer in buffers:
             self._free.put(buffer)
-        for _ in range(min(WRITERS, len(buffers))):
-            self._writers.append(threading.Thread(target=self._write_behind, daemon=True))
-            self._writers[-1].start()
-        first_held = (self.buffers_needed - hold * len(buffers)) * BUFFER
+        if (first_held := (self.buffers_needed - hold * len(buffers)) * BUFFER) > 0:
+            self._open()
         for filled in self._fill():
             (self._held.append if filled.offset >= first_held else self._work.put)(filled)
         self._records = {}
 
     def finish(self) -> str:
         """Put the rest on the disk, from any thread. Return the checksum of the table."""
+        if self._descriptor is None:
+            self._open()
         assert self._descriptor is not None
         while self._held:
             self._work.put(self._held.popleft())
@@ -137,6 +144,9 @@ class RankFile:
 
     def _open(self) -> None:
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        for _ in range(min(WRITERS, self.buffers_needed)):
+            self._writers.append(threading.Thread(target=self._write_behind, daemon=True))
+            self._writers[-1].start()
         if not _set_direct(self._descriptor, True):
             return  # such a file system seldom reserves space, and libc would then write it all
         try:  # a full disk shows at once, and writes that do not grow the file run side by side
@@ -161,7 +171,7 @@ class RankFile:
                 if self._error is not None:
                     raise self._error
                 count = min(nbytes - done, BUFFER - used)
-                buffer.tensor[used : used + count].copy_(chunk[done : done + count])
+                buffer.put(used, chunk if count == nbytes else chunk[done : done + count])
                 done, position = done + count, position + count
                 if used + count == BUFFER or position == self.checked_bytes:
                     yield _Filled(position - used - count, used + count, buffer)

@@ -71,7 +71,7 @@ class Saver:
         if request.in_background and self._side_link is None:
             self._side_link = link.for_another_thread()
         save = _Save(job, request, destination, greetings[0].save_id)
-        buffers = self._buffers if request.in_background else list(self._buffers)
+        buffers = self._buffers if request.in_background else self._buffers[: WRITERS + 2]
         save.copy(lambda: collector.snapshot(greetings, request.loaders), buffers)
         if request.in_background:
             self._thread = background.start(lambda: self._finish(save), destination.root)
@@ -89,6 +89,7 @@ class Saver:
     def _finish(self, save: "_Save") -> None:
         assert self._side_link is not None
         try:
+            self._side_link.exchange(None)  # or its writers slow down the ranks that still copy
             save.finish(self._side_link)
         except Exception as error:
             self._failure = CheckpointError(f"The save to {save.directory} did not finish. {error}")

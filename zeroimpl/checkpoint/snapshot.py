@@ -84,10 +84,11 @@ class Collector:
             item for item in inventory.items.values() if not without_frozen or not _is_frozen(item)
         ]
         self._client_state = self._encode("client_state", client_state or {})
+        self._sharded = [(item, home) for item in self._items if (home := item.home)]
         self._whole = {
             item.name: flat_on_host(item.tensor) for item in self._items if not item.home
         }
-        for unit in dict.fromkeys(item.home.unit for item in self._items if item.home):
+        for unit in dict.fromkeys(home.unit for _, home in self._sharded):
             unit.wait()
             unit.absorb_edits()
 
@@ -102,7 +103,7 @@ class Collector:
         for name, value in self._inventory.extras.items():
             self._digests[name] = xxhash.xxh3_64_intdigest(self._encode(name, value))
         self._digests[""] = xxhash.xxh3_64_intdigest(self._client_state)
-        shapes = [(item.name, tuple(item.tensor.shape)) for item in self._items if item.home]
+        shapes = [(item.name, item.described.shape) for item, _ in self._sharded]
         return Greeting(
             save_id=secrets.token_hex(6),
             names=xxhash.xxh3_64_intdigest(repr(shapes).encode()),
@@ -126,7 +127,7 @@ class Collector:
                 self._add_sharded(snapshot, item, home, has_gradient)
         if self._rank == 0:
             training = self._training(greetings, loaders, bool(used))
-            snapshot.add_object("training", self._encode("training state", training))
+            snapshot.add_object("training", objects.encode(training))
             snapshot.add_object("extras", objects.encode(self._inventory.extras))
             snapshot.add_object("model_config", objects.encode(model_config(self._job.model)))
         self._add_own(snapshot, greetings[0].digests)
@@ -174,6 +175,7 @@ class Collector:
         training: dict[str, Any] = {"optimizer": None, "loaders": loaders}
         if hasattr(job.scheduler, "state_dict"):
             training["scheduler"] = job.scheduler.state_dict()
+            self._encode("scheduler's state", training["scheduler"])
             training["scheduler_name"] = type(job.scheduler).__name__
         if job.stepper is not None:
             training["loss_scale"] = job.stepper.loss_scale.state_dict()
@@ -194,18 +196,22 @@ class Collector:
     def _group(self, group: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
         items = self._inventory.items
         options = {k: v for k, v in group.items() if k not in ("params", "param_names")}
+        if not _is_plain(options):
+            self._encode("optimizer's options", options)
         return [items[param].name for param in group["params"] if param in items], options
 
     def _scalars(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """A rank that owns no part of a parameter may never have counted its steps."""
-        for item in self._items:
-            home = item.home
-            if home is None or self._job.stepper is None or not self._is_optimized(home):
+        for item, home in self._sharded:
+            if self._job.stepper is None or not self._is_optimized(home):
                 continue
             first, span = _share(home)
             if first == 0 and span.start < span.stop:
                 flat, state = self._elementwise(home), self._job.stepper.updater.state.of(*home)
-                yield item.name, {k: _on_host(v) for k, v in state.items() if k not in flat}
+                scalars = {key: _on_host(v) for key, v in state.items() if key not in flat}
+                if not _is_plain(scalars):
+                    self._encode(f"optimizer's state for {item.name}", scalars)
+                yield item.name, scalars
 
     def _elementwise(self, home: Home) -> dict[str, Shard]:
         stepper = self._job.stepper
@@ -254,6 +260,12 @@ class Collector:
         return data
 
 
+def _is_plain(values: dict[str, Any]) -> bool:
+    """Such values need no trial load, which would add to the stall of every save."""
+    flat = (one for v in values.values() for one in (v if type(v) in (tuple, list) else [v]))
+    return all(type(one) in (bool, int, float, str, Tensor, type(None)) for one in flat)
+
+
 def _is_frozen(item: Item) -> bool:
     """A parameter that has been trained, and frozen since, counts as trained."""
     if (home := item.home) is not None and home.unit.plan.trainable:
@@ -282,7 +294,7 @@ def _read(shard: Shard, span: slice) -> Iterator[Tensor]:
 
 
 def _fields(item: Item, kind: str, order: list[int]) -> dict[str, Any]:
-    shape, dtype = list(item.tensor.shape), _name(item.tensor.dtype)
+    shape, dtype = list(item.described.shape), _name(item.described.dtype)
     return {"kind": kind, "shape": shape, "dtype": dtype, "order": order, "aliases": item.names[1:]}
 
 

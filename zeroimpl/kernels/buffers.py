@@ -22,14 +22,18 @@ def is_native(tensor: Tensor) -> bool:
     return tensor.dtype in DTYPE_CODES and is_plain(tensor)
 
 
-def checked(name: str, tensor: Tensor) -> Tensor:
-    """Return `tensor`, a complex one as pairs of reals, if it is one run of floats in memory."""
+def require_one_run(name: str, tensor: Tensor) -> None:
     if tensor.layout is not torch.strided or not tensor.is_contiguous():
         raise ValueError(f"{name} must be dense and contiguous.")
     if is_plain(tensor) and tensor.numel():
         needed = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
         if tensor.untyped_storage().nbytes() < needed:
             raise ValueError(f"The storage of {name} has been released or shrunk.")
+
+
+def checked(name: str, tensor: Tensor) -> Tensor:
+    """Return `tensor`, a complex one as pairs of reals, if it is one run of floats in memory."""
+    require_one_run(name, tensor)
     if tensor.is_complex():
         return torch.view_as_real(tensor)
     if not tensor.is_floating_point():
