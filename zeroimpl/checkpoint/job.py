@@ -50,7 +50,7 @@ class Item:
 
     @property
     def home(self) -> Home | None:
-        return home_of(self.tensor) if isinstance(self.tensor, nn.Parameter) else None
+        return home_of(self.tensor)
 
     @cached_property
     def described(self) -> Described:
@@ -112,7 +112,7 @@ def model_config(model: nn.Module) -> str | None:
 def _is_dense(value: Any) -> bool:
     if not isinstance(value, Tensor):
         return False
-    if isinstance(value, nn.Parameter) and home_of(value):
+    if home_of(value):
         return True
     plain = type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
     return plain and value.layout is torch.strided and not (value.is_quantized or value.is_nested)

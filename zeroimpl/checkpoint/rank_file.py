@@ -81,9 +81,10 @@ class RankFile:
         self.path, self._records = path, records
         described = safetensors.widest_first({k: _describe(r) for k, r in records.items()})
         self._keys = list(described)
-        self._padding = -sum(tensor.nbytes for tensor in described.values()) % _PAGE
+        nbytes = sum(tensor.nbytes for tensor in described.values())
+        self._padding = -nbytes % _PAGE
         described["padding"] = Described((self._padding,), torch.uint8)
-        described["checksums"] = Described((0,), torch.uint8)
+        described["checksums"] = Described((table_bytes(nbytes),), torch.uint8)
         while True:  # the table covers the header, which gives the table's size
             self._header, self.offsets = safetensors.header(described, {"format": "pt"}, _PAGE)
             self.checked_bytes = self.offsets["checksums"]
