@@ -89,8 +89,7 @@ class Collector:
             item.name: flat_on_host(item.tensor) for item in self._items if not item.home
         }
         for unit in dict.fromkeys(home.unit for _, home in self._sharded):
-            unit.wait()
-            unit.absorb_edits()
+            unit.absorb_edits()  # a gather in flight only reads this rank's slice
 
     def greeting(self) -> Greeting:
         runtime = self._job.runtime
