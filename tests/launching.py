@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import sys
 import time
@@ -132,6 +133,7 @@ def _main(log, arguments, variables):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     for name in [name for name in os.environ if name.startswith(OF_A_JOB)]:
         del os.environ[name]
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     home = {"HOME": str(log.parent), "TMPDIR": str(log.parent)}
     os.environ.update({"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **home, **variables})
     sys.exit(main(arguments))

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from models import square_loss, stack
 from oracle import Twins, batch, config
 from ranks import on_ranks
 from torch import nn
@@ -122,10 +123,6 @@ def mlp():
     return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
 
 
-def squares(model, rank, step):
-    return model(batch(rank, step, 4, 5)).square().mean()
-
-
 @on_ranks(2)
 def test_parameters_have_deepspeeds_attributes_at_stage_3_only():
     with zeroimpl.zero.Init():
@@ -168,9 +165,10 @@ def test_compile_takes_accelerates_arguments():
         graphs.append(graph)
         return graph
 
-    twins = Twins(mlp(), config(2))
+    torch.compiler.reset()
+    twins = Twins(stack(2), config(2))  # Dynamo may skip a model made only of torch's modules.
     twins.engine.compile(backend=backend, compile_kwargs={"dynamic": False})
-    twins.train(squares)
+    twins.train(square_loss)
     torch.compiler.reset()
     assert graphs
 
