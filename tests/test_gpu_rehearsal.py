@@ -1,5 +1,6 @@
 """`make gpu-test` and `make gpu-bench` run, small, on the simulated device."""
 
+import ast
 import os
 import re
 import subprocess
@@ -23,10 +24,21 @@ def rehearse(target, arguments):
     outer = ("MAKE", "MFLAGS", "PYTEST_")
     environment = {key: value for key, value in os.environ.items() if not key.startswith(outer)}
     done = subprocess.run(
-        ["make", target, *settings], cwd=ROOT, env=environment, capture_output=True, text=True
+        ["make", *target.split(), *settings],
+        cwd=ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def test_the_wheels_hold_every_dependency_that_the_machine_may_lack():
+    listed = re.search(r"(?ms)^dependencies = (\[.*?\])", (ROOT / "pyproject.toml").read_text())
+    needed = {one for one in ast.literal_eval(listed[1]) if not one.startswith(("torch", "numpy"))}
+    words = rehearse("gpu-wheels --dry-run", "").replace("'", "").split()
+    assert needed and needed <= set(words)
 
 
 def test_gpu_test():
