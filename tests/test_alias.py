@@ -158,6 +158,22 @@ def test_an_mpu_must_be_all_data_parallel():
 
 
 @on_ranks(2)
+def test_a_script_may_set_the_counters_and_ask_for_the_loader():
+    settings = config(2) | {"train_micro_batch_size_per_gpu": 3}
+    model, data = mlp(), torch.ones(12, 5)
+    engine, _, loader, _ = zeroimpl.initialize(
+        model=model, model_parameters=model.parameters(), training_data=data, config=settings
+    )
+    engine.global_steps, engine.skipped_steps, engine.global_samples = 7, 2, 42
+    engine.backward(engine(next(iter(loader))).sum())
+    engine.step()
+    assert (engine.global_steps, engine.skipped_steps, engine.global_samples) == (8, 2, 48)
+    assert engine.training_dataloader is loader and not engine.wall_clock_breakdown()
+    with pytest.raises(AttributeError, match="ZeroEngine has no 'monitor', nor has its model"):
+        engine.monitor  # noqa: B018
+
+
+@on_ranks(2)
 def test_compile_takes_accelerates_arguments():
     graphs = []
 

@@ -61,7 +61,7 @@ def test_check_says_what_each_key_will_do(check):
         "zero_optimization.max_reuse_distance = 1000000000: it applies at stage 3",
         "amp: its feature is off",
     ]
-    assert batch == "A step is 8 rank(s) x 2 micro-batch(es) x 4 sample(s) = 64 sample(s).\n"
+    assert batch.startswith("A step is 8 rank(s) x 2 micro-batch(es) x 4 sample(s) = 64 sample(s).")
     warned = [line.split(": ")[1] for line in errors.splitlines()]
     assert warned == ["logging", "scheduler.params.total_num_steps"]
 
@@ -69,7 +69,59 @@ def test_check_says_what_each_key_will_do(check):
 @pytest.mark.filterwarnings("ignore::zeroimpl.ConfigWarning")
 def test_the_resolved_config_loads_again(check):
     resolved = json.loads(check(TYPICAL, "--json")[1])
-    assert resolved == load_config(TYPICAL).model_dump() == load_config(resolved).model_dump()
+    assert load_config(TYPICAL).model_dump() == load_config(resolved).model_dump()
+    assert resolved["gradient_clipping"] == 1.0 and resolved["fp16"]["loss_scale_window"] == 1000
+    assert check(resolved)[0] == 0
+
+
+UNTIDY = """
+gradient_accumulation_steps: "2"  # a comment
+scheduler: null
+optimizer: {type: adamw, params: {lr: AUTO, eps: "1e-8", betas: null}}
+bfloat16: {enabled: Auto}
+fp16: {enabled: "false"}
+tensorboard: {enabled: false, job_name: "007", output_path: ~/runs}
+zero_optimization:
+  stage: 3.0
+  cpu_offload: true
+  offload_param: {device: CPU}
+  stage3_gather_fp16_weights_on_model_save: "True"
+amp: {enabled: false}
+"""
+TIDY = {
+    "gradient_accumulation_steps": 2,
+    "optimizer": {"type": "adamw", "params": {"lr": "auto", "eps": 1e-8}},
+    "bf16": {"enabled": "auto"},
+    "fp16": {"enabled": False},
+    "tensorboard": {"enabled": False, "job_name": "007", "output_path": "~/runs"},
+    "zero_optimization": {
+        "stage": 3,
+        "offload_optimizer": {"device": "cpu"},
+        "offload_param": {"device": "cpu"},
+        "stage3_gather_16bit_weights_on_model_save": True,
+    },
+    "amp": {"enabled": False},
+}
+
+
+def test_tidy_gives_what_clients_read_and_check_says_when_that_is_needed(check, tmp_path, capsys):
+    (path := tmp_path / "ds.yaml").write_text(UNTIDY, encoding="utf-16")
+    assert main(["config", "tidy", str(path)]) == 0
+    assert capsys.readouterr().out == json.dumps(TIDY, indent=2) + "\n"
+    assert main(["config", "check", str(path)]) == 0
+    assert "config tidy" in capsys.readouterr().out
+    assert "config tidy" in check(TIDY | {"gradient_accumulation_steps": "2"})[1]
+    status, output, _ = check(TIDY)
+    assert status == 0 and "config tidy" not in output
+
+
+def test_an_idle_offload_block_needs_no_path(check, monkeypatch):
+    monkeypatch.delenv("ZEROIMPL_NVME_PATH", raising=False)
+    offload = {"offload_param": {"device": "nvme"}}
+    status, _, errors = check({"zero_optimization": {"stage": 2, **offload}})
+    assert status == 0 and "has no effect" in errors
+    status, _, errors = check({"zero_optimization": {"stage": 3, **offload}})
+    assert status == 1 and "nvme_path: is required" in errors
 
 
 def test_check_lists_every_problem(check):

@@ -28,6 +28,13 @@ def test_encodings_and_line_ends(tmp_path, text, encoding, newline):
     assert load_config(str(path)).zero_optimization.stage == 3
 
 
+@pytest.mark.parametrize("end", ["", ",", ", // why", " # why", " ,# why"])
+@pytest.mark.parametrize("name", ["run1", "/data/run-1", "s3://runs/1", "nullable"])
+def test_a_bare_name_ends_before_a_comma_or_a_comment(name, end):
+    text = f'{{"tensorboard": {{\n"job_name": {name}{end}\n"enabled": true, // on\n}}}}'
+    assert read_config(text) == {"tensorboard": {"job_name": name, "enabled": True}}
+
+
 def test_infinity_as_python_writes_it(tmp_path):
     path = tmp_path / "config.json"
     path.write_text(json.dumps({"steps_per_print": float("inf"), "train_batch_size": 4}))

@@ -13,11 +13,12 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from zeroimpl.config import Config, ConfigError, load_config
+from zeroimpl.config import Config, ConfigError, load_config, read_config
 from zeroimpl.config.effects import effects
 from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Group
 from zeroimpl.config.offload import AIO_IN_OFFLOAD
 from zeroimpl.config.screening import inner_block, join
+from zeroimpl.config.tidy import tidy
 
 pytestmark = pytest.mark.filterwarnings("ignore::zeroimpl.config.ConfigWarning")
 fuzz = settings(
@@ -175,3 +176,4 @@ def test_every_way_of_saving_gives_the_clean_result(random, encoding, newline, s
         text = yaml.safe_dump(raw, default_flow_style=random.choice([None, False]))
     config = saved(text.replace("\n", newline).encode(encoding), suffix, load_config)
     assert config.model_dump() == load_config(CLEAN).model_dump()
+    assert load_config(tidy(read_config(config))).model_dump() == config.model_dump()

@@ -1,9 +1,10 @@
-"""Check a config file, or print the JSON Schema of configs."""
+"""Check or tidy a config file, or print the JSON Schema of configs."""
 
 import argparse
 import json
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 NAME = "config"
 
 _CHECK = "Print the resolved config and what each key will do. Exit with 1 if it has problems."
+_TIDY = "Print the config as the strict JSON that Trainer, Accelerate and Lightning can read."
 _SCHEMA = "Print the JSON Schema, for an editor."
 
 
@@ -26,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     check.add_argument("--json", action="store_true", help="print only the resolved config")
     check.set_defaults(action=_check)
+    tidy = actions.add_parser("tidy", help=_TIDY, description=_TIDY)
+    tidy.add_argument("file", metavar="FILE", help="a JSON or YAML file")
+    tidy.set_defaults(action=_tidy)
     actions.add_parser("schema", help=_SCHEMA, description=_SCHEMA).set_defaults(action=_schema)
 
 
@@ -39,6 +44,24 @@ def _schema(options: argparse.Namespace) -> None:
     print(json.dumps(json_schema(), indent=1))
 
 
+def _tidy(options: argparse.Namespace) -> None:
+    print(json.dumps(_tidied(options.file), indent=2, default=str))
+
+
+def _tidied(file: str) -> dict[str, Any]:
+    from zeroimpl.config import read_config
+    from zeroimpl.config.tidy import tidy
+
+    return tidy(read_config(file))
+
+
+def _is_tidy(file: str) -> bool:
+    try:
+        return bool(json.loads(Path(file).read_text(encoding="utf-8")) == _tidied(file))
+    except (OSError, ValueError):
+        return False
+
+
 def _check(options: argparse.Namespace) -> None:
     from zeroimpl.config import ConfigError
     from zeroimpl.config.load import examine
@@ -47,14 +70,29 @@ def _check(options: argparse.Namespace) -> None:
     ranks = options.ranks or _implied_ranks(config)
     _review(config, findings, ranks)
     if not findings.problems and options.json:
-        print(json.dumps(config.model_dump(), indent=2, default=repr))
+        print(json.dumps(_resolved(config, findings), indent=2, default=repr))
     elif not findings.problems:
         _describe(config, findings, ranks)
+        if not _is_tidy(options.file):
+            print(
+                "Trainer, Accelerate and Lightning parse a config themselves, and may misread "
+                "this spelling. Give them the output of `zeroimpl config tidy`."
+            )
     sys.stdout.flush()
     for warning in findings.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if findings.problems:
         raise ConfigError(*findings.problems)
+
+
+def _resolved(config: "Config", findings: "Findings") -> dict[str, Any]:
+    """An "auto" among a class's arguments stays, since the argument may have no default."""
+    resolved = config.model_dump()
+    for path in findings.automatic:
+        block, is_argument, name = path.partition(".params.")
+        if is_argument:
+            resolved[block]["params"][name] = "auto"
+    return resolved
 
 
 def _review(config: "Config", findings: "Findings", ranks: int) -> None:

@@ -69,8 +69,9 @@ def initialize(
         lr_scheduler=lr_scheduler,
         model_parameters=model_parameters,
     )
-    loader = None if training_data is None else engine.deepspeed_io(training_data, None, collate_fn)
-    return engine, engine.optimizer, loader, engine.lr_scheduler
+    if training_data is not None:
+        engine.training_dataloader = engine.deepspeed_io(training_data, None, collate_fn)
+    return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
 
 
 def _data_parallel_size(mpu: Any) -> int:

@@ -127,6 +127,7 @@ _REMEDIES = {
     ),
     "lamb": "LAMB needs whole tensors; use an element-wise optimizer.",
     "op_builder": "Its kernels are built when it is installed, so remove this use.",
+    "profiling flops_profiler": "Enable the config's flops_profiler block instead.",
     "OnDevice": 'Build the model under torch.device("meta").',
     "ds_to_universal": "Its checkpoints load on any number of ranks as they are.",
 }

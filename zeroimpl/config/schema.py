@@ -276,7 +276,8 @@ class Config(Block):
 
         for name in ("offload_param", "offload_optimizer"):
             offload = getattr(self.zero_optimization, name)
-            if offload.device == "nvme" and offload.nvme_path is None:
+            applies = name == "offload_optimizer" or self.zero_optimization.stage == 3
+            if applies and offload.device == "nvme" and offload.nvme_path is None:
                 remedy = (
                     f"name a directory on a fast local disk, here or in {NVME_PATH_VARIABLE}, "
                     'or use "device": "cpu"'

@@ -42,6 +42,18 @@ def join(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
+def spelled_out(value: Any, block: type[Block]) -> Any:
+    """The block that a mere switch stands for, or None if it is off. Other values stay."""
+    switch = unquote(value) if isinstance(value, str) else value
+    if switch is False:
+        return None
+    if switch is True and block is ZeroOptimization:
+        return {"stage": 1}  # From the time when stage 1 was the only one.
+    if issubclass(block, Offload) and isinstance(switch, int) and switch in (0, 1):
+        return {"device": "cpu"} if switch else None  # The older key `cpu_offload`.
+    return value
+
+
 class Screening:
     """One walk over a raw config. All that it cannot pass on goes into `findings`."""
 
@@ -123,13 +135,8 @@ class Screening:
                 kept[field] = {**value, **kept[field]}
 
     def _screen_inner(self, value: Any, block: type[Block], path: str) -> dict[str, Any] | None:
-        switch = unquote(value) if isinstance(value, str) else value
-        if switch is False:
-            return None
-        if switch is True and block is ZeroOptimization:
-            return {"stage": 1}  # From the time when stage 1 was the only one.
-        if issubclass(block, Offload) and isinstance(switch, int) and switch in (0, 1):
-            return {"device": "cpu"} if switch else None  # The older key `cpu_offload`.
+        if (spelt := spelled_out(value, block)) is not value:
+            return spelt
         if not self._is_block(value, block.model_fields, self.written[path]):
             return None
         return self._screen(value, block, path) or None

@@ -30,6 +30,9 @@ _QUOTED = r'"(?:[^"\\\n]|\\.)*"?' + r"|'(?:[^'\\\n]|\\.)*'?"
 _BARE_WORDS = {"True": "true", "False": "false", "None": "null"}
 _BARE_WORDS |= {"Infinity": '"inf"', "auto": '"auto"'}
 _BARE_WORD = rf"([:\[,][ \t]*)({'|'.join(_BARE_WORDS)})(?=[ \t]*(?:[,}}\]#\n]|//|$))"
+_AFTER_A_VALUE = r"[ \t]*,[ \t]*(?:#|//|\n|$)|[ \t]+(?:#|//)"
+_NAME = r"""(?!true\b|false\b|null\b)(?:[A-Za-z_~$.]|/\w)[^\s"',{}\[\]]*"""
+_BARE_NAME = rf"(:[ \t]+)({_NAME})(?={_AFTER_A_VALUE})"
 
 
 def read_mapping(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,7 +141,10 @@ def _parse_json(text: str) -> Any:
 
 
 def _as_json_words(text: str) -> str:
-    """To Hjson, a bare word such as Python's `False` starts a string that ends with its line."""
-    return re.sub(
+    """To Hjson, a bare word starts a string that ends with its line, comma and comment included."""
+    text = re.sub(
         f"{_QUOTED}|{_BARE_WORD}", lambda m: m[1] + _BARE_WORDS[m[2]] if m[2] else m[0], text
+    )
+    return re.sub(
+        f"{_QUOTED}|{_BARE_NAME}", lambda m: m[1] + json.dumps(m[2]) if m[2] else m[0], text
     )

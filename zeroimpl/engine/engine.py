@@ -77,6 +77,8 @@ class ZeroEngine(Getters, Checkpoints):
         self.config = read_config(parts.config)
         self.optimizer = ShardedOptimizer(parts.stepper) if parts.stepper else None
         self.lr_scheduler = parts.lr_scheduler
+        self.training_dataloader: DataLoader | None = None
+        """The loader that `initialize` has made of its `training_data`."""
         if parts.stepper is not None:
             _engines[parts.runtime.passes, parts.stepper.purpose] = self
         fence_sync_batch_norms(model, parts.runtime)
@@ -89,7 +91,12 @@ class ZeroEngine(Getters, Checkpoints):
         except AttributeError:
             if name == "module" or name.startswith("__"):
                 raise
+        try:
             return getattr(self.module, name)
+        except AttributeError as error:
+            raise AttributeError(
+                f"ZeroEngine has no {name!r}, nor has its model: {error}"
+            ) from error
 
     # A training step
 

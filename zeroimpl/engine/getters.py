@@ -1,5 +1,6 @@
 """The engine's counters and getters, under the names that DeepSpeed's users know."""
 
+import operator
 import os
 from copy import deepcopy
 from typing import Any
@@ -87,14 +88,26 @@ class Getters(Base):
         """Accumulation boundaries, skipped steps included."""
         return self._count.global_steps
 
+    @global_steps.setter
+    def global_steps(self, value: int) -> None:
+        self._count.global_steps = operator.index(value)
+
     @property
     def skipped_steps(self) -> int:
         return self._count.skipped_steps
+
+    @skipped_steps.setter
+    def skipped_steps(self, value: int) -> None:
+        self._count.skipped_steps = operator.index(value)
 
     @property
     def global_samples(self) -> int:
         """Samples trained on, if the config gives a batch size, and 0 otherwise."""
         return self._count.global_samples
+
+    @global_samples.setter
+    def global_samples(self, value: int) -> None:
+        self._count.global_samples = operator.index(value)
 
     def was_step_applied(self) -> bool:
         """Say whether the last `step` changed the weights."""
@@ -140,6 +153,9 @@ class Getters(Base):
 
     def steps_per_print(self) -> int | None:
         return self._parts.config.steps_per_print or None
+
+    def wall_clock_breakdown(self) -> bool:
+        return self._parts.config.wall_clock_breakdown
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         return self._parts.config.zero_optimization.gather_16bit_weights_on_model_save

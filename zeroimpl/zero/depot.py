@@ -138,6 +138,10 @@ class Depot(Runtime):
 
 
 def depot_config(offload: OffloadParam, aio: Aio) -> Config:
+    if offload.device == "nvme" and offload.nvme_path is None:
+        raise ValueError(
+            'Weights on "nvme" need a config with zero_optimization.offload_param.nvme_path.'
+        )
     return Config(zero_optimization=ZeroOptimization(stage=3, offload_param=offload), aio=aio)
 
 

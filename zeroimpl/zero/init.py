@@ -147,11 +147,6 @@ class Init(ContextDecorator):
             stores |= {"cpu": "cpu", "nvme": "nvme"}
             if (name := str(getattr(remote, "value", remote))) not in stores:
                 raise ValueError(f"remote_device must be one of {list(stores)}, not {remote!r}.")
-            if name == "nvme" and offload.nvme_path is None:
-                raise ValueError(
-                    'remote_device="nvme" needs a config with zero_optimization.offload_param.'
-                    "nvme_path."
-                )
             changes["device"] = stores[name]
         return offload.model_copy(update=changes)
 
