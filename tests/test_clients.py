@@ -209,6 +209,11 @@ def test_cpu_ranks_that_accelerate_takes_for_one_are_refused(trainer):
         trainer("--use_cpu", False, stage=2)
 
 
+def test_a_null_optimizer_that_trainer_takes_for_a_block_is_refused(trainer):
+    with pytest.raises(JobFailed, match="optimizer: Accelerate has taken this key"):
+        trainer(stage=2, blocks={"optimizer": None})
+
+
 def launched_with(stage, **more):
     """The variables that `accelerate launch --use_deepspeed` sets."""
     settings = {"ZERO_STAGE": stage, "ZERO3_INIT": stage == 3, **more}

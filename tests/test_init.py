@@ -386,6 +386,17 @@ def test_arguments_that_mean_nothing_here_are_refused():
             stack()
 
 
+@on_ranks(2)
+def test_a_bad_config_raises_before_the_block_is_entered_and_peers_hear_of_it():
+    bad, entering = dist.get_rank() == 1, False
+    with pytest.raises(ConfigError if bad else RuntimeError, match="enabld"):
+        block = Init(config={"bf16": {"enabld" if bad else "enabled": True}})
+        entering = True
+        with block:
+            stack()
+    assert entering != bad
+
+
 @on_ranks(3)
 def test_a_transformers_model():
     transformers = pytest.importorskip("transformers")

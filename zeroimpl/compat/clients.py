@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from zeroimpl.compat import initialize as own
+from zeroimpl.config import ConfigError
 from zeroimpl.sharding.parameter import ZeroParamStatus
 from zeroimpl.torch_private import in_backward
 
@@ -17,6 +18,7 @@ from zeroimpl.torch_private import in_backward
 @wraps(own.initialize)
 def initialize(*args: Any, **kwargs: Any) -> Any:
     _check_accelerate_sees_all_ranks()
+    _check_accelerate_saw_no_empty_block(kwargs)
     engine, *rest = own.initialize(*args, **kwargs)
     if engine.zero_optimization_stage() == 3:
         if engine.optimizer is None:
@@ -36,6 +38,19 @@ def _check_accelerate_sees_all_ranks() -> None:
             f"Accelerate counts 1 process in a job of {dist.get_world_size()}, so all would train "
             "on the same data. On CPU ranks, give TrainingArguments use_cpu=True, or call "
             "accelerate.PartialState(cpu=True) before building the Accelerator."
+        )
+
+
+def _check_accelerate_saw_no_empty_block(arguments: dict[str, Any]) -> None:
+    """It goes by the key alone, so `"optimizer": null` would train at the default rate."""
+    config = arguments.get("config_params")
+    if "accelerate.state" not in sys.modules or not isinstance(config, dict):
+        return
+    left_to_config = "model_parameters" in arguments and "optimizer" not in arguments
+    if left_to_config and not isinstance(config.get("optimizer", {}), dict):
+        raise ConfigError(
+            "optimizer: Accelerate has taken this key for a block, and so has left out the "
+            "script's own optimizer; remove the key, as `zeroimpl config tidy` does"
         )
 
 

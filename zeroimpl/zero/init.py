@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from zeroimpl.config import Config, ConfigSource
+from zeroimpl.config import Config, ConfigError, ConfigSource
+from zeroimpl.config.load import examine
 from zeroimpl.config.offload import OffloadParam
 from zeroimpl.device.device import Device
 from zeroimpl.engine.startup import connect
@@ -82,6 +83,11 @@ class Init(ContextDecorator):
                 )
             with self._block() as construction:
                 construction.take(module)
+        elif _is_refused(self._config):
+            # Raise now, on all ranks. Transformers switches off `nn.init` just before it enters
+            # this block, and leaves it off for good if entering fails.
+            with self._block():
+                pass
 
     def __enter__(self) -> None:
         block: AbstractContextManager[Any] = self._block() if self._enabled else nullcontext()
@@ -149,6 +155,13 @@ class Init(ContextDecorator):
                 raise ValueError(f"remote_device must be one of {list(stores)}, not {remote!r}.")
             changes["device"] = stores[name]
         return offload.model_copy(update=changes)
+
+
+def _is_refused(config: ConfigSource) -> bool:
+    try:
+        return bool(examine(config)[1].problems)
+    except ConfigError:
+        return True
 
 
 def _refuse(arguments: dict[str, Any]) -> None:
