@@ -15,6 +15,7 @@ from ranks import on_ranks
 from safetensors.torch import save_file
 from simulated import simulated
 from stores import offloaded
+from test_monitoring import everything, printed
 from test_offload import layers, take_step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -81,6 +82,26 @@ def test_uses_between_passes(tmp_path, stage, precision, store):
     with simulated():
         actual = run()
     assert actual["count"] == 5
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(2)
+def test_reports_time_the_device_and_change_no_bit(tmp_path, stage):
+    def run(**reports):
+        torch.manual_seed(0)
+        settings = config(stage, own={"collectives": "stock"}, **reports)
+        engine = ZeroEngine(stack(2), settings, optimizer=adamw)
+        for step in range(3):
+            backward(engine, step)
+            engine.step()
+        engine.destroy()
+        return engine.module.state_dict()
+
+    expected = run()
+    with simulated(), printed() as lines:
+        actual = run(**everything(tmp_path))
+    assert bool(lines) == (dist.get_rank() == 0)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
