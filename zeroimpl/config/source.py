@@ -142,9 +142,11 @@ def _parse_json(text: str) -> Any:
 
 def _as_json_words(text: str) -> str:
     """To Hjson, a bare word starts a string that ends with its line, comma and comment included."""
-    text = re.sub(
-        f"{_QUOTED}|{_BARE_WORD}", lambda m: m[1] + _BARE_WORDS[m[2]] if m[2] else m[0], text
-    )
-    return re.sub(
-        f"{_QUOTED}|{_BARE_NAME}", lambda m: m[1] + json.dumps(m[2]) if m[2] else m[0], text
-    )
+
+    def respelt(match: re.Match[str]) -> str:
+        before, word = match.groups()
+        return before + _BARE_WORDS.get(word, json.dumps(word)) if word else match[0]
+
+    for bare in (_BARE_WORD, _BARE_NAME):
+        text = re.sub(f"{_QUOTED}|{bare}", respelt, text)
+    return text
