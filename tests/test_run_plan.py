@@ -58,6 +58,15 @@ def test_every_flag_of_torchrun_is_known():
     assert set(get_args_parser()._option_string_actions) <= set(ours)
 
 
+def test_a_flag_of_a_later_torchrun_is_passed_on_or_refused_with_the_version():
+    job = planned("--log-line-prefix-template '${rank}: ' train.py").job
+    if "--log-line-prefix-template" in get_args_parser()._option_string_actions:
+        assert agent._torchrun_options(job, ["python"]).log_line_prefix_template == "${rank}: "
+    else:
+        with pytest.raises(LaunchError, match=r"torchrun 2\..*log_line_prefix_template"):
+            agent._torchrun_options(job, ["python"])
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
@@ -114,6 +123,7 @@ def test_torchruns_own_rendezvous_and_variables_are_left_alone():
         ("--save_pid", "--save_pid: is not supported"),
         ("--launcher_args=-x", "--launcher_args: is not supported"),
         ("--run-path", "--run-path: is not supported"),
+        ("--print-completion zsh", "--print-completion: is not supported"),
         ("--launcher slurm", "`srun ... zeroimpl run SCRIPT`"),
         ("--launcher OpenMPI", "`mpirun ... zeroimpl run SCRIPT`"),
         ("--num_nodes 2", "To run on 2 hosts, give --hostfile"),

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 TORCHRUN_VALUES = (
     *("rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf", "local_addr", "max_restarts"),
     *("monitor_interval", "role", "event_log_handler", "numa_binding", "log_dir", "logs_specs"),
-    *("redirects", "tee", "local_ranks_filter"),
+    *("redirects", "tee", "local_ranks_filter", "log_line_prefix_template"),
     *("duplicate_stdout_filters", "duplicate_stderr_filters"),
 )
 TORCHRUN_SWITCHES = ("standalone", "virtual_local_rank")
@@ -21,6 +21,7 @@ REFUSED = {
     "save_pid": "signal the `zeroimpl run` process itself, which passes it on to every rank",
     "run_path": "leave it out, and the script runs as `python SCRIPT` would run it",
     "start_method": "it only applies to --run-path, so leave both out",
+    "print_completion": "it prints a script for torchrun's own command, so give it to torchrun",
 }
 _SHORT = {"redirects": "-r", "tee": "-t", "module": "-m", "quiet": "-q"} | {
     "hostfile": "-H",
