@@ -35,13 +35,13 @@ class World(NamedTuple):
     device: str = "cpu"  # or "cuda" or "simulated"
 
 
-def on_ranks(count=None):
+def on_ranks(count=None, timeout=None):
     """Run the test on `count` ranks, or on as many as its `ranks` argument says."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(**arguments):
-            run(count or arguments["ranks"], body, **arguments)
+            run_in(World(count or arguments["ranks"]), body, arguments, timeout)
 
         return test
 

@@ -133,7 +133,7 @@ def saved_bytes(loss):
     return total
 
 
-@on_ranks(2)
+@on_ranks(2, timeout=600)  # With an empty cache, each rank compiles C++ for minutes.
 def test_inductor():
     twins = Twins(stack(3), config(3))
     counting = compile_each(twins.model, backend="inductor")
