@@ -83,6 +83,11 @@ def _parse(flags: dict[str, str | bool]) -> argparse.Namespace:
 
     parser: Any = get_args_parser()
     parser.error = refuse
+    # Left to argparse, an unknown flag with a space in its value would be taken for the script.
+    known = vars(parser.parse_args(["script"]))
+    for name in flags:
+        if name not in known:
+            refuse(f"it has no --{name}. Leave the flag out, or install a later torch.")
     words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
     return parser.parse_args([*words, "script"])
 
