@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from models import LanguageModel, language_loss, size
 from oracle import Twins, adamw, config, sgd
-from ranks import _context, on_ranks
+from ranks import _context, _stop, on_ranks
 from stores import offloaded
 from test_offload import assert_same, layers, take_step
 
@@ -272,6 +272,13 @@ def test_peak_memory_is_the_state_in_memory_and_the_buffers(store):
     assert formula < (1.1 if store == "host" else 0.4) * memory.model_state
 
 
+@pytest.fixture
+def fresh_ranks():
+    """In a heap that earlier tests have left full of holes, resident memory grows with no leak."""
+    _stop()
+
+
+@pytest.mark.usefixtures("fresh_ranks")
 @on_ranks(2)
 def test_memory_and_open_files_stay_flat_over_1000_steps():
     engine, process = (
