@@ -42,6 +42,17 @@ def test_without_overrides():
         assert tensor.dim() == 1
 
 
+def test_hidden_from_profiler():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        with private.hidden_from_profiler():
+            torch.ones(3)
+        torch.zeros(3)
+        assert private.is_profiling()
+    names = {event.name for event in trace.events()}
+    assert "aten::zeros" in names and "aten::ones" not in names
+    assert not private.is_profiling()
+
+
 def test_in_and_after_backward():
     events, x = [private.in_backward()], torch.ones((), requires_grad=True)
     y = x * 2

@@ -96,6 +96,19 @@ def backend_reduce_scatter(backend: Any, mine: Tensor, full: Tensor) -> dist.Wor
     return start(mine, full)
 
 
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+"""Tell whether torch's profiler is recording this thread."""
+
+
+@contextmanager
+def hidden_from_profiler() -> Iterator[None]:
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
+
+
 def set_backend_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 

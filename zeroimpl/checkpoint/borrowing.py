@@ -62,7 +62,7 @@ def _transfer(
             lender = lenders[run.file][borrower % len(lenders[run.file])]
             data = buffer[: run.nbytes]
             if link.rank == borrower:
-                link.wait(link.launch(link.data.recv, [data], lender, _TAG))
+                link.wait(link.start(link.data.recv, [data], lender, _TAG))
             try:
                 if link.rank == lender:
                     reader.read_into(run, data)
@@ -71,7 +71,7 @@ def _transfer(
             except (CheckpointError, OSError) as error:
                 failure = failure or error
             if link.rank == lender:
-                link.wait(link.launch(link.data.send, [data], borrower, _TAG))
+                link.wait(link.start(link.data.send, [data], borrower, _TAG))
     return failure
 
 

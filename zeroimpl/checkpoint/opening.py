@@ -75,5 +75,5 @@ def _broadcast(link: Link, text: bytes, source: int) -> bytes:
     if link.size == 1 or not (size := link.exchange(len(text))[source]):
         return text
     data = bytearray(text.ljust(size))
-    link.wait(link.launch(link.data.broadcast, torch.frombuffer(data, dtype=torch.uint8), source))
+    link.wait(link.start(link.data.broadcast, torch.frombuffer(data, dtype=torch.uint8), source))
     return bytes(data)

@@ -124,7 +124,7 @@ class _GlooWork:
     def __init__(self, link: Link, start: Callable[..., Any], tensors: Sequence[Tensor]) -> None:
         lent = [with_own_storage(tensor) for tensor in tensors]
         self._link, self._storages = link, [tensor.untyped_storage() for tensor in lent]
-        self._works = [link.launch(start, *lent)]
+        self._works = [link.start(start, *lent)]
 
     def wait(self) -> None:
         self._link.wait(self._works.pop())
@@ -160,7 +160,7 @@ class DirectCollectives(StockCollectives):
     ) -> list[Callable[[], None]]:
         link = self._link
         return [
-            partial(link.wait, link.launch(operation, [tensor], peer, 0))
+            partial(link.wait, link.start(operation, [tensor], peer, 0))
             for operation, tensors in ((link.data.recv, incoming), (link.data.send, outgoing))
             for peer, tensor in zip(link.peers, tensors, strict=True)
         ]

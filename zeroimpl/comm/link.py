@@ -12,17 +12,18 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.profiler import record_function
 
 from zeroimpl.comm.status import State, Status
 from zeroimpl.comm.watchdog import Watchdog
-from zeroimpl.torch_private import group_store
+from zeroimpl.torch_private import group_store, hidden_from_profiler, is_profiling
 
 _FRAME = 256  # bytes per rank in one round of `exchange`; longer messages take a second round
 _HEADER = 8
@@ -94,7 +95,7 @@ class Link:
         return [decoded[frame] for frame in frames]
 
     def launch(self, operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Start a transfer, which can already fail on a connection that a peer has closed."""
+        """Call a back end under watch. Even a start can fail, on a connection that has closed."""
         if self.failure is not None:
             raise self.failure
         watchdog = self._watchdog
@@ -110,9 +111,21 @@ class Link:
         finally:
             watchdog.wait = None
 
+    def start(self, operation: Callable[..., Any], *args: Any) -> Any:
+        """Launch a transfer of gloo's.
+
+        torch's profiler writes a transfer's end into its record, even after it has stopped and
+        freed that. Transfers outlive passes and steps, so it sees only the waits for them.
+        """
+        if not is_profiling():
+            return self.launch(operation, *args)
+        with hidden_from_profiler():
+            return self.launch(operation, *args)
+
     def wait(self, work: dist.Work) -> None:
         """Make the host wait for a transfer."""
-        self.launch(work.wait, self.timeout)
+        with record_function("zeroimpl:wait") if is_profiling() else nullcontext():
+            self.launch(work.wait, self.timeout)
 
     def join(self, work: dist.Work) -> None:
         """Make only the current stream wait for one of NCCL's, as it does without a timeout."""
@@ -143,11 +156,11 @@ class Link:
         rows = torch.frombuffer(everyone, dtype=torch.uint8).split(length)
         source = torch.frombuffer(mine, dtype=torch.uint8)
         if self.size > _MOST_DIRECT:
-            works = [self.launch(self._control.allgather, [list(rows)], [source])]
+            works = [self.start(self._control.allgather, [list(rows)], [source])]
         else:
             rows[self.rank].copy_(source)
-            works = [self.launch(self._control.recv, [rows[peer]], peer, 0) for peer in self.peers]
-            works += [self.launch(self._control.send, [source], peer, 0) for peer in self.peers]
+            works = [self.start(self._control.recv, [rows[peer]], peer, 0) for peer in self.peers]
+            works += [self.start(self._control.send, [source], peer, 0) for peer in self.peers]
         for work in works:
             self.wait(work)
         return [bytes(everyone[i : i + length]) for i in range(0, len(everyone), length)]

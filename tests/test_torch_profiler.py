@@ -1,0 +1,31 @@
+"""Training under torch's own profiler, which may stop while transfers are in flight."""
+
+import pytest
+from models import square_loss, stack
+from oracle import Twins, config
+from ranks import on_ranks
+from torch.profiler import ProfilerActivity, profile
+
+
+@pytest.mark.parametrize("collectives", ["auto", "stock"])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@on_ranks(2)
+def test_the_profiler_may_stop_after_any_call(stage, collectives):
+    """A record of gloo's that ends late corrupts the heap, but need not crash. So none is made."""
+    twins = Twins(stack(), config(stage, own={"collectives": collectives}))
+    engine, names = twins.train(square_loss).engine, set()
+
+    def profiled(call, *args):
+        with profile(activities=[ProfilerActivity.CPU]) as trace:
+            result = call(*args)
+        names.update(event.name for event in trace.events())
+        return result
+
+    loss = profiled(square_loss, engine, twins.rank, twins.micro_step)
+    profiled(engine.backward, loss)
+    profiled(engine.step)
+    twins.plain_backward(square_loss)
+    twins.plain.step()
+    twins.train(square_loss, steps=1)
+    assert {"zeroimpl:wait", "aten::mm"} <= names
+    assert not [name for name in names if name.startswith("gloo:")]
