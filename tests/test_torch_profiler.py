@@ -4,19 +4,21 @@ import pytest
 from models import square_loss, stack
 from oracle import Twins, config
 from ranks import on_ranks
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
 
 
+@pytest.mark.parametrize("all_threads", [False, True])
 @pytest.mark.parametrize("collectives", ["auto", "stock"])
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @on_ranks(2)
-def test_the_profiler_may_stop_after_any_call(stage, collectives):
+def test_the_profiler_may_stop_after_any_call(stage, collectives, all_threads):
     """A record of gloo's that ends late corrupts the heap, but need not crash. So none is made."""
     twins = Twins(stack(), config(stage, own={"collectives": collectives}))
     engine, names = twins.train(square_loss).engine, set()
 
     def profiled(call, *args):
-        with profile(activities=[ProfilerActivity.CPU]) as trace:
+        options = _ExperimentalConfig(profile_all_threads=all_threads)
+        with profile(activities=[ProfilerActivity.CPU], experimental_config=options) as trace:
             result = call(*args)
         names.update(event.name for event in trace.events())
         return result

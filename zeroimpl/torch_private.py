@@ -96,8 +96,9 @@ def backend_reduce_scatter(backend: Any, mine: Tensor, full: Tensor) -> dist.Wor
     return start(mine, full)
 
 
-is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
-"""Tell whether torch's profiler is recording this thread."""
+def is_profiling() -> bool:
+    """Tell whether torch's profiler is recording, on this thread or on all."""
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 @contextmanager
