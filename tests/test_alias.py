@@ -20,7 +20,8 @@ import zeroimpl
 from zeroimpl.compat import names, optimizers
 from zeroimpl.compat.accelerator import get_accelerator
 from zeroimpl.compat.tensors import clone_tensors_for_torch_save
-from zeroimpl.optim.updaters import FusedUpdater, updater_for
+from zeroimpl.config import load_config
+from zeroimpl.optim.fused import FusedUpdater, updater_for
 from zeroimpl.sharding.parameter import ZeroParamStatus
 
 ROOT = Path(zeroimpl.__file__).parent.parent
@@ -221,7 +222,7 @@ def test_optimizers_take_their_arguments_in_deepspeeds_order(ours, torchs):
 def test_deepspeeds_adams_run_on_the_kernel_and_refuse_what_it_lacks():
     params = [nn.Parameter(torch.ones(3))]
     for adam in (optimizers.FusedAdam, optimizers.DeepSpeedCPUAdam):
-        assert isinstance(updater_for(adam(params), as_given=False), FusedUpdater)
+        assert isinstance(updater_for(adam(params), load_config({})), FusedUpdater)
         with pytest.raises(ValueError, match="amsgrad"):
             adam(params, amsgrad=True)
     with pytest.raises(ValueError, match="16-bit optimizer state"):

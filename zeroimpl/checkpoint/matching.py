@@ -9,7 +9,7 @@ import torch
 from zeroimpl.checkpoint.contents import OUTSIDE, CheckpointError, Entry, SavedOptimizer, Training
 from zeroimpl.checkpoint.job import Inventory, Item, Job, plain_name
 from zeroimpl.optim.elementwise import sample_state
-from zeroimpl.optim.updaters import FusedUpdater
+from zeroimpl.optim.fused import FusedUpdater
 
 logger = logging.getLogger("zeroimpl")
 

@@ -10,7 +10,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from zeroimpl.optim import fused_adam
-from zeroimpl.optim.updaters import fusable
+from zeroimpl.optim.fused import fusable
 
 
 @fusable

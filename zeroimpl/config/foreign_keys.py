@@ -129,7 +129,7 @@ _TOP: dict[str, Rule] = {
     "compression_training": Lacking("compression training"),
     "quantize_training": _switched("quantized training"),
     "sparse_gradients": Lacking("sparse gradients"),
-    "sparse_attention": Lacking("sparse attention", _is_given),
+    "sparse_attention": Inert("the engine leaves attention to the model", ({}, False), Any),
     "eigenvalue": _switched("eigenvalue estimation"),
     "elasticity": _switched("elastic training"),
     "graph_harvesting": Lacking("graph harvesting"),
@@ -169,15 +169,9 @@ _ZERO: dict[str, Rule] = {
     "retain_gpu_grad_partition_until_step": Inert("offloaded gradients leave at once", _OFF),
     "zenflow": Lacking("ZenFlow", _is_given),
     "reflow": Lacking("ReFlow", _is_given),
-    "zero_hpz_partition_size": Lacking("ZeRO++ secondary shards", _is_above_one),
-    "zero_quantized_weights": Lacking("ZeRO++ quantized weights"),
-    "zero_quantized_nontrainable_weights": Lacking("ZeRO++ quantized frozen weights"),
-    "zero_quantized_gradients": Lacking("ZeRO++ quantized gradients"),
-    "zeropp_loco_param": Lacking("ZeRO++ error feedback", _is_given),
-    "mics_shard_size": Lacking("MiCS", lambda size: _is_on(size) and unquote(size) != -1),
-    "mics_hierarchical_params_gather": Lacking("MiCS"),
+    "zero_quantized_nontrainable_weights": Lacking("frozen weights that are stored quantized"),
     "pipeline_loading_checkpoint": Lacking("pipelined checkpoint loading"),
-    "save_muon_momentum_buffer_in_memory": None,
+    "save_muon_momentum_buffer_in_memory": Inert("it lies with the optimizer's other state", _OFF),
 }
 
 # By the path of the schema's block; "" is the top level.
@@ -208,7 +202,6 @@ FOREIGN_KEYS: dict[str, dict[str, Rule]] = {
     "fp16": {"fp16_master_weights_and_grads": Lacking("16-bit masters")},
     "bf16": {
         "bf16_master_weights_and_grads": Lacking("16-bit masters"),
-        "bf16_optimizer_states": Lacking("16-bit optimizer state"),
         "immediate_grad_update": Inert("gradients are always accumulated as they arrive", _ON),
     },
     "torch_autocast": {

@@ -25,6 +25,8 @@ from zeroimpl.config.values import (
     Count,
     Dtype,
     Flag,
+    Fraction,
+    GroupSize,
     Names,
     NonNegative,
     Period,
@@ -80,6 +82,8 @@ class Bf16(Block):
     """Train in bfloat16, with float32 masters."""
     check_grad_overflow: Flag = True
     """Skip a step whose gradients are not finite."""
+    bf16_optimizer_states: Flag = False
+    """Keep the fused optimizers' state in bfloat16. The masters stay in float32."""
 
 
 class TorchAutocast(Block):
@@ -111,6 +115,13 @@ class LeafModule(Block):
     """Modules with these full names each become one unit."""
     name_suffixes: Names = []
     """Modules whose names end in one of these each become one unit."""
+
+
+class ErrorFeedback(Block):
+    err_beta: Fraction = 0.8
+    """How much of the earlier error stays in its running mean; 0 keeps only the last one."""
+    reset_T: PositiveCount = 1024
+    """Steps after which the error is forgotten."""
 
 
 class ZeroOptimization(Block):
@@ -153,6 +164,18 @@ class ZeroOptimization(Block):
     """Where the shards of the weights are kept, at stage 3."""
     offload_optimizer: OffloadOptimizer = OffloadOptimizer()
     """Where masters, optimizer state and, from stage 2, gradients are kept."""
+    mics_shard_size: GroupSize = None
+    """Shard within groups of so many consecutive ranks, and replicate across them."""
+    mics_hierarchical_params_gather: Flag = False
+    """Gather and reduce in two hops, so that no element crosses between two nodes twice."""
+    zero_hpz_partition_size: PositiveCount = 1
+    """Keep a second shard of the weights in groups of so many ranks, to gather them again from."""
+    zero_quantized_weights: Flag = False
+    """Gather weights as blocks of 8-bit integers."""
+    zero_quantized_gradients: Flag = False
+    """Send gradients between nodes as blocks of 4-bit integers."""
+    zeropp_loco_param: ErrorFeedback | None = None
+    """Add the error of quantizing to the next gradient."""
 
 
 class Zeroimpl(Block):
@@ -166,6 +189,8 @@ class Zeroimpl(Block):
     """`fnmatch` patterns on names of parameters that stay whole on every rank at stage 3."""
     collectives: Annotated[Literal["auto", "stock"], AnyCase] = "auto"
     """With "stock", the back end's own all-gather and reduce-scatter are used, even on one rank."""
+    ranks_per_node: PositiveCount | None = None
+    """So many consecutive ranks share a fast link; unset goes by the launcher's nodes."""
     timeout: Positive = 1800.0
     """Seconds that a rank waits for its peers before it raises."""
     broadcast_buffers: Flag = False

@@ -89,6 +89,10 @@ def _none_if_infinite(value: Any) -> Any:
     return None if value is None or _number(value) == math.inf else value
 
 
+def _none_if_off(value: Any) -> Any:
+    return None if value is None or value is False or _number(value) in (0, -1) else value
+
+
 def _dtype(value: Any) -> str:
     name = fold(str(value)).removeprefix("torch.")
     if name not in _DTYPES:
@@ -143,6 +147,11 @@ Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
 Period = Annotated[PositiveCount | None, BeforeValidator(_none_if_infinite)]
+GroupSize = Annotated[
+    PositiveCount | None,
+    BeforeValidator(_none_if_off),
+    WithJsonSchema({"type": ["integer", "null"], "minimum": -1}),
+]
 Size = Annotated[int, Field(ge=0), BeforeValidator(_size), _any_number(minimum=0)]
 PositiveSize = Annotated[int, Field(ge=1), BeforeValidator(_size), _any_number(exclusiveMinimum=0)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]

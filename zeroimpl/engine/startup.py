@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 from zeroimpl.comm.world import default_group
 from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource, load_config
@@ -21,12 +21,13 @@ from zeroimpl.engine.reporter import Outlets, Reporter, open_outlets
 from zeroimpl.engine.review import all_problems_at_once
 from zeroimpl.engine.scheduler import choose_scheduler
 from zeroimpl.engine.survey import Survey, survey
-from zeroimpl.optim.elementwise import count_state_tensors, require_elementwise
+from zeroimpl.optim.catalogue import updater_for
+from zeroimpl.optim.elementwise import count_state_tensors
 from zeroimpl.optim.factory import build_optimizer
 from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
-from zeroimpl.optim.updaters import Updater, updater_for
+from zeroimpl.optim.updaters import Updater
 from zeroimpl.runtime.agreement import Facts, agree, flattened
 from zeroimpl.runtime.embeddings import hook_embeddings
 from zeroimpl.runtime.loading import hook_loading
@@ -151,10 +152,9 @@ def _check(
     optimizer = _optimizer(request, config)
     updater, state_tensors = None, 0
     if optimizer is not None:
-        require_elementwise(optimizer, device.where)
         # A config builds one of torch's own Adams only where it says so, with `torch_adam`.
-        as_given = request.optimizer is None and type(optimizer).__module__.startswith("torch.")
-        updater = updater_for(optimizer, as_given=as_given)
+        as_given = request.optimizer is None and type(optimizer) in (Adam, AdamW)
+        updater = updater_for(optimizer, config, device.where, as_given)
         state_tensors = count_state_tensors(updater, device.where)
     found = survey(model, config, _optimized(optimizer))
     facts = {

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from zeroimpl.optim.fused_adam import FusedAdam
 from zeroimpl.optim.state import SCALARS
-from zeroimpl.optim.updaters import MOMENTS, FusedUpdater, Updater
+from zeroimpl.optim.updaters import Updater
 
 _NAMES = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
 _KNOWN = {FusedAdam, *(getattr(torch.optim, name) for name in _NAMES.split())}
@@ -43,8 +43,6 @@ def require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
 
 def count_state_tensors(updater: Updater, device: torch.device) -> int:
     """Say how many elements of state the optimizer will keep for each weight."""
-    if isinstance(updater, FusedUpdater):
-        return len(MOMENTS)
     optimizer, keys = updater.optimizer, set()
     for group in optimizer.param_groups:
         known = [(p.shape, optimizer.state[p]) for p in group["params"] if optimizer.state.get(p)]
@@ -56,8 +54,8 @@ def count_state_tensors(updater: Updater, device: torch.device) -> int:
 def sample_state(updater: Updater, group: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """Return the state that a parameter of a group has after a step, for its keys and types."""
     optimizer, ones = updater.optimizer, torch.ones(_SAMPLE, device=device)
-    if isinstance(updater, FusedUpdater):
-        return {"step": 1, **dict.fromkeys(MOMENTS, ones)}
+    if (known := updater.sample_state(group, ones)) is not None:
+        return known
     try:
         return _try(optimizer, group, [ones], [[ones]])[1][0]
     except KeyError:  # it makes its state when it is built, as Adagrad may

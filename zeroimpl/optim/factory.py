@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from zeroimpl.config.findings import ConfigError, Findings, explain, near_miss
 from zeroimpl.config.schema import Constructor
 from zeroimpl.config.values import Flag, Fraction, NonNegative
+from zeroimpl.optim.catalogue import offered
 from zeroimpl.optim.fused_adam import FusedAdam
 from zeroimpl.optim.lr_schedules import LR_SCHEDULES, LRSchedule
 
@@ -19,9 +20,8 @@ T = TypeVar("T")
 
 _WHOLE_TENSORS = "it needs whole tensors, and shards are flat slices; use an element-wise optimizer"
 _REFUSED_OPTIMIZERS = {
-    **dict.fromkeys(["Lamb", "Muon", "Adafactor", "LBFGS"], _WHOLE_TENSORS),
-    **dict.fromkeys(["OneBitAdam", "ZeroOneAdam", "OneBitLamb"], 'use "Adam", which is not 1-bit'),
-    **dict.fromkeys(["Lion", "MuAdam", "MuAdamW", "MuSGD"], "build one and pass it as `optimizer`"),
+    **dict.fromkeys(["Adafactor", "LBFGS"], _WHOLE_TENSORS),
+    **dict.fromkeys(["MuAdam", "MuAdamW", "MuSGD"], "build one and pass it as `optimizer`"),
     "SparseAdam": 'gradients are dense here; use "Adam"',
 }
 _REFUSED_SCHEDULERS = {"ReduceLROnPlateau": "it needs a metric, so build and step it yourself"}
@@ -36,6 +36,9 @@ _REMEDIES = {
     "amsgrad": 'it needs Adam or AdamW with "torch_adam": true',
 }
 
+_COMPRESSED = ("OneBitAdam", "ZeroOneAdam", "OneBitLamb")
+_BACK_END_KEYS = ("cuda_aware", "cuda-aware", "comm_backend_name")
+
 # What DeepSpeed's Adam takes beyond its constructor's arguments, with the defaults.
 _ADAM_SWITCHES = {
     "torch_adam": False,
@@ -49,10 +52,12 @@ _ADAM_SWITCHES = {
 def build_optimizer(block: Constructor | None, params: Iterable[Any]) -> Optimizer:
     """The optimizer of an `optimizer` block, over parameters or over group dicts."""
     block = block or Constructor(type="Adam")
-    choices = _subclasses(torch.optim, Optimizer)
+    choices = _subclasses(torch.optim, Optimizer) | offered()
     name = _choose(block.type, choices, _REFUSED_OPTIMIZERS, "optimizer")
     findings = Findings()
     optimizer, arguments = choices[name], block.params
+    if name in _COMPRESSED:
+        arguments = _without_back_end(arguments, findings)
     if name in ("Adam", "AdamW"):
         optimizer, arguments = _choose_adam(name, arguments, findings)
     return _build(optimizer, {"params": _groups(params)}, arguments, "optimizer", findings)
@@ -108,6 +113,13 @@ def _choose_adam(
     if switches["torch_adam"]:
         return torch.optim.AdamW if decoupled else torch.optim.Adam, arguments
     return FusedAdam, {**arguments, "adam_w_mode": decoupled}
+
+
+def _without_back_end(params: Mapping[str, Any], findings: Findings) -> dict[str, Any]:
+    for key in (key for key in _BACK_END_KEYS if params.get(key)):
+        reason = "has no effect: compressed traffic uses the engine's own connections"
+        findings.warn(f"optimizer.params.{key}", reason)
+    return {key: value for key, value in params.items() if key not in _BACK_END_KEYS}
 
 
 def _groups(params: Iterable[Any]) -> list[dict[str, Any]]:

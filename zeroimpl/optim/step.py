@@ -16,12 +16,12 @@ import torch
 from torch import nn
 
 from zeroimpl.config import Config
-from zeroimpl.kernels import squared_norm
 from zeroimpl.optim.loss_scale import LossScale
+from zeroimpl.optim.norm import GlobalNorm
 from zeroimpl.optim.tiles import Tile, ahead, cut
-from zeroimpl.optim.updaters import Updater
+from zeroimpl.optim.updaters import Updater, Work
 from zeroimpl.runtime import hooks
-from zeroimpl.runtime.reducer import Gradient, Norm
+from zeroimpl.runtime.reducer import Gradient
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import home_of, local_grad, set_local_grad
 from zeroimpl.sharding.unit import Unit
@@ -72,6 +72,7 @@ class Stepper:
         self.runtime, self.updater, self.loss_scale = runtime, updater, scale
         self._config, self._adopt = config, adopt
         self.purpose = f"the step of engine {runtime.number}"
+        self.norm = GlobalNorm(runtime)
         self.overflow = False
         self.first_active_rank = 0
         self.grad_norm: float | None = None
@@ -121,7 +122,7 @@ class Stepper:
         reports = [_Report(*r) for r in runtime.passes.exchange(tuple(self._report()))]
 
         unscale = runtime.reducer.unscale([report.weight for report in reports])
-        norm = math.sqrt(sum(report.squared_norm for report in reports)) * unscale
+        norm = self.norm.of((report.squared_norm for report in reports), unscale)
         checked = not self._config.bf16.enabled or self._config.bf16.check_grad_overflow
         self.overflow = checked and not math.isfinite(norm)
         self.grad_norm = math.inf if self.overflow else norm
@@ -157,11 +158,8 @@ class Stepper:
     def _report(self) -> _Report:
         runtime = self.runtime
         gradients = runtime.reducer.gradients.values()
-        counted = runtime.resources.mesh.replicate.rank == 0  # replicas hold the same shards
-        filled = [gradient for gradient in gradients if gradient.filled and counted]
-        total = _total([gradient.squared_norm() for gradient in filled])
+        total, culprit = self.norm.own_part()
         masks = ((g.unit.number, ~g.used & ((1 << len(g.unit.params)) - 1)) for g in gradients)
-        culprit = None if math.isfinite(total) else next(_not_finite(filled), None)
         return _Report(
             total, {n: mask for n, mask in masks if mask}, runtime.reducer.weight, culprit
         )
@@ -182,7 +180,9 @@ class Stepper:
         coordinator, stores = self.runtime.coordinator, self.runtime.resources.stores
         zero = self._config.zero_optimization
         offload, held = zero.offload_optimizer, coordinator.release_all()
-        for item in ahead(self._tiles(reports), offload.buffer_count * offload.pipeline_read):
+        work = Work(self.runtime, dict(self._prepared(reports)), grad_scale, zero)
+        self.updater.begin(work)
+        for item in ahead(self._tiles(work), offload.buffer_count * offload.pipeline_read):
             if isinstance(item, _Updated):
                 item.unit.publish(item.positions, wait=not zero.overlap_comm)
                 continue
@@ -199,16 +199,21 @@ class Stepper:
             self.runtime.passes.exchange(None)  # that every write has arrived
         coordinator.refresh([unit for unit in held if unit.plan.trainable])
 
-    def _tiles(self, reports: Sequence[_Report]) -> Iterator[Tile | _Updated]:
-        """Open the tiles in the order that the next forward needs their units."""
-        updater, limit = self.updater, self._config.zero_optimization.sub_group_size
+    def _prepared(self, reports: Sequence[_Report]) -> Iterator[tuple[Gradient, dict[int, int]]]:
+        updater = self.updater
         for unit, gradient in self.runtime.reducer.gradients.items():
             if groups := self._used(unit, reports):
                 unit.wait()
                 unit.absorb_edits(None if updater.keeps_edits else WHOLE)
                 updater.prepare(unit, groups)
-                yield from cut(gradient, updater.state.shards.get(unit, {}), groups, limit)
-                yield _Updated(unit, list(groups))
+                yield gradient, groups
+
+    def _tiles(self, work: Work) -> Iterator[Tile | _Updated]:
+        """Open the tiles in the order that the next forward needs their units."""
+        for gradient, groups in work.groups.items():
+            state = self.updater.state.shards.get(gradient.unit, {})
+            yield from cut(gradient, state, groups, work.settings.sub_group_size)
+            yield _Updated(gradient.unit, list(groups))
 
     def _used(self, unit: Unit, reports: Sequence[_Report]) -> dict[int, int]:
         """As in PyTorch, a parameter that has no gradient on any rank does not move."""
@@ -288,20 +293,6 @@ def refuse_step(*_: Any) -> None:
         "This optimizer belongs to an engine. Call engine.step() or engine.optimizer.step() in "
         "its place."
     )
-
-
-def _total(norms: Sequence[Norm]) -> float:
-    """Add in one order wherever the norms were taken, with one wait for the device."""
-    remote = [norm for norm in norms if isinstance(norm, torch.Tensor)]
-    fetched = iter(torch.stack(remote).tolist() if remote else ())
-    return sum((n if isinstance(n, float) else next(fetched) for n in norms), 0.0)
-
-
-def _not_finite(gradients: Sequence[Gradient]) -> Iterator[str]:
-    for gradient in (g for g in gradients if not math.isfinite(g.squared_norm())):
-        for plan, piece in zip(gradient.unit.plan.parameters, gradient.unit.pieces, strict=True):
-            if not squared_norm(gradient.shard.read(piece.in_shard)).isfinite():
-                yield plan.name
 
 
 def _plain(setting: Any) -> Any:

@@ -6,22 +6,30 @@ The user's optimizer keeps its groups, so schedulers work on it as ever.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroimpl.kernels import Segment, adam_step
-from zeroimpl.optim.fused_adam import FusedAdam, adam_settings
+from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.optim.state import OptimizerState
 from zeroimpl.optim.tiles import Part, Tensors, Tile
+from zeroimpl.runtime.reducer import Gradient
+from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.torch_private import note_step, without_step_hooks
 
-T = TypeVar("T")
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+class Work(NamedTuple):
+    """What one step is to update. It is the same on all ranks."""
+
+    runtime: Runtime
+    groups: dict[Gradient, dict[int, int]]
+    """For each unit's gradient, the optimizer's group of each position that has one."""
+    grad_scale: float
+    """What the gradient shards are to be multiplied by, to unscale and clip them."""
+    settings: ZeroOptimization
 
 
 class Updater:
@@ -29,10 +37,16 @@ class Updater:
 
     keeps_edits = False
     """Whether the update itself notices a weight that is no longer its master, rounded."""
+    state_dtype: torch.dtype | None = None
+    """That of the element-wise state, where it is not the master's."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self.state = optimizer, OptimizerState(optimizer)
         self._group_changes: dict[tuple[int, str], Any] = {}
+
+    def sample_state(self, group: Mapping[str, Any], ones: Tensor) -> dict[str, Any] | None:
+        """Return the state of a parameter like `ones` after a step. None leaves it to a trial."""
+        return None
 
     def add(self, unit: Unit) -> None:
         """Cut the state that the optimizer already has for a unit down to this rank's pieces."""
@@ -44,6 +58,9 @@ class Updater:
         """Bring the state of these parameters into the shards, before any tile is read."""
         for index in positions:
             self.state.of(unit, index)
+
+    def begin(self, work: Work) -> None:
+        """Do what needs the other ranks. The units are prepared, and no tile is open yet."""
 
     def update(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
         grads = tensors.grad.to(tensors.master.dtype)
@@ -113,66 +130,3 @@ class Updater:
             self.optimizer.param_groups[number][key] = value
         self._group_changes.clear()
         note_step(self.optimizer)
-
-
-class FusedUpdater(Updater):
-    """Runs Adam and AdamW on the one-pass kernel."""
-
-    keeps_edits = True
-
-    def add(self, unit: Unit) -> None:
-        for key in MOMENTS:
-            self.state.shard(unit, key, unit.master.dtype)
-        super().add(unit)
-
-    def prepare(self, unit: Unit, positions: Iterable[int]) -> None:
-        for index in positions:
-            if not (state := self.state.of(unit, index)):
-                state.update(step=0, **{k: self.state.zeros(unit, index, k) for k in MOMENTS})
-            state["step"] = int(state["step"]) + 1
-
-    def update(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
-        params, states = tile.unit.params, self.optimizer.state
-        segments = [
-            Segment(span.start, span.stop - span.start, group, states[params[position]]["step"])
-            for position, group, span, _ in tile.parts
-        ]
-        grad, master, state, weights = tensors
-        settings = [adam_settings(group) for group in self.optimizer.param_groups]
-        exp_avg, exp_avg_sq = (state[key] for key in MOMENTS)
-        adam_step(
-            master,
-            grad,
-            exp_avg,
-            exp_avg_sq,
-            weights,
-            segments,
-            settings,
-            grad_scale,
-            keep_edits=tile.unit.plan.persistent,
-        )
-        if weights is not None and tile.weights_are_blank:  # the kernel wrote only the segments
-            starts = [0, *(part.in_tile.stop for part in tile.parts)]
-            stops = [*(part.in_tile.start for part in tile.parts), len(weights)]
-            for gap in map(slice, starts, stops):
-                weights[gap] = master[gap]
-
-
-_FUSABLE: set[type] = {FusedAdam, torch.optim.Adam, torch.optim.AdamW}
-"""Exact classes, since a subclass may step differently."""
-
-
-def fusable(subclass: type[T]) -> type[T]:
-    """Declare that a subclass of `FusedAdam` has kept its arithmetic."""
-    _FUSABLE.add(subclass)
-    return subclass
-
-
-def updater_for(optimizer: Optimizer, *, as_given: bool) -> Updater:
-    """Use the fused kernel wherever it gives the optimizer's result, unless `as_given`."""
-    alike = type(optimizer) in _FUSABLE and not any(
-        group.get("amsgrad") or group.get("differentiable") for group in optimizer.param_groups
-    )
-    if alike and not as_given:
-        return FusedUpdater(optimizer)
-    return Updater(optimizer)

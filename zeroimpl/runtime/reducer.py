@@ -63,6 +63,8 @@ class Gradient:
     deliveries: int = 0
     recent: deque[int] = field(default_factory=lambda: deque(maxlen=4))
     """The deliveries of the last few passes."""
+    carried: dict[str, Shard] = field(default_factory=dict)
+    """What this rank alone carries from step to step, such as the errors of compression."""
 
     def squared_norm(self) -> Norm:
         if self.norm is not None:
@@ -107,12 +109,16 @@ class Reducer:
         self._weighed: Loss | None = None
         self.at_boundary = True
         self.no_sync = False
+        self.stays_local = False
+        """The optimizer wants each rank's own gradients: see `finish_alone`."""
         self._heap = HeapGuard()
 
     @property
     def holds_back(self) -> bool:
         """Whether gradients stay on this rank when a backward ends."""
-        return self.no_sync or (self._config.zero_optimization.stage < 2 and not self.at_boundary)
+        if self.no_sync or self.stays_local:
+            return True
+        return self._config.zero_optimization.stage < 2 and not self.at_boundary
 
     def add(self, unit: Unit) -> None:
         config, resources, layout = self._config, self._resources, unit.layout
@@ -185,6 +191,12 @@ class Reducer:
             if gradient.pending is not None:
                 self._passes.need(Entry(Op.REDUCE, gradient.unit.number))
 
+    def finish_alone(self) -> None:
+        """At stage 0, fill the shards without a reduction. Their sum over ranks is the gradient."""
+        for gradient in self.gradients.values():
+            self._complete(gradient)
+            gradient.filled, gradient.norm = True, None
+
     # The schedule's side
 
     def launch(self, unit: Unit) -> bool:
@@ -192,16 +204,7 @@ class Reducer:
         had_gradients, self.has_reduced = gradient.pending is not None, True
         self._make_room(unit.numel)
         self._finish_earlier(gradient)
-        full = self._open(gradient)
-        if gradient.written:
-            for index in range(len(unit.params)):
-                if not gradient.written >> index & 1:
-                    unit.view(full, index).zero_()
-            full.index_fill_(0, gradient.padding, 0)
-        else:
-            full.zero_()
-        gradient.pending = None
-        self._filling.pop(gradient, None)
+        full = self._complete(gradient)
         window = gradient.shard.open(on_host=False, read=gradient.filled)
 
         borrowed = [full] if gradient.kept is None else []
@@ -271,6 +274,20 @@ class Reducer:
             gradient.write(mine)
             gradient.written, gradient.filled = -1, False
         return kept
+
+    def _complete(self, gradient: Gradient) -> Tensor:
+        """Take the full buffer, with zeros wherever no gradient has come."""
+        full, unit = self._open(gradient), gradient.unit
+        if gradient.written:
+            for index in range(len(unit.params)):
+                if not gradient.written >> index & 1:
+                    unit.view(full, index).zero_()
+            full.index_fill_(0, gradient.padding, 0)
+        else:
+            full.zero_()
+        gradient.pending = None
+        self._filling.pop(gradient, None)
+        return full
 
     def _make_room(self, numel: int) -> None:
         bucket = self._config.zero_optimization.reduce_bucket_size or 0
