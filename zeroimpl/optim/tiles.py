@@ -21,6 +21,11 @@ from zeroimpl.storage.window import WHOLE
 
 T = TypeVar("T")
 
+HOST_BLOCK = 2**18
+"""The most elements in a block on the host, so that it stays in the cache."""
+DEVICE_BLOCK = 2**24
+"""The same on a GPU, where it only bounds the temporaries."""
+
 
 class Part(NamedTuple):
     """What a tile holds of one parameter that is to be updated."""
@@ -34,9 +39,17 @@ class Part(NamedTuple):
 
 class Tile:
     def __init__(
-        self, gradient: Gradient, state: Mapping[str, Shard], span: slice, parts: list[Part]
+        self,
+        gradient: Gradient,
+        state: Mapping[str, Shard],
+        span: slice,
+        parts: list[Part],
+        changes_weights: bool = True,
     ) -> None:
         """Start to read."""
+        self._changes_weights = changes_weights
+        self.changes_state = True
+        """An updater that only reads the state clears this, to spare it the way back."""
         self.unit = unit = gradient.unit
         self.start, self.parts = span.start or 0, parts
         on_host = unit.optimizer_store.on_host
@@ -45,7 +58,8 @@ class Tile:
         self._state = {key: shard.open(span, on_host) for key, shard in state.items()}
         # Only persistent weights can hold an edit that the master lacks.
         read = unit.plan.persistent
-        self._weights = unit.shard.open(span, on_host, read) if unit.has_master else None
+        wanted = unit.has_master and changes_weights
+        self._weights = unit.shard.open(span, on_host, read) if wanted else None
         self.weights_are_blank = self._weights is not None and self._weights.is_copy and not read
 
     def wait(self) -> "Tensors":
@@ -59,9 +73,11 @@ class Tile:
     def close(self, changed: bool) -> None:
         """Start to write."""
         self._gradient.close(changed=False)
-        for window in (self._weights, self._master, *self._state.values()):
+        for window in (self._weights, self._master):
             if window is not None:
-                window.close(changed)
+                window.close(changed and self._changes_weights)
+        for window in self._state.values():
+            window.close(changed and self.changes_state)
 
 
 class Tensors(NamedTuple):
@@ -69,11 +85,15 @@ class Tensors(NamedTuple):
     master: Tensor
     state: dict[str, Tensor]
     weights: Tensor | None
-    """None where the master is the weights."""
+    """None where the master is the weights, or where the weights are not to change."""
 
 
 def cut(
-    gradient: Gradient, state: Mapping[str, Shard], groups: Mapping[int, int], limit: int | None
+    gradient: Gradient,
+    state: Mapping[str, Shard],
+    groups: Mapping[int, int],
+    limit: int | None,
+    changes_weights: bool = True,
 ) -> Iterator[Tile]:
     """Open, one after the other, the tiles that hold a piece of a parameter in `groups`."""
     unit = gradient.unit
@@ -92,7 +112,32 @@ def cut(
             tiles.setdefault(start, []).append(Part(position, group, here, last))
     for start, parts in tiles.items():
         span = WHOLE if size >= numel else slice(start, min(start + size, numel))
-        yield Tile(gradient, state, span, parts)
+        yield Tile(gradient, state, span, parts, changes_weights)
+
+
+class Block(NamedTuple):
+    """A run of a tile with one group's settings. Between its members lies only padding."""
+
+    group: int
+    in_tile: slice
+    members: list[tuple[int, slice]]
+    """The positions of its parameters, and where they lie in the block."""
+
+
+def blocks(parts: Iterable[Part], on_host: bool) -> list[Block]:
+    """Join small parts and cut large ones, for arithmetic that takes several operations."""
+    size = HOST_BLOCK if on_host else DEVICE_BLOCK
+    made: list[Block] = []
+    for position, group, span, _ in parts:
+        for start in range(span.start, span.stop, size):
+            stop = min(start + size, span.stop)
+            first, members = start, []
+            follows = made and (made[-1].group, made[-1].members[-1][0]) == (group, position - 1)
+            if follows and stop - made[-1].in_tile.start <= size:
+                first, members = made[-1].in_tile.start, made.pop().members
+            members.append((position, slice(start - first, stop - first)))
+            made.append(Block(group, slice(first, stop), members))
+    return made
 
 
 def ahead(items: Iterable[T], distance: int) -> Iterator[T]:

@@ -6,6 +6,7 @@ The user's optimizer keeps its groups, so schedulers work on it as ever.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
+from inspect import unwrap
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,11 @@ class Work(NamedTuple):
     grad_scale: float
     """What the gradient shards are to be multiplied by, to unscale and clip them."""
     settings: ZeroOptimization
+
+    def require_intact_stores(self) -> None:
+        """Raise on all ranks if one may have shared zeros from a failed disk: Note [Failures]."""
+        if self.runtime.resources.stores.disks:
+            self.runtime.passes.exchange(None)
 
 
 class Updater:
@@ -130,3 +136,8 @@ class Updater:
             self.optimizer.param_groups[number][key] = value
         self._group_changes.clear()
         note_step(self.optimizer)
+
+
+def steps_like(optimizer: Optimizer, cls: type[Optimizer]) -> bool:
+    """Tell whether it is a `cls`, or of a subclass with no `step` of its own."""
+    return isinstance(optimizer, cls) and unwrap(type(optimizer).step) is unwrap(cls.step)
