@@ -91,12 +91,19 @@ def with_zeroimpl(
 
 def with_votes_only(model: nn.Module, workload: Workload) -> Step:
     """Stage 3 with every hook and vote, but each rank is a shard group of its own."""
-    from zeroimpl.comm.collectives import Mesh
+    from zeroimpl.comm.mesh import Mesh
+    from zeroimpl.comm.topology import Topology
 
-    def alone(link: Any, device: Any, **options: Any) -> Mesh:
-        return Mesh(SimpleNamespace(size=1), device, **options)
+    def alone(link: Any, device: Any, config: Any, grid: Any) -> Topology:
+        return Topology(config, 0, ["here"], ring=False)
 
-    with mock.patch("zeroimpl.runtime.runtime.Mesh", alone):
+    def unlinked(link: Any, *others: Any) -> Mesh:
+        return Mesh(SimpleNamespace(size=1), *others)
+
+    with (
+        mock.patch("zeroimpl.engine.startup.topology_of", alone),
+        mock.patch("zeroimpl.runtime.runtime.Mesh", unlinked),
+    ):
         return with_zeroimpl(model, workload, stage=3)
 
 

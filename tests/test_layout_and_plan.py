@@ -17,7 +17,7 @@ from zeroimpl.sharding.plan import ParameterPlan, make_plan
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=8), st.integers(1, 70))
 def test_pieces_and_padding_tile_the_buffer(numels, ranks):
     layout = Layout(numels, ranks)
-    owner = dict.fromkeys(layout.padding(), "padding")
+    owner = dict.fromkeys([*layout.padding(), *range(layout.end, layout.numel)], "padding")
     for index, numel in enumerate(numels):
         covered = []
         for rank in range(ranks):

@@ -26,7 +26,6 @@ from stores import offloaded
 from torch import nn
 
 from zeroimpl import ConfigError, ZeroEngine
-from zeroimpl.comm.collectives import DirectCollectives
 from zeroimpl.observe.text import amount
 from zeroimpl.observe.traffic import log_summary
 
@@ -98,7 +97,7 @@ def test_reports_change_no_bit_and_come_from_one_rank(stage, precision, tmp_path
 def test_nothing_is_measured_unless_it_is_asked_for():
     engine = ZeroEngine(stack(), config(3), optimizer=sgd)
     device = type(engine._parts.runtime.resources.device)
-    assert type(engine._parts.runtime.resources.mesh.shard) is DirectCollectives
+    assert not hasattr(engine._parts.runtime.resources.mesh.launcher, "__self__")  # a meter
     with mock.patch.object(device, "stamp") as stamp, mock.patch.object(device, "memory") as memory:
         train(engine, 2)
     assert not stamp.called and not memory.called

@@ -22,6 +22,7 @@ __all__ = [
     "checkpoint",
     "checkpointing",
     "compat",
+    "forecast",
     "initialize",
     "utils",
     "zero",
@@ -39,6 +40,7 @@ _HOMES = {
     "RepeatingLoader": "compat.initialize",
     "ZeroEngine": "engine.engine",
     "add_config_arguments": "compat.initialize",
+    "forecast": "engine.forecast",
     "initialize": "compat.initialize",
 }
 
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
     from zeroimpl.compat.initialize import RepeatingLoader, add_config_arguments, initialize
     from zeroimpl.config import ConfigError, ConfigWarning
     from zeroimpl.engine.engine import ZeroEngine
+    from zeroimpl.engine.forecast import forecast
     from zeroimpl.engine.offloading import OffloadStateTypeEnum
     from zeroimpl.optim.fused_adam import FusedAdam
     from zeroimpl.runtime.schedule import OutOfStepError

@@ -58,6 +58,13 @@ class Communicator:
             "a broadcast", full, [full], lambda c: (self._gloo.broadcast(c, root), [c])
         )
 
+    def alltoall_base(self, incoming, outgoing, sizes_in, sizes_out, options):
+        def start(copy):
+            result = torch.empty_like(incoming)
+            return self._gloo.alltoall_base(result, copy, sizes_in, sizes_out, options), [result]
+
+        return self._launch("an all-to-all", outgoing, [incoming], start)
+
     def set_timeout(self, timeout):
         if self._gloo is not None:
             self._gloo.set_timeout(timeout)

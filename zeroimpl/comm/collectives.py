@@ -10,6 +10,10 @@ With N ranks, a full buffer is N equal slices, and rank r owns slice r:
                       rank 1  [d e f]  ->  [. b+e+h .]
                       rank 2  [g h i]      [. . c+f+i]
 
+    all-to-all        rank 0  [a b c]      [a d g]      the same, with no sum, into another buffer
+                      rank 1  [d e f]  ->  [b e h]
+                      rank 2  [g h i]      [c f i]
+
 Every call returns at once. The caller keeps its buffers untouched until it has waited. On a GPU,
 the call and the wait are those of Note [Fork and join], and neither holds up the host.
 """
@@ -20,6 +24,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from zeroimpl.comm.link import Link
@@ -30,6 +35,9 @@ from zeroimpl.torch_private import backend_all_gather, backend_reduce_scatter, s
 
 _LETTING_GO = 1.0
 """The most seconds to wait for gloo to drop its tensors. A profiler may keep them for good."""
+
+Sizes = Sequence[int] | None
+"""The elements for each rank. None is equal slices."""
 
 
 class Transfer:
@@ -81,6 +89,15 @@ class Collectives:
     def broadcast(self, full: Tensor, source: int) -> Transfer:
         return Transfer()
 
+    def all_to_all(
+        self, incoming: Tensor, outgoing: Tensor, sizes_in: Sizes = None, sizes_out: Sizes = None
+    ) -> Transfer:
+        incoming.copy_(outgoing)
+        return Transfer()
+
+    def _sizes(self, flat: Tensor, sizes: Sizes) -> list[int]:
+        return [len(flat) // self.size] * self.size if sizes is None else list(sizes)
+
 
 class StockCollectives(Collectives):
     """The back end's own collectives, in place."""
@@ -105,11 +122,22 @@ class StockCollectives(Collectives):
     def broadcast(self, full: Tensor, source: int) -> Transfer:
         return self._run(lambda t: self._gathers.broadcast(t, source), _bytes(full))
 
+    def all_to_all(
+        self, incoming: Tensor, outgoing: Tensor, sizes_in: Sizes = None, sizes_out: Sizes = None
+    ) -> Transfer:
+        pairs = (incoming, sizes_in), (outgoing, sizes_out)
+        nbytes = [[n * flat.itemsize for n in self._sizes(flat, sizes)] for flat, sizes in pairs]
+
+        def start(*tensors: Tensor) -> Any:
+            return self._reductions.alltoall_base(*tensors, *nbytes, dist.AllToAllOptions())
+
+        return self._run(start, _bytes(incoming), _bytes(outgoing))
+
     def _run(
         self, start: Callable[..., Any], *tensors: Tensor, terms: Sequence[Tensor] = ()
     ) -> Transfer:
         link = self._link
-        if self._is_nccl:
+        if self._is_nccl or link.is_fake:
             return Transfer([partial(link.join, link.launch(start, *tensors))], terms)
         return Transfer([_GlooWork(link, start, tensors).wait], terms)
 
@@ -155,6 +183,14 @@ class DirectCollectives(StockCollectives):
         waits = self._swap([slices[peer] for peer in peers], received)
         return Transfer(waits, [slices[self.rank], *received])
 
+    def all_to_all(
+        self, incoming: Tensor, outgoing: Tensor, sizes_in: Sizes = None, sizes_out: Sizes = None
+    ) -> Transfer:
+        received = incoming.split(self._sizes(incoming, sizes_in))
+        sent, peers = outgoing.split(self._sizes(outgoing, sizes_out)), self._link.peers
+        received[self.rank].copy_(sent[self.rank])
+        return Transfer(self._swap([sent[p] for p in peers], [received[p] for p in peers]))
+
     def _swap(
         self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
     ) -> list[Callable[[], None]]:
@@ -163,38 +199,14 @@ class DirectCollectives(StockCollectives):
             partial(link.wait, link.start(operation, [tensor], peer, 0))
             for operation, tensors in ((link.data.recv, incoming), (link.data.send, outgoing))
             for peer, tensor in zip(link.peers, tensors, strict=True)
+            if tensor.numel()
         ]
 
 
 def _bytes(flat: Tensor) -> Tensor:
     """Back ends know few dtypes, and moving data needs none."""
-    return flat.view(torch.uint8)
+    return flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
 
 
 def _real(flat: Tensor) -> Tensor:
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
-
-
-class Mesh:
-    """The ranks as a (replicate, shard) pair of groups. Stage 0 is a shard group of one rank."""
-
-    def __init__(self, link: Link, device: Device, *, sharded: bool, stock: bool) -> None:
-        self.everyone = alone = Collectives(device)
-        if stock or (link.size > 1 and not device.is_host):
-            self.everyone = StockCollectives(link, device)
-        elif link.size > 1:
-            self.everyone = DirectCollectives(link, device)
-        self.replicate, self.shard = (alone, self.everyone) if sharded else (self.everyone, alone)
-
-    def reduce(self, full: Tensor, scratch: Tensor | None) -> Transfer:
-        """Sum a buffer over all ranks, for the slice that this rank owns."""
-        if self.replicate.size > 1:
-            return self.replicate.all_reduce(full)
-        return self.shard.reduce_scatter(full, scratch)
-
-    def gather_bytes(self, full: Tensor) -> int:
-        return full.nbytes - full.nbytes // self.shard.size
-
-    def reduce_bytes(self, full: Tensor) -> int:
-        shard = full.nbytes // self.shard.size
-        return self.gather_bytes(full) + 2 * (shard - shard // self.replicate.size)

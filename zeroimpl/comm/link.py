@@ -8,10 +8,11 @@ import copy
 import ctypes
 import os
 import pickle
+import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cached_property
@@ -23,7 +24,7 @@ from torch.autograd.profiler import record_function
 
 from zeroimpl.comm.status import State, Status
 from zeroimpl.comm.watchdog import Watchdog
-from zeroimpl.torch_private import group_store, hidden_from_profiler, is_profiling
+from zeroimpl.torch_private import group_backend, group_store, hidden_from_profiler, is_profiling
 
 _FRAME = 256  # bytes per rank in one round of `exchange`; longer messages take a second round
 _HEADER = 8
@@ -37,9 +38,7 @@ class PeerError(RuntimeError):
 class Link:
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.group = group
-        self.rank = group.rank()
-        self.size = group.size()
-        self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        self.rank, self.size = group.rank(), group.size()
         self.global_ranks: list[int] = dist.get_process_group_ranks(group)
         self.timeout = timedelta(seconds=timeout)
         self.failure: PeerError | None = None
@@ -48,9 +47,21 @@ class Link:
         self._watchdog: Watchdog | None = None
         self._store = dist.PrefixStore("zeroimpl", group_store(group))
         self._backends: list[Any] = []
-        if self.size > 1:
+        self._sublinks: dict[tuple[tuple[int, ...], str], Link] = {}
+        self.is_fake = dist.get_backend(group) == "fake"
+        """In torch's fake group this rank is alone, and takes all others to be like itself."""
+        if self.is_fake:
+            self.data = group_backend(group)
+        elif self.size > 1:
             self._watchdog = self._watch(self._store)
             self._control, self.data = self._gloo(), self._gloo()
+        # Containers may share a host's name, but a launcher numbers its nodes.
+        node = socket.gethostname(), os.environ.get("GROUP_RANK")
+        self.nodes: list[Hashable] = self.exchange(node)
+
+    @cached_property
+    def peers(self) -> list[int]:
+        return [(self.rank + distance) % self.size for distance in range(1, self.size)]
 
     @cached_property
     def data(self) -> Any:
@@ -64,13 +75,21 @@ class Link:
         self._backends.append(self.launch(backend, dist.PrefixStore(str(number), self._store)))
         return self._backends[-1]
 
+    def among(self, ranks: tuple[int, ...], thread: str = "") -> "Link":
+        """Return a link for the tensors of some ranks, or of another thread. Call it on those."""
+        if not thread and ranks == tuple(range(self.size)):
+            return self
+        if (ranks, thread) not in self._sublinks:
+            self._sublinks[ranks, thread] = _SubLink(self, ranks, thread)
+        return self._sublinks[ranks, thread]
+
     def for_another_thread(self) -> "Link":
         """Return a link whose `exchange` cannot pair up with this one's. Call it on all ranks.
 
         The watchdog follows one wait at a time, so a failure there is gloo's own error.
         """
         twin = copy.copy(self)
-        if self.size > 1:
+        if self._watchdog is not None:
             twin._watchdog, twin._control = None, self._gloo()
         return twin
 
@@ -80,11 +99,13 @@ class Link:
             self._watchdog.timeout = seconds
         for backend in self._backends:
             backend.set_timeout(self.timeout)
+        for sublink in self._sublinks.values():
+            sublink.timeout = self.timeout
 
     def exchange(self, message: Any) -> list[Any]:
         """Send a small Python object to all ranks, and return every rank's."""
-        if self.size == 1:
-            return [message]
+        if self.size == 1 or self.is_fake:
+            return [message] * self.size
         body = pickle.dumps(message)
         framed = len(body).to_bytes(_HEADER, "little") + body
         frames = self._all_gather(framed, _FRAME)
@@ -164,6 +185,32 @@ class Link:
         for work in works:
             self.wait(work)
         return [bytes(everyone[i : i + length]) for i in range(0, len(everyone), length)]
+
+
+class _SubLink(Link):
+    """It has no votes and no watchdog. Its waits are watched as those of the whole link."""
+
+    def __init__(self, whole: Link, ranks: tuple[int, ...], thread: str) -> None:
+        self.group, self.timeout, self.is_fake = whole.group, whole.timeout, whole.is_fake
+        self.rank, self.size = ranks.index(whole.rank), len(ranks)
+        self.failure, self._whole, self._backends = None, whole, whole._backends
+        self._store = dist.PrefixStore(f"{thread} of {hash(ranks)}", whole._store)
+        self._watched = True
+        self.data = whole.data if self.is_fake else self._gloo()
+        self._watched = not thread
+
+    def launch(self, operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The watchdog follows one thread, and gets this one's error when that waits for it."""
+        if self._watched:
+            return self._whole.launch(operation, *args, **kwargs)
+        if (failure := self.failure or self._whole.failure) is not None:
+            raise PeerError(*failure.args)
+        try:
+            return operation(*args, **kwargs)
+        except RuntimeError as error:
+            _never_destroy((self, operation))
+            self.failure = PeerError(*error.args)
+            raise self.failure from None
 
 
 def _never_destroy(connections: object) -> None:

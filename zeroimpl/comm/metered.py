@@ -1,4 +1,4 @@
-"""Collectives that tell a meter what they do. They stand in only while someone is measuring."""
+"""Timing collectives. The meter stands in only while someone is measuring."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from zeroimpl.comm.collectives import Collectives, Mesh, Transfer
+from zeroimpl.comm.collectives import Transfer
+from zeroimpl.comm.mesh import Mesh
 from zeroimpl.observe.stopwatch import Stopwatch
 from zeroimpl.observe.timing import Times
 from zeroimpl.observe.traffic import Row, TrafficLog
@@ -20,10 +21,8 @@ class Meter:
         self.phase: str | None = None
 
     def install(self, mesh: Mesh) -> None:
-        if (plain := mesh.everyone).size > 1:
-            mesh.everyone = metered = _Metered(plain, self)
-            mesh.shard = metered if mesh.shard is plain else mesh.shard
-            mesh.replicate = metered if mesh.replicate is plain else mesh.replicate
+        if mesh.everyone.size > 1:
+            mesh.launcher = self.measure
 
     def measure(self, launch: Callable[..., Transfer], full: Tensor, *args: Any) -> Transfer:
         stopwatch, log = self._stopwatch, self._log
@@ -56,24 +55,3 @@ class _MeteredTransfer(Transfer):
     def wait(self) -> Sequence[Tensor]:
         finish, self._finish = self._finish, tuple
         return finish()
-
-
-class _Metered(Collectives):
-    def __init__(self, plain: Collectives, meter: Meter) -> None:
-        self._plain, self._meter = plain, meter
-        self.rank, self.size = plain.rank, plain.size
-
-    def scratch_numel(self, numel: int) -> int:
-        return self._plain.scratch_numel(numel)
-
-    def all_gather(self, full: Tensor) -> Transfer:
-        return self._meter.measure(self._plain.all_gather, full)
-
-    def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:
-        return self._meter.measure(self._plain.reduce_scatter, full, scratch)
-
-    def all_reduce(self, full: Tensor) -> Transfer:
-        return self._meter.measure(self._plain.all_reduce, full)
-
-    def broadcast(self, full: Tensor, source: int) -> Transfer:
-        return self._meter.measure(self._plain.broadcast, full, source)

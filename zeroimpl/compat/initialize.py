@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, Dataset
 
 from zeroimpl.comm.world import default_group
@@ -13,6 +14,7 @@ from zeroimpl.config import Config, ConfigSource, load_config
 from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.engine.engine import ZeroEngine
 from zeroimpl.engine.inputs import check_loadable
+from zeroimpl.engine.ranks import choose_ranks
 from zeroimpl.engine.startup import OptimizerArgument
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 
@@ -36,12 +38,10 @@ def initialize(
 
     The config is `config`, `config_params` or `args.deepspeed_config`. `distributed_port` is used
     where the launcher sets no MASTER_PORT. With `dist_init_required=False`, torch's process group
-    must exist already. An `mpu` must make all ranks data-parallel.
+    must exist already. `mesh_param` is the engine's `device_mesh`.
     """
     if model is None:
         raise ValueError("initialize needs a model: initialize(model=model, config=config).")
-    if mesh_param is not None:
-        raise _no_model_parallelism("mesh_param")
     sources = (config, config_params, getattr(args, "deepspeed_config", None))
     given = [source for source in sources if source is not None]
     if not given or any(source != given[0] for source in given):
@@ -56,35 +56,36 @@ def initialize(
             "torch.distributed.init_process_group first, or leave the argument out."
         )
     group = default_group(device_for_this_rank(), Config().zeroimpl.timeout, distributed_port)
-    if mpu is not None and (size := _data_parallel_size(mpu)) != group.size():
-        raise _no_model_parallelism(f"an mpu with {size} of {group.size()} ranks data-parallel")
+    mesh = _device_mesh(mesh_param)
     source = given[0]
     if training_data is not None:
         source = load_config(source)
-        check_loadable(training_data, source.batch_sizes(group.size()).micro)
+        ranks = mesh.size() if mesh else (choose_ranks(None, mpu=mpu).group or group).size()
+        check_loadable(training_data, source.batch_sizes(ranks).micro)
     engine = ZeroEngine(
         model,
         source,
         optimizer=optimizer,
         lr_scheduler=lr_scheduler,
         model_parameters=model_parameters,
+        device_mesh=mesh,
+        mpu=mpu,
     )
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data, None, collate_fn)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
 
 
-def _data_parallel_size(mpu: Any) -> int:
-    if not hasattr(mpu, "get_data_parallel_group"):
-        raise TypeError("mpu needs a method get_data_parallel_group. Without one, pass None.")
-    return dist.get_world_size(mpu.get_data_parallel_group())
-
-
-def _no_model_parallelism(what: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"zeroimpl has no model or sequence parallelism, so it does not support {what}. To train "
-        "on some of the ranks, pass their group to ZeroEngine as process_group."
-    )
+def _device_mesh(mesh_param: Any) -> DeviceMesh | None:
+    """DeepSpeed's own form is the pair of the data-parallel and the sequence-parallel size."""
+    if not isinstance(mesh_param, tuple | list):
+        return mesh_param
+    if tuple(mesh_param) != (dist.get_world_size(), 1):
+        raise NotImplementedError(
+            f"zeroimpl has no sequence parallelism, so mesh_param cannot be {mesh_param}. Leave "
+            "it out, or pass a DeviceMesh of the data-parallel ranks."
+        )
+    return None
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -14,6 +14,7 @@ COLLECTIVES = {
         ["reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_fn"], "reduce_scatter"
     ),
     "all_reduce": "all_reduce",
+    **dict.fromkeys(["all_to_all", "all_to_all_single"], "all_to_all"),
     "broadcast": "broadcast",
 }
 """The engine's collectives, by the names that `prof_ops` may use."""

@@ -15,7 +15,10 @@ class Cuda(Device):
         """The tests pass a simulation as the `driver`."""
         super().__init__(where)
         self._driver = driver
-        self.inbound, self.outbound = driver.Stream(where), driver.Stream(where)
+        self.inbound, self.outbound = self.new_stream(), self.new_stream()
+
+    def new_stream(self) -> Stream:
+        return self._driver.Stream(self.where)
 
     def fork(self, stream: Stream) -> AbstractContextManager[Any]:
         assert stream is not None

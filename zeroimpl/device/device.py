@@ -67,6 +67,9 @@ class Device:
         with outside_inference_mode():
             return torch.zeros(numel, dtype=dtype, device=self.where)
 
+    def new_stream(self) -> Stream:
+        return None
+
     def fork(self, stream: Stream) -> AbstractContextManager[Any]:
         """Make a side stream current, after all that has been queued on the current one."""
         return _NO_STREAM

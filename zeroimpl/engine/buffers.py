@@ -40,11 +40,11 @@ def place_the_rest(model: nn.Module, config: Config, device: Device) -> None:
 @torch.no_grad()
 def broadcast_buffers(model: nn.Module, runtime: Runtime, source: int = 0) -> None:
     """Copy one rank's buffers to all ranks, which must have just met."""
-    everyone = runtime.resources.mesh.everyone
+    mesh = runtime.resources.mesh
     buffers = [b for b in model.buffers() if b.numel() and b.layout is torch.strided]
-    for buffer in buffers if everyone.size > 1 else ():
+    for buffer in buffers if mesh.everyone.size > 1 else ():
         flat = buffer.clone(memory_format=torch.contiguous_format).view(-1)
-        everyone.broadcast(flat, source).wait()
+        mesh.broadcast(flat, source)
         received = flat.view(buffer.shape)
         if 0 in buffer.stride():  # an expanded buffer cannot be written
             buffer.data = received

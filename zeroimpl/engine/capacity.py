@@ -4,14 +4,16 @@ import socket
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
+import torch
 from torch import nn
 
+from zeroimpl.comm.topology import Topology
 from zeroimpl.config import Config
 from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.device import Device
 from zeroimpl.runtime.agreement import Facts, agree
+from zeroimpl.runtime.reducer import ERROR_DTYPE, error_numel
 from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.layout import Layout
 from zeroimpl.sharding.parameter import home_of
 from zeroimpl.sharding.plan import Plan
 from zeroimpl.sharding.precision import gradient_dtypes, master_dtype
@@ -24,7 +26,13 @@ PURPOSE = "making room for the model state"
 Footprint = Mapping[Location, Counter[Content]]
 
 
-def footprint(plan: Plan, config: Config, shards: int, state_tensors: int) -> Footprint:
+def footprint(
+    plan: Plan,
+    config: Config,
+    topology: Topology,
+    state_tensors: int,
+    state_dtype: torch.dtype | None = None,
+) -> Footprint:
     """Return the bytes that one rank keeps in each store."""
     zero = config.zero_optimization
     placement, stored = Placement(zero), defaultdict[Location, Counter[Content]](Counter)
@@ -33,22 +41,29 @@ def footprint(plan: Plan, config: Config, shards: int, state_tensors: int) -> Fo
         stored[location][content] += whole_blocks(nbytes) if location.kind == "disk" else nbytes
 
     for unit in plan.units:
-        layout = Layout([parameter.numel for parameter in unit.parameters], shards)
-        whole, part = layout.numel, layout.shard_numel
-        where = placement.place(part, unit.persistent, unit.trainable)
+        layout = unit.layout(topology)
+        whole, part, again = layout.numel, layout.shard_numel, unit.secondary_numel(topology)
+        where = placement.place(part, unit.persistent, unit.trainable, again)
         add(
             where.weights,
             Content.WEIGHTS,
             (whole if unit.persistent else part) * unit.dtype.itemsize,
         )
+        add(where.weights, Content.WEIGHTS, again * unit.dtype.itemsize)
         if unit.trainable:
             summed, master = gradient_dtypes(config, unit.dtype)[0], master_dtype(unit.dtype)
             gradient = whole if zero.stage < 2 else part
             add(where.gradients, Content.GRADIENTS, gradient * summed.itemsize)
+            errors = error_numel(config, unit, topology)
+            add(where.gradients, Content.GRADIENTS, errors * ERROR_DTYPE.itemsize)
             if master != unit.dtype:
                 add(where.optimizer, Content.MASTERS, part * master.itemsize)
             for _ in range(state_tensors):
-                add(where.optimizer, Content.OPTIMIZER_STATE, part * master.itemsize)
+                add(
+                    where.optimizer,
+                    Content.OPTIMIZER_STATE,
+                    part * (state_dtype or master).itemsize,
+                )
     return stored
 
 
@@ -57,6 +72,7 @@ def make_room(runtime: Runtime, stored: Footprint, params: Iterable[nn.Parameter
     device, host = runtime.resources.device, socket.gethostname()
     facts = host, _freed(params, device), available_host_bytes()
     neighbours = [other for other in runtime.passes.link.exchange(facts) if other[0] == host]
+    neighbours = [facts] if runtime.passes.link.is_fake else neighbours
 
     def check() -> tuple[None, Facts]:
         _, freed, available = zip(*neighbours, strict=True)

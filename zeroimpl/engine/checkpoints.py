@@ -56,7 +56,7 @@ class Checkpoints(Base):
         """
         count, job = self._count, self._job()
         request = Request(
-            save_dir,
+            self._of_this_part(save_dir),
             f"global_step{count.global_steps}" if tag is None else tag,
             client_state,
             save_latest,
@@ -102,7 +102,9 @@ class Checkpoints(Base):
             load_module_only,
             custom_load_fn,
         )
-        if (loaded := load(self._job(), load_dir, tag, wanted)) is None:
+        loaded = load(self._job(), self._of_this_part(load_dir), tag, wanted)
+        self._check_parts(loaded and loaded.progress.global_steps)
+        if loaded is None:
             return None, None
         if not load_module_only:
             vars(self._count).update(asdict(loaded.progress))
@@ -127,6 +129,7 @@ class Checkpoints(Base):
         A name that ends in `.safetensors` is written a unit at a time. Any other gets
         `torch.save`'s format, for which rank 0 holds all weights in host memory.
         """
+        save_dir = self._of_this_part(save_dir)
         save_weights(self._job(), save_dir, save_filename, exclude_frozen_parameters)
         return True
 
@@ -185,6 +188,21 @@ class Checkpoints(Base):
     def _leave_if_asked(self) -> None:
         if self._leave is not None and (reason := self._stepper().leaving_for) is not None:
             self._leave(reason)
+
+    def _of_this_part(self, directory: Directory) -> Directory:
+        """Each part of a model that an `mpu` splits has checkpoints of its own."""
+        if (parallel := self._parts.model_parallel) is None:
+            return directory
+        return as_directory(directory) / f"mp_rank_{parallel.passes.link.rank:02}"
+
+    def _check_parts(self, step: int | None) -> None:
+        if (parallel := self._parts.model_parallel) is not None:
+            _, steps = parallel.passes.meet("load_checkpoint of a split model", step)
+            if len(set(steps)) > 1:
+                raise CheckpointError(
+                    f"The parts of the model have loaded different steps, {steps}, as after a "
+                    "save that was cut short. Load again, with a tag that all of them have."
+                )
 
     def _job(self) -> Job:
         parts, runtime = self._parts, self._live_runtime()

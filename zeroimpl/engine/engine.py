@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, Dataset
 
 from zeroimpl.checkpointing.settings import hook_checkpointing
@@ -20,6 +21,7 @@ from zeroimpl.engine.checkpoints import Checkpoints
 from zeroimpl.engine.getters import Getters
 from zeroimpl.engine.inputs import cast_inputs, check_loadable
 from zeroimpl.engine.loader import Loader
+from zeroimpl.engine.ranks import choose_ranks
 from zeroimpl.engine.scheduler import step_scheduler
 from zeroimpl.engine.startup import OptimizerArgument, Request, start
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
@@ -57,6 +59,8 @@ class ZeroEngine(Getters, Checkpoints):
         model_parameters: the parameters or groups to build the optimizer from; by default, all.
         process_group: the ranks to spread over. By default the engine adopts torch's default
             group, makes one under `torchrun`, or runs alone.
+        device_mesh: those ranks as a mesh. With two dimensions, they are (replicate, shard).
+        mpu: those ranks as Megatron's `get_data_parallel_group()` gives them.
     """
 
     def __init__(
@@ -68,10 +72,12 @@ class ZeroEngine(Getters, Checkpoints):
         lr_scheduler: Any = None,
         model_parameters: Iterable[Any] | None = None,
         process_group: dist.ProcessGroup | None = None,
+        device_mesh: DeviceMesh | None = None,
+        mpu: Any = None,
     ) -> None:
         super().__init__()
         request = Request(model, config, optimizer, lr_scheduler, model_parameters)
-        self._parts = parts = start(request, process_group)
+        self._parts = parts = start(request, choose_ranks(process_group, device_mesh, mpu))
         self._count = Accumulation(parts.sizes, parts.config.managed_gradient_accumulation)
         self.module, self.training = model, model.training
         self.config = read_config(parts.config)
@@ -312,6 +318,7 @@ class ZeroEngine(Getters, Checkpoints):
         runtime = self._live_runtime()
         runtime.coordinator.release_all()
         runtime.resources.pool.clear()
+        runtime.resources.mesh.free_buffers()
 
     def destroy(self) -> None:
         """Give the model back, whole and plain, in its training dtype. Call it on every rank."""
@@ -342,6 +349,9 @@ class ZeroEngine(Getters, Checkpoints):
     def _after_update(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         parts, stepper, count = self._parts, self._stepper(), self._count
         count.count_update(skipped=stepper.overflow)
+        loco = parts.config.zero_optimization.zeropp_loco_param
+        if loco is not None and (stepper.overflow or count.global_steps % loco.reset_T == 0):
+            parts.runtime.reducer.forget_errors()
         if self.optimizer is not None:
             self.optimizer._note_step()
         if self.lr_scheduler is not None and not stepper.overflow:

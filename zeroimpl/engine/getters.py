@@ -35,8 +35,8 @@ class Getters(Base):
             weights=stored[Content.WEIGHTS],
             gradients=stored[Content.GRADIENTS],
             optimizer=stored[Content.MASTERS] + stored[Content.OPTIMIZER_STATE],
-            buffers=pool.bytes,
-            peak_buffers=pool.peak_bytes,
+            buffers=pool.bytes + resources.mesh.buffer_bytes,
+            peak_buffers=pool.peak_bytes + resources.mesh.buffer_bytes,
             on_host=stores.bytes("host").total(),
             on_disk=stores.bytes("disk").total(),
             staging=stores.staging.bytes,
@@ -69,8 +69,8 @@ class Getters(Base):
 
     @property
     def mp_world_size(self) -> int:
-        """All ranks are data-parallel."""
-        return 1
+        parallel = self._parts.model_parallel
+        return 1 if parallel is None else parallel.passes.link.size
 
     @property
     def data_parallel_group(self) -> dist.ProcessGroup:

@@ -29,7 +29,7 @@ class Stock:
         resources = self._runtime.resources
         stores, device = resources.stores, self._places["device"]
         held = self._by_place([(kind, stores.bytes(kind)) for kind in self._places])
-        held[device][memory.BUFFERS] = resources.pool.bytes
+        held[device][memory.BUFFERS] = resources.pool.bytes + resources.mesh.buffer_bytes
         held["host"][memory.STAGING] = stores.staging.bytes
         in_use = {"host": process_memory(), device: resources.device.memory()}
         for place, usage in in_use.items():

@@ -5,18 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Adam, AdamW, Optimizer
 
-from zeroimpl.comm.world import default_group
-from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource, load_config
-from zeroimpl.device.choice import device_for_this_rank
+from zeroimpl.comm.link import Link
+from zeroimpl.comm.mesh import topology_of
+from zeroimpl.comm.topology import Grid, Topology
+from zeroimpl.config import BatchSizes, Config, ConfigSource
+from zeroimpl.config.findings import Findings
 from zeroimpl.device.device import Device
 from zeroimpl.engine.buffers import broadcast_buffers, buffer_facts, place_the_rest
 from zeroimpl.engine.capacity import Footprint, footprint, make_room
 from zeroimpl.engine.holdings import Stock
 from zeroimpl.engine.monitoring import Monitor, Phase
+from zeroimpl.engine.ranks import Ranks, connect
 from zeroimpl.engine.reporter import Outlets, Reporter, open_outlets
 from zeroimpl.engine.review import all_problems_at_once
 from zeroimpl.engine.scheduler import choose_scheduler
@@ -25,13 +27,13 @@ from zeroimpl.optim.catalogue import updater_for
 from zeroimpl.optim.elementwise import count_state_tensors
 from zeroimpl.optim.factory import build_optimizer
 from zeroimpl.optim.loss_scale import LossScale
+from zeroimpl.optim.norm import ModelParallel
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.runtime.agreement import Facts, agree, flattened
 from zeroimpl.runtime.embeddings import hook_embeddings
 from zeroimpl.runtime.loading import hook_loading
-from zeroimpl.runtime.passes import Passes, passes_for
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import home_of
 from zeroimpl.sharding.precision import named_dtype
@@ -61,64 +63,47 @@ class Parts:
     autocast_dtype: torch.dtype | None
     original_devices: dict[torch.Tensor, torch.device]
     monitor: Monitor
+    model_parallel: ModelParallel | None
+
+
+@dataclass
+class LaidOut:
+    """What follows from the arguments, before any weight is looked at."""
+
+    topology: Topology
+    survey: Survey
+    updater: Updater | None
+    footprint: Footprint
 
 
 @dataclass
 class _Checked:
     config: Config
     sizes: BatchSizes
-    survey: Survey
-    updater: Updater | None
+    laid: LaidOut
     lr_scheduler: Any
-    footprint: Footprint
     outlets: Outlets | None
 
 
-def connect(
-    source: ConfigSource, group: dist.ProcessGroup | None
-) -> tuple[Device, Passes, Callable[[], Config]]:
-    """Find the other ranks. A bad config raises only when it is asked for, so that they hear."""
-    config: Config | Exception
-    try:
-        config = load_config(source)
-    except (ConfigError, OSError) as error:
-        config = error
-
-    def checked_config() -> Config:
-        if isinstance(config, Exception):
-            raise config
-        return config
-
-    timeout = (config if isinstance(config, Config) else Config()).zeroimpl.timeout
-    device = device_for_this_rank()
-    if group is None:
-        group = default_group(device, timeout)
-    elif not isinstance(group, dist.ProcessGroup):
-        raise ValueError("process_group must be a torch.distributed group that this rank is in.")
-    passes = passes_for(group, timeout)
-    if isinstance(config, Config) and "timeout" in config.zeroimpl.model_fields_set:
-        passes.link.set_timeout(timeout)
-    return device, passes, checked_config
-
-
-def start(request: Request, group: dist.ProcessGroup | None) -> Parts:
-    device, passes, config_of = connect(request.config, group)
+def start(request: Request, ranks: Ranks) -> Parts:
+    device, passes, config_of = connect(request.config, ranks.group)
 
     def check() -> tuple[_Checked, Facts]:
         own = request.optimizer is not None, request.lr_scheduler is not None
         with all_problems_at_once(request.config, passes.link.size, *own):
-            return _check(request, config_of(), passes, device)
+            return _check(request, config_of(), passes.link, device, ranks)
 
     checked = agree(passes, "building the engine", check)
-    model, config, updater = request.model, checked.config, checked.updater
+    model, config, laid = request.model, checked.config, checked.laid
+    updater, model_parallel = laid.updater, ranks.model_parallel(config.zeroimpl.timeout)
     tensors = (*model.parameters(), *model.buffers())
     devices = {t: torch.device("cpu") if home_of(t) else t.device for t in tensors}
 
-    runtime = Runtime(passes, device, config)
-    make_room(runtime, checked.footprint, checked.survey.named.values())
-    stock = Stock(runtime, config, checked.footprint)
+    runtime = Runtime(passes, device, config, laid.topology)
+    make_room(runtime, laid.footprint, laid.survey.named.values())
+    stock = Stock(runtime, config, laid.footprint)
     with Phase("start-up", stock):
-        runtime.adopt(model, checked.survey.plan, checked.survey.named)
+        runtime.adopt(model, laid.survey.plan, laid.survey.named)
         place_the_rest(model, config, device)
     hook_loading(runtime, model)
     hook_embeddings(model, runtime)
@@ -135,20 +120,35 @@ def start(request: Request, group: dist.ProcessGroup | None) -> Parts:
         scale = LossScale(config.fp16.model_copy(update={"enabled": scaled}))
         adopt = _LateAdoption(runtime, model, config, updater.optimizer)
         stepper = Stepper(runtime, updater, config, scale, adopt)
+        stepper.norm.model_parallel = model_parallel
     monitor = Monitor(stock, checked.outlets and Reporter(config, checked.outlets, runtime, stock))
     scheduler = checked.lr_scheduler
     return Parts(
-        config, checked.sizes, runtime, stepper, scheduler, autocast_dtype, devices, monitor
+        config,
+        checked.sizes,
+        runtime,
+        stepper,
+        scheduler,
+        autocast_dtype,
+        devices,
+        monitor,
+        model_parallel,
     )
 
 
-def _check(
-    request: Request, config: Config, passes: Passes, device: Device
-) -> tuple[_Checked, Facts]:
+def lay_out(
+    request: Request,
+    config: Config,
+    link: Link,
+    device: Device,
+    grid: Grid | None,
+    needs_values: bool = True,
+) -> LaidOut:
     model = request.model
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
-    sizes = config.batch_sizes(passes.link.size)
+    topology = topology_of(link, device, config, grid)
+    Findings(warnings=topology.notes).report()
     optimizer = _optimizer(request, config)
     updater, state_tensors = None, 0
     if optimizer is not None:
@@ -156,21 +156,32 @@ def _check(
         as_given = request.optimizer is None and type(optimizer) in (Adam, AdamW)
         updater = updater_for(optimizer, config, device.where, as_given)
         state_tensors = count_state_tensors(updater, device.where)
-    found = survey(model, config, _optimized(optimizer))
+    found = survey(model, config, _optimized(optimizer), needs_values=needs_values)
+    state_dtype = updater.state_dtype if updater else None
+    stored = footprint(found.plan, config, topology, state_tensors, state_dtype)
+    return LaidOut(topology, found, updater, stored)
+
+
+def _check(
+    request: Request, config: Config, link: Link, device: Device, ranks: Ranks
+) -> tuple[_Checked, Facts]:
+    sizes = config.batch_sizes(link.size)
+    laid, model = lay_out(request, config, link, device, ranks.grid), request.model
+    optimizer = laid.updater.optimizer if laid.updater else None
     facts = {
         **dict(flattened(config.shared(), "config key ")),
+        "the device mesh": str(ranks.grid),
         "the optimizer": type(optimizer).__name__,
         **dict(buffer_facts(model)),
-        **dict(found.facts()),
+        **dict(laid.survey.facts()),
     }
-    names = {param: name for name, param in found.named.items()}
+    names = {param: name for name, param in laid.survey.named.items()}
     for number, group in enumerate(optimizer.param_groups if optimizer else ()):
         facts[f"optimizer group {number}"] = str(sorted(names[p] for p in group["params"]))
     scheduler = choose_scheduler(request.lr_scheduler, config, optimizer)
-    shards = passes.link.size if config.zero_optimization.stage else 1
-    stored = footprint(found.plan, config, shards, state_tensors)
-    outlets = open_outlets(config, model, updater is not None) if passes.link.rank == 0 else None
-    return _Checked(config, sizes, found, updater, scheduler, stored, outlets), facts
+    reports = link.rank == 0 and (ranks.model_group is None or ranks.model_group.rank() == 0)
+    outlets = open_outlets(config, model, optimizer is not None) if reports else None
+    return _Checked(config, sizes, laid, scheduler, outlets), facts
 
 
 def _optimizer(request: Request, config: Config) -> Optimizer | None:

@@ -39,6 +39,7 @@ def survey(
     config: Config,
     optimized: Iterable[nn.Parameter],
     only: Collection[nn.Parameter] | None = None,
+    needs_values: bool = True,
 ) -> Survey:
     """Plan a model and the optimizer's parameters, or `only` some of them in their own dtypes."""
     trained = dict.fromkeys(optimized)
@@ -55,7 +56,7 @@ def survey(
 
     precision, plans = Precision(config, model), {}
     for param, name in names.items():
-        _check(name, param)
+        _check(name, param, needs_values)
         dtype = precision.of_parameter(name, param) if only is None else param.dtype
         trainable = param.requires_grad and param in trained
         plans[param] = ParameterPlan(name, tuple(param.shape), dtype, trainable)
@@ -64,10 +65,10 @@ def survey(
     return Survey(plan, {name: param for param, name in names.items()})
 
 
-def _check(name: str, param: torch.Tensor) -> None:
+def _check(name: str, param: torch.Tensor, needs_values: bool) -> None:
     if nn.parameter.is_lazy(param):
         raise ValueError(f"{name} has no shape yet. Run one forward before building the engine.")
-    if param.is_meta:
+    if param.is_meta and needs_values:
         raise ValueError(
             f"{name} is on the meta device, so it has no values. Fill the model with "
             "zeroimpl.zero.load_safetensors, or build it inside `with zeroimpl.zero.Init():`."

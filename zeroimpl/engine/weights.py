@@ -123,8 +123,8 @@ def _piece_like(home: Home, source: Home | None, param: nn.Parameter) -> Tensor:
 def _placement(home: Home) -> tuple[Any, ...]:
     """What decides a parameter's pieces on all ranks."""
     unit, index = home
-    layout = unit.layout
-    return layout.numel, layout.shard_numel, layout.offsets[index], unit.strides[index]
+    layout, grid = unit.layout, unit.resources.mesh.topology.grid
+    return grid, layout.shard_numel, layout.offsets[index], unit.strides[index]
 
 
 def _blend(mine: Tensor, theirs: Tensor, weight: float) -> None:

@@ -18,6 +18,10 @@ class Stats:
     """Reductions, by the name of the unit."""
     gather_bytes: int = 0
     reduce_bytes: int = 0
+    optimizer_bytes: int = 0
+    """What the optimizer itself sends: norms, whole matrices or compressed momentum."""
+    internode_bytes: int = 0
+    """The part of those three that goes to other nodes."""
     disk_read_bytes: int = 0
     disk_written_bytes: int = 0
     prefetch_hits: int = 0

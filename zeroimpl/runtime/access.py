@@ -26,7 +26,7 @@ def assemble(passes: Passes, home: Home, piece: Tensor, out: Tensor | None = Non
         resources.stores.check()
     flat = resources.device.zeros(plan.numel, piece.dtype) if out is None else out.zero_()
     flat[unit.pieces[index].in_parameter] = piece
-    resources.mesh.shard.all_reduce(flat).wait()
+    resources.mesh.launcher(resources.mesh.shard.all_reduce, flat).wait()
     return flat
 
 

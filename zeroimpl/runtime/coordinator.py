@@ -118,15 +118,15 @@ class Coordinator:
 
     # The schedule's side
 
-    def launch(self, unit: Unit, wanted: bool) -> None:
+    def launch(self, unit: Unit, wanted: bool, exact: bool) -> None:
         if wanted and unit.state is State.RELEASED:
-            unit.gather()
+            unit.gather(exact)
             return
         # Only peers need this gather, but all ranks must take part in it.
         unit.absorb_edits()
         self.finish_transfers()
         scratch = self._resources.pool.take(unit.layout.numel, unit.plan.dtype)
-        self._scratch = scratch, unit.gather_into(scratch)
+        self._scratch = scratch, unit.gather_into(scratch, exact)
 
     def reserve(self, unit: Unit, reserved: bool) -> None:
         self._reserved[unit] += 1 if reserved else -1
@@ -180,7 +180,7 @@ class Coordinator:
             for unit in units:
                 unit.maybe_edited = False
                 unit.release()
-                self._passes.need(Entry(Op.GATHER, unit.number))
+                self._passes.need(Entry(Op.GATHER_EXACT, unit.number))
                 unit.expose()
 
     def forget(self, unit: Unit) -> None:
@@ -229,7 +229,10 @@ class Coordinator:
             return False
         visit.epoch, visit.ticket = passes.epoch, None
         visit.outside_pass = passes.kind is Kind.TOUCH
-        entry, at_hand = Entry(Op.GATHER, unit.number), unit.state is not State.RELEASED
+        if visit.outside_pass and unit.is_rounded:
+            unit.release()
+        entry = Entry(Op.GATHER_EXACT if visit.outside_pass else Op.GATHER, unit.number)
+        at_hand = unit.state is not State.RELEASED
         self._resources.stats.prefetch_hits += unit.state is State.ARRIVING
         passes.open(entry)
         self._sweep()

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from zeroimpl.comm.link import Link
 from zeroimpl.runtime.schedule import Kind, Schedule
-from zeroimpl.runtime.script import Entry
+from zeroimpl.runtime.script import Entry, Op
 from zeroimpl.sharding.tracing import uncompiled
 from zeroimpl.storage.stores import Failure, OffloadError
 from zeroimpl.torch_private import after_backward, in_backward
@@ -35,7 +35,8 @@ class Member(Protocol):
 
     def resident(self) -> Iterable[int]: ...
 
-    def holds_gradients_back(self) -> bool: ...
+    def reduction(self) -> Op | None:
+        """Say what a backward does with complete gradients now."""
 
     def backward_needs_peers(self) -> bool: ...
 
@@ -48,6 +49,9 @@ class Member(Protocol):
         """Tidy up. The schedule is closed."""
 
     def finish_transfers(self) -> None: ...
+
+    def hear_of_edit(self, number: int) -> None:
+        """Take note that some rank has edited a unit."""
 
     def fail(self, failure: Failure) -> None:
         """Take note that its swap file has failed on some rank."""
@@ -100,6 +104,8 @@ class Passes:
         self.epoch = 0
         """Changes at a meeting, and when a pass other than a touch begins or ends."""
         self.loss = Loss()
+        self.edited: set[int] = set()
+        """The units of which the next exchange tells all ranks: see Note [Secondary]."""
         self._current: _Pass | None = None
         self._history = _History()
         self._waiting: Entry | str = "starting up"
@@ -228,7 +234,11 @@ class Passes:
     def exchange(self, message: Any) -> list[Any]:
         """Like `Link.exchange`, but raise on all ranks if one has a failure to report."""
         mine, self._failures = self._failures, {}
-        messages, failures = zip(*self.link.exchange((message, mine)), strict=True)
+        edited, self.edited = sorted(self.edited), set()
+        messages, failures, edits = zip(*self.link.exchange((message, mine, edited)), strict=True)
+        for number in set().union(*edits):
+            if (owner := self.owners.get(number)) is not None:
+                owner.hear_of_edit(number)
         if any(failures):
             self._abandon(failures)
         return list(messages)
@@ -271,8 +281,8 @@ class Passes:
         members = list(self.members.values())
         if kind is Kind.BACKWARD:
             assert key is not None
-            holding = (member.holds_gradients_back() for member in self._recent_members(key))
-            key = (*key, self._history.digest, *holding)
+            ops = (member.reduction() for member in self._recent_members(key))
+            key = (*key, self._history.digest, *(int(op or 0) for op in ops))
         self.epoch += kind is not Kind.TOUCH
         for member in members:
             member.pass_begins(kind)

@@ -5,6 +5,9 @@
 At stages 2 and 3 the full buffer is borrowed for one unit's backward. At stages 0 and 1 it is
 kept, gradients add up in it until the accumulation boundary, and the shard is a view of it.
 
+With replicas, the shards of stages 2 and 3 hold their own shard group's sum until the boundary.
+The last reduction takes that along, and adds up the replicas.
+
 Shards accumulate and a missing gradient is zeros, so reducing a unit early, twice, or only for
 the sake of a peer never changes the result.
 """
@@ -17,13 +20,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from zeroimpl.comm.codecs import is_quantizable
 from zeroimpl.comm.collectives import Transfer
+from zeroimpl.comm.hops import Feedback
+from zeroimpl.comm.topology import Topology
 from zeroimpl.config import Config
 from zeroimpl.device.heap import HeapGuard
 from zeroimpl.kernels import squared_norm
 from zeroimpl.runtime.passes import Loss, Passes
 from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
+from zeroimpl.sharding.plan import UnitPlan
 from zeroimpl.sharding.precision import gradient_dtypes
 from zeroimpl.sharding.unit import Resources, Unit
 from zeroimpl.storage.shard import Content, Shard
@@ -33,6 +40,10 @@ MOST_IN_FLIGHT = 4
 """More reductions than this hide no more time, however large the bucket."""
 MOST_FILLING = 4
 """Beyond this many incomplete units, the stalest is reduced: the rest of it may never come."""
+
+ERROR = "error"
+"""The key under which a gradient carries what quantizing has lost."""
+ERROR_DTYPE = torch.bfloat16
 
 Norm = float | Tensor
 """A tensor only on a GPU, where reading it would make the host wait."""
@@ -52,6 +63,8 @@ class Gradient:
     """The full buffer of stages 0 and 1."""
     filled: bool = False
     """The shard holds a sum. Until then its contents are arbitrary."""
+    partial: bool = False
+    """That sum lacks the other replicas' gradients. All ranks agree on this."""
     norm: Norm | None = None
     """Its squared norm, if that was taken on its way to a store where reading it costs."""
     used: int = 0
@@ -65,6 +78,10 @@ class Gradient:
     """The deliveries of the last few passes."""
     carried: dict[str, Shard] = field(default_factory=dict)
     """What this rank alone carries from step to step, such as the errors of compression."""
+
+    @property
+    def is_unreduced(self) -> bool:
+        return self.pending is not None or self.partial
 
     def squared_norm(self) -> Norm:
         if self.norm is not None:
@@ -90,6 +107,7 @@ class _Reduction(NamedTuple):
     borrowed: list[Tensor]
     window: Window
     """On the shard. It is opened early, so that the sum so far travels meanwhile."""
+    errors: Window | None
 
 
 class Reducer:
@@ -120,6 +138,12 @@ class Reducer:
             return True
         return self._config.zero_optimization.stage < 2 and not self.at_boundary
 
+    @property
+    def op(self) -> Op:
+        """How a backward reduces, unless it holds back."""
+        waits = self._resources.mesh.replicate.size > 1 and not self.at_boundary
+        return Op.REDUCE_WITHIN if waits else Op.REDUCE
+
     def add(self, unit: Unit) -> None:
         config, resources, layout = self._config, self._resources, unit.layout
         dtype, wire_dtype = gradient_dtypes(config, unit.plan.dtype)
@@ -131,7 +155,9 @@ class Reducer:
             shard = store.allocate(Content.GRADIENTS, layout.shard_numel, dtype)
         padding = torch.tensor(layout.padding(), dtype=torch.long, device=resources.device.where)
         expected = 0 if unit.plan.tied else len(unit.params)  # its users may each deliver
-        self.gradients[unit] = Gradient(unit, shard, wire_dtype, padding, expected, kept)
+        self.gradients[unit] = gradient = Gradient(unit, shard, wire_dtype, padding, expected, kept)
+        if numel := error_numel(config, unit.plan, resources.mesh.topology):
+            gradient.carried[ERROR] = store.allocate(Content.GRADIENTS, numel, ERROR_DTYPE)
 
     def takes_rows(self, unit: Unit) -> bool:
         """In 16 bits, adding row by row would round too often."""
@@ -151,11 +177,11 @@ class Reducer:
             return
         self._filling.pop(gradient, None)
         if gradient.deliveries == gradient.expected:
-            self._passes.need(Entry(Op.REDUCE, unit.number))
+            self._passes.need(Entry(self.op, unit.number))
         elif gradient.kept is None and not unit.plan.tied:
             self._filling[gradient] = None
             if len(self._filling) > MOST_FILLING:
-                self._passes.need(Entry(Op.REDUCE, next(iter(self._filling)).unit.number))
+                self._passes.need(Entry(self.op, next(iter(self._filling)).unit.number))
 
     def factor_for(self, loss: Loss) -> float:
         """Return what this engine wants a loss to be multiplied by."""
@@ -184,11 +210,11 @@ class Reducer:
                 gradient.recent.append(gradient.deliveries)
                 gradient.expected, gradient.deliveries = max(gradient.recent), 0
                 if gradient.pending is not None and not self.holds_back:
-                    self._passes.need(Entry(Op.REDUCE, gradient.unit.number))
+                    self._passes.need(Entry(self.op, gradient.unit.number))
 
     def reduce_pending(self) -> None:
         for gradient in reversed(self.gradients.values()):
-            if gradient.pending is not None:
+            if gradient.is_unreduced:
                 self._passes.need(Entry(Op.REDUCE, gradient.unit.number))
 
     def finish_alone(self) -> None:
@@ -199,12 +225,14 @@ class Reducer:
 
     # The schedule's side
 
-    def launch(self, unit: Unit) -> bool:
+    def launch(self, unit: Unit, replicas: bool) -> bool:
         gradient, resources = self.gradients[unit], self._resources
-        had_gradients, self.has_reduced = gradient.pending is not None, True
+        had_gradients, self.has_reduced = gradient.is_unreduced, True
         self._make_room(unit.numel)
         self._finish_earlier(gradient)
         full = self._complete(gradient)
+        if gradient.partial == replicas:
+            self._recount(gradient, full)
         window = gradient.shard.open(on_host=False, read=gradient.filled)
 
         borrowed = [full] if gradient.kept is None else []
@@ -212,12 +240,15 @@ class Reducer:
             full = resources.pool.take(len(full), gradient.wire_dtype).copy_(full)
             borrowed.append(full)
         scratch = None
-        if numel := resources.mesh.shard.scratch_numel(len(full)):
+        if numel := resources.mesh.scratch_numel(full, replicas):
             borrowed.append(scratch := resources.pool.take(numel, full.dtype))
-        transfer = resources.mesh.reduce(full, scratch)
-        self._in_flight.append(_Reduction(gradient, transfer, borrowed, window))
+        errors = feedback = None
+        if (loco := self._config.zero_optimization.zeropp_loco_param) and ERROR in gradient.carried:
+            errors = gradient.carried[ERROR].open(on_host=False)
+            feedback = Feedback(errors.wait(), loco.err_beta, self.loss_scale)
+        transfer = resources.mesh.reduce(full, scratch, replicas, feedback)
+        self._in_flight.append(_Reduction(gradient, transfer, borrowed, window, errors))
         resources.stats.reductions[unit.plan.name] += 1
-        resources.stats.reduce_bytes += resources.mesh.reduce_bytes(full)
         if not self._config.zero_optimization.overlap_comm:
             self.finish_transfers()
         return had_gradients
@@ -250,6 +281,12 @@ class Reducer:
             if gradient.pending is not None and gradient.kept is None:
                 self._resources.pool.give(gradient.pending)
             gradient.pending, gradient.filled, gradient.used = None, False, 0
+            gradient.partial = False
+
+    def forget_errors(self) -> None:
+        for gradient in self.gradients.values():
+            if ERROR in gradient.carried:
+                gradient.carried[ERROR].write(0)
 
     def _correction(self) -> float:
         """The loss may have been scaled by this engine, by another one, or by none."""
@@ -283,11 +320,22 @@ class Reducer:
                 if not gradient.written >> index & 1:
                     unit.view(full, index).zero_()
             full.index_fill_(0, gradient.padding, 0)
+            if unit.layout.end < len(full):
+                full[unit.layout.end :].zero_()
         else:
             full.zero_()
         gradient.pending = None
         self._filling.pop(gradient, None)
         return full
+
+    def _recount(self, gradient: Gradient, full: Tensor) -> None:
+        """Go from the sum of all replicas to each one's own, or back, and count nothing twice."""
+        mesh = self._resources.mesh
+        if gradient.partial:
+            with gradient.shard.viewing(on_host=False) as so_far:
+                mesh.shard.own_slice(full).add_(so_far)
+        gradient.filled &= not gradient.partial and mesh.replicate.rank == 0
+        gradient.partial = not gradient.partial
 
     def _make_room(self, numel: int) -> None:
         bucket = self._config.zero_optimization.reduce_bucket_size or 0
@@ -302,8 +350,10 @@ class Reducer:
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:
-        gradient, transfer, borrowed, window = self._in_flight.popleft()
+        gradient, transfer, borrowed, window, errors = self._in_flight.popleft()
         terms = transfer.wait()
+        if errors is not None:
+            errors.close(changed=True)
         _sum_into(shard := window.wait(), terms, add=gradient.filled)
         gradient.norm = _norm(shard, self._resources.device.is_host) if window.is_copy else None
         window.close(changed=True)
@@ -312,6 +362,14 @@ class Reducer:
         gradient.filled = True
         for buffer in borrowed:
             self._resources.pool.give(buffer)
+
+
+def error_numel(config: Config, plan: UnitPlan, topology: Topology) -> int:
+    """Say how many errors a unit's gradient carries."""
+    wire_dtype = gradient_dtypes(config, plan.dtype)[1]
+    if config.zero_optimization.zeropp_loco_param is None or not is_quantizable(wire_dtype):
+        return 0
+    return topology.quantized_elements(plan.layout(topology).numel)
 
 
 def _norm(shard: Tensor, on_host: bool) -> Norm:

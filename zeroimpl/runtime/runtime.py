@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from zeroimpl.comm.collectives import Mesh
+from zeroimpl.comm.mesh import Mesh, topology_of
+from zeroimpl.comm.topology import Topology
 from zeroimpl.config import Config
 from zeroimpl.device.device import Device
 from zeroimpl.observe.counters import Stats
@@ -37,13 +38,18 @@ class Runtime:
     """The `Keeper` of its parameters and a `Member` of its passes."""
 
     def __init__(
-        self, passes: Passes, device: Device, config: Config, pool: BufferPool | None = None
+        self,
+        passes: Passes,
+        device: Device,
+        config: Config,
+        topology: Topology | None = None,
+        pool: BufferPool | None = None,
     ) -> None:
         self.passes, self._settings = passes, config.zero_optimization
-        stock = config.zeroimpl.collectives == "stock"
-        mesh = Mesh(passes.link, device, sharded=self._settings.stage > 0, stock=stock)
         self.number = next(passes.member_numbers)
         pool, stats = pool or BufferPool(device), Stats()
+        topology = topology or topology_of(passes.link, device, config)
+        mesh = Mesh(passes.link, device, topology, stats, config.zeroimpl.collectives == "stock")
         stores = Stores(device, pool, config, stats, partial(passes.report, self.number))
         self.resources = Resources(device, mesh, stores, pool, stats)
         self.units: dict[int, Unit] = {}
@@ -128,6 +134,7 @@ class Runtime:
     def close(self) -> None:
         self.closed = True
         self.resources.pool.clear()
+        self.resources.mesh.free_buffers()
         self.resources.stores.close()
         for hooks in (self._sites, self.load_hooks, self.other_hooks):
             while hooks:
@@ -214,7 +221,7 @@ class Runtime:
 
     def flush(self) -> None:
         """Reduce the gradients that have been held back."""
-        if any(gradient.pending is not None for gradient in self.reducer.gradients.values()):
+        if any(gradient.is_unreduced for gradient in self.reducer.gradients.values()):
             self.gradients.settle()
             with self.passes.during(Kind.FLUSH, (self.number,)):
                 self.reducer.reduce_pending()
@@ -234,12 +241,12 @@ class Runtime:
 
     def launch(self, entry: Entry, wanted: bool) -> bool:
         unit = self.units[entry.unit]
-        if entry.op is Op.REDUCE:
+        if entry.op.reduces:
             self.gradients.settle()
-            return self.reducer.launch(unit)
+            return self.reducer.launch(unit, replicas=entry.op is Op.REDUCE)
         if self.resources.stores.disks:
-            self._read_ahead(unit)
-        self.coordinator.launch(unit, wanted)
+            self._read_ahead(unit, exact=entry.op is Op.GATHER_EXACT)
+        self.coordinator.launch(unit, wanted, exact=entry.op is Op.GATHER_EXACT)
         return False
 
     def reserve(self, entry: Entry, reserved: bool) -> None:
@@ -252,24 +259,31 @@ class Runtime:
         unit = self.units[entry.unit]
         operands = [arg for _, args in managed.touching[-1:] for arg in args]
         for param, plan in zip(unit.params, unit.plan.parameters, strict=True):
-            if entry.op is Op.GATHER and any(param is operand for operand in operands):
+            if not entry.op.reduces and any(param is operand for operand in operands):
                 return f"gathering {plan.name}"
         parameters = unit.plan.parameters
         others = f" and {len(parameters) - 1} more" if len(parameters) > 1 else ""
-        verb = "gathering" if entry.op is Op.GATHER else "reducing the gradient of"
+        verb = "reducing the gradient of" if entry.op.reduces else "gathering"
         return f"{verb} {parameters[0].name}{others}"
 
     def resident(self) -> Iterable[int]:
         return self.coordinator.resident()
 
-    def holds_gradients_back(self) -> bool:
-        return self.reducer.holds_back
+    def reduction(self) -> Op | None:
+        return None if self.reducer.holds_back else self.reducer.op
 
     def backward_needs_peers(self) -> bool:
         return self._settings.stage == 3 or not self.reducer.holds_back
 
     def pass_begins(self, kind: Kind) -> None:
         self.coordinator.pass_begins(kind, self.units.values())
+        if kind is not Kind.BACKWARD and (edited := self.resources.edited):
+            self.passes.edited |= edited
+            edited.clear()
+
+    def hear_of_edit(self, number: int) -> None:
+        if (secondary := self.units[number].secondary) is not None:
+            secondary.valid = False
 
     def pass_ends(self, kind: Kind) -> None:
         self.reducer.pass_ends(kind)
@@ -291,12 +305,13 @@ class Runtime:
         if self.weights_lost:
             raise OffloadError(self.failure)
 
-    def _read_ahead(self, unit: Unit) -> None:
+    def _read_ahead(self, unit: Unit, exact: bool) -> None:
         """Keep the disk busy with the shards that the schedule will gather after this one."""
         upcoming = (e.unit for e in self.passes.schedule.upcoming() if e.op is Op.GATHER)
-        for number in (unit.number, *islice(upcoming, self._settings.offload_param.buffer_count)):
+        (unit.shard if exact else unit).prefetch()
+        for number in islice(upcoming, self._settings.offload_param.buffer_count):
             if number in self.units:
-                self.units[number].shard.prefetch()
+                self.units[number].prefetch()
 
     def _hook(self, module: nn.Module, unit: Unit | None) -> None:
         if is_called(module):

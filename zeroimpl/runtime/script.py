@@ -18,6 +18,14 @@ from typing import NamedTuple
 class Op(enum.IntEnum):
     GATHER = 0
     REDUCE = 1
+    REDUCE_WITHIN = 2
+    """Over the shard group only. The replicas' sums wait for the accumulation boundary."""
+    GATHER_EXACT = 3
+    """For the user, outside the model's passes: from the primary shards, and not quantized."""
+
+    @property
+    def reduces(self) -> bool:
+        return self in (Op.REDUCE, Op.REDUCE_WITHIN)
 
 
 class Entry(NamedTuple):

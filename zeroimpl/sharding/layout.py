@@ -33,14 +33,18 @@ def _round_up(value: int, multiple: int) -> int:
 
 
 class Layout:
-    def __init__(self, numels: Sequence[int], shards: int) -> None:
+    def __init__(self, numels: Sequence[int], shards: int, block: int = 1, parts: int = 1) -> None:
+        """For a codec, no `block` spans two parameters, and a shard splits into `parts` of them."""
+        alignment = max(ALIGNMENT, block)
         self.numels = list(numels)
         self.offsets: list[int] = []
         end = 0
         for numel in numels:
             self.offsets.append(end)
-            end += _round_up(numel, ALIGNMENT)
-        self.numel = _round_up(end, ALIGNMENT * shards)
+            end += _round_up(numel, alignment)
+        self.end = end
+        """Only padding follows, of which there is much with many shards."""
+        self.numel = _round_up(end, alignment * shards * parts)
         self.shard_numel = self.numel // shards
 
     def piece(self, index: int, rank: int) -> Piece:
@@ -57,7 +61,7 @@ class Layout:
         return bisect_right(self.offsets, position) - 1
 
     def padding(self) -> list[int]:
-        """List the positions of the full buffer that belong to no parameter."""
-        ends = [*self.offsets[1:], self.numel]
+        """List the positions before `end` that belong to no parameter."""
+        ends = [*self.offsets[1:], self.end]
         spans = zip(self.offsets, self.numels, ends, strict=True)
         return [position for offset, numel, end in spans for position in range(offset + numel, end)]

@@ -20,6 +20,8 @@ from itertools import count
 import torch
 from torch import nn
 
+from zeroimpl.comm.topology import Topology
+from zeroimpl.sharding.layout import Layout
 from zeroimpl.torch_private import unwrapped
 
 
@@ -62,6 +64,15 @@ class UnitPlan:
     @cached_property
     def trainable(self) -> bool:
         return self.parameters[0].trainable
+
+    def layout(self, topology: Topology) -> Layout:
+        numels = [parameter.numel for parameter in self.parameters]
+        return Layout(numels, topology.shard.size, topology.block, topology.parts)
+
+    def secondary_numel(self, topology: Topology) -> int:
+        if self.persistent or topology.secondary is None:
+            return 0
+        return self.layout(topology).numel // topology.secondary.size
 
 
 @dataclass(frozen=True)

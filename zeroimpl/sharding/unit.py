@@ -11,19 +11,22 @@ A persistent unit keeps `full`, and its shard is a view of it.
 import enum
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from zeroimpl.comm.collectives import Mesh, Transfer
+from zeroimpl.comm.codecs import is_quantizable
+from zeroimpl.comm.collectives import Transfer
+from zeroimpl.comm.mesh import Mesh
+from zeroimpl.comm.topology import Route
 from zeroimpl.device.device import Device
 from zeroimpl.device.pages import outside_inference_mode, with_own_storage
 from zeroimpl.observe.counters import Stats
 from zeroimpl.sharding import parameter as managed
-from zeroimpl.sharding.layout import Layout
 from zeroimpl.sharding.plan import UnitPlan
 from zeroimpl.sharding.precision import master_dtype
+from zeroimpl.sharding.secondary import Secondary
 from zeroimpl.storage.placement import DEVICE
 from zeroimpl.storage.pool import BufferPool
 from zeroimpl.storage.shard import Content, Shard, Store
@@ -44,6 +47,8 @@ class Resources:
     stores: Stores
     pool: BufferPool
     stats: Stats
+    edited: set[int] = field(default_factory=set)
+    """The units whose edits the peers have yet to hear of: see Note [Secondary]."""
 
 
 class State(enum.Enum):
@@ -66,14 +71,15 @@ class Unit:
         self.numel, self.residents = plan.numel, len(params)
         self.resources = resources
         group, stores = resources.mesh.shard, resources.stores
-        self.layout = Layout([parameter.numel for parameter in plan.parameters], group.size)
+        self.layout = plan.layout(resources.mesh.topology)
         self.pieces = [self.layout.piece(index, group.rank) for index in range(len(params))]
         self.strides = [managed.dense_strides(param) for param in params]
         shapes = (parameter.shape for parameter in plan.parameters)
         self.geometry = list(zip(shapes, self.strides, self.layout.offsets, strict=True))
 
         numel = self.layout.shard_numel
-        self.locations = stores.placement.place(numel, plan.persistent, plan.trainable)
+        again = plan.secondary_numel(resources.mesh.topology)
+        self.locations = stores.placement.place(numel, plan.persistent, plan.trainable, again)
         self.optimizer_store = stores[self.locations.optimizer]
         self.full: Tensor | None = None
         if plan.persistent:
@@ -81,6 +87,14 @@ class Unit:
         else:
             self.shard = stores[self.locations.weights].allocate(Content.WEIGHTS, numel, plan.dtype)
         self._master = self._allocate_master() if plan.trainable else None
+        self.secondary: Secondary | None = None
+        if again and (near := resources.mesh.secondary):
+            second = stores[self.locations.weights].allocate(Content.WEIGHTS, again, plan.dtype)
+            self.secondary = Secondary(second, near.own_span(self.layout.numel))
+        self._quantized = resources.mesh.topology.quantizes_weights and is_quantizable(plan.dtype)
+        self.is_rounded = False
+        """`full` holds quantized weights, which are good for computing with and nothing else."""
+        self._as_gathered: Tensor | None = None
 
         self.state = State.GATHERED if plan.persistent else State.RELEASED
         self.maybe_edited = False
@@ -131,7 +145,7 @@ class Unit:
             full = pool.take(self.layout.numel, self.plan.dtype).zero_()
         for index, param in enumerate(self.params):
             self.view(full, index).copy_(param)
-        mesh.everyone.broadcast(full, source=0).wait()
+        mesh.broadcast(full, source=0)
         if self._master is not None:
             self._master.write(mesh.shard.own_slice(full))
         if self.full is None:
@@ -159,7 +173,7 @@ class Unit:
 
     # Gather and release
 
-    def gather(self) -> None:
+    def gather(self, exact: bool) -> None:
         """Launch the all-gather. Until `wait`, any use of a parameter is a touch."""
         resources = self.resources
         if self.full is None:
@@ -167,15 +181,23 @@ class Unit:
             resources.stats.add_live(self.numel)
             unit_at[self.full.data_ptr()] = weakref.ref(self)
         self.hide()
-        self._transfer = self.gather_into(self.full)
-        self.state = State.ARRIVING
+        self._transfer = self.gather_into(self.full, exact)
+        self.state, self.is_rounded = State.ARRIVING, self._quantized and not exact
 
-    def gather_into(self, full: Tensor) -> Transfer:
-        mesh, stats = self.resources.mesh, self.resources.stats
-        stats.gathers[self.plan.name] += 1
-        stats.gather_bytes += mesh.gather_bytes(full)
+    def gather_into(self, full: Tensor, exact: bool) -> Transfer:
+        mesh, secondary = self.resources.mesh, None if exact else self.secondary
+        self.resources.stats.gathers[self.plan.name] += 1
+        if secondary is not None and secondary.valid:
+            with secondary.copying_to(full):
+                return mesh.gather(full, Route.SECONDARY)
+        route = Route.QUANTIZED if self._quantized and not exact else Route.EXACT
         with self.shard.copying_to(mesh.shard.own_slice(full)):
-            return mesh.shard.all_gather(full)
+            transfer = mesh.gather(full, route)
+        return transfer if secondary is None else secondary.fill_after(transfer, full)
+
+    def prefetch(self) -> None:
+        """Start to read the shard that the next gather will."""
+        (self.secondary.shard if self.secondary and self.secondary.valid else self.shard).prefetch()
 
     def wait(self) -> None:
         """Complete `full`, if the unit is to have one."""
@@ -193,6 +215,8 @@ class Unit:
             self.wait()
             if not self._bound:
                 self._bind()
+                if self.is_rounded and self.full is not None:
+                    self._as_gathered = self.resources.mesh.shard.own_slice(self.full).clone()
             for param, classes in zip(self.params, self._classes, strict=True):
                 param.__class__ = classes.exposed
             self._exposed = True
@@ -210,12 +234,15 @@ class Unit:
         self._give_buffer()
         self.resources.stats.add_live(-self.numel)
         self.full, self.state, self.maybe_edited = None, State.RELEASED, False
+        self.is_rounded, self._as_gathered = False, None
 
     def publish(self, changed: Iterable[int], wait: bool) -> None:
         """Make a shard that all ranks have just updated the one that the next forward sees."""
         self._count_edit(changed)
+        if self.secondary is not None:
+            self.secondary.valid = False
         if self.plan.persistent and self.resources.mesh.shard.size > 1:
-            self.gather()
+            self.gather(exact=True)
             # Peers need this rank's part even if the script now drops the model, or ends.
             self._at_exit = weakref.finalize(self, self._transfer.wait)
             if wait or self.is_aliased():  # otherwise the first use waits
@@ -232,6 +259,8 @@ class Unit:
             self._unbind()
             self.full = None
         stored.move(store, non_blocking=non_blocking)
+        if self.secondary is not None:
+            self.secondary.shard.move(store, non_blocking=non_blocking)
 
     # Edits
 
@@ -266,6 +295,7 @@ class Unit:
         mine = self.resources.mesh.shard.own_slice(self.full)
         if self.plan.persistent or self._update_shard(mine):
             self._update_master(search)
+        self._update_secondary(self.full)
         self.maybe_edited = self.maybe_edited and self.is_aliased()
 
     def follow_assignments(self) -> None:
@@ -285,8 +315,9 @@ class Unit:
         piece = self.pieces[index]
         self.wait()
         self.absorb_edits(piece.in_shard)
-        mine = self.flatten(index, value)[piece.in_parameter]
-        self.write_piece(index, mine)
+        flat = self.flatten(index, value)
+        self.write_piece(index, flat[piece.in_parameter])
+        self._update_secondary(flat, self.layout.offsets[index])
         if self.full is not None:
             self.view(self.full, index).copy_(value)
         self._count_edit([index])
@@ -306,12 +337,20 @@ class Unit:
 
     def _update_shard(self, mine: Tensor) -> bool:
         """Say whether it may have changed. A disk is spared the write if it has not."""
+        if self._as_gathered is not None:  # what was only rounded must not reach the shard
+            before, self._as_gathered = self._as_gathered, mine.clone()
+            mine = torch.where(mine == before, self.shard.read(), mine)
         if not self.shard.store.in_memory:
             with self.shard.viewing(on_host=False) as stored:
                 if torch.equal(stored.view(torch.uint8), mine.view(torch.uint8)):
                     return False
         self.shard.write(mine)
         return True
+
+    def _update_secondary(self, values: Tensor, offset: int = 0) -> None:
+        if self.secondary is not None:
+            self.secondary.follow(values, offset)
+            self.resources.edited.add(self.number)
 
     def _update_master(self, span: slice) -> None:
         """An element that was not edited keeps its precision."""

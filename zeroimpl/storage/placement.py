@@ -38,8 +38,10 @@ class Placement:
         self._settings = settings
         self._in_cpu = self._trained = self._offloaded = 0
 
-    def place(self, shard_numel: int, persistent: bool, trainable: bool) -> Locations:
-        weights = DEVICE if persistent else self._for_weights(shard_numel)
+    def place(
+        self, shard_numel: int, persistent: bool, trainable: bool, secondary: int = 0
+    ) -> Locations:
+        weights = DEVICE if persistent else self._for_weights(shard_numel + secondary)
         rest = self._for_optimizer(shard_numel) if trainable else weights
         gradients = rest if self._settings.stage >= 2 else DEVICE  # a view of the full buffer
         return Locations(weights, gradients, rest._replace(pinned=False))  # these never cross

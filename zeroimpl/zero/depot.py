@@ -38,7 +38,7 @@ from zeroimpl.zero.copies import DepotUnit
 class Depot(Runtime):
     def __init__(self, passes: Passes, device: Device, config: Config) -> None:
         """`config` comes from `depot_config`. Call this on every rank."""
-        super().__init__(passes, device, config, _PoolWithoutSpares(device))
+        super().__init__(passes, device, config, pool=_PoolWithoutSpares(device))
         self.offload = config.zero_optimization.offload_param
         if self.offload.device == "nvme":
             disk = Location("disk", directory=self.offload.nvme_path)
@@ -54,7 +54,7 @@ class Depot(Runtime):
         self.resources.pool.clear()
         unit = self.admit(name, param, value)
         whole = unit.flatten(0, value).to(self.resources.device.where).contiguous()
-        self.resources.mesh.everyone.broadcast(whole, source=0).wait()
+        self.resources.mesh.broadcast(whole, source=0)
         unit.write_piece(0, whole[unit.pieces[0].in_parameter])
         return unit
 

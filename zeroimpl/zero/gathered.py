@@ -78,10 +78,9 @@ def _broadcast(runtime: Runtime, units: list[Unit], source: int) -> None:
     first = units[0].plan.parameters[0].name
     numbers = hash(tuple(unit.number for unit in units)) % 10**6
     runtime.passes.meet(f"GatheredParameters with a modifier_rank, for {first} (set {numbers})")
-    everyone = runtime.resources.mesh.everyone
     for unit in units:
         unit.follow_assignments()
         assert unit.full is not None
-        everyone.broadcast(unit.full, source).wait()
+        runtime.resources.mesh.broadcast(unit.full, source)
         unit.maybe_edited = True
         unit.absorb_edits()

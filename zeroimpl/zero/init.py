@@ -13,7 +13,7 @@ from zeroimpl.config import Config, ConfigError, ConfigSource
 from zeroimpl.config.load import examine
 from zeroimpl.config.offload import OffloadParam
 from zeroimpl.device.device import Device
-from zeroimpl.engine.startup import connect
+from zeroimpl.engine.ranks import choose_ranks, connect
 from zeroimpl.runtime.agreement import Facts, agree
 from zeroimpl.zero.construction import PURPOSE, Cast, Construction, current
 from zeroimpl.zero.depot import Depot, depot_config
@@ -21,7 +21,6 @@ from zeroimpl.zero.randomness import drawing_like_rank_0
 
 _LACKING: dict[str, bool | None] = {
     "mem_efficient_linear": True,
-    "mpu": None,
     "param_swapper": None,
     "sequence_data_parallel_group": None,
     "tensor_overrides": None,
@@ -49,6 +48,7 @@ class Init(ContextDecorator):
         enabled: if false, the block does nothing.
         dtype: what floating-point parameters are cast to when the outermost block ends. It goes
             before the config's. With neither, they stay as they were built.
+        mpu: names the data-parallel group, as for `ZeroEngine`.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class Init(ContextDecorator):
         config: ConfigSource = None,
         enabled: bool = True,
         dtype: torch.dtype | None = None,
+        mpu: Any = None,
         **others: Any,
     ) -> None:
         self._group, self._remote_device, self._dtype = data_parallel_group, remote_device, dtype
@@ -71,6 +72,7 @@ class Init(ContextDecorator):
         if not enabled:
             return
         _refuse(others)
+        self._group = data_parallel_group or choose_ranks(None, mpu=mpu).group
         if config is not None and config_dict_or_path is not None:
             raise ValueError("config and config_dict_or_path are one argument; pass one of them.")
         if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):

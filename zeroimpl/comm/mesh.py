@@ -1,0 +1,157 @@
+"""The mesh: a topology's groups, connected, and the way that each gather and reduction takes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from zeroimpl.comm.codecs import is_quantizable
+from zeroimpl.comm.collectives import Collectives, DirectCollectives, StockCollectives, Transfer
+from zeroimpl.comm.hops import Feedback, Hop, Hops
+from zeroimpl.comm.lane import Lane, lane_for
+from zeroimpl.comm.link import Link
+from zeroimpl.comm.topology import Grid, Group, Route, Sent, Topology
+from zeroimpl.config import Config
+from zeroimpl.device.device import Device
+from zeroimpl.observe.counters import Stats
+
+Launcher = Callable[..., Transfer]
+
+
+def topology_of(link: Link, device: Device, config: Config, grid: Grid | None = None) -> Topology:
+    ring = config.zeroimpl.collectives == "stock" or not device.is_host or link.is_fake
+    return Topology(config, link.rank, link.nodes, ring, grid)
+
+
+class Mesh:
+    def __init__(
+        self, link: Link, device: Device, topology: Topology, stats: Stats, stock: bool = False
+    ) -> None:
+        """Connect, with all ranks. With `stock`, even a job of one rank goes through a back end."""
+        self.topology, self._link, self._device, self._stats = topology, link, device, stats
+        self._lanes: set[Lane] = set()
+        self.launcher: Launcher = lambda collective, *args: collective(*args)
+        """Every gather and reduction is launched through this, where a meter can stand in."""
+        self._stock = stock
+        self.everyone = self._connect(topology.everyone)
+        self.shard, self.replicate = map(self._connect, (topology.shard, topology.replicate))
+
+        self._gathers: dict[Route, Collectives | Hops] = {Route.EXACT: self.shard}
+        if topology.two_hops:
+            self._gathers[Route.EXACT] = self._hops("gathers", split=True)
+        if topology.quantizes_weights:
+            self._gathers[Route.QUANTIZED] = self._hops("gathers", split=True, quantized=True)
+        self.secondary = topology.secondary and self._connect(topology.secondary)
+        if self.secondary is not None:
+            self._gathers[Route.SECONDARY] = self.secondary
+        self._reductions = {
+            (quantizable, replicas): self._reduction(quantizable, replicas)
+            for quantizable in (False, True)
+            for replicas in (False, True)
+        }
+
+    def gather(self, full: Tensor, route: Route) -> Transfer:
+        sent = self.topology.gather(len(full), full.itemsize, route)
+        self._stats.gather_bytes += sent.total
+        self._stats.internode_bytes += sent.internode
+        return self.launcher(self._gathers[route].all_gather, full)
+
+    def scratch_numel(self, full: Tensor, replicas: bool) -> int:
+        """Say how much scratch `reduce` needs. A lane has its own."""
+        hops = self._reductions[is_quantizable(full.dtype), replicas]
+        return 0 if hops else self.shard.scratch_numel(len(full))
+
+    def reduce(
+        self, full: Tensor, scratch: Tensor | None, replicas: bool, feedback: Feedback | None
+    ) -> Transfer:
+        """Sum this rank's slice over the shard group and, with `replicas`, over all ranks."""
+        quantizable = is_quantizable(full.dtype)
+        sent = self.topology.reduce(len(full), full.itemsize, quantizable, replicas)
+        self._stats.reduce_bytes += sent.total
+        self._stats.internode_bytes += sent.internode
+        if hops := self._reductions[quantizable, replicas]:
+            return self.launcher(hops.reduce_scatter, full, feedback)
+        if replicas and self.replicate.size > 1:
+            return self.launcher(self.replicate.all_reduce, full)
+        return self.launcher(self.shard.reduce_scatter, full, scratch)
+
+    def broadcast(self, full: Tensor, source: int) -> None:
+        self.launcher(self.everyone.broadcast, full, source).wait()
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(lane.nbytes for lane in self._lanes)
+
+    def free_buffers(self) -> None:
+        for lane in self._lanes:
+            lane.clear()
+
+    def for_optimizer(self, collectives: Collectives) -> "Peers":
+        """`collectives` is `shard`, `replicate` or `everyone`."""
+        names = (name for name in ("shard", "replicate") if getattr(self, name) is collectives)
+        group = getattr(self.topology, next(names, "everyone"))
+        return Peers(collectives, group, self.launcher, self._stats)
+
+    def _reduction(self, quantizable: bool, replicas: bool) -> Hops | None:
+        """Return None where one exact collective does it."""
+        topology = self.topology
+        quantized = quantizable and topology.quantizes_across
+        split, replicas = quantized or topology.two_hops, replicas and self.replicate.size > 1
+        last_quantized = replicas and quantizable and topology.quantizes_replicas
+        if not (split or last_quantized or (replicas and self.shard.size > 1)):
+            return None
+        return self._hops("reductions", split, quantized, last_quantized if replicas else None)
+
+    def _hops(
+        self, name: str, split: bool, quantized: bool = False, replicas: bool | None = None
+    ) -> Hops:
+        """`replicas` says whether their hop is quantized. With None there is none."""
+        topology, lane = self.topology, lane_for(self._link, self._device, name)
+        self._lanes.add(lane)
+        within = last = Collectives(self._device)
+        if split:
+            within = self._connect(topology.within, lane.thread)
+        across = self._connect(topology.across if split else topology.shard, lane.thread)
+        if replicas is not None:
+            last = self._connect(topology.replicate, lane.thread)
+        return Hops(lane, within, Hop(across, quantized), Hop(last, bool(replicas)))
+
+    def _connect(self, group: Group, thread: str = "") -> Collectives:
+        if group.size == 1 and not (self._stock and self._link.size == 1):
+            return Collectives(self._device)
+        kind = StockCollectives if group.ring else DirectCollectives
+        return kind(self._link.among(group.ranks, thread), self._device)
+
+
+class Peers:
+    """A group's collectives for an optimizer. They wait for their result, and count their bytes."""
+
+    def __init__(
+        self, collectives: Collectives, group: Group, launcher: Launcher, stats: Stats
+    ) -> None:
+        self._collectives, self._group, self._launcher = collectives, group, launcher
+        self.rank, self.size, self._stats = group.rank, group.size, stats
+
+    def all_reduce(self, full: Tensor) -> None:
+        self._run(self._group.all_reduce(full.nbytes), self._collectives.all_reduce, full)
+
+    def all_gather(self, full: Tensor) -> None:
+        self._run(self._group.spread(full.nbytes), self._collectives.all_gather, full)
+
+    def all_to_all(
+        self,
+        incoming: Tensor,
+        outgoing: Tensor,
+        incoming_sizes: Sequence[int] | None = None,
+        outgoing_sizes: Sequence[int] | None = None,
+    ) -> None:
+        sent = self._group.all_to_all(outgoing.nbytes)
+        if outgoing_sizes is not None:
+            sent = self._group.uneven([size * outgoing.itemsize for size in outgoing_sizes])
+        collective = self._collectives.all_to_all
+        self._run(sent, collective, incoming, outgoing, incoming_sizes, outgoing_sizes)
+
+    def _run(self, sent: Sent, collective: Launcher, *args: Any) -> None:
+        self._stats.optimizer_bytes += sent.total
+        self._stats.internode_bytes += sent.internode
+        self._launcher(collective, *args).wait()
