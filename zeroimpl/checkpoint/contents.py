@@ -168,6 +168,10 @@ class Checkpoint(ABC):
         """Read what one rank saved of its own, such as its random state."""
         return None
 
+    def carried(self, rank: int, layout: str) -> Run | None:
+        """Return what one rank carried from step to step, if it was saved in this layout."""
+        return None
+
     def all_runs(self) -> list[Run]:
         return [run for e in self.entries.values() for s in e.all_series() for run in s.runs]
 

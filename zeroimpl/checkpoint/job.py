@@ -24,6 +24,11 @@ class Job:
     scheduler: Any
     accumulation_steps: int
 
+    def reconcile(self) -> None:
+        """After local steps each rank has other weights, and a file holds only one copy."""
+        if self.stepper is not None:
+            self.stepper.reconcile()
+
     @property
     def groups(self) -> list[dict[str, Any]]:
         return self.stepper.updater.optimizer.param_groups if self.stepper else []

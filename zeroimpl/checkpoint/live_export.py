@@ -31,6 +31,7 @@ def save_weights(
     """The other ranks serve rank 0's gathers while they wait for it."""
     passes = job.runtime.passes
     passes.meet("save_16bit_model")
+    job.reconcile()
     inventory = Inventory(job)
 
     def write() -> None:

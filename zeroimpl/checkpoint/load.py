@@ -20,6 +20,7 @@ from torch import Tensor
 
 from zeroimpl.checkpoint import matching
 from zeroimpl.checkpoint.borrowing import borrow
+from zeroimpl.checkpoint.carried import Carried
 from zeroimpl.checkpoint.contents import OUTSIDE, Checkpoint, CheckpointError, Progress, Run
 from zeroimpl.checkpoint.filling import Source
 from zeroimpl.checkpoint.job import Inventory, Item, Job, plain_name
@@ -28,6 +29,8 @@ from zeroimpl.checkpoint.opening import open_together
 from zeroimpl.checkpoint.reader import Reader
 from zeroimpl.checkpoint.together import everywhere
 from zeroimpl.device.generators import generators
+from zeroimpl.optim.local import LocalUpdater
+from zeroimpl.optim.onebit import thaw
 from zeroimpl.runtime.runtime import runtime_of
 from zeroimpl.sharding.parameter import Home
 from zeroimpl.sharding.unit import Unit
@@ -84,10 +87,13 @@ class _Load:
             self._borrow(checkpoint.object_runs(0) + checkpoint.object_runs(rank))
         self._everywhere(self._match)
         self._shard_what_has_state()
+        self._carried = Carried(self._job)
+        self._carried_run = self._carried.find(checkpoint, rank) if self._optimizer else None
         self._borrow(runs := list(self._runs()))
         self._everywhere(lambda: checkpoint.verify(runs))
         with self._undone_on_failure():
             self._everywhere(self._load_small_things)
+        self._job.reconcile()
         if self._wanted.custom_load is not None:
             self._call_custom_load(self._wanted.custom_load)
         self._fill_shards()
@@ -122,6 +128,9 @@ class _Load:
             self._warn(f"The model ties {names} to other weights, whose values it takes.")
         if job.stepper is not None and wanted.optimizer and not wanted.module_only:
             saved = training.optimizer
+            if saved is not None and not isinstance(job.stepper.updater, LocalUpdater):
+                for state in (*saved.scalars.values(), *(e.state for e in self._entries.values())):
+                    thaw(state)
             self._optimizer = matching.match_optimizer(job, self._found, self._entries, saved)
             if (training.accumulation or {}).get("steps") == job.accumulation_steps:
                 self._accumulation = training.accumulation
@@ -159,6 +168,8 @@ class _Load:
         sources = [*self._weights(), *(source for _, source in self._states()), *self._gradients()]
         for source in sources:
             yield from source.needed().runs
+        if self._carried_run is not None:
+            yield self._carried_run
 
     def _whole_entries(self) -> dict[str, str]:
         """Return the entries that `load_state_dict` gets, by the keys that it gets them under."""
@@ -257,6 +268,7 @@ class _Load:
             self._fill_weights()
             self._fill_optimizer()
             self._fill_gradients()
+            self._carried.fill(self._checkpoint, self._carried_run)
             for runtime in runtimes:
                 runtime.resources.stores.settle()
 
@@ -301,7 +313,7 @@ class _Load:
             optimizer.state[unit.params[index]][key] = state.show(unit, index, key)
         if training.loss_scale is not None:
             stepper.loss_scale.load_state_dict(training.loss_scale)
-        stepper.runtime.reducer.loss_scale = stepper.loss_scale.value
+        stepper.prepare_backward()
 
     def _keep_rates_on_schedule(self) -> None:
         """torch's schedulers keep the current rate in the optimizer, and go on from there."""

@@ -54,6 +54,12 @@ class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
 
 
+class Carried(_Strict):
+    layout: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
+    offset: Natural
+    nbytes: Natural
+
+
 class File(_Strict):
     name: Annotated[str, Field(pattern=f"^{RANK_FILE}$")]
     checked_bytes: Natural
@@ -62,6 +68,12 @@ class File(_Strict):
     """Of that table."""
     objects: Annotated[dict[str, tuple[Natural, Natural]], _FirstError()]
     """The offset and the bytes of each."""
+    carried: Carried | None = None
+
+    def spans(self) -> list[tuple[int, int]]:
+        """The offset and the bytes of all that belongs to no tensor."""
+        carried = [(self.carried.offset, self.carried.nbytes)] if self.carried else []
+        return [*self.objects.values(), *carried]
 
 
 class Series(_Strict):
@@ -119,7 +131,7 @@ class Manifest(_Strict):
         if len({file.name for file in self.files}) < len(self.files):
             raise ValueError("it lists a file twice")
         runs = [run for t in self.tensors.values() for s in t.all_series() for run in s.runs]
-        runs += [(n, *span) for n, file in enumerate(self.files) for span in file.objects.values()]
+        runs += [(n, *span) for n, file in enumerate(self.files) for span in file.spans()]
         last = 0, 0
         for number, offset, nbytes in sorted(runs):
             if number >= len(self.files) or offset + nbytes > self.files[number].checked_bytes:
@@ -135,7 +147,7 @@ def _first_line(version: int, rest: bytes) -> bytes:
 
 
 def encode(manifest: Manifest) -> bytes:
-    rest = manifest.model_dump_json().encode()[1:] + b"\n"
+    rest = manifest.model_dump_json(exclude_defaults=True).encode()[1:] + b"\n"
     text = _first_line(VERSION, rest) + rest
     if len(text) > MOST_BYTES:
         raise CheckpointError(

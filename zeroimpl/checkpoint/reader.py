@@ -76,6 +76,12 @@ class Reader(Checkpoint):
         names = self.manifest.files[rank].objects.keys() & {"random", "buffers", "client_state"}
         return {name: self._object(rank, name) for name in names}
 
+    def carried(self, rank: int, layout: str) -> Run | None:
+        for file in self.manifest.files[rank : rank + 1]:
+            if file.carried is not None and file.carried.layout == layout:
+                return Run(file.name, file.carried.offset, file.carried.nbytes)
+        return None
+
     def object_runs(self, rank: int) -> list[Run]:
         files = self.manifest.files[rank : rank + 1]
         return [Run(file.name, *span) for file in files for span in file.objects.values()]

@@ -20,7 +20,15 @@ from zeroimpl.checkpoint.manifest import Manifest
 from zeroimpl.checkpoint.paths import sync_directory
 from zeroimpl.checkpoint.publishing import Destination, Publication, writing
 from zeroimpl.checkpoint.rank_file import BUFFER, WRITERS, Buffer, RankFile
-from zeroimpl.checkpoint.snapshot import GRADIENT, STATE, VALUES, Collector, Greeting, Snapshot
+from zeroimpl.checkpoint.snapshot import (
+    CARRIED,
+    GRADIENT,
+    STATE,
+    VALUES,
+    Collector,
+    Greeting,
+    Snapshot,
+)
 from zeroimpl.checkpoint.together import everywhere, require_same
 from zeroimpl.comm.link import Link
 from zeroimpl.device.available import available_host_bytes
@@ -109,6 +117,7 @@ def _agree(job: Job, request: Request) -> tuple[Collector, Destination, list[Gre
         options = request.save_latest, request.without_frozen, request.in_background
         return (tag, tuple(map(bool, options))), collector.greeting()
 
+    job.reconcile()
     if runtime.gradients.accumulating:
         runtime.flush()
         runtime.gradients.settle()
@@ -191,12 +200,16 @@ class _Save:
             checksum = file.finish()
             file.close()
             sync_directory(self.directory)
-        listed = {
+        listed: dict[str, Any] = {
             "name": self._path.name,
             "checked_bytes": file.checked_bytes,
             "checksum": checksum,
             "objects": {name: (file.offsets[name], sizes[name]) for name in self._snapshot.objects},
         }
+        if layout := self._snapshot.carried_layout:
+            listed["carried"] = manifest.Carried(
+                layout=layout, offset=file.offsets[CARRIED], nbytes=sizes[CARRIED]
+            )
         runs = [
             (*part[:4], file.offsets[part.key], sizes[part.key]) for part in self._snapshot.parts
         ]

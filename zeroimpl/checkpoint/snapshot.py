@@ -17,6 +17,7 @@ import xxhash
 from torch import Tensor, nn
 
 from zeroimpl.checkpoint import objects
+from zeroimpl.checkpoint.carried import Carried
 from zeroimpl.checkpoint.contents import CheckpointError, chunks
 from zeroimpl.checkpoint.job import Inventory, Item, Job, model_config, order_of
 from zeroimpl.checkpoint.rank_file import Record
@@ -27,7 +28,7 @@ from zeroimpl.storage.shard import Shard
 
 logger = logging.getLogger("zeroimpl")
 
-VALUES, GRADIENT, STATE = "values", "gradient", "state/"
+VALUES, GRADIENT, STATE, CARRIED = "values", "gradient", "state/", "carried"
 
 
 class Greeting(NamedTuple):
@@ -64,6 +65,7 @@ class Snapshot:
     records: dict[str, Record] = field(default_factory=dict)
     parts: list[Part] = field(default_factory=list)
     objects: list[str] = field(default_factory=list)
+    carried_layout: str | None = None
 
     def add_part(self, name: str, series: str, first: int, record: Record) -> None:
         self.records[key := f"{series}/{name}"] = record
@@ -159,6 +161,8 @@ class Collector:
         device = self._job.runtime.resources.device
         states = {name: generator.get_state() for name, generator in generators(device).items()}
         snapshot.add_object("random", objects.encode(states))
+        if (carried := Carried(self._job)).nbytes:
+            snapshot.records[CARRIED], snapshot.carried_layout = carried.record(), carried.layout
         differing = {name for name, digest in self._digests.items() if first.get(name) != digest}
         if self._rank == 0 or "" in differing:
             snapshot.add_object("client_state", self._client_state)

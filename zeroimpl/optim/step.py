@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from zeroimpl.config import Config
+from zeroimpl.optim.local import LocalUpdater, Sketcher, keeps_own_gradients
 from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.norm import GlobalNorm
 from zeroimpl.optim.tiles import Tile, ahead, cut
@@ -72,7 +73,8 @@ class Stepper:
         self.runtime, self.updater, self.loss_scale = runtime, updater, scale
         self._config, self._adopt = config, adopt
         self.purpose = f"the step of engine {runtime.number}"
-        self.norm = GlobalNorm(runtime)
+        self.norm, self._sketcher = GlobalNorm(runtime), Sketcher(runtime)
+        self._local = updater if isinstance(updater, LocalUpdater) else None
         self.overflow = False
         self.first_active_rank = 0
         self.grad_norm: float | None = None
@@ -84,7 +86,7 @@ class Stepper:
         for unit in runtime.reducer.gradients:
             updater.add(unit)
         self._read_groups()
-        runtime.reducer.loss_scale = scale.value
+        self.prepare_backward()
         runtime.optimizer_state = updater.state
         runtime.may_be_trained = self._may_be_trained
 
@@ -97,7 +99,8 @@ class Stepper:
         for hook in before:
             if hook is not refuse_step:
                 hook(optimizer, (optimizer,), {})
-        self.runtime.flush()
+        if not keeps_own_gradients(self.runtime):
+            self.runtime.flush()
         checksum = zlib.crc32(repr(self._settings()).encode())
         leaving = self.reason_to_leave() if self.reason_to_leave else None
         arrival = tuple(Arrival(checksum, len(self._newcomers()), micro_steps, leaving))
@@ -112,8 +115,8 @@ class Stepper:
         arrivals = [Arrival(*message) if message else None for message in messages]
         self.first_active_rank = next(rank for rank, arrival in enumerate(arrivals) if arrival)
         self.leaving_for = next((a.leaving for a in arrivals if a and a.leaving), None)
-        if None in arrivals:  # an idle rank may hold gradients from before it ran out of batches
-            runtime.flush()
+        if None in arrivals and not keeps_own_gradients(runtime):
+            runtime.flush()  # an idle rank may hold gradients from before it ran out of batches
             runtime.passes.meet(self.purpose)
         self._agree_on_settings(arrivals)
         if any(arrival and arrival.newcomers for arrival in arrivals):
@@ -134,10 +137,30 @@ class Stepper:
                 clip = min(1.0, limit / (norm + 1e-6)) if limit else 1.0
                 self._update(reports, unscale * clip)
             self.loss_scale.update(self.overflow)
-            runtime.reducer.loss_scale = self.loss_scale.value
+            self.prepare_backward()
         finally:
             runtime.gradients.discard()
             self.zero_grad()
+
+    def prepare_backward(self) -> None:
+        """Tell the reducer what the next step wants."""
+        reducer = self.runtime.reducer
+        reducer.loss_scale = self.loss_scale.value
+        reducer.stays_local = self._local is not None and self._local.wants_own_gradients()
+
+    @torch.no_grad()
+    def reconcile(self) -> None:
+        """End any local steps, so that all ranks have the same weights. Call it on all ranks."""
+        if self._local is None or not (apart := self._local.apart()):
+            return
+        self.runtime.passes.meet("making the ranks' weights equal after local steps")
+        for unit in apart:
+            unit.wait()
+            unit.absorb_edits()
+        self._local.reconcile(self.runtime)
+        for unit, positions in apart.items():
+            unit.publish(positions, wait=True)
+        self._await_writes()
 
     def zero_grad(self) -> None:
         self.runtime.gradients.zero_grad()
@@ -158,7 +181,12 @@ class Stepper:
     def _report(self) -> _Report:
         runtime = self.runtime
         gradients = runtime.reducer.gradients.values()
-        total, culprit = self.norm.own_part()
+        if keeps_own_gradients(runtime):
+            runtime.reducer.finish_alone()
+            total, culprit = self.norm.own_part(whatever_the_replica=True)
+            total *= self._sketcher.agreement()  # see Note [The norm without a reduction]
+        else:
+            total, culprit = self.norm.own_part()
         masks = ((g.unit.number, ~g.used & ((1 << len(g.unit.params)) - 1)) for g in gradients)
         return _Report(
             total, {n: mask for n, mask in masks if mask}, runtime.reducer.weight, culprit
@@ -193,11 +221,15 @@ class Stepper:
             if not offload.pipeline_write:
                 stores.settle()
         self.updater.finish()
+        self._await_writes()
+        coordinator.refresh([unit for unit in held if unit.plan.trainable])
+
+    def _await_writes(self) -> None:
+        stores = self.runtime.resources.stores
         stores.settle()
         self.updater.state.await_copies()
         if stores.disks:
             self.runtime.passes.exchange(None)  # that every write has arrived
-        coordinator.refresh([unit for unit in held if unit.plan.trainable])
 
     def _prepared(self, reports: Sequence[_Report]) -> Iterator[tuple[Gradient, dict[int, int]]]:
         updater = self.updater
@@ -211,8 +243,9 @@ class Stepper:
     def _tiles(self, work: Work) -> Iterator[Tile | _Updated]:
         """Open the tiles in the order that the next forward needs their units."""
         for gradient, groups in work.groups.items():
-            state = self.updater.state.shards.get(gradient.unit, {})
-            yield from cut(gradient, state, groups, work.settings.sub_group_size)
+            if self._local is None:
+                state = self.updater.state.shards.get(gradient.unit, {})
+                yield from cut(gradient, state, groups, work.settings.sub_group_size)
             yield _Updated(gradient.unit, list(groups))
 
     def _used(self, unit: Unit, reports: Sequence[_Report]) -> dict[int, int]:

@@ -1,0 +1,53 @@
+"""1-bit Adam, 0/1 Adam and 1-bit LAMB. See docs/compressed-optimizers.md."""
+
+import logging
+from typing import Any
+
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from zeroimpl.config import Config
+from zeroimpl.optim.fused import FusedUpdater
+from zeroimpl.optim.lamb import LambUpdater
+from zeroimpl.optim.onebit.adam import OneBitAdam, OneBitAdamUpdater
+from zeroimpl.optim.onebit.lamb import COEFF, FACTOR, FRESH, OneBitLamb, OneBitLambUpdater
+from zeroimpl.optim.onebit.member import VARIANCE_STEPS
+from zeroimpl.optim.onebit.zero_one import ZeroOneAdam, ZeroOneAdamUpdater
+from zeroimpl.optim.updaters import Updater, steps_like
+
+__all__ = ["OFFERED", "OneBitAdam", "OneBitLamb", "ZeroOneAdam", "thaw", "updater_for"]
+
+logger = logging.getLogger("zeroimpl")
+
+_UPDATERS: dict[type[Optimizer], tuple[type[Updater], type[Updater]]] = {
+    OneBitAdam: (OneBitAdamUpdater, FusedUpdater),
+    ZeroOneAdam: (ZeroOneAdamUpdater, FusedUpdater),
+    OneBitLamb: (OneBitLambUpdater, LambUpdater),
+}
+"""At stage 0, and at the others."""
+
+OFFERED = {optimizer.__name__: optimizer for optimizer in _UPDATERS}
+
+
+def updater_for(optimizer: Optimizer, config: Config) -> Updater | None:
+    if (kind := next((k for k in _UPDATERS if steps_like(optimizer, k)), None)) is None:
+        return None
+    compressed, uncompressed = _UPDATERS[kind]
+    if (stage := config.zero_optimization.stage) == 0:
+        return compressed(optimizer)
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        logger.warning(
+            "%s runs uncompressed at stage %d, since compression needs the whole momentum on "
+            "every rank. Set zero_optimization.stage to 0 to compress.",
+            type(optimizer).__name__,
+            stage,
+        )
+    return uncompressed(optimizer)
+
+
+def thaw(state: dict[str, Any]) -> None:
+    """Make a parameter's state, or some of its keys, that of the uncompressed optimizer."""
+    if VARIANCE_STEPS in state:  # the bias correction must know how little the variance has seen
+        state["step"] = state.pop(VARIANCE_STEPS)
+    for key in (FRESH, COEFF, FACTOR):
+        state.pop(key, None)
