@@ -8,8 +8,9 @@ moments and sums squares, one all-reduce completes all sums, and the second walk
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from torch.optim.optimizer import ParamsT
 
 from zeroimpl.config import Config
 from zeroimpl.kernels import squared_norm
-from zeroimpl.optim.tiles import Tensors, Tile, ahead, blocks, cut
+from zeroimpl.optim.tiles import Tensors, Tile, blocks
 from zeroimpl.optim.updaters import Updater, Work, steps_like
 from zeroimpl.sharding.unit import Unit
 
@@ -90,6 +91,14 @@ class Lamb(Optimizer):
         param.sub_(direction, alpha=_rate(group, state["step"]) * ratio)
 
 
+class _Squares(NamedTuple):
+    """The squared norms of a run of one parameter's weights, and of its direction."""
+
+    param: nn.Parameter
+    squares: tuple[Tensor, Tensor]
+    on_host: bool
+
+
 class LambUpdater(Updater):
     """Runs LAMB for any optimizer whose groups have the keys of `Lamb`'s."""
 
@@ -119,8 +128,10 @@ class LambUpdater(Updater):
             for gradient, positions in work.groups.items()
             for position, group in positions.items()
         }
-        own = _sum_by_parameter(groups, self._first_walk(work))
+        found: list[_Squares] = []
+        work.walk(self.state.shards.__getitem__, partial(self._measure, work.grad_scale, found))
         work.require_intact_stores()
+        own = _sum_by_parameter(groups, found)
         self.trust_ratios = {
             param: _trust_ratio(group, *squares)
             for (param, group), squares in zip(groups.items(), _over_shards(own, work), strict=True)
@@ -138,49 +149,30 @@ class LambUpdater(Updater):
         if tensors.weights is not None:
             tensors.weights.copy_(tensors.master)
 
-    def _first_walk(self, work: Work) -> Iterator[tuple[nn.Parameter, Tensor, Tensor]]:
-        stores, offload = work.runtime.resources.stores, work.settings.offload_optimizer
-        limit, shards = work.settings.sub_group_size, self.state.shards
-        tiles = (
-            tile
-            for gradient, groups in work.groups.items()
-            for tile in cut(gradient, shards[gradient.unit], groups, limit, changes_weights=False)
-        )
-        for tile in ahead(tiles, offload.buffer_count * offload.pipeline_read):
-            tensors = tile.wait()
-            if intact := stores.failure is None:
-                yield from self._measure(tile, tensors, work.grad_scale)
-            tile.close(changed=intact)
-            if not offload.pipeline_write:
-                stores.settle()
-
     def _measure(
-        self, tile: Tile, tensors: Tensors, grad_scale: float
-    ) -> Iterator[tuple[nn.Parameter, Tensor, Tensor]]:
-        """Move a tile's moments. Yield the squared norms of the weights and of the direction."""
+        self, grad_scale: float, found: list[_Squares], tile: Tile, tensors: Tensors
+    ) -> None:
+        on_host = tile.unit.optimizer_store.on_host
         for number, span, members in blocks(tile.parts, tensors.master.is_cpu):
             group, master = self.optimizer.param_groups[number], tensors.master[span]
             moments = [tensors.state[key][span] for key in MOMENTS]
-            _advance(
-                group, moments, tensors.grad[span].to(master.dtype, copy=True).mul_(grad_scale)
-            )
+            grad = tensors.grad[span].to(master.dtype, copy=True).mul_(grad_scale)
+            _advance(group, moments, grad)
             direction = _direction(group, moments, master)
             for position, own in members:
-                param = tile.unit.params[position]
-                yield param, squared_norm(master[own]), squared_norm(direction[own])
+                squares = squared_norm(master[own]), squared_norm(direction[own])
+                found.append(_Squares(tile.unit.params[position], squares, on_host))
 
 
-def _sum_by_parameter(
-    params: Iterable[nn.Parameter], squares: Iterable[tuple[nn.Parameter, Tensor, Tensor]]
-) -> list[list[float]]:
-    """Add in one order wherever the squares were taken, with one wait for the device."""
-    found = list(squares)
-    remote = [square for _, *pair in found for square in pair if not square.is_cpu]
-    fetched = iter(torch.stack(remote).tolist() if remote else ())
+def _sum_by_parameter(params: Iterable[nn.Parameter], found: list[_Squares]) -> list[list[float]]:
+    """Read the squares with one wait for the device, and add them in order."""
+    values = {}
+    for on_host in {each.on_host for each in found}:
+        squares = [square for each in found if each.on_host == on_host for square in each.squares]
+        values[on_host] = iter(torch.stack(squares).tolist())
     sums = {param: [0.0, 0.0] for param in params}
-    for param, *pair in found:
-        for which, square in enumerate(pair):
-            sums[param][which] += square.item() if square.is_cpu else next(fetched)
+    for param, _, on_host in found:
+        sums[param] = [total + next(values[on_host]) for total in sums[param]]
     return list(sums.values())
 
 

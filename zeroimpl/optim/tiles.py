@@ -50,6 +50,7 @@ class Tile:
         self._changes_weights = changes_weights
         self.changes_state = True
         """An updater that only reads the state clears this, to spare it the way back."""
+        self.changes_gradient = False
         self.unit = unit = gradient.unit
         self.start, self.parts = span.start or 0, parts
         on_host = unit.optimizer_store.on_host
@@ -72,7 +73,7 @@ class Tile:
 
     def close(self, changed: bool) -> None:
         """Start to write."""
-        self._gradient.close(changed=False)
+        self._gradient.close(changed and self.changes_gradient)
         for window in (self._weights, self._master):
             if window is not None:
                 window.close(changed and self._changes_weights)

@@ -4,7 +4,7 @@ The user's optimizer keeps its groups, so schedulers work on it as ever.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from inspect import unwrap
 from typing import Any, NamedTuple
@@ -15,10 +15,11 @@ from torch.optim import Optimizer
 
 from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.optim.state import OptimizerState
-from zeroimpl.optim.tiles import Part, Tensors, Tile
+from zeroimpl.optim.tiles import Part, Tensors, Tile, ahead, cut
 from zeroimpl.runtime.reducer import Gradient
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.shard import Shard
 from zeroimpl.torch_private import note_step, without_step_hooks
 
 
@@ -31,6 +32,29 @@ class Work(NamedTuple):
     grad_scale: float
     """What the gradient shards are to be multiplied by, to unscale and clip them."""
     settings: ZeroOptimization
+
+    def walk(
+        self,
+        shards_of: Callable[[Unit], Mapping[str, Shard]],
+        visit: Callable[[Tile, Tensors], None],
+    ) -> None:
+        """Go over the tiles before the update, to change some of the state but no weight."""
+        stores, offload = self.runtime.resources.stores, self.settings.offload_optimizer
+        limit = self.settings.sub_group_size
+        tiles = (
+            tile
+            for gradient, groups in self.groups.items()
+            for tile in cut(
+                gradient, shards_of(gradient.unit), groups, limit, changes_weights=False
+            )
+        )
+        for tile in ahead(tiles, offload.buffer_count * offload.pipeline_read):
+            tensors = tile.wait()
+            if intact := stores.failure is None:
+                visit(tile, tensors)
+            tile.close(changed=intact)
+            if not offload.pipeline_write:
+                stores.settle()
 
     def require_intact_stores(self) -> None:
         """Raise on all ranks if one may have shared zeros from a failed disk: Note [Failures]."""
