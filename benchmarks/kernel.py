@@ -23,7 +23,17 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from zeroimpl.kernels import AdamSettings, Segment, adam_step, squared_norm, vector_path
+from zeroimpl.kernels import (
+    AdagradSettings,
+    AdamSettings,
+    LionSettings,
+    Segment,
+    Settings,
+    SgdSettings,
+    fused_step,
+    squared_norm,
+    vector_path,
+)
 
 Step = Callable[[], object]
 
@@ -63,7 +73,7 @@ class State:
 
     def update(self, grad_scale: float = 0.5) -> None:
         segment = Segment(0, len(self.master), group=0, step=next(self.steps))
-        adam_step(*self.arrays, [segment], [SETTINGS], grad_scale)
+        fused_step(*self.arrays, [segment], [SETTINGS], grad_scale)
 
     def whole_step(self) -> None:
         self.update(clip_factor(squared_norm(self.grad).sqrt()))
@@ -165,6 +175,25 @@ def against_streaming(start: Tensor, grad: Tensor, rounds: int) -> None:
         print_table("The update alone", median_times(steps, rounds))
 
 
+def across_rules(start: Tensor, grad: Tensor, rounds: int) -> None:
+    state = State(start, grad)
+    narrow = state.exp_avg.bfloat16(), state.exp_avg_sq.bfloat16()
+
+    def update(settings: Settings, exp_avg: Tensor, exp_avg_sq: Tensor) -> Step:
+        arrays = state.master, grad, exp_avg, exp_avg_sq, state.weight
+        return lambda: fused_step(*arrays, [Segment(0, len(start), 0, 2)], [settings], 0.5)
+
+    wide = state.exp_avg, state.exp_avg_sq
+    steps = {
+        "AdamW": update(SETTINGS, *wide),
+        "AdamW, bf16 state": update(SETTINGS, *narrow),
+        "Lion": update(LionSettings(1e-4, 0.9, 0.99), *wide),
+        "Adagrad": update(AdagradSettings(1e-2, 1e-10), *wide),
+        "SGD with momentum": update(SgdSettings(1e-3, 0.9), *wide),
+    }
+    print_table("The update, by rule", median_times(steps, rounds))
+
+
 def against_deepspeed(start: Tensor, grad: Tensor, rounds: int) -> None:
     # DeepSpeed compiles its kernel on first use, and looks for ninja on PATH.
     os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
@@ -205,6 +234,7 @@ def main() -> None:
         f"{vector_path()} path, medians of {args.rounds} rounds"
     )
     against_streaming(start, grad, args.rounds)
+    across_rules(start, grad, args.rounds)
     if importlib.util.find_spec("deepspeed"):
         against_deepspeed(start, grad, args.rounds)
     else:

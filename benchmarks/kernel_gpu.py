@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.kernel import SETTINGS, State, Step, positive
-from zeroimpl.kernels import AdamBuffers, adam_step_many, cuda_obstacle, squared_norm
+from zeroimpl.kernels import Buffers, cuda_obstacle, fused_step_many, squared_norm
 
 CALLS = 10  # in a timing, queued back to back so that the host's share hides behind the card's
 DEFAULT_SIZES = {"cuda": 1 << 27, "cpu": 1 << 20}
@@ -30,7 +30,7 @@ class Contestant(NamedTuple):
 def contestants(size: int, device: torch.device) -> dict[str, Contestant]:
     start, grad = torch.randn(size, device=device), torch.randn(size, device=device)
     mixed = State(start, grad.bfloat16())
-    wide = AdamBuffers(start.clone(), grad, torch.zeros_like(start), torch.zeros_like(start))
+    wide = Buffers(start.clone(), grad, torch.zeros_like(start), torch.zeros_like(start))
     param = start.clone()
     param.grad = grad
     fused = torch.optim.AdamW([param], SETTINGS.lr, weight_decay=SETTINGS.weight_decay, fused=True)
@@ -38,7 +38,7 @@ def contestants(size: int, device: torch.device) -> dict[str, Contestant]:
     return {
         "copy": Contestant(lambda: target.copy_(source), 24),
         MIXED: Contestant(mixed.update, 28),
-        "zeroimpl AdamW, fp32": Contestant(lambda: adam_step_many([(wide, SETTINGS, 1)]), 28),
+        "zeroimpl AdamW, fp32": Contestant(lambda: fused_step_many([(wide, SETTINGS, 1)]), 28),
         "torch fused AdamW, fp32": Contestant(fused.step, 28),
         "zeroimpl norm, bf16": Contestant(lambda: squared_norm(mixed.grad), 2),
     }

@@ -15,7 +15,7 @@ struct Float16 {
 };
 
 // The numbers are shared with zeroimpl/kernels/buffers.py.
-enum class DType : int { float32 = 0, bfloat16 = 1, float16 = 2 };
+enum class DType : std::uint8_t { float32 = 0, bfloat16 = 1, float16 = 2 };
 
 // Calls `function` with a value of the element type that `dtype` names.
 template <class Function>

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from models import square_loss, stack
+from native.lion import Lion
 from oracle import Twins, batch, config
 from ranks import on_ranks
 from torch import nn
@@ -205,6 +206,14 @@ def test_compile_takes_accelerates_arguments():
             lambda p: optimizers.DeepSpeedCPUAdagrad(p, 0.1, 1e-3, 0.3, adamw_mode=False),
             lambda p: torch.optim.Adagrad(p, 0.1, weight_decay=0.3, eps=1e-3),
         ),
+        (
+            lambda p: optimizers.FusedLion(p, 0.1, (0.5, 0.9), 0.3, False),
+            lambda p: Lion(p, 0.1, (0.5, 0.9), 0.3),
+        ),
+        (
+            lambda p: optimizers.DeepSpeedCPULion(p, 0.1, (0.5, 0.9), 0.3, adamw_mode=False),
+            lambda p: Lion(p, 0.1, (0.5, 0.9), 0.3),
+        ),
     ],
 )
 def test_optimizers_take_their_arguments_in_deepspeeds_order(ours, torchs):
@@ -225,10 +234,28 @@ def test_deepspeeds_adams_run_on_the_kernel_and_refuse_what_it_lacks():
         assert isinstance(updater_for(adam(params), load_config({})), FusedUpdater)
         with pytest.raises(ValueError, match="amsgrad"):
             adam(params, amsgrad=True)
-    with pytest.raises(ValueError, match="16-bit optimizer state"):
-        optimizers.DeepSpeedCPUAdam(params, fp32_optimizer_states=False)
     with pytest.warns(UserWarning, match="zero_force_ds_cpu_optimizer"):
         optimizers.DeepSpeedCPUAdam(torch.optim.SGD(params).param_groups)
+
+
+@pytest.mark.parametrize("name", ["Adam", "Adagrad", "Lion"])
+def test_the_cpu_optimizers_can_keep_bf16_state(name):
+    param = nn.Parameter(torch.ones(3))
+    param.grad = torch.ones(3)
+    build = getattr(optimizers, f"DeepSpeedCPU{name}")
+    for fp32, dtype in ((True, None), (False, torch.bfloat16)):
+        optimizer = build([param], fp32_optimizer_states=fp32)
+        assert updater_for(optimizer, load_config({})).state_dtype == dtype
+        optimizer.step()
+        state = [value for key, value in optimizer.state[param].items() if key != "step"]
+        assert {value.dtype for value in state} == {dtype or torch.float32}
+
+
+def test_the_cpu_adagrad_takes_sparse_gradients():
+    param = nn.Parameter(torch.zeros(3))
+    param.grad = torch.tensor([0.0, 2.0, 0.0]).to_sparse()
+    optimizers.DeepSpeedCPUAdagrad([param], 0.5).step()
+    assert param.tolist() == [0, -0.5, 0]
 
 
 def test_clones_own_their_memory_and_keep_ties():

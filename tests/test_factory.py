@@ -5,8 +5,12 @@ import torch
 
 from zeroimpl.config import ConfigError, load_config
 from zeroimpl.optim.factory import build_optimizer, build_scheduler
+from zeroimpl.optim.fused import updater_for
 from zeroimpl.optim.fused_adam import FusedAdam
+from zeroimpl.optim.fused_lion import FusedLion
 from zeroimpl.optim.lr_schedules import WarmupDecayLR
+
+BF16_STATE = {"fp32_optimizer_states": False}
 
 
 def weight():
@@ -44,6 +48,7 @@ def test_without_blocks():
             torch.optim.Adam,
             {"amsgrad": True, "betas": (0.0, 0.9)},
         ),
+        ("lion", {}, FusedLion, {"lr": 1e-3, "betas": (0.9, 0.999), "weight_decay": 0}),
         ("sgd", {"lr": "1e-2", "momentum": 0.9}, torch.optim.SGD, {"lr": 0.01, "momentum": 0.9}),
     ],
 )
@@ -59,6 +64,13 @@ def test_optimizers(name, params, cls, defaults):
 def test_torch_optimizers_by_name(name):
     built = optimizer(name, lr=0.5)
     assert (type(built), built.defaults["lr"]) == (getattr(torch.optim, name), 0.5)
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "Lion", "Adagrad", "SGD"])
+def test_the_fused_optimizers_can_ask_for_bf16_state(name):
+    for fp32, dtype in ((True, None), (False, torch.bfloat16)):
+        built = optimizer(name, fp32_optimizer_states=fp32)
+        assert updater_for(built, load_config({})).state_dtype == dtype
 
 
 def test_groups_keep_their_settings_and_empty_ones_go():
@@ -96,17 +108,16 @@ def test_schedulers(name, params, cls, second_rate):
 @pytest.mark.parametrize(
     ("build", "name", "params", "message"),
     [
-        (optimizer, "lamb", {}, "type: .*Lamb.*whole tensors"),
-        (optimizer, "Muon", {}, "type: .*Muon"),
-        (optimizer, "Lion", {}, "type: .*Lion"),
-        (optimizer, "OneBitAdam", {}, "type: .*OneBitAdam"),
+        (optimizer, "adafactor", {}, "type: .*Adafactor.*whole tensors"),
+        (optimizer, "Lion", {"eps": 1e-8}, "params.eps: FusedLion does not take it"),
         (optimizer, "Adagard", {}, 'type: .*did you mean "Adagrad"'),
         (optimizer, "Shampoo", {}, "type: .*use one of .*SGD"),
         (optimizer, "Adam", {"weight_decy": 0}, 'params.weight_decy: .*"weight_decay"'),
         (optimizer, "Adam", {"torchadam": True}, 'params.torchadam: .*"torch_adam"'),
         (optimizer, "Adam", {"max_grad_norm": 1}, "params.max_grad_norm: .*gradient_clipping"),
         (optimizer, "Adam", {"amsgrad": True}, "params.amsgrad: .*torch_adam"),
-        (optimizer, "Adam", {"fp32_optimizer_states": False}, "params.fp32_opt.*16-bit"),
+        (optimizer, "Adam", BF16_STATE | {"torch_adam": True}, "params.fp32_opt.*torch_adam"),
+        (optimizer, "RMSprop", BF16_STATE, "params.fp32_opt.*RMSprop does not take it"),
         (optimizer, "Adam", {"betas": [0.9]}, "params.betas: has too few values"),
         (optimizer, "Adam", {"betas": [0.9, 1]}, "params.betas: must be less than 1"),
         (optimizer, "SGD", {"nesterov": True}, "params: Nesterov"),

@@ -10,28 +10,33 @@ from native import cuda_emulation, emulation
 from native.cases import (
     ADAMW,
     DTYPES,
+    RULES,
     assert_same_bits,
     assert_same_buffers,
+    buffers_for,
     randn,
     random_buffers,
     threads,
 )
+from native.lion import Lion
 
 from zeroimpl.kernels import (
-    AdamBuffers,
     AdamSettings,
+    Buffers,
+    LionSettings,
     Segment,
+    SgdSettings,
     _native,
-    adam_step,
-    adam_step_many,
     cuda,
     force_vector_path,
+    fused_step,
+    fused_step_many,
     squared_norm,
     vector_paths,
 )
 
 EMULATED = {"neon-qemu": emulation.neon_command, "avx512-simde": emulation.portable_avx512_command}
-IN_PROCESS = {"adam": _native.adam, "squared_norm": _native.squared_norm}
+IN_PROCESS = {"update": _native.update, "squared_norm": _native.squared_norm}
 
 SETTINGS = {
     "adamw": ADAMW,
@@ -68,7 +73,7 @@ def on_scalar_path(function, *args):
 
 
 def step_whole(buffers, settings=ADAMW, step=3, grad_scale=0.3):
-    adam_step(*buffers, [Segment(0, len(buffers.master), 0, step)], [settings], grad_scale)
+    fused_step(*buffers, [Segment(0, len(buffers.master), 0, step)], [settings], grad_scale)
     return buffers
 
 
@@ -132,7 +137,7 @@ def test_a_run_matches_torch_optim(name, dtype):
         grad = randn(size, step, dtype)
         param.grad = grad.float() * 0.3
         optimizer.step()
-        step_whole(AdamBuffers(master, grad, exp_avg, exp_avg_sq), s, step)
+        step_whole(Buffers(master, grad, exp_avg, exp_avg_sq), s, step)
     state = optimizer.state[param]
     torch.testing.assert_close(master, param, rtol=1e-6, atol=2e-7)
     torch.testing.assert_close(exp_avg, state["exp_avg"], rtol=2e-6, atol=1e-7)
@@ -144,10 +149,10 @@ def test_segments_use_their_own_group_and_step_and_touch_nothing_else():
     segments = [Segment(301, 290, 1, 9), Segment(3, 17, 0, 1), Segment(20, 1, 0, 5)]
     segments += [Segment(10, 0, 1, 1), Segment(599, 1, 1, 1)]
     buffers, expected = random_buffers(600), random_buffers(600)
-    adam_step(*buffers, segments, groups, 0.3)
+    fused_step(*buffers, segments, groups, 0.3)
 
-    for offset, length, group, step in segments:
-        part = AdamBuffers(*(tensor[offset : offset + length].clone() for tensor in expected))
+    for offset, length, group, step, _ in segments:
+        part = Buffers(*(tensor[offset : offset + length].clone() for tensor in expected))
         assert_matches_reference(part, groups[group], step)
         for name in ("master", "exp_avg", "exp_avg_sq", "weight"):
             getattr(expected, name)[offset : offset + length] = getattr(part, name)
@@ -166,8 +171,84 @@ def test_bits_depend_on_neither_the_path_nor_the_cuts(name, dtype):
 
     cut = awkward()
     segments = [Segment(sum(SIZES[:i]), size, 0, 3) for i, size in enumerate(SIZES)]
-    adam_step(*cut, segments, [SETTINGS[name]], 0.3)
+    fused_step(*cut, segments, [SETTINGS[name]], 0.3)
     assert_same_buffers(cut, on_scalar_path(step_whole, awkward(), SETTINGS[name]))
+
+
+@pytest.mark.parametrize("name", [name for name in RULES if name != "adam"])
+def test_a_run_of_another_rule_matches_its_optimizer_in_float64(name):
+    settings, size = RULES[name], 83
+    param, options = randn(size, 0).double(), settings._asdict()
+    if name == "lion":
+        optimizer = Lion([param], settings.lr, settings[1:3], settings.weight_decay)
+    else:
+        kind = torch.optim.Adagrad if name == "adagrad" else torch.optim.SGD
+        optimizer = kind([param], **options)
+    buffers = buffers_for(settings, size, torch.float32)
+    state = [tensor.zero_() for tensor in buffers.state if tensor is not None]
+    for step in range(1, 7):
+        param.grad = buffers.grad.copy_(randn(size, step)).double() * 0.3
+        optimizer.step()
+        step_whole(buffers, settings, step)
+    expected = [param, *(value for key, value in optimizer.state[param].items() if key != "step")]
+    actual = [buffers.master, *state]
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=3e-7, check_dtype=False)
+    assert_same_bits(buffers.weight, buffers.master.bfloat16())
+
+
+def test_lion_stays_at_a_zero_and_passes_on_a_nan():
+    grad = torch.tensor([0.0, -0.0, 1e-40, -math.inf, math.nan])
+    buffers = step_whole(Buffers(torch.ones(5), grad, torch.zeros(5), None), LionSettings(1, 0, 0))
+    assert_same_bits(buffers.master, torch.tensor([1, 1, 0, 2, math.nan]))
+
+
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_each_rule_gives_the_same_bits_on_any_path_and_touches_only_its_state(state_dtype):
+    def awkward(buffers):
+        buffers.grad[100:105] = torch.tensor([0.0, 1e-40, 1e30, math.inf, math.nan])
+        return buffers
+
+    starts = [sum(SIZES[:i]) for i in range(len(SIZES))]
+    segments = [Segment(at, n, 0, 3, 2**32 + at) for at, n in zip(starts, SIZES, strict=True)]
+    for settings in RULES.values():
+        cut, before = (awkward(buffers_for(ADAMW, sum(SIZES), state_dtype)) for _ in range(2))
+        fused_step(*cut, segments, [settings], 0.3)
+        whole = awkward(buffers_for(settings, sum(SIZES), state_dtype))
+        on_scalar_path(step_whole, whole, settings)
+        expected = (old if new is None else new for new, old in zip(whole, before, strict=True))
+        assert_same_buffers(cut, Buffers(*expected))
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_bf16_state_is_a_neighbour_of_the_fp32_result(name):
+    narrow = buffers_for(RULES[name], 301, torch.bfloat16)
+    wide = Buffers(*(None if t is None else t.to(torch.float32, copy=True) for t in narrow))
+    for buffers in (narrow, wide):
+        step_whole(buffers, RULES[name])
+    assert_same_bits(narrow.master, wide.master)
+    for rounded, exact in zip(narrow.state, wide.state, strict=True):
+        if exact is not None:
+            up = rounded.view(torch.int16) - (exact.view(torch.int32) >> 16)
+            assert set(up.tolist()) == {0, 1}
+
+
+def test_bf16_state_decays_by_less_than_its_spacing():
+    size, steps = 1001, 40
+    buffers = Buffers(*torch.zeros(2, size), *torch.full((2, size), 1.5, dtype=torch.bfloat16))
+    for step in range(1, steps + 1):
+        step_whole(buffers, ADAMW._replace(beta1=0.999), step)
+    state = torch.stack(buffers.state).double()
+    assert state.mean(1).tolist() == pytest.approx([1.5 * 0.999**steps] * 2, abs=2e-3)
+    # Noise that repeated from step to step would spread the elements several times as far.
+    assert state.std(1).max() < 0.02 and state.corrcoef()[0, 1].abs() < 0.12
+
+
+def test_bf16_state_keeps_exact_values_infinities_and_nans():
+    full_nans = torch.tensor([0x7FFFFFFF, -1] * 8, dtype=torch.int32).view(torch.float32)
+    grad = torch.cat([every_value(torch.bfloat16)[::16].float(), full_nans])
+    buffers = Buffers(torch.zeros_like(grad), grad, torch.full_like(grad, -0.0).bfloat16(), None)
+    step_whole(buffers, SgdSettings(0.0, momentum=1.0), grad_scale=1.0)
+    assert_same_bits(buffers.exp_avg.float(), grad)
 
 
 def test_threads_do_not_change_the_update():
@@ -191,7 +272,7 @@ def test_weights_round_as_torch_does(dtype):
     values = torch.cat([exact.float(), near])
 
     master, weight = values.clone(), torch.zeros_like(values, dtype=dtype)
-    step_whole(AdamBuffers(master, *torch.zeros(3, len(values)), weight), ADAMW._replace(lr=0.0))
+    step_whole(Buffers(master, *torch.zeros(3, len(values)), weight), ADAMW._replace(lr=0.0))
     assert_same_bits(master, values)
     assert_same_bits(weight, values.to(dtype))
 
@@ -202,7 +283,7 @@ def test_every_gradient_value_is_read_exactly(dtype):
     master, exp_avg_sq = torch.zeros(2, len(grad))
     exp_avg = torch.full_like(master, -0.0)
     copy_into_exp_avg = ADAMW._replace(beta1=0.0)
-    step_whole(AdamBuffers(master, grad, exp_avg, exp_avg_sq), copy_into_exp_avg, grad_scale=1.0)
+    step_whole(Buffers(master, grad, exp_avg, exp_avg_sq), copy_into_exp_avg, grad_scale=1.0)
     assert_same_bits(exp_avg, grad.float())
 
 
@@ -211,7 +292,7 @@ def test_an_edited_weight_replaces_just_its_own_master(dtype):
     buffers, expected = random_buffers(301, dtype, dtype), random_buffers(301, dtype, dtype)
     buffers.weight.copy_(buffers.master)
     buffers.weight[::3] = expected.master[::3] = 7.0
-    adam_step_many([(buffers, ADAMW, 3)], keep_edits=True)
+    fused_step_many([(buffers, ADAMW, 3)], keep_edits=True)
     assert_same_buffers(buffers, step_whole(expected, grad_scale=1.0))
 
 

@@ -7,7 +7,7 @@ import pytest
 from native import emulation
 from native.cases import ADAMW, assert_same_buffers, random_buffers
 
-from zeroimpl.kernels import Segment, adam_step, squared_norm
+from zeroimpl.kernels import Segment, fused_step, squared_norm
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +35,8 @@ def test_an_older_processor_gets_a_path_it_can_run(unoptimised, cpu, paths):
 
     actual, expected = random_buffers(77), random_buffers(77)
     with emulation.emulated([*command, paths[0]]):
-        adam_step(*actual, [Segment(0, 77, 0, 1)], [ADAMW])
+        fused_step(*actual, [Segment(0, 77, 0, 1)], [ADAMW])
         norm = squared_norm(actual.master)
-    adam_step(*expected, [Segment(0, 77, 0, 1)], [ADAMW])
+    fused_step(*expected, [Segment(0, 77, 0, 1)], [ADAMW])
     assert_same_buffers(actual, expected)
     assert norm == squared_norm(expected.master)

@@ -12,13 +12,13 @@ from unittest import mock
 import pytest
 import torch
 from native import cuda_emulation
-from native.cases import ADAMW, DTYPES, assert_same_buffers, randn, random_buffers
+from native.cases import ADAMW, DTYPES, assert_same_buffers, buffers_for, randn, random_buffers
 
 import zeroimpl.kernels
 from benchmarks import kernel_gpu
-from zeroimpl.kernels import AdamBuffers, Segment, adam_step, adam_step_many, cuda, squared_norm
+from zeroimpl.kernels import Buffers, Segment, cuda, fused_step, fused_step_many, squared_norm
 
-BLOCK = 4096  # Adam's elements, and those of a round of the fp32 norm
+BLOCK = 4096  # the update's elements, and those of a round of the fp32 norm
 TABLE = 37
 
 
@@ -53,18 +53,19 @@ def test_heads_bodies_and_tails(gpu, dtype):
         buffers.weight[::2] = buffers.master[::2]
         return buffers
 
-    assert_same_as_on_the_cpu(make, lambda b: adam_step(*b, segments, [ADAMW], keep_edits=True))
+    assert_same_as_on_the_cpu(make, lambda b: fused_step(*b, segments, [ADAMW], keep_edits=True))
 
 
-@pytest.mark.parametrize("name", AdamBuffers._fields)
-def test_one_array_out_of_phase_with_the_others(gpu, name):
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", Buffers._fields)
+def test_one_array_out_of_phase_with_the_others(gpu, name, state_dtype):
     def make(offset):
-        buffers = random_buffers(BLOCK + 9)
+        buffers = buffers_for(ADAMW, BLOCK + 9, state_dtype)
         return buffers._replace(**{name: shifted(getattr(buffers, name), offset)})
 
     for offset in (1, 2, 3):
         assert_same_as_on_the_cpu(
-            lambda offset=offset: make(offset), lambda b: adam_step_many([(b, ADAMW, 2)])
+            lambda offset=offset: make(offset), lambda b: fused_step_many([(b, ADAMW, 2)])
         )
 
 
@@ -76,7 +77,7 @@ def test_many_segments_share_a_few_launches(gpu, count):
     segments += [Segment(0, 0, 0, 1)] * 50
     groups = [ADAMW, ADAMW._replace(lr=0.5, decoupled=False)]
     assert_same_as_on_the_cpu(
-        lambda: random_buffers(offsets[-1] + 1), lambda b: adam_step(*b, segments, groups, 0.3)
+        lambda: random_buffers(offsets[-1] + 1), lambda b: fused_step(*b, segments, groups, 0.3)
     )
     assert gpu.launches == math.ceil(count / TABLE)
 
@@ -84,10 +85,10 @@ def test_many_segments_share_a_few_launches(gpu, count):
 def test_interleaved_dtypes_take_a_launch_each(gpu):
     dtypes = list(itertools.product(DTYPES, DTYPES)) * 3
     actual, expected = ([random_buffers(21, *pair) for pair in dtypes] for _ in range(2))
-    adam_step_many((buffers, ADAMW, 2) for buffers in actual)
+    fused_step_many((buffers, ADAMW, 2) for buffers in actual)
     assert gpu.launches == 9
     with mock.patch.object(cuda, "covers", return_value=False):
-        adam_step_many((buffers, ADAMW, 2) for buffers in expected)
+        fused_step_many((buffers, ADAMW, 2) for buffers in expected)
     for pair in zip(actual, expected, strict=True):
         assert_same_buffers(*pair)
     assert actual[0].master._version == expected[0].master._version > 0
@@ -107,8 +108,8 @@ def test_elements_beyond_32_bits_are_reached():
 
 
 def test_float64_takes_the_fallback_without_a_word(gpu, caplog):
-    buffers = AdamBuffers(*(tensor.double() for tensor in random_buffers(8)))
-    adam_step_many([(buffers, ADAMW, 1)])
+    buffers = Buffers(*(tensor.double() for tensor in random_buffers(8)))
+    fused_step_many([(buffers, ADAMW, 1)])
     assert squared_norm(buffers.master) != squared_norm(random_buffers(8).master.double())
     assert not hasattr(gpu, "launches") and not caplog.records
 
@@ -132,9 +133,9 @@ def test_a_gpu_without_kernels_falls_back_and_says_so_once(obstacle, words, monk
 
     actual, expected = random_buffers(50), random_buffers(50)
     with cuda_emulation.pretend_gpu(), mock.patch.object(torch.Tensor, "is_cpu", False):
-        adam_step_many([(actual, ADAMW, 2)])
+        fused_step_many([(actual, ADAMW, 2)])
         norm = squared_norm(actual.grad)
-    adam_step_many([(expected, ADAMW, 2)])
+    fused_step_many([(expected, ADAMW, 2)])
     torch.testing.assert_close((actual, norm), (expected, squared_norm(expected.grad)))
     (message,) = caplog.messages
     assert all(word in message for word in ["fall back to torch's operations", *words])

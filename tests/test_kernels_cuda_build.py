@@ -13,7 +13,7 @@ from native.emulation import ROOT
 from native.gpu_code import find_tool, images
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_100"]
-KERNELS = 9 + 3 + 1  # Adam for each pair of dtypes, the squares of each dtype, and their total
+KERNELS = 3 * 9 + 3 + 1  # each variant with each pair of dtypes, each dtype's squares, their total
 
 
 def output_of(*command, **options):
@@ -62,8 +62,8 @@ def test_no_register_spills(ptx, architecture, tmp_path):
 def assert_wide(kernels, load, store):
     for name, code in kernels.items():
         counts = len(re.findall(load, code)), len(re.findall(store, code))
-        if "adam_kernel" in name:  # the master and the moments, at the least
-            assert min(counts) >= 3, name
+        if "update_kernel" in name:  # the master, and the state where that is fp32
+            assert min(counts) >= (3 if "VariantIf" in name else 1), name
         elif "squares_kernel" in name:
             assert counts[0] >= 4, name
 
@@ -103,11 +103,11 @@ cuda = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(cuda)
 for call in (
     lambda: cuda.check_device(0),
-    lambda: cuda.adam([], 0, 0),
+    lambda: cuda.update([], 0, 0),
     lambda: cuda.squared_norm(0, 0, 0, 8, 8, 0, 0),
     lambda: cuda.squared_norm(0, 0, 4, 8, 8, 0, 0),
-    lambda: cuda.adam([(0, 0, 0, 0, 0, 4, 0, 0, False, [0.0] * 10)], 0, 0),
-    lambda: cuda.adam([(8, 8, 8, 8, 0, 2**60, 0, 0, False, [0.0] * 10)], 0, 0),
+    lambda: cuda.update([(0, 0, 0, 0, 0, 4, 0, 0, 0, 0, False, 0, [0.0] * 10)], 0, 0),
+    lambda: cuda.update([(8, 8, 8, 8, 0, 2**60, 0, 0, 0, 0, False, 0, [0.0] * 10)], 0, 0),
 ):
     try:
         call()

@@ -7,20 +7,31 @@ from unittest import mock
 
 import pytest
 import torch
-from native.cases import ADAMW, assert_same_buffers, randn, random_buffers, threads
+from native.cases import (
+    ADAMW,
+    RULES,
+    assert_same_buffers,
+    buffers_for,
+    randn,
+    random_buffers,
+    threads,
+)
 
 from zeroimpl.kernels import (
-    AdamBuffers,
+    AdagradSettings,
+    Buffers,
+    LionSettings,
     Segment,
     _native,
-    adam_step,
-    adam_step_many,
     fallback,
     force_vector_path,
+    fused_step,
+    fused_step_many,
     squared_norm,
     vector_path,
     vector_paths,
 )
+from zeroimpl.kernels.coefficients import Rule
 from zeroimpl.kernels.copy import copy_past_cache
 
 WHOLE = [Segment(0, 8, 0, 1)]
@@ -42,6 +53,8 @@ class Subclass(torch.Tensor):
         ("master", lambda: torch.zeros(2, 4), ValueError, "1-D"),
         ("master", lambda: torch.zeros(8).bfloat16(), TypeError, "single or double"),
         ("exp_avg", lambda: torch.zeros(8).half(), TypeError, "master's dtype"),
+        ("exp_avg", lambda: torch.zeros(8).bfloat16(), TypeError, "or both bfloat16"),
+        ("exp_avg", lambda: None, ValueError, "ADAM needs exp_avg"),
         ("exp_avg_sq", lambda: torch.zeros(7), ValueError, "exp_avg_sq has shape"),
         ("weight", lambda: torch.zeros(9).half(), ValueError, "weight has shape"),
         ("weight", lambda: released(8), ValueError, "weight has been released"),
@@ -54,7 +67,7 @@ class Subclass(torch.Tensor):
 )
 def test_a_bad_tensor_is_refused(name, make, error, message):
     with pytest.raises(error, match=message):
-        adam_step(*random_buffers(8)._replace(**{name: make()}), WHOLE, [ADAMW])
+        fused_step(*random_buffers(8)._replace(**{name: make()}), WHOLE, [ADAMW])
 
 
 @pytest.mark.parametrize(
@@ -73,7 +86,7 @@ def test_a_bad_tensor_is_refused(name, make, error, message):
 def test_a_bad_segment_is_refused_before_any_update(segment, message):
     buffers = random_buffers(8)
     with pytest.raises(ValueError, match=message):
-        adam_step(*buffers, [Segment(0, 4, 0, 1), segment], [ADAMW, ADAMW._replace(beta1=1.0)])
+        fused_step(*buffers, [Segment(0, 4, 0, 1), segment], [ADAMW, ADAMW._replace(beta1=1.0)])
     assert_same_buffers(buffers, random_buffers(8))
 
 
@@ -88,9 +101,17 @@ def test_the_norm_refuses_what_is_not_a_run_of_floats():
 
 def test_native_code_raises_on_bad_arguments():
     with pytest.raises(ValueError, match="no vector path"):
-        _native.adam("mmx", [], 1)
-    with pytest.raises(ValueError, match="null address"):
-        _native.adam("scalar", [(0, 0, 0, 0, 0, 4, 0, 0, False, [0.0] * 10)], 1)
+        _native.update("mmx", [], 1)
+    for addresses, state_dtype, rule, message in [
+        ((0, 0, 0, 0), 0, Rule.SGD, "null address"),
+        ((8, 8, 0, 8), 0, Rule.LION, "null address"),
+        ((8, 8, 8, 0), 0, Rule.ADAGRAD, "null address"),
+        ((8, 8, 8, 8), 0, len(Rule), "rule code"),
+        ((8, 8, 8, 8), 2, Rule.ADAM, "float32 or bfloat16"),
+    ]:
+        row = (*addresses, 0, 4, 0, 0, state_dtype, rule, False, 0, [0.0] * 10)
+        with pytest.raises(ValueError, match=message):
+            _native.update("scalar", [row], 1)
     with pytest.raises(ValueError, match="null address"):
         _native.squared_norm("scalar", 0, 0, 4, 1)
     with pytest.raises(ValueError, match="dtype code"):
@@ -99,12 +120,12 @@ def test_native_code_raises_on_bad_arguments():
 
 def test_the_forced_path_and_the_thread_count_reach_native_code():
     with (
-        mock.patch.object(_native, "adam") as adam,
+        mock.patch.object(_native, "update") as adam,
         mock.patch.object(_native, "squared_norm", return_value=0.0) as norm,
         force_vector_path("scalar"),
         threads(3),
     ):
-        adam_step(*random_buffers(8), WHOLE, [ADAMW])
+        fused_step(*random_buffers(8), WHOLE, [ADAMW])
         squared_norm(torch.ones(3))
     for call in (adam.call_args, norm.call_args):
         assert (call.args[0], call.args[-1]) == ("scalar", 3)
@@ -116,7 +137,7 @@ def test_the_forced_path_and_the_thread_count_reach_native_code():
 def test_autograd_sees_the_writes():
     buffers = random_buffers(8)
     before = [tensor._version for tensor in buffers]
-    adam_step(*buffers, WHOLE, [ADAMW])
+    fused_step(*buffers, WHOLE, [ADAMW])
     moved = [tensor._version > version for tensor, version in zip(buffers, before, strict=True)]
     assert moved == [True, False, True, True, True]
 
@@ -133,7 +154,7 @@ def test_wide_and_complex_dtypes_match_torch_optim(dtype, decoupled, monkeypatch
     groups = [ADAMW._replace(decoupled=decoupled)]
     for step in range(1, 6):
         grad = torch.randn(50, dtype=dtype, generator=generator)
-        adam_step(master, grad, *moments, None, [Segment(3, 41, 0, step)], groups, 0.3)
+        fused_step(master, grad, *moments, None, [Segment(3, 41, 0, step)], groups, 0.3)
         param.grad = grad[3:44] * 0.3
         optimizer.step()
     tolerance = 8 * torch.finfo(dtype).eps
@@ -148,17 +169,40 @@ def test_the_fallback_matches_native_code_in_mixed_precision(keep_edits):
     native, other = random_buffers(100), random_buffers(100)
     for buffers in (native, other):
         buffers.weight[::2] = buffers.master[::2]
-    adam_step_many([(native, ADAMW, 2)], keep_edits=keep_edits)
-    with mock.patch.object(_native, "adam", side_effect=AssertionError):
-        wrapped = AdamBuffers(*(tensor.as_subclass(Subclass) for tensor in other))
-        adam_step_many([(wrapped, ADAMW, 2)], keep_edits=keep_edits)
+    fused_step_many([(native, ADAMW, 2)], keep_edits=keep_edits)
+    with mock.patch.object(_native, "update", side_effect=AssertionError):
+        wrapped = Buffers(*(tensor.as_subclass(Subclass) for tensor in other))
+        fused_step_many([(wrapped, ADAMW, 2)], keep_edits=keep_edits)
     torch.testing.assert_close(other, native)
+
+
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", RULES)
+def test_the_fallback_has_every_rule_and_the_same_noise(name, state_dtype, monkeypatch):
+    monkeypatch.setattr(fallback, "CHUNK", 64)
+    native, other = (buffers_for(RULES[name], 201, state_dtype) for _ in range(2))
+    native.grad[7] = other.grad[7] = torch.nan
+    segments = [Segment(3, 190, 0, 4, in_parameter=2**32 - 100)]
+    fused_step(*native, segments, [RULES[name]], 0.3)
+    with mock.patch.object(_native, "update", side_effect=AssertionError):
+        wrapped = (None if tensor is None else tensor.as_subclass(Subclass) for tensor in other)
+        fused_step(*wrapped, segments, [RULES[name]], 0.3)
+    torch.testing.assert_close(other[:4], native[:4], rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
+def test_settings_of_two_rules_with_equal_numbers_are_not_confused():
+    lion, adagrad = LionSettings(0.1, 0.5, 0.5), AdagradSettings(0.1, 0.5, 0.5)
+    assert lion == adagrad
+    actual, expected = random_buffers(8), random_buffers(8)
+    fused_step_many([(random_buffers(8), lion, 1), (actual, adagrad, 1)])
+    fused_step_many([(expected, adagrad, 1)])
+    assert_same_buffers(actual, expected)
 
 
 def test_the_fallback_reads_nothing_on_the_host():
     # A meta tensor raises when asked for a value.
-    buffers = AdamBuffers(*(tensor.to("meta") for tensor in random_buffers(8)))
-    adam_step(*buffers, WHOLE, [ADAMW])
+    buffers = Buffers(*(tensor.to("meta") for tensor in random_buffers(8)))
+    fused_step(*buffers, WHOLE, [ADAMW])
     norm = squared_norm(buffers.grad)
     assert (norm.device.type, norm.dtype, norm.shape) == ("meta", torch.float64, ())
 
@@ -203,7 +247,7 @@ def test_copy_past_cache_refuses_what_is_not_plain_memory(target, source):
 def test_callers_may_run_at_once():
     def run(_):
         buffers = random_buffers(2**19)
-        adam_step(*buffers, [Segment(0, 2**19, 0, 1)], [ADAMW])
+        fused_step(*buffers, [Segment(0, 2**19, 0, 1)], [ADAMW])
         return buffers
 
     with threads(2), ThreadPoolExecutor(3) as pool:

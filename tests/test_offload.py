@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from models import LanguageModel, language_loss, size, square_loss, stack
-from oracle import Twins, adamw, batch, config, sgd
+from oracle import Twins, adamw, batch, config
 from ranks import on_ranks
 from safetensors.torch import save_file
 from simulated import simulated
@@ -23,6 +23,14 @@ from zeroimpl.storage.placement import TILE
 def nadam(params):
     """It has scalars that depend on the step, which every tile must start from."""
     return torch.optim.NAdam(params, lr=0.01, eps=1e-2)
+
+
+class OwnCodeSgd(torch.optim.SGD):
+    """A subclass runs its own `step` on tiles, and makes its state there."""
+
+
+def unfused(params):
+    return OwnCodeSgd(params, lr=0.05, momentum=0.9, weight_decay=0.01)
 
 
 def wide():
@@ -42,7 +50,7 @@ def trained(settings, optimizer, steps=3):
         norms.append(engine.get_global_grad_norm())
     assert norms[-1] > engine.gradient_clipping()
     result = engine.full_state_dict()
-    key = "momentum_buffer" if optimizer is sgd else "exp_avg_sq"
+    key = "momentum_buffer" if optimizer is unfused else "exp_avg_sq"
     for name in ("embed.weight", "blocks.1.up.weight"):
         param = engine.module.get_parameter(name)
         result[f"master of {name}"] = utils.safe_get_full_fp32_param(param)
@@ -61,7 +69,7 @@ def assert_same(actual, expected, what):
         *((stage, 2, "bf16", adamw) for stage in range(4)),
         (3, 2, "fp32", adamw),
         (3, 2, "fp16", nadam),
-        (2, 2, "fp32", sgd),
+        (2, 2, "fp32", unfused),
         (1, 2, "fp16", nadam),
         (3, 3, "bf16", adamw),
     ],
@@ -274,7 +282,7 @@ def test_only_what_crosses_is_pinned_and_pinned_buffers_are_reused(pin):
 
 
 @pytest.mark.parametrize("store", ["nvme", "host, simulated"])
-@pytest.mark.parametrize("optimizer", [adamw, sgd])
+@pytest.mark.parametrize("optimizer", [adamw, unfused])
 @on_ranks(2)
 def test_edits_and_a_resume_reach_offloaded_state(store, optimizer):
     def run(settings):
@@ -282,7 +290,7 @@ def test_edits_and_a_resume_reach_offloaded_state(store, optimizer):
             return ZeroEngine(wide(), settings, optimizer=optimizer)
 
         engine, average = build(), ZeroEngine(wide(), settings)
-        key = "momentum_buffer" if optimizer is sgd else "exp_avg"
+        key = "momentum_buffer" if optimizer is unfused else "exp_avg"
         for step in range(4):
             up, down = engine.blocks[0].up, engine.blocks[2].down
             engine.backward(language_loss(engine, dist.get_rank(), step))
@@ -371,7 +379,7 @@ def test_safetensors_load_straight_to_disk(tmp_path):
 # offload_states and reload_states
 
 
-@pytest.mark.parametrize("optimizer", [adamw, sgd])
+@pytest.mark.parametrize("optimizer", [adamw, unfused])
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks(2)
 def test_states_may_leave_the_device_at_any_time_between_passes(stage, optimizer):

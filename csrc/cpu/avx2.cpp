@@ -55,6 +55,9 @@ struct Avx2 {
   friend Avx2 if_equal(Avx2 a, Avx2 b, Avx2 then, Avx2 other) {
     return _mm256_blendv_ps(other.raw, then.raw, _mm256_cmp_ps(a.raw, b.raw, _CMP_EQ_OQ));
   }
+  friend Avx2 if_less(Avx2 a, Avx2 b, Avx2 then, Avx2 other) {
+    return _mm256_blendv_ps(other.raw, then.raw, _mm256_cmp_ps(a.raw, b.raw, _CMP_LT_OQ));
+  }
 
   struct Sums {
     __m256d low = _mm256_setzero_pd();

@@ -59,6 +59,9 @@ struct Avx512 {
   friend Avx512 if_equal(Avx512 a, Avx512 b, Avx512 then, Avx512 other) {
     return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a.raw, b.raw, _CMP_EQ_OQ), other.raw, then.raw);
   }
+  friend Avx512 if_less(Avx512 a, Avx512 b, Avx512 then, Avx512 other) {
+    return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a.raw, b.raw, _CMP_LT_OQ), other.raw, then.raw);
+  }
 
   struct Sums {
     __m512d low = _mm512_setzero_pd();

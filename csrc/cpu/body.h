@@ -1,10 +1,10 @@
 // The kernels, written once over a vector type. See Note [One symbol per path].
 //
 // A vector type V holds V::lanes floats and provides:
-//   V(float), + - * /, sqrt(v)
+//   V(float), + - * /, sqrt(v), and the floats themselves as v.raw
 //   V::load(from), v.store(to)    for float, BFloat16 and Float16, at any alignment;
 //                                 stores round to nearest, ties to even
-//   if_equal(a, b, then, other)   lane by lane
+//   if_equal(a, b, then, other)   lane by lane, as is if_less
 //   V::Sums                       V::lanes doubles, with add_squares(v) and store(to)
 #pragma once
 
@@ -12,7 +12,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "adam.h"
+#include "update.h"
 #include "cpu/path.h"
 #include "dtype.h"
 
@@ -82,28 +82,59 @@ inline V with_edits(V master, V weight) {
   return if_equal(V::load(rounded), weight, master, weight);
 }
 
+template <class V>
+struct BitsOf {
+  typedef std::uint32_t Type __attribute__((vector_size(sizeof(V))));
+};
+
+// Rounds both to values of bf16: see Note [Stochastic rounding]. `counter` is the first lane's.
+template <class V>
+inline void round_state(std::uint32_t counter, V& exp_avg, V& exp_avg_sq) {
+  using Bits = typename BitsOf<V>::Type;
+  static constexpr std::uint32_t kLanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  static_assert(sizeof(Bits) <= sizeof kLanes);
+  const auto round = [](Bits noise, V value) {
+    Bits bits;
+    V rounded = value;
+    std::memcpy(&bits, &value.raw, sizeof bits);
+    bits = round_with(noise, bits);
+    std::memcpy(&rounded.raw, &bits, sizeof bits);
+    return if_equal(value, value, rounded, value);
+  };
+  Bits lanes;
+  std::memcpy(&lanes, kLanes, sizeof lanes);
+  const Bits noise = noise_of(lanes + counter);
+  exp_avg = round(noise, exp_avg);
+  exp_avg_sq = round(noise >> 16, exp_avg_sq);
+}
+
 // The weight is rounded a strip behind the update, from the first-level cache. Done at once, the
 // rounding would queue behind the square root and the division, and the loop would trail memory.
 // `range` comes by value: the compiler then knows that no store changes it.
-template <class V, class Grad, class Weight>
-void adam_loop(const AdamRange range, std::size_t begin, std::size_t end) {
+// With this many loops in a file, the compiler would stop inlining unless it is told to.
+template <class V, class Variant, class Grad, class Weight>
+[[gnu::flatten]] void update_loop(const Range range, std::size_t begin, std::size_t end) {
   const auto* grad = static_cast<const Grad*>(range.grad);
+  auto* first = static_cast<typename Variant::State*>(range.exp_avg);
+  auto* second = static_cast<typename Variant::State*>(range.exp_avg_sq);
   auto* weight = static_cast<Weight*>(range.weight);
 
   const auto update = [=](auto here) {
+    const Rule rule = Variant::only_adam ? Rule::adam : range.rule;
     here.prefetch(grad);
     here.prefetch(range.master);
-    here.prefetch(range.exp_avg);
-    here.prefetch(range.exp_avg_sq);
+    if (has_exp_avg(rule)) here.prefetch(first);
+    if (has_exp_avg_sq(rule)) here.prefetch(second);
     if (weight) here.prefetch(weight);
     V master = here.load(range.master);
-    V exp_avg = here.load(range.exp_avg);
-    V exp_avg_sq = here.load(range.exp_avg_sq);
+    V exp_avg = has_exp_avg(rule) ? here.load(first) : V(0.0f);
+    V exp_avg_sq = has_exp_avg_sq(rule) ? here.load(second) : V(0.0f);
     if (range.keep_edits) master = with_edits<Weight>(master, here.load(weight));
-    adam_update(range.coefficients, here.load(grad), master, exp_avg, exp_avg_sq);
+    apply(rule, range.coefficients, here.load(grad), master, exp_avg, exp_avg_sq);
+    if constexpr (Variant::rounds) round_state(range.counter + here.index, exp_avg, exp_avg_sq);
     here.store(range.master, master);
-    here.store(range.exp_avg, exp_avg);
-    here.store(range.exp_avg_sq, exp_avg_sq);
+    if (has_exp_avg(rule)) here.store(first, exp_avg);
+    if (has_exp_avg_sq(rule)) here.store(second, exp_avg_sq);
   };
   const auto round = [=](auto here) { here.store(weight, here.load(range.master)); };
 
@@ -116,11 +147,9 @@ void adam_loop(const AdamRange range, std::size_t begin, std::size_t end) {
 }
 
 template <class V>
-void adam_kernel(const AdamRange& range, std::size_t begin, std::size_t end) {
-  with_element_type(range.grad_dtype, [&](auto grad) {
-    with_element_type(range.weight_dtype, [&](auto weight) {
-      adam_loop<V, decltype(grad), decltype(weight)>(range, begin, end);
-    });
+void update_kernel(const Range& range, std::size_t begin, std::size_t end) {
+  with_types(range, [&](auto variant, auto grad, auto weight) {
+    update_loop<V, decltype(variant), decltype(grad), decltype(weight)>(range, begin, end);
   });
 }
 
@@ -160,7 +189,7 @@ double squared_norm_kernel(const void* data, DType dtype, std::size_t begin, std
 
 template <class V>
 constexpr Path make_path(const char* name) {
-  return {name, adam_kernel<V>, squared_norm_kernel<V>};
+  return {name, update_kernel<V>, squared_norm_kernel<V>};
 }
 
 }  // namespace zeroimpl

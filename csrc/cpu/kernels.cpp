@@ -13,7 +13,7 @@ namespace {
 constexpr std::size_t kBlock = 1 << 18;
 
 // A thread is worth starting for this many elements.
-constexpr std::size_t kAdamPerThread = kBlock;
+constexpr std::size_t kUpdatePerThread = kBlock;
 constexpr std::size_t kNormPerThread = 4 * kBlock;
 
 std::vector<const Path*> detect_paths() {
@@ -43,21 +43,21 @@ const Path& find_path(const std::string& name) {
   throw std::invalid_argument("this processor has no vector path named '" + name + "'");
 }
 
-void adam(const Path& path, const std::vector<AdamRange>& ranges, std::size_t threads) {
+void update(const Path& path, const std::vector<Range>& ranges, std::size_t threads) {
   struct Block {
-    const AdamRange* range;
+    const Range* range;
     std::size_t begin, end;
   };
   std::vector<Block> blocks;
   std::size_t elements = 0;
-  for (const AdamRange& range : ranges) {
+  for (const Range& range : ranges) {
     for (std::size_t begin = 0; begin < range.length; begin += kBlock) {
       blocks.push_back({&range, begin, std::min(begin + kBlock, range.length)});
     }
     elements += range.length;
   }
-  parallel_for(blocks.size(), std::min(threads, elements / kAdamPerThread), [&](std::size_t i) {
-    path.adam(*blocks[i].range, blocks[i].begin, blocks[i].end);
+  parallel_for(blocks.size(), std::min(threads, elements / kUpdatePerThread), [&](std::size_t i) {
+    path.update(*blocks[i].range, blocks[i].begin, blocks[i].end);
   });
 }
 

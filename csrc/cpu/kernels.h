@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "adam.h"
+#include "update.h"
 #include "cpu/path.h"
 #include "dtype.h"
 
@@ -18,7 +18,7 @@ const std::vector<const Path*>& supported_paths();
 const Path& find_path(const std::string& name);
 
 // The ranges must not overlap.
-void adam(const Path& path, const std::vector<AdamRange>& ranges, std::size_t threads);
+void update(const Path& path, const std::vector<Range>& ranges, std::size_t threads);
 
 double squared_norm(const Path& path, const void* data, DType dtype, std::size_t length,
                     std::size_t threads);

@@ -42,6 +42,9 @@ struct Neon {
   friend Neon if_equal(Neon a, Neon b, Neon then, Neon other) {
     return vbslq_f32(vceqq_f32(a.raw, b.raw), then.raw, other.raw);
   }
+  friend Neon if_less(Neon a, Neon b, Neon then, Neon other) {
+    return vbslq_f32(vcltq_f32(a.raw, b.raw), then.raw, other.raw);
+  }
 
   struct Sums {
     float64x2_t low = vdupq_n_f64(0.0);

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "adam.h"
+#include "update.h"
 #include "dtype.h"
 
 namespace zeroimpl {
@@ -11,11 +11,11 @@ namespace zeroimpl {
 // Note [One symbol per path]
 // The linker keeps one copy of each inline function, and may pick the one compiled for AVX-512
 // for every caller. So a path's file defines its vector type in an unnamed namespace, everything
-// it uses is a template over that type or over a local lambda, and it calls no inline function of
-// the standard library. All its code then has internal linkage, and it exports just its Path.
+// it uses is static or a template over that type or a local lambda, and it calls no inline function
+// of the standard library. All its code then has internal linkage, and it exports just its Path.
 struct Path {
   const char* name;
-  void (*adam)(const AdamRange& range, std::size_t begin, std::size_t end);
+  void (*update)(const Range& range, std::size_t begin, std::size_t end);
   double (*squared_norm)(const void* data, DType dtype, std::size_t begin, std::size_t end);
 };
 

@@ -81,6 +81,9 @@ struct Scalar {
   friend Scalar if_equal(Scalar a, Scalar b, Scalar then, Scalar other) {
     return a.raw == b.raw ? then : other;
   }
+  friend Scalar if_less(Scalar a, Scalar b, Scalar then, Scalar other) {
+    return a.raw < b.raw ? then : other;
+  }
 
   struct Sums {
     double sum = 0.0;

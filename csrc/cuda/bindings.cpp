@@ -13,8 +13,8 @@ namespace py = pybind11;
 namespace zeroimpl {
 namespace {
 
-void bound_adam(const std::vector<AdamRow>& rows, int device, Address stream) {
-  cuda::adam(to_ranges(rows), device, reinterpret_cast<void*>(stream));
+void bound_update(const std::vector<Row>& rows, int device, Address stream) {
+  cuda::update(to_ranges(rows), device, reinterpret_cast<void*>(stream));
 }
 
 void bound_squared_norm(Address data, int dtype, std::size_t length, Address scratch, Address total,
@@ -35,7 +35,7 @@ PYBIND11_MODULE(_cuda, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.attr("NORM_SCRATCH") = zeroimpl::cuda::kNormBlocks;
   module.def("check_device", zeroimpl::cuda::check_device, "device"_a, without_gil);
-  module.def("adam", zeroimpl::bound_adam, "rows"_a, "device"_a, "stream"_a, without_gil);
+  module.def("update", zeroimpl::bound_update, "rows"_a, "device"_a, "stream"_a, without_gil);
   module.def("squared_norm", zeroimpl::bound_squared_norm, "data"_a, "dtype"_a, "length"_a,
              "scratch"_a, "total"_a, "device"_a, "stream"_a, without_gil);
 }

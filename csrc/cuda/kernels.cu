@@ -4,9 +4,8 @@
 #include <map>
 #include <stdexcept>
 #include <string>
-#include <utility>
 
-#include "cuda/adam.cuh"
+#include "cuda/update.cuh"
 #include "cuda/norm.cuh"
 
 namespace zeroimpl::cuda {
@@ -25,12 +24,14 @@ std::size_t divide_up(std::size_t count, std::size_t size) {
   return count / size + (count % size != 0);
 }
 
-// Gathers ranges of one pair of dtypes into tables.
-class AdamLaunches {
+using Kernel = void (*)(Table);
+
+// Gathers the ranges of one kernel into tables.
+class Launches {
  public:
-  void add(const AdamRange& range) {
-    const std::size_t blocks = divide_up(range.length, kAdamBlock);
-    if (launches_.empty() || launches_.back().table.count == AdamTable::capacity) {
+  void add(const Range& range) {
+    const std::size_t blocks = divide_up(range.length, kUpdateBlock);
+    if (launches_.empty() || launches_.back().table.count == Table::capacity) {
       launches_.emplace_back();
     }
     Launch& last = launches_.back();
@@ -40,7 +41,7 @@ class AdamLaunches {
     last.blocks += blocks;
   }
 
-  void run(void (*kernel)(AdamTable), void* stream) const {
+  void run(Kernel kernel, void* stream) const {
     for (const Launch& each : launches_) {
       check(launch(kernel, each.blocks, kThreads, stream, each.table));
     }
@@ -48,17 +49,15 @@ class AdamLaunches {
 
  private:
   struct Launch {
-    AdamTable table{};
+    Table table{};
     unsigned blocks = 0;
   };
   std::vector<Launch> launches_;
 };
 
-auto adam_kernel_for(DType grad_dtype, DType weight_dtype) {
-  return with_element_type(grad_dtype, [&](auto grad) {
-    return with_element_type(weight_dtype, [](auto weight) {
-      return &adam_kernel<decltype(grad), decltype(weight)>;
-    });
+Kernel kernel_for(const Range& range) {
+  return with_types(range, [](auto variant, auto grad, auto weight) -> Kernel {
+    return &update_kernel<decltype(variant), decltype(grad), decltype(weight)>;
   });
 }
 
@@ -70,15 +69,13 @@ void check_device(int device) {
   check(cudaFuncGetAttributes(&attributes, total_kernel));  // This loads the code for the card.
 }
 
-void adam(const std::vector<AdamRange>& ranges, int device, void* stream) {
-  std::map<std::pair<DType, DType>, AdamLaunches> by_dtypes;
-  for (const AdamRange& range : ranges) {
-    if (range.length) by_dtypes[{range.grad_dtype, range.weight_dtype}].add(range);
+void update(const std::vector<Range>& ranges, int device, void* stream) {
+  std::map<Kernel, Launches> by_kernel;
+  for (const Range& range : ranges) {
+    if (range.length) by_kernel[kernel_for(range)].add(range);
   }
   check(cudaSetDevice(device));
-  for (const auto& [dtypes, launches] : by_dtypes) {
-    launches.run(adam_kernel_for(dtypes.first, dtypes.second), stream);
-  }
+  for (const auto& [kernel, launches] : by_kernel) launches.run(kernel, stream);
 }
 
 void squared_norm(const void* data, DType dtype, std::size_t length, double* scratch, double* total,

@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "adam.h"
+#include "update.h"
 #include "dtype.h"
 
 namespace zeroimpl::cuda {
@@ -18,7 +18,7 @@ constexpr std::size_t kNormBlocks = 4096;
 // Throws unless the driver and the card can run the kernels.
 void check_device(int device);
 
-void adam(const std::vector<AdamRange>& ranges, int device, void* stream);
+void update(const std::vector<Range>& ranges, int device, void* stream);
 
 // `scratch` holds kNormBlocks doubles, and `total` receives the result. Both are on the device.
 void squared_norm(const void* data, DType dtype, std::size_t length, double* scratch, double* total,

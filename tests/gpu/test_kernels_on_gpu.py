@@ -5,10 +5,19 @@ import math
 
 import pytest
 import torch
-from native.cases import ADAMW, DTYPES, assert_same_bits, assert_same_buffers, randn, random_buffers
+from native.cases import (
+    ADAMW,
+    DTYPES,
+    RULES,
+    assert_same_bits,
+    assert_same_buffers,
+    buffers_for,
+    randn,
+    random_buffers,
+)
 
 from zeroimpl import FusedAdam
-from zeroimpl.kernels import AdamBuffers, Segment, adam_step, cuda_obstacle, squared_norm
+from zeroimpl.kernels import Buffers, Segment, cuda_obstacle, fused_step, squared_norm
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -16,15 +25,15 @@ SIZES = [0, 1, 3, 4, 5, 1023, 4095, 4096, 4097, 8193, 1_000_003]
 
 
 def on_gpu(buffers, device="cuda"):
-    return AdamBuffers(*(None if t is None else t.to(device, copy=True) for t in buffers))
+    return Buffers(*(None if t is None else t.to(device, copy=True) for t in buffers))
 
 
 def on_cpu(buffers):
-    return AdamBuffers(*(None if t is None else t.cpu() for t in buffers))
+    return Buffers(*(None if t is None else t.cpu() for t in buffers))
 
 
 def step_whole(buffers, settings=ADAMW, step=3):
-    adam_step(*buffers, [Segment(0, len(buffers.master), 0, step)], [settings], 0.3)
+    fused_step(*buffers, [Segment(0, len(buffers.master), 0, step)], [settings], 0.3)
     return buffers
 
 
@@ -44,7 +53,7 @@ def test_a_run_matches_torch_optim(kind, dtype):
         grad = randn(size, step, dtype).cuda()
         param.grad = grad.float() * 0.3
         optimizer.step()
-        step_whole(AdamBuffers(master, grad, *moments, weight), settings, step)
+        step_whole(Buffers(master, grad, *moments, weight), settings, step)
     state = optimizer.state[param]
     expected = param, state["exp_avg"], state["exp_avg_sq"]
     torch.testing.assert_close((master, *moments), expected, rtol=1e-5, atol=1e-6)
@@ -63,6 +72,16 @@ def test_odd_sizes_give_the_cpus_bits(grad_dtype, weight_dtype):
         assert_same_buffers(on_cpu(actual), step_whole(expected))
 
 
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", RULES)
+def test_every_rule_gives_the_cpus_bits(name, state_dtype):
+    for size in SIZES:
+        expected = buffers_for(RULES[name], size, state_dtype)
+        expected.grad[100:101] = math.nan
+        actual = step_whole(on_gpu(expected), RULES[name])
+        assert_same_buffers(on_cpu(actual), step_whole(expected, RULES[name]))
+
+
 @pytest.mark.parametrize("grad_offset", [0, 1])
 def test_hundreds_of_unaligned_segments_with_edits(grad_offset):
     lengths = [1 + 37 * i % 5000 for i in range(400)]
@@ -74,7 +93,7 @@ def test_hundreds_of_unaligned_segments_with_edits(grad_offset):
     actual = on_gpu(expected)
     grad = torch.cat([actual.grad[:grad_offset], actual.grad])[grad_offset:]
     for buffers in (actual._replace(grad=grad), expected):
-        adam_step(*buffers, segments, groups, 0.3, keep_edits=True)
+        fused_step(*buffers, segments, groups, 0.3, keep_edits=True)
     assert_same_buffers(on_cpu(actual), expected)
 
 

@@ -50,16 +50,17 @@ class Array {
   std::vector<char> bytes_;
 };
 
-void serve_adam(int device, void* stream) {
+void serve_update(int device, void* stream) {
   std::deque<Array> arrays;
   const auto floats = [&] { return arrays.emplace_back().data<float>(); };
   const auto elements = [&] { return arrays.emplace_back().data<void>(); };
-  std::vector<AdamRange> ranges(number());
-  for (AdamRange& range : ranges) {
-    range = {floats(), elements(), floats(), floats(), elements(), number(),
-             DType(number()), DType(number()), number() != 0, receive<AdamCoefficients>()};
+  std::vector<Range> ranges(number());
+  for (Range& range : ranges) {
+    range = {floats(), elements(), elements(), elements(), elements(), number(),
+             DType(number()), DType(number()), DType(number()), Rule(number()), number() != 0,
+             std::uint32_t(number()), receive<Coefficients>()};
   }
-  cuda::adam(ranges, device, stream);
+  cuda::update(ranges, device, stream);
   for (Array& array : arrays) array.send();
 }
 
@@ -86,17 +87,19 @@ void work_far_away() {
   float* grad = sparse_floats(length);
   grad[last - 4] = 3.0f;
   grad[last] = 4.0f;
-  const AdamCoefficients sum_gradients{1, 0, 1, 1, 1, 1, 1, 1, 1, 0};
-  const AdamRange range{sparse_floats(length), grad, sparse_floats(length), sparse_floats(length),
-                        nullptr, length, DType::float32, DType::float32, false, sum_gradients};
-  emulator::runs_block = [] { return blockIdx.x == last / cuda::kAdamBlock; };
-  cuda::adam({range}, 0, nullptr);
+  const Coefficients sum_gradients{1, 0, 1, 1, 1, 1, 1, 1, 1, 0};
+  float* exp_avg = sparse_floats(length);
+  const Range range{sparse_floats(length), grad, exp_avg, sparse_floats(length), nullptr, length,
+                    DType::float32, DType::float32, DType::float32, Rule::adam, false, 0,
+                    sum_gradients};
+  emulator::runs_block = [] { return blockIdx.x == last / cuda::kUpdateBlock; };
+  cuda::update({range}, 0, nullptr);
 
   std::vector<double> scratch(cuda::kNormBlocks);
   double total;
   emulator::runs_block = [] { return blockIdx.x == last / cuda::kNormRound<float> % gridDim.x; };
   cuda::squared_norm(grad, DType::float32, length, scratch.data(), &total, 0, nullptr);
-  std::printf("%g %g %g\n", range.exp_avg[last - 4], range.exp_avg[last], total);
+  std::printf("%g %g %g\n", exp_avg[last - 4], exp_avg[last], total);
 }
 
 }  // namespace
@@ -104,10 +107,10 @@ void work_far_away() {
 int main(int argc, char**) {
   if (argc > 1) return work_far_away(), 0;
   for (std::uint64_t head[3]; std::fread(head, sizeof head, 1, stdin) == 1;) {
-    const auto [is_adam, device, stream] = head;
+    const auto [is_update, device, stream] = head;
     emulator::device = -1;
     emulator::launches = 0;
-    (is_adam ? serve_adam : serve_squared_norm)(device, reinterpret_cast<void*>(stream));
+    (is_update ? serve_update : serve_squared_norm)(device, reinterpret_cast<void*>(stream));
     const std::uint64_t seen[] = {emulator::launches, std::uint64_t(emulator::device),
                                   reinterpret_cast<std::uint64_t>(emulator::stream)};
     std::fwrite(seen, sizeof seen, 1, stdout);

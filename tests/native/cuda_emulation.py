@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 import zeroimpl.kernels
-from native.emulation import ITEM_SIZES, Pipe, build
+from native.emulation import ITEM_SIZES, Pipe, arrays_of, build
 from zeroimpl.kernels import cuda
 
 DEVICE, STREAM = 3, 0x7F0012345678
@@ -61,15 +61,12 @@ class Driver(Pipe):
     def check_device(self, device: int) -> None:
         assert device == DEVICE
 
-    def adam(self, rows: Sequence[Any], device: int, stream: int) -> None:
+    def update(self, rows: Sequence[Any], device: int, stream: int) -> None:
         request, arrays = [_numbers(True, device, stream, len(rows))], []
-        for *addresses, length, grad_dtype, weight_dtype, keep_edits, coefficients in rows:
-            sizes = [4, ITEM_SIZES[grad_dtype], 4, 4, ITEM_SIZES[weight_dtype]]
-            own = [(a, length * size if a else 0) for a, size in zip(addresses, sizes, strict=True)]
-            request += [_array(*array) for array in own]
-            request += [_numbers(length, grad_dtype, weight_dtype, keep_edits)]
-            request += [struct.pack("<10f", *coefficients)]
-            arrays += own
+        for row in rows:
+            request += [_array(*array) for array in arrays_of(row)]
+            request += [_numbers(*row[5:-1]), struct.pack("<10f", *row[-1])]
+            arrays += arrays_of(row)
         self.send(b"".join(request))
         for address, size in arrays:
             ctypes.memmove(address, self.receive(size), size)

@@ -14,8 +14,9 @@ using namespace zeroimpl;
 namespace {
 
 struct Request {
-  std::uint64_t is_adam, threads, length, grad_dtype, weight_dtype, has_weight, keep_edits;
-  AdamCoefficients coefficients;
+  std::uint64_t is_update, threads, length, grad_dtype, weight_dtype, state_dtype, rule, keep_edits;
+  std::uint64_t counter, has_exp_avg, has_exp_avg_sq, has_weight;
+  Coefficients coefficients;
 };
 
 using Bytes = std::vector<char>;
@@ -30,19 +31,21 @@ Bytes receive(std::size_t length, DType dtype) {
 
 float* floats(Bytes& bytes) { return reinterpret_cast<float*>(bytes.data()); }
 
-void serve_adam(const Path& path, const Request& request) {
+void serve_update(const Path& path, const Request& request) {
   const auto grad_dtype = static_cast<DType>(request.grad_dtype);
   const auto weight_dtype = static_cast<DType>(request.weight_dtype);
+  const auto state_dtype = static_cast<DType>(request.state_dtype);
   Bytes grad = receive(request.length, grad_dtype);
   Bytes master = receive(request.length, DType::float32);
-  Bytes exp_avg = receive(request.length, DType::float32);
-  Bytes exp_avg_sq = receive(request.length, DType::float32);
+  Bytes exp_avg = receive(request.has_exp_avg ? request.length : 0, state_dtype);
+  Bytes exp_avg_sq = receive(request.has_exp_avg_sq ? request.length : 0, state_dtype);
   Bytes weight = receive(request.has_weight ? request.length : 0, weight_dtype);
-  adam(path,
-       {{floats(master), grad.data(), floats(exp_avg), floats(exp_avg_sq),
-         request.has_weight ? weight.data() : nullptr, request.length, grad_dtype, weight_dtype,
-         request.keep_edits != 0, request.coefficients}},
-       request.threads);
+  update(path,
+         {{floats(master), grad.data(), exp_avg.data(), exp_avg_sq.data(),
+           request.has_weight ? weight.data() : nullptr, request.length, grad_dtype, weight_dtype,
+           state_dtype, static_cast<Rule>(request.rule), request.keep_edits != 0,
+           static_cast<std::uint32_t>(request.counter), request.coefficients}},
+         request.threads);
   for (const Bytes* bytes : {&master, &exp_avg, &exp_avg_sq, &weight}) {
     std::fwrite(bytes->data(), 1, bytes->size(), stdout);
   }
@@ -64,7 +67,7 @@ int main(int argc, char** argv) {
   }
   const Path& path = find_path(argv[1]);
   for (Request request; std::fread(&request, sizeof request, 1, stdin) == 1;) {
-    (request.is_adam ? serve_adam : serve_squared_norm)(path, request);
+    (request.is_update ? serve_update : serve_squared_norm)(path, request);
     std::fflush(stdout);
   }
 }

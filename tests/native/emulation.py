@@ -11,19 +11,18 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import pytest
 
 from zeroimpl.kernels import _native
-from zeroimpl.kernels.buffers import DTYPE_CODES
+from zeroimpl.kernels.buffers import DTYPE_CODES, Row
 
 ROOT = Path(__file__).resolve().parents[2]
 X86_OBJECTS = ["scalar.o", "avx2.o", "avx512.o"]
 
 ITEM_SIZES = {code: dtype.itemsize for dtype, code in DTYPE_CODES.items()}
-_REQUEST = struct.Struct("<7Q10f")
+_REQUEST = struct.Struct("<12Q10f")
 
 _BUILD_FILE = """\
 cxx = {compiler}
@@ -102,6 +101,13 @@ def portable_avx512_command() -> list[str]:
     return [str(directory / "driver"), "avx512"]
 
 
+def arrays_of(row: Row) -> list[tuple[int, int]]:
+    """The address and the bytes of each array of a row. An absent one has none."""
+    grad, weight, state = (ITEM_SIZES[code] for code in row[6:9])
+    pairs = zip(row[:5], (4, grad, state, state, weight), strict=True)
+    return [(address, row[5] * size if address else 0) for address, size in pairs]
+
+
 class Pipe:
     """Requests to a driver, and its replies."""
 
@@ -122,18 +128,18 @@ class Pipe:
 class Driver(Pipe):
     """The two kernels of `_native`, with the memory copied to another process and back."""
 
-    def adam(self, path: str, rows: Sequence[Any], threads: int) -> None:
-        for master, grad, exp_avg, exp_avg_sq, weight, length, *dtypes, keep_edits, c in rows:
-            grad_bytes, weight_bytes = (length * ITEM_SIZES[code] for code in dtypes)
-            written = [(address, 4 * length) for address in (master, exp_avg, exp_avg_sq)]
-            written += [(weight, weight_bytes)] if weight else []
-            request = _REQUEST.pack(True, threads, length, *dtypes, bool(weight), keep_edits, *c)
-            self.send(request, [(grad, grad_bytes), *written])
+    def update(self, path: str, rows: Sequence[Row], threads: int) -> None:
+        for row in rows:
+            master, grad, *optional = arrays_of(row)
+            written = [master, *optional]
+            present = (bool(address) for address, _ in optional)
+            request = _REQUEST.pack(True, threads, *row[5:-1], *present, *row[-1])
+            self.send(request, [grad, *written])
             for address, size in written:
                 ctypes.memmove(address, self.receive(size), size)
 
     def squared_norm(self, path: str, data: int, dtype: int, length: int, threads: int) -> float:
-        request = _REQUEST.pack(False, threads, length, dtype, *[0] * 13)
+        request = _REQUEST.pack(False, threads, length, dtype, *[0] * 18)
         self.send(request, [(data, length * ITEM_SIZES[dtype])])
         return struct.unpack("<d", self.receive(8))[0]
 
@@ -143,6 +149,6 @@ def emulated(command: Sequence[str]) -> Iterator[None]:
     """Send every native kernel call to the driver that `command` starts."""
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         driver = Driver(process)
-        with mock.patch.multiple(_native, adam=driver.adam, squared_norm=driver.squared_norm):
+        with mock.patch.multiple(_native, update=driver.update, squared_norm=driver.squared_norm):
             yield
     assert process.returncode == 0

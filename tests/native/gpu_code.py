@@ -26,7 +26,7 @@ def images(module: Path) -> dict[str, bytes]:
         while position < end <= len(fat_binary):
             kind, header, size, number = struct.unpack_from("<H2xIQ12xI", fat_binary, position)
             image = fat_binary[position + header : position + header + size]
-            if b"adam_kernel" in image:
+            if b"update_kernel" in image:
                 found[f"{_KINDS[kind]}_{number}"] = image
             position += header + size
     return found

@@ -88,6 +88,7 @@ def match_optimizer(
         raise CheckpointError(f"It has no optimizer state; {_WITHOUT_OPTIMIZER}.")
     updater, device = job.stepper.updater, job.runtime.resources.device.where
     same_class = saved.name == type(updater.optimizer).__name__
+    optional = updater.optional_keys if isinstance(updater, FusedUpdater) else set()
     pair_of = {item.tensor: (item, name) for item, name in found.pairs if item.home}
     result = OptimizerMatch([], [], {})
     for number, group in enumerate(job.groups):
@@ -101,7 +102,7 @@ def match_optimizer(
             scalars = saved.scalars.get(name, {})
             keys = {*scalars, *entries[name].state}
             checked = not same_class or isinstance(updater, FusedUpdater)
-            if keys and checked and keys != sample.keys():
+            if keys and checked and (keys ^ sample.keys()) - optional:
                 raise CheckpointError(
                     f"Its optimizer, {saved.name or 'of DeepSpeed'}, keeps {sorted(keys)} for "
                     f"{item.name}, but {type(updater.optimizer).__name__} here keeps "

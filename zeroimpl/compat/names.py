@@ -49,6 +49,7 @@ _PARTITIONING = (
     | _from("zeroimpl.sharding.parameter", "ZeroParamStatus")
     | _from("zeroimpl.compat.stage3", "register_external_parameter unregister_external_parameter")
 )
+_MICS = _from("zeroimpl.zero", MiCS_Init="Init")
 _GENERATION = _from("zeroimpl.compat.stage3", "unwrap_model_for_generation")
 _CLONING = _from("zeroimpl.compat.tensors", "clone_tensors_for_torch_save")
 
@@ -74,6 +75,8 @@ NAMES: dict[str, dict[str, str]] = {
     "deepspeed.ops.adam": _CPU_ADAM | _FUSED_ADAM,
     "deepspeed.ops.adam.cpu_adam": _CPU_ADAM,
     "deepspeed.ops.adam.fused_adam": _FUSED_ADAM,
+    "deepspeed.ops.lamb": _from("zeroimpl.optim.lamb", FusedLamb="Lamb"),
+    "deepspeed.ops.lion": _from("zeroimpl.compat.optimizers", "DeepSpeedCPULion FusedLion"),
     "deepspeed.runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
     "deepspeed.runtime.base_optimizer": _OPTIMIZER,
     "deepspeed.runtime.config": _CONFIG_ERROR,
@@ -84,7 +87,8 @@ NAMES: dict[str, dict[str, str]] = {
         "LRRangeTest OneCycle VALID_LR_SCHEDULES WarmupCosineLR WarmupDecayLR WarmupLR",
     ),
     "deepspeed.runtime.utils": _from("zeroimpl.compat.log", "see_memory_usage"),
-    "deepspeed.runtime.zero": _PARTITIONING | _TILING | _GENERATION,
+    "deepspeed.runtime.zero": _PARTITIONING | _MICS | _TILING | _GENERATION,
+    "deepspeed.runtime.zero.mics": _MICS,
     "deepspeed.runtime.zero.offload_config": _from(
         "zeroimpl.engine.offloading", "OffloadStateTypeEnum"
     )
@@ -105,7 +109,7 @@ NAMES: dict[str, dict[str, str]] = {
         load_state_dict_from_zero_checkpoint""",
     )
     | _from("zeroimpl.compat.state_files", "get_model_state_file get_optim_files"),
-    "deepspeed.zero": _PARTITIONING | _TILING | _GENERATION,
+    "deepspeed.zero": _PARTITIONING | _MICS | _TILING | _GENERATION,
 }
 
 MODULES = frozenset(
@@ -121,11 +125,6 @@ _REMEDIES = {
     "tp_model_init tensor_parallel": "It has no tensor parallelism.",
     "sequence sequence_parallel groups": "Its ranks are all data-parallel.",
     "moe": "It has no expert parallelism; experts that are plain modules are sharded like others.",
-    "lion": (
-        "Pass any other Lion as the optimizer. Under Accelerate, set zero_force_ds_cpu_optimizer "
-        "to false, so that it keeps the one that it was given."
-    ),
-    "lamb": "LAMB needs whole tensors; use an element-wise optimizer.",
     "op_builder": "Its kernels are built when it is installed, so remove this use.",
     "profiling flops_profiler": "Enable the config's flops_profiler block instead.",
     "OnDevice": 'Build the model under torch.device("meta").',

@@ -1,20 +1,31 @@
 """DeepSpeed's optimizer classes, with their arguments in its order.
 
-Where the state lies is the config's matter, so the two Adams are the same optimizer.
+Where the state lies is the config's matter, so the two Adams are one optimizer, as are the Lions.
 """
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from zeroimpl.optim import fused_adam
+from zeroimpl.kernels import Buffers
+from zeroimpl.optim import fused_adam, fused_lion
 from zeroimpl.optim.fused import fusable
+from zeroimpl.optim.fused_optimizer import FusedOptimizer
+from zeroimpl.optim.fused_torch import ADAGRAD
+
+
+class _SetsGradNone(FusedOptimizer):
+    set_grad_none = True
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
 
 @fusable
-class FusedAdam(fused_adam.FusedAdam):
+class FusedAdam(fused_adam.FusedAdam, _SetsGradNone):
     def __init__(
         self,
         params: ParamsT,
@@ -33,9 +44,6 @@ class FusedAdam(fused_adam.FusedAdam):
         super().__init__(params, lr, betas, eps, weight_decay, **switches)
         self.set_grad_none = set_grad_none
 
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
-
 
 @fusable
 class DeepSpeedCPUAdam(FusedAdam):
@@ -51,10 +59,10 @@ class DeepSpeedCPUAdam(FusedAdam):
         adamw_mode: bool = True,
         fp32_optimizer_states: bool = True,
     ) -> None:
-        _require_fp32(fp32_optimizer_states)
         super().__init__(
             model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad
         )
+        self.fp32_optimizer_states = fp32_optimizer_states
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # Under offload, Accelerate hands this class the groups of whatever optimizer it was given.
@@ -71,7 +79,10 @@ class DeepSpeedCPUAdam(FusedAdam):
 _ONLY_ADAMS = ("amsgrad", "adam_w_mode")
 
 
-class DeepSpeedCPUAdagrad(torch.optim.Adagrad):
+@fusable
+class DeepSpeedCPUAdagrad(FusedOptimizer):
+    kind = ADAGRAD
+
     def __init__(
         self,
         model_params: ParamsT,
@@ -85,12 +96,40 @@ class DeepSpeedCPUAdagrad(torch.optim.Adagrad):
     ) -> None:
         if amsgrad or adamw_mode:
             raise ValueError("amsgrad and adamw_mode are variants of Adam, and not of Adagrad.")
-        _require_fp32(fp32_optimizer_states)
-        super().__init__(model_params, lr, weight_decay=weight_decay, eps=eps)
+        defaults = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "lr_decay": 0.0}
+        super().__init__(model_params, defaults, fp32_optimizer_states)
+
+    def _buffers(self, param: Tensor, grad: Tensor, group: Mapping[str, Any]) -> Buffers:
+        return super()._buffers(param, grad.to_dense(), group)  # It takes sparse gradients.
 
 
-def _require_fp32(fp32_optimizer_states: bool) -> None:
-    if not fp32_optimizer_states:
-        raise ValueError(
-            "zeroimpl does not have 16-bit optimizer state. Leave fp32_optimizer_states out."
-        )
+@fusable
+class FusedLion(fused_lion.FusedLion, _SetsGradNone):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        set_grad_none: bool = True,
+    ) -> None:
+        super().__init__(params, lr, betas, weight_decay)
+        self.set_grad_none = set_grad_none
+
+
+@fusable
+class DeepSpeedCPULion(FusedLion):
+    def __init__(
+        self,
+        model_params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        fp32_optimizer_states: bool = True,
+        *,
+        adamw_mode: bool = False,  # from Accelerate, as above
+    ) -> None:
+        if adamw_mode:
+            raise ValueError("adamw_mode is a variant of Adam. Lion's weight decay is decoupled.")
+        super().__init__(model_params, lr, betas, weight_decay)
+        self.fp32_optimizer_states = fp32_optimizer_states

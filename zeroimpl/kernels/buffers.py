@@ -1,15 +1,34 @@
-"""What must hold of a tensor before its address goes to native code."""
+"""The tensors of an update, and what must hold of one before its address goes to native code."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from zeroimpl.kernels.coefficients import AdamCoefficients
+from zeroimpl.kernels.coefficients import Coefficients
 
-# The fields of `AdamRange` in csrc/adam.h.
-AdamRow = tuple[int, int, int, int, int, int, int, int, bool, AdamCoefficients]
+# The fields of `Range` in csrc/update.h.
+Row = tuple[int, int, int, int, int, int, int, int, int, int, bool, int, Coefficients]
 
 # The numbers are shared with csrc/dtype.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+class Buffers(NamedTuple):
+    """Contiguous tensors of one shape on one device.
+
+    The state has the master's dtype or is bf16. What a rule does not keep may be None.
+    """
+
+    master: Tensor
+    grad: Tensor
+    exp_avg: Tensor | None
+    exp_avg_sq: Tensor | None
+    weight: Tensor | None = None
+
+    @property
+    def state(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.exp_avg, self.exp_avg_sq
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -1,7 +1,39 @@
-"""From Adam's settings to the numbers that one update multiplies by."""
+"""From an optimizer's settings to the rule of one update, and the numbers that it multiplies by."""
 
+import enum
 import math
 from typing import NamedTuple
+
+
+class Rule(enum.IntEnum):
+    """The numbers are shared with csrc/update.h."""
+
+    ADAM = 0
+    LION = 1
+    MOMENTUM = 2
+    NESTEROV = 3
+    ADAGRAD = 4
+    SGD = 5
+
+    @property
+    def has(self) -> tuple[bool, bool]:
+        """Whether it keeps `exp_avg`, and whether it keeps `exp_avg_sq`."""
+        return self <= Rule.NESTEROV, self in (Rule.ADAM, Rule.ADAGRAD)
+
+
+class Coefficients(NamedTuple):
+    """The struct of the same name in csrc/update.h, in double precision."""
+
+    grad_scale: float
+    l2: float = 0.0
+    decay: float = 1.0
+    beta1: float = 0.0
+    one_minus_beta1: float = 1.0
+    beta2: float = 0.0
+    one_minus_beta2: float = 1.0
+    root_correction: float = 1.0
+    eps: float = 0.0
+    step_size: float = 0.0
 
 
 class AdamSettings(NamedTuple):
@@ -16,38 +48,98 @@ class AdamSettings(NamedTuple):
     bias_correction: bool = True
     maximize: bool = False
 
+    @property
+    def rule(self) -> Rule:
+        return Rule.ADAM
 
-class AdamCoefficients(NamedTuple):
-    """The struct of the same name in csrc/adam.h, in double precision."""
+    def at(self, step: int, grad_scale: float) -> Coefficients:
+        lr, beta1, beta2, eps, weight_decay, decoupled, bias_correction, _ = self
+        l2, decay = (0.0, 1 - lr * weight_decay) if decoupled else (weight_decay, 1.0)
+        return Coefficients(
+            grad_scale,
+            l2,
+            decay,
+            *_with_complements(beta1, beta2),
+            root_correction=1 / math.sqrt(1 - beta2**step) if bias_correction else 1.0,
+            eps=eps,
+            step_size=lr / (1 - beta1**step) if bias_correction else lr,
+        )
 
-    grad_scale: float
-    l2: float
-    decay: float
+
+class LionSettings(NamedTuple):
+    """Its weight decay is decoupled."""
+
+    lr: float
     beta1: float
-    one_minus_beta1: float
     beta2: float
-    one_minus_beta2: float
-    root_correction: float
+    weight_decay: float = 0.0
+    maximize: bool = False
+
+    @property
+    def rule(self) -> Rule:
+        return Rule.LION
+
+    def at(self, step: int, grad_scale: float) -> Coefficients:
+        lr, beta1, beta2, weight_decay, _ = self
+        betas = _with_complements(beta1, beta2)
+        return Coefficients(grad_scale, 0.0, 1 - lr * weight_decay, *betas, step_size=lr)
+
+
+class AdagradSettings(NamedTuple):
+    """As in `torch.optim.Adagrad`. Its sum of squares is `exp_avg_sq`."""
+
+    lr: float
     eps: float
-    step_size: float
+    weight_decay: float = 0.0
+    lr_decay: float = 0.0
+    maximize: bool = False
+
+    @property
+    def rule(self) -> Rule:
+        return Rule.ADAGRAD
+
+    def at(self, step: int, grad_scale: float) -> Coefficients:
+        step_size = self.lr / (1 + (step - 1) * self.lr_decay)
+        return Coefficients(grad_scale, l2=self.weight_decay, eps=self.eps, step_size=step_size)
 
 
-def adam_coefficients(settings: AdamSettings, step: int, grad_scale: float) -> AdamCoefficients:
+class SgdSettings(NamedTuple):
+    """As in `torch.optim.SGD`. Its momentum is `exp_avg`, and step 1 is not dampened."""
+
+    lr: float
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+    maximize: bool = False
+
+    @property
+    def rule(self) -> Rule:
+        if not self.momentum:
+            return Rule.SGD
+        return Rule.NESTEROV if self.nesterov else Rule.MOMENTUM
+
+    def at(self, step: int, grad_scale: float) -> Coefficients:
+        return Coefficients(
+            grad_scale,
+            l2=self.weight_decay,
+            beta1=self.momentum,
+            one_minus_beta1=1 - self.dampening if step > 1 else 1.0,
+            step_size=self.lr,
+        )
+
+
+Settings = AdamSettings | LionSettings | AdagradSettings | SgdSettings
+
+
+def coefficients(settings: Settings, step: int, grad_scale: float) -> Coefficients:
     """The coefficients of update number `step`, counted from 1."""
-    lr, beta1, beta2, eps, weight_decay, decoupled, bias_correction, maximize = settings
     if step < 1:
         raise ValueError(f"Steps are counted from 1, got {step}.")
+    return settings.at(step, -grad_scale if settings.maximize else grad_scale)
+
+
+def _with_complements(beta1: float, beta2: float) -> tuple[float, float, float, float]:
     if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
         raise ValueError(f"betas must be in [0, 1), got {(beta1, beta2)}.")
-    return AdamCoefficients(
-        grad_scale=-grad_scale if maximize else grad_scale,
-        l2=0.0 if decoupled else weight_decay,
-        decay=1 - lr * weight_decay if decoupled else 1.0,
-        beta1=beta1,
-        one_minus_beta1=1 - beta1,
-        beta2=beta2,
-        one_minus_beta2=1 - beta2,
-        root_correction=1 / math.sqrt(1 - beta2**step) if bias_correction else 1.0,
-        eps=eps,
-        step_size=lr / (1 - beta1**step) if bias_correction else lr,
-    )
+    return beta1, 1 - beta1, beta2, 1 - beta2

@@ -11,7 +11,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from zeroimpl.kernels.buffers import DTYPE_CODES, AdamRow
+from zeroimpl.kernels.buffers import DTYPE_CODES, Row
 
 logger = logging.getLogger("zeroimpl")
 
@@ -47,11 +47,11 @@ def covers(tensor: Tensor) -> bool:
     return tensor.is_cuda and _runs_kernels(tensor.get_device())
 
 
-def adam(rows: Sequence[AdamRow], device: int) -> None:
+def update(rows: Sequence[Row], device: int) -> None:
     from zeroimpl.kernels import _cuda
 
     with torch.cuda.device(device):
-        _cuda.adam(rows, device, torch.cuda.current_stream(device).cuda_stream)
+        _cuda.update(rows, device, torch.cuda.current_stream(device).cuda_stream)
 
 
 def squared_norm(tensor: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def _runs_kernels(device: int) -> bool:
 @cache
 def _warn_once(obstacle: str) -> None:
     logger.warning(
-        "On the GPU, Adam and the gradient norm fall back to torch's operations, which are slower "
-        "than zeroimpl's CUDA kernels. %s",
+        "On the GPU, the update and the gradient norm fall back to torch's operations, which are "
+        "slower than zeroimpl's CUDA kernels. %s",
         obstacle,
     )

@@ -36,6 +36,8 @@ _REMEDIES = {
     "amsgrad": 'it needs Adam or AdamW with "torch_adam": true',
 }
 
+_FP32_STATE = "fp32_optimizer_states"
+_FUSED = ("Adam", "AdamW", "Lion", "Adagrad", "SGD")
 _COMPRESSED = ("OneBitAdam", "ZeroOneAdam", "OneBitLamb")
 _BACK_END_KEYS = ("cuda_aware", "cuda-aware", "comm_backend_name")
 
@@ -43,7 +45,6 @@ _BACK_END_KEYS = ("cuda_aware", "cuda-aware", "comm_backend_name")
 _ADAM_SWITCHES = {
     "torch_adam": False,
     "adam_w_mode": True,
-    "fp32_optimizer_states": True,
     "set_grad_none": True,
     "amsgrad": False,
 }
@@ -55,12 +56,21 @@ def build_optimizer(block: Constructor | None, params: Iterable[Any]) -> Optimiz
     choices = _subclasses(torch.optim, Optimizer) | offered()
     name = _choose(block.type, choices, _REFUSED_OPTIMIZERS, "optimizer")
     findings = Findings()
-    optimizer, arguments = choices[name], block.params
+    optimizer, arguments = choices[name], dict(block.params)
     if name in _COMPRESSED:
         arguments = _without_back_end(arguments, findings)
+    bf16_state = name in _FUSED and _switch(arguments, _FP32_STATE, True, findings) is False
+    if name == "Lion":
+        _switch(arguments, "set_grad_none", True, findings)
     if name in ("Adam", "AdamW"):
         optimizer, arguments = _choose_adam(name, arguments, findings)
-    return _build(optimizer, {"params": _groups(params)}, arguments, "optimizer", findings)
+        if bf16_state and optimizer is not FusedAdam:
+            remedy = 'bf16 state needs the fused kernel; remove this key or "torch_adam"'
+            findings.refuse(f"optimizer.params.{_FP32_STATE}", remedy)
+    built = _build(optimizer, {"params": _groups(params)}, arguments, "optimizer", findings)
+    if bf16_state:  # as an attribute, since torch's classes have no such argument
+        setattr(built, _FP32_STATE, False)
+    return built
 
 
 def build_scheduler(block: Constructor | None, optimizer: Any) -> LRSchedule | LRScheduler | None:
@@ -100,19 +110,18 @@ def _choose_adam(
 ) -> tuple[type[Optimizer], dict[str, Any]]:
     """As in DeepSpeed, "Adam" decouples its weight decay unless `adam_w_mode` is false."""
     arguments = dict(params)
-    switches = {
-        key: _typed(Flag, arguments.pop(key, default), f"optimizer.params.{key}", findings)
-        for key, default in _ADAM_SWITCHES.items()
-    }
-    if switches["fp32_optimizer_states"] is False:
-        remedy = "zeroimpl does not have 16-bit optimizer state; remove this key"
-        findings.refuse("optimizer.params.fp32_optimizer_states", remedy)
+    switches = {key: _switch(arguments, key, on, findings) for key, on in _ADAM_SWITCHES.items()}
     if switches["amsgrad"]:
         arguments["amsgrad"] = True
     decoupled = name == "AdamW" or bool(switches["adam_w_mode"])
     if switches["torch_adam"]:
         return torch.optim.AdamW if decoupled else torch.optim.Adam, arguments
     return FusedAdam, {**arguments, "adam_w_mode": decoupled}
+
+
+def _switch(arguments: dict[str, Any], key: str, default: bool, findings: Findings) -> Any:
+    """Take out a flag that is not for the constructor."""
+    return _typed(Flag, arguments.pop(key, default), f"optimizer.params.{key}", findings)
 
 
 def _without_back_end(params: Mapping[str, Any], findings: Findings) -> dict[str, Any]:

@@ -9,52 +9,76 @@ from torch.optim import Optimizer
 
 from zeroimpl.config import Config
 from zeroimpl.kernels import Segment, adam_step
-from zeroimpl.optim.fused_adam import FusedAdam, adam_settings
-from zeroimpl.optim.tiles import Tensors, Tile
+from zeroimpl.optim.fused_adam import FusedAdam
+from zeroimpl.optim.fused_lion import FusedLion
+from zeroimpl.optim.fused_optimizer import FusedOptimizer, initial_state, require_real
+from zeroimpl.optim.fused_torch import SGD, TORCH_KINDS
+from zeroimpl.optim.tiles import Part, Tensors, Tile
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.sharding.unit import Unit
 
 T = TypeVar("T")
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+OFFERED: dict[str, type[Optimizer]] = {"Lion": FusedLion}
 
 
 class FusedUpdater(Updater):
-    """Runs Adam and AdamW on the one-pass kernel."""
+    """Runs Adam, Lion, Adagrad and SGD on the one-pass kernel."""
 
     keeps_edits = True
 
+    def __init__(self, optimizer: Optimizer, state_dtype: torch.dtype | None = None) -> None:
+        super().__init__(optimizer)
+        self._kind = (
+            optimizer.kind
+            if isinstance(optimizer, FusedOptimizer)
+            else TORCH_KINDS[type(optimizer)]
+        )
+        self.state_dtype = self.state.dtype = state_dtype
+        # torch's SGD keeps no count of its steps, but the rounding of bf16 state needs one.
+        self._keeps_count = self._kind is not SGD or state_dtype is not None
+        self._steps: dict[Tensor, int] = {}
+        self._groups: dict[Tensor, tuple[dict[str, Any], list[str]]] = {}
+
+    @property
+    def optional_keys(self) -> set[str]:
+        """Those that a checkpoint may have or lack, whatever `sample_state` says."""
+        if self._kind is SGD:
+            return {"step", "momentum_buffer"}
+        return {"step"} if self._kind is FusedLion.kind else set()
+
     def sample_state(self, group: Mapping[str, Any], ones: Tensor) -> dict[str, Any]:
-        return {"step": 1, **dict.fromkeys(MOMENTS, ones)}
+        state = dict.fromkeys(self._kind.keys(group), ones)
+        return {"step": 1, **state} if state and self._keeps_count else state
 
     def add(self, unit: Unit) -> None:
-        for key in MOMENTS:
-            self.state.shard(unit, key, unit.master.dtype)
+        for group in self.optimizer.param_groups:
+            for key in self._kind.keys(group):
+                self.state.shard(unit, key, unit.master.dtype)
         super().add(unit)
 
     def prepare(self, unit: Unit, positions: Iterable[int]) -> None:
         for index in positions:
-            if not (state := self.state.of(unit, index)):
-                state.update(step=0, **{k: self.state.zeros(unit, index, k) for k in MOMENTS})
-            state["step"] = int(state["step"]) + 1
+            param, state = unit.params[index], self.state.of(unit, index)
+            group, keys = self._group_of(param)
+            fresh = [key for key in keys if state.get(key) is None]
+            # State without a count has had its first step, which is all that SGD needs to know.
+            self._steps[param] = step = int(state.pop("step", 0 if fresh else 1)) + 1
+            if keys and self._keeps_count:
+                state["step"] = step
+            for key in fresh:
+                value = initial_state(self.optimizer, group, unit.master.dtype)
+                state[key] = self.state.filled(unit, index, key, value)
 
     def update(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
-        params, states = tile.unit.params, self.optimizer.state
-        segments = [
-            Segment(span.start, span.stop - span.start, group, states[params[position]]["step"])
-            for position, group, span, _ in tile.parts
-        ]
         grad, master, state, weights = tensors
-        settings = [adam_settings(group) for group in self.optimizer.param_groups]
-        exp_avg, exp_avg_sq = (state[key] for key in MOMENTS)
         adam_step(
             master,
             grad,
-            exp_avg,
-            exp_avg_sq,
+            *self._kind.arrays(state),
             weights,
-            segments,
-            settings,
+            [self._segment(tile, part) for part in tile.parts],
+            [self._kind.settings(group) for group in self.optimizer.param_groups],
             grad_scale,
             keep_edits=tile.unit.plan.persistent,
         )
@@ -64,20 +88,51 @@ class FusedUpdater(Updater):
             for gap in map(slice, starts, stops):
                 weights[gap] = master[gap]
 
+    def finish(self) -> None:
+        self._steps.clear()
+        self._groups.clear()
+        super().finish()
 
-_FUSABLE: set[type] = {FusedAdam, torch.optim.Adam, torch.optim.AdamW}
+    def _group_of(self, param: Tensor) -> tuple[dict[str, Any], list[str]]:
+        """With the keys of its state. The groups are read once a step, since they may change."""
+        if param not in self._groups:
+            for group in self.optimizer.param_groups:
+                self._groups |= dict.fromkeys(group["params"], (group, self._kind.keys(group)))
+        return self._groups[param]
+
+    def _segment(self, tile: Tile, part: Part) -> Segment:
+        piece, span = tile.unit.pieces[part.position], part.in_tile
+        in_parameter = piece.in_parameter.start + tile.start + span.start - piece.in_shard.start
+        step = self._steps[tile.unit.params[part.position]]
+        return Segment(span.start, span.stop - span.start, part.group, step, in_parameter)
+
+
+_FUSABLE: set[type] = {FusedAdam, FusedLion, *TORCH_KINDS}
 """Exact classes, since a subclass may step differently."""
 
 
 def fusable(subclass: type[T]) -> type[T]:
-    """Declare that a subclass of `FusedAdam` has kept its arithmetic."""
+    """Declare that a subclass of `FusedOptimizer` has kept its arithmetic."""
     _FUSABLE.add(subclass)
     return subclass
 
 
 def updater_for(optimizer: Optimizer, config: Config) -> Updater | None:
     """Use the fused kernel wherever it gives the optimizer's result."""
-    alike = type(optimizer) in _FUSABLE and not any(
-        group.get("amsgrad") or group.get("differentiable") for group in optimizer.param_groups
-    )
-    return FusedUpdater(optimizer) if alike else None
+    groups = optimizer.param_groups
+    asks_for_bf16 = not getattr(optimizer, "fp32_optimizer_states", True)
+    if type(optimizer) not in _FUSABLE or any(
+        group.get("amsgrad") or group.get("differentiable") for group in groups
+    ):
+        if asks_for_bf16:
+            raise ValueError(
+                f"This {type(optimizer).__name__} does not run on the fused kernel, which bf16 "
+                "optimizer state needs: it is a subclass, or has amsgrad or differentiable set. "
+                "Leave fp32_optimizer_states out."
+            )
+        return None
+    if not (asks_for_bf16 or config.bf16.bf16_optimizer_states):
+        return FusedUpdater(optimizer)
+    for param in (param for group in groups for param in group["params"] if param.requires_grad):
+        require_real(param)
+    return FusedUpdater(optimizer, torch.bfloat16)

@@ -42,11 +42,13 @@ class OptimizerState:
         self.shards: dict[Unit, dict[str, Shard]] = {}
         self._shown: dict[nn.Parameter, dict[str, Tensor | OnDisk]] = {}
         """What has been put into `optimizer.state`, to tell it from what the user puts there."""
+        self.dtype: torch.dtype | None = None
+        """That of all floating-point state, if set."""
 
     def shard(self, unit: Unit, key: str, dtype: torch.dtype) -> Shard:
         shards = self.shards.setdefault(unit, {})
         if key not in shards:
-            numel = unit.layout.shard_numel
+            numel, dtype = unit.layout.shard_numel, self._stored_as(unit, dtype)
             shards[key] = unit.optimizer_store.allocate(Content.OPTIMIZER_STATE, numel, dtype)
         return shards[key]
 
@@ -76,6 +78,14 @@ class OptimizerState:
             self.shards[unit][key].write(0, unit.pieces[index].in_shard)
         return self.show(unit, index, key)
 
+    def filled(self, unit: Unit, index: int, key: str, value: complex) -> Tensor | OnDisk:
+        """Start a parameter's part of a shard, which need not exist yet, from a value."""
+        shard = self.shard(unit, key, unit.master.dtype)
+        if not value:
+            return self.zeros(unit, index, key)
+        shard.write(torch.tensor(value, dtype=shard.dtype), unit.pieces[index].in_shard)
+        return self.show(unit, index, key)
+
     def show(self, unit: Unit, index: int, key: str) -> Tensor | OnDisk:
         """Return what stands in `optimizer.state` for a parameter's part of a shard."""
         shard, span = self.shards[unit][key], unit.pieces[index].in_shard
@@ -99,6 +109,13 @@ class OptimizerState:
     def clear(self) -> None:
         self.shards.clear()
         self._shown.clear()
+
+    def _stored_as(self, unit: Unit, dtype: torch.dtype) -> torch.dtype:
+        """A checkpoint may bring bf16 state, which torch's own optimizers cannot step with."""
+        if not dtype.is_floating_point:
+            return dtype
+        torchs = type(self._optimizer).__module__.startswith("torch.optim.")
+        return self.dtype or (unit.master.dtype if torchs else dtype)
 
     def _take_in(self, unit: Unit, index: int, key: str, value: Tensor) -> Tensor | OnDisk:
         piece = unit.pieces[index]

@@ -1,0 +1,147 @@
+// The arithmetic of the optimizers, free of any device or instruction set.
+#pragma once
+
+#include <math.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "dtype.h"
+
+// `static`: see Note [One symbol per path].
+#ifdef __CUDACC__
+#define ZEROIMPL_ANY_DEVICE static inline __host__ __device__
+#else
+#define ZEROIMPL_ANY_DEVICE static inline
+#endif
+
+namespace zeroimpl {
+
+// The numbers are shared with zeroimpl/kernels/coefficients.py.
+enum class Rule : std::uint8_t { adam, lion, momentum, nesterov, adagrad, sgd };
+
+// The two arrays of state have Adam's names. SGD's momentum is the first, Adagrad's sum the second.
+ZEROIMPL_ANY_DEVICE bool has_exp_avg(Rule rule) { return rule <= Rule::nesterov; }
+ZEROIMPL_ANY_DEVICE bool has_exp_avg_sq(Rule rule) {
+  return rule == Rule::adam || rule == Rule::adagrad;
+}
+
+// What one update multiplies by. The caller works these out in double precision.
+struct Coefficients {
+  float grad_scale;       // unscales and clips; negative to maximize
+  float l2;               // weight decay that joins the gradient, else 0
+  float decay;            // 1 - lr * decoupled weight decay, else 1
+  float beta1;            // for SGD, the momentum
+  float one_minus_beta1;  // for SGD, 1 - dampening
+  float beta2;
+  float one_minus_beta2;
+  float root_correction;  // 1 / sqrt(1 - beta2^step)
+  float eps;
+  float step_size;        // lr, with Adam's bias correction or Adagrad's decay
+};
+
+// A run of elements that share their rule and coefficients.
+struct Range {
+  float* master;
+  const void* grad;
+  void* exp_avg;  // either may be null if the rule does not have it
+  void* exp_avg_sq;
+  void* weight;  // receives the rounded master; may be null
+  std::size_t length;
+  DType grad_dtype;
+  DType weight_dtype;
+  DType state_dtype;  // float32 or bfloat16
+  Rule rule;
+  bool keep_edits;        // start from the weight wherever it is no longer the rounded master
+  std::uint32_t counter;  // of the first element: see Note [Stochastic rounding]
+  Coefficients coefficients;
+};
+
+// What a loop knows when it is compiled. Adam with fp32 state has loops of its own. All others
+// branch on the rule as they go, since a loop for each would triple the time of a build.
+template <class Element, bool kOnlyAdam>
+struct Variant {
+  using State = Element;
+  static constexpr bool only_adam = kOnlyAdam;
+  static constexpr bool rounds = sizeof(State) < sizeof(float);
+};
+
+// Calls `function` with values of the range's Variant, gradient type and weight type.
+template <class Function>
+auto with_types(const Range& range, Function function) {
+  return with_element_type(range.grad_dtype, [&](auto grad) {
+    return with_element_type(range.weight_dtype, [&](auto weight) {
+      if (range.state_dtype == DType::bfloat16) {
+        return function(Variant<BFloat16, false>{}, grad, weight);
+      }
+      if (range.rule == Rule::adam) return function(Variant<float, true>{}, grad, weight);
+      return function(Variant<float, false>{}, grad, weight);
+    });
+  });
+}
+
+ZEROIMPL_ANY_DEVICE float if_less(float a, float b, float then, float other) {
+  return a < b ? then : other;
+}
+
+// A zero or a NaN stays what it is.
+template <class V>
+ZEROIMPL_ANY_DEVICE V sign(V value) {
+  return if_less(V(0.0f), value, V(1.0f), if_less(value, V(0.0f), V(-1.0f), value));
+}
+
+// Note [Same bits everywhere]
+// Each operation below is one correctly rounded IEEE operation, and the build forbids fusing a
+// multiply with an add. An element's result therefore depends on nothing but its inputs: not on
+// the device, the vector path, the thread count or where a range was cut. Memory sets the speed,
+// so fused or approximate instructions would gain little.
+//
+// V is a vector type or a plain float.
+template <class V>
+ZEROIMPL_ANY_DEVICE void apply(Rule rule, const Coefficients& c, V grad, V& master, V& exp_avg,
+                               V& exp_avg_sq) {
+  grad = grad * V(c.grad_scale);
+  if (c.l2 != 0.0f) grad = grad + V(c.l2) * master;
+  const V average = V(c.beta1) * exp_avg + V(c.one_minus_beta1) * grad;
+  V change = V(c.step_size);
+  if (rule == Rule::adam) {
+    exp_avg = average;
+    exp_avg_sq = V(c.beta2) * exp_avg_sq + V(c.one_minus_beta2) * grad * grad;
+    change = change * exp_avg / (sqrt(exp_avg_sq) * V(c.root_correction) + V(c.eps));
+  } else if (rule == Rule::lion) {
+    exp_avg = V(c.beta2) * exp_avg + V(c.one_minus_beta2) * grad;
+    change = change * sign(average);
+  } else if (rule == Rule::adagrad) {
+    exp_avg_sq = exp_avg_sq + grad * grad;
+    change = change * grad / (sqrt(exp_avg_sq) + V(c.eps));
+  } else if (rule == Rule::sgd) {
+    change = change * grad;
+  } else {
+    exp_avg = average;
+    change = change * (rule == Rule::nesterov ? grad + V(c.beta1) * exp_avg : exp_avg);
+  }
+  master = V(c.decay) * master - change;
+}
+
+// Note [Stochastic rounding]
+// bf16 values lie 0.4% to 0.8% apart, so rounding to nearest would undo a decay by beta2 = 0.999
+// at every step. State is instead rounded up or down with the odds that keep its expected value.
+// The noise is a hash of a counter, which the caller makes of the step and the element's index in
+// its parameter. So Note [Same bits everywhere] still holds, and there is no generator to save.
+// The hash is MurmurHash3's finaliser. Its low half serves exp_avg, and its high half exp_avg_sq.
+//
+// Bits is std::uint32_t or a vector of them.
+template <class Bits>
+ZEROIMPL_ANY_DEVICE Bits noise_of(Bits counter) {
+  counter = (counter ^ (counter >> 16)) * 0x85EBCA6Bu;
+  counter = (counter ^ (counter >> 13)) * 0xC2B2AE35u;
+  return counter ^ (counter >> 16);
+}
+
+// From the bits of a float that is not a NaN, to those of one that bf16 holds exactly.
+template <class Bits>
+ZEROIMPL_ANY_DEVICE Bits round_with(Bits noise, Bits bits) {
+  return (bits + (noise & 0xFFFFu)) & 0xFFFF0000u;
+}
+
+}  // namespace zeroimpl
