@@ -177,13 +177,11 @@ def _sum_by_parameter(params: Iterable[nn.Parameter], found: list[_Squares]) -> 
 
 
 def _over_shards(own: list[list[float]], work: Work) -> list[list[float]]:
-    """One sum for all replicas, since two all-reduces may add in different orders."""
+    """All replicas join one sum, so that they get the same bits. Their count cancels in a ratio."""
     mesh, device = work.runtime.resources.mesh, work.runtime.resources.device
     if mesh.shard.size == 1 or not own:
         return own
     sums = torch.tensor(own, dtype=torch.float64, device=device.where)
-    if mesh.replicate.rank != 0:
-        sums.zero_()
     mesh.for_optimizer(mesh.everyone).all_reduce(sums.view(-1))
     return sums.tolist()
 
