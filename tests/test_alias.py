@@ -147,14 +147,14 @@ def test_parameters_have_deepspeeds_attributes_at_stage_3_only():
 
 
 @on_ranks(2)
-def test_an_mpu_must_be_all_data_parallel():
+def test_an_mpu_is_all_data_parallel_or_names_its_model_group():
     whole = SimpleNamespace(get_data_parallel_group=lambda: dist.group.WORLD)
     engine, *_ = zeroimpl.initialize(model=mlp(), config=config(3), mpu=whole)
     assert (engine.dp_world_size, engine.mp_world_size) == (2, 1)
     assert engine.data_parallel_group.size() == 2
     alone, _ = dist.new_subgroups(1)
     split = SimpleNamespace(get_data_parallel_group=lambda: alone)
-    with pytest.raises(NotImplementedError, match="1 of 2 ranks data-parallel"):
+    with pytest.raises(TypeError, match="get_model_parallel_group"):
         zeroimpl.initialize(model=mlp(), config=config(3), mpu=split)
     dist.destroy_process_group(alone)
 

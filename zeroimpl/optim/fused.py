@@ -52,8 +52,8 @@ class FusedUpdater(Updater):
         return {"step": 1, **state} if state and self._keeps_count else state
 
     def add(self, unit: Unit) -> None:
-        for group in self.optimizer.param_groups:
-            for key in self._kind.keys(group):
+        if self._kind is not SGD:  # whose groups decide at each step whether it has any state
+            for key in self._kind.keys(self.optimizer.param_groups[0]):
                 self.state.shard(unit, key, unit.master.dtype)
         super().add(unit)
 
