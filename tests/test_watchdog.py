@@ -18,6 +18,7 @@ import pytest
 import torch.distributed as dist
 from ranks import on_ranks
 
+from zeroimpl.comm import roll_call
 from zeroimpl.comm.link import Link
 from zeroimpl.comm.report import name_ranks, report
 from zeroimpl.comm.roll_call import RollCall
@@ -242,6 +243,38 @@ def test_roll_calls_repeat_with_fresh_answers():
     for call in calls:
         call.leave(Status(State.EXITED))
         call.finish()
+
+
+def test_only_a_node_without_any_answer_is_called_unreachable(monkeypatch):
+    """Ranks 1 to 3 fall silent, and rank 4 never says where it is."""
+    store, stuck = dist.HashStore(), threading.Event()
+    gave_up = Status(State.GAVE_UP, "gathering w")
+    calls = []
+    for rank, node in enumerate("aabb"):
+        monkeypatch.setattr(roll_call, "node_name", lambda node=node: node)
+        status = (lambda: stuck.wait() and gave_up) if rank else (lambda: gave_up)
+        calls.append(RollCall(store, rank, list(range(5)), status))
+    lines = report("Headline.", calls[0].verdict()).splitlines()
+    stuck.set()
+    assert lines[1:3] == [
+        "  ranks 2-3 cannot be reached: b does not answer",
+        "  ranks 1, 4 do not answer",
+    ]
+    assert lines[-1].startswith("Check the network")
+    for call in calls:
+        call.finish()
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_a_store_that_has_closed_is_not_blamed_on_the_network(monkeypatch, own):
+    monkeypatch.setattr(roll_call, "is_this_node", lambda host: own)
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    call = RollCall(dist.TCPStore("127.0.0.1", server.port), 1, [0, 1], lambda: Status(State.BUSY))
+    call.ask()
+    del server
+    message = report("Headline.", call.verdict())
+    assert "rank 0 does not answer" in message and "network" not in message
+    assert ("its node, 127.0.0.1, has closed" in message) != own
 
 
 # Reports

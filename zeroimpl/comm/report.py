@@ -47,6 +47,7 @@ def _line(status: Status, ranks: list[int]) -> str:
     is_, has, does = ("is", "has", "does") if len(ranks) == 1 else ("are", "have", "do")
     place = status.place or "an unknown line"
     predicate = {
+        State.CUT_OFF: f"cannot be reached: {status.what}",
         State.SILENT: f"{does} not answer{status.what}",
         State.RAISED: f"raised at {place} and exited: {status.what}",
         State.EXITED: f"{has} {status.what or 'exited'}",
@@ -59,6 +60,11 @@ def _line(status: Status, ranks: list[int]) -> str:
 
 def _remedy(order: list[Status]) -> str:
     cause = order[0]
+    if cause.state is State.CUT_OFF:
+        return (
+            "Check the network between the nodes. If it works, look at the log of the node that "
+            "does not answer, and at whether it is down or ran out of memory."
+        )
     if cause.state is State.SILENT:
         return (
             "A rank that does not answer was killed or stopped, is cut off, or has not built its "

@@ -5,6 +5,7 @@ Note [Roll call]
     a few times a second for the next call, and is the only thread here that touches the store: if
     the store's host is stopped, a call into it never returns.
 
+    nodes       one line per rank, with its node. The chair reads it if some rank is silent
     call/N      a counter. The rank that opens call N chairs it
     answers/N   one line per rank
     farewells   one line per rank that has left, which stands as its answer from then on
@@ -14,10 +15,14 @@ Note [Roll call]
     A roll is final once a rank has given up, or the store's host is leaving. All ranks keep that
     roll and ask no more, so whoever exits because of a failure is never taken for its cause. The
     host stays until the others have read it.
+
+    A broken network leaves two sides. That of the store finds whole nodes silent. The other can ask
+    nobody, and names the store's node, which is that of rank 0.
 """
 
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -25,11 +30,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from zeroimpl.comm.network import is_this_node, node_name
 from zeroimpl.comm.report import Roll
 from zeroimpl.comm.status import State, Status
 
 _TICK = 0.02
-_GONE = (State.SILENT, State.RAISED, State.EXITED)
+_CLOSED = re.compile(".*(closed|reset|refused|broken pipe)", re.IGNORECASE)
+_GONE = (State.CUT_OFF, State.SILENT, State.RAISED, State.EXITED)
 
 
 class RollCall:
@@ -41,6 +48,9 @@ class RollCall:
         self._store, self._rank, self._ranks, self._status = store, rank, ranks, status
         self._server = store  # On the host, the server lives as long as this object.
         self._host = _host_of(store)
+        self._node = node_name()
+        self._far_address = _far_address_of(store)
+        self._store_closed = False
         self._period = 0.25 + len(ranks) / 2000  # at most 2,000 looks a second from all ranks
         self._patience = 3 + 4 * self._period
         self._wanted = threading.Event()
@@ -90,10 +100,15 @@ class RollCall:
         return done()
 
     def _without_store(self) -> Roll:
+        store = "the process group's store, so no other rank could be asked"
+        if self._far_address is not None:
+            node = f"its node, {self._far_address},"
+            if self._store_closed:
+                return {Status(State.SILENT, f"; {node} has closed {store}"): [0]}
+            return {Status(State.CUT_OFF, f"{node} does not answer. It hosts {store}"): [0]}
         if self._host is None or self._host == self._rank or self._host not in self._ranks:
             return {}
-        note = "; it hosts the process group's store, so no other rank could be asked"
-        return {Status(State.SILENT, note): [self._host]}
+        return {Status(State.SILENT, f"; it hosts {store}"): [self._host]}
 
     # The thread
 
@@ -108,8 +123,9 @@ class RollCall:
                     return
                 if wanted or self._has(f"call/{self._number}"):
                     self._take_part()
-        except (RuntimeError, OSError):
-            return  # The store is gone, which is news only to a rank that asks.
+        except (RuntimeError, OSError) as error:
+            # The store is gone, which is news only to a rank that asks.
+            self._store_closed = bool(_CLOSED.match(str(error)))
 
     def _connect(self) -> None:
         """Take a socket of our own: a client serves one call at a time, and some calls block."""
@@ -117,6 +133,7 @@ class RollCall:
             self._store = self._use("clone")
         generation = self._use("add", f"roll calls of {self._rank}", 1)
         self._store = dist.PrefixStore(f"roll call {generation}", self._store)
+        self._use("append", "nodes", json.dumps([self._rank, self._node]) + "\n")
 
     def _take_part(self) -> None:
         number, mine = self._number, self._farewell or self._status()
@@ -146,12 +163,22 @@ class RollCall:
                     answers[rank] = _decode(fields)
             return len(answers) == len(self._ranks)
 
-        self._poll(all_are_in, self._patience)
+        if not self._poll(all_are_in, self._patience):
+            answers |= self._cut_off(set(answers))
         roll: Roll = {}
         for rank in sorted(self._ranks):
             roll.setdefault(answers.get(rank, Status(State.SILENT)), []).append(rank)
         self._use("compare_set", f"roll/{number}", "", json.dumps(list(roll.items())))
         self._use("delete_key", f"answers/{number - 2}")
+
+    def _cut_off(self, answered: set[int]) -> dict[int, Status]:
+        nodes = dict(map(json.loads, self._use("get", "nodes").splitlines()))
+        heard = {node for rank, node in nodes.items() if rank in answered}
+        return {
+            rank: Status(State.CUT_OFF, f"{node} does not answer")
+            for rank, node in nodes.items()
+            if node not in heard
+        }
 
     def _is_final(self, status: Status, ranks: list[int]) -> bool:
         leaving = status.state in (State.RAISED, State.EXITED)
@@ -192,6 +219,12 @@ def _innermost(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store
+
+
+def _far_address_of(store: dist.Store) -> str | None:
+    """The address of a TCP store that is on another node."""
+    inner = _innermost(store)
+    return inner.host if isinstance(inner, dist.TCPStore) and not is_this_node(inner.host) else None
 
 
 def _host_of(store: dist.Store) -> int | None:

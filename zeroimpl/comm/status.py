@@ -16,14 +16,16 @@ _RUNNING_A_MODEL = ("torch.nn.modules.module", "torch.autograd.graph")
 class State(enum.IntEnum):
     """Where a rank stands. The lower the number, the likelier that it holds the others up."""
 
-    SILENT = 0
-    RAISED = 1
-    EXITED = 2
-    IN_COLLECTIVE = 3
+    CUT_OFF = 0
+    """Silent, with its whole node."""
+    SILENT = 1
+    RAISED = 2
+    EXITED = 3
+    IN_COLLECTIVE = 4
     """In a collective of the user's."""
-    BUSY = 4
-    WAITING = 5
-    GAVE_UP = 6
+    BUSY = 5
+    WAITING = 6
+    GAVE_UP = 7
     """It was waiting, and is about to raise `PeerError`."""
 
 

@@ -7,6 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from zeroimpl.cluster import DEFAULT_PORT, task_as_rank
+from zeroimpl.comm.network import choose_interface
 from zeroimpl.device.device import Device
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR")
@@ -18,6 +19,7 @@ def default_group(device: Device, timeout: float, port: int = DEFAULT_PORT) -> d
         backend = "gloo" if device.is_cpu else "nccl"
         if task := task_as_rank():
             task.export(port)
+        _prepare_gloo()
         if int(os.environ.get("WORLD_SIZE", "1")) == 1:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         else:
@@ -36,8 +38,16 @@ def default_group(device: Device, timeout: float, port: int = DEFAULT_PORT) -> d
                 dist.init_process_group(backend, None, patience, size, rank, store)
             else:
                 dist.init_process_group(backend, timeout=patience)
+    else:
+        _prepare_gloo()  # Beside the script's NCCL, zeroimpl's connections are the first of gloo.
     assert dist.group.WORLD is not None
     return dist.group.WORLD
+
+
+def _prepare_gloo() -> None:
+    one_node = os.environ.get("WORLD_SIZE", "1") == os.environ.get("LOCAL_WORLD_SIZE", "1")
+    if not one_node and (meeting := os.environ.get("MASTER_ADDR")):
+        choose_interface(meeting)
 
 
 def _of_this_attempt(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:

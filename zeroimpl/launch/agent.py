@@ -7,9 +7,11 @@ import os
 import sys
 from typing import Any
 
+from zeroimpl.comm import network
 from zeroimpl.launch import program, rank, resources
 from zeroimpl.launch.job import Job, LaunchError, exit_status
 from zeroimpl.launch.signals import Relay
+from zeroimpl.launch.stranded import watch_agent
 
 logger = logging.getLogger("zeroimpl.launch")
 
@@ -24,14 +26,19 @@ _LIKELY_CAUSES = {
 def run_here(job: Job) -> int:
     """Return the status of the first rank that fails, or else 0."""
     head = program.command_head(job)
-    Relay(job).start()  # before the seconds that importing torch takes
+    relay = Relay(job)
+    relay.start()  # before the seconds that importing torch takes
 
     from torch.distributed import DistError, run
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
     try:
-        run.run(_torchrun_options(job, head))
+        options = _torchrun_options(job, head)
+        if options.nnodes != "1" and options.rdzv_backend != "static":
+            restarts = options.max_restarts > 0
+            watch_agent(options.rdzv_endpoint, options.monitor_interval, restarts, relay)
+        run.run(options)
     except ChildFailedError as error:
         return _report(*error.get_first_failure())
     except (DistError, RendezvousError) as error:
@@ -55,6 +62,7 @@ def _torchrun_options(job: Job, head: list[str]) -> argparse.Namespace:
     if options.nnodes != "1":
         place = options.rdzv_endpoint or f"{options.master_addr}:{options.master_port}"
         logger.info("Waiting for %s hosts at %s.", options.nnodes, place)
+        _be_reachable(options)
     logger.info("Starting %d rank(s) of %s thread(s).", ranks, os.environ["OMP_NUM_THREADS"])
 
     settings = {
@@ -72,6 +80,20 @@ def _torchrun_options(job: Job, head: list[str]) -> argparse.Namespace:
         *_verbatim(json.dumps(settings), *job.arguments),
     ]
     return options
+
+
+def _be_reachable(options: argparse.Namespace) -> None:
+    """gloo and torchrun go by this host's name, whose address the others may be unable to use."""
+    from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+
+    meeting = options.master_addr
+    if options.rdzv_endpoint:
+        meeting, _ = parse_rendezvous_endpoint(options.rdzv_endpoint, 0)
+    network.choose_interface(meeting)
+    if options.rdzv_backend == "c10d":
+        options.local_addr = options.local_addr or network.outward_address(meeting)
+        if "is_host" not in options.rdzv_conf and network.is_a_second_address(meeting):
+            options.rdzv_conf = f"is_host=1,{options.rdzv_conf}".rstrip(",")
 
 
 def _parse(flags: dict[str, str | bool]) -> argparse.Namespace:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from zeroimpl.cluster import Task
+from zeroimpl.comm.network import choose_interface
 from zeroimpl.launch import rank, resources
 from zeroimpl.launch.job import Job, LaunchError
 
@@ -45,4 +46,6 @@ def run_as_task(job: Job, task: Task) -> NoReturn:
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
         os.environ.pop(name, None)  # A batch script exports the same value to every task.
     task.export()
+    if task.local_size < task.size:
+        choose_interface(os.environ["MASTER_ADDR"])
     rank.become(head, job.arguments, job.local_rank_argument)

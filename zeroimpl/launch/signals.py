@@ -40,6 +40,7 @@ class Relay:
     """
 
     def __init__(self, job: Job) -> None:
+        self.stopping = False
         self._job = job
         self._stops, self._notices = signals_of(job)
         self._stopped = threading.Event()
@@ -61,13 +62,12 @@ class Relay:
             raise SystemExit(self._status)
 
     def _listen(self, reader: int) -> None:
-        stopping = False
         while True:
             (number,) = os.read(reader, 1)
             if number in self._notices:
                 _send(number, self._targets())
-            elif number in self._stops and not stopping:
-                stopping = True
+            elif number in self._stops and not self.stopping:
+                self.stopping = True
                 threading.Thread(target=self._stop, args=(number,), daemon=True).start()
             elif number == signal.SIGINT:
                 kill_ranks()

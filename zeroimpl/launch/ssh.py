@@ -30,6 +30,7 @@ _NEEDED_TO_START = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=30")
 _SSH_FAILED = 255
 _PATIENCE = 30  # seconds for the other hosts after one has failed, as torchrun gives ranks
+_TIME_TO_DIE = 5
 _POLL = 0.05
 
 
@@ -141,7 +142,8 @@ class Fleet:
             self._close(host)
             self._status = self._status or exit_status(code)
             if code and self._deadline is None:
-                hint = f" Check that `ssh {host} true` needs no password." * (code == _SSH_FAILED)
+                hint = f" Check the network, and that `ssh {host} true` needs no password."
+                hint *= code == _SSH_FAILED
                 logger.error("%s ended with status %d, so the job stops.%s", host, code, hint)
                 self._deadline = time.monotonic() + _PATIENCE
                 for other in self._running:
@@ -152,11 +154,13 @@ class Fleet:
             logger.error("Killing the ranks on %s.", host)
             self._tell(host, signal.SIGKILL)
             self._status = self._status or exit_status(-signal.SIGKILL)
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIME_TO_DIE
         for host, process in list(self._running.items()):
-            with suppress(subprocess.TimeoutExpired):
+            try:
                 process.wait(max(0, deadline - time.monotonic()))
-            process.kill()
+            except subprocess.TimeoutExpired:
+                logger.error("%s does not answer. Check the network, and its ranks.", host)
+                process.kill()
             self._close(host)
 
     def _tell(self, host: str, message: object) -> None:
