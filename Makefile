@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := setup.py $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test lint bench bench-checkpoint clean gpu-test gpu-bench gpu-wheels gpu-venv
+.PHONY: demo test lint bench bench-checkpoint bench-cluster clean gpu-test gpu-bench gpu-wheels gpu-venv
 
 demo: $(VENV)/.demo
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 examples/finetune.py $(ARGS)
@@ -29,6 +29,10 @@ bench: $(VENV)/.bench
 bench-checkpoint: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.checkpoint $(ARGS)
 	$(BIN)/python -m benchmarks.checkpoint --memory
+
+bench-cluster: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.cluster $(ARGS)
+	$(BIN)/python -m benchmarks.convergence
 
 clean:
 	rm -rf $(VENV) $(GPU_VENV) $(WHEELS) build dist *.egg-info zeroimpl/*/*.so
