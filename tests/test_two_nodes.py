@@ -17,6 +17,8 @@ import pytest
 from launching import is_gone
 from two_node_job import SETTINGS, TIMEOUT
 
+from benchmarks import cluster
+from benchmarks.results import Run
 from benchmarks.two_nodes import ADDRESSES, NODES, NoNamespaces, launcher, two_nodes
 
 SCRIPT = str(Path(__file__).with_name("two_node_job.py"))
@@ -176,6 +178,22 @@ def test_a_cut_link_ends_both_nodes_with_a_diagnosis(cuts, name):
         for error in errors:
             assert line in error and "Check the network between the nodes." in error, log
     assert ("the rendezvous at 10.0.0.1:29500 does not answer" in far) == bool(CUTS[name].flags)
+
+
+# The race
+
+
+def test_the_race_compares_with_plain_stage_3():
+    def rounds(seconds, crossed, loss):
+        return [cluster.Result(Run([seconds] * 2, [9.0, loss], 0, 0), 0.9 * crossed, crossed)]
+
+    results = {"plain": rounds(2, 4e8, 8.0), "zero++": rounds(0.5, 1e8, 8.1)}
+    cells = [cell.strip() for cell in cluster.table(results).splitlines()[-1].split("|")]
+    assert cells[2:-1] == ["500", "500-500", "4.00x", "90.0", "100.0", "0.250", "8.10000"]
+    assert cluster.check_losses(results, bf16=False) == []
+    results |= {"hybrid": rounds(1, 2e8, 8.1), "1-bit": rounds(1, 1e7, float("nan"))}
+    wrong, lost = cluster.check_losses(results, bf16=False)
+    assert "hybrid has loss 8.1" in wrong and "1-bit" in lost
 
 
 # The nodes themselves

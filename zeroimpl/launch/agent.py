@@ -36,8 +36,7 @@ def run_here(job: Job) -> int:
     try:
         options = _torchrun_options(job, head)
         if options.nnodes != "1" and options.rdzv_backend != "static":
-            restarts = options.max_restarts > 0
-            watch_agent(options.rdzv_endpoint, options.monitor_interval, restarts, relay)
+            watch_agent(options.rdzv_endpoint, options.monitor_interval, relay)
         run.run(options)
     except ChildFailedError as error:
         return _report(*error.get_first_failure())
@@ -129,7 +128,7 @@ def _report(number: int, failure: Any) -> int:
 
 
 def _explain(error: BaseException) -> str:
-    cause = str(error.__cause__ or error).partition("\n")[0]
+    cause = str(error.__cause__ or error).partition("\n")[0] or type(error).__name__
     if "EADDRINUSE" in cause or "already in use" in cause:
         return f"The port is taken. Choose another with --master_port. ({cause})"
     return (

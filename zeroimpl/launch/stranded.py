@@ -19,31 +19,26 @@ logger = logging.getLogger("zeroimpl.launch")
 
 _PERIOD = 1.0
 _QUIET = 5
-_FOR_A_RESTART = 600  # seconds, as long as the other hosts wait for this one by default
 
 
-def watch_agent(place: str, monitor_interval: float, restarts: bool, relay: Relay) -> None:
+def watch_agent(place: str, monitor_interval: float, relay: Relay) -> None:
     if hasattr(os, "waitid"):
-        arguments = place, _QUIET + monitor_interval, _FOR_A_RESTART * restarts, relay
+        arguments = place, _QUIET + monitor_interval, relay
         threading.Thread(target=_watch, args=arguments, daemon=True).start()
 
 
-def _watch(place: str, quiet: float, patience: float, relay: Relay) -> None:
-    while True:
+def _watch(place: str, quiet: float, relay: Relay) -> None:
+    while not ((ended := _unnoticed()) and _stay_unnoticed(ended, quiet)):
         time.sleep(_PERIOD)
-        if not (ended := _unnoticed()) or not _stay_unnoticed(ended, quiet):
-            continue
-        if relay.stopping:  # It holds the agent while the other ranks save.
-            return
-        logger.error(
-            "The ranks have ended, and the rendezvous at %s does not answer. Check the network "
-            "between the hosts.%s",
-            place,
-            f" Waiting {patience:g} s for it, to restart them." if patience else "",
-        )
-        if _stay_unnoticed(ended, patience) and not relay.stopping:
-            kill_ranks()
-            os._exit(next(filter(None, ended.values()), 0))
+    if relay.stopping:  # It holds the agent while the other ranks save.
+        return
+    logger.error(
+        "The ranks have ended, and the rendezvous at %s does not answer. Check the network "
+        "between the hosts.",
+        place,
+    )
+    kill_ranks()
+    os._exit(next(filter(None, ended.values()), 0))
 
 
 def _stay_unnoticed(ended: dict[int, int], seconds: float) -> bool:
