@@ -130,12 +130,12 @@ def test_constructor_params_are_unquoted_and_lose_auto():
         ("aio.use_gds", True, "GPUDirect Storage"),
         ("aio.block_size", 1000, "multiple of 4096"),
         ("aio.thread_count", 0, "greater than or equal to 1"),
-        ("zero_optimization.zero_hpz_partition_size", 8, "ZeRO++"),
-        ("zero_optimization.mics_shard_size", 1, "MiCS"),
+        ("zero_optimization.zero_hpz_partition_size", 0, "must be greater"),
+        ("zero_optimization.mics_shard_size", -2, "must be greater"),
         ("bf16.bf16_master_weights_and_grads", True, "16-bit masters"),
         ("tensor_parallel.autotp_size", 2, "tensor parallelism"),
         ("comet.enabled", "true", "Comet"),
-        ("sparse_attention", {"mode": "fixed"}, "sparse attention"),
+        ("zero_optimization.zero_quantized_nontrainable_weights", True, "stored quantized"),
         ("compression_training", {"pruning": {"shared": {"enabled": True}}}, "compression"),
     ],
 )
@@ -332,7 +332,7 @@ def test_a_wrong_value_hides_no_problem_of_its_neighbours():
     ("block", "warning"),
     [
         ({"prof_ops": ["all_reduce"]}, "while prof_all is true"),
-        ({"prof_all": False, "prof_ops": ["all_to_all"]}, "never calls all_to_all"),
+        ({"prof_all": False, "prof_ops": ["scatter"]}, "never calls scatter"),
         ({"prof_all": False}, "nothing is logged"),
     ],
 )

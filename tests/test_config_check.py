@@ -29,7 +29,7 @@ BROKEN = {
     "train_batch_size": 7,
     "gradient_cliping": 1,
     "sparse_gradients": True,
-    "optimizer": {"type": "Lamb"},
+    "optimizer": {"type": "Adafactor"},
     "scheduler": {"type": "WarmupLR", "params": {"warmup_steps": 5}},
 }
 BROKEN_PATHS = {

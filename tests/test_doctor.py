@@ -104,7 +104,7 @@ def test_a_self_test_that_hangs_is_ended(overlay, monkeypatch):
 
 
 def test_a_kernel_that_is_wrong_or_slow(monkeypatch):
-    monkeypatch.setattr(kernels, "adam_step", lambda *arguments: None)
+    monkeypatch.setattr(kernels, "fused_step", lambda *arguments: None)
     with kernels.force_vector_path("scalar"):
         wrong, slow = probes._cpu_kernels("")
     assert (wrong.verdict, slow.verdict) == (Verdict.FAILED, Verdict.WARNING)

@@ -286,7 +286,7 @@ def test_any_elementwise_optimizer(name):
     twins.train(square_loss, check_gradients=False)
 
 
-@pytest.mark.parametrize("name", ["Adafactor", "LBFGS", "Muon", "NormalisedSgd"])
+@pytest.mark.parametrize("name", ["Adafactor", "LBFGS", "NormalisedSgd"])
 @on_ranks(2)
 def test_other_optimizers_are_refused_and_nothing_is_lost(name):
     model = nn.Linear(4, 4, bias=False)

@@ -374,7 +374,7 @@ def test_an_existing_module():
 def test_arguments_that_mean_nothing_here_are_refused():
     for options, kind, message in [
         ({"zero_quantized_weights": True}, ValueError, "zero_quantized_weights"),
-        ({"mpu": object()}, ValueError, "mpu"),
+        ({"mpu": object()}, TypeError, "mpu"),
         ({"colour": 1}, TypeError, "colour"),
         ({"remote_device": "nvme"}, ValueError, "nvme_path"),
         ({"dtype": torch.int8}, ValueError, "dtype"),

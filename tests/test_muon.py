@@ -182,7 +182,6 @@ def test_the_config_builds_it(built_in_shards):
     made = {**settings(3), "optimizer": block}
     with zero.Init(config=made, enabled=built_in_shards):
         model = Menagerie()
-    mark_for_muon(model)
     twins = Compared(model, made, None, lambda m: Reference(m, of_the_mlp={}, decoupled=False))
     twins.train(loss, 2)
 
@@ -294,7 +293,6 @@ def test_bad_parameters():
 @on_ranks(2)
 def test_it_never_quietly_becomes_adam():
     model = nn.ModuleDict({"embedder": nn.Linear(3, 3)})
-    mark_for_muon(model)
     with pytest.raises(ValueError, match="no trainable matrix"):
         ZeroEngine(model, config(3, optimizer={"type": "Muon"}))
 

@@ -9,6 +9,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from clusters import HYBRID, SECONDARY, TWO_HOPS
 from oracle import Twins, adamw, batch, config, sgd
 from ranks import on_ranks
 from stores import STORES, device_for, offloaded
@@ -115,6 +116,14 @@ def draw_settings(rng):
     )
 
 
+def on_two_nodes(settings, rng):
+    zero = settings["zero_optimization"]
+    ways = [{}, HYBRID, {"mics_shard_size": 1}, TWO_HOPS] if zero["stage"] else [{}]
+    ways += [SECONDARY, SECONDARY, SECONDARY | TWO_HOPS] * (zero["stage"] == 3)
+    own = settings["zeroimpl"] | {"ranks_per_node": 2}
+    return settings | {"zero_optimization": zero | rng.choice(ways), "zeroimpl": own}
+
+
 @pytest.mark.parametrize("seed", range(CASES))
 def test_random_case(seed):
     check_case(ranks=[2, 3, 2, 4, 1][seed // 6 % 5], seed=seed)
@@ -126,6 +135,8 @@ def check_case(ranks, seed):
     torch.manual_seed(seed)
     model, settings, optimizer = draw_model(rng), draw_settings(rng), rng.choice([sgd, adamw])
     store = rng.choice(["device"] * len(STORES) + list(STORES))
+    if ranks == 4:
+        settings = on_two_nodes(settings, random.Random(f"nodes {seed}"))
     with device_for(store):
         train(Twins(model, offloaded(settings, store), optimizer, tolerance=1e-3), rng, seed)
 

@@ -12,6 +12,7 @@ __all__ = [
     "ConfigError",
     "ConfigWarning",
     "FusedAdam",
+    "FusedLion",
     "OffloadError",
     "OffloadStateTypeEnum",
     "OutOfStepError",
@@ -33,6 +34,7 @@ _HOMES = {
     "ConfigError": "config",
     "ConfigWarning": "config",
     "FusedAdam": "optim.fused_adam",
+    "FusedLion": "optim.fused_lion",
     "OffloadError": "storage.stores",
     "OffloadStateTypeEnum": "engine.offloading",
     "OutOfStepError": "runtime.schedule",
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from zeroimpl.engine.forecast import forecast
     from zeroimpl.engine.offloading import OffloadStateTypeEnum
     from zeroimpl.optim.fused_adam import FusedAdam
+    from zeroimpl.optim.fused_lion import FusedLion
     from zeroimpl.runtime.schedule import OutOfStepError
     from zeroimpl.storage.stores import OffloadError
 

@@ -86,11 +86,6 @@ def group_store(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
-def group_backend(group: dist.ProcessGroup) -> Any:
-    """Return what carries out a group's collectives on the CPU."""
-    return group._get_backend(torch.device("cpu"))
-
-
 def backend_all_gather(backend: Any, full: Tensor, mine: Tensor) -> dist.Work:
     """Start gloo's or NCCL's own all-gather on connections that belong to no process group."""
     return (getattr(backend, "all_gather_single", None) or backend._allgather_base)(full, mine)

@@ -158,11 +158,11 @@ def _replacements(simulator, communicators):
 
         return poisoned
 
-    def adam_step(master, grad, exp_avg, exp_avg_sq, weight, *rest, **options):
+    def fused_step(master, grad, exp_avg, exp_avg_sq, weight, *rest, **options):
         written = [t for t in (master, exp_avg, exp_avg_sq, weight) if t is not None]
         simulator.compute("Adam", [grad], written)
         with unseen():
-            kernels.adam_step(master, grad, exp_avg, exp_avg_sq, weight, *rest, **options)
+            kernels.fused_step(master, grad, exp_avg, exp_avg_sq, weight, *rest, **options)
 
     def squared_norm(tensor):
         simulator.compute("a norm", [tensor], [])
@@ -185,7 +185,7 @@ def _replacements(simulator, communicators):
         ),
         mock.patch.object(SwapFile, "_start", start_on_disk),
         mock.patch("zeroimpl.device.host.map_pages", host_pages),
-        mock.patch("zeroimpl.optim.fused.adam_step", adam_step),
+        mock.patch("zeroimpl.optim.fused.fused_step", fused_step),
         mock.patch("zeroimpl.runtime.reducer.squared_norm", squared_norm),
         *(mock.patch.object(k, "take", poisoning(k.take, k)) for k in (BufferPool, StagingPool)),
     ]

@@ -61,10 +61,13 @@ class Simulator(TorchDispatchMode):
         if True in sides:
             self.run(self.streams.host, what, reads, writes, nbytes / self.speeds.host_bytes)
             return False
-        if self.streams.current is not self.streams.compute:
-            self.fail(f"{what} runs on {self.streams.current.name}, which is for copies.")
+        stream = self.streams.current
+        if stream in (self.device.inbound, self.device.outbound):
+            self.fail(f"{what} runs on {stream.name}, which is for copies.")
         seconds = max(flops / self.speeds.flops, nbytes / self.speeds.device_bytes)
-        self.run(self.streams.compute, what, reads, writes, seconds)
+        self.run(stream, what, reads, writes, seconds)
+        if stream is not self.streams.compute:  # a lane, whose kernel is about to read
+            self.streams.finish(stream.clock)
         return True
 
     def run(self, agent, what, reads, writes, seconds):

@@ -44,7 +44,7 @@ class Transfer:
     """A collective in flight."""
 
     def __init__(
-        self, waits: Sequence[Callable[[], None]] = (), terms: Sequence[Tensor] = ()
+        self, waits: Sequence[Callable[[], object]] = (), terms: Sequence[Tensor] = ()
     ) -> None:
         self._waits, self._terms = waits, terms
 
@@ -137,7 +137,7 @@ class StockCollectives(Collectives):
         self, start: Callable[..., Any], *tensors: Tensor, terms: Sequence[Tensor] = ()
     ) -> Transfer:
         link = self._link
-        if self._is_nccl or link.is_fake:
+        if self._is_nccl:
             return Transfer([partial(link.join, link.launch(start, *tensors))], terms)
         return Transfer([_GlooWork(link, start, tensors).wait], terms)
 
@@ -201,6 +201,28 @@ class DirectCollectives(StockCollectives):
             for peer, tensor in zip(link.peers, tensors, strict=True)
             if tensor.numel()
         ]
+
+
+class FakeCollectives(Collectives):
+    """For torch's fake process group. Nothing travels, and all ranks seem to hold the same."""
+
+    def __init__(self, rank: int, size: int, device: Device) -> None:
+        self.rank, self.size, self._device = rank, size, device
+
+    def all_gather(self, full: Tensor) -> Transfer:
+        rows = full.view(self.size, -1)
+        rows[: self.rank] = rows[self.rank]
+        rows[self.rank + 1 :] = rows[self.rank]
+        return super().all_gather(full)
+
+    def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:
+        return Transfer(terms=[self.own_slice(full)])
+
+    def all_to_all(
+        self, incoming: Tensor, outgoing: Tensor, sizes_in: Sizes = None, sizes_out: Sizes = None
+    ) -> Transfer:
+        incoming.zero_()
+        return Transfer()
 
 
 def _bytes(flat: Tensor) -> Tensor:

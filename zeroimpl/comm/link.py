@@ -24,7 +24,7 @@ from torch.autograd.profiler import record_function
 
 from zeroimpl.comm.status import State, Status
 from zeroimpl.comm.watchdog import Watchdog
-from zeroimpl.torch_private import group_backend, group_store, hidden_from_profiler, is_profiling
+from zeroimpl.torch_private import group_store, hidden_from_profiler, is_profiling
 
 _FRAME = 256  # bytes per rank in one round of `exchange`; longer messages take a second round
 _HEADER = 8
@@ -50,9 +50,7 @@ class Link:
         self._sublinks: dict[tuple[tuple[int, ...], str], Link] = {}
         self.is_fake = dist.get_backend(group) == "fake"
         """In torch's fake group this rank is alone, and takes all others to be like itself."""
-        if self.is_fake:
-            self.data = group_backend(group)
-        elif self.size > 1:
+        if self.size > 1 and not self.is_fake:
             self._watchdog = self._watch(self._store)
             self._control, self.data = self._gloo(), self._gloo()
         # Containers may share a host's name, but a launcher numbers its nodes.
@@ -191,12 +189,12 @@ class _SubLink(Link):
     """It has no votes and no watchdog. Its waits are watched as those of the whole link."""
 
     def __init__(self, whole: Link, ranks: tuple[int, ...], thread: str) -> None:
-        self.group, self.timeout, self.is_fake = whole.group, whole.timeout, whole.is_fake
+        self.group, self.timeout = whole.group, whole.timeout
         self.rank, self.size = ranks.index(whole.rank), len(ranks)
         self.failure, self._whole, self._backends = None, whole, whole._backends
         self._store = dist.PrefixStore(f"{thread} of {hash(ranks)}", whole._store)
         self._watched = True
-        self.data = whole.data if self.is_fake else self._gloo()
+        self.data = self._gloo()
         self._watched = not thread
 
     def launch(self, operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

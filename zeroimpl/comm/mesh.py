@@ -6,7 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from zeroimpl.comm.codecs import is_quantizable
-from zeroimpl.comm.collectives import Collectives, DirectCollectives, StockCollectives, Transfer
+from zeroimpl.comm.collectives import (
+    Collectives,
+    DirectCollectives,
+    FakeCollectives,
+    StockCollectives,
+    Transfer,
+)
 from zeroimpl.comm.hops import Feedback, Hop, Hops
 from zeroimpl.comm.lane import Lane, lane_for
 from zeroimpl.comm.link import Link
@@ -41,9 +47,9 @@ class Mesh:
             self._gathers[Route.EXACT] = self._hops("gathers", split=True)
         if topology.quantizes_weights:
             self._gathers[Route.QUANTIZED] = self._hops("gathers", split=True, quantized=True)
-        self.secondary = topology.secondary and self._connect(topology.secondary)
-        if self.secondary is not None:
-            self._gathers[Route.SECONDARY] = self.secondary
+        self.secondary: Collectives | None = None
+        if topology.secondary is not None:
+            self.secondary = self._gathers[Route.SECONDARY] = self._connect(topology.secondary)
         self._reductions = {
             (quantizable, replicas): self._reduction(quantizable, replicas)
             for quantizable in (False, True)
@@ -119,6 +125,8 @@ class Mesh:
     def _connect(self, group: Group, thread: str = "") -> Collectives:
         if group.size == 1 and not (self._stock and self._link.size == 1):
             return Collectives(self._device)
+        if self._link.is_fake:
+            return FakeCollectives(group.rank, group.size, self._device)
         kind = StockCollectives if group.ring else DirectCollectives
         return kind(self._link.among(group.ranks, thread), self._device)
 

@@ -118,6 +118,12 @@ class Topology:
         self.within = self._group(row[place - place % local :][:local])
         self.across = self._group(row[place % local :: local])
         self.two_hops = zero.mics_hierarchical_params_gather and local > 1
+        if zero.mics_hierarchical_params_gather and zero.stage and local == 1:
+            why = "has one rank on each node, or nodes of unequal size"
+            self.notes.append(
+                "zero_optimization.mics_hierarchical_params_gather: has no effect: the shard group "
+                + (why if self.shard.remote_count else "lies within one node")
+            )
 
         self.secondary: Group | None = None
         if zero.stage == 3 and zero.zero_hpz_partition_size > 1:

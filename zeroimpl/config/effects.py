@@ -11,7 +11,7 @@ from zeroimpl.config.screening import join
 _STAGE_3_ONLY = (
     *("prefetch_bucket_size", "max_live_parameters", "max_reuse_distance", "offload_param"),
     *("param_persistence_threshold", "model_persistence_threshold", "unsharded"),
-    "gather_16bit_weights_on_model_save",
+    *("gather_16bit_weights_on_model_save", "zero_hpz_partition_size", "zero_quantized_weights"),
 )
 _DYNAMIC_SCALE_ONLY = (
     *("initial_scale_power", "loss_scale_window", "min_loss_scale"),
@@ -48,6 +48,10 @@ def _idle(config: Config, block: Block, path: str, name: str) -> str | None:
     scales_for_autocast = path == "fp16" and autocast.enabled and autocast.dtype != "bfloat16"
     if name in _STAGE_3_ONLY and zero.stage < 3:
         return "it applies at stage 3"
+    if name.startswith("mics_") and zero.stage == 0:
+        return "stage 0 shards nothing"
+    if name == "zeropp_loco_param" and not zero.zero_quantized_gradients:
+        return "gradients are not quantized"
     if name == "aio" and "nvme" not in (zero.offload_param.device, zero.offload_optimizer.device):
         return 'nothing is offloaded to "nvme"'
     if isinstance(block, Offload) and name != "device":
@@ -55,7 +59,11 @@ def _idle(config: Config, block: Block, path: str, name: str) -> str | None:
             name in ("nvme_path", "max_in_cpu") and block.device == "cpu"
         ):
             return f'its device is "{block.device}"'
-    elif name != "enabled" and not getattr(block, "enabled", True) and not scales_for_autocast:
+    elif (
+        name not in ("enabled", "bf16_optimizer_states")
+        and not getattr(block, "enabled", True)
+        and not scales_for_autocast
+    ):
         return "its block is not enabled"
     if name in _DYNAMIC_SCALE_ONLY and config.fp16.loss_scale:
         return "the loss scale is fixed"

@@ -322,5 +322,14 @@ class Config(Block):
                 "both"
             )
             yield "zero_optimization.offload_optimizer", outcome
+        for key in ("zero_hpz_partition_size", "zero_quantized_weights"):
+            if zero.stage < 3 and getattr(zero, key) != type(zero).model_fields[key].default:
+                yield f"zero_optimization.{key}", "has no effect: it applies at stage 3"
+        for key in ("mics_shard_size", "mics_hierarchical_params_gather"):
+            if zero.stage == 0 and getattr(zero, key):
+                yield f"zero_optimization.{key}", "has no effect: stage 0 shards nothing"
+        if zero.zeropp_loco_param is not None and not zero.zero_quantized_gradients:
+            reason = "has no effect without zero_quantized_gradients"
+            yield "zero_optimization.zeropp_loco_param", reason
         for reason in self.comms_logger.surprises():
             yield "comms_logger.prof_ops", reason

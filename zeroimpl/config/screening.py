@@ -11,7 +11,7 @@ from zeroimpl.config.block import Block
 from zeroimpl.config.findings import Findings, explain, near_miss
 from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Group, Inert, Lacking, Rule, is_switched_off
 from zeroimpl.config.offload import AIO_IN_OFFLOAD, Aio, Offload
-from zeroimpl.config.schema import Config, ZeroOptimization
+from zeroimpl.config.schema import Config, ErrorFeedback, ZeroOptimization
 from zeroimpl.config.source import is_comment
 from zeroimpl.config.values import fold, is_unset, unquote
 
@@ -49,6 +49,8 @@ def spelled_out(value: Any, block: type[Block]) -> Any:
         return None
     if switch is True and block is ZeroOptimization:
         return {"stage": 1}  # From the time when stage 1 was the only one.
+    if switch is True and block is ErrorFeedback:
+        return {}
     if issubclass(block, Offload) and isinstance(switch, int) and switch in (0, 1):
         return {"device": "cpu"} if switch else None  # The older key `cpu_offload`.
     return value
@@ -139,7 +141,8 @@ class Screening:
             return spelt
         if not self._is_block(value, block.model_fields, self.written[path]):
             return None
-        return self._screen(value, block, path) or None
+        kept = self._screen(value, block, path)
+        return kept if kept or block is ErrorFeedback else None  # that one is on by being there
 
     def _apply(self, rule: Rule, value: Any, where: str) -> None:
         if is_unset(value):

@@ -151,14 +151,14 @@ def _compare_adam(subject: str, device: str) -> Finding:
     """One update by the kernel, against its formula: the first step of Adam is lr * sign(g)."""
     import torch
 
-    from zeroimpl.kernels import AdamSettings, Segment, adam_step, squared_norm
+    from zeroimpl.kernels import AdamSettings, Segment, fused_step, squared_norm
 
     weight = torch.linspace(-1, 1, 1003, device=device)
     gradient = 2 * weight.flip(0).sign() + 1
     expected = weight - 0.1 * gradient.sign()
     moments = torch.zeros_like(weight), torch.zeros_like(weight)
     settings = AdamSettings(0.1, 0.9, 0.999, eps=1e-8, weight_decay=0, decoupled=True)
-    adam_step(weight, gradient, *moments, None, [Segment(0, len(weight), 0, 1)], [settings])
+    fused_step(weight, gradient, *moments, None, [Segment(0, len(weight), 0, 1)], [settings])
     norm = float(squared_norm(gradient))
     if weight.allclose(expected, atol=1e-6) and norm == gradient.square().sum().item():
         return ok(subject, "Adam and the gradient norm are right")

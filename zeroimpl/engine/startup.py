@@ -27,6 +27,7 @@ from zeroimpl.optim.catalogue import updater_for
 from zeroimpl.optim.elementwise import count_state_tensors
 from zeroimpl.optim.factory import build_optimizer
 from zeroimpl.optim.loss_scale import LossScale
+from zeroimpl.optim.muon import mark_for_muon
 from zeroimpl.optim.norm import ModelParallel
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
@@ -205,6 +206,8 @@ def _optimizer(request: Request, config: Config) -> Optimizer | None:
         return built
     if not params or (config.optimizer is None and listed is None):
         return None
+    if config.optimizer is not None and config.optimizer.type.lower() == "muon":
+        mark_for_muon(request.model)
     return build_optimizer(config.optimizer, params)
 
 

@@ -29,5 +29,3 @@ __all__ = [
     "vector_path",
     "vector_paths",
 ]
-
-adam_step = fused_step

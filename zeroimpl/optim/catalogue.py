@@ -1,33 +1,32 @@
 """The optimizers that zeroimpl has of its own, and the updater for any optimizer."""
 
-from importlib import import_module
-from importlib.util import find_spec
-from typing import Any
-
 import torch
 from torch.optim import Optimizer
 
-from zeroimpl.config import Config
+from zeroimpl.config import Config, ConfigError
+from zeroimpl.optim import fused, lamb, muon, onebit
 from zeroimpl.optim.elementwise import require_elementwise
 from zeroimpl.optim.updaters import Updater
 
+_FAMILIES = (onebit, lamb, muon, fused)
+"""The first that knows an optimizer updates it. A 1-bit one is also an Adam or a LAMB."""
 
-def _modules() -> list[Any]:
-    names = (f"zeroimpl.optim.{name}" for name in ("onebit", "lamb", "muon", "fused"))
-    return [import_module(name) for name in names if find_spec(name)]
-
-
-def offered() -> dict[str, type[Optimizer]]:
-    """By the name that a config gives them."""
-    return {k: v for module in _modules() for k, v in getattr(module, "OFFERED", {}).items()}
+OFFERED = {name: kind for family in _FAMILIES for name, kind in family.OFFERED.items()}
+"""By the name that a config gives them."""
 
 
 def updater_for(
     optimizer: Optimizer, config: Config, device: torch.device, as_given: bool = False
 ) -> Updater:
     """With `as_given`, one of torch's optimizers runs its own code."""
-    for module in () if as_given else _modules():
-        if updater := module.updater_for(optimizer, config):
-            return updater
-    require_elementwise(optimizer, device)
-    return Updater(optimizer)
+    found = (family.updater_for(optimizer, config) for family in _FAMILIES)
+    updater = None if as_given else next(filter(None, found), None)
+    if updater is None:
+        require_elementwise(optimizer, device)
+        updater = Updater(optimizer)
+    if config.bf16.bf16_optimizer_states and updater.state_dtype is None:
+        raise ConfigError(
+            f"bf16.bf16_optimizer_states: {type(optimizer).__name__} does not run on the fused "
+            "kernel here; remove this key, or use Adam, AdamW, Lion, Adagrad or SGD"
+        )
+    return updater

@@ -1,6 +1,6 @@
 """Which optimizers give the same result on flat pieces as on whole tensors.
 
-LAMB, Muon and Adafactor run on pieces without complaint, and give wrong weights.
+Adafactor, or another library's LAMB, runs on pieces without complaint and gives wrong weights.
 """
 
 from collections import defaultdict

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from zeroimpl.config.findings import ConfigError, Findings, explain, near_miss
 from zeroimpl.config.schema import Constructor
 from zeroimpl.config.values import Flag, Fraction, NonNegative
-from zeroimpl.optim.catalogue import offered
+from zeroimpl.optim.catalogue import OFFERED
 from zeroimpl.optim.fused_adam import FusedAdam
 from zeroimpl.optim.lr_schedules import LR_SCHEDULES, LRSchedule
 
@@ -53,7 +53,7 @@ _ADAM_SWITCHES = {
 def build_optimizer(block: Constructor | None, params: Iterable[Any]) -> Optimizer:
     """The optimizer of an `optimizer` block, over parameters or over group dicts."""
     block = block or Constructor(type="Adam")
-    choices = _subclasses(torch.optim, Optimizer) | offered()
+    choices = _subclasses(torch.optim, Optimizer) | OFFERED
     name = _choose(block.type, choices, _REFUSED_OPTIMIZERS, "optimizer")
     findings = Findings()
     optimizer, arguments = choices[name], dict(block.params)

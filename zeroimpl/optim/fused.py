@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeroimpl.config import Config
-from zeroimpl.kernels import Segment, adam_step
+from zeroimpl.kernels import Segment, fused_step
 from zeroimpl.optim.fused_adam import FusedAdam
 from zeroimpl.optim.fused_lion import FusedLion
 from zeroimpl.optim.fused_optimizer import FusedOptimizer, initial_state, require_real
@@ -72,7 +72,7 @@ class FusedUpdater(Updater):
 
     def update(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
         grad, master, state, weights = tensors
-        adam_step(
+        fused_step(
             master,
             grad,
             *self._kind.arrays(state),

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeroimpl.config import Config
-from zeroimpl.kernels import Segment, adam_step
+from zeroimpl.kernels import Segment, fused_step
 from zeroimpl.optim import newton_schulz
 from zeroimpl.optim.fused_adam import adam_settings
 from zeroimpl.optim.muon_optimizer import (
@@ -168,7 +168,7 @@ class MuonWithAuxAdamUpdater(MuonUpdater):
             grad, master, state, _ = tensors
             exp_avg, exp_avg_sq = (state[key] for key in self._ADAM)
             settings = [adam_settings(group) for group in groups]
-            adam_step(master, grad, exp_avg, exp_avg_sq, None, segments, settings, grad_scale)
+            fused_step(master, grad, exp_avg, exp_avg_sq, None, segments, settings, grad_scale)
 
     def _wire_dtype(self, gradient: Gradient) -> torch.dtype:
         narrow = 2 in (gradient.unit.plan.dtype.itemsize, gradient.shard.dtype.itemsize)

@@ -277,9 +277,8 @@ class Runtime:
 
     def pass_begins(self, kind: Kind) -> None:
         self.coordinator.pass_begins(kind, self.units.values())
-        if kind is not Kind.BACKWARD and (edited := self.resources.edited):
-            self.passes.edited |= edited
-            edited.clear()
+        self.passes.edited |= self.resources.edited
+        self.resources.edited.clear()
 
     def hear_of_edit(self, number: int) -> None:
         if (secondary := self.units[number].secondary) is not None:

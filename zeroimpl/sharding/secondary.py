@@ -4,9 +4,8 @@ Note [Secondary]
     Which shard a gather reads must be the same on all ranks, so `valid` changes only with what
     all ranks do together. A gather from the primary shards sets it. A step or a load clears it.
 
-    An edit is known to one rank. That rank writes it to both of its shards, which is all that the
-    rest of the pass and its backward need. Before the next forward it tells its peers in a vote,
-    and all clear `valid`.
+    An edit is known to one rank. That rank writes it to both of its shards, which serves for the
+    rest of the pass. It tells its peers in the first vote of the next one, and all clear `valid`.
 """
 
 from collections.abc import Iterator
