@@ -3,13 +3,18 @@
 A rank that pauses leaves a file NAME.RANK, and goes on once the test has made the file NAME.
 """
 
+import gc
 import json
 import os
 import sys
 import time
 from pathlib import Path
 
+if __name__ == "__main__":
+    gc.disable()  # Collecting among torch's objects takes a quarter of a rank's time.
+
 import torch
+import torch._dynamo
 import torch.distributed as dist
 from models import LanguageModel, language_loss, square_loss, stack
 from oracle import Twins, config
@@ -82,4 +87,6 @@ def be_cut(setting):
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    gc.enable()
     globals()[sys.argv[1]](*sys.argv[2:])
