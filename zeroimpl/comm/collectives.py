@@ -80,6 +80,10 @@ class Collectives:
         """Fill the other ranks' slices of `full`. Waiting joins the current stream too."""
         return Transfer([partial(self._device.join, self._device.mark())])
 
+    def in_a_ring(self) -> "Collectives":
+        """Return collectives whose slices cross between two nodes once."""
+        return self
+
     def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:
         return Transfer(terms=[full])
 
@@ -171,6 +175,9 @@ class DirectCollectives(StockCollectives):
 
     def scratch_numel(self, numel: int) -> int:
         return numel - numel // self.size
+
+    def in_a_ring(self) -> Collectives:
+        return StockCollectives(self._link, self._device)
 
     def all_gather(self, full: Tensor) -> Transfer:
         slices, peers = full.chunk(self.size), self._link.peers

@@ -1,6 +1,7 @@
 """The mesh: a topology's groups, connected, and the way that each gather and reduction takes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -144,7 +145,10 @@ class Peers:
         self._run(self._group.all_reduce(full.nbytes), self._collectives.all_reduce, full)
 
     def all_gather(self, full: Tensor) -> None:
-        self._run(self._group.spread(full.nbytes), self._collectives.all_gather, full)
+        group, collectives = self._group, self._collectives
+        if group.remote_count:
+            group, collectives = replace(group, ring=True), collectives.in_a_ring()
+        self._run(group.spread(full.nbytes), collectives.all_gather, full)
 
     def all_to_all(
         self,
