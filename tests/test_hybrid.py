@@ -1,6 +1,7 @@
 """Hybrid sharding, two hops and the secondary shard give plain PyTorch's result."""
 
 import warnings
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -8,13 +9,16 @@ import torch.distributed as dist
 from awkward import CASES
 from clusters import HYBRID, SECONDARY, TWO_HOPS, config, traffic
 from models import LanguageModel, language_loss, size, square_loss, stack
-from oracle import Twins, adamw, batch, sgd
+from oracle import Twins, adamw, batch, close, sgd
 from ranks import on_ranks
 from resuming import Run, assert_identical
 from stores import device_for, offloaded
 from torch import nn
 
 from zeroimpl import ConfigError, ConfigWarning, ZeroEngine
+from zeroimpl.comm.lane import lane_for
+from zeroimpl.device.device import Device
+from zeroimpl.runtime.passes import passes_for
 from zeroimpl.utils import safe_set_full_fp32_param
 from zeroimpl.zero import GatheredParameters, Init
 
@@ -187,6 +191,60 @@ def test_a_model_from_init_is_sharded_anew():
         model = stack(2)
     engine = ZeroEngine(model, config(3, HYBRID), optimizer=sgd)
     assert_identical(engine.full_state_dict(), plain.state_dict())
+
+
+@on_ranks(4)
+def test_an_embedding_that_would_make_replicas_drift_is_named():
+    with pytest.warns(ConfigWarning, match="table has a max_norm"):
+        ZeroEngine(nn.ModuleDict({"table": nn.Embedding(5, 3, max_norm=1)}), config(2, HYBRID))
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "zero", "params"),
+    [("Muon", 3, HYBRID, {}), ("Lamb", 2, TWO_HOPS, {}), ("OneBitAdam", 0, {}, {"freeze_step": 1})],
+)
+@on_ranks(4)
+def test_optimizers_that_talk_do_the_same_across_nodes(name, stage, zero, params):
+    def run(per_node):
+        torch.manual_seed(0)
+        settings = config(stage, zero if per_node == 2 else {}, "fp32", per_node)
+        engine = ZeroEngine(stack(2), settings | {"optimizer": {"type": name, "params": params}})
+        crossed = [traffic(engine, lambda: step(engine))["internode_bytes"] for _ in range(3)]
+        assert (crossed[-1] > 0) == (per_node == 2)
+        return engine.full_state_dict()
+
+    for actual, expected in zip(run(2).values(), run(4).values(), strict=True):
+        close(actual, expected, 1e-4)
+
+
+@pytest.mark.parametrize("way", ["full_state_dict", "named_full_parameters", "lerp_", "destroy"])
+@on_ranks(4)
+def test_whole_weights_end_local_steps(way):
+    params = {"var_freeze_step": 2, "local_step_scaler": 1, "local_step_clipper": 8}
+    engine = ZeroEngine(
+        stack(1), config(0, {}, optimizer={"type": "ZeroOneAdam", "params": params})
+    )
+    holder = ZeroEngine(stack(1), config(0, {})) if way == "lerp_" else engine
+    for _ in range(6):
+        step(engine)
+
+    def versions():
+        dist.all_gather_object(everyone := [None] * 4, holder.module[0].up.weight.tolist())
+        return len(set(map(str, everyone)))
+
+    assert way == "lerp_" or versions() == 4
+    getattr(holder, way)(*[engine, 1.0] * (way == "lerp_"))
+    assert versions() == 1
+
+
+@on_ranks(1)
+def test_a_finalizer_that_runs_on_a_lane_does_not_wait_for_it():
+    lane = lane_for(passes_for(dist.group.WORLD, 60).link, Device(torch.device("cpu")), "test")
+    later, order = SimpleQueue(), []
+    lane.run(lambda: (later.get().wait(), order.append(1)))
+    later.put(lane.run(lambda: order.append(2)))
+    lane.run(lambda: None).wait()
+    assert order == [1, 2]
 
 
 @on_ranks(4)

@@ -27,6 +27,7 @@ from torch import nn
 
 from zeroimpl import ConfigWarning, ZeroEngine
 from zeroimpl.comm.codecs import BlockCodec
+from zeroimpl.comm.topology import Topology
 from zeroimpl.config import load_config
 from zeroimpl.sharding.parameter import home_of
 from zeroimpl.utils import safe_get_full_fp32_param, safe_get_full_grad
@@ -140,6 +141,54 @@ def test_an_edit_inside_a_pass_rounds_nothing_else(precision):
         assert torch.equal(weight, expected[0].to(weight.dtype))
 
 
+class Renormalizing(nn.Linear):
+    def forward(self, x):
+        self.weight.data = F.normalize(self.weight.data)
+        return super().forward(x)
+
+
+@on_ranks(4)
+def test_weights_that_each_pass_rewrites_still_take_small_updates():
+    def progress(zero):
+        torch.manual_seed(0)
+        model, losses = nn.Sequential(Renormalizing(64, 64)), []
+        engine = ZeroEngine(model, config(3, zero), optimizer=lambda p: torch.optim.Adam(p, 1e-4))
+        for _ in range(12):
+            losses.append((engine(batch(0, 0, 256, 64)) - batch(0, 1, 256, 64)).square().mean())
+            engine.backward(losses[-1])
+            engine.step()
+        return (losses[2] - losses[-1]).item()
+
+    assert progress(WEIGHTS | SECONDARY) == pytest.approx(progress({}), rel=0.02)
+
+
+@pytest.mark.parametrize("shard_size", [1, 2, 8, 16, 128])
+@pytest.mark.parametrize("ring", [False, True])
+def test_quantizing_gradients_never_adds_traffic_between_nodes(shard_size, ring):
+    def leaving_a_node(zero):
+        settings = load_config(config(2, zero | {"mics_shard_size": shard_size}, per_node=8))
+        topologies = (Topology(settings, rank, [0] * 128, ring) for rank in range(8))
+        return sum(topology.reduce(2**20, 2, True, True).internode for topology in topologies)
+
+    assert leaving_a_node(GRADIENTS) < 0.42 * leaving_a_node({})
+
+
+@on_ranks(4)
+def test_offload_states_leaves_nothing_of_the_codec_on_the_device():
+    with device_for("device, simulated"):
+        models, settings = [first := stack(2), copy.deepcopy(first)], config(3, ZEROPP | FEEDBACK)
+        twins = [ZeroEngine(model, settings, optimizer=adamw) for model in models]
+        for step in range(2):
+            for engine in twins:
+                engine.backward(square_loss(engine, dist.get_rank(), step))
+                engine.step()
+            engine.offload_states()
+            memory = engine.memory()
+            assert (memory.on_host, memory.buffers) == (memory.model_state, 0)
+            engine.reload_states()
+        assert_identical(*(engine.full_state_dict() for engine in twins))
+
+
 def owners(param):
     """The rank in its shard group that owns each element."""
     unit, index = home_of(param)
@@ -170,14 +219,18 @@ def test_each_node_s_sum_is_rounded_once(stage, zero, per_node, store):
             owner, in_shard, layout = owners(param)
             if stage and per_node == 2:
                 terms, owner = [terms[0] + terms[1], terms[2] + terms[3]], owner // 2
-            if replicated := bool(zero) or stage == 0:
-                owner = in_shard // (layout.shard_numel // len(terms))
+            if stage == 0:  # each rank of a node sums a half, of which each node owns a half
+                terms = [terms[0] + terms[1], terms[2] + terms[3]]
+                owner = in_shard // (layout.shard_numel // 4) % 2
+            elif zero:
+                owner = in_shard // (layout.shard_numel // 2)
+            replicated = bool(zero) or stage == 0
             total = sum(torch.where(owner == i, t, rounded(t, 4)) for i, t in enumerate(terms))
             close(safe_get_full_grad(param), rounded(total, 8) if replicated else total, 1e-5)
 
 
 @pytest.mark.parametrize(
-    ("stage", "zero", "store"), [(3, {}, "nvme"), (2, HYBRID, "host, simulated"), (1, {}, "device")]
+    ("stage", "zero", "store"), [(3, {}, "nvme"), (2, HYBRID, "host, simulated"), (0, {}, "device")]
 )
 @on_ranks(4)
 def test_error_feedback_makes_the_mean_right(stage, zero, store):

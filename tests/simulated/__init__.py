@@ -67,7 +67,7 @@ class Driver:
         self.stream, self.Event = self._streams.using, TimingEvent
 
     def Stream(self, device):
-        return self._streams.new("a copy stream")
+        return self._streams.new("a side stream")
 
     def current_stream(self, device):
         return self._streams.current
@@ -108,6 +108,7 @@ class SimulatedCuda(Cuda):
             if not numel:
                 return torch.empty(0, dtype=dtype)
             raw, _ = self._memory.allocate(numel * dtype.itemsize, "device")
+            self._memory.of(raw).stream = self._driver.current_stream(CPU)
             return raw.fill_(fill).view(dtype).data
 
     def zeros(self, numel, dtype):

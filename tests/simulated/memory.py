@@ -19,6 +19,7 @@ class Region:
     kind: str  # "device", "pinned", "pageable" or "file"
     start: int = 0
     bytes: torch.Tensor | None = None
+    stream: object = None  # the one that was current when it was allocated
     uses: dict = field(default_factory=dict)  # (agent, start, stop, writes) -> (tick, what)
 
     @property

@@ -117,7 +117,7 @@ class Simulator(TorchDispatchMode):
 
     def _check_free(self, region):
         """torch's allocator hands device memory straight to the next kernel of its stream."""
-        agent = self.streams.host if region.on_host else self.streams.compute
+        agent = self.streams.host if region.on_host else region.stream or self.streams.compute
         agent.follow(self.streams.host)
         agent.work(0)
         try:

@@ -107,6 +107,7 @@ class StockCollectives(Collectives):
     """The back end's own collectives, in place."""
 
     def __init__(self, link: Link, device: Device) -> None:
+        super().__init__(device)
         self._link, self.rank, self.size = link, link.rank, link.size
         nccl = nccl_communicators(link, device)
         self._gathers, self._reductions = nccl or Communicators(link.data, link.data)
@@ -214,7 +215,8 @@ class FakeCollectives(Collectives):
     """For torch's fake process group. Nothing travels, and all ranks seem to hold the same."""
 
     def __init__(self, rank: int, size: int, device: Device) -> None:
-        self.rank, self.size, self._device = rank, size, device
+        super().__init__(device)
+        self.rank, self.size = rank, size
 
     def all_gather(self, full: Tensor) -> Transfer:
         rows = full.view(self.size, -1)

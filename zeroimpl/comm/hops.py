@@ -22,9 +22,21 @@ from zeroimpl.comm.collectives import Collectives, Transfer
 from zeroimpl.comm.lane import Lane
 
 
-class Hop(NamedTuple):
-    group: Collectives
+class Split(NamedTuple):
+    """A group as two hops. If it has only one, that is `across`."""
+
+    within: Collectives
+    across: Collectives
     quantized: bool = False
+    """Whether what goes across is."""
+
+    def own_place(self, staged: Tensor) -> Tensor:
+        return self.across.own_slice(self.within.own_slice(staged))
+
+    def spread(self, staged: Tensor) -> None:
+        """Fill in all other ranks' places."""
+        self.across.all_gather(self.within.own_slice(staged)).wait()
+        self.within.all_gather(staged).wait()
 
 
 class Feedback(NamedTuple):
@@ -40,12 +52,12 @@ class Feedback(NamedTuple):
 
 
 class Hops:
-    def __init__(self, lane: Lane, within: Collectives, across: Hop, replicate: Hop) -> None:
-        self._lane, self._within, self._across, self._replicate = lane, within, across, replicate
-        self._nodes, self._local = across.group.size, within.size
+    def __init__(self, lane: Lane, shard: Split, replicas: Split) -> None:
+        self._lane, self._shard, self._replicas = lane, shard, replicas
+        self._nodes, self._local = shard.across.size, shard.within.size
 
     def all_gather(self, full: Tensor) -> Transfer:
-        gather = self._gather_quantized if self._across.quantized else self._gather
+        gather = self._gather_quantized if self._shard.quantized else self._gather
         return self._lane.run(partial(gather, full))
 
     def reduce_scatter(self, full: Tensor, feedback: Feedback | None) -> Transfer:
@@ -53,9 +65,9 @@ class Hops:
 
     def _gather(self, full: Tensor) -> None:
         staged = self._lane.buffer("staged", len(full), full.dtype)
-        self._own_place(staged).copy_(self._own_slice(full))
+        self._shard.own_place(staged).copy_(self._own_slice(full))
         source, target = self._spread(staged), full.view(self._nodes, self._local, -1)
-        node, local = self._across.group.rank, self._within.rank
+        node, local = self._shard.across.rank, self._shard.within.rank
         # This rank's slice may be its shard, which others read meanwhile.
         for nodes in (slice(node), slice(node + 1, None)):
             target[nodes] = source[nodes]
@@ -65,33 +77,40 @@ class Hops:
     def _gather_quantized(self, full: Tensor) -> None:
         """This rank's slice is rounded too, so that all ranks compute with the same weights."""
         staged = self._lane.buffer("staged", WEIGHTS.nbytes(len(full)), torch.uint8)
-        WEIGHTS.encode(self._own_slice(full), self._own_place(staged))
+        WEIGHTS.encode(self._own_slice(full), self._shard.own_place(staged))
         WEIGHTS.decode(self._flat("packets", self._spread(staged)), full)
 
     def _spread(self, staged: Tensor) -> Tensor:
         """Return all slices, by node and by rank within it."""
-        self._across.group.all_gather(self._within.own_slice(staged)).wait()
-        self._within.all_gather(staged).wait()
+        self._shard.spread(staged)
         return staged.view(self._local, self._nodes, -1).transpose(0, 1)
 
     def _reduce(self, full: Tensor, feedback: Feedback | None) -> None:
+        shard, replicas = self._shard, self._replicas
         staged = self._flat("staged", full.view(self._nodes, self._local, -1).transpose(0, 1))
-        sums = self._sum(self._within, staged)
-        across, replicate = self._across.group, self._replicate.group
-        if self._across.quantized:
-            sums = self._sum_quantized(across, sums, feedback and feedback.of(slice(len(sums))))
+        sums = self._sum(shard.within, staged)
+        if shard.quantized:
+            first = feedback and feedback.of(slice(len(sums)))
+            sums = self._sum_quantized(shard.across, sums, first)
         else:
-            sums = self._sum(across, sums)
-        if self._replicate.quantized:
-            last = feedback and feedback.of(slice(-len(sums), None))
-            packets = self._lane.buffer("sums", WEIGHTS.nbytes(len(sums)), torch.uint8)
-            WEIGHTS.encode(self._sum_quantized(replicate, sums, last), replicate.own_slice(packets))
-            replicate.all_gather(packets).wait()
-            WEIGHTS.decode(packets, sums)
+            sums = self._sum(shard.across, sums)
+        if replicas.quantized:
+            self._all_reduce_quantized(sums, feedback)
         else:
-            replicate.all_reduce(sums).wait()
+            replicas.across.all_reduce(sums).wait()
         if sums.data_ptr() != (mine := self._own_slice(full)).data_ptr():
             mine.copy_(sums)
+
+    def _all_reduce_quantized(self, values: Tensor, feedback: Feedback | None) -> None:
+        """All replicas decode the same packets, so they stay alike."""
+        replicas = self._replicas
+        sums = self._sum(replicas.within, values)
+        last = feedback and feedback.of(slice(-len(sums), None))
+        sums = self._sum_quantized(replicas.across, sums, last)
+        packets = self._lane.buffer("packets", WEIGHTS.nbytes(len(values)), torch.uint8)
+        WEIGHTS.encode(sums, replicas.own_place(packets))
+        replicas.spread(packets)
+        WEIGHTS.decode(packets, values)
 
     def _sum(self, group: Collectives, values: Tensor) -> Tensor:
         """Leave the sum of all ranks in this rank's slice of `values`, and return that."""
@@ -137,7 +156,4 @@ class Hops:
         return tensor.view(-1)
 
     def _own_slice(self, full: Tensor) -> Tensor:
-        return self._within.own_slice(self._across.group.own_slice(full))
-
-    def _own_place(self, staged: Tensor) -> Tensor:
-        return self._across.group.own_slice(self._within.own_slice(staged))
+        return self._shard.within.own_slice(self._shard.across.own_slice(full))

@@ -7,6 +7,7 @@ Note [Lanes]
     schedule makes the same on all ranks. On a GPU it is a stream, and on a CPU a thread.
 """
 
+import atexit
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -59,7 +60,7 @@ class _ThreadLane(Lane):
         super().__init__(device)
         self._link, self.thread = weakref.proxy(link), name
         self._jobs: SimpleQueue[tuple[Job, Future[None]] | None] = SimpleQueue()
-        threading.Thread(None, _serve, f"zeroimpl-{name}", [self._jobs], daemon=True).start()
+        _Worker(None, _serve, f"zeroimpl-{name}", [self._jobs], daemon=True).start()
         weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def run(self, job: Job, terms: Sequence[Tensor] = ()) -> Transfer:
@@ -68,6 +69,9 @@ class _ThreadLane(Lane):
 
     def _wait(self, done: Future[None]) -> None:
         """Each hop has the link's timeout. The watchdog is to explain only the network's errors."""
+        if isinstance(threading.current_thread(), _Worker):
+            atexit.register(done.exception)  # The collector has run a finalizer inside some job.
+            return
 
         def finish() -> None:
             if isinstance(error := done.exception(), PeerError):
@@ -75,6 +79,10 @@ class _ThreadLane(Lane):
 
         self._link.launch(finish)
         done.result()
+
+
+class _Worker(threading.Thread):
+    pass
 
 
 def _serve(jobs: SimpleQueue[tuple[Job, Future[None]] | None]) -> None:

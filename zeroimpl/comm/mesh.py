@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from zeroimpl.comm.collectives import (
     StockCollectives,
     Transfer,
 )
-from zeroimpl.comm.hops import Feedback, Hop, Hops
+from zeroimpl.comm.hops import Feedback, Hops, Split
 from zeroimpl.comm.lane import Lane, lane_for
 from zeroimpl.comm.link import Link
 from zeroimpl.comm.topology import Grid, Group, Route, Sent, Topology
@@ -115,13 +116,16 @@ class Mesh:
         """`replicas` says whether their hop is quantized. With None there is none."""
         topology, lane = self.topology, lane_for(self._link, self._device, name)
         self._lanes.add(lane)
-        within = last = Collectives(self._device)
+        connect, alone = partial(self._connect, thread=lane.thread), Collectives(self._device)
         if split:
-            within = self._connect(topology.within, lane.thread)
-        across = self._connect(topology.across if split else topology.shard, lane.thread)
-        if replicas is not None:
-            last = self._connect(topology.replicate, lane.thread)
-        return Hops(lane, within, Hop(across, quantized), Hop(last, bool(replicas)))
+            shard = Split(connect(topology.within), connect(topology.across), quantized)
+        else:
+            shard = Split(alone, connect(topology.shard))
+        if replicas:
+            last = Split(connect(topology.replicas_within), connect(topology.replicas_across), True)
+        else:
+            last = Split(alone, alone if replicas is None else connect(topology.replicate))
+        return Hops(lane, shard, last)
 
     def _connect(self, group: Group, thread: str = "") -> Collectives:
         if group.size == 1 and not (self._stock and self._link.size == 1):

@@ -113,10 +113,9 @@ class Topology:
         self.everyone, self.shard = self._group(range(count)), self._group(row)
         self.replicate = self._group([other[place] for other in grid])
 
-        runs = {len(list(run)) for _, run in groupby(nodes[other] for other in row)}
-        local = runs.pop() if len(runs) == 1 and self.shard.remote_count else 1
-        self.within = self._group(row[place - place % local :][:local])
-        self.across = self._group(row[place % local :: local])
+        self.within, self.across = self._split(self.shard)
+        self.replicas_within, self.replicas_across = self._split(self.replicate)
+        local = self.within.size
         self.two_hops = zero.mics_hierarchical_params_gather and local > 1
         if zero.mics_hierarchical_params_gather and zero.stage and local == 1:
             why = "has one rank on each node, or nodes of unequal size"
@@ -164,15 +163,19 @@ class Topology:
         else:
             sent = self.shard.spread(numel * itemsize)
         if replicas and quantizable and self.quantizes_replicas:
-            sent += self.replicate.all_to_all(quantized_bytes(part, GRADIENT_BITS))
-            sent += self.replicate.spread(quantized_bytes(part, WEIGHT_BITS))
+            near, far = self.replicas_within, self.replicas_across
+            sent += near.spread(part * itemsize)
+            sent += far.all_to_all(quantized_bytes(part // near.size, GRADIENT_BITS))
+            sent += far.spread(quantized_bytes(part // near.size, WEIGHT_BITS))
+            sent += near.spread(quantized_bytes(part, WEIGHT_BITS))
         elif replicas:
             sent += self.replicate.all_reduce(part * itemsize)
         return sent
 
     def quantized_elements(self, numel: int) -> int:
         """Say how many elements of a gradient go through a quantized hop, over both hops."""
-        column, part = numel // self.within.size, numel // self.shard.size
+        column = numel // self.within.size
+        part = numel // self.shard.size // self.replicas_within.size
         return column * self.quantizes_across + part * self.quantizes_replicas
 
     def _grid(self, config: Config, given: Grid | None) -> Grid:
@@ -200,6 +203,14 @@ class Topology:
             usable = ", ".join(str(d) for d in range(1, ranks + 1) if ranks % d == 0)
             raise ConfigError(f"{path}: {size} does not divide {ranks} ranks; use one of {usable}")
         return size
+
+    def _split(self, group: Group) -> tuple[Group, Group]:
+        """Return the hops within a node and across nodes. If one will do, it is the second."""
+        ranks, place = group.ranks, group.rank
+        runs = {len(list(run)) for _, run in groupby(self._nodes[other] for other in ranks)}
+        local = runs.pop() if len(runs) == 1 and group.remote_count else 1
+        within, across = ranks[place - place % local :][:local], ranks[place % local :: local]
+        return self._group(within), self._group(across)
 
     def _group(self, ranks: Sequence[int]) -> Group:
         remote = tuple(self._nodes[other] != self._nodes[self._rank] for other in ranks)

@@ -260,21 +260,26 @@ class ZeroEngine(Getters, Checkpoints):
 
     def named_full_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each weight whole, gathering a unit at a time. Consume it on every rank."""
+        self._reconcile()
         return weights.named_full_parameters(self.module)
 
     def full_state_dict(self) -> dict[str, Any]:
         """Return the model's whole state dict, in host memory. Call it on every rank."""
+        self._reconcile()
         return weights.full_state_dict(self.module, keep=True)
 
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
+        self._reconcile()
         first = self._parts.runtime.passes.link.rank == 0
         state = weights.full_state_dict(self.module, first, exclude_frozen_parameters)
         return state if first else None
 
     def lerp_(self, source: "ZeroEngine", weight: float) -> None:
         """Move these weights towards `source`'s by `weight`, for an EMA or a reference model."""
+        self._reconcile()
+        source._reconcile()
         weights.lerp(self._live_runtime(), self.module, source.module, weight)
 
     # Lending the device's memory
@@ -329,6 +334,7 @@ class ZeroEngine(Getters, Checkpoints):
             runtime.passes.recover()
             runtime.gradients.discard()
             if not runtime.weights_lost:
+                self._reconcile()
                 runtime.restore(self._parts.original_devices)
                 for tensor, device in self._parts.original_devices.items():
                     tensor.data = tensor.data.to(device)  # buffers, which are in no unit
@@ -337,6 +343,11 @@ class ZeroEngine(Getters, Checkpoints):
         if self.optimizer is not None:
             self.optimizer._detach()
         self._parts.stepper = self.optimizer = self.lr_scheduler = self._parts.lr_scheduler = None
+
+    def _reconcile(self) -> None:
+        """An optimizer that takes local steps leaves each rank with weights of its own."""
+        if self._parts.stepper is not None and self._parts.runtime.failure is None:
+            self._parts.stepper.reconcile()
 
     def _checked_weight(self, weight: float | Tensor | None) -> float | None:
         runtime = self._parts.runtime

@@ -42,7 +42,7 @@ def forecast(
     device_mesh: DeviceMesh | None = None,
     mpu: Any = None,
 ) -> Forecast:
-    """Plan as `ZeroEngine` would on this rank, and change nothing. Call it on every rank.
+    """Plan as `ZeroEngine` would on this rank, and shard nothing. Call it on every rank.
 
     Without an optimizer here or in the config, it assumes Adam. The traffic is that of a model
     that calls each module once, in the order of their definition, and it leaves out what an

@@ -38,6 +38,7 @@ def offload_states(runtime: Runtime, include: Kinds, pinned: bool, non_blocking:
     resources.stores.bridge.vacated.clear()
     if OffloadStateTypeEnum.contiguous_grad_buffer in kinds:
         resources.pool.clear()
+        resources.mesh.free_buffers()
     if resources.device.is_host:
         return
     host = resources.stores[Location("host", pinned)]
@@ -78,6 +79,7 @@ def _shards(runtime: Runtime) -> Iterator[tuple[OffloadStateTypeEnum, Shard, boo
     for gradient in runtime.reducer.gradients.values():
         if gradient.kept is None or gradient.pending is None:  # or else it is being filled
             yield OffloadStateTypeEnum.lp_grads, gradient.kept or gradient.shard, gradient.filled
+        yield from ((OffloadStateTypeEnum.optim_states, s, True) for s in gradient.carried.values())
     if (state := _state(runtime)) is not None:
         for shards in state.shards.values():
             yield from ((OffloadStateTypeEnum.optim_states, s, True) for s in shards.values())

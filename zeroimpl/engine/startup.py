@@ -1,6 +1,6 @@
 """Building an engine's parts. Every check comes before the first change to the model."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -149,7 +149,7 @@ def lay_out(
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
     topology = topology_of(link, device, config, grid)
-    Findings(warnings=topology.notes).report()
+    Findings(warnings=[*topology.notes, *_drifting(model, topology)]).report()
     optimizer = _optimizer(request, config)
     updater, state_tensors = None, 0
     if optimizer is not None:
@@ -183,6 +183,18 @@ def _check(
     reports = link.rank == 0 and (ranks.model_group is None or ranks.model_group.rank() == 0)
     outlets = open_outlets(config, model, optimizer is not None) if reports else None
     return _Checked(config, sizes, laid, scheduler, outlets), facts
+
+
+def _drifting(model: nn.Module, topology: Topology) -> Iterator[str]:
+    """At stage 0 such weights drift as they do under DDP, which users expect."""
+    hybrid = topology.shard.size > 1 and topology.replicate.size > 1
+    for name, module in model.named_modules() if hybrid else ():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            yield (
+                f"zero_optimization.mics_shard_size: {name or 'the model'} has a max_norm, so each "
+                "replica edits the rows of its own data and they drift apart; normalize its "
+                "output instead"
+            )
 
 
 def _optimizer(request: Request, config: Config) -> Optimizer | None:

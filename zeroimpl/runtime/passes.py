@@ -50,7 +50,7 @@ class Member(Protocol):
 
     def finish_transfers(self) -> None: ...
 
-    def hear_of_edit(self, number: int) -> None:
+    def hear_of_edit(self, number: int, of_rounded: bool) -> None:
         """Take note that some rank has edited a unit."""
 
     def fail(self, failure: Failure) -> None:
@@ -104,8 +104,8 @@ class Passes:
         self.epoch = 0
         """Changes at a meeting, and when a pass other than a touch begins or ends."""
         self.loss = Loss()
-        self.edited: set[int] = set()
-        """The units of which the next exchange tells all ranks: see Note [Secondary]."""
+        self.edited: set[tuple[int, bool]] = set()
+        """What the next exchange is to tell all ranks, for `hear_of_edit`."""
         self._current: _Pass | None = None
         self._history = _History()
         self._waiting: Entry | str = "starting up"
@@ -236,9 +236,9 @@ class Passes:
         mine, self._failures = self._failures, {}
         edited, self.edited = sorted(self.edited), set()
         messages, failures, edits = zip(*self.link.exchange((message, mine, edited)), strict=True)
-        for number in set().union(*edits):
+        for number, of_rounded in set().union(*edits):
             if (owner := self.owners.get(number)) is not None:
-                owner.hear_of_edit(number)
+                owner.hear_of_edit(number, of_rounded)
         if any(failures):
             self._abandon(failures)
         return list(messages)

@@ -280,9 +280,8 @@ class Runtime:
         self.passes.edited |= self.resources.edited
         self.resources.edited.clear()
 
-    def hear_of_edit(self, number: int) -> None:
-        if (secondary := self.units[number].secondary) is not None:
-            secondary.valid = False
+    def hear_of_edit(self, number: int, of_rounded: bool) -> None:
+        self.units[number].hear_of_edit(of_rounded)
 
     def pass_ends(self, kind: Kind) -> None:
         self.reducer.pass_ends(kind)

@@ -47,8 +47,8 @@ class Resources:
     stores: Stores
     pool: BufferPool
     stats: Stats
-    edited: set[int] = field(default_factory=set)
-    """The units whose edits the peers have yet to hear of: see Note [Secondary]."""
+    edited: set[tuple[int, bool]] = field(default_factory=set)
+    """For `Unit.hear_of_edit` on all ranks: the unit's number, and the argument."""
 
 
 class State(enum.Enum):
@@ -264,6 +264,15 @@ class Unit:
 
     # Edits
 
+    def hear_of_edit(self, of_rounded: bool) -> None:
+        """Some rank has edited the unit, and all learn of it in the same vote.
+
+        A module that rewrote rounded weights in each pass would undo every small update.
+        """
+        self._quantized &= not of_rounded
+        if self.secondary is not None:
+            self.secondary.valid = False  # see Note [Secondary]
+
     def is_aliased(self) -> bool:
         """Tell whether a tensor other than the parameters points into the buffer."""
         assert self.full is not None
@@ -339,7 +348,10 @@ class Unit:
         """Say whether it may have changed. A disk is spared the write if it has not."""
         if self._as_gathered is not None:  # what was only rounded must not reach the shard
             before, self._as_gathered = self._as_gathered, mine.clone()
-            mine = torch.where(mine == before, self.shard.read(), mine)
+            if (kept := mine == before).all():
+                return False
+            self.resources.edited.add((self.number, True))
+            mine = torch.where(kept, self.shard.read(), mine)
         if not self.shard.store.in_memory:
             with self.shard.viewing(on_host=False) as stored:
                 if torch.equal(stored.view(torch.uint8), mine.view(torch.uint8)):
@@ -350,7 +362,7 @@ class Unit:
     def _update_secondary(self, values: Tensor, offset: int = 0) -> None:
         if self.secondary is not None:
             self.secondary.follow(values, offset)
-            self.resources.edited.add(self.number)
+            self.resources.edited.add((self.number, False))
 
     def _update_master(self, span: slice) -> None:
         """An element that was not edited keeps its precision."""
