@@ -55,7 +55,7 @@ def arithmetic_across_the_bus(device, host, target):
         (read_before_the_join, "device memory: aten.sum.* after a copy"),
         (host_writes_after_a_mere_join, "pinned memory: aten.zero_.* on the host"),
         (copy_without_a_fork, "device memory: a copy .* after aten.fill_"),
-        (two_streams_unordered, "a copy on a copy stream is not ordered after a copy"),
+        (two_streams_unordered, "a copy on a side stream is not ordered after a copy"),
         (free_before_the_join, "freeing it"),
         (arithmetic_across_the_bus, "mixes host memory and device memory"),
     ],
