@@ -14,7 +14,7 @@ from zeroimpl.runtime.script import Entry, Op, Script
 
 UNITS = 8
 FORWARD = [Entry(Op.GATHER, unit) for unit in range(UNITS)]
-BACKWARD = [Entry(op, unit) for unit in reversed(range(UNITS)) for op in Op]
+BACKWARD = [Entry(op, unit) for unit in reversed(range(UNITS)) for op in (Op.GATHER, Op.REDUCE)]
 
 
 class Network:
