@@ -287,6 +287,15 @@ def test_an_export_ends_the_local_steps(tmp_path):
     pair.train(3)
 
 
+@pytest.mark.parametrize("call", ["full_state_dict", "named_full_parameters", "destroy"])
+@on_ranks(2)
+def test_whole_weights_are_the_same_on_all_ranks(call):
+    engine = train(ZeroEngine(Given(), settings_for("ZeroOneAdam")), 10)
+    assert not ranks_agree(engine)
+    getattr(engine, call)()
+    assert ranks_agree(engine)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @on_ranks(2)
 def test_an_edit_between_two_exchanges_is_kept(precision):
