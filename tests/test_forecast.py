@@ -118,3 +118,25 @@ def test_large_jobs_match_the_papers_formulas(name, billions):
     )
     # A ring leaves a node through its last rank, and ZeRO++ through all eight alike.
     assert 0.25 < 8 * zeropp.internode_bytes / plain.internode_bytes < 0.27
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        ("OneBitAdam", {"freeze_step": 1}),
+        ("OneBitLamb", {"freeze_step": 1}),
+        ("ZeroOneAdam", {}),
+        ("Lion", {}),
+        ("AdamW", {"fp32_optimizer_states": False}),
+    ],
+)
+@on_ranks(4)
+def test_the_state_of_other_optimizers(name, params):
+    """A server's error is padded by parameter, which the forecast leaves out."""
+    settings = config(0, {}, optimizer={"type": name, "params": params})
+    model = LanguageModel(layers=1, width=64)
+    expected, engine = forecast(model, settings), ZeroEngine(model, settings)
+    for step in range(2):
+        engine.backward(language_loss(engine, dist.get_rank(), step))
+        engine.step()
+    assert engine.memory().optimizer == pytest.approx(expected.optimizer, rel=0.01)

@@ -303,7 +303,9 @@ def test_hosts_over_ssh_get_the_job_and_then_the_signals(bench, ssh, port):
 def test_a_host_that_is_down_stops_the_others(bench, ssh, port):
     bench.write("hostfile", "one slots=1\ndown slots=1\n")
     output = bench.run(f"--hostfile hostfile --master_port {port} report.py", status=255, **ssh)
-    assert "down ended with status 255, so the job stops. Check the network, and that `ssh" in output
+    assert (
+        "down ended with status 255, so the job stops. Check the network, and that `ssh" in output
+    )
     assert not list(bench.folder.glob("seen*"))
 
 

@@ -4,13 +4,13 @@ import socket
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-import torch
 from torch import nn
 
 from zeroimpl.comm.topology import Topology
 from zeroimpl.config import Config
 from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.device import Device
+from zeroimpl.optim.updaters import Updater
 from zeroimpl.runtime.agreement import Facts, agree
 from zeroimpl.runtime.reducer import ERROR_DTYPE, error_numel
 from zeroimpl.runtime.runtime import Runtime
@@ -27,11 +27,7 @@ Footprint = Mapping[Location, Counter[Content]]
 
 
 def footprint(
-    plan: Plan,
-    config: Config,
-    topology: Topology,
-    state_tensors: int,
-    state_dtype: torch.dtype | None = None,
+    plan: Plan, config: Config, topology: Topology, updater: Updater | None, state_tensors: int
 ) -> Footprint:
     """Return the bytes that one rank keeps in each store."""
     zero = config.zero_optimization
@@ -50,7 +46,7 @@ def footprint(
             (whole if unit.persistent else part) * unit.dtype.itemsize,
         )
         add(where.weights, Content.WEIGHTS, again * unit.dtype.itemsize)
-        if unit.trainable:
+        if unit.trainable and updater is not None:
             summed, master = gradient_dtypes(config, unit.dtype)[0], master_dtype(unit.dtype)
             gradient = whole if zero.stage < 2 else part
             add(where.gradients, Content.GRADIENTS, gradient * summed.itemsize)
@@ -59,11 +55,10 @@ def footprint(
             if master != unit.dtype:
                 add(where.optimizer, Content.MASTERS, part * master.itemsize)
             for _ in range(state_tensors):
-                add(
-                    where.optimizer,
-                    Content.OPTIMIZER_STATE,
-                    part * (state_dtype or master).itemsize,
-                )
+                itemsize = (updater.state_dtype or master).itemsize
+                add(where.optimizer, Content.OPTIMIZER_STATE, part * itemsize)
+            hidden = round(part * updater.hidden_state(topology.replicate.size))
+            add(where.optimizer, Content.OPTIMIZER_STATE, hidden * master.itemsize)
     return stored
 
 

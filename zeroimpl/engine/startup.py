@@ -158,8 +158,7 @@ def lay_out(
         updater = updater_for(optimizer, config, device.where, as_given)
         state_tensors = count_state_tensors(updater, device.where)
     found = survey(model, config, _optimized(optimizer), needs_values=needs_values)
-    state_dtype = updater.state_dtype if updater else None
-    stored = footprint(found.plan, config, topology, state_tensors, state_dtype)
+    stored = footprint(found.plan, config, topology, updater, state_tensors)
     return LaidOut(topology, found, updater, stored)
 
 

@@ -78,6 +78,10 @@ class Updater:
         """Return the state of a parameter like `ones` after a step. None leaves it to a trial."""
         return None
 
+    def hidden_state(self, replicas: int) -> float:
+        """Say how many elements it keeps for each weight, beside those of `sample_state`."""
+        return 0
+
     def add(self, unit: Unit) -> None:
         """Cut the state that the optimizer already has for a unit down to this rank's pieces."""
         for index, param in enumerate(unit.params):

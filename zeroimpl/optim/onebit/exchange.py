@@ -52,7 +52,8 @@ class Exchange:
     def post(self, home: Home, values: Tensor, live: Tensor, error: Tensor) -> None:
         live, rows = self._rows(live), self._rows(error.add_(values))
         self._codes.append(code := signs.encode(rows, live))
-        error.copy_(rows.flatten()[: len(error)])
+        if rows.data_ptr() != error.data_ptr():
+            error.copy_(rows.flatten()[: len(error)])
         columns = slice(self._width, self._width + code.shape[1])
         posted = _Posted(columns, live[self._peers.rank, None].clone())
         self.posted.setdefault(home.unit, {})[home.position], self._width = posted, columns.stop
@@ -83,7 +84,8 @@ class Exchange:
 
     def _rows(self, flat: Tensor) -> Tensor:
         ranks = self._peers.size
-        return F.pad(flat, (0, ranks * _row_length(len(flat), ranks) - len(flat))).view(ranks, -1)
+        padding = ranks * _row_length(len(flat), ranks) - len(flat)
+        return (F.pad(flat, (0, padding)) if padding else flat).view(ranks, -1)
 
 
 def _row_length(numel: int, ranks: int) -> int:

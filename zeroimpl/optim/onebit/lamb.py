@@ -86,6 +86,9 @@ class OneBitLambUpdater(CompressedUpdater):
         self._scalars: list[tuple[dict[str, Any], str, Tensor]] = []
         """On their way from the device to the state, all at once."""
 
+    def hidden_state(self, replicas: int) -> float:
+        return super().hidden_state(replicas) + 1  # `sample_state` lacks the fresh variance
+
     def add(self, unit: Unit) -> None:
         self.state.shard(unit, FRESH, unit.master.dtype)
         super().add(unit)

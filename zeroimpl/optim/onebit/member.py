@@ -57,7 +57,7 @@ class Member:
 
     def live(self) -> Tensor:
         """An element that has never had a gradient must get no momentum: it would divide by eps."""
-        return self.variance > 0
+        return self.variance.sign()
 
     def denominator(self) -> Tensor:
         return self.root(self.variance, variance_steps(self.state))
@@ -70,7 +70,9 @@ class Member:
         return self.over(self.momentum, self.denominator()).div_(self.momentum_bias)
 
     def over(self, values: Tensor, denominator: Tensor) -> Tensor:
-        return torch.where(self.live(), values / denominator, 0)
+        if not self.group["eps"]:
+            denominator = denominator.clamp(min=torch.finfo(denominator.dtype).tiny)
+        return self.live().mul_(values).div_(denominator)
 
     def next_momentum(self, grad: Tensor) -> Tensor:
         return self.momentum.lerp(grad, 1 - self.betas[0])

@@ -54,6 +54,9 @@ class CompressedUpdater(LocalUpdater):
         """Only this much is needed of a checkpoint, so that of the plain optimizer will do."""
         return {"step": 1, **dict.fromkeys(MOMENTS, ones)}
 
+    def hidden_state(self, replicas: int) -> float:
+        return 1 + 1 / replicas  # the errors of a worker and of a server
+
     def add(self, unit: Unit) -> None:
         for key in MOMENTS:
             self.state.shard(unit, key, unit.master.dtype)

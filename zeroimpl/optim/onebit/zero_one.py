@@ -101,6 +101,9 @@ class ZeroOneAdamUpdater(CompressedUpdater):
         self._own: dict[Unit, dict[str, Shard]] = {}
         """They mean something only during a trip, and a save ends all trips."""
 
+    def hidden_state(self, replicas: int) -> float:
+        return super().hidden_state(replicas) + 2
+
     def add(self, unit: Unit) -> None:
         super().add(unit)
         store, numel, dtype = unit.optimizer_store, unit.shard.numel, unit.master.dtype
