@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -41,6 +41,7 @@ class Mesh:
         self.launcher: Launcher = lambda collective, *args: collective(*args)
         """Every gather and reduction is launched through this, where a meter can stand in."""
         self._stock = stock
+        self._gather_price, self._reduce_price = cache(topology.gather), cache(topology.reduce)
         self.everyone = self._connect(topology.everyone)
         self.shard, self.replicate = map(self._connect, (topology.shard, topology.replicate))
 
@@ -59,7 +60,7 @@ class Mesh:
         }
 
     def gather(self, full: Tensor, route: Route) -> Transfer:
-        sent = self.topology.gather(len(full), full.itemsize, route)
+        sent = self._gather_price(len(full), full.itemsize, route)
         self._stats.gather_bytes += sent.total
         self._stats.internode_bytes += sent.internode
         return self.launcher(self._gathers[route].all_gather, full)
@@ -74,7 +75,7 @@ class Mesh:
     ) -> Transfer:
         """Sum this rank's slice over the shard group and, with `replicas`, over all ranks."""
         quantizable = is_quantizable(full.dtype)
-        sent = self.topology.reduce(len(full), full.itemsize, quantizable, replicas)
+        sent = self._reduce_price(len(full), full.itemsize, quantizable, replicas)
         self._stats.reduce_bytes += sent.total
         self._stats.internode_bytes += sent.internode
         if hops := self._reductions[quantizable, replicas]:
