@@ -217,26 +217,6 @@ def test_optimizers_that_talk_do_the_same_across_nodes(name, stage, zero, params
         close(actual, expected, 1e-4)
 
 
-@pytest.mark.parametrize("way", ["full_state_dict", "named_full_parameters", "lerp_", "destroy"])
-@on_ranks(4)
-def test_whole_weights_end_local_steps(way):
-    params = {"var_freeze_step": 2, "local_step_scaler": 1, "local_step_clipper": 8}
-    engine = ZeroEngine(
-        stack(1), config(0, {}, optimizer={"type": "ZeroOneAdam", "params": params})
-    )
-    holder = ZeroEngine(stack(1), config(0, {})) if way == "lerp_" else engine
-    for _ in range(6):
-        step(engine)
-
-    def versions():
-        dist.all_gather_object(everyone := [None] * 4, holder.module[0].up.weight.tolist())
-        return len(set(map(str, everyone)))
-
-    assert way == "lerp_" or versions() == 4
-    getattr(holder, way)(*[engine, 1.0] * (way == "lerp_"))
-    assert versions() == 1
-
-
 @on_ranks(1)
 def test_a_finalizer_that_runs_on_a_lane_does_not_wait_for_it():
     lane = lane_for(passes_for(dist.group.WORLD, 60).link, Device(torch.device("cpu")), "test")

@@ -296,6 +296,15 @@ def test_whole_weights_are_the_same_on_all_ranks(call):
     assert ranks_agree(engine)
 
 
+@on_ranks(2)
+def test_an_average_of_the_weights_is_the_same_on_all_ranks():
+    engine = train(ZeroEngine(Given(), settings_for("ZeroOneAdam")), 10)
+    average = ZeroEngine(Given(), {})
+    assert not ranks_agree(engine)
+    average.lerp_(engine, 1.0)
+    assert ranks_agree(average)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @on_ranks(2)
 def test_an_edit_between_two_exchanges_is_kept(precision):
