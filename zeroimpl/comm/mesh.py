@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -47,9 +47,9 @@ class Mesh:
 
         self._gathers: dict[Route, Collectives | Hops] = {Route.EXACT: self.shard}
         if topology.two_hops:
-            self._gathers[Route.EXACT] = self._hops("gathers", split=True)
+            self._gathers[Route.EXACT] = self._gather_in_hops(quantized=False)
         if topology.quantizes_weights:
-            self._gathers[Route.QUANTIZED] = self._hops("gathers", split=True, quantized=True)
+            self._gathers[Route.QUANTIZED] = self._gather_in_hops(quantized=True)
         self.secondary: Collectives | None = None
         if topology.secondary is not None:
             self.secondary = self._gathers[Route.SECONDARY] = self._connect(topology.secondary)
@@ -109,24 +109,31 @@ class Mesh:
         last_quantized = replicas and quantizable and topology.quantizes_replicas
         if not (split or last_quantized or (replicas and self.shard.size > 1)):
             return None
-        return self._hops("reductions", split, quantized, last_quantized if replicas else None)
-
-    def _hops(
-        self, name: str, split: bool, quantized: bool = False, replicas: bool | None = None
-    ) -> Hops:
-        """`replicas` says whether their hop is quantized. With None there is none."""
-        topology, lane = self.topology, lane_for(self._link, self._device, name)
-        self._lanes.add(lane)
-        connect, alone = partial(self._connect, thread=lane.thread), Collectives(self._device)
+        lane, alone = self._lane("reductions"), Collectives(self._device)
         if split:
-            shard = Split(connect(topology.within), connect(topology.across), quantized)
+            shard = self._split(lane, topology.within, topology.across, quantized)
         else:
-            shard = Split(alone, connect(topology.shard))
-        if replicas:
-            last = Split(connect(topology.replicas_within), connect(topology.replicas_across), True)
+            shard = Split(alone, self._connect(topology.shard, lane.thread))
+        if last_quantized:
+            last = self._split(lane, topology.replicas_within, topology.replicas_across, True)
         else:
-            last = Split(alone, alone if replicas is None else connect(topology.replicate))
+            last = Split(
+                alone, self._connect(topology.replicate, lane.thread) if replicas else alone
+            )
         return Hops(lane, shard, last)
+
+    def _gather_in_hops(self, quantized: bool) -> Hops:
+        lane, alone = self._lane("gathers"), Collectives(self._device)
+        shard = self._split(lane, self.topology.within, self.topology.across, quantized)
+        return Hops(lane, shard, replicas=Split(alone, alone))
+
+    def _lane(self, name: str) -> Lane:
+        self._lanes.add(lane := lane_for(self._link, self._device, name))
+        return lane
+
+    def _split(self, lane: Lane, within: Group, across: Group, quantized: bool) -> Split:
+        near, far = (self._connect(group, lane.thread) for group in (within, across))
+        return Split(near, far, quantized)
 
     def _connect(self, group: Group, thread: str = "") -> Collectives:
         if group.size == 1 and not (self._stock and self._link.size == 1):

@@ -51,7 +51,7 @@ class ZeroEngine(Getters, Checkpoints):
     Args:
         model: any module. It is changed in place, and its parameters keep their identity.
         config: a dict or the path of a JSON file, with DeepSpeed's keys.
-        optimizer: an element-wise optimizer, or a function that builds one from the parameters.
+        optimizer: any that docs/optimizers.md lists, or a function of the parameters to build it.
             It wins over the config's block. With neither, `model_parameters` get fused AdamW; with
             none of the three, the engine only runs the model.
         lr_scheduler: a scheduler, or a function that builds one from the optimizer. The engine

@@ -1,12 +1,13 @@
 """Options that a compressed optimizer adds to the groups of the plain one that it extends."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
 from torch.optim import Optimizer
 
 
-class MoreOptions(Optimizer):
+class MoreOptions(Optimizer, ABC):
     """They lie in the groups, so the ranks compare them and checkpoints hold them."""
 
     _more: Mapping[str, Any] = {}
@@ -24,8 +25,9 @@ class MoreOptions(Optimizer):
             self.param_groups.pop()
             raise ValueError("A complex parameter has no sign to send. Store it with view_as_real.")
 
+    @abstractmethod
     def _check(self, group: Mapping[str, Any]) -> None:
-        raise NotImplementedError
+        """Raise unless a group's values of the added options can be used."""
 
 
 def require_counts(group: Mapping[str, Any], *names: str) -> None:
