@@ -26,6 +26,12 @@ TESTS = [
     "test_save_and_load.py::test_node_local_storage",
     "test_save_faults.py::test_a_failure_in_the_background_surfaces_once",
     "test_leaving.py::test_a_failed_save_in_the_background_does_not_prevent_the_last",
+    "test_hybrid.py::test_two_by_two",
+    "test_hybrid.py::test_the_secondary_shard_follows_the_order_of_launches_and_not_of_waits",
+    "test_zeropp.py",
+    "test_lamb.py",
+    "test_muon.py",
+    "test_onebit.py",
 ]
 WAITS = re.compile(
     r"(.*\.)?(wait|wait_event|wait_stream|synchronize|drain|await_copies|finish_transfers)"

@@ -118,6 +118,38 @@ def test_only_the_first_gather_after_a_step_crosses_nodes():
     assert crossed == [2 * sum(shards), 0, 2 * sum(shards[1:]), 0]
 
 
+@pytest.mark.parametrize("store", ["device", "nvme", "host, simulated"])
+@on_ranks(4)
+def test_the_secondary_shard_follows_the_order_of_launches_and_not_of_waits(store):
+    def launch():
+        full = unit.resources.pool.take(unit.layout.numel, unit.plan.dtype)
+        return full, unit.gather_into(full, exact=False)
+
+    def finish(full, transfer):
+        transfer.wait()
+        return full
+
+    with device_for(store):
+        engine = ZeroEngine(stack(1), offloaded(config(3, SECONDARY), store))
+        unit = next(unit for unit in engine._parts.runtime.units.values() if unit.secondary)
+        first, again = launch(), launch()
+        assert torch.equal(finish(*again), finish(*first))
+
+        unit.secondary.valid = False
+        first = launch()
+        unit.secondary.follow(torch.ones(unit.layout.numel))
+        finish(*first)
+        assert finish(*launch()).eq(1).all()
+
+        unit.secondary.valid = False
+        stale = launch()
+        unit.shard.write(2)
+        unit.secondary.valid = False
+        finish(*launch())
+        finish(*stale)
+        assert finish(*launch()).eq(2).all()
+
+
 def edit_gathered(engine, model):
     with GatheredParameters(model[1].up.weight, modifier_rank=3), torch.no_grad():
         if engine is None or dist.get_rank() == 3:
