@@ -19,6 +19,7 @@ the call and the wait are those of Note [Fork and join], and neither holds up th
 """
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -31,7 +32,7 @@ from zeroimpl.comm.link import Link
 from zeroimpl.comm.nccl import Communicators, nccl_communicators
 from zeroimpl.device.device import Device
 from zeroimpl.device.pages import with_own_storage
-from zeroimpl.torch_private import backend_all_gather, backend_reduce_scatter, storage_users
+from zeroimpl.torch_private import backend_all_gather, backend_reduce_scatter
 
 _LETTING_GO = 1.0
 """The most seconds to wait for gloo to drop its tensors. A profiler may keep them for good."""
@@ -151,20 +152,20 @@ class _GlooWork:
     """gloo's worker thread reports a collective as done before it lets go of the tensors.
 
     Meanwhile they would pass for a user's views of the buffer, which keep a unit gathered. So gloo
-    gets the memory as storages of its own, whose users can be counted, and `wait` sees them off.
+    gets the memory as storages of its own, and `wait` sees them die. It is not enough that their
+    last user has gone, since its thread may yet need the GIL to free them.
     """
 
     def __init__(self, link: Link, start: Callable[..., Any], tensors: Sequence[Tensor]) -> None:
         lent = [with_own_storage(tensor) for tensor in tensors]
-        self._link, self._storages = link, [tensor.untyped_storage() for tensor in lent]
-        self._works = [link.start(start, *lent)]
+        self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in lent]
+        self._link, self._works = link, [link.start(start, *lent)]
 
     def wait(self) -> None:
         self._link.wait(self._works.pop())
         deadline = time.monotonic() + _LETTING_GO
-        while any(storage_users(s) > 1 for s in self._storages) and time.monotonic() < deadline:
+        while any(s() is not None for s in self._storages) and time.monotonic() < deadline:
             time.sleep(0)
-        self._storages.clear()
 
 
 class DirectCollectives(StockCollectives):
