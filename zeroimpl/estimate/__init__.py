@@ -1,0 +1,1 @@
+"""Predicting a job without running it."""
