@@ -8,8 +8,10 @@ The fork gets the asker's arguments, variables, directory and open files. Its `s
 bin/python, so the ranks that it launches are forks too. It is killed if the asker dies.
 """
 
+import atexit
 import contextlib
 import fcntl
+import gc
 import importlib
 import json
 import os
@@ -44,7 +46,6 @@ def ask(folder, *words):
 
 def serve(folder):
     """Puts the commands into `folder`, says so, and serves until its standard input ends."""
-    import gc
     import select
     import shlex
 
@@ -66,7 +67,7 @@ def serve(folder):
         connection, _ = listener.accept()
         if os.fork() == 0:
             listener.close()
-            return _keep(connection)
+            _keep(connection)
         connection.close()
     with contextlib.suppress(ChildProcessError):
         while True:
@@ -80,7 +81,7 @@ def _keep(connection):
     if (pid := os.fork()) == 0:
         connection.close()
         _adopt(files, numbers)
-        return _become(*request)
+        _exit_after(_become, *request)
 
     def kill_when_the_asker_dies():
         connection.recv(1)
@@ -94,6 +95,27 @@ def _keep(connection):
     with contextlib.suppress(OSError):
         connection.sendall(str(status).encode())
     os._exit(0)
+
+
+def _exit_after(function, *arguments):
+    """Exit as Python does, short of taking torch apart, which would cost 0.3 s."""
+    status = 0
+    try:
+        function(*arguments)
+    except SystemExit as ending:
+        status = ending.code or 0
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        status = 1
+    if not isinstance(status, int):
+        print(status, file=sys.stderr)
+        status = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    gc.collect()  # closes the files that a script has left open
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def _adopt(files, numbers):
