@@ -3,7 +3,9 @@
 Each function runs on every rank, around one block. `page` is the module of the page's script.
 """
 
+import contextlib
 import copy
+import io
 import logging
 import sys
 from pathlib import Path
@@ -264,3 +266,18 @@ def lent_device(page):
     give(page, engine=trained_engine(), generate_with_another_model=mock.Mock())
     yield
     train(page.engine)
+
+
+def monitored_run():
+    """No fragment: this returns the reports of the run that monitoring.md has samples from."""
+    halves = (nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024)) for _ in range(2))
+    config = CONFIG | {"steps_per_print": 2, "wall_clock_breakdown": True, "memory_breakdown": True}
+    config |= {"comms_logger": {"enabled": True}}
+    config |= {"flops_profiler": {"enabled": True, "module_depth": 1, "profile_step": 2}}
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        engine = zeroimpl.ZeroEngine(nn.Sequential(*halves), config)
+        for _ in range(3):
+            engine.backward(engine(torch.randn(32, 1024)).square().mean())
+            engine.step()
+        engine.destroy()
+    return output.getvalue()

@@ -1,8 +1,11 @@
 """What each page needs beyond its own text. A page that needs nothing has no entry."""
 
+import functools
 import json
 import re
 from dataclasses import dataclass, field
+
+import ranks
 
 from pages import fragments
 from pages.markdown import ROOT
@@ -43,6 +46,16 @@ def first_line_of_a_manifest(text, output):
     printed(r"[0-9a-f]{16}")(text, manifest.partition("\n")[0])
 
 
+@functools.cache
+def _reports():
+    return ranks.run(2, fragments.monitored_run)[0]
+
+
+def reported(varying):
+    return lambda text, output: printed(varying)(text, _reports())
+
+
+NUMBER = r"\d[\d,.]*(e-\d+)?( [kMGT]?(B|FLOP)\b)?"
 TRAIN = """
 import argparse, deepspeed, torch
 
@@ -106,6 +119,15 @@ SUPPORT = {
     ),
     "docs/launching.md": Support(files={"train.py": ""}, saved_as={"slots=8": "hosts"}),
     "docs/migration.md": Support(files=A_DEEPSPEED_JOB),
+    "docs/monitoring.md": Support(
+        checks={
+            "gradient norm": reported(NUMBER),
+            "in collectives": reported(NUMBER),
+            "after forward": reported(NUMBER),
+            "Collectives of": reported(NUMBER),
+            "Floating-point operations": reported(r"step \d+|[\d,.]+ (ms|[MGT]FLOP)"),
+        }
+    ),
     "docs/offload.md": Support(around={"offload_states(": fragments.lent_device}),
     "docs/optimizers.md": Support(around={"mark_for_muon(": fragments.new_optimizer}),
     "docs/training.md": Support(
