@@ -16,7 +16,7 @@ TORCHRUN_VALUES = (
 )
 TORCHRUN_SWITCHES = ("standalone", "virtual_local_rank")
 REFUSED = {
-    "autotuning": "zeroimpl has no autotuner. `zeroimpl tune-nvme` tunes the disk settings",
+    "autotuning": "use `zeroimpl tune` in place of `zeroimpl run`, with the same flags",
     "launcher_args": "hosts are started with ssh, so put its options into ~/.ssh/config",
     "save_pid": "signal the `zeroimpl run` process itself, which passes it on to every rank",
     "run_path": "leave it out, and the script runs as `python SCRIPT` would run it",

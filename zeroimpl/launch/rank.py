@@ -32,7 +32,7 @@ def become(head: list[str], arguments: list[str], local_rank_argument: bool) -> 
         sys.exit(126)
 
 
-def _die_with(agent: int) -> None:
+def die_with(agent: int) -> None:
     """A rank has a session of its own, so it would outlive a killed agent and keep its GPU."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
@@ -42,7 +42,7 @@ def _die_with(agent: int) -> None:
 
 def _main(index: str, encoded: str, *arguments: str) -> NoReturn:
     settings = json.loads(encoded)
-    _die_with(settings["agent"])
+    die_with(settings["agent"])
     if settings["cores"]:
         os.sched_setaffinity(0, settings["cores"][int(index)])
     become(settings["head"], list(arguments), settings["local_rank_argument"])

@@ -1,0 +1,45 @@
+"""Sorting the exception that has ended a rank."""
+
+import errno
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from zeroimpl.config import ConfigError
+
+_OF_A_DEVICE = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
+_OF_THE_HOST = ("DefaultCPUAllocator", "std::bad_alloc", "Cannot allocate memory")
+
+
+def exhausted(error: BaseException) -> str | None:
+    """Say what has run out: "device", "host" or "disk"."""
+    torch = sys.modules.get("torch")
+    for link in _chain(error):
+        code, text = getattr(link, "errno", None), str(link) * isinstance(link, RuntimeError)
+        if code in (errno.ENOSPC, errno.EDQUOT):
+            return "disk"
+        if isinstance(link, MemoryError) or code == errno.ENOMEM:
+            return "host"
+        if any(words in text for words in _OF_THE_HOST):
+            return "host"
+        if isinstance(link, getattr(torch, "OutOfMemoryError", ())):
+            return "device"
+        if any(words in text for words in _OF_A_DEVICE):
+            return "device"
+    return None
+
+
+def facts_of(error: BaseException) -> dict[str, Any]:
+    message = str(error).strip().partition("\n")[0]
+    if refused := isinstance(error, ConfigError):
+        message = "; ".join(error.problems)
+    text = f"{type(error).__name__}: {message}".removesuffix(": ")
+    return {"text": text, "exhausted": exhausted(error), "refused": refused}
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
