@@ -1,0 +1,54 @@
+"""Turn a trace into one HTML page, or compare two."""
+
+import argparse
+import sys
+from pathlib import Path
+
+NAME = "report"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("trace", metavar="TRACE", type=Path, help="a file from engine.trace")
+    parser.add_argument(
+        "other", metavar="OTHER", type=Path, nargs="?", help="a second trace, to compare with it"
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        help="the file to write (default: beside TRACE, and named after it)",
+    )
+    parser.add_argument(
+        "--picture",
+        choices=("slices", "timeline", "memory"),
+        help="write only this chart of a typical step, as SVG",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    from zeroimpl.report.trace import ReportError
+
+    try:
+        print(_write(options))
+    except ReportError as error:
+        print(f"zeroimpl {NAME}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _write(options: argparse.Namespace) -> Path:
+    from zeroimpl.report import files
+    from zeroimpl.report.picture import render_picture
+    from zeroimpl.report.steps import Run
+    from zeroimpl.report.trace import read_trace
+
+    paths = [path for path in (options.trace, options.other) if path is not None]
+    suffixes = (".svg",) if options.picture else (".html", ".htm")
+    stem = "-vs-".join(path.stem for path in paths)
+    name = "-".join(filter(None, (stem, options.picture))) + suffixes[0]
+    output = options.output or options.trace.parent / name
+    files.check_output(output, paths, suffixes)
+    runs = [Run(read_trace(*one)) for one in zip(paths, files.short_names(paths), strict=True)]
+    files.write(output, render_picture(runs, options.picture))
+    return output
