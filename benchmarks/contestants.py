@@ -93,12 +93,13 @@ def with_votes_only(model: nn.Module, workload: Workload) -> Step:
     """Stage 3 with every hook and vote, but each rank is a shard group of its own."""
     from zeroimpl.comm.mesh import Mesh
     from zeroimpl.comm.topology import Topology
+    from zeroimpl.observe.timeline import Timeline
 
-    def alone(link: Any, device: Any, config: Any, grid: Any) -> Topology:
+    def alone(link: Any, device: Any, config: Any, *others: Any) -> Topology:
         return Topology(config, 0, ["here"], ring=False)
 
     def unlinked(link: Any, *others: Any) -> Mesh:
-        return Mesh(SimpleNamespace(size=1), *others)
+        return Mesh(SimpleNamespace(size=1, timeline=Timeline()), *others)
 
     with (
         mock.patch("zeroimpl.engine.startup.topology_of", alone),

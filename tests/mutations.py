@@ -34,11 +34,19 @@ TESTS = [
     "test_onebit.py",
 ]
 WAITS = re.compile(
-    r"(.*\.)?(wait|wait_event|wait_stream|synchronize|drain|await_copies|finish_transfers)"
-    r"|.*\._finish_(earlier|writes)|.*(device|link)\.join|.*(bridge|stores|disk)\.settle"
+    r"(?!.*(flight|timeline)\.wait)(.*\.)?(wait|wait_event|wait_stream|synchronize|drain|await_copies|finish_transfers)"
+    r"|.*\._await_copy|.*\._finish_(earlier|writes)|.*(device|link)\.join|.*(bridge|stores|disk)\.settle"
 )
 # These wait for threads and processes.
-ELSEWHERE = ("aio/", "comm/roll_call.py", "comm/watchdog.py", "doctor/", "launch/")
+ELSEWHERE = (
+    "aio/",
+    "comm/roll_call.py",
+    "comm/watchdog.py",
+    "doctor/",
+    "launch/",
+    "testing/",
+    "tune/",
+)
 MOST = 256
 
 SWITCHES = """
@@ -54,6 +62,7 @@ def switch(number, wait):
         if not flags[number]:
             return wait(*args)
         owner = getattr(wait, "__self__", None)  # a window or a transfer still gives its tensors
+        owner = getattr(owner, "_transfer", owner)
         return getattr(owner, "tensor", getattr(owner, "_terms", None))
 
     return switched

@@ -1,32 +1,26 @@
 """Running a test's body on real rank processes, which are reused from test to test."""
 
-import atexit
 import contextlib
 import faulthandler
 import functools
 import importlib
 import inspect
 import multiprocessing
-import os
-import tempfile
-import time
-import traceback
 import warnings
-from multiprocessing.connection import wait
 from typing import NamedTuple
 
 import pytest
 import torch
-import torch.distributed as dist
+
+from zeroimpl.testing import RankError, Ranks
+from zeroimpl.testing.ranks import _PRELOADED
 
 TIMEOUT = 120
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "zeroimpl.compat.initialize", "zeroimpl.utils", "zeroimpl.zero"]
-)
-_workers = []
-_group = None  # (its World, the file of its store)
+_context.set_forkserver_preload(_PRELOADED)
+_ranks = Ranks()
+_stop = _ranks.close
 
 
 class World(NamedTuple):
@@ -54,83 +48,20 @@ def run(count, body, **arguments):
 
 
 def run_in(world, body, arguments, timeout=None):
-    global _group
     timeout = timeout or TIMEOUT
-    count, deadline = world.size, time.monotonic() + timeout
-    if _group is not None and _group[0] != world and _group[0].backend == "nccl":
-        _stop()  # NCCL may wait for all of its ranks to leave a group, and only some would
-    while len(_workers) < count:
-        ours, theirs = _context.Pipe()
-        process = _context.Process(target=_serve, args=(theirs,), daemon=True)
-        process.start()
-        theirs.close()
-        _workers.append((process, ours))
-    if _group is None or _group[0] != world:
-        _group = world, os.path.join(_scratch().name, str(time.monotonic_ns()))
-    pipes = [pipe for _, pipe in _workers[:count]]
-    for rank, pipe in enumerate(pipes):
-        pipe.send((rank, _group, body.__module__, body.__qualname__, arguments, timeout))
-
-    results, failures = {}, []
-    while waiting := [pipe for pipe in pipes if pipe not in results]:
-        if not (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
-            failures.append(f"ranks {[pipes.index(pipe) for pipe in waiting]} did not finish")
-            break
-        for pipe in ready:
-            try:
-                ok, results[pipe] = pipe.recv()
-            except EOFError:
-                ok, results[pipe] = False, "the process died"
-            if not ok:
-                failures.append(f"rank {pipes.index(pipe)}: {results[pipe]}")
-                deadline = min(deadline, time.monotonic() + 0.5)
-    if failures:
-        _stop()
-        alike = {failure.partition(":")[2]: failure for failure in failures}
-        pytest.fail("\n".join(alike.values()), pytrace=False)
-    return [results[pipe] for pipe in pipes]
+    call = body.__module__, body.__qualname__, arguments, world.device, timeout
+    try:
+        return _ranks.run(_call, world.size, *call, timeout=timeout, backend=world.backend)
+    except RankError as error:
+        failure = str(error)
+    pytest.fail(failure, pytrace=False)
 
 
-@functools.cache
-def _scratch():
-    return tempfile.TemporaryDirectory()
-
-
-@atexit.register
-def _stop():
-    global _group
-    _group = None
-    while _workers:
-        process, _ = _workers.pop()
-        process.kill()
-        process.join()
-
-
-def _serve(pipe):
-    torch.set_num_threads(1)
-    current = None
-    while True:
-        try:
-            rank, group, module, name, arguments, timeout = pipe.recv()
-        except EOFError:
-            os._exit(0)
-        world, path = group
-        try:
-            if group != current:
-                if dist.is_initialized():
-                    dist.destroy_process_group()
-                current = group
-                if world.device == "cuda":
-                    torch.cuda.set_device(rank % torch.cuda.device_count())
-                address = f"file://{path}"
-                dist.init_process_group(world.backend, address, rank=rank, world_size=world.size)
-            body = inspect.unwrap(getattr(importlib.import_module(module), name))
-            torch.manual_seed(0)
-            with warnings.catch_warnings(), _on(world.device, timeout):
-                result = body(**arguments)
-            pipe.send((True, result))
-        except BaseException:
-            pipe.send((False, traceback.format_exc()))
+def _call(module, name, arguments, device, timeout):
+    body = inspect.unwrap(getattr(importlib.import_module(module), name))
+    torch.manual_seed(0)
+    with warnings.catch_warnings(), _on(device, timeout):
+        return body(**arguments)
 
 
 @contextlib.contextmanager

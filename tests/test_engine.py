@@ -127,8 +127,10 @@ def test_zero_grad_discards(stage):
 def test_gradients_can_be_summed(stage):
     twins = Twins(stack(), config(stage, gradient_allreduce_op="sum"))
     twins.engine.backward(square_loss(twins.engine, twins.rank, 0))
-    twins.plain_backward(square_loss, share=2)
+    for rank in range(2):
+        twins.plain.backward(square_loss(twins.plain.model, rank, 0), share=1)
     twins.step()
+    twins.train(square_loss, steps=1)
 
 
 @pytest.mark.parametrize("stage", [1, 2])

@@ -12,6 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from zeroimpl import torch_private as private
 
 
+def test_profiler_range():
+    with torch.profiler.profile() as profiler, private.profiler_range("a range"):
+        torch.ones(2)
+    assert "a range" in {event.name for event in profiler.events()}
+
+
 def test_storage_users():
     tensor = torch.ones(3)
     storage = tensor.untyped_storage()

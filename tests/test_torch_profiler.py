@@ -29,5 +29,5 @@ def test_the_profiler_may_stop_after_any_call(stage, collectives, all_threads):
     twins.plain_backward(square_loss)
     twins.plain.step()
     twins.train(square_loss, steps=1)
-    assert {"zeroimpl:wait", "aten::mm"} <= names
+    assert {"zeroimpl:wait vote all ranks", "aten::mm"} <= names
     assert not [name for name in names if name.startswith("gloo:")]

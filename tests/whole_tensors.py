@@ -72,7 +72,7 @@ class Compared(Twins):
         def engine(model, settings, **_):
             return ZeroEngine(model, settings, optimizer=optimizer and optimizer(model))
 
-        with mock.patch("oracle.ZeroEngine", engine):
+        with mock.patch("zeroimpl.testing.oracle.ZeroEngine", engine):
             super().__init__(model, settings)
         self.plain.optimizer, self._of_updates = reference(self.plain.masters), tolerance
 

@@ -23,8 +23,16 @@ __all__ = [
     "checkpoint",
     "checkpointing",
     "compat",
+    "estimate_zero2_model_states_mem_needs",
+    "estimate_zero2_model_states_mem_needs_all_cold",
+    "estimate_zero2_model_states_mem_needs_all_live",
+    "estimate_zero3_model_states_mem_needs",
+    "estimate_zero3_model_states_mem_needs_all_cold",
+    "estimate_zero3_model_states_mem_needs_all_live",
+    "extend",
     "forecast",
     "initialize",
+    "testing",
     "utils",
     "zero",
 ]
@@ -44,12 +52,21 @@ _HOMES = {
     "add_config_arguments": "compat.initialize",
     "forecast": "engine.forecast",
     "initialize": "compat.initialize",
+    **{name: "compat.estimators" for name in __all__ if name.startswith("estimate_")},
 }
 
 if TYPE_CHECKING:
-    from zeroimpl import checkpoint, checkpointing, compat, utils, zero
+    from zeroimpl import checkpoint, checkpointing, compat, extend, testing, utils, zero
     from zeroimpl.checkpoint.contents import CheckpointError
     from zeroimpl.comm.link import PeerError
+    from zeroimpl.compat.estimators import (
+        estimate_zero2_model_states_mem_needs,
+        estimate_zero2_model_states_mem_needs_all_cold,
+        estimate_zero2_model_states_mem_needs_all_live,
+        estimate_zero3_model_states_mem_needs,
+        estimate_zero3_model_states_mem_needs_all_cold,
+        estimate_zero3_model_states_mem_needs_all_live,
+    )
     from zeroimpl.compat.initialize import RepeatingLoader, add_config_arguments, initialize
     from zeroimpl.config import ConfigError, ConfigWarning
     from zeroimpl.engine.engine import ZeroEngine

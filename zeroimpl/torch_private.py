@@ -101,6 +101,11 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+def profiler_range(name: str) -> AbstractContextManager[Any]:
+    """Unlike `record_function` it calls no operator, which selective checkpointing would see."""
+    return torch._C._profiler._RecordFunctionFast(name)
+
+
 @contextmanager
 def hidden_from_profiler() -> Iterator[None]:
     torch._C._autograd._enable_record_function(False)

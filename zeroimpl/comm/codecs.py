@@ -6,51 +6,87 @@ A value is its code times the scale, and the largest of a block gets the largest
 blocks is a packet of its own. A block with an inf or a NaN comes out as not finite.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from zeroimpl.comm.topology import BLOCK, GRADIENT_BITS, WEIGHT_BITS, quantized_bytes
+from zeroimpl.comm.topology import GRADIENT_BITS, WEIGHT_BITS, Packing, Packings, quantized
 
-_BLOCKS_AT_ONCE_ON_CPU = 2**12  # so that temporaries stay in the cache
-_BLOCKS_AT_ONCE = 2**18
+_AT_ONCE_ON_CPU = 2**18  # so that temporaries stay in the cache
+_AT_ONCE = 2**24
 
 
 def is_quantizable(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize > 1
 
 
-class BlockCodec:
-    def __init__(self, bits: int) -> None:
-        self._bits, self._largest = bits, 2 ** (bits - 1) - 1
+class Packer(ABC):
+    """A codec for flat buffers, which it takes a run of blocks at a time."""
+
+    packing: Packing
+    keeps_zeros = True
+    """Whether a zero stays one beside other values, as padding must."""
 
     def nbytes(self, numel: int) -> int:
-        return quantized_bytes(numel, self._bits)
+        return self.packing.nbytes(numel)
 
     def encode(self, values: Tensor, packet: Tensor) -> None:
-        for blocks, codes, scales in self._runs(values, packet):
-            blocks = blocks.float()
-            step = blocks.abs().amax(1, keepdim=True).div_(self._largest)
-            scales.copy_(step.clamp_(min=torch.finfo(torch.bfloat16).tiny))
-            rounded = blocks.div(step.copy_(scales)).round_().clamp_(-self._largest, self._largest)
-            if self._bits == 4:  # a byte is 16 times one code, plus another that is made positive
-                high, low = rounded.chunk(2, dim=1)
-                rounded = torch.add(low, high, alpha=16).add_(8)
-            codes.copy_(rounded)
+        for blocks, packets in self._runs(values, packet):
+            self._encode_run(blocks, packets)
 
     def decode(self, packet: Tensor, values: Tensor) -> None:
-        for blocks, codes, scales in self._runs(values, packet):
-            if self._bits == 4:
-                codes = torch.cat([codes >> 4, (codes & 15).sub_(8)], dim=1)
-            torch.mul(codes.float(), scales.float(), out=blocks)
+        for blocks, packets in self._runs(values, packet):
+            self._decode_run(packets, blocks)
 
-    def _runs(self, values: Tensor, packet: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        rows = packet.view(len(values) // BLOCK, self.nbytes(BLOCK))
-        count = _BLOCKS_AT_ONCE_ON_CPU if values.is_cpu else _BLOCKS_AT_ONCE
-        for first in range(0, len(rows), count):
-            run, blocks = rows[first : first + count], values.view(-1, BLOCK)[first : first + count]
-            yield blocks, run[:, :-2].view(torch.int8), run[:, -2:].view(torch.bfloat16)
+    @abstractmethod
+    def _encode_run(self, blocks: Tensor, packets: Tensor) -> None: ...
+
+    @abstractmethod
+    def _decode_run(self, packets: Tensor, blocks: Tensor) -> None: ...
+
+    def _runs(self, values: Tensor, packet: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        block, row = self.packing
+        blocks, packets = values.view(-1, block), packet.view(len(values) // block, row)
+        count = (_AT_ONCE_ON_CPU if values.is_cpu else _AT_ONCE) // block
+        for first in range(0, len(blocks), count):
+            yield blocks[first : first + count], packets[first : first + count]
 
 
-WEIGHTS, GRADIENTS = BlockCodec(WEIGHT_BITS), BlockCodec(GRADIENT_BITS)
+class BlockCodec(Packer):
+    def __init__(self, bits: int) -> None:
+        self._bits, self._largest, self.packing = bits, 2 ** (bits - 1) - 1, quantized(bits)
+
+    def _encode_run(self, blocks: Tensor, packets: Tensor) -> None:
+        blocks, (codes, scales) = blocks.float(), _fields(packets)
+        step = blocks.abs().amax(1, keepdim=True).div_(self._largest)
+        scales.copy_(step.clamp_(min=torch.finfo(torch.bfloat16).tiny))
+        rounded = blocks.div(step.copy_(scales)).round_().clamp_(-self._largest, self._largest)
+        if self._bits == 4:  # a byte is 16 times one code, plus another that is made positive
+            high, low = rounded.chunk(2, dim=1)
+            rounded = torch.add(low, high, alpha=16).add_(8)
+        codes.copy_(rounded)
+
+    def _decode_run(self, packets: Tensor, blocks: Tensor) -> None:
+        codes, scales = _fields(packets)
+        if self._bits == 4:
+            codes = torch.cat([codes >> 4, (codes & 15).sub_(8)], dim=1)
+        torch.mul(codes.float(), scales.float(), out=blocks)
+
+
+def _fields(packets: Tensor) -> tuple[Tensor, Tensor]:
+    return packets[:, :-2].view(torch.int8), packets[:, -2:].view(torch.bfloat16)
+
+
+class Codecs(NamedTuple):
+    weights: Packer = BlockCodec(WEIGHT_BITS)
+    gradients: Packer = BlockCodec(GRADIENT_BITS)
+    sums: Packer = BlockCodec(WEIGHT_BITS)
+
+    def packings(self) -> Packings:
+        return Packings(*(codec.packing for codec in self))
+
+
+BUILT_IN = Codecs()

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zeroimpl.comm.codecs import GRADIENTS, WEIGHTS
+from zeroimpl.comm.codecs import Codecs
 from zeroimpl.comm.collectives import Collectives, Transfer
 from zeroimpl.comm.lane import Lane
 
@@ -52,7 +52,8 @@ class Feedback(NamedTuple):
 
 
 class Hops:
-    def __init__(self, lane: Lane, shard: Split, replicas: Split) -> None:
+    def __init__(self, lane: Lane, shard: Split, replicas: Split, codecs: Codecs) -> None:
+        self._codecs = codecs
         self._lane, self._shard, self._replicas = lane, shard, replicas
         self._nodes, self._local = shard.across.size, shard.within.size
 
@@ -76,9 +77,10 @@ class Hops:
 
     def _gather_quantized(self, full: Tensor) -> None:
         """This rank's slice is rounded too, so that all ranks compute with the same weights."""
-        staged = self._lane.buffer("staged", WEIGHTS.nbytes(len(full)), torch.uint8)
-        WEIGHTS.encode(self._own_slice(full), self._shard.own_place(staged))
-        WEIGHTS.decode(self._flat("packets", self._spread(staged)), full)
+        codec = self._codecs.weights
+        staged = self._lane.buffer("staged", codec.nbytes(len(full)), torch.uint8)
+        codec.encode(self._own_slice(full), self._shard.own_place(staged))
+        codec.decode(self._flat("packets", self._spread(staged)), full)
 
     def _spread(self, staged: Tensor) -> Tensor:
         """Return all slices, by node and by rank within it."""
@@ -103,14 +105,14 @@ class Hops:
 
     def _all_reduce_quantized(self, values: Tensor, feedback: Feedback | None) -> None:
         """All replicas decode the same packets, so they stay alike."""
-        replicas = self._replicas
+        replicas, codec = self._replicas, self._codecs.sums
         sums = self._sum(replicas.within, values)
         last = feedback and feedback.of(slice(-len(sums), None))
         sums = self._sum_quantized(replicas.across, sums, last)
-        packets = self._lane.buffer("packets", WEIGHTS.nbytes(len(values)), torch.uint8)
-        WEIGHTS.encode(sums, replicas.own_place(packets))
+        packets = self._lane.buffer("packets", codec.nbytes(len(values)), torch.uint8)
+        codec.encode(sums, replicas.own_place(packets))
         replicas.spread(packets)
-        WEIGHTS.decode(packets, values)
+        codec.decode(packets, values)
 
     def _sum(self, group: Collectives, values: Tensor) -> Tensor:
         """Leave the sum of all ranks in this rank's slice of `values`, and return that."""
@@ -124,28 +126,30 @@ class Hops:
         self, group: Collectives, values: Tensor, feedback: Feedback | None
     ) -> Tensor:
         """Likewise. Each term is rounded once, whereas a ring would round at every rank."""
-        nbytes, own = GRADIENTS.nbytes(len(values)), group.own_span(len(values))
+        codec = self._codecs.gradients
+        nbytes, own = codec.nbytes(len(values)), group.own_span(len(values))
         sent, received = self._lane.buffer("packets", 2 * nbytes, torch.uint8).chunk(2)
         others = [
-            (slice(start, stop), slice(GRADIENTS.nbytes(start), GRADIENTS.nbytes(stop)))
+            (slice(start, stop), slice(codec.nbytes(start), codec.nbytes(stop)))
             for start, stop in ((0, own.start), (own.stop, len(values)))
         ]
         for span, in_packets in others:
             self._encode(values[span], sent[in_packets], feedback and feedback.of(span))
         group.all_to_all(received, sent).wait()
         for span, in_packets in others:
-            GRADIENTS.decode(received[in_packets], values[span])
+            codec.decode(received[in_packets], values[span])
         total = self._lane.buffer("scratch", own.stop - own.start, values.dtype)
         return values[own].copy_(torch.sum(values.view(group.size, -1), 0, out=total))
 
     def _encode(self, values: Tensor, packet: Tensor, feedback: Feedback | None) -> None:
+        codec = self._codecs.gradients
         if feedback is None:
-            GRADIENTS.encode(values, packet)
+            codec.encode(values, packet)
             return
         errors, beta, loss_scale = feedback
         wanted = self._lane.buffer("scratch", len(values), torch.float32)
-        GRADIENTS.encode(wanted.copy_(errors).mul_(loss_scale).add_(values), packet)
-        GRADIENTS.decode(packet, values)
+        codec.encode(wanted.copy_(errors).mul_(loss_scale).add_(values), packet)
+        codec.decode(packet, values)
         lost = wanted.sub_(values).nan_to_num_(0, 0, 0)  # an overflow must not outlive its step
         errors.copy_(lost.mul_((1 - beta) / loss_scale).add_(errors, alpha=beta))
 

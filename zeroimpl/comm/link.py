@@ -13,17 +13,17 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.autograd.profiler import record_function
 
 from zeroimpl.comm.status import State, Status
 from zeroimpl.comm.watchdog import Watchdog
+from zeroimpl.observe.timeline import Timeline
 from zeroimpl.torch_private import group_store, hidden_from_profiler, is_profiling
 
 _FRAME = 256  # bytes per rank in one round of `exchange`; longer messages take a second round
@@ -44,6 +44,7 @@ class Link:
         self.failure: PeerError | None = None
         self.describe: Callable[[], str] = lambda: "starting up"
         """Says what this rank waits for. Another thread calls it, when a wait grows long."""
+        self.timeline = Timeline()
         self._watchdog: Watchdog | None = None
         self._store = dist.PrefixStore("zeroimpl", group_store(group))
         self._backends: list[Any] = []
@@ -113,6 +114,20 @@ class Link:
         decoded = {frame: pickle.loads(frame[_HEADER:]) for frame in set(frames)}
         return [decoded[frame] for frame in frames]
 
+    def collect(self, message: Any) -> list[Any]:
+        """Send a large Python object to the first rank, which alone gets every rank's back."""
+        if self.size == 1 or self.is_fake:
+            return [message]
+        body = bytearray(pickle.dumps(message))
+        lengths, messages = self.exchange(len(body)), [message]
+        for peer in self.peers if self.rank == 0 else [0]:
+            move = self._control.send if self.rank else self._control.recv
+            body = body if self.rank else bytearray(lengths[peer])
+            self.wait(self.start(move, [torch.frombuffer(body, dtype=torch.uint8)], peer, 0))
+            if self.rank == 0:
+                messages.append(pickle.loads(body))
+        return messages
+
     def launch(self, operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a back end under watch. Even a start can fail, on a connection that has closed."""
         if self.failure is not None:
@@ -134,7 +149,7 @@ class Link:
         """Launch a transfer of gloo's.
 
         torch's profiler writes a transfer's end into its record, even after it has stopped and
-        freed that. Transfers outlive passes and steps, so it sees only the waits for them.
+        freed that. Transfers outlive passes and steps, so it sees only the timeline's ranges.
         """
         if not is_profiling():
             return self.launch(operation, *args)
@@ -143,8 +158,7 @@ class Link:
 
     def wait(self, work: dist.Work) -> None:
         """Make the host wait for a transfer."""
-        with record_function("zeroimpl:wait") if is_profiling() else nullcontext():
-            self.launch(work.wait, self.timeout)
+        self.launch(work.wait, self.timeout)
 
     def join(self, work: dist.Work) -> None:
         """Make only the current stream wait for one of NCCL's, as it does without a timeout."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
 
-from zeroimpl.comm.codecs import is_quantizable
+from zeroimpl.comm.codecs import BUILT_IN, Codecs, is_quantizable
 from zeroimpl.comm.collectives import (
     Collectives,
     DirectCollectives,
@@ -22,25 +22,35 @@ from zeroimpl.comm.topology import Grid, Group, Route, Sent, Topology
 from zeroimpl.config import Config
 from zeroimpl.device.device import Device
 from zeroimpl.observe.counters import Stats
+from zeroimpl.observe.timeline import Flight, Flights
 
 Launcher = Callable[..., Transfer]
 
 
-def topology_of(link: Link, device: Device, config: Config, grid: Grid | None = None) -> Topology:
+def topology_of(
+    link: Link, device: Device, config: Config, grid: Grid | None = None, codecs: Codecs = BUILT_IN
+) -> Topology:
     ring = config.zeroimpl.collectives == "stock" or not device.is_host or link.is_fake
-    return Topology(config, link.rank, link.nodes, ring, grid)
+    return Topology(config, link.rank, link.nodes, ring, grid, codecs.packings())
 
 
 class Mesh:
     def __init__(
-        self, link: Link, device: Device, topology: Topology, stats: Stats, stock: bool = False
+        self,
+        link: Link,
+        device: Device,
+        topology: Topology,
+        stats: Stats,
+        stock: bool = False,
+        codecs: Codecs = BUILT_IN,
     ) -> None:
         """Connect, with all ranks. With `stock`, even a job of one rank goes through a back end."""
         self.topology, self._link, self._device, self._stats = topology, link, device, stats
         self._lanes: set[Lane] = set()
         self.launcher: Launcher = lambda collective, *args: collective(*args)
         """Every gather and reduction is launched through this, where a meter can stand in."""
-        self._stock = stock
+        self.flights: Flights = partial(Flight, link.timeline, stats.wait_seconds)
+        self._stock, self.codecs = stock, codecs
         self._gather_price, self._reduce_price = cache(topology.gather), cache(topology.reduce)
         self.everyone = self._connect(topology.everyone)
         self.shard, self.replicate = map(self._connect, (topology.shard, topology.replicate))
@@ -59,11 +69,10 @@ class Mesh:
             for replicas in (False, True)
         }
 
-    def gather(self, full: Tensor, route: Route) -> Transfer:
+    def gather(self, full: Tensor, route: Route, name: str) -> Transfer:
         sent = self._gather_price(len(full), full.itemsize, route)
         self._stats.gather_bytes += sent.total
-        self._stats.internode_bytes += sent.internode
-        return self.launcher(self._gathers[route].all_gather, full)
+        return self.launch("gather", name, sent, self._gathers[route].all_gather, full)
 
     def scratch_numel(self, full: Tensor, replicas: bool) -> int:
         """Say how much scratch `reduce` needs. A lane has its own."""
@@ -71,18 +80,30 @@ class Mesh:
         return 0 if hops else self.shard.scratch_numel(len(full))
 
     def reduce(
-        self, full: Tensor, scratch: Tensor | None, replicas: bool, feedback: Feedback | None
+        self,
+        full: Tensor,
+        scratch: Tensor | None,
+        replicas: bool,
+        feedback: Feedback | None,
+        name: str,
     ) -> Transfer:
         """Sum this rank's slice over the shard group and, with `replicas`, over all ranks."""
         quantizable = is_quantizable(full.dtype)
         sent = self._reduce_price(len(full), full.itemsize, quantizable, replicas)
         self._stats.reduce_bytes += sent.total
-        self._stats.internode_bytes += sent.internode
+        launch = partial(self.launch, "reduce", name, sent)
         if hops := self._reductions[quantizable, replicas]:
-            return self.launcher(hops.reduce_scatter, full, feedback)
+            return launch(hops.reduce_scatter, full, feedback)
         if replicas and self.replicate.size > 1:
-            return self.launcher(self.replicate.all_reduce, full)
-        return self.launcher(self.shard.reduce_scatter, full, scratch)
+            return launch(self.replicate.all_reduce, full)
+        return launch(self.shard.reduce_scatter, full, scratch)
+
+    def launch(
+        self, kind: str, name: str, sent: Sent, collective: Launcher, *args: Any
+    ) -> Transfer:
+        self._stats.internode_bytes += sent.internode
+        flight = self.flights(kind, name, sent.total)
+        return _InFlight(flight, flight.launch(self.launcher, collective, *args))
 
     def broadcast(self, full: Tensor, source: int) -> None:
         self.launcher(self.everyone.broadcast, full, source).wait()
@@ -99,7 +120,7 @@ class Mesh:
         """`collectives` is `shard`, `replicate` or `everyone`."""
         names = (name for name in ("shard", "replicate") if getattr(self, name) is collectives)
         group = getattr(self.topology, next(names, "everyone"))
-        return Peers(collectives, group, self.launcher, self._stats)
+        return Peers(collectives, group, self.launch, self._stats)
 
     def _reduction(self, quantizable: bool, replicas: bool) -> Hops | None:
         """Return None where one exact collective does it."""
@@ -120,12 +141,12 @@ class Mesh:
             last = Split(
                 alone, self._connect(topology.replicate, lane.thread) if replicas else alone
             )
-        return Hops(lane, shard, last)
+        return Hops(lane, shard, last, self.codecs)
 
     def _gather_in_hops(self, quantized: bool) -> Hops:
         lane, alone = self._lane("gathers"), Collectives(self._device)
         shard = self._split(lane, self.topology.within, self.topology.across, quantized)
-        return Hops(lane, shard, replicas=Split(alone, alone))
+        return Hops(lane, shard, Split(alone, alone), self.codecs)
 
     def _lane(self, name: str) -> Lane:
         self._lanes.add(lane := lane_for(self._link, self._device, name))
@@ -144,13 +165,23 @@ class Mesh:
         return kind(self._link.among(group.ranks, thread), self._device)
 
 
+class _InFlight(Transfer):
+    def __init__(self, flight: Flight, transfer: Transfer) -> None:
+        self._flight: Flight | None = flight
+        self._transfer = transfer
+
+    def wait(self) -> Sequence[Tensor]:
+        flight, self._flight = self._flight, None
+        return () if flight is None else flight.wait(self._transfer.wait)
+
+
 class Peers:
     """A group's collectives for an optimizer. They wait for their result, and count their bytes."""
 
     def __init__(
-        self, collectives: Collectives, group: Group, launcher: Launcher, stats: Stats
+        self, collectives: Collectives, group: Group, launch: Launcher, stats: Stats
     ) -> None:
-        self._collectives, self._group, self._launcher = collectives, group, launcher
+        self._collectives, self._group, self._launch = collectives, group, launch
         self.rank, self.size, self._stats = group.rank, group.size, stats
 
     def all_reduce(self, full: Tensor) -> None:
@@ -177,5 +208,4 @@ class Peers:
 
     def _run(self, sent: Sent, collective: Launcher, *args: Any) -> None:
         self._stats.optimizer_bytes += sent.total
-        self._stats.internode_bytes += sent.internode
-        self._launcher(collective, *args).wait()
+        self._launch("optimizer", collective.__name__, sent, collective, *args).wait()

@@ -16,6 +16,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
 from zeroimpl.config import Config, ConfigError
 
@@ -26,8 +27,25 @@ WEIGHT_BITS, GRADIENT_BITS = 8, 4
 Grid = Sequence[Sequence[int]]
 
 
-def quantized_bytes(numel: int, bits: int) -> int:
-    return numel // BLOCK * (BLOCK * bits // 8 + 2)
+class Packing(NamedTuple):
+    """A codec makes so many bytes of each block of so many elements."""
+
+    block: int
+    row: int
+
+    def nbytes(self, numel: int) -> int:
+        return numel // self.block * self.row
+
+
+def quantized(bits: int) -> Packing:
+    return Packing(BLOCK, BLOCK * bits // 8 + 2)
+
+
+class Packings(NamedTuple):
+    weights: Packing = quantized(WEIGHT_BITS)
+    gradients: Packing = quantized(GRADIENT_BITS)
+    sums: Packing = quantized(WEIGHT_BITS)
+    """Of gradients, on their way back to the replicas."""
 
 
 class Route(enum.Enum):
@@ -98,12 +116,14 @@ class Topology:
         nodes: Sequence[Hashable],
         ring: bool,
         grid: Grid | None = None,
+        packings: Packings = Packings(),  # noqa: B008
     ) -> None:
         """`nodes` names each rank's node. A `grid` is a device mesh's choice of rows."""
         zero, count = config.zero_optimization, len(nodes)
         if per_node := config.zeroimpl.ranks_per_node:
             nodes = [other // per_node for other in range(count)]
-        self._rank, self._nodes, self._ring = rank, nodes, ring
+        self._rank, self.nodes, self._ring = rank, nodes, ring
+        self._packings = packings
         self.notes: list[str] = []
         """Keys that do less on these ranks than they may seem to."""
 
@@ -138,7 +158,7 @@ class Topology:
         self.quantizes_across = wanted and len(row) > 1
         self.quantizes_across &= (one_node and len(grid) == 1) or self.shard.remote_count > 0
 
-        self.block = BLOCK if self.quantizes_weights or wanted else 1
+        self.block = max(each.block for each in packings) if self.quantizes_weights or wanted else 1
         """Every parameter must start on a multiple of this."""
         self.parts = len(grid) if wanted else 1
         """Every shard must split into so many runs of whole blocks."""
@@ -149,15 +169,16 @@ class Topology:
             return self.secondary.spread(numel * itemsize)
         if route is Route.EXACT and not self.two_hops:
             return self.shard.spread(numel * itemsize)
-        nbytes = numel * itemsize if route is Route.EXACT else quantized_bytes(numel, WEIGHT_BITS)
+        nbytes = numel * itemsize if route is Route.EXACT else self._packings.weights.nbytes(numel)
         return self.across.spread(nbytes // self.within.size) + self.within.spread(nbytes)
 
     def reduce(self, numel: int, itemsize: int, quantizable: bool, replicas: bool) -> Sent:
         """Without `replicas`, the sum covers the shard group only."""
         column, part = numel // self.within.size, numel // self.shard.size
+        _, gradients, sums = self._packings
         sent = self.within.spread(numel * itemsize)
         if quantizable and self.quantizes_across:
-            sent += self.across.all_to_all(quantized_bytes(column, GRADIENT_BITS))
+            sent += self.across.all_to_all(gradients.nbytes(column))
         elif self.two_hops:
             sent += self.across.spread(column * itemsize)
         else:
@@ -165,9 +186,9 @@ class Topology:
         if replicas and quantizable and self.quantizes_replicas:
             near, far = self.replicas_within, self.replicas_across
             sent += near.spread(part * itemsize)
-            sent += far.all_to_all(quantized_bytes(part // near.size, GRADIENT_BITS))
-            sent += far.spread(quantized_bytes(part // near.size, WEIGHT_BITS))
-            sent += near.spread(quantized_bytes(part, WEIGHT_BITS))
+            sent += far.all_to_all(gradients.nbytes(part // near.size))
+            sent += far.spread(sums.nbytes(part // near.size))
+            sent += near.spread(sums.nbytes(part))
         elif replicas:
             sent += self.replicate.all_reduce(part * itemsize)
         return sent
@@ -179,7 +200,7 @@ class Topology:
         return column * self.quantizes_across + part * self.quantizes_replicas
 
     def _grid(self, config: Config, given: Grid | None) -> Grid:
-        zero, count = config.zero_optimization, len(self._nodes)
+        zero, count = config.zero_optimization, len(self.nodes)
         width = zero.mics_shard_size if zero.stage else 1
         if given is not None and zero.stage:
             if width not in (None, len(given[0])):
@@ -207,11 +228,11 @@ class Topology:
     def _split(self, group: Group) -> tuple[Group, Group]:
         """Return the hops within a node and across nodes. If one will do, it is the second."""
         ranks, place = group.ranks, group.rank
-        runs = {len(list(run)) for _, run in groupby(self._nodes[other] for other in ranks)}
+        runs = {len(list(run)) for _, run in groupby(self.nodes[other] for other in ranks)}
         local = runs.pop() if len(runs) == 1 and group.remote_count else 1
         within, across = ranks[place - place % local :][:local], ranks[place % local :: local]
         return self._group(within), self._group(across)
 
     def _group(self, ranks: Sequence[int]) -> Group:
-        remote = tuple(self._nodes[other] != self._nodes[self._rank] for other in ranks)
+        remote = tuple(self.nodes[other] != self.nodes[self._rank] for other in ranks)
         return Group(tuple(ranks), ranks.index(self._rank), remote, self._ring)

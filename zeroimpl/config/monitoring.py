@@ -6,7 +6,16 @@ from typing import Annotated
 from pydantic import Field
 
 from zeroimpl.config.block import Block
-from zeroimpl.config.values import Count, Flag, Names, OptionalPath, Text, Whole, fold
+from zeroimpl.config.values import (
+    Count,
+    Flag,
+    Names,
+    OptionalPath,
+    PositiveCount,
+    Text,
+    Whole,
+    fold,
+)
 
 COLLECTIVES = {
     **dict.fromkeys(["all_gather", "all_gather_into_tensor", "allgather_fn"], "all_gather"),
@@ -64,6 +73,15 @@ class CommsLogger(Block):
                 yield f"the engine never calls {', '.join(others)}; it calls {used}"
             elif not self.prof_ops:
                 yield "is empty and prof_all is false, so nothing is logged"
+
+
+class Trace(Block):
+    path: OptionalPath = ""
+    """The file that the first rank writes; empty records nothing."""
+    skip_steps: Count = 3
+    """The updates that come before it. In the first ones, the schedule is still learning."""
+    steps: PositiveCount = 2
+    """The updates that it covers, with their micro-batches."""
 
 
 class FlopsProfiler(Block):

@@ -11,7 +11,7 @@ from pydantic import Field, PrivateAttr, StringConstraints, field_validator
 from zeroimpl.config.batch import BatchSizes, resolve_batch_sizes
 from zeroimpl.config.block import Block
 from zeroimpl.config.checkpoint import Checkpoints
-from zeroimpl.config.monitoring import CommsLogger, FileMonitor, FlopsProfiler, Wandb
+from zeroimpl.config.monitoring import CommsLogger, FileMonitor, FlopsProfiler, Trace, Wandb
 from zeroimpl.config.offload import (
     NVME_PATH_VARIABLE,
     ActivationCheckpointing,
@@ -195,6 +195,8 @@ class Zeroimpl(Block):
     """Seconds that a rank waits for its peers before it raises."""
     broadcast_buffers: Flag = False
     """Copy buffers to all ranks after every step too, from the first rank that is not idle."""
+    trace: Trace = Trace()
+    """A trace of all ranks, for Perfetto and `zeroimpl report`."""
 
 
 class Config(Block):
@@ -331,5 +333,7 @@ class Config(Block):
         if zero.zeropp_loco_param is not None and not zero.zero_quantized_gradients:
             reason = "has no effect without zero_quantized_gradients"
             yield "zero_optimization.zeropp_loco_param", reason
+        if self.zeroimpl.trace.model_fields_set - {"path"} and not self.zeroimpl.trace.path:
+            yield "zeroimpl.trace", "has no effect without a path"
         for reason in self.comms_logger.surprises():
             yield "comms_logger.prof_ops", reason

@@ -25,7 +25,8 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from zeroimpl.device.pages import HUGE_PAGE, aligned_buffer, outside_inference_mode
+from zeroimpl.device.heap import heap_in_use
+from zeroimpl.device.pages import HUGE_PAGE, aligned_buffer, mapped_bytes, outside_inference_mode
 
 Event = torch.cuda.Event | None
 Stream = torch.cuda.Stream | None
@@ -106,6 +107,11 @@ class Device:
 
     def memory(self) -> Usage:
         return process_memory()
+
+    def allocated(self) -> int:
+        """Like `memory().now`, but without what the allocator keeps for reuse."""
+        heap = heap_in_use() if self.is_host else None
+        return self.memory().now if heap is None else heap + mapped_bytes()
 
     def free_cache(self) -> None:
         """Give the memory that torch's allocator keeps for reuse back to the driver."""

@@ -10,8 +10,24 @@ import sys
 
 import psutil
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+_malloc_trim = getattr(_libc, "malloc_trim", None)
+_mallinfo2 = getattr(_libc, "mallinfo2", None)
 _SLACK = 2**26
+
+
+class _Info(ctypes.Structure):
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in _NAMES.split()]
+
+
+def heap_in_use() -> int | None:
+    """Count the bytes that have been allocated and not freed, where glibc says."""
+    if _mallinfo2 is None:
+        return None
+    _mallinfo2.restype = _Info
+    info = _mallinfo2()
+    return info.uordblks + info.hblkhd
 
 
 def trim_heap() -> None:

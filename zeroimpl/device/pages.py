@@ -1,6 +1,7 @@
 """Whole pages, straight from the operating system."""
 
 import mmap
+import weakref
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 HUGE_PAGE = 2**21
 
 _AS_IT_IS = nullcontext()
+_mapped: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
 def outside_inference_mode() -> AbstractContextManager[Any]:
@@ -28,6 +30,10 @@ def aligned_buffer(nbytes: int) -> torch.Tensor:
     return map_pages(nbytes)[0]
 
 
+def mapped_bytes() -> int:
+    return sum(list(_mapped.values()))
+
+
 def map_pages(nbytes: int) -> tuple[torch.Tensor, memoryview]:
     """Return the bytes, and a view of the mapping that dies with the last tensor on them.
 
@@ -35,6 +41,7 @@ def map_pages(nbytes: int) -> tuple[torch.Tensor, memoryview]:
     """
     boundary = HUGE_PAGE if nbytes >= HUGE_PAGE else mmap.PAGESIZE
     mapping = mmap.mmap(-1, nbytes + boundary, flags=mmap.MAP_PRIVATE)
+    _mapped[mapping] = nbytes
     with outside_inference_mode():
         start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % boundary
         with suppress(AttributeError, OSError):

@@ -1,9 +1,11 @@
 """`ZeroEngine`: forward, backward, step."""
 
 import math
+import os
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,6 +29,7 @@ from zeroimpl.engine.startup import OptimizerArgument, Request, start
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Arrival
 from zeroimpl.runtime import hooks
+from zeroimpl.runtime.extensions import NONE, Extensions
 from zeroimpl.runtime.passes import Loss, Passes
 from zeroimpl.runtime.schedule import IDLE, Kind
 from zeroimpl.runtime.sync_batch_norm import fence_sync_batch_norms
@@ -61,6 +64,7 @@ class ZeroEngine(Getters, Checkpoints):
             group, makes one under `torchrun`, or runs alone.
         device_mesh: those ranks as a mesh. With two dimensions, they are (replicate, shard).
         mpu: those ranks as Megatron's `get_data_parallel_group()` gives them.
+        extensions: your own plan, prefetch policy, codecs or store; see docs/extending.md.
     """
 
     def __init__(
@@ -74,9 +78,11 @@ class ZeroEngine(Getters, Checkpoints):
         process_group: dist.ProcessGroup | None = None,
         device_mesh: DeviceMesh | None = None,
         mpu: Any = None,
+        extensions: Extensions | None = None,
     ) -> None:
         super().__init__()
-        request = Request(model, config, optimizer, lr_scheduler, model_parameters)
+        extensions = NONE if extensions is None else extensions
+        request = Request(model, config, optimizer, lr_scheduler, model_parameters, extensions)
         self._parts = parts = start(request, choose_ranks(process_group, device_mesh, mpu))
         self._count = Accumulation(parts.sizes, parts.config.managed_gradient_accumulation)
         self.module, self.training = model, model.training
@@ -90,6 +96,8 @@ class ZeroEngine(Getters, Checkpoints):
         fence_sync_batch_norms(model, parts.runtime)
         hook_checkpointing(model, parts.config.activation_checkpointing, parts.runtime)
         self._prepare_micro_batch()
+        if parts.stepper is not None:
+            parts.tracer.follow_config()
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -310,6 +318,11 @@ class ZeroEngine(Getters, Checkpoints):
 
     # The rest
 
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Record what all ranks do inside the block, into one file. Use it on every rank."""
+        self._live_runtime()
+        return self._parts.tracer.recording(Path(path))
+
     def deepspeed_io(
         self, dataset: Dataset, batch_size: int | None = None, collate_fn: Any = None
     ) -> DataLoader:
@@ -340,6 +353,7 @@ class ZeroEngine(Getters, Checkpoints):
                     tensor.data = tensor.data.to(device)  # buffers, which are in no unit
             runtime.close()
         self._parts.monitor.close()
+        self._parts.tracer.close()
         if self.optimizer is not None:
             self.optimizer._detach()
         self._parts.stepper = self.optimizer = self.lr_scheduler = self._parts.lr_scheduler = None
@@ -371,6 +385,7 @@ class ZeroEngine(Getters, Checkpoints):
             parts.runtime.passes.meet(stepper.purpose)
             broadcast_buffers(self.module, parts.runtime, stepper.first_active_rank)
         parts.monitor.note_update(stepper, count)
+        parts.tracer.follow_config()
 
     def _follow(self, messages: list[Any]) -> None:
         """Take part, as an idle rank, in a step that the others have come to."""

@@ -22,9 +22,10 @@ class Getters(Base):
         return Plan(tuple(unit.plan for unit in self._parts.runtime.units.values()))
 
     def stats(self) -> Stats:
-        """Return this rank's counts of collectives, bytes and gathered elements."""
+        """Return this rank's counts of collectives, bytes, gathered elements and seconds waited."""
         stats = deepcopy(self._parts.runtime.resources.stats)
         stats.votes = self._parts.runtime.passes.schedule.votes
+        stats.wait_seconds.update(self._parts.runtime.passes.waited)
         return stats
 
     def memory(self) -> Memory:

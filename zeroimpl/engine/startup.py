@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Adam, AdamW, Optimizer
 
+from zeroimpl.comm.codecs import Codecs
 from zeroimpl.comm.link import Link
 from zeroimpl.comm.mesh import topology_of
 from zeroimpl.comm.topology import Grid, Topology
@@ -23,6 +25,7 @@ from zeroimpl.engine.reporter import Outlets, Reporter, open_outlets
 from zeroimpl.engine.review import all_problems_at_once
 from zeroimpl.engine.scheduler import choose_scheduler
 from zeroimpl.engine.survey import Survey, survey
+from zeroimpl.engine.tracer import Tracer, check_writable
 from zeroimpl.optim.catalogue import updater_for
 from zeroimpl.optim.elementwise import count_state_tensors
 from zeroimpl.optim.factory import build_optimizer
@@ -34,6 +37,7 @@ from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.runtime.agreement import Facts, agree, flattened
 from zeroimpl.runtime.embeddings import hook_embeddings
+from zeroimpl.runtime.extensions import NONE, Extensions, check_extensions, codecs_of
 from zeroimpl.runtime.loading import hook_loading
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import home_of
@@ -52,6 +56,7 @@ class Request:
     optimizer: OptimizerArgument
     lr_scheduler: Any
     model_parameters: Iterable[Any] | None
+    extensions: Extensions = NONE
 
 
 @dataclass
@@ -64,6 +69,7 @@ class Parts:
     autocast_dtype: torch.dtype | None
     original_devices: dict[torch.Tensor, torch.device]
     monitor: Monitor
+    tracer: Tracer
     model_parallel: ModelParallel | None
 
 
@@ -75,6 +81,7 @@ class LaidOut:
     survey: Survey
     updater: Updater | None
     footprint: Footprint
+    codecs: Codecs
 
 
 @dataclass
@@ -100,7 +107,7 @@ def start(request: Request, ranks: Ranks) -> Parts:
     tensors = (*model.parameters(), *model.buffers())
     devices = {t: torch.device("cpu") if home_of(t) else t.device for t in tensors}
 
-    runtime = Runtime(passes, device, config, laid.topology)
+    runtime = Runtime(passes, device, config, laid.topology, None, request.extensions, laid.codecs)
     make_room(runtime, laid.footprint, laid.survey.named.values())
     stock = Stock(runtime, config, laid.footprint)
     with Phase("start-up", stock):
@@ -133,6 +140,7 @@ def start(request: Request, ranks: Ranks) -> Parts:
         autocast_dtype,
         devices,
         monitor,
+        Tracer(runtime, config),
         model_parallel,
     )
 
@@ -148,7 +156,9 @@ def lay_out(
     model = request.model
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
-    topology = topology_of(link, device, config, grid)
+    check_extensions(extensions := request.extensions, config)
+    codecs = codecs_of(extensions, device.where)
+    topology = topology_of(link, device, config, grid, codecs)
     Findings(warnings=[*topology.notes, *_drifting(model, topology)]).report()
     optimizer = _optimizer(request, config)
     updater, state_tensors = None, 0
@@ -157,9 +167,9 @@ def lay_out(
         as_given = request.optimizer is None and type(optimizer) in (Adam, AdamW)
         updater = updater_for(optimizer, config, device.where, as_given)
         state_tensors = count_state_tensors(updater, device.where)
-    found = survey(model, config, _optimized(optimizer), needs_values=needs_values)
+    found = survey(model, config, _optimized(optimizer), None, needs_values, extensions)
     stored = footprint(found.plan, config, topology, updater, state_tensors)
-    return LaidOut(topology, found, updater, stored)
+    return LaidOut(topology, found, updater, stored, codecs)
 
 
 def _check(
@@ -171,6 +181,8 @@ def _check(
     facts = {
         **dict(flattened(config.shared(), "config key ")),
         "the device mesh": str(ranks.grid),
+        "the extensions": str(list(request.extensions.given())),
+        "the codecs": str(laid.codecs.packings()),
         "the optimizer": type(optimizer).__name__,
         **dict(buffer_facts(model)),
         **dict(laid.survey.facts()),
@@ -181,6 +193,8 @@ def _check(
     scheduler = choose_scheduler(request.lr_scheduler, config, optimizer)
     reports = link.rank == 0 and (ranks.model_group is None or ranks.model_group.rank() == 0)
     outlets = open_outlets(config, model, optimizer is not None) if reports else None
+    if link.rank == 0 and config.zeroimpl.trace.path:
+        check_writable(Path(config.zeroimpl.trace.path))
     return _Checked(config, sizes, laid, scheduler, outlets), facts
 
 
@@ -241,7 +255,8 @@ class _LateAdoption:
             for param in newcomers:
                 if (home := home_of(param)) is not None:
                     moving.update(home.unit.params)
-            found = survey(self.model, self.config, _optimized(self.optimizer), only=moving)
+            trained, extensions = _optimized(self.optimizer), self.runtime.extensions
+            found = survey(self.model, self.config, trained, only=moving, extensions=extensions)
             return found, dict(found.facts())
 
         found = agree(self.runtime.passes, "sharding newly trainable parameters", check)

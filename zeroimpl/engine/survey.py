@@ -1,16 +1,19 @@
 """Looking over a model before it is sharded. Nothing here changes it."""
 
 import glob
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 
 from zeroimpl.config import Config, ConfigError
+from zeroimpl.runtime.budget import lineage
+from zeroimpl.runtime.extensions import NONE, Extensions
 from zeroimpl.sharding.parameter import home_of
-from zeroimpl.sharding.plan import ParameterPlan, Plan, Policy, make_plan
+from zeroimpl.sharding.plan import ParameterPlan, Plan, Policy, is_called, make_plan
 from zeroimpl.sharding.precision import Precision
 
 LEAF_MARK = "_z3_leaf"
@@ -40,6 +43,7 @@ def survey(
     optimized: Iterable[nn.Parameter],
     only: Collection[nn.Parameter] | None = None,
     needs_values: bool = True,
+    extensions: Extensions = NONE,
 ) -> Survey:
     """Plan a model and the optimizer's parameters, or `only` some of them in their own dtypes."""
     trained = dict.fromkeys(optimized)
@@ -61,7 +65,10 @@ def survey(
         trainable = param.requires_grad and param in trained
         plans[param] = ParameterPlan(name, tuple(param.shape), dtype, trainable)
     _check_owners(names, replanning=only is not None)
-    plan = make_plan(model, plans, _policy(model, config))
+    policy = _policy(model, config)
+    if extensions.plan is not None:
+        policy = _with_groups(policy, model, extensions.plan(model))
+    plan = make_plan(model, plans, policy)
     return Survey(plan, {name: param for param, name in names.items()})
 
 
@@ -90,6 +97,30 @@ def _check_owners(names: dict[nn.Parameter, str], replanning: bool) -> None:
                 f"{name} belongs to another engine, which also has parameters that this model "
                 "lacks. Put both models into one engine, or call destroy() on the other first."
             )
+
+
+def _with_groups(policy: Policy, model: nn.Module, given: Iterable[Iterable[str]]) -> Policy:
+    groups = [None if isinstance(group, str | nn.Module) else tuple(group) for group in given]
+    modules, named = dict(model.named_modules()), Counter[str]()
+    for group in groups:
+        if not group or not all(isinstance(path, str) for path in group):
+            raise TypeError('The plan extension must return groups of names, as in [["a", "b"]].')
+        named.update(group)
+    chosen = policy.units | set(named)
+    for path in chosen:
+        outer = next((other for other in lineage(path)[:-1] if other in chosen), None)
+        if path not in modules:
+            problem = "is no module; use a name from model.named_modules()"
+        elif path in named and not is_called(modules[path]):
+            problem = "has no forward; name its children"
+        elif named[path] > 1:
+            problem = "comes twice; put it in one group"
+        elif outer is not None and (path in named or outer in named):
+            problem = f"lies within {outer!r}, which is a unit too; name only one of them"
+        else:
+            continue
+        raise ValueError(f"In the plan extension, {path!r} {problem}.")
+    return replace(policy, units=chosen, together=tuple(filter(None, groups)))
 
 
 def _policy(model: nn.Module, config: Config) -> Policy:

@@ -1,6 +1,6 @@
 """Counts of traffic and memory. They are exact, so tests can assert them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 
@@ -28,6 +28,10 @@ class Stats:
     """Uses of a unit whose gather had been launched ahead of them."""
     votes: int = 0
     """Rounds of voting, by all engines on these ranks."""
+    wait_seconds: defaultdict[str, float] = field(
+        default_factory=lambda: defaultdict(float), compare=False
+    )
+    """How long the host has waited, by cause: see docs/traces.md."""
     live_parameters: int = 0
     """Elements that are gathered now, persistent units aside."""
     peak_live_parameters: int = 0

@@ -4,11 +4,11 @@ import torch
 from torch.optim import Optimizer
 
 from zeroimpl.config import Config, ConfigError
-from zeroimpl.optim import fused, lamb, muon, onebit
+from zeroimpl.optim import fused, lamb, muon, onebit, pieces
 from zeroimpl.optim.elementwise import require_elementwise
 from zeroimpl.optim.updaters import Updater
 
-_FAMILIES = (onebit, lamb, muon, fused)
+_FAMILIES = (onebit, lamb, muon, pieces, fused)
 """The first that knows an optimizer updates it. A 1-bit one is also an Adam or a LAMB."""
 
 OFFERED = {name: kind for family in _FAMILIES for name, kind in family.OFFERED.items()}

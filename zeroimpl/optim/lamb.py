@@ -20,8 +20,7 @@ from torch.optim.optimizer import ParamsT
 from zeroimpl.config import Config
 from zeroimpl.kernels import squared_norm
 from zeroimpl.optim.tiles import Tensors, Tile, blocks
-from zeroimpl.optim.updaters import Updater, Work, steps_like
-from zeroimpl.sharding.unit import Unit
+from zeroimpl.optim.updaters import CountingUpdater, Updater, Work, steps_like
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -99,27 +98,13 @@ class _Squares(NamedTuple):
     on_host: bool
 
 
-class LambUpdater(Updater):
+class LambUpdater(CountingUpdater):
     """Runs LAMB for any optimizer whose groups have the keys of `Lamb`'s."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        super().__init__(optimizer)
+        super().__init__(optimizer, MOMENTS)
         self.trust_ratios: dict[nn.Parameter, float] = {}
         """Those of the last step."""
-
-    def sample_state(self, group: Group, ones: Tensor) -> dict[str, Any]:
-        return {"step": 1, **dict.fromkeys(MOMENTS, ones)}
-
-    def add(self, unit: Unit) -> None:
-        for key in MOMENTS:
-            self.state.shard(unit, key, unit.master.dtype)
-        super().add(unit)
-
-    def prepare(self, unit: Unit, positions: Iterable[int]) -> None:
-        for index in positions:
-            if not (state := self.state.of(unit, index)):
-                state.update(step=0, **{k: self.state.zeros(unit, index, k) for k in MOMENTS})
-            state["step"] = int(state["step"]) + 1
 
     def begin(self, work: Work) -> None:
         """Move the moments, and find each parameter's trust ratio."""

@@ -92,6 +92,10 @@ class Stepper:
 
     def step(self, micro_steps: int | None = None) -> None:
         hooks.unwind()
+        with self.runtime.timeline.span("phase", "step"):
+            self._meet_and_finish(micro_steps)
+
+    def _meet_and_finish(self, micro_steps: int | None) -> None:
         if self.runtime.failure is not None:
             raise OffloadError(self.runtime.failure)
         optimizer = self.updater.optimizer
@@ -216,7 +220,8 @@ class Stepper:
                 continue
             tensors = item.wait()
             if intact := stores.failure is None:
-                self.updater.update(item, tensors, grad_scale)
+                with self.runtime.timeline.span("update", item.unit.plan.name):
+                    self.updater.update(item, tensors, grad_scale)
             item.close(changed=intact)
             if not offload.pipeline_write:
                 stores.settle()

@@ -4,7 +4,7 @@ The user's optimizer keeps its groups, so schedulers work on it as ever.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from inspect import unwrap
 from typing import Any, NamedTuple
@@ -164,6 +164,28 @@ class Updater:
             self.optimizer.param_groups[number][key] = value
         self._group_changes.clear()
         note_step(self.optimizer)
+
+
+class CountingUpdater(Updater):
+    """For an optimizer whose state is a count of steps, and tensors that start as zeros."""
+
+    def __init__(self, optimizer: Optimizer, keys: Sequence[str]) -> None:
+        super().__init__(optimizer)
+        self.keys = keys
+
+    def sample_state(self, group: Mapping[str, Any], ones: Tensor) -> dict[str, Any]:
+        return {"step": 1, **dict.fromkeys(self.keys, ones)}
+
+    def add(self, unit: Unit) -> None:
+        for key in self.keys:
+            self.state.shard(unit, key, unit.master.dtype)
+        super().add(unit)
+
+    def prepare(self, unit: Unit, positions: Iterable[int]) -> None:
+        for index in positions:
+            if not (state := self.state.of(unit, index)):
+                state.update(step=0, **{k: self.state.zeros(unit, index, k) for k in self.keys})
+            state["step"] = int(state["step"]) + 1
 
 
 def steps_like(optimizer: Optimizer, cls: type[Optimizer]) -> bool:

@@ -34,10 +34,12 @@ class Budget:
 
     def may_prefetch(self, sizes: Sequence[int]) -> bool:
         """Say whether these units may all be gathered ahead of the one in use."""
-        total = sum(sizes)
-        if not self._prefetch or total > self._room:
+        if not self._prefetch or not self.has_room(sizes):
             return False
-        return len(sizes) == 1 or total <= self._prefetch
+        return len(sizes) == 1 or sum(sizes) <= self._prefetch
+
+    def has_room(self, sizes: Sequence[int]) -> bool:
+        return sum(sizes) <= self._room
 
 
 def lineage(path: str) -> list[str]:

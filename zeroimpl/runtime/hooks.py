@@ -4,13 +4,14 @@ Only the modules that the plan names have them, and their ancestors. Anything el
 weight is a touch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from zeroimpl.observe.timeline import Timeline
 from zeroimpl.sharding.tracing import uncompiled, uncompiled_itself
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.torch_private import forward_pre_hooks, frame_compiler
@@ -31,8 +32,12 @@ def unwind(depth: int = 0) -> None:
 class Site:
     """One hooked module."""
 
-    def __init__(self, number: int, module: nn.Module, call: Call) -> None:
-        self.number = number
+    def __init__(
+        self, number: int, module: nn.Module, call: Call, timeline: Timeline | None = None
+    ) -> None:
+        self.number, self._timeline = number, timeline
+        self.name = ""
+        """Under which its calls are shown on the timeline, if they are."""
         self.units: Sequence[Unit] = ()
         self.under_compiler = False
         """The latest call came from within `torch.compile`, which will compile the forward."""
@@ -60,7 +65,24 @@ class Site:
         for depth in reversed(range(len(running))):
             if running[depth][0] is self:
                 unwind(depth)
-                return
+                break
+        if self.name and self._timeline and self._timeline.is_watched:
+            _mark_backward(output, self._timeline, self.name)
+
+
+def _mark_backward(output: Any, timeline: Timeline, name: str) -> None:
+    for tensor in _tensors(output):
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.register_prehook(uncompiled(lambda _: timeline.backward_reaches(name)))
+            return
+
+
+def _tensors(output: Any) -> Iterator[Tensor]:
+    if isinstance(output, Tensor):
+        yield output
+    elif isinstance(output, Mapping | list | tuple):
+        for item in output.values() if isinstance(output, Mapping) else output:
+            yield from _tensors(item)
 
 
 class Hook:

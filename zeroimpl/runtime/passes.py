@@ -6,20 +6,25 @@ two engines under one loss would otherwise wait for each other.
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, NoReturn, Protocol
 
 import torch.distributed as dist
 
 from zeroimpl.comm.link import Link
+from zeroimpl.observe.timeline import Span, Waited
 from zeroimpl.runtime.schedule import Kind, Schedule
 from zeroimpl.runtime.script import Entry, Op
 from zeroimpl.sharding.tracing import uncompiled
 from zeroimpl.storage.stores import Failure, OffloadError
 from zeroimpl.torch_private import after_backward, in_backward
+
+_PHASES = {kind: kind.name.lower() for kind in Kind}
 
 
 class Member(Protocol):
@@ -76,6 +81,7 @@ class _Pass:
     key: Hashable | None
     members: list[Member]
     """Keeps engines from being collected while peers may count on them."""
+    span: Span
     required: bool = False
     """Peers may need this rank, so the pass must reach the schedule even if it needs nothing."""
     opened: bool = False
@@ -106,6 +112,7 @@ class Passes:
         self.loss = Loss()
         self.edited: set[tuple[int, bool]] = set()
         """What the next exchange is to tell all ranks, for `hear_of_edit`."""
+        self.waited: Waited = defaultdict(float)
         self._current: _Pass | None = None
         self._history = _History()
         self._waiting: Entry | str = "starting up"
@@ -145,11 +152,13 @@ class Passes:
             current.required = any(m.backward_needs_peers() for m in self._recent_members(()))
             self._history = _History()
             after_backward(self.end)
+            current.span.end_with_backward()
 
     @uncompiled  # autograd calls it, also in a backward that a compiled function has started
     def end(self) -> None:
         current = self._current
         assert current is not None
+        self.link.timeline.backward_reaches(None)
         try:
             if self.link.failure is None:
                 for member in () if current.abandoned else current.members:
@@ -158,6 +167,7 @@ class Passes:
                 for member in current.members:
                     member.pass_ended(current.kind)
         finally:
+            current.span.end()
             self._current = None
             self.epoch += current.kind is not Kind.TOUCH
             self.loss = Loss()
@@ -235,7 +245,9 @@ class Passes:
         """Like `Link.exchange`, but raise on all ranks if one has a failure to report."""
         mine, self._failures = self._failures, {}
         edited, self.edited = sorted(self.edited), set()
-        messages, failures, edits = zip(*self.link.exchange((message, mine, edited)), strict=True)
+        exchange = partial(self.link.exchange, (message, mine, edited))
+        replies = self.link.timeline.wait("vote", "all ranks", self.waited, exchange)
+        messages, failures, edits = zip(*replies, strict=True)
         for number, of_rounded in set().union(*edits):
             if (owner := self.owners.get(number)) is not None:
                 owner.hear_of_edit(number, of_rounded)
@@ -286,7 +298,7 @@ class Passes:
         self.epoch += kind is not Kind.TOUCH
         for member in members:
             member.pass_begins(kind)
-        return _Pass(kind, key, members)
+        return _Pass(kind, key, members, self.link.timeline.span("phase", _PHASES[kind]))
 
     def _recent_members(self, callers: Iterable[int]) -> list[Member]:
         numbers = sorted(self._history.members.union(callers))

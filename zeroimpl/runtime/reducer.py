@@ -246,7 +246,7 @@ class Reducer:
         if (loco := self._config.zero_optimization.zeropp_loco_param) and ERROR in gradient.carried:
             errors = gradient.carried[ERROR].open(on_host=False)
             feedback = Feedback(errors.wait(), loco.err_beta, self.loss_scale)
-        transfer = resources.mesh.reduce(full, scratch, replicas, feedback)
+        transfer = resources.mesh.reduce(full, scratch, replicas, feedback, unit.plan.name)
         self._in_flight.append(_Reduction(gradient, transfer, borrowed, window, errors))
         resources.stats.reductions[unit.plan.name] += 1
         if not self._config.zero_optimization.overlap_comm:
@@ -355,6 +355,8 @@ class Reducer:
         if errors is not None:
             errors.close(changed=True)
         _sum_into(shard := window.wait(), terms, add=gradient.filled)
+        if not self._resources.mesh.codecs.gradients.keeps_zeros:
+            _clear_padding(shard, gradient.unit)
         gradient.norm = _norm(shard, self._resources.device.is_host) if window.is_copy else None
         window.close(changed=True)
         if not gradient.shard.store.in_memory:
@@ -370,6 +372,14 @@ def error_numel(config: Config, plan: UnitPlan, topology: Topology) -> int:
     if config.zero_optimization.zeropp_loco_param is None or not is_quantizable(wire_dtype):
         return 0
     return topology.quantized_elements(plan.layout(topology).numel)
+
+
+def _clear_padding(shard: Tensor, unit: Unit) -> None:
+    start = 0
+    for piece in (piece.in_shard for piece in unit.pieces if piece.length):
+        shard[start : piece.start].zero_()
+        start = piece.stop
+    shard[start:].zero_()
 
 
 def _norm(shard: Tensor, on_host: bool) -> Norm:

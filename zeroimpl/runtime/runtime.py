@@ -10,14 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from zeroimpl.comm.codecs import BUILT_IN, Codecs
 from zeroimpl.comm.mesh import Mesh, topology_of
 from zeroimpl.comm.topology import Topology
 from zeroimpl.config import Config
 from zeroimpl.device.device import Device
 from zeroimpl.observe.counters import Stats
+from zeroimpl.observe.timeline import UNWATCHED
 from zeroimpl.runtime.access import GradientAccess, name_of
 from zeroimpl.runtime.budget import Budget, lineage
 from zeroimpl.runtime.coordinator import Coordinator
+from zeroimpl.runtime.extensions import NONE, Extensions
 from zeroimpl.runtime.hooks import Site
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.reducer import Reducer, Rows
@@ -44,13 +47,18 @@ class Runtime:
         config: Config,
         topology: Topology | None = None,
         pool: BufferPool | None = None,
+        extensions: Extensions = NONE,
+        codecs: Codecs = BUILT_IN,
     ) -> None:
         self.passes, self._settings = passes, config.zero_optimization
-        self.number = next(passes.member_numbers)
+        self.number, self.timeline = next(passes.member_numbers), passes.link.timeline
+        self.extensions = extensions
         pool, stats = pool or BufferPool(device), Stats()
         topology = topology or topology_of(passes.link, device, config)
-        mesh = Mesh(passes.link, device, topology, stats, config.zeroimpl.collectives == "stock")
-        stores = Stores(device, pool, config, stats, partial(passes.report, self.number))
+        stock = config.zeroimpl.collectives == "stock"
+        mesh = Mesh(passes.link, device, topology, stats, stock, codecs)
+        report = partial(passes.report, self.number)
+        stores = Stores(device, pool, config, stats, mesh.flights, report, extensions.store)
         self.resources = Resources(device, mesh, stores, pool, stats)
         self.units: dict[int, Unit] = {}
         self.closed = False
@@ -85,7 +93,7 @@ class Runtime:
             units.append(unit)
             for path in unit_plan.modules:
                 for outer in lineage(path):
-                    self._hook(modules[outer], unit if outer == path else None)
+                    self._hook(modules[outer], unit if outer == path else None, outer)
         self._regions.watch(model, self._sites)
         self.coordinator.budget = Budget(self._settings, [u.plan for u in self.units.values()])
         self.resources.stores.settle()
@@ -165,7 +173,10 @@ class Runtime:
                 self._hook(wrapper, None)
         region = self._regions.of(site, module)
         units = site.units if region is None else region.units
-        with self.passes.during(kind, key):
+        with (
+            self.passes.during(kind, key),
+            self.timeline.span("forward", site.name) if site.name else UNWATCHED,
+        ):
             if releases and not self.coordinator.holds_everything:
                 self.passes.require()
             try:
@@ -253,7 +264,11 @@ class Runtime:
         self.coordinator.reserve(self.units[entry.unit], reserved)
 
     def may_prefetch(self, current: Entry, ahead: Sequence[Entry]) -> bool:
-        return self.coordinator.budget.may_prefetch([self.units[e.unit].numel for e in ahead])
+        plans, budget = [self.units[entry.unit].plan for entry in ahead], self.coordinator.budget
+        sizes, policy = [plan.numel for plan in plans], self.extensions.prefetch
+        if policy is None:
+            return budget.may_prefetch(sizes)
+        return budget.has_room(sizes) and bool(policy(self.units[current.unit].plan, plans))
 
     def describe(self, entry: Entry) -> str:
         unit = self.units[entry.unit]
@@ -311,13 +326,13 @@ class Runtime:
             if number in self.units:
                 self.units[number].prefetch()
 
-    def _hook(self, module: nn.Module, unit: Unit | None) -> None:
+    def _hook(self, module: nn.Module, unit: Unit | None, path: str = "") -> None:
         if is_called(module):
             if module not in self._sites:
-                self._sites[module] = Site(len(self._sites), module, self.call)
+                self._sites[module] = Site(len(self._sites), module, self.call, self.timeline)
             site = self._sites[module]
             if unit is not None and unit not in site.units:
-                site.units = [*site.units, unit]
+                site.units, site.name = [*site.units, unit], path
 
     def _hook_gradient(self, param: nn.Parameter) -> None:
         """Frozen parameters get the hook too, in case they are unfrozen."""

@@ -171,6 +171,7 @@ class Schedule:
                 reduce(or_, (used for used in reports if isinstance(used, int)), 0),
                 [_entries(trace) for trace in reports if isinstance(trace, list)],
             )
+            self._digest = hash((self._digest, progress.script.digest))
 
     def meet(
         self, purpose: str, message: Any = None, idle_may_join: bool = False
@@ -252,7 +253,8 @@ class Schedule:
             raise OutOfStepError(
                 "Ranks have launched different collectives, so their results cannot be trusted. "
                 "This happens after an interrupt, or when several threads use the model at once. "
-                "Restart the job, and call the model from one thread."
+                "Restart the job, and call the model from one thread. A prefetch policy of your "
+                "own must give the same answers on all ranks."
             )
         asked = {e for b in ballots if b.state == _State.ASK for e in _entries(b.detail)}
         for entry in sorted(asked):

@@ -82,19 +82,19 @@ class Script:
         self._credit = [credit for _, credit in kept]
 
     def _rewrite(self, entries: list[Entry]) -> None:
-        self.entries = entries
+        self.due = self._due(entries)
+        """For each index, the index whose turn it must be before this one is launched."""
+        self.entries, self.digest = entries, hash(tuple(self.due))
         self._indices: dict[Entry, list[int]] = defaultdict(list)
         for index, entry in enumerate(entries):
             self._indices[entry].append(index)
-        self.due = self._due()
-        """For each index, the index whose turn it must be before this one is launched."""
         self.order = sorted(range(len(entries)), key=lambda index: (self.due[index], index))
         self.place = {index: place for place, index in enumerate(self.order)}
 
-    def _due(self) -> list[int]:
-        due = list(range(len(self.entries)))
-        indices = [index for index, entry in enumerate(self.entries) if entry.op is Op.GATHER]
-        gathers = [self.entries[index] for index in indices]
+    def _due(self, entries: list[Entry]) -> list[int]:
+        due = list(range(len(entries)))
+        indices = [index for index, entry in enumerate(entries) if entry.op is Op.GATHER]
+        gathers = [entries[index] for index in indices]
         first = 0
         for last, index in enumerate(indices):
             while first < last:

@@ -103,8 +103,10 @@ class Policy:
     max_unit_size: int = 2**28
     units: frozenset[str] = frozenset()
     """Names of modules that each become one unit."""
+    together: tuple[tuple[str, ...], ...] = ()
+    """Groups of those names, whose units merge."""
     apart: frozenset[str] = frozenset()
-    """The same, but also inside a module that stays whole."""
+    """Like `units`, but also inside a module that stays whole."""
     unsharded: tuple[str, ...] = ()
     """Patterns for parameters that are persistent whatever their size."""
     persistence_threshold: int | None = None
@@ -142,7 +144,8 @@ def make_plan(
             pieces[tuple(paths), plan.kind].append(plan)
 
     units = []
-    for unit in _merge((_unit(paths, p, policy) for (paths, _), p in pieces.items()), smallest):
+    cut = (_unit(paths, held, policy) for (paths, _), held in pieces.items())
+    for unit in _merge(_grouped(cut, policy.together), smallest):
         if threshold is None and not unit.chosen and unit.numel <= min(smallest // 16, room):
             kept.extend(unit.parameters)
             room -= unit.numel
@@ -235,6 +238,17 @@ def _unit(paths: tuple[str, ...], parameters: list[ParameterPlan], policy: Polic
     name = parameters[0].name if tied else paths[0] or "(root)"
     chosen = paths[0] in policy.units or paths[0] in policy.apart
     return UnitPlan(name, tuple(parameters), paths, tied=tied, chosen=chosen)
+
+
+def _grouped(units: Iterable[UnitPlan], groups: Sequence[Sequence[str]]) -> Iterator[UnitPlan]:
+    leaders = {path: group[0] for group in groups for path in group}
+    runs: dict[object, list[UnitPlan]] = defaultdict(list)
+    for number, unit in enumerate(units):
+        leader = None if unit.tied else leaders.get(unit.modules[0])
+        runs[number if leader is None else (leader, unit.parameters[0].kind)].append(unit)
+    return (
+        run[0] if len(run) == 1 else replace(_merged(run), chosen=True) for run in runs.values()
+    )
 
 
 def _merge(units: Iterable[UnitPlan], smallest: int) -> list[UnitPlan]:

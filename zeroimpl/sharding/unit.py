@@ -189,10 +189,10 @@ class Unit:
         self.resources.stats.gathers[self.plan.name] += 1
         if secondary is not None and secondary.valid:
             with secondary.copying_to(full):
-                return mesh.gather(full, Route.SECONDARY)
+                return mesh.gather(full, Route.SECONDARY, self.plan.name)
         route = Route.QUANTIZED if self._quantized and not exact else Route.EXACT
         with self.shard.copying_to(mesh.shard.own_slice(full)):
-            transfer = mesh.gather(full, route)
+            transfer = mesh.gather(full, route, self.plan.name)
         return transfer if secondary is None else secondary.fill_after(transfer, full)
 
     def prefetch(self) -> None:

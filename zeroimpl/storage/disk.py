@@ -22,6 +22,8 @@ from torch import Tensor
 from zeroimpl.aio import ALIGNMENT, Request, SwapFile
 from zeroimpl.device.device import Event
 from zeroimpl.observe.counters import Stats
+from zeroimpl.observe.timeline import Flight
+from zeroimpl.storage.own_store import OwnFile, OwnRequest
 from zeroimpl.storage.shard import Content, Store
 from zeroimpl.storage.window import WHOLE, Bridge, Extent, Window
 
@@ -30,10 +32,18 @@ def whole_blocks(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
+class _Transfer(NamedTuple):
+    request: Request | OwnRequest
+    flight: Flight
+
+    def wait(self) -> None:
+        self.flight.wait(self.request.wait)
+
+
 class _Write(NamedTuple):
     start: int
     stop: int
-    request: Request | None
+    transfer: _Transfer | None
     buffer: Tensor
 
 
@@ -44,7 +54,7 @@ class DiskStore(Store):
     def __init__(
         self,
         bridge: Bridge,
-        file: SwapFile,
+        file: SwapFile | OwnFile,
         write_behind: int,
         stats: Stats,
         report: Callable[[OSError, bool], None],
@@ -64,7 +74,7 @@ class DiskStore(Store):
             self._reserved += missing
 
     def extent(self, content: Content, numel: int, dtype: torch.dtype) -> Extent:
-        extent, nbytes = _Blocks(self, self._used, numel, dtype), numel * dtype.itemsize
+        extent, nbytes = _Blocks(self, content, self._used, numel, dtype), numel * dtype.itemsize
         self.count(extent, content, nbytes)
         self._attempt(self.reserve, size := whole_blocks(nbytes))
         self._used += size
@@ -85,32 +95,39 @@ class DiskStore(Store):
         self.settle()
         self._file.close()
 
-    def _start_read(self, start: int, buffer: Tensor) -> Request | None:
+    def _start_read(self, start: int, buffer: Tensor, name: str) -> _Transfer | None:
         self._finish_writes(start, start + len(buffer))
         self._stats.disk_read_bytes += len(buffer)
-        return None if self._failed else self._file.read(start, buffer)
+        return self._start("read", name, start, buffer)
 
-    def _start_write(self, start: int, buffer: Tensor) -> None:
+    def _start_write(self, start: int, buffer: Tensor, name: str) -> None:
         """Take over a staging buffer until it has been written."""
         stop, writes = start + len(buffer), self._writes
         self._finish_writes(start, stop)
         while writes and sum(write.stop - write.start for write in writes) > self._write_behind:
             self._finish_oldest_write()
         self._stats.disk_written_bytes += len(buffer)
-        request = None if self._failed else self._file.write(start, buffer)
-        writes.append(_Write(start, stop, request, buffer))
+        writes.append(_Write(start, stop, self._start("write", name, start, buffer), buffer))
+
+    def _start(self, kind: str, name: str, start: int, buffer: Tensor) -> _Transfer | None:
+        if self._failed:
+            return None
+        flight = self.bridge.flights(kind, name, len(buffer))
+        move: Callable[..., Request | OwnRequest]
+        move = self._file.read if kind == "read" else self._file.write
+        return _Transfer(flight.launch(move, start, buffer), flight)
 
     def _finish_writes(self, start: int, stop: int) -> None:
         """The disk keeps no order among transfers, so those of the same blocks must wait."""
         writes = self._writes
         while any(write.start < stop and start < write.stop for write in writes):
             self._finish_oldest_write()
-        while writes and (writes[0].request is None or writes[0].request.done()):
+        while writes and (writes[0].transfer is None or writes[0].transfer.request.done()):
             self._finish_oldest_write()
 
     def _finish_oldest_write(self) -> None:
-        if (request := self._writes[0].request) is not None:
-            self._attempt(request.wait)
+        if (transfer := self._writes[0].transfer) is not None:
+            self._attempt(transfer.wait)
         self.bridge.staging.give(self._writes.popleft().buffer)
 
     def _attempt(self, operation: Callable[..., None], *args: int) -> None:
@@ -123,8 +140,11 @@ class DiskStore(Store):
 
 
 class _Blocks:
-    def __init__(self, store: DiskStore, offset: int, numel: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, store: DiskStore, content: Content, offset: int, numel: int, dtype: torch.dtype
+    ) -> None:
         self.store, self.offset, self.numel, self.dtype = store, offset, numel, dtype
+        self.name = content.name.lower().replace("_", " ")
 
     def open(self, span: slice, read: bool) -> Window:
         if span is WHOLE and self.offset in self.store._ahead:
@@ -151,7 +171,7 @@ class _Staged(Window):
         self._copied: Event = None
         self._request = None
         if read or shares_blocks:
-            self._request = self._store._start_read(self._offset, self._buffer)
+            self._request = self._store._start_read(self._offset, self._buffer, blocks.name)
 
     def wait(self) -> Tensor:
         if self._request is not None:
@@ -173,4 +193,4 @@ class _Staged(Window):
         store.bridge.device.synchronize(self._copied)  # the disk knows nothing of streams
         if (stale := store._ahead.pop(self._blocks.offset, None)) is not None:
             stale.close(changed=False)
-        store._start_write(self._offset, self._buffer)
+        store._start_write(self._offset, self._buffer, self._blocks.name)

@@ -48,6 +48,10 @@ class BufferPool:
         self.bytes = 0
         self.peak_bytes = 0
 
+    @property
+    def idle_bytes(self) -> int:
+        return self._spare_bytes
+
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """Lend a flat tensor with arbitrary contents."""
         nbytes = numel * dtype.itemsize

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zeroimpl.aio import SwapFile
 from zeroimpl.config import Config
 from zeroimpl.device.device import Device
 from zeroimpl.device.host import Host
 from zeroimpl.observe.counters import Stats
+from zeroimpl.observe.timeline import Flights
 from zeroimpl.storage.disk import DiskStore
 from zeroimpl.storage.memory import MemoryStore
+from zeroimpl.storage.own_store import OwnFile
 from zeroimpl.storage.placement import DEVICE, TILE, Location, Placement
 from zeroimpl.storage.pool import BufferPool, StagingPool
 from zeroimpl.storage.shard import Content, Store
@@ -35,7 +37,9 @@ class Stores:
         pool: BufferPool,
         config: Config,
         stats: Stats,
+        flights: Flights,
         report: Callable[[Failure], None],
+        own_store: Callable[[str], Any] | None = None,
     ) -> None:
         """`report` must pass a failure on to all ranks: see Note [Failures]."""
         zero = config.zero_optimization
@@ -43,7 +47,8 @@ class Stores:
         pinned = all(block.pin_memory for block in blocks if block.device != "none")
         self.staging = StagingPool(Host(device, pinned))
         self.placement = Placement(zero)
-        self.bridge, self._config, self._stats = Bridge(device, pool, self.staging), config, stats
+        self.bridge = Bridge(device, pool, self.staging, flights)
+        self._config, self._stats, self._own_store = config, stats, own_store
         self._health = _Health(report)
         self._stores: dict[Location, Store] = {}
         self.disks: list[DiskStore] = []
@@ -89,7 +94,8 @@ class Stores:
         if location.directory is None:
             memory = bridge.device if location == DEVICE else Host(bridge.device, location.pinned)
             return MemoryStore(bridge, memory)
-        file = SwapFile(location.directory, config.aio)
+        own, path = self._own_store, location.directory
+        file = SwapFile(path, config.aio) if own is None else OwnFile(own(path))
         bridge.pool.lean = self.staging.lean = bridge.device.is_host  # on a GPU, pinning is slow
         behind = write_behind_bytes(config)
         self.disks.append(DiskStore(bridge, file, behind, self._stats, self._health.note))

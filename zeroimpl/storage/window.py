@@ -14,11 +14,14 @@ Note [Windows]
 """
 
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
 
 from zeroimpl.device.device import Device, Event
+from zeroimpl.observe.timeline import Flight, Flights
 from zeroimpl.storage.pool import BufferPool, StagingPool
 
 WHOLE = slice(None)
@@ -60,8 +63,10 @@ class Extent(Protocol):
 class Bridge:
     """What it takes to copy between the device and the host: a pool on each side."""
 
-    def __init__(self, device: Device, pool: BufferPool, staging: StagingPool) -> None:
-        self.device, self.pool, self.staging = device, pool, staging
+    def __init__(
+        self, device: Device, pool: BufferPool, staging: StagingPool, flights: Flights
+    ) -> None:
+        self.device, self.pool, self.staging, self.flights = device, pool, staging, flights
         self._leaving: deque[Crossing] = deque()
         self.vacated: list[Extent] = []
         """Host memory that a copy may still read. To free it now, the host would have to wait."""
@@ -90,6 +95,7 @@ class Crossing(Window):
         self._bridge, self.extent, self._inner, self._to_host = bridge, extent, inner, to_host
         self._unread = self._changed = False
         self._copied: Event = None
+        self._flight: Flight | None = None
 
     def start_reading(self) -> None:
         self._unread = True
@@ -98,10 +104,8 @@ class Crossing(Window):
 
     def wait(self) -> Tensor:
         self._fetch()
-        if self._to_host:
-            self._bridge.device.synchronize(self._copied)
-        else:
-            self._bridge.device.join(self._copied)
+        device = self._bridge.device
+        self._await_copy(device.synchronize if self._to_host else device.join)
         return self.tensor
 
     def close(self, changed: bool) -> None:
@@ -113,12 +117,19 @@ class Crossing(Window):
             self.finish()
 
     def finish(self) -> None:
-        self._bridge.device.join(self._copied)
+        self._await_copy(self._bridge.device.join)
         self._inner.close(self._changed)
         if self._to_host:
             self._bridge.staging.give(self.tensor, busy_until=self._copied)
         else:
             self._bridge.pool.give(self.tensor)
+
+    def _await_copy(self, wait: Callable[[Event], None]) -> None:
+        flight, self._flight = self._flight, None
+        if flight is None:
+            wait(self._copied)
+        else:
+            flight.wait(partial(wait, self._copied))
 
     def _fetch(self) -> None:
         if self._unread:
@@ -128,5 +139,7 @@ class Crossing(Window):
     def _copy(self, target: Tensor, source: Tensor, to_host: bool) -> None:
         device = self._bridge.device
         stream = device.outbound if to_host else device.inbound
-        self._copied = device.start_copy(target, source, stream)
+        name = "to the host" if to_host else "to the device"
+        self._flight = self._bridge.flights("copy", name, source.nbytes)
+        self._copied = self._flight.launch(device.start_copy, target, source, stream)
         self._inner.busy_until(self._copied)
