@@ -70,19 +70,19 @@ class Guards:
         """For a script that clears the way first, or opens the file itself."""
         if event == "open" and arguments[2] & os.O_TRUNC:
             self._keep("overwrites", arguments[0])
-        elif event == "os.remove":
+        elif event == "os.remove" and arguments[1] == -1:  # or the name is within another folder
             self._keep("deletes", arguments[0])
         elif event == "os.rename":
-            self._keep("moves", arguments[0])
+            self._keep("moves", arguments[0], with_contents=True)
             self._keep("overwrites", arguments[1])
         elif event == "shutil.rmtree":
-            self._keep("deletes", arguments[0])
+            self._keep("deletes", arguments[0], with_contents=True)
 
-    def _keep(self, verb: str, name: Any) -> None:
+    def _keep(self, verb: str, name: Any, with_contents: bool = False) -> None:
         if isinstance(name, int):
             return
         path = Path(os.fsdecode(name))
-        for file in path.rglob("*") if os.path.isdir(path) else [path]:
+        for file in path.rglob("*") if with_contents and os.path.isdir(path) else [path]:
             if file.suffix in _WEIGHTS and self._is_the_users(file):
                 self._notebook.stop("saves", what=f"{verb} {path}")
 

@@ -33,7 +33,7 @@ class ConfigFile:
 def find_config_file(arguments: Sequence[str]) -> ConfigFile | None:
     """That which follows DeepSpeed's flag, or else the only one that looks like a config."""
     found = []
-    for place, word in enumerate(arguments):
+    for place, word in reversed(list(enumerate(arguments))):  # a flag's last value counts
         flag, equals, name = word.partition("=") if word.startswith("-") else ("", "", word)
         if not os.path.isfile(name):
             continue

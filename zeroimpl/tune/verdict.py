@@ -99,7 +99,8 @@ def _failure(notes: dict[int, list[Note]], ending: Ending, terms: Terms) -> Resu
         return Result(Outcome.NO_ROOM, "a rank was ended by SIGKILL", exhausted="host")
     if is_over_limit(notes, terms):
         assert terms.max_memory is not None
-        return Result(Outcome.OVER_LIMIT, mebibytes(terms.max_memory), exhausted="device")
+        reason = f"{mebibytes(peak_of(notes))} exceed {mebibytes(terms.max_memory)}"
+        return Result(Outcome.OVER_LIMIT, reason, exhausted="device")
     if ending.status and (not errors or ending.status != 128 + signal.SIGTERM):
         return Result(Outcome.FAILED, _death(ending.status, started=bool(notes)))
     if error := next((error for error in errors if error["refused"]), None):
