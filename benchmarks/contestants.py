@@ -5,6 +5,7 @@ Libraries are imported where they are used, so that nobody pays for a rival's in
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from torch import nn
 from benchmarks.workloads import Workload
 
 Step = Callable[[torch.Tensor], torch.Tensor]  # batch -> this rank's loss
+Context = Callable[[], AbstractContextManager[Any]]
 NVME_PATH = "ZEROIMPL_BENCH_SWAP"  # the variable that names this run's directory for swap files
 
 
@@ -28,12 +30,14 @@ class Contestant:
     package: str = "torch"  # what must be installed
     trains: bool = True  # False exempts it from the comparison of losses
     operator: str | None = None  # the builder of what DeepSpeed compiles for it on first use
+    releases: bool = False  # its run fails if it gathers more than the workload's `released`
 
 
 def engine_config(workload: Workload, **zero: Any) -> dict[str, Any]:
     """The config that zeroimpl and DeepSpeed both read."""
     return {
         "train_micro_batch_size_per_gpu": workload.sequences,
+        "gradient_accumulation_steps": workload.accumulation,
         "bf16": {"enabled": workload.bf16},
         "gradient_clipping": workload.clipping,
         "optimizer": {"type": "AdamW", "params": workload.adamw},
@@ -41,32 +45,62 @@ def engine_config(workload: Workload, **zero: Any) -> dict[str, Any]:
     }
 
 
-def engine_step(engine: Any, workload: Workload) -> Step:
-    def step(batch: torch.Tensor) -> torch.Tensor:
-        loss = workload.loss(engine, batch)
-        engine.backward(loss)
-        engine.step()
-        return loss
+@dataclass(frozen=True)
+class EngineStep:
+    """A step of zeroimpl or DeepSpeed. All micro-batches but the last run inside `early`."""
 
-    return step
+    engine: Any
+    workload: Workload
+    early: Context = nullcontext
+
+    def __call__(self, batch: torch.Tensor) -> torch.Tensor:
+        losses = []
+        for micro_batch, context in micro_batches(batch, self.workload, self.early):
+            with context():
+                loss = self.workload.loss(self.engine, micro_batch)
+                self.engine.backward(loss)
+            self.engine.step()
+            losses.append(loss.detach())
+        return torch.stack(losses).mean()
+
+
+def micro_batches(
+    batch: torch.Tensor, workload: Workload, early: Context
+) -> list[tuple[torch.Tensor, Context]]:
+    *others, last = batch.chunk(workload.accumulation)
+    return [*((micro_batch, early) for micro_batch in others), (last, nullcontext)]
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def blocks_of(model: nn.Module, workload: Workload) -> list[nn.Module]:
+    return list(model.get_submodule(workload.blocks).children())
 
 
 def device_of(model: nn.Module) -> str:
     return next(model.parameters()).device.type
 
 
-def pytorch_step(model: nn.Module, workload: Workload, autocast: bool = False) -> Step:
-    parameters = list(model.parameters())
+def pytorch_step(
+    model: nn.Module, workload: Workload, autocast: bool = False, early: Context = nullcontext
+) -> Step:
+    parameters = trainable(model)
     optimizer = torch.optim.AdamW(parameters, **workload.adamw, fused=True)
 
     def step(batch: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(batch.device.type, torch.bfloat16, enabled=autocast):
-            loss = workload.loss(model, batch)
-        loss.backward()
+        losses = []
+        for micro_batch, context in micro_batches(batch, workload, early):
+            with context():
+                with torch.autocast(batch.device.type, torch.bfloat16, enabled=autocast):
+                    loss = workload.loss(model, micro_batch)
+                (loss / workload.accumulation).backward()
+            losses.append(loss.detach())
         nn.utils.clip_grad_norm_(parameters, workload.clipping)
         optimizer.step()
         optimizer.zero_grad()
-        return loss
+        return torch.stack(losses).mean()
 
     return step
 
@@ -81,12 +115,19 @@ def offload_blocks(store: str | None, **more: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_zeroimpl(
-    model: nn.Module, workload: Workload, stage: int, store: str | None = None, **options: Any
-) -> Step:
+    model: nn.Module,
+    workload: Workload,
+    stage: int,
+    store: str | None = None,
+    zero: Any = None,
+    no_sync: bool = False,
+    **options: Any,
+) -> EngineStep:
     import zeroimpl
 
-    config = engine_config(workload, stage=stage, **offload_blocks(store)) | {"zeroimpl": options}
-    return engine_step(zeroimpl.ZeroEngine(model, config), workload)
+    config = engine_config(workload, stage=stage, **offload_blocks(store), **zero or {})
+    engine = zeroimpl.ZeroEngine(model, config | {"zeroimpl": options})
+    return EngineStep(engine, workload, engine.no_sync if no_sync else nullcontext)
 
 
 def with_votes_only(model: nn.Module, workload: Workload) -> Step:
@@ -118,7 +159,7 @@ def with_no_safety(model: nn.Module, workload: Workload) -> Step:
 
     alone, _ = dist.new_subgroups(1)
     engine = zeroimpl.ZeroEngine(model, engine_config(workload, stage=2), process_group=alone)
-    step, link = engine_step(engine, workload), Link(dist.group.WORLD, timeout=600)
+    step, link = EngineStep(engine, workload), Link(dist.group.WORLD, timeout=600)
 
     def step_together(batch: torch.Tensor) -> torch.Tensor:
         loss = step(batch)
@@ -135,7 +176,7 @@ def with_deepspeed(
     aio: Any = None,
     adam: Any = None,
     **zero: Any,
-) -> Step:
+) -> EngineStep:
     import deepspeed
 
     # Without this call DeepSpeed can take a gloo world for a single rank.
@@ -143,31 +184,37 @@ def with_deepspeed(
     config = engine_config(workload, stage=3, **zero | offload_blocks(store, **zero))
     config["aio"] = aio or {}
     config["optimizer"]["params"] |= adam or {}
-    engine, *_ = deepspeed.initialize(
-        model=model, model_parameters=model.parameters(), config=config
-    )
+    engine, *_ = deepspeed.initialize(model=model, model_parameters=trainable(model), config=config)
     if engine.dp_world_size != dist.get_world_size():
         raise RuntimeError(
             f"DeepSpeed shards over {engine.dp_world_size} of {dist.get_world_size()} ranks"
         )
-    return engine_step(engine, workload)
+    return EngineStep(engine, workload)
 
 
-def with_fsdp2(model: nn.Module, workload: Workload, offload: bool = False, **options: Any) -> Step:
+def shard_with_fsdp2(
+    model: nn.Module, workload: Workload, offload: bool = False, together: int = 1, **options: Any
+) -> None:
+    """Every `together` blocks are gathered at once, and the root takes what is left."""
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     device, group = device_of(model), dist.group.WORLD
     if workload.bf16:
-        options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16)
+        options.setdefault("mp_policy", MixedPrecisionPolicy(torch.bfloat16))
     if offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=device == "cuda")
         if dist.get_backend() == "nccl":  # clipping reduces a norm that lies on the host
             group = dist.new_group(backend="cpu:gloo,cuda:nccl")
     mesh = DeviceMesh.from_group(group, device)
-    for block in model.get_submodule(workload.blocks).children():
-        fully_shard(block, mesh=mesh, **options)
+    blocks = blocks_of(model, workload)
+    for start in range(0, len(blocks), together):
+        fully_shard(blocks[start : start + together], mesh=mesh, **options)
     fully_shard(model, mesh=mesh, **options)
+
+
+def with_fsdp2(model: nn.Module, workload: Workload, **options: Any) -> Step:
+    shard_with_fsdp2(model, workload, **options)
     return pytorch_step(model, workload)
 
 
@@ -178,7 +225,8 @@ def replicated(model: nn.Module) -> nn.Module:
 
 
 def with_ddp(model: nn.Module, workload: Workload) -> Step:
-    return pytorch_step(replicated(model), workload, autocast=workload.bf16)
+    replica = replicated(model)
+    return pytorch_step(replica, workload, workload.bf16, getattr(replica, "no_sync", nullcontext))
 
 
 def with_masters(model: nn.Module, workload: Workload) -> Step:
@@ -208,8 +256,9 @@ def compute_only(model: nn.Module, workload: Workload) -> Step:
     """No communication and no optimizer: the floor under every other contestant."""
 
     def step(batch: torch.Tensor) -> torch.Tensor:
-        loss = workload.loss(model, batch)
-        loss.backward()
+        for micro_batch in batch.chunk(workload.accumulation):
+            loss = workload.loss(model, micro_batch)
+            loss.backward()
         model.zero_grad()
         return loss
 
@@ -249,11 +298,14 @@ DEEPSPEED_GPU_HOST = DEEPSPEED_GPU | {
 }
 
 CONTESTANTS = {
-    "zeroimpl": Contestant("zeroimpl stage 3", partial(with_zeroimpl, stage=3), "zeroimpl"),
+    "zeroimpl": Contestant(
+        "zeroimpl stage 3", partial(with_zeroimpl, stage=3), "zeroimpl", releases=True
+    ),
     "zeroimpl-stock": Contestant(
         "zeroimpl stage 3, stock collectives",
         partial(with_zeroimpl, stage=3, collectives="stock"),
         "zeroimpl",
+        releases=True,
     ),
     "zeroimpl-2": Contestant("zeroimpl stage 2", partial(with_zeroimpl, stage=2), "zeroimpl"),
     "zeroimpl-1": Contestant("zeroimpl stage 1", partial(with_zeroimpl, stage=1), "zeroimpl"),

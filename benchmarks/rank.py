@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.contestants import EVERYONE, NVME_PATH, Contestant
+from benchmarks.gathered import Gathered
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -29,7 +30,9 @@ def measure(
 ) -> dict[str, Any]:
     """Steps run back to back: a barrier between them would let deferred work finish untimed."""
     batches = [batch.to(device) for batch in workload.batches(dist.get_rank(), steps)]
-    step = contestant.prepare(workload.model(device), workload)
+    model = workload.model(device)
+    step = contestant.prepare(model, workload)
+    gathered = Gathered(model, step, contestant)
     setup_peak_bytes = peak_rss()
     if device == "cuda":  # the whole model was built there, whatever the contestant keeps of it
         torch.cuda.empty_cache()
@@ -43,6 +46,7 @@ def measure(
         seconds.append(time.perf_counter() - start)
         print(f"step {len(losses)}: loss {losses[-1]:.4f}, {seconds[-1]:.3f} s")
     return {
+        "gathered": gathered.checked_share(workload),
         "seconds": seconds,
         "losses": losses,
         "peak_bytes": peak_rss(),

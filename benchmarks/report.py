@@ -6,14 +6,15 @@ from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.contestants import EVERYONE, RACES
+from benchmarks.contestants import EVERYONE, RACES, Contestant
 from benchmarks.results import Summary
 
 LEGEND = (
     "Step time is the median of all timed steps, with the quartiles as its spread. Peak memory is "
     "the largest peak resident set of any rank, libraries included. The ratios set "
     "zeroimpl at stage 3, with the same offload, against each row: it leads where its speed is "
-    "above 1 and its memory below 1."
+    "above 1 and its memory below 1. Gathered is the share of the weights that a rank holds whole: "
+    "for zeroimpl the most at any time, and for the others at the end of forward."
 )
 COLUMNS = (
     "Contestant",
@@ -22,16 +23,23 @@ COLUMNS = (
     "zeroimpl's speed",
     "Peak memory (MiB)",
     "zeroimpl's memory",
+    "Gathered",
     "Final loss",
 )
 
 
 def table(summaries: dict[str, Summary], races: Sequence[Sequence[str]] = RACES) -> str:
     baselines = {name: summaries.get(race[0]) for race in races for name in race}
-    rows = [COLUMNS, *(_row(name, summary, baselines[name]) for name, summary in summaries.items())]
+    rows = [COLUMNS, *(row(EVERYONE[n], summary, baselines[n]) for n, summary in summaries.items())]
     if any(peaks := [summary.peak_device_bytes for summary in summaries.values()]):
         column = ["Peak on the GPU (MiB)", *(f"{peak / 2**20:,.0f}" for peak in peaks)]
         rows = [(*row, cell) for row, cell in zip(rows, column, strict=True)]
+    return markdown(rows)
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """The first row holds the headings. All columns but the first are set to the right."""
+    rows = list(rows)
     first, *rest = (max(map(len, column)) for column in zip(*rows, strict=True))
     rows.insert(1, ("-" * first, *("-" * (width - 1) + ":" for width in rest)))
     return "\n".join(
@@ -40,16 +48,17 @@ def table(summaries: dict[str, Summary], races: Sequence[Sequence[str]] = RACES)
     )
 
 
-def _row(name: str, summary: Summary, baseline: Summary | None) -> tuple[str, ...]:
+def row(contestant: Contestant, summary: Summary, baseline: Summary | None) -> tuple[str, ...]:
     low, high = summary.quartile_seconds
     return (
-        EVERYONE[name].title,
+        contestant.title,
         f"{summary.median_seconds * 1e3:,.0f}",
         f"{low * 1e3:,.0f}-{high * 1e3:,.0f}",
         f"{summary.median_seconds / baseline.median_seconds:.2f}x" if baseline else "-",
         f"{summary.peak_bytes / 2**20:,.0f}",
         f"{baseline.peak_bytes / summary.peak_bytes:.2f}" if baseline else "-",
-        f"{summary.final_loss:.5f}" if EVERYONE[name].trains else "-",
+        f"{summary.gathered:.0%}",
+        f"{summary.final_loss:.5f}" if contestant.trains else "-",
     )
 
 

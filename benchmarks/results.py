@@ -18,6 +18,7 @@ class Run:
     peak_bytes: int  # the largest rank's peak resident set
     setup_peak_bytes: int  # the same, before the first step
     peak_device_bytes: int = 0  # the most that any rank's tensors took of its GPU in a step
+    gathered: float = 1.0  # the share of the weights that a rank held whole: see `gathered.py`
 
     @classmethod
     def from_ranks(cls, ranks: list[dict[str, Any]], warmup: int) -> "Run":
@@ -30,6 +31,7 @@ class Run:
             peak_bytes=max(rank["peak_bytes"] for rank in ranks),
             setup_peak_bytes=max(rank["setup_peak_bytes"] for rank in ranks),
             peak_device_bytes=max(rank.get("peak_device_bytes", 0) for rank in ranks),
+            gathered=max(rank.get("gathered", 1.0) for rank in ranks),
         )
 
 
@@ -42,6 +44,7 @@ class Summary:
     peak_bytes: int
     final_loss: float
     peak_device_bytes: int
+    gathered: float = 1.0
 
     @classmethod
     def of(cls, runs: list[Run]) -> "Summary":
@@ -53,6 +56,7 @@ class Summary:
             peak_bytes=max(run.peak_bytes for run in runs),
             final_loss=runs[-1].losses[-1],
             peak_device_bytes=max(run.peak_device_bytes for run in runs),
+            gathered=max(run.gathered for run in runs),
         )
 
 

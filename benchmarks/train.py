@@ -2,7 +2,7 @@
 
 Every run starts fresh processes. A round runs each contestant once, so that a machine whose speed
 drifts treats all alike. The report goes to stdout and progress to stderr. The exit status is 1 if
-a contestant fails or if the losses disagree.
+a contestant fails or if the losses disagree. zeroimpl's stage 3 fails unless it releases weights.
 """
 
 import argparse

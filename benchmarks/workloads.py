@@ -13,7 +13,7 @@ SEED = 0
 
 @dataclass(frozen=True)
 class Workload:
-    """A causal language model, trained by AdamW on one micro-batch a rank and step."""
+    """A causal language model, trained by AdamW."""
 
     title: str
     architecture: Callable[[int], nn.Module]  # vocabulary size -> model
@@ -24,6 +24,10 @@ class Workload:
     clipping: float = 1.0
     sequences: int = 1
     bf16: bool = False  # computes in bf16, and updates fp32 masters
+    accumulation: int = 1  # micro-batches a step
+    checkpointing: bool = False  # recomputes each block in backward
+    released: float = 1.0  # who gathers at most this share of the weights really releases them
+    packages: tuple[str, ...] = ()  # what the model needs beyond Transformers
 
     @property
     def adamw(self) -> dict[str, Any]:
@@ -33,6 +37,8 @@ class Workload:
     def describe(self) -> str:
         precision = "bf16 with fp32 masters" if self.bf16 else "fp32"
         batch = f"{self.sequences} x {self.tokens}" if self.sequences > 1 else self.tokens
+        if self.accumulation > 1:
+            batch = f"{self.accumulation} micro-batches of {batch}"
         return f"{self.title}, {precision}, AdamW, clipping {self.clipping}, {batch} tokens a rank"
 
     def model(self, device: str = "cpu") -> nn.Module:
@@ -43,19 +49,21 @@ class Workload:
         if self.bf16:  # some contestants round before they take their masters, and some after
             for parameter in model.parameters():
                 parameter.data.copy_(parameter.data.bfloat16())
+        if self.checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         return model
 
     def batches(self, rank: int, steps: int) -> list[torch.Tensor]:
-        """One (sequences, tokens) batch a step, different on each rank.
+        """One batch a step, with the sequences of all its micro-batches, different on each rank.
 
         Tokens follow Zipf's law. Uniform ones would leave nothing to learn, and a contestant
         with a wrong update would reach the same loss as the others.
         """
         generator = torch.Generator().manual_seed(SEED + 1 + rank)
         frequencies = 1 / torch.arange(1, self.vocabulary + 1)
-        count = steps * self.sequences * self.tokens
+        count = steps * self.accumulation * self.sequences * self.tokens
         ids = torch.multinomial(frequencies, count, True, generator=generator)
-        return list(ids.view(steps, self.sequences, self.tokens))
+        return list(ids.view(steps, -1, self.tokens))
 
     def loss(self, model: Callable[..., Any], batch: torch.Tensor) -> torch.Tensor:
         return model(input_ids=batch, labels=batch).loss
@@ -91,6 +99,72 @@ def llama(vocabulary: int, layers: int, width: int, hidden: int, heads: int) -> 
     return LlamaForCausalLM(config)
 
 
+def with_lora(vocabulary: int, base: Callable[[int], nn.Module]) -> nn.Module:
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(base(vocabulary), LoraConfig(r=16, target_modules="all-linear"))
+
+
+def mixtral(vocabulary: int, layers: int, width: int, hidden: int, heads: int) -> nn.Module:
+    """Eight experts, each a quarter as wide as the dense model's FFN. A token takes two."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    config = MixtralConfig(
+        vocab_size=vocabulary,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=hidden // 4,
+        num_attention_heads=heads,
+        num_key_value_heads=min(heads, 8),
+        num_local_experts=8,
+        num_experts_per_tok=2,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    return MixtralForCausalLM(config)
+
+
+def deep_llama(layers: int) -> Workload:
+    return Workload(
+        f"Llama with {layers} layers of width 128, FFN 352 and vocabulary 1,024",
+        partial(llama, layers=layers, width=128, hidden=352, heads=4),
+        "model.layers",
+        vocabulary=1024,
+        tokens=64,
+        released=1 / 3,
+    )
+
+
+def variations(title: str, vocabulary: int, tokens: int, **shape: int) -> dict[str, Workload]:
+    """Six ways to train one Llama."""
+    base = Workload(
+        title, partial(llama, **shape), "model.layers", vocabulary, tokens, released=0.6
+    )
+    return {
+        "accumulation": replace(base, accumulation=4, tokens=tokens // 2),
+        # Without bf16 instructions, torch's matrix products are some 30 times slower than in fp32.
+        "bf16": replace(base, bf16=True, tokens=tokens // 16),
+        "lora": replace(
+            base,
+            title=f"{title} with LoRA of rank 16 on all linear layers",
+            architecture=partial(with_lora, base=base.architecture),
+            blocks="base_model.model.model.layers",
+            lr=1e-3,
+            packages=("peft",),
+        ),
+        "checkpointing": replace(base, title=f"{title}, blocks recomputed", checkpointing=True),
+        "experts": replace(
+            base,
+            title=f"{title} with each FFN replaced by 8 experts of a quarter its width, 2 a token",
+            architecture=partial(mixtral, **shape),
+        ),
+        "long": replace(base, tokens=4 * tokens),
+    }
+
+
+VARIATIONS = variations("Llama 30M", 8192, 256, layers=8, width=512, hidden=1408, heads=8)
+_REHEARSALS = variations("A tiny Llama", 256, 64, layers=8, width=32, hidden=96, heads=2)
+
 LLAMA_1B = Workload(
     "Llama 1.2B",
     partial(llama, layers=16, width=2048, hidden=8192, heads=32),
@@ -103,7 +177,11 @@ LLAMA_1B = Workload(
 )
 
 WORKLOADS = {
-    "gpt2": Workload("GPT-2 124M", gpt2, "transformer.h", vocabulary=50257, tokens=128),
+    # Its tied embedding, which stays gathered from forward to backward, is 0.31 of its weights.
+    "gpt2": Workload("GPT-2 124M", gpt2, "transformer.h", 50257, tokens=128, released=0.6),
+    "llama-deep": deep_llama(48),
+    **VARIATIONS,
+    **{f"tiny-{name}": workload for name, workload in _REHEARSALS.items()},
     "skeleton": Workload(
         "GPT-2's 12 layers at width 24",
         partial(gpt2, n_embd=24, n_positions=128),
