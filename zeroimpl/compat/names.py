@@ -52,6 +52,11 @@ _PARTITIONING = (
 _MICS = _from("zeroimpl.zero", MiCS_Init="Init")
 _GENERATION = _from("zeroimpl.compat.stage3", "unwrap_model_for_generation")
 _CLONING = _from("zeroimpl.compat.tensors", "clone_tensors_for_torch_save")
+_ESTIMATORS = {
+    stage: _from("zeroimpl.compat.estimators", f"{name} {name}_all_cold {name}_all_live")
+    for stage in (2, 3)
+    for name in [f"estimate_zero{stage}_model_states_mem_needs"]
+}
 
 NAMES: dict[str, dict[str, str]] = {
     "deepspeed": {
@@ -98,7 +103,8 @@ NAMES: dict[str, dict[str, str]] = {
         **_from("zeroimpl.compat.stage3", "zero_wrapper_for_fp_tensor_constructor"),
         **_from("torch", _orig_torch_arange="arange"),
     },
-    "deepspeed.runtime.zero.stage3": _GENERATION,
+    "deepspeed.runtime.zero.stage3": _GENERATION | _ESTIMATORS[3],
+    "deepspeed.runtime.zero.stage_1_and_2": _ESTIMATORS[2],
     "deepspeed.runtime.zero.tiling": _TILING,
     "deepspeed.utils": _ACCESSORS | _LEAVES | _LOADER | _LOGGING,
     "deepspeed.utils.logging": _LOGGING,

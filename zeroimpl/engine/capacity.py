@@ -27,14 +27,20 @@ Footprint = Mapping[Location, Counter[Content]]
 
 
 def footprint(
-    plan: Plan, config: Config, topology: Topology, updater: Updater | None, state_tensors: int
+    plan: Plan,
+    config: Config,
+    topology: Topology,
+    updater: Updater | None,
+    state_tensors: int,
+    in_blocks: bool = True,
 ) -> Footprint:
-    """Return the bytes that one rank keeps in each store."""
+    """Return the bytes that one rank keeps in each store. `in_blocks` rounds up those on disk."""
     zero = config.zero_optimization
     placement, stored = Placement(zero), defaultdict[Location, Counter[Content]](Counter)
 
     def add(location: Location, content: Content, nbytes: int) -> None:
-        stored[location][content] += whole_blocks(nbytes) if location.kind == "disk" else nbytes
+        rounded = in_blocks and location.kind == "disk"
+        stored[location][content] += whole_blocks(nbytes) if rounded else nbytes
 
     for unit in plan.units:
         layout = unit.layout(topology)

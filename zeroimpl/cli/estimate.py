@@ -1,0 +1,169 @@
+"""Predict the memory and traffic of each stage and store, and write the config that fits."""
+
+import argparse
+import gc
+import json
+import math
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from zeroimpl.estimate.job import Cluster, Job
+
+if TYPE_CHECKING:
+    from zeroimpl.estimate.rows import Estimator
+
+NAME = "estimate"
+
+_PER_NODE, _MOST_RANKS = 8, 2**17
+_COUNTS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
+_NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:E\+?\d{1,2})?) ?"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("model", nargs="?", metavar="MODEL", help="a config.json, its folder, or a name on the hub")
+    add("--params", type=_parameters, metavar="COUNT", help="in place of a model, such as 7.5B")
+
+    cluster = parser.add_argument_group("the cluster")
+    add = cluster.add_mutually_exclusive_group().add_argument
+    add("--gpus", type=_ranks, metavar="N", help="over all nodes (default: 1)")
+    add("--cpu-ranks", type=_ranks, metavar="N", help="in place of GPUs")
+    add = cluster.add_argument
+    add("--nodes", type=_positive, metavar="N", help=f"default: one for every {_PER_NODE} GPUs")
+    add("--gpu-memory", type=_capacity, metavar="SIZE", help="of each GPU, such as 80GB or 80GiB")
+    add("--host-memory", type=_capacity, metavar="SIZE", help="of each node")
+    add("--disk-space", type=_capacity, metavar="SIZE", help="for swap files, on each node")
+
+    add = parser.add_argument_group("the training").add_argument
+    add("--config", metavar="FILE", help="the config to start from; the flags below override it")
+    add("--precision", type=str.lower, choices=["bf16", "fp16", "fp32"], help="default: bf16")
+    add("--micro-batch", type=_positive, metavar="N", help="samples in a forward (default: 1)")
+    add("--accumulation", type=_positive, metavar="N", help="micro-batches in a step (default: 1)")
+    add("--sequence-length", type=_positive, metavar="N", help="tokens a sample, for activations")
+    add("--checkpointing", action="store_true", help="recompute each block's activations")
+
+    add = parser.add_argument_group("the result").add_argument
+    add("--json", action="store_true", help="print JSON, in bytes")
+    add("--output", metavar="FILE", help="write the recommended config; exit with 1 if none fits")
+    add("--force", action="store_true", help="replace that file if it exists")
+    add("--nvme-path", metavar="DIR", help="for the swap files of that config")
+
+
+def run(options: argparse.Namespace) -> None:
+    _check_flags(options)
+    collects = gc.isenabled()
+    gc.disable()  # it would take a fifth of the time, for walks over all of torch's objects
+    try:
+        _estimate(options)
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _estimate(options: argparse.Namespace) -> None:
+    from zeroimpl.config import ConfigError
+    from zeroimpl.estimate.advice import advise
+    from zeroimpl.estimate.configs import config_for, write_config
+    from zeroimpl.estimate.output import as_json, as_text
+
+    estimator = estimator_for(options)
+    advice = advise(estimator)
+    config = config_for(estimator.job.base, advice.choice.setting) if advice.choice else None
+    if options.json:
+        print(json.dumps(as_json(estimator, advice, config), indent=2, default=str), flush=True)
+    else:
+        print(as_text(estimator, advice), flush=True)
+    if options.output is not None:
+        if config is None:
+            raise ConfigError(f"{options.output} was not written, since nothing is known to fit")
+        write_config(config, Path(options.output))
+        print(f"Wrote {options.output}.", file=sys.stderr)
+
+
+def estimator_for(options: argparse.Namespace) -> "Estimator":
+    from zeroimpl.estimate import configs
+
+    cluster = _cluster(options)
+    base, warnings = configs.read_base(options.config, options.precision, options.nvme_path)
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    sizes = {configs.MICRO_BATCH: options.micro_batch, configs.ACCUMULATION: options.accumulation}
+    base |= {key: size for key, size in sizes.items() if size}
+
+    from zeroimpl.estimate.models import from_transformers, stand_in
+    from zeroimpl.estimate.rows import Estimator
+
+    model = stand_in(options.params) if options.params else from_transformers(options.model)
+    return Estimator(model, Job(cluster, base, options.sequence_length, options.checkpointing))
+
+
+def _check_flags(options: argparse.Namespace) -> None:
+    from zeroimpl.config import ConfigError
+
+    if options.params and (options.sequence_length or options.checkpointing):
+        flag = "--checkpointing" if options.checkpointing else "--sequence-length"
+        raise ConfigError(f"{flag}: activations need a model's config in place of --params")
+    if options.checkpointing and not options.sequence_length:
+        raise ConfigError("--checkpointing: needs --sequence-length")
+    if options.cpu_ranks and options.gpu_memory:
+        raise ConfigError("--gpu-memory: CPU ranks have none; give --host-memory")
+    if options.output is None:
+        if options.force:
+            raise ConfigError("--force: has no effect without --output")
+        return
+    if not (options.host_memory if options.cpu_ranks else options.gpu_memory):
+        flag = "--host-memory" if options.cpu_ranks else "--gpu-memory"
+        raise ConfigError(f"--output: needs {flag}, to choose a config that fits")
+    path = Path(options.output)
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise ConfigError(f"--output: {str(path)!r} is not a file in a folder that exists")
+    if path.exists() and not options.force:
+        raise ConfigError(f"--output: {path} exists; choose another name, or add --force")
+
+
+def _cluster(options: argparse.Namespace) -> Cluster:
+    from zeroimpl.config import ConfigError
+
+    ranks = options.cpu_ranks or options.gpus or 1
+    nodes = options.nodes or (1 if options.cpu_ranks else math.ceil(ranks / _PER_NODE))
+    if ranks % nodes:
+        raise ConfigError(
+            f"--nodes: {ranks} rank(s) do not spread evenly over {nodes} nodes; give a number of "
+            "nodes that divides the ranks of the whole job"
+        )
+    limits = options.gpu_memory, options.host_memory, options.disk_space
+    return Cluster(ranks, nodes, not options.cpu_ranks, *limits)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2^31")
+    return int(text)
+
+
+def _ranks(text: str) -> int:
+    if (count := _positive(text)) > _MOST_RANKS:
+        raise argparse.ArgumentTypeError(f"at most {_MOST_RANKS} ranks can be estimated")
+    return count
+
+
+def _parameters(text: str) -> int:
+    plain = text.strip().upper().replace("_", "")
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", plain):
+        plain = plain.replace(",", "")
+    match = re.fullmatch(rf"{_NUMBER}([KMBGT]?)", plain)
+    if not match or not 1e3 <= (count := round(float(match[1]) * _COUNTS[match[2]])) <= 1e14:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count from 1K to 100T, such as 7.5B")
+    return count
+
+
+def _capacity(text: str) -> int:
+    """GB is 10^9 bytes, as in the tables. GiB and a bare G are 2^30."""
+    match = re.fullmatch(rf"{_NUMBER}([KMGTP])(IB|I|B|)", text.strip().upper())
+    base = 1000 if match and match[3] == "B" else 1024
+    if not match or not (size := round(float(match[1]) * base ** ("KMGTP".index(match[2]) + 1))):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size with a unit, such as 80GB")
+    return size

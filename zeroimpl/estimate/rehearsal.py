@@ -1,0 +1,169 @@
+"""A rehearsal: the engine's own coordinator and schedule follow a tape, with doubles for units.
+
+So what is gathered when, under any budget, is decided by the code that decides it in training.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from zeroimpl.config.schema import ZeroOptimization
+from zeroimpl.device.device import Device
+from zeroimpl.estimate.doubles import Log, Logged, Move, ReducerDouble, UnitDouble
+from zeroimpl.estimate.tape import Act, Event, Tape
+from zeroimpl.observe.counters import Stats
+from zeroimpl.runtime.budget import Budget
+from zeroimpl.runtime.coordinator import Coordinator, Ticket
+from zeroimpl.runtime.schedule import Kind, Schedule
+from zeroimpl.runtime.script import Entry, Op
+from zeroimpl.sharding.plan import Plan
+from zeroimpl.sharding.unit import State
+
+
+class _Passes:
+    """As much of `Passes` as the coordinator uses."""
+
+    def __init__(self, executor: "Rehearsal") -> None:
+        self.schedule = Schedule(lambda message: [message], executor)
+        self.kind: Kind | None = None
+        self.key: object = None
+        self.epoch, self.opened, self._executor = 0, False, executor
+
+    def open(self, reason: Entry) -> None:
+        if not self.opened:
+            assert self.kind is not None
+            self.schedule.open(self.kind, (self.key,), self._executor.coordinator.resident())
+            self.opened = True
+
+    def need(self, entry: Entry, at_hand: bool = False) -> None:
+        self.open(entry)
+        self.schedule.need(entry, at_hand)
+
+
+class Rehearsal:
+    def __init__(self, plan: Plan, zero: ZeroOptimization, tape: Tape) -> None:
+        self._zero, self._tape, self._log = zero, tape, Log()
+        self._units: list[Any] = [UnitDouble(n, u, self._log) for n, u in enumerate(plan.units)]
+        self._homes = {p.name: unit for unit in self._units for p in unit.plan.parameters}
+        self._sites: dict[str, list[Any]] = defaultdict(list)
+        for unit in (unit for unit in self._units if not unit.plan.persistent):
+            for path in unit.plan.modules:
+                self._sites[path].append(unit)
+
+        passes: Any = _Passes(self)
+        self._passes: _Passes = passes
+        resources: Any = SimpleNamespace(device=Device(torch.device("cpu")), stats=Stats())
+        self.coordinator = Coordinator(passes, resources, Budget(zero, plan.units))
+        self._reducer = ReducerDouble(zero, self._units, self._passes.need, self._log)
+        self._tickets: dict[str, list[Ticket]] = defaultdict(list)
+        self._held: Counter[UnitDouble] = Counter()
+        self._read_ahead: set[int] = set()
+
+    def run(self, accumulation: int, has_replicas: bool) -> list[Logged]:
+        """One step learns the scripts, and the next is counted. Like micro-batches run once."""
+        early = None if self._zero.stage < 2 else Op.REDUCE_WITHIN if has_replicas else Op.REDUCE
+        batches = [(early, 1), (early, accumulation - 2), (Op.REDUCE, 1)]
+        if accumulation == 1 or early is None:  # one that holds back sends nothing
+            batches = batches[-1:]
+        elif accumulation == 2 or early is Op.REDUCE:
+            batches = [(early, 1), (Op.REDUCE, accumulation - 1)]
+        self._step(dict.fromkeys((op, 0) for op, _ in batches), counted=False)
+        self._step(batches, counted=True)
+        return self._log.moves
+
+    # The schedule's executor
+
+    def launch(self, entry: Entry, wanted: bool) -> bool:
+        unit = self._units[entry.unit]
+        if entry.op.reduces:
+            return self._reducer.launch(unit, entry.op)
+        upcoming = (e for e in self._passes.schedule.upcoming() if e.op is Op.GATHER)
+        for gather in (entry, *islice(upcoming, self._zero.offload_param.buffer_count)):
+            if gather.unit not in self._read_ahead:
+                self._read_ahead.add(gather.unit)
+                self._log.add(Move.READ_AHEAD, gather.unit)
+        self._read_ahead.remove(entry.unit)
+        if wanted and unit.state is State.RELEASED:
+            unit.gather()
+        else:
+            self._log.add(Move.SERVE, entry.unit)
+        return False
+
+    def reserve(self, entry: Entry, reserved: bool) -> None:
+        self.coordinator.reserve(self._units[entry.unit], reserved)
+
+    def knows(self, entry: Entry) -> bool:
+        return True
+
+    def may_prefetch(self, current: Entry, ahead: Sequence[Entry]) -> bool:
+        return self.coordinator.budget.may_prefetch([self._units[e.unit].numel for e in ahead])
+
+    # Following the tape
+
+    def _step(self, batches: Iterable[tuple[Op | None, int]], counted: bool) -> None:
+        for op, times in batches:
+            self._follow(op)
+            self._log.add(Move.COUNT, times)
+        self.coordinator.release_all()
+        self._log.add(Move.UPDATE)
+        self._log.add(Move.COUNT, int(counted))
+
+    def _follow(self, op: Op | None) -> None:
+        self._reducer.op, self._log.activations = op, 0
+        self._begin(Kind.FORWARD, None)
+        for event in self._tape:
+            self._log.allocate(event.rise, event.net)
+            if event.act is Act.ENTER or event.act is Act.LEAVE:
+                if event.name in self._sites:
+                    self._call(event, self._sites[event.name])
+            elif event.name in self._homes:
+                self._use(event, self._homes[event.name])
+            elif event.act is Act.TURN:
+                self._end()
+                self._begin(Kind.BACKWARD, op)
+        self._reducer.pass_ends()
+        self._end()
+        self._tickets.clear()
+
+    def _call(self, event: Event, units: list[Any]) -> None:
+        if event.act is Act.ENTER:
+            self._hold(units, called=True)
+            self._held.update(units)
+        else:
+            self.coordinator.drop(units)
+            self._held.subtract(units)
+
+    def _hold(self, units: list[Any], called: bool) -> None:
+        self.coordinator.hold(units, called)
+        for unit in units if self._passes.kind is Kind.BACKWARD else ():
+            self._log.add(Move.VIEW, unit.number)
+
+    def _use(self, event: Event, unit: Any) -> None:
+        if event.act is Act.DELIVER:
+            self._reducer.deliver(unit)
+        elif unit.plan.persistent:
+            self._log.allocate(0, event.cast if event.act is Act.SAVE else -event.cast)
+        elif event.act is Act.SAVE:
+            self._tickets[event.name].append(self.coordinator.ticket(unit))
+        elif event.act is Act.READ:
+            tickets = self._tickets[event.name]
+            self.coordinator.fetch(unit, tickets.pop() if tickets else Ticket())
+        elif event.act is Act.TOUCH and not self._held[unit]:
+            self._hold([unit], called=False)
+            self.coordinator.drop([unit])
+
+    def _begin(self, kind: Kind, key: object) -> None:
+        self._passes.epoch += 1
+        self.coordinator.pass_begins(kind, self._units)
+        self._passes.kind, self._passes.key = kind, key
+
+    def _end(self) -> None:
+        if self._passes.opened:
+            self._passes.schedule.close()
+        self._reducer.finish_transfers()
+        self.coordinator.pass_ended()
+        self._passes.kind, self._passes.opened = None, False
