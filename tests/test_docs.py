@@ -3,11 +3,12 @@
 Every block is fenced and has a language. A page's blocks are taken in order, in a scratch folder
 that has examples/. /mnt/nvme stands for a folder in it.
 
-    python        runs on 2 ranks, as the next part of the page's one script
-    sh            runs in a bash of its own, and no command may fail
-    console       the same, for the lines that begin with "$ "
-    json, yaml    is a config, and must pass `zeroimpl config check` without a warning
-    text          is output or a drawing
+    python           runs on 2 ranks, as the next part of the page's one script
+    python excerpt   is quoted from a script beside the page, which a test of its own runs
+    sh               runs in a bash of its own, and no command may fail
+    console          the same, for the lines that begin with "$ "
+    json, yaml       is a config, and must pass `zeroimpl config check` without a warning
+    text             is output or a drawing
 
 A block whose first line is `# name.py` is saved as that file, for a later block to run.
 pages/support.py gives a fragment its names and a command its files, and says which blocks are
@@ -74,6 +75,7 @@ def planted(folder, text):
         ("~~~text\nopen\n~~~python\npass\n~~~", 3, "not closed"),
         ("~~~python\nx = 1\n~~~\n~~~python\nx.y\n~~~", 6, 'page.md", line 7.*attribute .y'),
         ("~~~python\nimport torch\nassert not torch.distributed.get_rank()\n~~~", 3, "rank 1"),
+        ("~~~python excerpt\npass\n~~~", 3, "no script beside the page"),
         ("~~~python\n# a.py\npass\n~~~", 3, "no later block uses a.py"),
         ("~~~python\n# a.py\n1 / 0\n~~~\n~~~sh\npython a.py\n~~~", 8, "ZeroDivisionError"),
         ("~~~sh\necho 'a\nb'\nzeroimpl config chek\ntrue\n~~~", 6, "invalid choice"),
@@ -112,7 +114,7 @@ def test_broken_references_are_found_by_line(tmp_path):
 
 | In a table |
 |---|
-| `tests/gone/` `runtime/ranks.py` `gone.cpp` |
+| `ls tests/gone/` `runtime/ranks.py` `gone.cpp` |
 | `zeroimpl config check` `zeroimpl gone` `zeroimpl doctor --gone` |"""
     problems = broken_references(planted(tmp_path, text))
     assert [

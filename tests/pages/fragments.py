@@ -198,6 +198,7 @@ def simulated_step(page):
 
 def lone_weight(page):
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(3)))
+    trained_engine()  # A first engine's imports would eat into the timeout.
     dist.barrier()
     engine = zeroimpl.ZeroEngine(model, CONFIG | {"zeroimpl": {"timeout": 4}})
     give(page, model=engine.module)

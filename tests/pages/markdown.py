@@ -9,7 +9,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).resolve().parents[2]
-LANGUAGES = ("python", "sh", "console", "json", "yaml", "text")
+LANGUAGES = ("python", "python excerpt", "sh", "console", "json", "yaml", "text")
 
 
 class PageError(Exception):

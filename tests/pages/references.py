@@ -26,9 +26,9 @@ def broken_references(page):
     problems = [(line, _link_problem(page, target)) for line, target in links(page)]
     own = FOREIGN | {block.file_name for block in blocks(page)}
     for line, span in code_spans(page):
-        if span not in own and _is_source_path(span) and not _exists(span):
-            problems.append((line, f"there is no {span} in the source"))
-        elif span.startswith("zeroimpl "):
+        missing = (path for path in _source_paths_in(span) if not (path in own or _exists(path)))
+        problems += [(line, f"there is no {path} in the source") for path in missing]
+        if span.startswith("zeroimpl "):
             problems.append((line, _command_problem(span)))
     return [f"{place(page, line)}: {problem}" for line, problem in problems if problem]
 
@@ -59,17 +59,19 @@ def _fragments(path):
     return {f"L{number + 1}" for number in range(path.read_bytes().count(b"\n"))}
 
 
-def _is_source_path(span):
-    in_a_folder = re.fullmatch(r"([\w.]+)/[\w*./-]*", span)
-    return SOURCE.fullmatch(span) or (in_a_folder and in_a_folder[1] in FOLDERS)
+def _source_paths_in(span):
+    if SOURCE.fullmatch(span):
+        return [span]
+    paths = (re.fullmatch(r"([\w.]+)/[\w*./-]*", word) for word in span.split())
+    return [path[0] for path in paths if path and path[1] in FOLDERS]
 
 
 def _exists(span):
     """Pages leave out the first folders of a path where the text around it gives them."""
-    return any(fnmatchcase(path, f"*/{span.rstrip('/')}") for path in _source_paths())
+    return any(fnmatchcase(path, f"*/{span.rstrip('/')}") for path in _all_paths())
 
 
 @functools.cache
-def _source_paths():
+def _all_paths():
     paths = [*ROOT.iterdir(), *(path for name in FOLDERS for path in (ROOT / name).rglob("*"))]
     return [f"/{path.relative_to(ROOT)}" for path in paths if "__pycache__" not in path.parts]

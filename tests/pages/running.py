@@ -55,6 +55,8 @@ class _Run:
                 (json.loads if block.language == "json" else yaml.safe_load)(block.text)
                 if not check:
                     self._check_config(block)
+            elif block.language == "python excerpt":
+                _find_excerpt(block)
             elif block.language != "text":
                 self._require_a_use(block, name)
             if check:
@@ -95,6 +97,15 @@ class _Run:
         uses = (name, f"import {name.removesuffix('.py')}", f"from {name.removesuffix('.py')} ")
         if not any(use in one.text for use in uses for one in later if one.language != "text"):
             raise block.error(f"no later block uses {name}, so it would never run")
+
+
+def _find_excerpt(block):
+    def bare(text):
+        return "".join(f"\n{line.strip()}" for line in text.splitlines() if line.strip()) + "\n"
+
+    scripts = (path.read_text(encoding="utf-8") for path in block.page.parent.glob("*.py"))
+    if not any(bare(block.text) in bare(text) for text in scripts):
+        raise block.error("no script beside the page has these lines")
 
 
 def _entry(table, block):
