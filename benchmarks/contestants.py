@@ -368,7 +368,10 @@ PROBES = {
     "no-safety": Contestant("zeroimpl, each rank alone", with_no_safety, "zeroimpl", False),
 }
 
-EVERYONE = CONTESTANTS | GPU_PEERS | PROBES
+# DDP with the engines' arithmetic, as the reference for bf16 on CPU ranks.
+REFERENCES = {"ddp-masters": Contestant("DDP, bf16 and masters", with_masters)}
+
+EVERYONE = CONTESTANTS | GPU_PEERS | REFERENCES | PROBES
 
 # Contestants that keep their state in the same kind of store. Ratios are taken against the first.
 OFFLOADED = {store: [f"zeroimpl-{store}", f"deepspeed-{store}"] for store in ("host", "nvme")}

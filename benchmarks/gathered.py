@@ -9,9 +9,12 @@ from benchmarks.workloads import Workload
 
 
 class Gathered:
-    """zeroimpl's counters give its peak. The others are looked at as the second forward ends."""
+    """zeroimpl's counters give its peak. The others are looked at as a forward of step 2 ends."""
 
-    def __init__(self, model: nn.Module, step: Step, contestant: Contestant) -> None:
+    def __init__(
+        self, model: nn.Module, step: Step, contestant: Contestant, workload: Workload
+    ) -> None:
+        self._workload = workload
         self._step: Any = step
         self._contestant = contestant
         self._shares: list[float] = []
@@ -22,7 +25,7 @@ class Gathered:
         sizes = [(getattr(p, "ds_numel", p.numel()), _is_whole(p)) for p in model.parameters()]
         self._shares.append(sum(n for n, whole in sizes if whole) / sum(n for n, _ in sizes))
         # DeepSpeed learns in its first step what to keep.
-        if len(self._shares) > getattr(getattr(self._step, "workload", None), "accumulation", 1):
+        if len(self._shares) > self._workload.accumulation:
             self._hook.remove()
 
     def share(self) -> float:
@@ -34,12 +37,12 @@ class Gathered:
         held = persistent + engine.stats().peak_live_parameters
         return min(held / sum(unit.numel for unit in units), 1.0)  # buffers are padded
 
-    def checked_share(self, workload: Workload) -> float:
-        share = self.share()
-        if self._contestant.releases and share > workload.released:
+    def checked_share(self) -> float:
+        share, limit = self.share(), self._workload.released
+        if self._contestant.releases and share > limit:
             raise RuntimeError(
                 f"{self._contestant.title} held {share:.0%} of the weights at once, "
-                f"and must release all but {workload.released:.0%}"
+                f"and must release all but {limit:.0%}"
             )
         return share
 

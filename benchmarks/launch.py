@@ -12,10 +12,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from benchmarks.results import Run
 
 RANKS = 2
+FAKE_RANKS = 8  # the size of the job that one process on the fake backend is a rank of
 ROOT = Path(__file__).resolve().parent.parent
 LOG_LINES = 25
 
@@ -45,6 +47,13 @@ class Rig:
 CPU_RANKS = Rig()
 
 
+class Job(NamedTuple):
+    """What each rank calls. Its arguments and its result travel as JSON."""
+
+    function: str  # as "module:name"
+    arguments: list[Any]
+
+
 def swap_directory() -> str:
     """Where swap files go. It is in the clone by default, since /tmp may be held in RAM."""
     directory = os.environ.get("ZEROIMPL_BENCH_DISK") or str(ROOT / "build" / "swap")
@@ -55,19 +64,28 @@ def swap_directory() -> str:
 def launch(
     contestant: str, workload: str, steps: int, warmup: int, timeout: float, rig: Rig = CPU_RANKS
 ) -> Run:
+    job = training(contestant, workload, warmup + steps, rig)
+    return Run.from_ranks(run_ranks(job, timeout, rig), warmup)
+
+
+def training(contestant: str, workload: str, steps: int, rig: Rig = CPU_RANKS) -> Job:
+    return Job("benchmarks.rank:train", [contestant, workload, steps, rig.device])
+
+
+def run_ranks(job: Job, timeout: float, rig: Rig = CPU_RANKS, start: Any = None) -> list[Any]:
+    """What the job returns on each rank. `start` stands in for `running`."""
     with tempfile.TemporaryDirectory(prefix="zeroimpl-bench-") as name:
         folder = Path(name)
-        arguments = [contestant, workload, str(warmup + steps), rig.device, rig.backend, name]
+        arguments = [job.function, json.dumps(job.arguments), rig.device, rig.backend, name]
         with contextlib.ExitStack() as stack:
             arguments.append(stack.enter_context(tempfile.TemporaryDirectory(dir=swap_directory())))
             command = ["-m", "benchmarks.rank", *arguments]
             processes = [
-                stack.enter_context(running(command, folder / f"{rank}.log", rig, rank))
+                stack.enter_context((start or running)(command, folder / f"{rank}.log", rig, rank))
                 for rank in range(rig.ranks)
             ]
             wait_for(processes, timeout, folder, rig)
-        ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(rig.ranks)]
-    return Run.from_ranks(ranks, warmup)
+        return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(rig.ranks)]
 
 
 @contextlib.contextmanager
@@ -79,7 +97,7 @@ def running(
         process = subprocess.Popen(
             [sys.executable, *arguments],
             cwd=ROOT,
-            env=_environment(rig, rank),
+            env=environment(rig, rank),
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=subprocess.STDOUT,
@@ -99,7 +117,7 @@ def stop_ranks_on_signals() -> None:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
-def _environment(rig: Rig, rank: int) -> dict[str, str]:
+def environment(rig: Rig, rank: int) -> dict[str, str]:
     on_gpu = {"DS_ACCELERATOR": "cuda", "NCCL_SOCKET_IFNAME": "lo"}
     on_cpu = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     return {

@@ -1,8 +1,9 @@
-"""One rank of one run: train, time every step, and leave the measurements in a file."""
+"""One rank of one run: do a job, by default timed training, and leave its result in a file."""
 
 import faulthandler
 import json
 import os
+import pkgutil
 import resource
 import signal
 import sys
@@ -14,8 +15,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from benchmarks.candidates import CANDIDATES
 from benchmarks.contestants import EVERYONE, NVME_PATH, Contestant
 from benchmarks.gathered import Gathered
+from benchmarks.launch import FAKE_RANKS
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -32,7 +35,7 @@ def measure(
     batches = [batch.to(device) for batch in workload.batches(dist.get_rank(), steps)]
     model = workload.model(device)
     step = contestant.prepare(model, workload)
-    gathered = Gathered(model, step, contestant)
+    gathered = Gathered(model, step, contestant, workload)
     setup_peak_bytes = peak_rss()
     if device == "cuda":  # the whole model was built there, whatever the contestant keeps of it
         torch.cuda.empty_cache()
@@ -46,7 +49,7 @@ def measure(
         seconds.append(time.perf_counter() - start)
         print(f"step {len(losses)}: loss {losses[-1]:.4f}, {seconds[-1]:.3f} s")
     return {
-        "gathered": gathered.checked_share(workload),
+        "gathered": gathered.checked_share(),
         "seconds": seconds,
         "losses": losses,
         "peak_bytes": peak_rss(),
@@ -65,21 +68,32 @@ def simulation(device: str, contestant: Contestant) -> AbstractContextManager[An
     return simulated()
 
 
-def main(
-    name: str, workload: str, steps: str, device: str, backend: str, folder: str, swap: str
-) -> None:
+def train(name: str, workload: str, steps: int, device: str) -> dict[str, Any]:
+    contestant, where = (EVERYONE | CANDIDATES)[name], "cuda" if device == "cuda" else "cpu"
+    with simulation(device, contestant):
+        return measure(contestant, WORKLOADS[workload], steps, where)
+
+
+def join(backend: str, folder: str) -> None:
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if backend == "fake":
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        store, ranks = FakeStore(), FAKE_RANKS
+    else:
+        store = dist.FileStore(str(Path(folder, "store")), ranks)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+
+
+def main(function: str, arguments: str, device: str, backend: str, folder: str, swap: str) -> None:
     faulthandler.register(signal.SIGUSR1, all_threads=False)  # sent to a rank that overruns
     os.environ[NVME_PATH] = swap
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     if device == "cuda":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-    store = dist.FileStore(str(Path(folder, "store")), ranks)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
-    contestant, where = EVERYONE[name], "cuda" if device == "cuda" else "cpu"
-    with simulation(device, contestant):
-        measured = measure(contestant, WORKLOADS[workload], int(steps), where)
-    Path(folder, f"{rank}.json").write_text(json.dumps(measured))
+        torch.cuda.set_device(int(os.environ["RANK"]) % torch.cuda.device_count())
+    join(backend, folder)
+    measured = pkgutil.resolve_name(function)(*json.loads(arguments))
+    Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(measured))
     dist.barrier()
     dist.destroy_process_group()
 

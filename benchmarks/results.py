@@ -60,10 +60,12 @@ class Summary:
         )
 
 
-def loss_disagreements(results: dict[str, list[Run]], reference: str, bf16: bool) -> list[str]:
+def loss_disagreements(
+    results: dict[str, list[Run]], reference: str, bf16: bool, tolerance: float | None = None
+) -> list[str]:
     """For each contestant, the first step of any round whose loss is not the reference's."""
     expected = results[reference][0].losses
-    tolerance = BF16_LOSS_TOLERANCE if bf16 else LOSS_TOLERANCE
+    tolerance = tolerance or (BF16_LOSS_TOLERANCE if bf16 else LOSS_TOLERANCE)
     messages = []
     for name, runs in results.items():
         wrong = (

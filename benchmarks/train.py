@@ -6,13 +6,12 @@ a contestant fails or if the losses disagree. zeroimpl's stage 3 fails unless it
 """
 
 import argparse
-import json
 import sys
 from dataclasses import asdict
-from importlib.util import find_spec
-from pathlib import Path
+from typing import Any
 
-from benchmarks import report
+from benchmarks import command, report
+from benchmarks.command import progress
 from benchmarks.contestants import CONTESTANTS, EVERYONE
 from benchmarks.launch import CPU_RANKS, RunFailed, launch, stop_ranks_on_signals
 from benchmarks.results import Run, Summary, loss_disagreements
@@ -36,20 +35,13 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     )
     add("--rounds", type=int, default=2, help="runs of each contestant (default: %(default)s)")
     add("--steps", type=int, default=3, help="timed steps a run (default: %(default)s)")
-    add("--timeout", type=float, default=600, help="seconds a run may take (default: %(default)s)")
-    add("--json", type=Path, metavar="FILE", help="also write every measurement to this file")
+    command.add_common(parser)
     args = parser.parse_args(argv)
 
     args.only = [name for name in CONTESTANTS if name in args.only]
     if args.rounds < 1 or args.steps < 2:
         parser.error("a median and its spread need at least 1 round of 2 steps")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        parser.error(f"--json needs a file in a folder that exists, not {args.json}")
-    if missing := [package for package in packages(args.only) if not find_spec(package)]:
-        parser.error(
-            f"{' and '.join(missing)} must be installed: run `pip install -e '.[bench]'`, "
-            "or choose other contestants with --only"
-        )
+    command.require(parser, [*packages(args.only), *WORKLOADS[args.workload].packages])
     return args
 
 
@@ -88,30 +80,18 @@ def check_losses(results: dict[str, list[Run]], workload: str) -> list[str]:
 
 def publish(args: argparse.Namespace, results: dict[str, list[Run]], errors: list[str]) -> None:
     summaries = {name: Summary.of(runs) for name, runs in results.items()}
-    hardware, versions = report.hardware(), report.versions(packages(args.only))
     setting = (
         f"{WORKLOADS[args.workload].describe()}, {CPU_RANKS.describe()}. "
         f"Rounds: {args.rounds}, each of {WARMUP} warm-up and {args.steps} timed steps."
     )
-    if summaries:
-        machine = report.machine(hardware, versions)
-        print(setting, report.table(summaries), report.LEGEND, machine, sep="\n\n", flush=True)
-    if args.json:
-        record = {
-            "setting": setting,
-            "hardware": hardware,
-            "versions": versions,
-            "errors": errors,
-            "contestants": {
-                name: asdict(summaries[name]) | {"runs": [asdict(run) for run in runs]}
-                for name, runs in results.items()
-            },
-        }
-        args.json.write_text(json.dumps(record, indent=2) + "\n")
+    sections = [setting, report.table(summaries), report.LEGEND] if summaries else []
+    contestants = {name: entry(EVERYONE[name].title, runs) for name, runs in results.items()}
+    record = {"kind": "train", "workload": args.workload, "setting": setting, "errors": errors}
+    command.publish(args, sections, packages(args.only), record | {"contestants": contestants})
 
 
-def progress(text: str, end: str = "\n") -> None:
-    print(text, end=end, file=sys.stderr, flush=True)
+def entry(title: str, runs: list[Run]) -> dict[str, Any]:
+    return {"title": title} | asdict(Summary.of(runs)) | {"runs": [asdict(run) for run in runs]}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -119,9 +99,7 @@ def main(argv: list[str] | None = None) -> int:
     results, errors = race(args)
     errors += check_losses(results, args.workload)
     publish(args, results, errors)
-    for error in errors:
-        progress(f"error: {error}")
-    return 1 if errors else 0
+    return command.status(errors)
 
 
 if __name__ == "__main__":

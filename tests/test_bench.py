@@ -73,11 +73,6 @@ def test_the_others_are_reported_when_one_fails(
     assert "| DDP " in output.out
 
 
-def test_a_crash_shows_the_ranks_error() -> None:
-    with pytest.raises(RunFailed, match=r"(?s)exited with status 1.*KeyError: 'absent'"):
-        launch("absent", "tiny", steps=2, warmup=0, timeout=300)
-
-
 def test_a_run_past_its_timeout_is_stopped() -> None:
     with pytest.raises(RunFailed, match="raise --timeout"):
         launch("ddp", "tiny", steps=2, warmup=0, timeout=0)

@@ -1,0 +1,164 @@
+"""Draw SVG plots from the files that the training benchmarks write with --json."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import command, scaling, soak
+from benchmarks.launch import ROOT
+from benchmarks.workloads import VARIATIONS
+
+COLOURS = {"zeroimpl": "#0072b2", "DeepSpeed": "#e69f00", "FSDP2": "#009e73"}
+GREY, WIDTH = "#999999", 8.0
+STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "zeroimpl",  # the same measurements give the same file
+    "font.size": 9,
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans"],
+    "axes.titlesize": 9,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "savefig.facecolor": "white",
+}
+Record = dict[str, Any]
+Plots = Iterator[tuple[str, Any]]  # a file's stem, and its figure
+
+
+def panels(height: float, *grid: int, **options: Any) -> tuple[Any, Any]:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(WIDTH, height), layout="constrained")
+    return figure, figure.subplots(*grid, squeeze=False, **options)
+
+
+def bars(axes: Any, rows: list[Record], values: list[float], ends: list[float]) -> None:
+    """Each bar has its figure beside it, so there is no scale."""
+    colours = [
+        next((colour for name, colour in COLOURS.items() if row["title"].startswith(name)), GREY)
+        for row in rows
+    ]
+    axes.barh(range(len(rows)), values, color=colours, height=0.7)
+    for place, (value, end) in enumerate(zip(values, ends, strict=True)):
+        axes.text(end + max(ends) * 0.02, place, f"{value:,.0f}", va="center")
+    axes.set(xticks=[], yticks=[], xlim=(0, max(ends) * 1.18), ylim=(len(rows) - 0.5, -0.5))
+    axes.spines["bottom"].set_visible(False)
+
+
+def times(axes: Any, rows: list[Record], factor: float, title: str) -> None:
+    lows, highs = ([row["quartile_seconds"][end] * factor for row in rows] for end in (0, 1))
+    bars(axes, rows, [row["median_seconds"] * factor for row in rows], highs)
+    axes.hlines(range(len(rows)), lows, highs, color="black", linewidth=1)
+    axes.set_yticks(range(len(rows)), [row["title"] for row in rows])
+    axes.tick_params(length=0)
+    axes.set_title(title)
+
+
+def race_plot(workload: str, record: Record) -> tuple[str, Any]:
+    rows = [
+        row | {"title": row["title"] + " *" * keeps(row)} for row in record["contestants"].values()
+    ]
+    figure, [[left, right]] = panels(0.65 + 0.24 * len(rows), 1, 2, width_ratios=[3, 2])
+    times(left, rows, 1e3, f"{workload}: step (ms), median and quartiles")
+    peaks = [row["peak_bytes"] / 2**20 for row in rows]
+    bars(right, rows, peaks, peaks)
+    right.set_title("Peak memory (MiB)")
+    figure.supxlabel("* keeps the weights gathered", x=0.01, ha="left", fontsize=8)
+    return f"race-{workload}", figure
+
+
+def keeps(row: Record) -> bool:
+    return row["gathered"] > VARIATIONS["long"].released
+
+
+def train_plots(record: Record) -> Plots:
+    stem, figure = race_plot(record["workload"], record)
+    yield stem.replace("race", "train"), figure
+
+
+def race_plots(record: Record) -> Plots:
+    for workload, race in record["workloads"].items():
+        if race["contestants"]:
+            yield race_plot(workload, race)
+
+
+def host_time_plots(record: Record) -> Plots:
+    rows = list(record["contestants"].values())
+    figure, [[axes]] = panels(0.45 + 0.26 * len(rows), 1, 1)
+    times(axes, rows, 1e6, "Host time a unit (µs), median and quartiles")
+    yield "host-time", figure
+
+
+def scaling_plots(record: Record) -> Plots:
+    keys, depths = ("start_seconds", "step_seconds", "bytes"), record["depths"]
+    figure, [row] = panels(2.3, 1, len(keys))
+    layers = [depth["layers"] for depth in depths]
+    for axes, key in zip(row, keys, strict=True):
+        heading, factor = scaling.FIGURES[key]
+        values = [depth[key] * factor for depth in depths]
+        linear = [values[0] * count / layers[0] for count in layers]
+        axes.plot(layers, linear, "--", color=GREY, label="in proportion")
+        axes.plot(layers, values, "o-", color=COLOURS["zeroimpl"], markersize=4, label="zeroimpl")
+        axes.set(title=heading, xlabel="Layers", xticks=layers, xlim=(0, None), ylim=(0, None))
+    row[0].legend(frameon=False)
+    yield "scaling", figure
+
+
+def soak_plots(record: Record) -> Plots:
+    figure, grid = panels(3.2, 2, 2, sharex=True)
+    for axes, (key, watched) in zip(grid.flat, soak.WATCHED.items(), strict=True):
+        for rank, samples in enumerate(record["ranks"]):
+            values = [sample[key] * watched.factor for sample in samples]
+            style = {"color": GREY, "linestyle": "--"} if rank else {"color": COLOURS["zeroimpl"]}
+            axes.plot([sample["step"] for sample in samples], values, label=f"rank {rank}", **style)
+        axes.set(title=watched.heading, ylim=(0, axes.dataLim.ymax * 1.25))
+        axes.locator_params(nbins=4, integer=True)
+    grid[0, 0].legend(frameon=False, ncols=2, loc="lower right")
+    for axes in grid[-1]:
+        axes.set_xlabel("Step")
+    yield "soak-nvme" if record["nvme"] else "soak", figure
+
+
+KINDS = {
+    "train": train_plots,
+    "race": race_plots,
+    "host-time": host_time_plots,
+    "scaling": scaling_plots,
+    "soak": soak_plots,
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.plots", description=__doc__)
+    add = parser.add_argument
+    add("files", nargs="+", type=Path, metavar="FILE", help=f"from any of: {', '.join(KINDS)}")
+    add("--out", type=Path, default=ROOT / "docs" / "images", help="default: docs/images")
+    add("--format", choices=["svg", "png"], default="svg", help="default: %(default)s")
+    args = parser.parse_args(argv)
+    command.require(parser, ["matplotlib"])
+    import matplotlib
+
+    matplotlib.rcParams.update(STYLE)
+    figures = {}
+    for path in args.files:
+        try:
+            record = json.loads(path.read_bytes())
+            figures |= KINDS[record["kind"]](record)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            parser.error(f"cannot plot {path} ({error!r}): name a file that --json has written")
+    try:
+        args.out.mkdir(parents=True, exist_ok=True)
+        for stem, figure in figures.items():
+            figure.savefig(path := args.out / f"{stem}.{args.format}", metadata={"Date": None})
+            print(path)
+    except OSError as error:
+        return command.status([f"cannot write to {args.out}: {error}"])
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
