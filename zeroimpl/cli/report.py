@@ -39,6 +39,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _write(options: argparse.Namespace) -> Path:
     from zeroimpl.report import files
+    from zeroimpl.report.page import render_page
     from zeroimpl.report.picture import render_picture
     from zeroimpl.report.steps import Run
     from zeroimpl.report.trace import read_trace
@@ -50,5 +51,6 @@ def _write(options: argparse.Namespace) -> Path:
     output = options.output or options.trace.parent / name
     files.check_output(output, paths, suffixes)
     runs = [Run(read_trace(*one)) for one in zip(paths, files.short_names(paths), strict=True)]
-    files.write(output, render_picture(runs, options.picture))
+    text = render_picture(runs, options.picture) if options.picture else render_page(runs)
+    files.write(output, text)
     return output

@@ -45,7 +45,7 @@ COLOURS = {  # after the palettes of Okabe and Ito, and of Paul Tol
     "m-buffers": Colour("#882255", "#a83a72", "#fff"),
     "m-idle": Colour("#d9dde2", "#59626d"),
     "m-activations": Colour("#8fcbee", "#8fcbee"),
-    "phase": Colour("#e9ecf0", "#aab3be"),
+    "phase": Colour("#e6eaee", "#39434f", "var(--ink, #10161d)"),
 }
 
 
@@ -64,7 +64,6 @@ class Chart:
         self.y = 0.0
         """Where the next row goes."""
         self.legend: dict[str, str] = {}
-        self.is_timed = False
 
     def x(self, value: float) -> str:
         return f"{round(100 * value / self.span, 3):g}%"
@@ -123,7 +122,6 @@ class Chart:
         self.y += 20
 
     def time_axis(self) -> None:
-        self.is_timed = True
         factor, unit = (1, "s") if self.span >= 5 else (1e3, "ms")
         self.axis("time", lambda seconds: f"{seconds * factor:g} {unit}")
 
@@ -131,7 +129,7 @@ class Chart:
         return tostring(getattr(self, part), encoding="unicode")
 
 
-def add(parent: Element, tag: str, text: str | None = None, **attributes: Any) -> Element:
+def add(parent: Element, tag: str, text: str | None = None, /, **attributes: Any) -> Element:
     written = {
         key.rstrip("_"): f"{round(value, 1):g}" if isinstance(value, float) else str(value)
         for key, value in attributes.items()
@@ -139,6 +137,11 @@ def add(parent: Element, tag: str, text: str | None = None, **attributes: Any) -
     element = SubElement(parent, tag, written)
     element.text = text
     return element
+
+
+def joint_legend(charts: Sequence[Chart]) -> dict[str, str]:
+    legend = {style: name for chart in charts for style, name in chart.legend.items()}
+    return {style: legend[style] for style in COLOURS if style in legend} | legend
 
 
 def _add_label(mark: Element, label: str, room: float, height: float) -> None:
@@ -169,10 +172,8 @@ def brief(name: str) -> str:
     if " .. " in name:
         return "..".join(map(brief, name.split(" .. ")))
     parts = name.split(".")
-    return ".".join(parts[-2:] if parts[-1].isdigit() or parts[-1] in _PLAIN else parts[-1:])
-
-
-_PLAIN = ("weight", "bias")
+    telling = (at for at, part in enumerate(parts) if not re.fullmatch(r"\d+|weight|bias", part))
+    return ".".join(parts[max(telling, default=0) :])
 
 
 def spread(count: int, most: int) -> Sequence[int]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element, tostring
 
 from zeroimpl.report import words
-from zeroimpl.report.drawing import GUTTER, PLOT, Chart, add, palette, text_width
+from zeroimpl.report.drawing import GUTTER, PLOT, Chart, add, joint_legend, palette, text_width
 from zeroimpl.report.files import SIGNATURE, asset
 from zeroimpl.report.memory import draw_memory
 from zeroimpl.report.slices import draw_owners, padded_numel
@@ -22,7 +22,7 @@ def render_picture(runs: Sequence[Run], which: str) -> str:
     add(root, "title", charts[0].description)
     add(root, "style", asset("chart.css") + palette(dark=False))
     add(root, "rect", width="100%", height="100%", fill="#fff")
-    y, legend = float(_MARGIN), {}
+    y = float(_MARGIN)
     for run, chart in zip(runs, charts, strict=True):
         caption = add(root, "text", x=_MARGIN, y=y + 12, class_="caption")
         add(caption, "tspan", run.trace.name, class_="strong")
@@ -31,14 +31,14 @@ def render_picture(runs: Sequence[Run], which: str) -> str:
         add(root, "svg", x=_MARGIN, y=y, width=GUTTER, height=chart.y).append(chart.gutter)
         add(root, "svg", x=_MARGIN + GUTTER, y=y, width=PLOT, height=chart.y).append(chart.plot)
         y += chart.y + 10
-        legend |= chart.legend
+    legend = joint_legend(charts)
     height = round(_draw_legend(root, legend, y) + _MARGIN)
     root.attrib |= {"width": str(width), "height": str(height), "viewBox": f"0 0 {width} {height}"}
     return f"{SIGNATURE}\n{tostring(root, encoding='unicode')}\n"
 
 
 def _chart(run: Run, runs: Sequence[Run], which: str) -> Chart:
-    span = max(one.typical.seconds for one in runs)
+    span = max(one.typical.span for one in runs)
     if which == "slices":
         return draw_owners(run.trace, max(padded_numel(one.trace) for one in runs))
     if which == "memory":

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from zeroimpl.observe.text import amount
 from zeroimpl.report import words
-from zeroimpl.report.drawing import GRAIN, Chart, add, brief, spread
+from zeroimpl.report.drawing import GRAIN, PLOT, Chart, add, brief, spread
 from zeroimpl.report.trace import Trace, Unit
 
 MOST_RANKS = 4
@@ -45,7 +45,7 @@ def draw_layouts(trace: Trace) -> Chart:
     """Units of the same shapes are drawn once, each at the full width."""
     alike = defaultdict(list)
     for unit in trace.units:
-        alike[unit.dtype, *(tuple(p.shape) for p in unit.parameters)].append(unit)
+        alike[unit.dtype, tuple(tuple(p.shape) for p in unit.parameters)].append(unit)
     chart = Chart("The parameters in a unit, and the shards that it is cut into", 1)
     largest = sorted(alike.values(), key=lambda units: -len(units) * units[0].numel)
     for unit, *others in largest[:MOST_LAYOUTS]:
@@ -84,6 +84,8 @@ def _draw_rank(
         path = add(place, "path", d="".join(_boxes(chart, whole)), class_=f"area m-{state} copy-of")
         add(path, "title", f"rank {rank} holds a copy of these {words.KINDS[state]}")
     path = add(place, "path", d="".join(_boxes(chart, own)), class_=f"area own m-{state}")
+    if PLOT * padded_numel(trace) < chart.span * trace.shards * len(placed):
+        path.set("class", f"{path.get('class')} thin")  # or the slices would be under a pixel
     add(path, "title", f"rank {rank} owns slice {position + 1} of {trace.shards} of each unit")
     chart.y += 16
 
@@ -109,8 +111,7 @@ def _draw_shards(chart: Chart, trace: Trace, unit: Unit) -> None:
     chart.band(18)
     for position in spread(trace.shards, MOST_SHARDS):
         owners = [group[position] for group in trace.shard_groups]
-        listed = ", ".join(map(str, owners[:4])) + ", …" * (len(owners) > 4)
-        label = f"rank{'s' * (len(owners) > 1)} {listed}"
+        label = f"rank{'s' * (len(owners) > 1)} {words.listed(owners, 4)}"
         first = position * unit.shard_numel
         tip = f"{label}: elements {first:,} to {first + unit.shard_numel - 1:,}"
         start, end = position / trace.shards, (position + 1) / trace.shards

@@ -1,10 +1,11 @@
-"""Why a rank was held up. All ranks launch the same collectives, so their launches can be paired.
+"""Why a rank was held up. All ranks launch the same collectives, so theirs can be paired.
 
-    rank 0   |launch|  compute  |------- wait -------|
-    rank 1                  compute      |launch|
-                                |- late -|-- link ---|
+    rank 0   |launch| compute |---------- wait ----------|
+    rank 1        compute     |launch| compute |- wait --|
+                              |----- late -----|- link --|
 
-No collective can end before its last rank has launched it. Up to then, the wait is for that rank.
+Rank 1 launched last. Until it needs the result too, it sets the pace, and a faster link would only
+move rank 0's wait to the next collective. So that part is a wait for rank 1.
 """
 
 from bisect import bisect_left
@@ -15,6 +16,8 @@ from dataclasses import dataclass
 from zeroimpl.report.trace import COLLECTIVES, TRANSFERS, Event, Trace
 
 Key = tuple[str, str]
+"""The kind and the name of a transfer."""
+
 _ROUNDING = 2e-9
 
 
@@ -32,59 +35,30 @@ class Stall:
     ready: float = float("-inf")
     """When the last rank came, if that is known and it is another."""
 
+    @property
+    def key(self) -> Key:
+        return self.event.cause, self.event.name
+
+    @property
+    def is_shared(self) -> bool:
+        return self.transfer is not None and self.event.cause in (*COLLECTIVES, "vote")
+
 
 def find_stalls(trace: Trace) -> list[dict[Event, Stall]]:
-    pairing = _Pairing(trace)
-    return [{s.event: s for s in pairing.stalls(rank)} for rank in range(len(trace.ranks))]
-
-
-class _Pairing:
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
-        self._transfers = [_by_key(rank.events) for rank in trace.ranks]
-        self._last: dict[tuple[Key, int, int], int | None] = {}
-
-    def stalls(self, rank: int) -> Iterator[Stall]:
-        transfers, group = self._transfers[rank], self._trace.group_of(rank)
-        ends = {
-            key: sorted((transfer.end, number) for number, transfer in enumerate(alike))
-            for key, alike in transfers.items()
-        }
-        for event in self._trace.ranks[rank].events:
-            if event.kind not in ("launch", "wait"):
-                continue
-            stall, key = Stall(rank, event), (event.cause, event.name)
-            ended = ends.get(key, []) if event.kind == "wait" else []
-            if (at := bisect_left(ended, (event.end - _ROUNDING,))) < len(ended):
-                number = ended[at][1]
-                if transfers[key][number].start <= event.start:
-                    stall.transfer, stall.number = transfers[key][number], number
-                    self._blame(stall, key, group)
-            yield stall
-
-    def _blame(self, stall: Stall, key: Key, group: list[int]) -> None:
-        if key[0] not in (*COLLECTIVES, "vote"):
-            return
-        peers = group if self._is_within_group(stall, key) else range(len(self._transfers))
-        identity = key, stall.number, group[0] if peers is group else -1
-        if identity not in self._last:
-            self._last[identity] = self._last_of(peers, key, stall.number)
-        if (last := self._last[identity]) is not None and last != stall.rank:
-            stall.last_rank, stall.ready = last, self._transfers[last][key][stall.number].start
-
-    def _is_within_group(self, stall: Stall, key: Key) -> bool:
-        """Of a unit's reductions, those that leave the replicas out are the smaller ones."""
-        if key[0] != "reduce":
-            return key[0] == "gather"
-        alike = self._transfers[stall.rank][key]
-        recent = alike[stall.number : stall.number + self._trace.accumulation]
-        return recent[0].nbytes < max(transfer.nbytes for transfer in recent)
-
-    def _last_of(self, peers: Sequence[int], key: Key, number: int) -> int | None:
-        theirs = {peer: self._transfers[peer].get(key, []) for peer in peers}
-        if len({len(alike) for alike in theirs.values()}) > 1:
-            return None
-        return max(peers, key=lambda peer: theirs[peer][number].start)
+    transfers = [_by_key(rank.events) for rank in trace.ranks]
+    stalls = [list(_matched(n, rank.events, transfers[n])) for n, rank in enumerate(trace.ranks)]
+    groups = {rank: tuple(group) for group in trace.shard_groups for rank in group}
+    everyone = tuple(range(len(trace.ranks)))
+    together = defaultdict(list)
+    for stall in (stall for of_rank in stalls for stall in of_rank if stall.is_shared):
+        within = _is_within_group(stall, transfers[stall.rank][stall.key], trace.accumulation)
+        together[stall.key, stall.number, groups[stall.rank][0] if within else None].append(stall)
+    for (key, number, first), waits in together.items():
+        peers = everyone if first is None else groups[first]
+        launches = {peer: transfers[peer].get(key, []) for peer in peers}
+        if len({len(alike) for alike in launches.values()}) == 1:
+            _blame(waits, *max((alike[number].start, peer) for peer, alike in launches.items()))
+    return [{stall.event: stall for stall in of_rank} for of_rank in stalls]
 
 
 def _by_key(events: Sequence[Event]) -> dict[Key, list[Event]]:
@@ -96,3 +70,36 @@ def _by_key(events: Sequence[Event]) -> dict[Key, list[Event]]:
         elif event.cause == "vote":
             transfers["vote", event.name].append(event)
     return dict(transfers)
+
+
+def _matched(
+    rank: int, events: Sequence[Event], transfers: dict[Key, list[Event]]
+) -> Iterator[Stall]:
+    """A transfer ends right after the wait for it."""
+    ends = {
+        key: sorted((transfer.end, number) for number, transfer in enumerate(alike))
+        for key, alike in transfers.items()
+    }
+    for event in (event for event in events if event.kind in ("launch", "wait")):
+        stall = Stall(rank, event)
+        ended = ends.get(stall.key, []) if event.kind == "wait" else []
+        if (at := bisect_left(ended, (event.end - _ROUNDING,))) < len(ended):
+            transfer = transfers[stall.key][number := ended[at][1]]
+            if transfer.start <= event.start:
+                stall.transfer, stall.number = transfer, number
+        yield stall
+
+
+def _is_within_group(stall: Stall, alike: Sequence[Event], accumulation: int) -> bool:
+    """Of a unit's reductions in a step, those that leave the replicas out are the smaller ones."""
+    if stall.event.cause != "reduce":
+        return stall.event.cause == "gather"
+    ahead = alike[stall.number : stall.number + accumulation]
+    return ahead[0].nbytes < max(transfer.nbytes for transfer in ahead)
+
+
+def _blame(waits: Sequence[Stall], launched: float, last: int) -> None:
+    ready = next((wait.event.start for wait in waits if wait.rank == last), launched)
+    for wait in waits:
+        if wait.rank != last:
+            wait.last_rank, wait.ready = last, ready

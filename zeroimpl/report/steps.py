@@ -56,8 +56,16 @@ class Share:
         return spent
 
     @cached_property
+    def stalled(self) -> list[tuple[Moment, Stall]]:
+        return [(m, m.stall) for m in self.moments if m.stall and m.activity != "late"]
+
+    @cached_property
     def peak(self) -> Sample:
         return max(self.memory, key=lambda sample: sample.total, default=Sample(self.start, {}))
+
+    @cached_property
+    def votes(self) -> int:
+        return sum(event.cause == "vote" for event in self.by_kind["wait"])
 
     @cached_property
     def by_kind(self) -> defaultdict[str, list[Event]]:
@@ -77,8 +85,13 @@ class Step:
         return min(share.start for share in self.shares)
 
     @cached_property
-    def seconds(self) -> float:
+    def span(self) -> float:
+        """From the first rank's start to the last one's end."""
         return max(share.end for share in self.shares) - self.start
+
+    @cached_property
+    def seconds(self) -> float:
+        return fmean(share.end - share.start for share in self.shares)
 
 
 class Run:
@@ -108,6 +121,10 @@ class Run:
         shares = self.shares if rank is None else [step.shares[rank] for step in self.steps]
         return fmean(sum(share.seconds[one] for one in activities) for share in shares)
 
+    def held(self, which: Callable[[Moment, Stall], bool]) -> float:
+        """The time of some stalls, without what was spent waiting for a later rank."""
+        return self.mean(lambda share: sum(m.seconds for m, s in share.stalled if which(m, s)))
+
     def moved(self, *kinds: str) -> float:
         return self.mean(lambda share: sum(e.nbytes for k in kinds for e in share.by_kind[k]))
 
@@ -121,10 +138,6 @@ class Run:
     @cached_property
     def seconds(self) -> float:
         return self.mean(lambda share: share.end - share.start)
-
-    @cached_property
-    def votes(self) -> float:
-        return self.mean(lambda share: sum(e.cause == "vote" for e in share.by_kind["wait"]))
 
     @cached_property
     def fullest(self) -> Share:

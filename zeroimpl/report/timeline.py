@@ -12,7 +12,7 @@ from zeroimpl.report.trace import TRANSFERS
 
 MOST_LANES = 4
 MOST_STRIPS = 128
-_COLUMNS = 400
+_COLUMNS = 300
 """Of a strip."""
 _ROWS = words.ACTIVITIES | {"optimizer": "optimizer sends"}
 
@@ -50,19 +50,17 @@ def draw_strips(run: Run, step: Step, span: float) -> Chart:
     shares = [step.shares[rank] for rank in spread(len(step.shares), MOST_STRIPS)]
     height = max(2, min(12, 256 // len(shares)))
     paths = defaultdict(list)
+    chart.y = 5
     place = chart.stretched(height * len(shares))
+    place.set("viewBox", f"0 -0.5 {_COLUMNS} {len(shares)}")
     for row, share in enumerate(shares):
         if row % -(-16 // height) == 0:
             chart.name_row(f"rank {share.rank}", height)
-        column = 0
-        for activity, alike in groupby(_columns(share.moments, step.start, span)):
-            width = len(list(alike))
-            x, dx = (chart.grain(span * count / _COLUMNS) for count in (column, width))
-            paths[activity].append(f"M{x} {row * height}h{dx}v{height}h-{dx}")
-            column += width
+        for activity, line in _lines(_columns(share.moments, step.start, span)).items():
+            paths[activity].append(f"M0 {row}{line}")
         chart.y += height
     for activity in filter(None, paths):
-        path = add(place, "path", d="".join(paths[activity]), class_=f"area {activity}")
+        path = add(place, "path", d="".join(paths[activity]), class_=f"strip {activity}")
         add(path, "title", _tip(activity))
     chart.time_axis()
     chart.legend = _legend(run)
@@ -85,7 +83,6 @@ def draw_breakdown(rows: Sequence[tuple[str, Run, int | None]]) -> Chart:
         chart.legend |= _legend(run)
     chart.y -= 4
     chart.time_axis()
-    chart.legend = {key: chart.legend[key] for key in WORK + HELD if key in chart.legend}
     return chart
 
 
@@ -162,7 +159,7 @@ def _stalls(share: Share) -> Iterator[_Bar]:
             what = words.transfer(stall.event.cause, stall.event.name)
             verb = "launches" if stall.event.kind == "launch" else "waits for"
             late = f"rank {stall.last_rank}" if moment.activity == "late" else ""
-            tip = f"{verb} {f'{late} to join ' * bool(late)}{what}"
+            tip = f"{verb} {f'{late} to come to ' * bool(late)}{what}"
             tip += f": {words.duration(moment.seconds)}"
             yield _Bar(moment.start, moment.end, moment.activity, tip, late)
 
@@ -184,9 +181,22 @@ def _columns(moments: Iterable[Moment], origin: float, span: float) -> list[str]
     return [max(column, key=column.__getitem__, default="") for column in columns]
 
 
+def _lines(columns: list[str]) -> dict[str, str]:
+    """For each activity, a path that skips to each of its runs and draws it."""
+    lines: dict[str, str] = defaultdict(str)
+    ends: dict[str, int] = defaultdict(int)
+    at = 0
+    for activity, alike in groupby(columns):
+        width = len(list(alike))
+        lines[activity] += f"m{at - ends[activity]} 0h{width}"
+        at = ends[activity] = at + width
+    return lines
+
+
 def _tip(activity: str) -> str:
     return f"{'held up by ' * (activity in HELD)}{words.ACTIVITIES[activity]}"
 
 
 def _legend(run: Run) -> dict[str, str]:
-    return {key: words.ACTIVITIES[key] for key in WORK + HELD if run.spent(key)}
+    names = words.ACTIVITIES | {"late": "waiting for a later rank"}
+    return {key: names[key] for key in WORK + HELD if run.spent(key)}

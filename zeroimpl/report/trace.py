@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -154,6 +155,14 @@ class Trace:
     @property
     def shards(self) -> int:
         return len(self.shard_groups[0])
+
+    @property
+    def ranks_per_node(self) -> int | None:
+        """Only if a shard group spans nodes that each have the same run of its ranks."""
+        nodes = [self.nodes[rank] for rank in self.shard_groups[0]]
+        runs = [len(list(alike)) for _, alike in groupby(nodes)]
+        regular = len(runs) == len(set(nodes)) > 1 and len(set(runs)) == 1
+        return runs[0] if regular else None
 
     def group_of(self, rank: int) -> list[int]:
         return next(group for group in self.shard_groups if rank in group)

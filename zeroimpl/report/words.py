@@ -1,5 +1,7 @@
 """What things are called on the page, and how figures are written."""
 
+from collections.abc import Sequence
+
 from zeroimpl.observe.text import amount
 
 ACTIVITIES = {
@@ -52,7 +54,7 @@ def size(nbytes: float) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{share:.1%}" if 0 < share < 0.0995 else f"{share:.0%}"
+    return f"{share:.1%}".replace(".0%", "%") if share < 0.0995 else f"{share:.0%}"
 
 
 def number(value: float) -> str:
@@ -61,6 +63,10 @@ def number(value: float) -> str:
 
 def several(count: float, noun: str, plural: str = "") -> str:
     return f"{number(count)} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(ranks: Sequence[int], most: int) -> str:
+    return ", ".join(map(str, ranks[:most])) + ", …" * (len(ranks) > most)
 
 
 def transfer(kind: str, name: str) -> str:
