@@ -10,6 +10,7 @@ import re
 import runpy
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 from unittest import mock
@@ -74,9 +75,22 @@ def run_as_main(script, *arguments):
     return printed.getvalue()
 
 
+def run_by_itself(script):
+    """Return what a script prints in a process of its own, in a folder that it must leave empty."""
+    before, environment = set(COURSE.iterdir()), {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(
+            [sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        assert not os.listdir(folder)
+    assert set(COURSE.iterdir()) == before
+    return done.stdout
+
+
 @functools.cache
 def output(chapter):
-    return run_as_main(COURSE / f"{chapter}.py")
+    return (run_by_itself if chapter == "5_offload" else run_as_main)(COURSE / f"{chapter}.py")
 
 
 def test_the_index_lists_seven_chapters():
@@ -90,34 +104,6 @@ def test_the_script_prints_what_the_chapter_says(chapter):
     so_far = "".join(map(output, CHAPTERS[: CHAPTERS.index(chapter) + 1]))
     for figure in re.findall(r"\d+(?:,\d{3}){2,}", read(f"{chapter}.md")):
         assert figure in so_far.split()
-
-
-def test_a_script_runs_by_itself_from_any_folder_and_leaves_nothing(tmp_path):
-    before = set(COURSE.iterdir())
-    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
-    command = [sys.executable, COURSE / "5_offload.py"]
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout in fenced("5_offload", "text")
-    assert not list(tmp_path.iterdir())
-    assert set(COURSE.iterdir()) == before
-
-
-@pytest.mark.parametrize(
-    ("chapter", "right", "wrong", "message"),
-    [
-        ("0_ddp", "self.shard_grads /= N", "pass", "step 0: the gradients of block 0"),
-        ("5_offload", "self.file.write(", "(", "step 1: the weights of block 0"),
-        ("2_gradients", "    free(self.grads)\n\n", "\n", "bytes held after backward"),
-    ],
-    ids=["a wrong scale", "lost moments", "gradients that stay"],
-)
-def test_a_planted_bug_fails_the_script(tmp_path, chapter, right, wrong, message):
-    source = read(f"{chapter}.py")
-    assert source.count(right) == 1
-    (script := tmp_path / "planted.py").write_text(source.replace(right, wrong))
-    with pytest.raises((pytest.fail.Exception, SystemExit), match=message):
-        run_as_main(script)
 
 
 @each_chapter
@@ -158,10 +144,30 @@ def test_the_chapter_shows_its_picture(chapter):
 
 
 def test_one_command_draws_all_pictures(tmp_path):
-    small, count = re.subn(r"ROWS = .*", "ROWS = 5, 7, 2", read("pictures.py"))
-    assert count == 1
+    small = read("pictures.py")
+    smaller = {"ROWS = .*": "ROWS = 5, 7, 2", r"\(\d+, \{": "(3, {", "WARM_UP = .*": "WARM_UP = 1"}
+    for large, tiny in smaller.items():
+        small, count = re.subn(large, tiny, small)
+        assert count
     (script := tmp_path / "small.py").write_text(small)
     run_as_main(script, str(folder := tmp_path / "pictures"))
     assert sorted(path.stem for path in folder.iterdir()) == CHAPTERS
     for path in folder.iterdir():
         assert_is_a_picture(path)
+
+
+@pytest.mark.parametrize(
+    ("chapter", "right", "wrong", "message"),
+    [
+        ("2_gradients", "    free(self.grads)\n\n", "\n", "bytes held after backward"),
+        ("0_ddp", "self.shard_grads /= N", "pass", "step 0: the gradients of block 0"),
+        ("5_offload", "self.file.write(", "(", "step 1: the weights of block 0"),
+    ],
+    ids=["gradients that stay", "a wrong scale", "lost moments"],
+)
+def test_a_planted_bug_fails_the_script(tmp_path, chapter, right, wrong, message):
+    source = read(f"{chapter}.py")
+    assert source.count(right) == 1
+    (script := tmp_path / "planted.py").write_text(source.replace(right, wrong))
+    with pytest.raises((pytest.fail.Exception, SystemExit), match=message):
+        run_as_main(script)
