@@ -66,8 +66,8 @@ CASES = [
     Case("GPT-2 124M", Setting(2, "disk")),
     Case("GPT-2 124M", Setting(3, "disk", "disk")),
     Case("GPT-2 124M", Setting(3), flags="--precision bf16"),
-    Case("GPT-2 124M", Setting(3), 1, 1024),
-    Case("GPT-2 124M", Setting(3), 1, 1024, "--precision fp32 --checkpointing"),
+    Case("GPT-2 124M", Setting(3), 1, 768),
+    Case("GPT-2 124M", Setting(3), 1, 768, "--precision fp32 --checkpointing"),
     Case("Llama 100M", Setting(1), flags="--precision bf16"),
     Case("Llama 100M", Setting(3)),
     Case("Llama 100M", Setting(3, "disk", "disk"), 4, 256),
@@ -156,7 +156,7 @@ def cost_of_a_large_job(folder: str, flags: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, nargs="*", default=range(len(CASES)), metavar="INDEX")
+    parser.add_argument("--cases", type=int, nargs="+", metavar="INDEX", help="only these rows")
     parser.add_argument("--default-heap", action="store_true", help="also with glibc as it comes")
     options = parser.parse_args()
     heaps = [RETURN_AT_ONCE, *[{}] * options.default_heap]
@@ -164,9 +164,9 @@ def main() -> None:
     header += ["predicted", "measured", "error", "baseline", *["default heap"] * (len(heaps) - 1)]
     rows, worst = [], 0.0
     with tempfile.TemporaryDirectory(dir=swap_directory()) as folder:
-        for flags in (f"{LARGE_JOB} --checkpointing", f"{LARGE_JOB} --accumulation 8"):
-            print(cost_of_a_large_job(folder, flags), flush=True)
-        for index in options.cases:
+        for flags in ("--checkpointing", "--accumulation 8") if options.cases is None else ():
+            print(cost_of_a_large_job(folder, f"{LARGE_JOB} {flags}"), flush=True)
+        for index in options.cases or range(len(CASES)):
             cells, error = compare(CASES[index], folder, heaps)
             print(*cells, sep=" | ", file=sys.stderr, flush=True)
             rows, worst = [*rows, cells], max(worst, abs(error))

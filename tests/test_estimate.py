@@ -2,7 +2,6 @@
 
 import json
 import sys
-from itertools import accumulate
 
 import pytest
 import torch
@@ -73,8 +72,13 @@ def test_the_stores_and_their_traffic_are_those_of_the_manual(result):
 
 def levels(tape):
     """What happens, with the highest level of memory since the event before."""
-    before = accumulate((event.net for event in tape), initial=0)
-    return [(e.act, e.name, level + e.rise) for e, level in zip(tape, before, strict=False)]
+    found, level, peak = [], 0, 0
+    for event in tape:
+        level, peak = level + event.net, max(peak, level + event.rise)
+        if event.act is not Act.RETURN:
+            found.append((event.act, event.name, peak))
+            peak = 0
+    return found
 
 
 @pytest.mark.parametrize(("name", "checkpointing"), [("gpt2", False), ("llama", True)])
@@ -90,7 +94,7 @@ def test_three_blocks_without_values_take_what_five_real_ones_do(name, checkpoin
         param.data = param.data.bfloat16()
     real = Recorder(model).record(lambda: models.loss_of(model, torch.ones(3, 19, dtype=int)))
     assert len(skipping.skipped) == 2
-    assert [event for event in levels(predicted) if event[0] is not Act.RETURN] == levels(real)
+    assert levels(predicted) == levels(real)
 
 
 def test_the_recorder_counts_bytes():
@@ -167,10 +171,10 @@ def test_more_nodes_or_more_memory(result):
     assert found["recommended"] is found["config"] is None
     assert found["remedies"] == [
         "stage 3, on 16 GPUs in 8 nodes",
-        "stage 3, optimizer on host, with 15.8 GB of memory a node",
+        "stage 3, optimizer on host, with 15.9 GB of memory a node",
     ]
     assert setting_of(result(*flags, "--gpus", 16, "--nodes", 8)) == Setting(3)
-    assert setting_of(result(*flags, "--gpus", 2, "--host-memory", "15.8GB")) == Setting(3, "host")
+    assert setting_of(result(*flags, "--gpus", 2, "--host-memory", "15.9GB")) == Setting(3, "host")
 
 
 def train_with(path):
@@ -190,7 +194,18 @@ def test_the_written_config_keeps_the_base_and_trains(command, tmp_path, capsys)
         "fp16: {enabled: auto}\noptimizer: {type: AdamW, params: {lr: 1e-2}}\n"
         "train_batch_size: 24\nzero_optimization: {stage: 2, cpu_offload: true}\n"
     )
-    flags = ["--params", "1B", "--cpu-ranks", "2", "--host-memory", "3GB", "--disk-space", "1TB", "--micro-batch", "3"]
+    flags = [
+        "--params",
+        "1B",
+        "--cpu-ranks",
+        "2",
+        "--host-memory",
+        "3GB",
+        "--disk-space",
+        "1TB",
+        "--micro-batch",
+        "3",
+    ]
     flags += ["--config", base, "--precision", "bf16", "--output", output]
     status, _, errors = command(*flags)
     assert (status, output.exists(), "--nvme-path" in errors) == (1, False, True)

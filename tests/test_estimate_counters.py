@@ -59,7 +59,7 @@ def with_weights(path, checkpointing=False):
 
 
 def train(path, config, checkpointing, on_gpu):
-    """Return the memory, and the traffic of the third step."""
+    """Return the memory, and the traffic of a step once the scripts are learnt."""
     with simulated() if on_gpu else nullcontext():
         model = with_weights(path, checkpointing)
         engine, *_ = initialize(model=model, model_parameters=model.parameters(), config=config)
@@ -71,7 +71,8 @@ def train(path, config, checkpointing, on_gpu):
                 engine.step()
             assert engine.was_step_applied()
 
-        step(), step()
+        for _ in range(1 + ("stage3_max_reuse_distance" in config["zero_optimization"])):
+            step()
         counted, memory = traffic(engine, step), engine.memory()
         engine.destroy()
     return memory, counted

@@ -1,5 +1,6 @@
 """What fits, which of that to take, and what would fit if nothing does."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -29,7 +30,9 @@ class Demand(NamedTuple):
 
     def __str__(self) -> str:
         what = {"device": "on each GPU", "host": "of memory a node", "disk": "of disk a node"}
-        return f"{size(round(self.need / USABLE))} {what[self.store]}"
+        enough = math.ceil(self.need / USABLE)
+        enough += -enough % 10 ** max(len(str(enough)) - 3, 0)  # up to the digits that are shown
+        return f"{amount(enough, 'B')} {what[self.store]}"
 
 
 @dataclass
@@ -38,10 +41,6 @@ class Advice:
     choice: Row | None
     remedies: list[str]
     """What would fit, where the cluster has limits and nothing does."""
-
-
-def size(nbytes: int) -> str:
-    return f"{nbytes / 1e9:.1f} GB" if 0.9995e9 <= nbytes < 9.95e9 else amount(nbytes, "B")
 
 
 def demands(needs: Needs, cluster: Cluster) -> list[Demand]:

@@ -4,7 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -169,7 +169,7 @@ def _check_length(module: Any, length: int) -> None:
 def _config(transformers: Any, source: str) -> Any:
     path = Path(source).expanduser()
     if os.path.exists(path):
-        values = read_file(path := path / "config.json" if path.is_dir() else path)
+        values = _from_file(transformers, path := path / "config.json" if path.is_dir() else path)
     elif path.suffix == ".json" or source.startswith((".", "/", "~")):
         raise ConfigError(f"{source}: no such file or folder")
     else:
@@ -181,7 +181,18 @@ def _config(transformers: Any, source: str) -> Any:
         remedy = "a model's own code is never run here, so update Transformers or give --params"
         raise ConfigError(f'{path}: Transformers does not know the type "{kind}"; {remedy}')
     values.pop("attn_implementation", None)  # it may name a package for GPUs
-    return transformers.CONFIG_MAPPING[kind].from_dict(values)
+    config = transformers.CONFIG_MAPPING[kind].from_dict(dict(values))
+    if values.get("tie_word_embeddings") is False:  # T5's class ties them until weights are loaded
+        config.tie_word_embeddings = False
+    return config
+
+
+def _from_file(transformers: Any, path: Path) -> dict[str, Any]:
+    """Transformers knows its own encodings, but refuses a file with no word on what is wrong."""
+    with suppress(OSError, TypeError, ValueError, AttributeError):
+        if path.is_file():
+            return transformers.PretrainedConfig.get_config_dict(str(path.absolute()))[0]
+    return read_file(path)
 
 
 def _from_hub(transformers: Any, name: str) -> dict[str, Any]:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from zeroimpl.estimate.advice import USABLE, Advice, demands, fits, size
+from zeroimpl.estimate.advice import USABLE, Advice, demands, fits
 from zeroimpl.estimate.job import Cluster
 from zeroimpl.estimate.rows import Estimator, Row
-from zeroimpl.observe.text import table
+from zeroimpl.observe.text import amount, table
 from zeroimpl.optim.fused import FusedUpdater
 from zeroimpl.optim.updaters import Updater
 
@@ -102,9 +102,13 @@ def _traffic(row: Row, cluster: Cluster) -> dict[str, Any]:
     }
 
 
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:.1f} GB" if 0.9995e9 <= nbytes < 9.95e9 else amount(nbytes, "B")
+
+
 def _table(rows: list[dict[str, Any]]) -> str:
     def cell(value: Any) -> str:
-        return (size(value) if value else "-") if isinstance(value, int) else str(value)
+        return (_size(value) if value else "-") if isinstance(value, int) else str(value)
 
     return table(list(rows[0]), ([cell(value) for value in row.values()] for row in rows))
 
@@ -139,8 +143,8 @@ def _notes(estimator: Estimator, advice: Advice) -> Iterator[str]:
         limit = cluster.host_memory
         if advice.choice.setting.stage == 3 and (limit is None or whole > USABLE * limit):
             yield (
-                f"Build the model under zeroimpl.zero.Init: whole, in fp32, it takes {size(whole)} "
-                "of each node's memory."
+                f"Build the model under zeroimpl.zero.Init: whole, in fp32, it takes "
+                f"{_size(whole)} of each node's memory."
             )
 
 
