@@ -8,7 +8,7 @@ that has examples/. /mnt/nvme stands for a folder in it.
     sh               runs in a bash of its own, and no command may fail
     console          the same, for the lines that begin with "$ "
     json, yaml       is a config, and must pass `zeroimpl config check` without a warning
-    text             is output or a drawing
+    text             is output or a drawing. One that begins with a command runs as `sh`
 
 A block whose first line is `# name.py` is saved as that file, for a later block to run.
 pages/support.py gives a fragment its names and a command its files, and says which blocks are
@@ -81,6 +81,7 @@ def planted(folder, text):
         ("~~~sh\necho 'a\nb'\nzeroimpl config chek\ntrue\n~~~", 6, "invalid choice"),
         ("~~~sh\nzeroimpl run -m no_such_module\n~~~", 4, "Rank 0 exited with status 1"),
         ("~~~sh\npython -c 'import os; os.kill(os.getpid(), 9)' | cat\n~~~", 4, "status 137"),
+        ("~~~text\nzeroimpl gone\n~~~", 4, "invalid choice"),
         ("~~~sh\nif true; then\n~~~", 4, "no whole command"),
         ("~~~console\n$ true\nfalse\n$ false\n~~~", 6, "status 1"),
         ("~~~sh\npython -m benchmarks.train --round-count 3\n~~~", 4, "unrecognized arguments"),

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).resolve().parents[2]
 LANGUAGES = ("python", "python excerpt", "sh", "console", "json", "yaml", "text")
+_COMMAND = re.compile(r"(zeroimpl|python|torchrun|make|pytest) [-\w]")
 
 
 class PageError(Exception):
@@ -60,6 +61,8 @@ def blocks(page):
             raise block.error(f"this block has {problem}. Use one of {', '.join(LANGUAGES)}")
         elif end - first < block.text.count("\n") + 2 or f"\n{token.markup}" in block.text:
             raise block.error("this block is not closed")
+        elif block.language == "text" and _COMMAND.match(block.text):
+            found.append(replace(block, language="sh"))
         else:
             found.append(block)
     return found

@@ -70,6 +70,17 @@ engine.step()
 assert type(engine).__module__.startswith("zeroimpl") and engine.world_size == 4
 """
 A_DEEPSPEED_JOB = {"train.py": TRAIN, "ds_config.json": json.dumps(fragments.CONFIG)}
+LLAMA_70B = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
 
 SUPPORT = {
     "README.md": Support(files=A_DEEPSPEED_JOB, around={"range(20)": fragments.first_example}),
@@ -100,6 +111,9 @@ SUPPORT = {
     "docs/config.md": Support(
         files={"ds_config.yaml": "zero_optimization:\n  stage: 3\n"},
         saved_as={'"gradient_accumulation_steps": 4': "ds_config.json"},
+    ),
+    "docs/estimating.md": Support(
+        files={"llama-70b/config.json": json.dumps(LLAMA_70B)}, checks={"Recommended": printed()}
     ),
     "docs/gpu.md": Support(around={"simulated()": fragments.simulated_step}),
     "docs/hangs.md": Support(
