@@ -11,7 +11,7 @@ from torch import nn
 
 from benchmarks import contestants
 from benchmarks.contestants import DEEPSPEED_TUNED, Contestant, Step, blocks_of
-from benchmarks.workloads import Workload
+from benchmarks.workloads import VARIATIONS, Workload
 
 EVERYTHING = 10**9  # elements; more than any of these models has
 LIBRARIES = {"zeroimpl": "zeroimpl", "deepspeed": "DeepSpeed", "fsdp2": "FSDP2"}
@@ -102,6 +102,16 @@ def fsdp2(
     return contestants.pytorch_step(model, workload, early=early)
 
 
+def _headline(workload: Workload) -> bool:
+    """Elsewhere only the fastest races, so a candidate that gathers twice is not worth the time."""
+    return workload not in VARIATIONS.values()
+
+
+def _lora(workload: Workload) -> bool:
+    """With LoRA, DeepSpeed's backward fails if the blocks are leaf modules."""
+    return "peft" in workload.packages
+
+
 def _deep(workload: Workload) -> bool:
     return workload.released < 0.5
 
@@ -135,15 +145,27 @@ _TABLE: dict[str, dict[str, tuple[Any, ...]]] = {
             "tuned, no reuse distance, a persistence threshold of 1e4, a prefetch of a block or "
             "a sixteenth of the model, and three such live",
             partial(_TUNED, release=True),
+            _headline,
         ),
         "released-leaves": (
             "released, and each block is a leaf module",
             partial(_LEAVES, release=True),
+            _headline,
         ),
         "coalesced": (
             "persistent, and `coalesce_grad_reduction` around the micro-batches",
             partial(_PERSISTENT, coalesce=True),
             lambda workload: workload.accumulation > 1,
+        ),
+        "persistent-modules": (
+            "tuned, and a persistence threshold of 1e9, with no leaf modules",
+            partial(_PERSISTENT, leaves=False),
+            _lora,
+        ),
+        "cpu-adam-modules": (
+            "cpu-adam, with no leaf modules",
+            partial(_PERSISTENT, leaves=False, offload_optimizer={"device": "cpu"}),
+            _lora,
         ),
         "non-reentrant": (
             "persistent, with the others' non-reentrant checkpointing",
@@ -157,13 +179,20 @@ _TABLE: dict[str, dict[str, tuple[Any, ...]]] = {
             "accumulation, and in bf16 its mixed-precision policy",
             fsdp2,
         ),
-        "prefetch": ("explicit prefetch of two blocks each way", partial(fsdp2, ahead=2)),
+        "prefetch": (
+            "explicit prefetch of two blocks each way",
+            partial(fsdp2, ahead=2),
+            _headline,
+        ),
         "grouped": ("the blocks are sharded in 12 groups", partial(fsdp2, groups=12), _deep),
         "kept": (
             "no resharding after forward, nor after backward inside accumulation",
             partial(fsdp2, keep=True),
         ),
-        "kept-prefetch": ("kept, with prefetch", partial(fsdp2, keep=True, ahead=2)),
+        "kept-prefetch": (
+            "kept, with explicit prefetch of two blocks",
+            partial(fsdp2, keep=True, ahead=2),
+        ),
         "kept-grouped": ("kept, in 12 groups", partial(fsdp2, keep=True, groups=12), _deep),
         "kept-fp32": (
             "kept, and gradients are reduced in fp32",

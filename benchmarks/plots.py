@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -154,6 +155,8 @@ def main(argv: list[str] | None = None) -> int:
         args.out.mkdir(parents=True, exist_ok=True)
         for stem, figure in figures.items():
             figure.savefig(path := args.out / f"{stem}.{args.format}", metadata={"Date": None})
+            if args.format == "svg":  # a hundredth of a point is exact enough
+                path.write_bytes(re.sub(rb"(\.\d\d)\d{4}\b", rb"\1", path.read_bytes()))
             print(path)
     except OSError as error:
         return command.status([f"cannot write to {args.out}: {error}"])

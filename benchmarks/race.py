@@ -25,7 +25,7 @@ from benchmarks.workloads import VARIATIONS, WORKLOADS
 ENTRANTS = EVERYONE | CANDIDATES
 WARMUP = 2  # steps; the first allocates optimizer state, the second follows the learnt order
 SEARCH_STEPS = 2
-BF16_TOLERANCE = 5e-3  # relative; about one step between neighbouring bf16 numbers
+BF16_TOLERANCE = 2e-3  # relative; contestants round gradients and their sums in different places
 HEADLINES = {
     "gpt2": ["zeroimpl-stock", "zeroimpl-2", "zeroimpl-1"],
     "llama-deep": ["zeroimpl-stock"],

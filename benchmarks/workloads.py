@@ -138,11 +138,11 @@ def deep_llama(layers: int) -> Workload:
 def variations(title: str, vocabulary: int, tokens: int, **shape: int) -> dict[str, Workload]:
     """Six ways to train one Llama."""
     base = Workload(
-        title, partial(llama, **shape), "model.layers", vocabulary, tokens, released=0.6
+        title, partial(llama, **shape), "model.layers", vocabulary, tokens, released=0.7
     )
     return {
-        "accumulation": replace(base, accumulation=4, tokens=tokens // 2),
-        # Without bf16 instructions, torch's matrix products are some 30 times slower than in fp32.
+        "accumulation": replace(base, accumulation=4, tokens=tokens // 4),
+        # Without bf16 instructions, torch's matrix products are over 20 times slower than in fp32.
         "bf16": replace(base, bf16=True, tokens=tokens // 16),
         "lora": replace(
             base,
