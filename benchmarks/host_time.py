@@ -95,6 +95,7 @@ def measure(name: str, layers: int, steps: int) -> dict[str, Any]:
     torch.set_flush_denormal(True)  # wrong weights can make gradients so small that they are slow
     workload, contestant = narrow_llama(layers), ENTRANTS[name]
     model, (batch,) = workload.model(), workload.batches(0, 1)
+    own_linear = nn.functional.linear
     step = contestant.prepare(model, workload)
     gathered = Gathered(model, step, contestant, workload)
     runners = {
@@ -105,9 +106,12 @@ def measure(name: str, layers: int, steps: int) -> dict[str, Any]:
     seconds: dict[str, list[float]] = {key: [] for key in runners}
     losses: dict[str, list[float]] = {key: [] for key in runners}
     for _, (key, runner) in itertools.product(range(WARMUP + steps), runners.items()):
-        start = time.process_time()
-        losses[key].append(runner(batch).item())
-        seconds[key].append(time.process_time() - start)
+        # DeepSpeed puts a slower `linear` into torch, which plain PyTorch must not pay for.
+        linear = nn.functional.linear if runner is step else own_linear
+        with mock.patch.object(nn.functional, "linear", linear):
+            start = time.process_time()
+            losses[key].append(runner(batch).item())
+            seconds[key].append(time.process_time() - start)
     check_work(losses["step"])
     timed = {key: values[WARMUP:] for key, values in seconds.items()}
     return timed | {"gathered": gathered.checked_share()}
