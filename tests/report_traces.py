@@ -3,10 +3,14 @@
 Each unit computes for `compute` microseconds. A transfer ends `link` of them after its last launch.
 """
 
+import json
 from collections import deque
 from contextlib import contextmanager
 
+from zeroimpl.cli import main
 from zeroimpl.config import load_config
+from zeroimpl.report.steps import Run
+from zeroimpl.report.trace import read_trace
 
 NUMEL = 2**21
 _BLOCKS = {"zero_optimization", "zeroimpl", "fp16", "bf16", "torch_autocast", "aio"}
@@ -134,3 +138,21 @@ class _Job:
             self.events.append(
                 {"ph": "C", "name": "memory", "pid": rank, "ts": now, "args": levels}
             )
+
+
+def report(folder, *traces, options=(), name="report.html"):
+    """Run the command on paths or invented traces, and return the file that it wrote."""
+    paths = [saved(folder / f"{n}.json", one) for n, one in zip("ab", traces, strict=False)]
+    assert main(["report", *map(str, paths), "-o", str(folder / name), *options]) == 0
+    return folder / name
+
+
+def saved(path, trace):
+    if not isinstance(trace, dict):
+        return trace
+    path.write_text(json.dumps(trace))
+    return path
+
+
+def run_of(folder, trace):
+    return Run(read_trace(saved(folder / "run.json", trace), "run.json"))

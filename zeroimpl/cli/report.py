@@ -1,6 +1,7 @@
 """Turn a trace into one HTML page, or compare two."""
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 
@@ -29,11 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from zeroimpl.report.trace import ReportError
 
+    collects = gc.isenabled()
+    gc.disable()  # it would double the time, by walking a large trace's events again and again
     try:
         print(_write(options))
     except ReportError as error:
         print(f"zeroimpl {NAME}: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
+    finally:
+        if collects:
+            gc.enable()
     return 0
 
 

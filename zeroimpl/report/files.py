@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
-from zeroimpl.observe.trace_file import partial_path
 from zeroimpl.report.trace import ReportError
 
 SIGNATURE = "<!-- Made by zeroimpl report -->"
@@ -43,7 +42,7 @@ def check_output(output: Path, inputs: Sequence[Path], suffixes: Sequence[str]) 
 
 def write(output: Path, text: str) -> None:
     target = output.resolve()
-    partial = partial_path(target)
+    partial = target.with_name(f".{target.name}.{os.getpid()}")
     escaped = _UNWRITABLE.sub(lambda match: ascii(match[0])[1:-1], text)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

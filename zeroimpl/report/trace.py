@@ -13,7 +13,9 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError, field_valid
 from typing_extensions import NotRequired, TypedDict  # pydantic refuses typing's before 3.12
 
 from zeroimpl.config.schema import ZeroOptimization
-from zeroimpl.observe.trace_file import VERSION
+
+VERSION = 1
+"""The latest that this module reads."""
 
 TRANSFERS = ("gather", "reduce", "optimizer", "read", "write", "copy")
 COLLECTIVES = TRANSFERS[:3]
