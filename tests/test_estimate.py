@@ -259,6 +259,8 @@ def test_spellings(result):
         ("--params 1M --cpu-ranks 2 --gpu-memory 1GB", "give --host-memory"),
         ("--params 1M --output a.json", "needs --gpu-memory"),
         ("--params 1M --gpu-memory 1GB --output no/such/folder.json", "a folder that exists"),
+        ("--params 1M --cpu-ranks 1000", "at most 256 ranks"),
+        ("--params 1M --nvme-path swap", "without --output"),
         ("--params 1M --force", "without --output"),
         ('--params 1M --config {"bf16":{"enabled":"auto"}}', "give --precision"),
         ('--params 1M --gpus 2 --config {"train_batch_size":3}', "not a multiple"),

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 NAME = "estimate"
 
-_PER_NODE, _MOST_RANKS = 8, 2**17
+_PER_NODE, _MOST_PER_NODE, _MOST_RANKS = 8, 256, 2**17
 _COUNTS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:E\+?\d{1,2})?) ?"
 
@@ -113,6 +113,8 @@ def _check_flags(options: argparse.Namespace) -> None:
     if options.output is None:
         if options.force:
             raise ConfigError("--force: has no effect without --output")
+        if options.nvme_path is not None and not options.json:
+            raise ConfigError("--nvme-path: has no effect without --output or --json")
         return
     if not (options.host_memory if options.cpu_ranks else options.gpu_memory):
         flag = "--host-memory" if options.cpu_ranks else "--gpu-memory"
@@ -133,6 +135,10 @@ def _cluster(options: argparse.Namespace) -> Cluster:
         raise ConfigError(
             f"--nodes: {ranks} rank(s) do not spread evenly over {nodes} nodes; give a number of "
             "nodes that divides the ranks of the whole job"
+        )
+    if ranks // nodes > _MOST_PER_NODE:
+        raise ConfigError(
+            f"--nodes: a node can have at most {_MOST_PER_NODE} ranks; give more nodes"
         )
     limits = options.gpu_memory, options.host_memory, options.disk_space
     return Cluster(ranks, nodes, not options.cpu_ranks, *limits)

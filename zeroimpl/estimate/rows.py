@@ -79,6 +79,7 @@ class Estimator:
         self.model, self.job = model, job
         self._plans: dict[bool, Plan] = {}
         self._optimizers: dict[bool, Optimizer] = {}
+        self._topologies: dict[tuple[Cluster, int, int], Topology] = {}
         self._logs: dict[tuple[int, bool], list[Logged]] = {}
         self.config = self._config(Setting(0))
         self.sizes = self.config.batch_sizes(job.cluster.ranks)
@@ -94,6 +95,7 @@ class Estimator:
         """Return one for other micro-batches, with the same plans."""
         other = Estimator(self.model, job)
         other._plans, other._optimizers = self._plans, self._optimizers
+        other._topologies = self._topologies
         return other
 
     @property
@@ -149,11 +151,11 @@ class Estimator:
             return assumed_tape(self.model.module), str(reason)
 
     def _moves(self, config: Config, has_replicas: bool) -> list[Logged]:
-        """No store changes them, so one rehearsal serves all rows of a stage."""
+        """One rehearsal serves all rows of a stage: only a disk heeds the moves that read ahead."""
         stage = config.zero_optimization.stage
         if (key := (max(stage, 1), has_replicas and stage >= 2)) not in self._logs:
-            leanest = self._config(Setting(stage, "disk", "disk")).zero_optimization
-            rehearsal = Rehearsal(self._plan(config), leanest, self._recorded[0])
+            on_disk = self._config(Setting(stage, "disk", "disk")).zero_optimization
+            rehearsal = Rehearsal(self._plan(config), on_disk, self._recorded[0])
             self._logs[key] = rehearsal.run(self.sizes.accumulation, has_replicas)
         return self._logs[key]
 
@@ -170,9 +172,11 @@ class Estimator:
 
     def _topology(self, config: Config, rank: int) -> Topology:
         cluster = self.job.cluster
-        nodes = [other // cluster.per_node for other in range(cluster.ranks)]
-        ring = cluster.on_gpus or config.zeroimpl.collectives == "stock"
-        return Topology(config, rank, nodes, ring)
+        if (key := (cluster, config.zero_optimization.stage, rank)) not in self._topologies:
+            nodes = [other // cluster.per_node for other in range(cluster.ranks)]
+            ring = cluster.on_gpus or config.zeroimpl.collectives == "stock"
+            self._topologies[key] = Topology(config, rank, nodes, ring)
+        return self._topologies[key]
 
     def _traffic(self, config: Config, ledger: Ledger) -> Traffic:
         sent, moved, cluster = Counter[str](), ledger.moved, self.job.cluster
