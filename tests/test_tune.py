@@ -2,11 +2,17 @@
 
 import json
 import signal
+from dataclasses import asdict
 
 import pytest
 from launching import PRELUDE, Bench, is_gone, until
 
 from zeroimpl.cli import main
+from zeroimpl.config import load_config
+from zeroimpl.tune.candidates import Scene
+from zeroimpl.tune.changes import values_of
+from zeroimpl.tune.trial import Trial
+from zeroimpl.tune.verdict import Ending
 
 # Its own stage runs out of memory on one rank, which would go on without the batch.
 TRAINING = """
@@ -128,6 +134,28 @@ def test_a_script_that_no_setting_can_help_is_tried_once(bench, script, flags, m
     assert command.wait() == 1
     assert message in command.output
     assert [path.name for path in bench.folder.glob("tune-logs/*/*")] == ["01"]
+
+
+def test_ctrl_c_writes_the_best_so_far(tmp_path, monkeypatch, capsys):
+    def run(trial):
+        """The lower the stage, the faster. Ctrl-C comes during stage 0."""
+        config = load_config(trial.job.arguments[-1])
+        if not (stage := config.zero_optimization.stage):
+            signal.raise_signal(signal.SIGINT)
+        trial.check_interrupt()
+        scene = {"kind": "scene", "scene": asdict(Scene(2, None, 99, 1, 99, False, {}))}
+        engine = {"kind": "engine", "values": values_of(config), "work": {}}
+        return {0: [scene, engine, *[{"kind": "step", "seconds": stage, "peak": 1}] * 8]}, Ending()
+
+    monkeypatch.setattr(Trial, "run", run)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").touch()
+    config = {"zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"}}
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    assert main(["tune", "train.py", "--deepspeed", "ds.json"]) == 130
+    assert "3.00x as fast" in capsys.readouterr().out
+    config["zero_optimization"]["stage"] = 1
+    assert json.loads((tmp_path / "tuned.json").read_text()) == config
 
 
 def test_the_ranks_die_with_a_killed_tuner(bench):

@@ -150,6 +150,8 @@ def test_what_has_run_out():
     wrapped.__cause__ = OSError(errno.ENOMEM, "no")
     assert exhausted(allocator.value) == exhausted(wrapped) == "host"
     assert exhausted(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")) == "device"
+    assert exhausted(RuntimeError("NCCL error\nCuda failure 2 'out of memory'")) == "device"
+    assert exhausted(RuntimeError("Rank 0 lost its peers.\nSee if one ran out of memory.")) is None
     assert exhausted(OSError(errno.ENOSPC, "full")) == "disk"
     assert exhausted(RuntimeError("size mismatch")) is exhausted(KeyError("out of memory")) is None
 
@@ -227,7 +229,7 @@ def test_what_a_rank_patches_exists(module):
     writer = _WRITERS.get(module, ["HfDeepSpeedConfig.set_stage_and_offload"])[0]
     for path in _SAVERS.get(module, writer).split():
         owner, _, name = path.rpartition(".")
-        assert re.search(rf"(?m)^{'    ' * bool(owner)}(def |from .*)?{name}\b", source), path
+        assert re.search(rf"(?m)^ *(def {name}\(|{name} = |{name},$)", source), path
         assert not owner or re.search(rf"(?m)^class {owner}\b", source), path
 
 

@@ -143,6 +143,14 @@ def test_it_offloads_as_far_as_it_must(fits, gpu, layout):
     assert gpu or not any("cpu" in changes.values() for changes in machine.tried)
 
 
+def test_the_last_resort_is_to_overlap_nothing():
+    def seconds(values):
+        return Result(Outcome.NO_ROOM, exhausted="host") if values[keys.OVERLAP] else 1.0
+
+    winner = Machine(2, seconds, fits=8, gpu=None).search().winner()
+    assert (winner.changes[keys.STAGE], winner.changes[keys.OVERLAP]) == (3, False)
+
+
 def test_without_a_directory_nothing_goes_to_a_disk():
     machine = Machine(2, fits=0.5, gpu=None)
     assert machine.search().winner() is None

@@ -7,6 +7,7 @@ from typing import Any
 
 from zeroimpl.config import Config, read_config
 from zeroimpl.config.block import Block
+from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.config.screening import inner_block, spelled_out
 
 Changes = Mapping[str, Any]
@@ -62,6 +63,16 @@ def describe(changes: Changes) -> str:
     return ", ".join(words) or "your config"
 
 
+def usual_path(path: str) -> str:
+    block, _, field = path.rpartition(".")
+    return f"{block}.{_usual_name(field)}"
+
+
+def _usual_name(field: str) -> str:
+    """Trainer and Accelerate know only the longer names."""
+    return f"stage3_{field}" if f"stage3_{field}" in ZeroOptimization.aliases else field
+
+
 def _shown(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
@@ -78,9 +89,8 @@ def _set(raw: dict[str, Any], block: type[Block], path: list[str], value: Any) -
         if value is None and not merged and not spellings:
             return
         name, value = field, merged
-    else:  # Trainer and Accelerate know only the longer names.
-        usual = f"stage3_{field}" if f"stage3_{field}" in block.aliases else field
-        name = spellings[0] if spellings else usual
+    else:
+        name = spellings[0] if spellings else _usual_name(field)
     for key in spellings:
         if key != name or value is None:
             del raw[key]

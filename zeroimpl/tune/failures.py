@@ -1,6 +1,7 @@
 """Sorting the exception that has ended a rank."""
 
 import errno
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from zeroimpl.config import ConfigError
 
 _OF_A_DEVICE = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
+_OF_NCCL = re.compile(r"Cuda failure.*out of memory")
 _OF_THE_HOST = ("DefaultCPUAllocator", "std::bad_alloc", "Cannot allocate memory")
 
 
@@ -15,7 +17,9 @@ def exhausted(error: BaseException) -> str | None:
     """Say what has run out: "device", "host" or "disk"."""
     torch = sys.modules.get("torch")
     for link in _chain(error):
-        code, text = getattr(link, "errno", None), str(link) * isinstance(link, RuntimeError)
+        # Only the first line, since a PeerError goes on to guess that its peer ran out of memory.
+        text = _first_line(link) if isinstance(link, RuntimeError) else ""
+        code = getattr(link, "errno", None)
         if code in (errno.ENOSPC, errno.EDQUOT):
             return "disk"
         if isinstance(link, MemoryError) or code == errno.ENOMEM:
@@ -24,17 +28,21 @@ def exhausted(error: BaseException) -> str | None:
             return "host"
         if isinstance(link, getattr(torch, "OutOfMemoryError", ())):
             return "device"
-        if any(words in text for words in _OF_A_DEVICE):
+        if any(words in text for words in _OF_A_DEVICE) or _OF_NCCL.search(str(link)):
             return "device"
     return None
 
 
 def facts_of(error: BaseException) -> dict[str, Any]:
-    message = str(error).strip().partition("\n")[0]
+    message = _first_line(error)
     if refused := isinstance(error, ConfigError):
         message = "; ".join(error.problems)
     text = f"{type(error).__name__}: {message}".removesuffix(": ")
     return {"text": text, "exhausted": exhausted(error), "refused": refused}
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -8,7 +8,6 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -79,13 +78,14 @@ class Search:
         return result
 
     def explore(self) -> None:
-        self.ran_out_of_trials = True
-        with suppress(_OutOfTrials):
+        try:
             self._find_the_scene()
             if self.scene is not None:
                 self._try_layouts(self.scene)
+                self._try_last_resort(self.scene)
                 self._try_budgets(self.scene)
-            self.ran_out_of_trials = False
+        except _OutOfTrials:
+            self.ran_out_of_trials = True
 
     def confirm(self) -> None:
         """Time the leaders again until one is left, or all have had their rounds."""
@@ -164,6 +164,13 @@ class Search:
             if self.scene is None or self.scene.lossy:  # what stays gathered is never quantized
                 del changes[keys.PERSISTENCE]
         return changes
+
+    def _try_last_resort(self, scene: Scene) -> None:
+        """Without overlap, no unit is gathered ahead and no reduction stays in flight."""
+        failed = [candidate for candidate in self.candidates if candidate.last.is_too_large]
+        if failed and not self._working():
+            least = min(reversed(failed), key=lambda one: scene.on_device(self._layout(one)))
+            self._try({**least.changes, keys.OVERLAP: False})
 
     def _try_budgets(self, scene: Scene) -> None:
         if not (working := self._working()):

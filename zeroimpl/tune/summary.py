@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from zeroimpl.observe.text import table
 from zeroimpl.tune.candidates import mebibytes
-from zeroimpl.tune.changes import STAGE, describe
+from zeroimpl.tune.changes import STAGE, describe, usual_path
 from zeroimpl.tune.search import Candidate, Search
 from zeroimpl.tune.verdict import Outcome, Result
 
@@ -38,7 +38,7 @@ def conclusion(search: Search, winner: Candidate) -> Iterator[str]:
         else:
             yield f"Your config is out of the race ({own.last.outcome.value}). The winner (*):"
         for path, value in winner.changes.items():
-            yield f"  {path}: {'removed' if value is None else json.dumps(value)}"
+            yield f"  {usual_path(path)}: {'removed' if value is None else json.dumps(value)}"
     if not search.is_confirmed():
         yield "The leaders were not all timed again, so this may be noise."
     if winner.changes.get(STAGE) == 3:

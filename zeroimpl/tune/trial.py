@@ -82,6 +82,7 @@ class Trial:
             if stopping is not None and now - stopping > _GRACE:
                 if not _has_a_dead_rank(notes) or now - stopping > _TIME_TO_REPORT:
                     return Ending()
+                _terminate_the_stopped(notes)
             elif stopping is None and now - heard > self.patience:
                 return Ending(silence=now - heard)
         return Ending(status=exit_status(code))
@@ -103,6 +104,15 @@ def _has_a_dead_rank(notes: dict[int, list[Note]]) -> bool:
         return any(one.status() == psutil.STATUS_ZOMBIE for one in ranks)
     except psutil.NoSuchProcess:
         return True
+
+
+def _terminate_the_stopped(notes: dict[int, list[Note]]) -> None:
+    """The agent waits for them, and the script may have swallowed its SIGTERM."""
+    stopped = {written[0]["pid"] for written in notes.values() if _has_stopped(written)}
+    for process in psutil.Process().children(recursive=True):
+        if process.pid in stopped:
+            with suppress(psutil.Error):
+                process.terminate()
 
 
 def _adopt_orphans() -> None:

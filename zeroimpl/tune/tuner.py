@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from zeroimpl.config.offload import NVME_PATH_VARIABLE
 from zeroimpl.device.available import available_host_bytes
@@ -127,16 +128,16 @@ class Tuner:
     def _report(self) -> None:
         search = self._search
         if search.candidates:
-            print(f"\n{summary.table_of(search)}\n", flush=True)
+            _print(f"\n{summary.table_of(search)}\n")
         if (winner := search.winner()) is None:
             if self._signal:
                 return self._say("No candidate has been timed, so nothing is written.")
             raise LaunchError(f"No candidate has worked. {self._remedy()} See {self._logs}.")
         assert search.config is not None
-        print(*summary.conclusion(search, winner), sep="\n", flush=True)
+        _print("\n".join(summary.conclusion(search, winner)))
         write_config(self._output, changed(search.config, winner.changes))
         use = f"in place of {self._file.path}" if self._file else "as its config"
-        print(f"Wrote {self._output}. Give it to the script {use}.")
+        _print(f"Wrote {self._output}. Give it to the script {use}.")
 
     def _remedy(self) -> str:
         if self._search.ran_out_of_trials:
@@ -148,7 +149,7 @@ class Tuner:
 
     def _say(self, text: str, end: str = "\n") -> None:
         if self._job.log_level in ("debug", "info"):
-            print(text, end=end, file=sys.stderr, flush=True)
+            _print(text, end=end, file=sys.stderr)
 
     @contextmanager
     def _listening(self) -> Iterator[None]:
@@ -168,6 +169,11 @@ class Tuner:
     def _check_interrupt(self) -> None:
         if self._signal:
             raise _Interrupted
+
+
+def _print(text: str, **how: Any) -> None:
+    with suppress(OSError):  # Ctrl-C also ends a `| tee`, and the config must still be written.
+        print(text, **how, flush=True)
 
 
 def _job(options: Namespace) -> Job:
