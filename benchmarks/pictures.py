@@ -4,7 +4,6 @@ python -m benchmarks.pictures
 """
 
 import argparse
-import io
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -57,17 +56,14 @@ def train(trace: Path) -> None:
 
 def photograph(page_file: Path) -> bytes:
     """From the top of the page to the legend of its memory chart."""
-    from PIL import Image
-
     with chromium() as browser:
-        page = browser.new_page(viewport={"width": WIDTH, "height": 1200}, device_scale_factor=1.5)
+        page = browser.new_page(
+            viewport={"width": WIDTH, "height": 1200}, device_scale_factor=1.125
+        )
         page.goto(page_file.as_uri())
         legend = page.locator("#memory .legend").bounding_box()
         height = legend["y"] + legend["height"] + 12
-        shot = page.screenshot(clip={"x": 0, "y": 0, "width": WIDTH, "height": height})
-    image = Image.open(io.BytesIO(shot)).convert("RGB")
-    image.quantize(256, Image.Quantize.MAXCOVERAGE).save(png := io.BytesIO(), "png", optimize=True)
-    return png.getvalue()
+        return page.screenshot(clip={"x": 0, "y": 0, "width": WIDTH, "height": height})
 
 
 def main() -> None:

@@ -94,11 +94,12 @@ def test_a_report_needs_no_torch(tmp_path):
     assert "Longest stalls" in (tmp_path / "a.html").read_text()
 
 
-def test_what_a_later_release_may_add_is_passed_over(tmp_path):
+def test_what_a_later_release_may_add_is_named_and_passed_over(tmp_path):
     trace = invent()
     trace["zeroimpl"]["config"]["zero_optimization"] |= {"new_key": 1}
     trace["traceEvents"] += [{"ph": "i"}, trace["traceEvents"][0] | {"cat": "new"}]
-    assert "zero_optimization.new_key" in report(tmp_path, trace).read_text()
+    page = report(tmp_path, trace).read_text()
+    assert "zero_optimization.new_key" in page and 'leaves out: <bdi class="name">new<' in page
 
 
 @pytest.mark.parametrize("which", ["slices", "timeline", "memory"])

@@ -130,6 +130,7 @@ def test_causes_that_no_value_cures(tmp_path, job, topic, phrase):
 def test_a_real_rank_that_dawdles_is_named(tmp_path):
     record(path := tmp_path / "a.json", {"zero_optimization": {"stage": 2}}, dawdles=0.5)
     (finding,) = (one for one in advise(run_of(tmp_path, path)) if one.topic == "slow-rank")
+    assert "in 2 of 2 steps" in finding.evidence
     assert finding.title.startswith("Rank 1 is") and "outside the engine" in finding.evidence
 
 

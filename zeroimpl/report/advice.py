@@ -15,12 +15,10 @@ _LOADER = "Load batches ahead, as a `DataLoader` with `num_workers` does, and lo
 _OF_A_SLOW_RANK = {
     "outside": f"Its script is slow between the engine's calls. {_LOADER}",
     "disk": "Its disk is slower, or shared with more ranks. Measure it with `zeroimpl tune-nvme`.",
-    "link": "Its transfers take longer than the others', so check its network link.",
+    "link": "Its transfers take longer than the others', so check its link.",
     "compute": "Give it batches as large as the others', and check that its processor is not "
     "shared or throttled.",
 }
-_BLAMED = {"outside": "outside", "read": "disk", "write": "disk"}
-_BLAMED |= dict.fromkeys(("gather", "reduce", "optimizer", "vote", "copy"), "link")
 
 
 class Finding(NamedTuple):
@@ -55,10 +53,11 @@ def _ranks(run: Run, least: float) -> Iterator[Finding]:
     late = [run.spent("late", rank=rank) for rank in ranks]
     slowest = late.index(min(late))
     lead = median(late[rank] for rank in ranks if rank != slowest) - late[slowest]
-    is_slow = lead >= least and all(_is_awaited(step.shares, slowest) for step in run.steps)
+    awaited = sum(_is_awaited(step.shares, slowest) for step in run.steps)
+    is_slow = lead >= least and awaited >= 0.75 * len(run.steps)
     if is_slow:
         slow = [rank for rank in ranks if late[rank] <= late[slowest] + lead / 4]
-        yield _slow_rank(run, slowest, slow, lead)
+        yield _slow_rank(run, slowest, slow, lead, awaited)
     seconds = late[slowest] if is_slow else run.spent("late")
     evidence = "In this time another rank had not yet come to a collective or a vote, so a "
     evidence += "faster link would not save it. It is not always the same rank that comes last."
@@ -73,7 +72,7 @@ def _is_awaited(shares: list[Share], rank: int) -> bool:
     return shares[rank].seconds["late"] < others
 
 
-def _slow_rank(run: Run, slowest: int, slow: list[int], lead: float) -> Finding:
+def _slow_rank(run: Run, slowest: int, slow: list[int], lead: float, awaited: int) -> Finding:
     others = [rank for rank in range(len(run.trace.ranks)) if rank not in slow]
     excess = {
         activity: run.spent(activity, rank=slowest)
@@ -82,13 +81,29 @@ def _slow_rank(run: Run, slowest: int, slow: list[int], lead: float) -> Finding:
     }
     where = max(excess, key=excess.__getitem__)
     place = f"{'' if where == 'outside' else 'on '}{words.ACTIVITIES[where]}"
-    when = f"in each of {len(run.steps)} steps" if len(run.steps) > 1 else "in this trace"
+    when = f"in {awaited} of {len(run.steps)} steps" if len(run.steps) > 1 else "in this trace"
     evidence = f"The others wait for rank {slowest} {when}. It spends "
     evidence += f"{words.duration(excess[where])} more than they do {place}."
     who = f"Ranks {words.listed(slow, 8)} are" if len(slow) > 1 else f"Rank {slowest} is"
     title = f"{who} slower than the others"
-    remedy = Remedy(lead, _OF_A_SLOW_RANK[_BLAMED.get(where, "compute")], {})
+    remedy = Remedy(lead, _OF_A_SLOW_RANK[_blamed(run, slowest, where)], {})
     return Finding("slow-rank", title, lead, evidence, [remedy])
+
+
+def _blamed(run: Run, rank: int, activity: str) -> str:
+    """Slow launches are the processor's, and so are slow transfers between CPU ranks on a node."""
+    if activity in WORK:
+        return "outside" if activity == "outside" else "compute"
+    if activity in ("read", "write"):
+        return "disk"
+    stalled = (pair for step in run.steps for pair in step.shares[rank].stalled)
+    waited = sum(m.seconds for m, s in stalled if (m.activity, s.event.kind) == (activity, "wait"))
+    mostly_waits = 2 * waited / len(run.steps) > run.spent(activity, rank=rank)
+    return "link" if mostly_waits and _has_links(run) else "compute"
+
+
+def _has_links(run: Run) -> bool:
+    return run.trace.device != "cpu" or len(set(run.trace.nodes)) > 1
 
 
 def _links(run: Run) -> Iterator[Finding]:
@@ -98,6 +113,8 @@ def _links(run: Run) -> Iterator[Finding]:
         ("optimizer", "The optimizer waits for its own collectives", []),
     ):
         if run.count(kind):
+            if 2 * waits(run, kind) < run.spent(kind):
+                title = f"Launching the {words.ACTIVITIES[kind]} takes time"
             yield Finding(kind, title, run.spent(kind), _traffic(run, kind), helps)
 
 
@@ -106,8 +123,8 @@ def _traffic(run: Run, kind: str) -> str:
     text = f"A rank sends {words.size(run.moved(kind))} in {count}. Launching takes "
     text += f"{words.duration(run.spent(kind) - waited)}, and waiting {words.duration(waited)}."
     if len(run.trace.ranks) > 1:
-        text += " The last rank waited too, so that is the link's time, and not a slow rank's."
-        if run.trace.device == "cpu" and len(set(run.trace.nodes)) == 1:
+        text += " The last rank waited too, so that wait is for the link, and not for a rank."
+        if not _has_links(run):
             text += " Between CPU ranks on one node, the link is a thread that needs a free core."
     return text
 

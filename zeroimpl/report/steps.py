@@ -114,6 +114,13 @@ class Run:
             event.kind == "phase" and event.start >= ends[0][-1] for event in trace.ranks[0].events
         )
 
+    @cached_property
+    def unknown_kinds(self) -> list[str]:
+        """Of events, and of the causes of stalls. They are in no figure."""
+        events = (event for share in self.shares for event in share.events)
+        used = {kind for event in events for kind in (event.kind, event.cause)}
+        return sorted(used - {*_NESTED, *TRANSFERS, "vote", ""})
+
     def mean(self, figure: Callable[[Share], float]) -> float:
         return fmean(map(figure, self.shares))
 
@@ -162,7 +169,7 @@ def _is_step(event: Event) -> bool:
 def _shares(
     number: int, rank: Rank, ends: list[float], stalls: dict[Event, Stall]
 ) -> Iterator[Share]:
-    first = min([ends[0], *(e.start for e in rank.events[:1])])
+    first = min([ends[0], *(e.start for e in rank.events[:1]), *(s.time for s in rank.memory[:1])])
     starts = [event.start for event in rank.events]
     carried: list[Event] = []
     for start, end in pairwise([first, *sorted(ends)]):

@@ -100,7 +100,7 @@ def undrawn(runs: Sequence[Run]) -> list[Figure]:
         Figure(store, _OFFLOADED[store], [run.offloaded(store) for run in runs], words.size)
         for store in OFFLOADED
     )
-    return _present([Figure("other", "allocated all along", other, words.size), *stored])
+    return _present([Figure("other", "constant, and not the engine's", other, words.size), *stored])
 
 
 def describe(trace: Trace) -> list[str]:
