@@ -57,7 +57,7 @@ WHEELS_PYTHON ?= 3.12
 WHEELS_ARCH ?= x86_64
 # With torch, NumPy and Transformers, which the machine must have, these meet every requirement.
 GPU_TOOLS := 'setuptools>=77,<82' 'pybind11>=2.12' ninja pytest pytest-xdist
-GPU_LIBRARIES := packaging 'pydantic>=2.12' 'hjson>=3.1' 'safetensors>=0.4' 'psutil>=5.9' \
+GPU_LIBRARIES := packaging 'pydantic>=2.12' 'hjson>=3.1' 'jinja2>=3' 'safetensors>=0.4' 'psutil>=5.9' \
 	'pyyaml>=6' 'tabulate>=0.9' tqdm 'xxhash>=3' einops msgpack py-cpuinfo
 OFFLINE_INSTALL = $(GPU_VENV)/bin/python -m pip --isolated --disable-pip-version-check install \
 	--quiet --no-index --find-links $(WHEELS) --no-compile --no-build-isolation --no-warn-conflicts

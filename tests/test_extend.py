@@ -296,6 +296,13 @@ def test_an_optimizer_whose_measures_do_not_add_up_is_refused():
     with pytest.raises(ValueError, match="Norms gives another result on pieces"):
         ZeroEngine(stack(), config(3), optimizer=Norms)
 
+    class Biases(Normalized):
+        def measure(self, piece):
+            return (Normalized if len(piece.shape) > 1 else Norms).measure(self, piece)
+
+    with pytest.raises(ValueError, match="Biases gives another result on pieces"):
+        ZeroEngine(stack(), config(3), optimizer=Biases)
+
 
 # All of them
 
@@ -309,6 +316,7 @@ def test_an_optimizer_whose_measures_do_not_add_up_is_refused():
         ("weight_codec", 3, {}, "zero_quantized_weights"),
         ("gradient_codec", 3, {}, "zero_quantized_gradients"),
         ("store", 3, {"offload_optimizer": {"device": "cpu"}}, "offload_optimizer.device"),
+        ("store", 3, {"offload_param": {"device": "nvme", "nvme_path": "."}}, "max_in_cpu"),
     ],
 )
 @on_ranks(2)

@@ -15,7 +15,7 @@ from torch import nn
 from whole_tensors import Compared, Menagerie, engine_for, loss, settings, train
 
 from zeroimpl import ConfigError, ZeroEngine
-from zeroimpl.comm.mesh import Peers
+from zeroimpl.comm.peers import Peers
 from zeroimpl.optim import tiles
 from zeroimpl.optim.lamb import Lamb
 

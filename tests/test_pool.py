@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from models import square_loss, stack
+from oracle import Twins, config
+from ranks import on_ranks
 
 from zeroimpl.device.device import Device
 from zeroimpl.storage.pool import LARGE, PATIENCE, SPARE_BLOCKS, SPARE_FACTOR, BufferPool
@@ -46,3 +49,19 @@ def test_a_buffer_taken_in_inference_mode_serves_for_training():
     with torch.inference_mode():
         buffer = pool().take(4, torch.float32)
     assert not buffer.is_inference()
+
+
+@on_ranks(2)
+def test_a_frozen_weight_that_backward_has_read_keeps_its_block():
+    """Autograd hands such a weight out as it comes from the unpack hook."""
+    model = stack(6).requires_grad_(False)
+    model[0].requires_grad_(True)
+    expected, kept = model[5].down.weight.t().clone(), []
+
+    def keep(module, args, output):
+        output.grad_fn.register_prehook(lambda _: kept.append(output.grad_fn._saved_mat2))
+
+    twins = Twins(model, config(3))
+    model[5].down.register_forward_hook(keep)
+    twins.train(square_loss)
+    assert len(kept) == 3 and all(torch.equal(weight, expected) for weight in kept)

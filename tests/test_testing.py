@@ -57,3 +57,12 @@ def test_twins_notice_a_wrong_gradient_or_update(fault, message):
     twins.plain.clipping = 1e-3
     with pytest.raises(AssertionError, match=message):
         twins.train(square_loss)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@on_ranks(2)
+def test_twins_notice_small_steps_that_are_not_taken(precision):
+    twins = Twins(stack(), config(3, precision), lambda p: torch.optim.AdamW(p, 1e-5, eps=1e-3))
+    twins.train(square_loss, steps=1).engine.optimizer.param_groups[0]["lr"] = 0
+    with pytest.raises(AssertionError, match="off by"):
+        twins.train(square_loss, steps=1, check_gradients=False)

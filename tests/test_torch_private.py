@@ -18,6 +18,24 @@ def test_profiler_range():
     assert "a range" in {event.name for event in profiler.events()}
 
 
+def test_storage_address():
+    tensor = torch.ones(4)
+    addresses = map(private.storage_address, (tensor, tensor[1:].data, tensor.clone()))
+    assert [address == private.storage_address(tensor) for address in addresses] == [1, 1, 0]
+    with pytest.raises(RuntimeError):
+        private.storage_address(tensor.to_sparse())
+
+
+def test_operators_are_intercepted():
+    seen = []
+    torch.func.grad(lambda x: seen.append(private.operators_are_intercepted()) or x)(torch.ones(()))
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(private.operators_are_intercepted())
+    with torch.device("cpu"):
+        seen.append(private.operators_are_intercepted())
+    assert [*seen, private.operators_are_intercepted()] == [True, True, True, False]
+
+
 def test_storage_users():
     tensor = torch.ones(3)
     storage = tensor.untyped_storage()

@@ -211,3 +211,21 @@ def test_a_trace_that_cannot_be_had(tmp_path):
         del twins, nested
         gc.collect()
     assert warning.call_count == (dist.get_rank() == 0) and not path.exists()
+
+
+@on_ranks(2)
+def test_engines_that_share_a_config(tmp_path):
+    settings = config(3, own={"trace": {"path": str(tmp_path / "t.json"), "skip_steps": 0}})
+    with mock.patch.object(logging.getLogger("zeroimpl"), "warning") as warning:
+        step(ZeroEngine(stack(), settings, optimizer=sgd), square_loss)  # dropped in mid-trace
+        gc.collect()
+        engines = [ZeroEngine(stack(), settings, optimizer=each) for each in (None, sgd, sgd)]
+        for engine in engines[1:] * 2:
+            step(engine, square_loss)
+    assert warning.call_count == 3 * (dist.get_rank() == 0)
+    assert names(tmp_path / "t.json", "phase").count("step") == 3
+
+    alone, _ = dist.new_subgroups(1)
+    engine = ZeroEngine(stack(), settings, optimizer=sgd, process_group=alone)
+    step(engine, square_loss), step(engine, square_loss)
+    assert (tmp_path / f"t-from-rank-{dist.get_rank()}.json").exists()

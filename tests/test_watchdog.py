@@ -103,7 +103,11 @@ def test_a_slow_rank_is_reported_once_and_the_job_goes_on(outcome):
         for fate, victim, phase, collectives in itertools.product(
             ["stop", "kill", "raise"], [0, 1], ["forward", "backward"], ["auto", "stock"]
         )
-    )
+    ),
+    *(
+        job("accident", fate=fate, victim=1, phase="backward", collectives="near")
+        for fate in ["stop", "kill", "raise"]
+    ),
 )
 def test_an_accident_ends_the_others_and_names_the_rank(spec, outcome):
     """Only a stopped rank runs into the timeout. The others' is longer than the job may take."""

@@ -24,6 +24,7 @@ from oracle import config, sgd
 from torch import nn
 
 from zeroimpl import PeerError, ZeroEngine
+from zeroimpl.comm import near
 from zeroimpl.comm.link import Link
 from zeroimpl.runtime.passes import passes_for
 
@@ -62,6 +63,8 @@ def accident(rank, fate, victim, phase, collectives):
             raise ValueError("a bad batch")
         os.kill(os.getpid(), signal.SIGKILL if fate == "kill" else signal.SIGSTOP)
 
+    if collectives == "near":
+        near.SMALLEST, collectives = 0, "auto"
     model = stack()
     engine = build(model, collectives)
     train(engine, 2)

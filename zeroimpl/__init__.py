@@ -13,12 +13,17 @@ __all__ = [
     "ConfigWarning",
     "FusedAdam",
     "FusedLion",
+    "Lamb",
+    "MuonWithAuxAdam",
     "OffloadError",
     "OffloadStateTypeEnum",
+    "OneBitAdam",
+    "OneBitLamb",
     "OutOfStepError",
     "PeerError",
     "RepeatingLoader",
     "ZeroEngine",
+    "ZeroOneAdam",
     "add_config_arguments",
     "checkpoint",
     "checkpointing",
@@ -32,6 +37,7 @@ __all__ = [
     "extend",
     "forecast",
     "initialize",
+    "mark_for_muon",
     "testing",
     "utils",
     "zero",
@@ -43,6 +49,12 @@ _HOMES = {
     "ConfigWarning": "config",
     "FusedAdam": "optim.fused_adam",
     "FusedLion": "optim.fused_lion",
+    "Lamb": "optim.lamb",
+    "MuonWithAuxAdam": "optim.muon_optimizer",
+    "mark_for_muon": "optim.muon_optimizer",
+    "OneBitAdam": "optim.onebit",
+    "OneBitLamb": "optim.onebit",
+    "ZeroOneAdam": "optim.onebit",
     "OffloadError": "storage.stores",
     "OffloadStateTypeEnum": "engine.offloading",
     "OutOfStepError": "runtime.schedule",
@@ -74,6 +86,9 @@ if TYPE_CHECKING:
     from zeroimpl.engine.offloading import OffloadStateTypeEnum
     from zeroimpl.optim.fused_adam import FusedAdam
     from zeroimpl.optim.fused_lion import FusedLion
+    from zeroimpl.optim.lamb import Lamb
+    from zeroimpl.optim.muon_optimizer import MuonWithAuxAdam, mark_for_muon
+    from zeroimpl.optim.onebit import OneBitAdam, OneBitLamb, ZeroOneAdam
     from zeroimpl.runtime.schedule import OutOfStepError
     from zeroimpl.storage.stores import OffloadError
 

@@ -1,16 +1,21 @@
 """Every call into torch that torch does not promise to keep. Each has a test."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 PackHook = Callable[[Tensor], Any]
 UnpackHook = Callable[[Any], Tensor]
+
+_AS_IT_IS = nullcontext()
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
@@ -18,20 +23,22 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
-def version(tensor: Tensor) -> int:
-    """Count the in-place edits that autograd has seen on a tensor and its views."""
-    return tensor._version
+# These three are called for every saved tensor or gradient, so they have no wrapper.
+
+storage_address: Callable[[Tensor], int] = vars(torch._C)["_storage_address"]
+"""Return a number that all tensors on one storage share. It raises if there is no storage."""
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""Count the in-place edits that autograd has seen on a tensor and its views."""
+
+without_overrides: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+"""Switch off the `__torch_function__` of tensor subclasses."""
 
 
 def view_base(tensor: Tensor) -> Tensor:
     """Return the tensor that `tensor` is a view of, or `tensor` itself."""
     base = tensor._base
     return tensor if base is None else base
-
-
-def without_overrides() -> AbstractContextManager[None]:
-    """Switch off the `__torch_function__` of tensor subclasses."""
-    return torch._C.DisableTorchFunctionSubclass()
 
 
 def in_backward() -> bool:
@@ -42,6 +49,28 @@ def in_backward() -> bool:
 def in_plain_backward() -> bool:
     """Tell whether the running backward accumulates into all leaves, and builds no graph."""
     return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
+
+
+def operators_are_intercepted() -> bool:
+    """Tell whether a mode, `torch.func`, forward-mode autograd or a patch may change `F.linear`."""
+    modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+    transforms = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return bool(modes) or transforms or torch.nn.functional.linear is not torch._C._nn.linear
+
+
+def first_forward_hook(module: torch.nn.Module) -> Callable[..., Any] | None:
+    hooks = (
+        *torch.nn.modules.module._global_forward_hooks.values(),
+        *module._forward_hooks.values(),
+    )
+    return next(iter(hooks), None)
+
+
+def unseen_by_checkpoint() -> AbstractContextManager[Any]:
+    """Selective checkpointing counts on a recompute running the very operators of its forward."""
+    top = _get_current_dispatch_mode()
+    is_selective = top is not None and type(top).__module__ == "torch.utils.checkpoint"
+    return _pop_mode_temporarily() if is_selective else _AS_IT_IS
 
 
 def count_gradient_hooks(leaf: Tensor) -> int:

@@ -187,7 +187,7 @@ def _replacements(simulator, communicators):
         mock.patch.object(SwapFile, "_start", start_on_disk),
         mock.patch("zeroimpl.device.host.map_pages", host_pages),
         mock.patch("zeroimpl.optim.fused.fused_step", fused_step),
-        mock.patch("zeroimpl.runtime.reducer.squared_norm", squared_norm),
+        mock.patch("zeroimpl.runtime.gradient.squared_norm", squared_norm),
         *(mock.patch.object(k, "take", poisoning(k.take, k)) for k in (BufferPool, StagingPool)),
     ]
 

@@ -313,7 +313,7 @@ class _Load:
             optimizer.state[unit.params[index]][key] = state.show(unit, index, key)
         if training.loss_scale is not None:
             stepper.loss_scale.load_state_dict(training.loss_scale)
-        stepper.prepare_backward()
+        stepper.configure_reducer()
 
     def _keep_rates_on_schedule(self) -> None:
         """torch's schedulers keep the current rate in the optimizer, and go on from there."""
@@ -332,8 +332,8 @@ class _Load:
     def _fill_gradients(self) -> None:
         """Gradients of the weights as they were have no place after any load."""
         runtime, saved, link = self._job.runtime, self._accumulation, self._passes.link
-        runtime.gradients.discard()
-        runtime.gradients.accumulating = saved is not None
+        runtime.access.discard()
+        runtime.access.accumulating = saved is not None
         if self._job.stepper is not None:
             self._job.stepper.zero_grad()
         if saved is None:
@@ -349,7 +349,7 @@ class _Load:
                 gradient.write(0)
             source.copy_to(self._checkpoint, gradient.shard, factor=factor)
             gradient.filled, gradient.used = True, gradient.used | 1 << source.home.position
-        reducer.has_reduced = runtime.gradients.had_backward = True
+        reducer.has_reduced = runtime.access.had_backward = True
 
     def _restore_generators(self) -> None:
         states = self._own.get("random", {})

@@ -118,9 +118,9 @@ def _agree(job: Job, request: Request) -> tuple[Collector, Destination, list[Gre
         return (tag, tuple(map(bool, options))), collector.greeting()
 
     job.reconcile()
-    if runtime.gradients.accumulating:
+    if runtime.access.accumulating:
         runtime.flush()
-        runtime.gradients.settle()
+        runtime.access.settle()
     runtime.passes.meet("save_checkpoint")
     asked, greetings = zip(*everywhere(runtime.passes.exchange, _SAVING, greet), strict=True)
     require_same("the tag", [tag for tag, _ in asked], "Pass the same tag on every rank.")

@@ -111,7 +111,7 @@ class Collector:
             digests=self._digests if self._rank == 0 else {},
             scalars=dict(self._scalars()),
             used={unit.number: g.used for unit, g in runtime.reducer.gradients.items() if g.used},
-            uncounted=runtime.gradients.uncounted,
+            uncounted=runtime.access.uncounted,
             weight=runtime.reducer.weight,
         )
 
@@ -233,7 +233,7 @@ class Collector:
         for number, bits in (pair for greeting in greetings for pair in greeting.used.items()):
             used[number] = used.get(number, 0) | bits
         uncounted = any(greeting.uncounted for greeting in greetings)
-        if uncounted or (used and not self._job.runtime.gradients.accumulating):
+        if uncounted or (used and not self._job.runtime.access.accumulating):
             if self._rank == 0:
                 logger.warning(
                     "The checkpoint lacks the gradients since the last update. Save after "

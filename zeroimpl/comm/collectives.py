@@ -183,13 +183,14 @@ class DirectCollectives(StockCollectives):
 
     def all_gather(self, full: Tensor) -> Transfer:
         slices, peers = full.chunk(self.size), self._link.peers
-        return Transfer(self._swap([slices[self.rank]] * len(peers), [slices[p] for p in peers]))
+        mine = [slices[self.rank]] * len(peers)
+        return Transfer(self._swap_slices(mine, [slices[peer] for peer in peers]))
 
     def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:
         assert scratch is not None
         slices, peers = full.chunk(self.size), self._link.peers
         received = scratch.chunk(len(peers))
-        waits = self._swap([slices[peer] for peer in peers], received)
+        waits = self._swap_slices([slices[peer] for peer in peers], received)
         return Transfer(waits, [slices[self.rank], *received])
 
     def all_to_all(
@@ -200,9 +201,15 @@ class DirectCollectives(StockCollectives):
         received[self.rank].copy_(sent[self.rank])
         return Transfer(self._swap([sent[p] for p in peers], [received[p] for p in peers]))
 
+    def _swap_slices(
+        self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
+    ) -> list[Callable[[], object]]:
+        """All are of one size, which all ranks know."""
+        return self._swap(outgoing, incoming)
+
     def _swap(
         self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
-    ) -> list[Callable[[], None]]:
+    ) -> list[Callable[[], object]]:
         link = self._link
         return [
             partial(link.wait, link.start(operation, [tensor], peer, 0))

@@ -8,6 +8,7 @@ Note [Lanes]
 """
 
 import atexit
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,6 +22,8 @@ from torch import Tensor
 from zeroimpl.comm.collectives import Transfer
 from zeroimpl.comm.link import Link, PeerError
 from zeroimpl.device.device import Device
+
+logger = logging.getLogger("zeroimpl")
 
 Job = Callable[[], None]
 
@@ -91,6 +94,8 @@ def _serve(jobs: SimpleQueue[tuple[Job, Future[None]] | None]) -> None:
         try:
             job()
         except Exception as error:
+            if not isinstance(error, PeerError):  # this rank may now block before it asks
+                logger.exception("A collective has failed, and its peers will wait in vain.")
             done.set_exception(error)
         del item, job  # or the buffers would seem to be in use
         if not done.done():

@@ -45,6 +45,8 @@ class Link:
         self.describe: Callable[[], str] = lambda: "starting up"
         """Says what this rank waits for. Another thread calls it, when a wait grows long."""
         self.timeline = Timeline()
+        self.processes: list[int | None] | None = None
+        """What `near.readable_processes` has found."""
         self._watchdog: Watchdog | None = None
         self._store = dist.PrefixStore("zeroimpl", group_store(group))
         self._backends: list[Any] = []

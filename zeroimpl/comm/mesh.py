@@ -1,7 +1,6 @@
 """The mesh: a topology's groups, connected, and the way that each gather and reduction takes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -18,13 +17,13 @@ from zeroimpl.comm.collectives import (
 from zeroimpl.comm.hops import Feedback, Hops, Split
 from zeroimpl.comm.lane import Lane, lane_for
 from zeroimpl.comm.link import Link
+from zeroimpl.comm.near import NearCollectives, readable_processes
+from zeroimpl.comm.peers import Launcher, Peers
 from zeroimpl.comm.topology import Grid, Group, Route, Sent, Topology
 from zeroimpl.config import Config
 from zeroimpl.device.device import Device
 from zeroimpl.observe.counters import Stats
 from zeroimpl.observe.timeline import Flight, Flights
-
-Launcher = Callable[..., Transfer]
 
 
 def topology_of(
@@ -52,6 +51,8 @@ class Mesh:
         self.flights: Flights = partial(Flight, link.timeline, stats.wait_seconds)
         self._stock, self.codecs = stock, codecs
         self._gather_price, self._reduce_price = cache(topology.gather), cache(topology.reduce)
+        direct = link.size > 1 and not topology.shard.ring
+        self._processes = readable_processes(link) if direct else [None] * link.size
         self.everyone = self._connect(topology.everyone)
         self.shard, self.replicate = map(self._connect, (topology.shard, topology.replicate))
 
@@ -116,7 +117,7 @@ class Mesh:
         for lane in self._lanes:
             lane.clear()
 
-    def for_optimizer(self, collectives: Collectives) -> "Peers":
+    def for_optimizer(self, collectives: Collectives) -> Peers:
         """`collectives` is `shard`, `replicate` or `everyone`."""
         names = (name for name in ("shard", "replicate") if getattr(self, name) is collectives)
         group = getattr(self.topology, next(names, "everyone"))
@@ -161,8 +162,22 @@ class Mesh:
             return Collectives(self._device)
         if self._link.is_fake:
             return FakeCollectives(group.rank, group.size, self._device)
-        kind = StockCollectives if group.ring else DirectCollectives
-        return kind(self._link.among(group.ranks, thread), self._device)
+        link = self._link.among(group.ranks, thread)
+        if group.ring:
+            return StockCollectives(link, self._device)
+        if thread or (processes := self._near(group)) is None:
+            return DirectCollectives(link, self._device)
+        lane = self._lane("reads")
+        beside = self._link.among(group.ranks, lane.thread)
+        return NearCollectives(link, self._device, lane, beside, processes)
+
+    def _near(self, group: Group) -> list[int] | None:
+        """Return the processes of the shard group, if all its ranks can read each other."""
+        link, processes = self._link, [self._processes[rank] for rank in group.ranks]
+        one_node = len({link.nodes[rank] for rank in group.ranks}) == 1 and not group.remote_count
+        if group is not self.topology.shard or not one_node or None in processes:
+            return None
+        return list(filter(None, processes))
 
 
 class _InFlight(Transfer):
@@ -173,39 +188,3 @@ class _InFlight(Transfer):
     def wait(self) -> Sequence[Tensor]:
         flight, self._flight = self._flight, None
         return () if flight is None else flight.wait(self._transfer.wait)
-
-
-class Peers:
-    """A group's collectives for an optimizer. They wait for their result, and count their bytes."""
-
-    def __init__(
-        self, collectives: Collectives, group: Group, launch: Launcher, stats: Stats
-    ) -> None:
-        self._collectives, self._group, self._launch = collectives, group, launch
-        self.rank, self.size, self._stats = group.rank, group.size, stats
-
-    def all_reduce(self, full: Tensor) -> None:
-        self._run(self._group.all_reduce(full.nbytes), self._collectives.all_reduce, full)
-
-    def all_gather(self, full: Tensor) -> None:
-        group, collectives = self._group, self._collectives
-        if group.remote_count:
-            group, collectives = replace(group, ring=True), collectives.in_a_ring()
-        self._run(group.spread(full.nbytes), collectives.all_gather, full)
-
-    def all_to_all(
-        self,
-        incoming: Tensor,
-        outgoing: Tensor,
-        incoming_sizes: Sequence[int] | None = None,
-        outgoing_sizes: Sequence[int] | None = None,
-    ) -> None:
-        sent = self._group.all_to_all(outgoing.nbytes)
-        if outgoing_sizes is not None:
-            sent = self._group.uneven([size * outgoing.itemsize for size in outgoing_sizes])
-        collective = self._collectives.all_to_all
-        self._run(sent, collective, incoming, outgoing, incoming_sizes, outgoing_sizes)
-
-    def _run(self, sent: Sent, collective: Launcher, *args: Any) -> None:
-        self._stats.optimizer_bytes += sent.total
-        self._launch("optimizer", collective.__name__, sent, collective, *args).wait()

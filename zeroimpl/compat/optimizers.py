@@ -81,7 +81,7 @@ _ONLY_ADAMS = ("amsgrad", "adam_w_mode")
 
 @fusable
 class DeepSpeedCPUAdagrad(FusedOptimizer):
-    kind = ADAGRAD
+    _kind = ADAGRAD
 
     def __init__(
         self,

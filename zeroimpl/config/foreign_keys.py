@@ -33,6 +33,11 @@ def is_switched_off(block: Mapping[Any, Any]) -> bool:
     return switch is not None and not _is_on(block[switch])
 
 
+def _is_there(value: Any) -> bool:
+    """For a block that is on even when it is empty."""
+    return value == {} or _is_given(value)
+
+
 def _is_given(value: Any) -> bool:
     """For a block that needs no switch: it is on by being there."""
     return (
@@ -167,8 +172,8 @@ _ZERO: dict[str, Rule] = {
     ),
     "cpu_offload_use_pin_memory": Inert("use pin_memory in the offload block", _ON),
     "retain_gpu_grad_partition_until_step": Inert("offloaded gradients leave at once", _OFF),
-    "zenflow": Lacking("ZenFlow", _is_given),
-    "reflow": Lacking("ReFlow", _is_given),
+    "zenflow": Lacking("ZenFlow", _is_there),
+    "reflow": Lacking("ReFlow", _is_there),
     "zero_quantized_nontrainable_weights": Lacking("frozen weights that are stored quantized"),
     "pipeline_loading_checkpoint": Lacking("pipelined checkpoint loading"),
     "save_muon_momentum_buffer_in_memory": Inert("it lies with the optimizer's other state", _OFF),

@@ -12,7 +12,7 @@ from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.device import Device
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.runtime.agreement import Facts, agree
-from zeroimpl.runtime.reducer import ERROR_DTYPE, error_numel
+from zeroimpl.runtime.gradient import ERROR_DTYPE, error_numel
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import home_of
 from zeroimpl.sharding.plan import Plan

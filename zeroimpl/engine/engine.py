@@ -96,8 +96,7 @@ class ZeroEngine(Getters, Checkpoints):
         fence_sync_batch_norms(model, parts.runtime)
         hook_checkpointing(model, parts.config.activation_checkpointing, parts.runtime)
         self._prepare_micro_batch()
-        if parts.stepper is not None:
-            parts.tracer.follow_config()
+        parts.tracer.follow_config()
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -156,7 +155,7 @@ class ZeroEngine(Getters, Checkpoints):
         terms = Loss(weight=self._checked_weight(weight), divided=scale_wrt_gas)
         terms.factor = factor = reducer.factor_for(terms)
         self._parts.monitor.note_loss(loss, terms)
-        runtime.gradients.note_backward()
+        runtime.access.note_backward()
         with (
             self._parts.monitor.backward,
             runtime.passes.during(Kind.BACKWARD, (runtime.number,), runtime.backward_needs_peers()),
@@ -178,8 +177,8 @@ class ZeroEngine(Getters, Checkpoints):
             with self._parts.monitor.step:
                 stepper.step(count.micro_steps)
             self._after_update(lr_kwargs)
-        stepper.runtime.gradients.accumulating = not count.at_boundary
-        stepper.runtime.gradients.uncounted = False
+        stepper.runtime.access.accumulating = not count.at_boundary
+        stepper.runtime.access.uncounted = False
         count.micro_steps += 1
         self._prepare_micro_batch()
         self._leave_if_asked()
@@ -345,7 +344,7 @@ class ZeroEngine(Getters, Checkpoints):
         if not runtime.closed:
             hooks.unwind()
             runtime.passes.recover()
-            runtime.gradients.discard()
+            runtime.access.discard()
             if not runtime.weights_lost:
                 self._reconcile()
                 runtime.restore(self._parts.original_devices)
@@ -365,7 +364,7 @@ class ZeroEngine(Getters, Checkpoints):
 
     def _checked_weight(self, weight: float | Tensor | None) -> float | None:
         runtime = self._parts.runtime
-        if runtime.gradients.had_backward and (weight is None) != (runtime.reducer.weight is None):
+        if runtime.access.had_backward and (weight is None) != (runtime.reducer.weight is None):
             raise ValueError("Give a weight to every backward of a step, or to none.")
         if weight is not None and not (math.isfinite(weight) and weight >= 0):
             raise ValueError(f"The weight of a loss must be finite and at least 0, not {weight}.")

@@ -13,6 +13,7 @@ from zeroimpl.comm.topology import Route, Sent, Topology
 from zeroimpl.config import Config, ConfigSource
 from zeroimpl.engine.ranks import choose_ranks, connect
 from zeroimpl.engine.startup import OptimizerArgument, Request, lay_out
+from zeroimpl.runtime.extensions import NONE, Extensions
 from zeroimpl.sharding.plan import Plan, UnitPlan
 from zeroimpl.sharding.precision import gradient_dtypes
 from zeroimpl.storage.shard import Content
@@ -41,6 +42,7 @@ def forecast(
     process_group: dist.ProcessGroup | None = None,
     device_mesh: DeviceMesh | None = None,
     mpu: Any = None,
+    extensions: Extensions | None = None,
 ) -> Forecast:
     """Plan as `ZeroEngine` would on this rank, and shard nothing. Call it on every rank.
 
@@ -50,7 +52,8 @@ def forecast(
     """
     ranks = choose_ranks(process_group, device_mesh, mpu)
     device, passes, config_of = connect(config, ranks.group)
-    settings, request = config_of(), Request(model, config, optimizer, None, model.parameters())
+    settings, extensions = config_of(), NONE if extensions is None else extensions
+    request = Request(model, config, optimizer, None, model.parameters(), extensions)
     laid = lay_out(request, settings, passes.link, device, ranks.grid, needs_values=False)
     plan, topology = laid.survey.plan, laid.topology
     stored = sum(laid.footprint.values(), Counter[Content]())

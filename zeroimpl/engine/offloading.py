@@ -6,7 +6,6 @@ A shard can be used wherever it lies, so nothing breaks while the state is away.
 import enum
 from collections.abc import Iterable, Iterator
 
-from zeroimpl.optim.state import OptimizerState
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.storage.placement import Location
 from zeroimpl.storage.shard import Shard
@@ -80,16 +79,12 @@ def _shards(runtime: Runtime) -> Iterator[tuple[OffloadStateTypeEnum, Shard, boo
         if gradient.kept is None or gradient.pending is None:  # or else it is being filled
             yield OffloadStateTypeEnum.lp_grads, gradient.kept or gradient.shard, gradient.filled
         yield from ((OffloadStateTypeEnum.optim_states, s, True) for s in gradient.carried.values())
-    if (state := _state(runtime)) is not None:
+    if (state := runtime.optimizer_state) is not None:
         for shards in state.shards.values():
             yield from ((OffloadStateTypeEnum.optim_states, s, True) for s in shards.values())
 
 
 def _moved(runtime: Runtime) -> None:
-    if (state := _state(runtime)) is not None:
+    if (state := runtime.optimizer_state) is not None:
         for unit in state.shards:
             state.show_anew(unit)
-
-
-def _state(runtime: Runtime) -> OptimizerState | None:
-    return runtime.optimizer_state

@@ -102,7 +102,7 @@ class Reporter:
 
     def note_loss(self, loss: Tensor, terms: Loss) -> None:
         weight, share = terms.weight, self._runtime.reducer.batch_factor if terms.divided else 1.0
-        if not self._runtime.gradients.had_backward:  # `zero_grad` may have dropped a batch
+        if not self._runtime.access.had_backward:  # `zero_grad` may have dropped a batch
             self._losses, self._weight = [], 0.0
         if weight != 0:  # the mean of no tokens is NaN
             kept = loss.detach().reshape(()).to(torch.float32, copy=True)

@@ -13,7 +13,7 @@ from zeroimpl.comm.codecs import Codecs
 from zeroimpl.comm.link import Link
 from zeroimpl.comm.mesh import topology_of
 from zeroimpl.comm.topology import Grid, Topology
-from zeroimpl.config import BatchSizes, Config, ConfigSource
+from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource
 from zeroimpl.config.findings import Findings
 from zeroimpl.device.device import Device
 from zeroimpl.engine.buffers import broadcast_buffers, buffer_facts, place_the_rest
@@ -36,10 +36,10 @@ from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.runtime.agreement import Facts, agree, flattened
-from zeroimpl.runtime.embeddings import hook_embeddings
-from zeroimpl.runtime.extensions import NONE, Extensions, check_extensions, codecs_of
+from zeroimpl.runtime.extensions import NONE, Extensions, check_extensions, codecs_of, given_in
 from zeroimpl.runtime.loading import hook_loading
 from zeroimpl.runtime.runtime import Runtime
+from zeroimpl.runtime.short_cuts import hook_short_cuts
 from zeroimpl.sharding.parameter import home_of
 from zeroimpl.sharding.precision import named_dtype
 from zeroimpl.sharding.unit import Unit
@@ -114,7 +114,7 @@ def start(request: Request, ranks: Ranks) -> Parts:
         runtime.adopt(model, laid.survey.plan, laid.survey.named)
         place_the_rest(model, config, device)
     hook_loading(runtime, model)
-    hook_embeddings(model, runtime)
+    hook_short_cuts(model, runtime)
     passes.meet("building the engine")
     broadcast_buffers(model, runtime)
 
@@ -140,7 +140,7 @@ def start(request: Request, ranks: Ranks) -> Parts:
         autocast_dtype,
         devices,
         monitor,
-        Tracer(runtime, config),
+        Tracer(runtime, config, trains=stepper is not None),
         model_parallel,
     )
 
@@ -169,6 +169,11 @@ def lay_out(
         state_tensors = count_state_tensors(updater, device.where)
     found = survey(model, config, _optimized(optimizer), None, needs_values, extensions)
     stored = footprint(found.plan, config, topology, updater, state_tensors)
+    if extensions.store is not None and not any(where.kind == "disk" for where in stored):
+        raise ConfigError(
+            "zero_optimization.offload_param.max_in_cpu: rules out the store extension, since all "
+            "shards stay in memory; lower it, or offload an optimizer's state"
+        )
     return LaidOut(topology, found, updater, stored, codecs)
 
 
@@ -181,7 +186,7 @@ def _check(
     facts = {
         **dict(flattened(config.shared(), "config key ")),
         "the device mesh": str(ranks.grid),
-        "the extensions": str(list(request.extensions.given())),
+        "the extensions": str(list(given_in(request.extensions))),
         "the codecs": str(laid.codecs.packings()),
         "the optimizer": type(optimizer).__name__,
         **dict(buffer_facts(model)),

@@ -7,8 +7,11 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch.distributed as dist
 
 from zeroimpl.config import Config
 from zeroimpl.observe.timeline import Levels, Recording
@@ -20,12 +23,16 @@ from zeroimpl.storage.shard import Content
 
 logger = logging.getLogger("zeroimpl")
 
-_SETTINGS = {"zero_optimization", "zeroimpl", "fp16", "bf16", "torch_autocast", "aio"}
+_SETTINGS = {
+    *("zero_optimization", "zeroimpl", "aio", "activation_checkpointing"),
+    *("fp16", "bf16", "torch_autocast", "data_types", "communication_data_type"),
+    *("train_batch_size", "train_micro_batch_size_per_gpu"),
+}
 
 
 class Tracer:
-    def __init__(self, runtime: Runtime, config: Config) -> None:
-        self._runtime, self._config = runtime, config
+    def __init__(self, runtime: Runtime, config: Config, trains: bool) -> None:
+        self._runtime, self._config, self._trains = runtime, config, trains
         self._timeline = runtime.passes.link.timeline
         self._updates = -1
         self._running: tuple[Recording, Any, float] | None = None
@@ -36,7 +43,7 @@ class Tracer:
         try:
             yield
         except BaseException:  # the other ranks may never come
-            self._timeline.recording = None
+            self._timeline.recording = self._running = None
             raise
         self._write(path)
 
@@ -45,20 +52,35 @@ class Tracer:
         settings, self._updates = self._config.zeroimpl.trace, self._updates + 1
         if not settings.path:
             return
-        last = settings.skip_steps + settings.steps
+        passes, last = self._runtime.passes, settings.skip_steps + settings.steps
+        if not self._trains:
+            _skipped(passes.link.rank, "this engine has no optimizer. Use engine.trace")
+            return
         if self._updates == 0:
-            self._unwritten = weakref.finalize(
-                self, _too_short, self._runtime.passes.link.rank, last
-            )
+            why = f"it needs {last} updates through engine.step(). Lower its skip_steps or steps"
+            self._unwritten = weakref.finalize(self, _skipped, passes.link.rank, why)
         if self._updates == settings.skip_steps:
-            self._start(Path(settings.path))
-        elif self._updates == last:
+            if any(passes.meet("starting a trace", self._timeline.recording is not None)[1]):
+                self._unwritten.detach()
+                _skipped(passes.link.rank, "another trace of these ranks is running, and shows it")
+            else:
+                self._start(self._configured_path())
+        elif self._updates == last and self._running is not None:
             self._unwritten.detach()
-            self._write(Path(settings.path))
+            self._write(self._configured_path())
 
     def close(self) -> None:
         if self._running is not None and self._timeline.recording is self._running[0]:
             self._timeline.recording = None
+
+    __del__ = close
+
+    def _configured_path(self) -> Path:
+        """Each group of ranks has a file of its own."""
+        path, link = Path(self._config.zeroimpl.trace.path), self._runtime.passes.link
+        if link.size == dist.get_world_size():
+            return path
+        return path.with_stem(f"{path.stem}-from-rank-{link.global_ranks[0]}")
 
     def _start(self, path: Path) -> None:
         link, device = self._runtime.passes.link, self._runtime.resources.device
@@ -80,7 +102,7 @@ class Tracer:
         origin, now = device.stamp(), time.perf_counter()
         times = zip(link.exchange(now), link.nodes, strict=True)
         first = min(theirs for theirs, node in times if node == link.nodes[link.rank])
-        self._timeline.recording = recording = Recording(device, lambda: _levels(self._runtime))
+        self._timeline.recording = recording = Recording(device, partial(_levels, self._runtime))
         self._running = recording, origin, now - first
         recording.sample()
 
@@ -127,13 +149,9 @@ def check_writable(path: Path) -> None:
         raise OSError(error.errno, cause) from None
 
 
-def _too_short(rank: int, steps: int) -> None:
+def _skipped(rank: int, why: str) -> None:
     if rank == 0:
-        logger.warning(
-            "No trace was written: zeroimpl.trace needs %d updates through engine.step(). Lower "
-            "its skip_steps or steps.",
-            steps,
-        )
+        logger.warning("zeroimpl.trace has written no trace of an engine: %s.", why)
 
 
 def _describe(unit: Unit) -> Json:

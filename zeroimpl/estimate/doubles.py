@@ -125,7 +125,7 @@ class ReducerDouble:
             if len(self._filling) > MOST_FILLING:
                 self._need(Entry(self.op, next(iter(self._filling)).unit.number))
 
-    def pass_ends(self) -> None:
+    def pass_is_ending(self) -> None:
         for gradient in reversed(self._gradients.values()):
             if gradient.deliveries:
                 gradient.expected, gradient.deliveries = gradient.deliveries, 0

@@ -136,8 +136,8 @@ def _record(
     if job.checkpointing:
         checkpoint_blocks(copy, context_fn=lambda: (nullcontext(), kernels()))
     dtype = precision.dtype or torch.float32
-    rows = not job.cluster.on_gpus and {dtype, *gradient_dtypes(config, dtype)} == {torch.float32}
-    recorder = Recorder(copy, runs, rows)
+    in_fp32 = {dtype, *gradient_dtypes(config, dtype)} == {torch.float32}
+    recorder = Recorder(copy, runs, short_cuts=in_fp32 and not job.cluster.on_gpus)
     for run in runs:
         skip(copy, run)
 

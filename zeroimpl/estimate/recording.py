@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from zeroimpl.estimate.repeats import Run
 from zeroimpl.estimate.tape import Act, Event, Tape
+from zeroimpl.runtime.short_cuts import LinearHistory, is_large_linear, is_plain
 from zeroimpl.torch_private import cast_source, in_backward, view_base
 
 
@@ -23,8 +24,10 @@ class _Saved(NamedTuple):
 class Recorder(TorchDispatchMode):
     """It leaves its hooks on the model, and takes each gradient away as the engine does."""
 
-    def __init__(self, model: nn.Module, runs: Collection[Run] = (), rows: bool = False) -> None:
-        """With `rows`, an embedding's gradient is never dense: see `runtime/embeddings.py`."""
+    def __init__(
+        self, model: nn.Module, runs: Collection[Run] = (), short_cuts: bool = False
+    ) -> None:
+        """With `short_cuts`, gradients take the ways of `runtime/short_cuts.py`."""
         super().__init__()
         self._tape: Tape = []
         self._names = {p.untyped_storage(): name for name, p in model.named_parameters()}
@@ -34,7 +37,7 @@ class Recorder(TorchDispatchMode):
             self._count(buffer)
         for path, module in model.named_modules():
             if any(True for _ in module.parameters()):
-                self._hook(path, module, rows)
+                self._hook(path, module, short_cuts)
         for path in (path for run in runs for path in (run.first, run.sample)):
             model.get_submodule(path).register_forward_hook(partial(self._await_return, path))
         for name, param in model.named_parameters():
@@ -80,18 +83,26 @@ class Recorder(TorchDispatchMode):
         self._tape.append(Event(act, name, self._peak, self._level, cast))
         self._level = self._peak = 0
 
-    def _hook(self, path: str, module: nn.Module, rows: bool) -> None:
+    def _hook(self, path: str, module: nn.Module, short_cuts: bool) -> None:
         module.register_forward_pre_hook(lambda *_: self._note(Act.ENTER, path))
         module.register_forward_hook(lambda *_: self._note(Act.LEAVE, path), always_call=True)
-        if rows and type(module).forward is nn.Embedding.forward:
+        if short_cuts and is_plain(module, nn.Embedding):
             module.register_forward_hook(self._divert, prepend=True)
+        if short_cuts and is_large_linear(module):
+            module.register_forward_hook(self._divert_product, prepend=True)
+
+    def _divert_product(self, module: Any, args: Any, output: Tensor) -> Tensor | None:
+        if not (args and output.requires_grad and output.dtype == torch.float32):
+            return None
+        offer = partial(self._deliver_unmade, self._names[module.weight.untyped_storage()])
+        return LinearHistory.apply(args[0], module.weight, module.bias, [output.detach()], offer)
 
     def _divert(self, module: Any, args: Any, output: Tensor) -> None:
         if output.grad_fn is not None and args and not module.scale_grad_by_freq:
             name = self._names[module.weight.untyped_storage()]
-            output.grad_fn.register_prehook(partial(self._deliver_rows, name))
+            output.grad_fn.register_prehook(partial(self._deliver_unmade, name))
 
-    def _deliver_rows(self, name: str, grads: Any) -> tuple[None]:
+    def _deliver_unmade(self, name: str, grads: Any) -> tuple[None]:
         self._note(Act.DELIVER, name)
         return (None,)
 

@@ -125,7 +125,7 @@ class Rehearsal:
             elif event.act is Act.TURN:
                 self._end()
                 self._begin(Kind.BACKWARD, op)
-        self._reducer.pass_ends()
+        self._reducer.pass_is_ending()
         self._end()
         self._tickets.clear()
 
@@ -165,5 +165,5 @@ class Rehearsal:
         if self._passes.opened:
             self._passes.schedule.close()
         self._reducer.finish_transfers()
-        self.coordinator.pass_ended()
+        self.coordinator.tidy_after_pass()
         self._passes.kind, self._passes.opened = None, False

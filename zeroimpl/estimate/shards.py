@@ -8,7 +8,7 @@ from zeroimpl.comm.topology import Route, Sent, Topology
 from zeroimpl.config import Config
 from zeroimpl.estimate.buffers import Use
 from zeroimpl.optim.updaters import Updater
-from zeroimpl.runtime.reducer import ERROR_DTYPE, error_numel
+from zeroimpl.runtime.gradient import ERROR_DTYPE, error_numel
 from zeroimpl.sharding.plan import UnitPlan
 from zeroimpl.sharding.precision import gradient_dtypes, master_dtype
 from zeroimpl.storage.placement import CROSSING_TILE, TILE, TILE_ALIGNMENT, Placement

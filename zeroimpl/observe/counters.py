@@ -36,10 +36,6 @@ class Stats:
     """Elements that are gathered now, persistent units aside."""
     peak_live_parameters: int = 0
 
-    def add_live(self, elements: int) -> None:
-        self.live_parameters += elements
-        self.peak_live_parameters = max(self.peak_live_parameters, self.live_parameters)
-
 
 @dataclass(frozen=True)
 class Memory:

@@ -115,8 +115,8 @@ class Timeline:
     def is_watched(self) -> bool:
         return self.recording is not None or is_profiling()
 
-    def span(self, kind: str, name: str, cause: str = "") -> Span:
-        return _Watched(self.recording, kind, name, cause) if self.is_watched else UNWATCHED
+    def span(self, kind: str, name: str) -> Span:
+        return _Watched(self.recording, kind, name, "") if self.is_watched else UNWATCHED
 
     def backward_reaches(self, name: str | None) -> None:
         """A module's backward lasts until the next one's begins. None is the end of the pass."""
@@ -124,10 +124,15 @@ class Timeline:
         self._backward = UNWATCHED if name is None else self.span("backward", name)
         self._backward.end_with_backward()
 
+    def call(self, kind: str, name: str, cause: str, function: Callable[..., T], *args: Any) -> T:
+        if self.recording is None and not is_profiling():
+            return function(*args)
+        with _Watched(self.recording, kind, name, cause):
+            return function(*args)
+
     def wait(self, cause: str, name: str, waited: Waited, finish: Callable[[], T]) -> T:
         began = time.perf_counter()
-        with self.span("wait", name, cause):
-            result = finish()
+        result = self.call("wait", name, cause, finish)
         waited[cause] += time.perf_counter() - began
         return result
 
@@ -142,8 +147,7 @@ class Flight:
             self._event = recording.begin(kind, name, bytes=nbytes)
 
     def launch(self, start: Callable[..., T], *args: Any) -> T:
-        with self._timeline.span("launch", self._name, self._kind):
-            return start(*args)
+        return self._timeline.call("launch", self._name, self._kind, start, *args)
 
     def wait(self, finish: Callable[[], T]) -> T:
         result = self._timeline.wait(self._kind, self._name, self._waited, finish)

@@ -1,6 +1,6 @@
 """The updater of the optimizers that run on the one-pass kernel."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -30,22 +30,21 @@ class FusedUpdater(Updater):
     def __init__(self, optimizer: Optimizer, state_dtype: torch.dtype | None = None) -> None:
         super().__init__(optimizer)
         self._kind = (
-            optimizer.kind
+            optimizer._kind
             if isinstance(optimizer, FusedOptimizer)
             else TORCH_KINDS[type(optimizer)]
         )
         self.state_dtype = self.state.dtype = state_dtype
         # torch's SGD keeps no count of its steps, but the rounding of bf16 state needs one.
         self._keeps_count = self._kind is not SGD or state_dtype is not None
-        self._steps: dict[Tensor, int] = {}
-        self._groups: dict[Tensor, tuple[dict[str, Any], list[str]]] = {}
+        self._steps: dict[tuple[Unit, int], int] = {}
 
     @property
     def optional_keys(self) -> set[str]:
         """Those that a checkpoint may have or lack, whatever `sample_state` says."""
         if self._kind is SGD:
             return {"step", "momentum_buffer"}
-        return {"step"} if self._kind is FusedLion.kind else set()
+        return {"step"} if self._kind is FusedLion._kind else set()
 
     def sample_state(self, group: Mapping[str, Any], ones: Tensor) -> dict[str, Any]:
         state = dict.fromkeys(self._kind.keys(group), ones)
@@ -57,13 +56,14 @@ class FusedUpdater(Updater):
                 self.state.shard(unit, key, unit.master.dtype)
         super().add(unit)
 
-    def prepare(self, unit: Unit, positions: Iterable[int]) -> None:
-        for index in positions:
-            param, state = unit.params[index], self.state.of(unit, index)
-            group, keys = self._group_of(param)
+    def prepare(self, unit: Unit, positions: Mapping[int, int]) -> None:
+        groups = self.optimizer.param_groups
+        keys_of = {number: self._kind.keys(groups[number]) for number in set(positions.values())}
+        for index, number in positions.items():
+            state, group, keys = self.state.of(unit, index), groups[number], keys_of[number]
             fresh = [key for key in keys if state.get(key) is None]
             # State without a count has had its first step, which is all that SGD needs to know.
-            self._steps[param] = step = int(state.pop("step", 0 if fresh else 1)) + 1
+            self._steps[unit, index] = step = int(state.pop("step", 0 if fresh else 1)) + 1
             if keys and self._keeps_count:
                 state["step"] = step
             for key in fresh:
@@ -90,20 +90,12 @@ class FusedUpdater(Updater):
 
     def finish(self) -> None:
         self._steps.clear()
-        self._groups.clear()
         super().finish()
-
-    def _group_of(self, param: Tensor) -> tuple[dict[str, Any], list[str]]:
-        """With the keys of its state. The groups are read once a step, since they may change."""
-        if param not in self._groups:
-            for group in self.optimizer.param_groups:
-                self._groups |= dict.fromkeys(group["params"], (group, self._kind.keys(group)))
-        return self._groups[param]
 
     def _segment(self, tile: Tile, part: Part) -> Segment:
         piece, span = tile.unit.pieces[part.position], part.in_tile
         in_parameter = piece.in_parameter.start + tile.start + span.start - piece.in_shard.start
-        step = self._steps[tile.unit.params[part.position]]
+        step = self._steps[tile.unit, part.position]
         return Segment(span.start, span.stop - span.start, part.group, step, in_parameter)
 
 

@@ -32,7 +32,7 @@ def adam_settings(group: Mapping[str, Any]) -> AdamSettings:
 class FusedAdam(FusedOptimizer):
     """AdamW, or with `adam_w_mode=False` Adam with L2 weight decay, in one pass over memory."""
 
-    kind = Kind(adam_settings, "exp_avg", "exp_avg_sq")
+    _kind = Kind(adam_settings, "exp_avg", "exp_avg_sq")
 
     def __init__(
         self,

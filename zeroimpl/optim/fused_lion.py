@@ -27,7 +27,7 @@ class FusedLion(FusedOptimizer):
     The defaults are DeepSpeed's.
     """
 
-    kind = Kind(lion_settings, "exp_avg", None)
+    _kind = Kind(lion_settings, "exp_avg", None)
 
     def __init__(
         self,

@@ -55,7 +55,7 @@ class FusedOptimizer(Optimizer):
     `fp32_optimizer_states` is bf16 and rounded stochastically.
     """
 
-    kind: ClassVar[Kind]
+    _kind: ClassVar[Kind]
     fp32_optimizer_states = True
 
     def __init__(
@@ -112,7 +112,7 @@ class FusedOptimizer(Optimizer):
             if not (state := saved["state"].get(key)):
                 continue
             self.state[param]["step"] = int(state.get("step", 0))  # Other Lions count none.
-            for name in state.keys() & {"master", self.kind.exp_avg, self.kind.exp_avg_sq}:
+            for name in state.keys() & {"master", self._kind.exp_avg, self._kind.exp_avg_sq}:
                 dtype = _master_dtype(param) if name == "master" else self._state_dtype(param)
                 self.state[param][name] = state[name].to(param.device, dtype, copy=True)
 
@@ -120,7 +120,7 @@ class FusedOptimizer(Optimizer):
         params, updates = [], []
         copies: list[tuple[Tensor, Tensor]] = []
         for group in self.param_groups:
-            settings = self.kind.settings(group)
+            settings = self._kind.settings(group)
             for param in group["params"]:
                 if param.grad is not None:
                     buffers = _contiguous(self._buffers(param, param.grad, group), copies)
@@ -143,14 +143,14 @@ class FusedOptimizer(Optimizer):
         if "step" not in state:
             dtype = self._state_dtype(param)
             state["step"] = 0
-            for key in self.kind.keys(group):
+            for key in self._kind.keys(group):
                 state[key] = torch.full_like(param, initial_state(self, group, dtype), dtype=dtype)
         if param.dtype == _master_dtype(param):
             state.pop("master", None)  # Loaded from a run in lower precision.
-            return Buffers(param, grad, *self.kind.arrays(state))
+            return Buffers(param, grad, *self._kind.arrays(state))
         if "master" not in state:
             state["master"] = param.to(_master_dtype(param))
-        return Buffers(state["master"], grad, *self.kind.arrays(state), param)
+        return Buffers(state["master"], grad, *self._kind.arrays(state), param)
 
     def _state_dtype(self, param: Tensor) -> torch.dtype:
         if self.fp32_optimizer_states:
@@ -164,7 +164,7 @@ class FusedOptimizer(Optimizer):
         betas = group.get("betas", (0, 0))
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers in [0, 1), got {betas}.")
-        settings = self.kind.settings(group)
+        settings = self._kind.settings(group)
         for name in ("lr", "eps", "weight_decay", "lr_decay"):
             if not getattr(settings, name, 0) >= 0:
                 raise ValueError(f"{name} must be at least 0, got {group[name]}.")

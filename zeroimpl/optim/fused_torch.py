@@ -35,8 +35,8 @@ ADAGRAD = Kind(_adagrad_settings, None, "sum")
 SGD = Kind(_sgd_settings, "momentum_buffer", None)
 
 TORCH_KINDS: dict[type, Kind] = {
-    torch.optim.Adam: FusedAdam.kind,
-    torch.optim.AdamW: FusedAdam.kind,
+    torch.optim.Adam: FusedAdam._kind,
+    torch.optim.AdamW: FusedAdam._kind,
     torch.optim.Adagrad: ADAGRAD,
     torch.optim.SGD: SGD,
 }

@@ -34,7 +34,7 @@ from zeroimpl.optim.muon_optimizer import (
 from zeroimpl.optim.tiles import Tensors, Tile, blocks
 from zeroimpl.optim.updaters import Updater, Work, steps_like
 from zeroimpl.optim.whole import Job, WholeGradients, with_full_range
-from zeroimpl.runtime.reducer import Gradient
+from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.sharding.unit import Unit
 
 __all__ = ["OFFERED", "MuonWithAuxAdam", "mark_for_muon", "updater_for"]

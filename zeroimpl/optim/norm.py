@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from zeroimpl.kernels import squared_norm
+from zeroimpl.runtime.gradient import Gradient, Norm
 from zeroimpl.runtime.passes import Passes
-from zeroimpl.runtime.reducer import Gradient, Norm
 from zeroimpl.runtime.runtime import Runtime
 
 

@@ -143,9 +143,11 @@ class PieceUpdater(CountingUpdater):
 def _try_out(optimizer: PieceOptimizer) -> int:
     """Refuse an optimizer whose result depends on the cuts. Return the number of its measures."""
     name, widths = type(optimizer).__name__, set()
-    for group in optimizer.param_groups:
+    kinds = ((g, dims) for g in optimizer.param_groups for dims in {p.dim() for p in g["params"]})
+    for group, dims in kinds:
+        shape = torch.Size([48] if dims < 2 else [6, *[1] * (dims - 2), 8])
         settings = group | ({"lr": 0.1} if "lr" in group else {})  # a warm-up starts at zero
-        wholes, cuts = (_trial(optimizer, settings, sizes) for sizes in ([48], [5, 43]))
+        wholes, cuts = (_trial(optimizer, settings, shape, sizes) for sizes in ([48], [5, 43]))
         widths |= {len(totals) for totals in (*wholes[1:], *cuts[1:])}
         if len(widths) > 1:
             raise ValueError(f"{name}.measure must always return the same number of sums.")
@@ -154,18 +156,20 @@ def _try_out(optimizer: PieceOptimizer) -> int:
                 f"{name} gives another result on pieces than on a whole tensor. Let measure return "
                 "sums, such as a norm's square, and let update look at no other element."
             )
-    return widths.pop()
+    return max(widths, default=0)
 
 
 @torch.no_grad()
-def _trial(optimizer: PieceOptimizer, group: dict[str, Any], sizes: list[int]) -> list[Tensor]:
-    """Return how far a small matrix moves in two steps, and the totals of each."""
+def _trial(
+    optimizer: PieceOptimizer, group: dict[str, Any], shape: torch.Size, sizes: list[int]
+) -> list[Tensor]:
+    """Return how far a small tensor moves in two steps, and the totals of each."""
     start, *grads = torch.randn(3, 48, generator=torch.Generator().manual_seed(0))
     weights, names, totals = start.clone(), optimizer.state_names, []
     states = [{name: torch.zeros(size) for name in names} for size in sizes]
     for step, grad in enumerate(grads, 1):
         runs = list(zip(weights.split(sizes), grad.split(sizes), states, strict=True))
-        totals.append(torch.tensor(_step_pieces(optimizer, runs, group, step, torch.Size([6, 8]))))
+        totals.append(torch.tensor(_step_pieces(optimizer, runs, group, step, shape)))
     return [weights - start, *totals]
 
 

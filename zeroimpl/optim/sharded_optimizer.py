@@ -108,7 +108,7 @@ class ShardedOptimizer(Optimizer):
                 unit.restore_precision(index, state_dict["masters"][number])
         if "loss_scale" in state_dict:
             stepper.loss_scale.load_state_dict(state_dict["loss_scale"])
-        stepper.prepare_backward()
+        stepper.configure_reducer()
 
     def _note_step(self) -> None:
         note_step(self)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from zeroimpl.sharding.unit import Unit
@@ -40,8 +40,8 @@ class OptimizerState:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self.shards: dict[Unit, dict[str, Shard]] = {}
-        self._shown: dict[nn.Parameter, dict[str, Tensor | OnDisk]] = {}
-        """What has been put into `optimizer.state`, to tell it from what the user puts there."""
+        self._shown: dict[int, dict[str, Tensor | OnDisk]] = {}
+        """By the parameter's id, what has been put into `optimizer.state`, and not by the user."""
         self.dtype: torch.dtype | None = None
         """That of all floating-point state, if set."""
 
@@ -55,7 +55,7 @@ class OptimizerState:
     def of(self, unit: Unit, index: int) -> dict[str, Any]:
         """Return a parameter's state, having taken in any tensor that the user put there."""
         param = unit.params[index]
-        state, shown = self._optimizer.state[param], self._shown.get(param, {})
+        state, shown = self._optimizer.state[param], self._shown.get(id(param), {})
         for key, value in state.items():
             if value is not shown.get(key) and isinstance(value, Tensor):
                 state[key] = self._take_in(unit, index, key, value)
@@ -69,12 +69,12 @@ class OptimizerState:
 
     def elementwise(self, unit: Unit, index: int) -> dict[str, Shard]:
         """Return the shards in which a parameter has state."""
-        state, shown = self.of(unit, index), self._shown.get(unit.params[index], {})
+        state, shown = self.of(unit, index), self._shown.get(id(unit.params[index]), {})
         return {key: self.shards[unit][key] for key in shown if state.get(key) is shown[key]}
 
     def zeros(self, unit: Unit, index: int, key: str) -> Tensor | OnDisk:
         """Start a parameter's part of a shard afresh."""
-        if key in self._shown.get(unit.params[index], ()):
+        if key in self._shown.get(id(unit.params[index]), ()):
             self.shards[unit][key].write(0, unit.pieces[index].in_shard)
         return self.show(unit, index, key)
 
@@ -90,7 +90,7 @@ class OptimizerState:
         """Return what stands in `optimizer.state` for a parameter's part of a shard."""
         shard, span = self.shards[unit][key], unit.pieces[index].in_shard
         value = shard.peek(span) if shard.store.in_memory else OnDisk(shard, span)
-        self._shown.setdefault(unit.params[index], {})[key] = value
+        self._shown.setdefault(id(unit.params[index]), {})[key] = value
         return value
 
     def show_anew(self, unit: Unit) -> None:

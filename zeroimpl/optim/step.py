@@ -22,9 +22,9 @@ from zeroimpl.optim.norm import GlobalNorm
 from zeroimpl.optim.tiles import Tile, ahead, cut
 from zeroimpl.optim.updaters import Updater, Work
 from zeroimpl.runtime import hooks
-from zeroimpl.runtime.reducer import Gradient
+from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.parameter import home_of, local_grad, set_local_grad
+from zeroimpl.sharding.parameter import local_grad, set_local_grad
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.stores import OffloadError
 from zeroimpl.storage.window import WHOLE
@@ -81,12 +81,13 @@ class Stepper:
         self.reason_to_leave: Callable[[], str | None] | None = None
         self.leaving_for: str | None = None
         """The reason that any rank gave at the last step."""
-        self._group_of: dict[nn.Parameter, int] = {}
+        self._group_of: dict[int, int] = {}
+        """By the id of each parameter, since a tensor is slow to hash."""
         self._untrained: list[nn.Parameter] = []
         for unit in runtime.reducer.gradients:
             updater.add(unit)
         self._read_groups()
-        self.prepare_backward()
+        self.configure_reducer()
         runtime.optimizer_state = updater.state
         runtime.may_be_trained = self._may_be_trained
 
@@ -125,7 +126,7 @@ class Stepper:
         self._agree_on_settings(arrivals)
         if any(arrival and arrival.newcomers for arrival in arrivals):
             self._take_in_newcomers()
-        runtime.gradients.settle()
+        runtime.access.settle()
         reports = [_Report(*r) for r in runtime.passes.exchange(tuple(self._report()))]
 
         unscale = runtime.reducer.unscale([report.weight for report in reports])
@@ -141,12 +142,12 @@ class Stepper:
                 clip = min(1.0, limit / (norm + 1e-6)) if limit else 1.0
                 self._update(reports, unscale * clip)
             self.loss_scale.update(self.overflow)
-            self.prepare_backward()
+            self.configure_reducer()
         finally:
-            runtime.gradients.discard()
+            runtime.access.discard()
             self.zero_grad()
 
-    def prepare_backward(self) -> None:
+    def configure_reducer(self) -> None:
         """Tell the reducer what the next step wants."""
         reducer = self.runtime.reducer
         reducer.loss_scale = self.loss_scale.value
@@ -167,7 +168,7 @@ class Stepper:
         self._await_writes()
 
     def zero_grad(self) -> None:
-        self.runtime.gradients.zero_grad()
+        self.runtime.access.zero_grad()
         for param in self._untrained:
             set_local_grad(param, None)
 
@@ -257,9 +258,9 @@ class Stepper:
         """As in PyTorch, a parameter that has no gradient on any rank does not move."""
         unused = reduce(and_, (report.unused.get(unit.number, 0) for report in reports))
         return {
-            index: self._group_of[param]
+            index: self._group_of[id(param)]
             for index, param in enumerate(unit.params)
-            if not unused >> index & 1 and param in self._group_of
+            if not unused >> index & 1 and id(param) in self._group_of
         }
 
     # The optimizer's groups, which the user may change between steps
@@ -294,15 +295,13 @@ class Stepper:
             self._group_of
         ):
             self._read_groups()
-        return param in self._group_of
+        return id(param) in self._group_of
 
     def _read_groups(self) -> None:
-        groups = enumerate(self.updater.optimizer.param_groups)
-        self._group_of = {param: number for number, group in groups for param in group["params"]}
-        trained = self.runtime.reducer.gradients
-        self._untrained = [
-            p for p in self._group_of if (home := home_of(p)) is None or home.unit not in trained
-        ]
+        groups, trained = self.updater.optimizer.param_groups, self.runtime.reducer.gradients
+        self._group_of = {id(p): n for n, group in enumerate(groups) for p in group["params"]}
+        sharded = {id(param) for unit in trained for param in unit.params}
+        self._untrained = [p for group in groups for p in group["params"] if id(p) not in sharded]
 
     def _newcomers(self) -> list[nn.Parameter]:
         self._read_groups()

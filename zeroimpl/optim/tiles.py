@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from zeroimpl.runtime.reducer import Gradient
+from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.storage.placement import CROSSING_TILE, TILE, TILE_ALIGNMENT
 from zeroimpl.storage.shard import Shard
 from zeroimpl.storage.window import WHOLE

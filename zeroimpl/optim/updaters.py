@@ -4,7 +4,7 @@ The user's optimizer keeps its groups, so schedulers work on it as ever.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from inspect import unwrap
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.optim.state import OptimizerState
 from zeroimpl.optim.tiles import Part, Tensors, Tile, ahead, cut
-from zeroimpl.runtime.reducer import Gradient
+from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Shard
@@ -88,8 +88,8 @@ class Updater:
             if state := self.optimizer.state.get(param):
                 self.state.load(unit, index, state)
 
-    def prepare(self, unit: Unit, positions: Iterable[int]) -> None:
-        """Bring the state of these parameters into the shards, before any tile is read."""
+    def prepare(self, unit: Unit, positions: Mapping[int, int]) -> None:
+        """Bring some parameters' state into the shards. `positions` has the group of each."""
         for index in positions:
             self.state.of(unit, index)
 
@@ -181,7 +181,7 @@ class CountingUpdater(Updater):
             self.state.shard(unit, key, unit.master.dtype)
         super().add(unit)
 
-    def prepare(self, unit: Unit, positions: Iterable[int]) -> None:
+    def prepare(self, unit: Unit, positions: Mapping[int, int]) -> None:
         for index in positions:
             if not (state := self.state.of(unit, index)):
                 state.update(step=0, **{k: self.state.zeros(unit, index, k) for k in self.keys})

@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 
 from zeroimpl.optim.rounds import Assignment, Task, divide
-from zeroimpl.runtime.reducer import Gradient
-from zeroimpl.sharding.unit import Resources
+from zeroimpl.runtime.gradient import Gradient
+from zeroimpl.sharding.shards import Resources
 
 ROUND = 2**25
 """The most elements that a rank works on in one round, unless a tensor in it has more."""

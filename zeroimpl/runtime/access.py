@@ -62,7 +62,8 @@ class GradientAccess:
         return self._stamps.setdefault(home, object())
 
     def note_backward(self) -> None:
-        self.settle()
+        if self._loans:
+            self.settle()
         self.had_backward = self.uncounted = True
         self._assigned.clear()
 

@@ -25,7 +25,8 @@ from zeroimpl.runtime.budget import Budget
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
-from zeroimpl.sharding.unit import Resources, State, Unit
+from zeroimpl.sharding.shards import Resources
+from zeroimpl.sharding.unit import State, Unit
 from zeroimpl.torch_private import in_backward
 
 MOST_EXPECTED = 3
@@ -108,7 +109,8 @@ class Coordinator:
     def fetch(self, unit: Unit, ticket: Ticket) -> Tensor:
         """Return the buffer, for autograd to read a saved weight from."""
         if self._passes.kind is Kind.BACKWARD:
-            self._await(unit, ticket)
+            if not self._is_being_read(unit, ticket):
+                self._await(unit, ticket)
         else:
             with self._passes.during(Kind.TOUCH):
                 self._await(unit, ticket)
@@ -151,7 +153,7 @@ class Coordinator:
         visits = (self._visits.get(unit) for unit in units if not unit.plan.persistent)
         self.holds_everything = all(visit and visit.holders for visit in visits)
 
-    def pass_ended(self) -> None:
+    def tidy_after_pass(self) -> None:
         for visit in self._visits.values():
             visit.calls_to_come = 0
             visit.awaited.clear()
@@ -210,6 +212,13 @@ class Coordinator:
             self._visits.pop(unit, None)
             self._visits[unit] = visit
         visit.clock = self._clock
+
+    def _is_being_read(self, unit: Unit, ticket: Ticket) -> bool:
+        """Tell whether `_await` has just run for another of these weights."""
+        visit = self._visits.get(unit)
+        if visit is None or visit.clock != self._clock or visit.epoch != self._passes.epoch:
+            return False
+        return unit.state is State.GATHERED and weakref.ref(ticket) in visit.awaited
 
     def _await(self, unit: Unit, ticket: Ticket) -> None:
         visit = self._visit(unit)

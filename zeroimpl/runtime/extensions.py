@@ -1,7 +1,7 @@
 """What a researcher puts in place of the engine's own choices."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -33,15 +33,15 @@ class Extensions:
     """Opens a store in place of a swap file, given the config's `nvme_path`."""
 
     def __post_init__(self) -> None:
-        for name, value in self.given().items():
+        for name, value in given_in(self).items():
             if name in _CODEC_KEYS and not isinstance(value, Codec):
                 raise TypeError(f"{name} must be an instance of a Codec subclass, not {value!r}.")
             if name not in _CODEC_KEYS and not callable(value):
                 raise TypeError(f"{name} must be a function or a class, not {value!r}.")
 
-    def given(self) -> dict[str, object]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if value is not None}
+
+def given_in(extensions: Extensions) -> dict[str, object]:
+    return {name: value for name, value in vars(extensions).items() if value is not None}
 
 
 NONE = Extensions()
@@ -51,7 +51,7 @@ def check_extensions(extensions: Extensions, config: Config) -> None:
     """Refuse one that the config would leave unused."""
     if not isinstance(extensions, Extensions):
         raise TypeError(f"extensions must be a zeroimpl.extend.Extensions, not {extensions!r}.")
-    zero, given, findings = config.zero_optimization, extensions.given(), Findings()
+    zero, given, findings = config.zero_optimization, given_in(extensions), Findings()
 
     def require(holds: bool, name: str, key: str, remedy: str) -> None:
         if name in given and not holds:

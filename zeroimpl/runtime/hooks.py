@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from zeroimpl.observe.timeline import Timeline
 from zeroimpl.sharding.tracing import uncompiled, uncompiled_itself
 from zeroimpl.sharding.unit import Unit
-from zeroimpl.torch_private import forward_pre_hooks, frame_compiler
+from zeroimpl.torch_private import forward_pre_hooks, frame_compiler, unseen_by_checkpoint
 
 Call = Callable[["Site", nn.Module], AbstractContextManager[None]]
 
@@ -102,7 +102,8 @@ class Hook:
     @uncompiled
     def _run(self, args: tuple[Any, ...]) -> None:
         if self._callback is not None:
-            self._callback(*args)
+            with unseen_by_checkpoint():
+                self._callback(*args)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Hook, ()

@@ -47,10 +47,10 @@ class Member(Protocol):
 
     def pass_begins(self, kind: Kind) -> None: ...
 
-    def pass_ends(self, kind: Kind) -> None:
+    def pass_is_ending(self, kind: Kind) -> None:
         """Need whatever is still to be needed."""
 
-    def pass_ended(self, kind: Kind) -> None:
+    def tidy_after_pass(self, kind: Kind) -> None:
         """Tidy up. The schedule is closed."""
 
     def finish_transfers(self) -> None: ...
@@ -162,10 +162,10 @@ class Passes:
         try:
             if self.link.failure is None:
                 for member in () if current.abandoned else current.members:
-                    member.pass_ends(current.kind)
+                    member.pass_is_ending(current.kind)
                 self._close(current)
                 for member in current.members:
-                    member.pass_ended(current.kind)
+                    member.tidy_after_pass(current.kind)
         finally:
             current.span.end()
             self._current = None

@@ -14,91 +14,28 @@ the sake of a peer never changes the result.
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from zeroimpl.comm.codecs import is_quantizable
 from zeroimpl.comm.collectives import Transfer
 from zeroimpl.comm.hops import Feedback
-from zeroimpl.comm.topology import Topology
 from zeroimpl.config import Config
 from zeroimpl.device.heap import HeapGuard
-from zeroimpl.kernels import squared_norm
+from zeroimpl.runtime.gradient import ERROR, Gradient, Recipe
 from zeroimpl.runtime.passes import Loss, Passes
 from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
-from zeroimpl.sharding.plan import UnitPlan
-from zeroimpl.sharding.precision import gradient_dtypes
-from zeroimpl.sharding.unit import Resources, Unit
-from zeroimpl.storage.shard import Content, Shard
-from zeroimpl.storage.window import WHOLE, Window
+from zeroimpl.sharding.shards import Resources
+from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.pool import Views
+from zeroimpl.storage.window import Window
 
 MOST_IN_FLIGHT = 4
 """More reductions than this hide no more time, however large the bucket."""
 MOST_FILLING = 4
 """Beyond this many incomplete units, the stalest is reduced: the rest of it may never come."""
-
-ERROR = "error"
-"""The key under which a gradient carries what quantizing has lost."""
-ERROR_DTYPE = torch.bfloat16
-
-Norm = float | Tensor
-"""A tensor only on a GPU, where reading it would make the host wait."""
-
-
-@dataclass(eq=False)
-class Gradient:
-    """One trainable unit's gradient."""
-
-    unit: Unit
-    shard: Shard
-    wire_dtype: torch.dtype
-    padding: Tensor
-    expected: int
-    """How many deliveries make the unit complete. Learnt, since some parameters get none."""
-    kept: Shard | None = None
-    """The full buffer of stages 0 and 1."""
-    filled: bool = False
-    """The shard holds a sum. Until then its contents are arbitrary."""
-    partial: bool = False
-    """That sum lacks the other replicas' gradients. All ranks agree on this."""
-    norm: Norm | None = None
-    """Its squared norm, if that was taken on its way to a store where reading it costs."""
-    used: int = 0
-    """A bit for each parameter that has had a gradient on this rank since the last step."""
-    pending: Tensor | None = None
-    """The full buffer, while it holds something that has not been reduced."""
-    written: int = 0
-    """A bit for each parameter whose part of `pending` is valid."""
-    deliveries: int = 0
-    recent: deque[int] = field(default_factory=lambda: deque(maxlen=4))
-    """The deliveries of the last few passes."""
-    carried: dict[str, Shard] = field(default_factory=dict)
-    """What this rank alone carries from step to step, such as the errors of compression."""
-
-    @property
-    def is_unreduced(self) -> bool:
-        return self.pending is not None or self.partial
-
-    def squared_norm(self) -> Norm:
-        if self.norm is not None:
-            return self.norm
-        with self.shard.viewing() as shard:
-            return _norm(shard, self.shard.store.on_host or self.unit.resources.device.is_host)
-
-    def write(self, value: Tensor | int, span: slice = WHOLE) -> None:
-        self.shard.write(value, span)
-        self.norm = None
-
-
-class Rows(NamedTuple):
-    """A gradient that is zero but for some rows, which may repeat."""
-
-    indices: Tensor
-    values: Tensor
 
 
 class _Reduction(NamedTuple):
@@ -145,32 +82,21 @@ class Reducer:
         return Op.REDUCE_WITHIN if waits else Op.REDUCE
 
     def add(self, unit: Unit) -> None:
-        config, resources, layout = self._config, self._resources, unit.layout
-        dtype, wire_dtype = gradient_dtypes(config, unit.plan.dtype)
-        store, kept = resources.stores[unit.locations.gradients], None
-        if config.zero_optimization.stage < 2:
-            kept = store.allocate(Content.GRADIENTS, layout.numel, dtype)
-            shard = kept.part(resources.mesh.shard.own_span(layout.numel))
-        else:
-            shard = store.allocate(Content.GRADIENTS, layout.shard_numel, dtype)
-        padding = torch.tensor(layout.padding(), dtype=torch.long, device=resources.device.where)
-        expected = 0 if unit.plan.tied else len(unit.params)  # its users may each deliver
-        self.gradients[unit] = gradient = Gradient(unit, shard, wire_dtype, padding, expected, kept)
-        if numel := error_numel(config, unit.plan, resources.mesh.topology):
-            gradient.carried[ERROR] = store.allocate(Content.GRADIENTS, numel, ERROR_DTYPE)
+        self.gradients[unit] = Gradient(unit, self._config)
 
-    def takes_rows(self, unit: Unit) -> bool:
-        """In 16 bits, adding row by row would round too often."""
+    def takes_recipes(self, unit: Unit) -> bool:
+        """In 16 bits, adding term by term would round too often."""
         if (gradient := self.gradients.get(unit)) is None:
             return False
         return unit.plan.dtype == gradient.wire_dtype == gradient.shard.dtype == torch.float32
 
     # During backward
 
-    def deliver(self, unit: Unit, index: int, grad: Tensor | Rows) -> None:
+    def deliver(self, unit: Unit, index: int, grad: Tensor | Recipe) -> None:
         """Take one parameter's gradient, and reduce the unit if that completes it."""
         gradient = self.gradients[unit]
-        self.count_weight()
+        if self._passes.loss.weight is not None:
+            self.count_weight()
         self.put(gradient, index, grad, self._correction())
         gradient.deliveries += 1
         if self.holds_back:
@@ -195,14 +121,13 @@ class Reducer:
         if loss.weight is not None and loss is not self._weighed:
             self.weight, self._weighed = (self.weight or 0.0) + loss.weight, loss
 
-    def put(self, gradient: Gradient, index: int, grad: Tensor | Rows, factor: float) -> None:
+    def put(self, gradient: Gradient, index: int, grad: Tensor | Recipe, factor: float) -> None:
         """Add a gradient to the full buffer."""
-        place = gradient.unit.view(self._open(gradient), index)
-        _scale_into(place, grad, factor * self.share, add=bool(gradient.written >> index & 1))
-        gradient.written |= 1 << index
-        gradient.used |= 1 << index
+        if gradient.pending is None:
+            self._open(gradient)
+        gradient.put(index, grad, factor * self.share)
 
-    def pass_ends(self, kind: Kind) -> None:
+    def pass_is_ending(self, kind: Kind) -> None:
         if kind is Kind.BACKWARD:
             self.last_correction = self._correction()
         for gradient in reversed(self.gradients.values()):
@@ -278,10 +203,9 @@ class Reducer:
         self.weight, self.has_reduced = None, False
         self._filling.clear()
         for gradient in self.gradients.values():
-            if gradient.pending is not None and gradient.kept is None:
-                self._resources.pool.give(gradient.pending)
-            gradient.pending, gradient.filled, gradient.used = None, False, 0
-            gradient.partial = False
+            if (full := gradient.take_pending()) is not None and gradient.kept is None:
+                self._resources.pool.give(full)
+            gradient.filled, gradient.partial, gradient.used = False, False, 0
 
     def forget_errors(self) -> None:
         for gradient in self.gradients.values():
@@ -293,40 +217,29 @@ class Reducer:
         loss = self._passes.loss
         return self.factor_for(loss) / (loss.factor * loss.prescale or 1.0)
 
-    def _open(self, gradient: Gradient) -> Tensor:
-        """Return the full buffer, ready for more gradients."""
-        if gradient.pending is not None:
-            return gradient.pending
-        gradient.written = 0
+    def _open(self, gradient: Gradient) -> None:
+        """Give it a full buffer."""
         if gradient.kept is None:
+            pool = self._resources.pool
             dtype = gradient.shard.dtype if self.holds_back else gradient.wire_dtype
-            gradient.pending = self._resources.pool.take(gradient.unit.layout.numel, dtype)
-            return gradient.pending
+            gradient.begin(
+                full := pool.take(gradient.unit.layout.numel, dtype), pool.view_cache(full)
+            )
+            return
         self._finish_earlier(gradient)
-        gradient.pending = kept = gradient.kept.at_home()
+        gradient.begin(kept := gradient.kept.at_home(), Views(kept))
         if gradient.filled:
             # The sum so far stays in the buffer and is reduced again, so only one rank may have it.
             mine = gradient.shard.read() if self._resources.mesh.replicate.rank == 0 else 0
             kept.zero_()
             gradient.write(mine)
             gradient.written, gradient.filled = -1, False
-        return kept
 
     def _complete(self, gradient: Gradient) -> Tensor:
-        """Take the full buffer, with zeros wherever no gradient has come."""
-        full, unit = self._open(gradient), gradient.unit
-        if gradient.written:
-            for index in range(len(unit.params)):
-                if not gradient.written >> index & 1:
-                    unit.view(full, index).zero_()
-            full.index_fill_(0, gradient.padding, 0)
-            if unit.layout.end < len(full):
-                full[unit.layout.end :].zero_()
-        else:
-            full.zero_()
-        gradient.pending = None
+        if gradient.pending is None:
+            self._open(gradient)
         self._filling.pop(gradient, None)
-        return full
+        return gradient.complete()
 
     def _recount(self, gradient: Gradient, full: Tensor) -> None:
         """Go from the sum of all replicas to each one's own, or back, and count nothing twice."""
@@ -354,61 +267,8 @@ class Reducer:
         terms = transfer.wait()
         if errors is not None:
             errors.close(changed=True)
-        _sum_into(shard := window.wait(), terms, add=gradient.filled)
-        if not self._resources.mesh.codecs.gradients.keeps_zeros:
-            _clear_padding(shard, gradient.unit)
-        gradient.norm = _norm(shard, self._resources.device.is_host) if window.is_copy else None
-        window.close(changed=True)
+        gradient.receive(window, terms)
         if not gradient.shard.store.in_memory:
             self._heap.check()
-        gradient.filled = True
         for buffer in borrowed:
             self._resources.pool.give(buffer)
-
-
-def error_numel(config: Config, plan: UnitPlan, topology: Topology) -> int:
-    """Say how many errors a unit's gradient carries."""
-    wire_dtype = gradient_dtypes(config, plan.dtype)[1]
-    if config.zero_optimization.zeropp_loco_param is None or not is_quantizable(wire_dtype):
-        return 0
-    return topology.quantized_elements(plan.layout(topology).numel)
-
-
-def _clear_padding(shard: Tensor, unit: Unit) -> None:
-    start = 0
-    for piece in (piece.in_shard for piece in unit.pieces if piece.length):
-        shard[start : piece.start].zero_()
-        start = piece.stop
-    shard[start:].zero_()
-
-
-def _norm(shard: Tensor, on_host: bool) -> Norm:
-    norm = squared_norm(shard)
-    return norm.item() if on_host else norm
-
-
-def _scale_into(place: Tensor, grad: Tensor | Rows, factor: float, add: bool) -> None:
-    if isinstance(grad, Rows):
-        (place if add else place.zero_()).index_add_(0, grad.indices, grad.values * factor)
-        return
-    grad = grad.detach() if grad.requires_grad else grad
-    grad = grad.to_dense() if grad.layout is not torch.strided else grad
-    if add:
-        if place.itemsize < 4 and factor != 1:  # `alpha` would be rounded to 16 bits
-            grad, factor = grad * factor, 1
-        place.add_(grad, alpha=factor)
-    elif place.itemsize > grad.itemsize:
-        place.copy_(grad).mul_(factor)
-    else:
-        torch.mul(grad, factor, out=place)
-
-
-def _sum_into(shard: Tensor, terms: Sequence[Tensor], add: bool) -> None:
-    if not add:
-        first, *terms = terms
-        if terms and first.dtype == shard.dtype:
-            torch.add(first, terms.pop(0), out=shard)
-        elif first.data_ptr() != shard.data_ptr():
-            shard.copy_(first)
-    for term in terms:
-        shard.add_(term)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +21,10 @@ from zeroimpl.runtime.access import GradientAccess, name_of
 from zeroimpl.runtime.budget import Budget, lineage
 from zeroimpl.runtime.coordinator import Coordinator
 from zeroimpl.runtime.extensions import NONE, Extensions
+from zeroimpl.runtime.gradient import Recipe
 from zeroimpl.runtime.hooks import Site
 from zeroimpl.runtime.passes import Passes
-from zeroimpl.runtime.reducer import Reducer, Rows
+from zeroimpl.runtime.reducer import Reducer
 from zeroimpl.runtime.regions import Regions
 from zeroimpl.runtime.saved import saving_notes
 from zeroimpl.runtime.schedule import Kind
@@ -31,10 +32,15 @@ from zeroimpl.runtime.script import Entry, Op
 from zeroimpl.sharding import parameter as managed
 from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.sharding.plan import Plan, UnitPlan, is_called
+from zeroimpl.sharding.shards import Resources
 from zeroimpl.sharding.tracing import uncompiled
-from zeroimpl.sharding.unit import Resources, Unit
+from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.pool import BufferPool
 from zeroimpl.storage.stores import Failure, OffloadError, Stores
+from zeroimpl.torch_private import unseen_by_checkpoint
+
+if TYPE_CHECKING:
+    from zeroimpl.optim.state import OptimizerState
 
 
 class Runtime:
@@ -68,9 +74,9 @@ class Runtime:
         self.weights_lost = False
         self.coordinator = Coordinator(passes, self.resources, Budget(self._settings, []))
         self.reducer = Reducer(passes, self.resources, config)
-        self.gradients = GradientAccess(passes, self.reducer, self.flush)
+        self.access = GradientAccess(passes, self.reducer, self.flush)
         passes.members[self.number] = self
-        self.optimizer_state: Any = None
+        self.optimizer_state: OptimizerState | None = None
         self.may_be_trained: Callable[[nn.Parameter], bool] = lambda param: False
         """Whether a parameter that was sharded as frozen may be in the optimizer."""
         self.load_hooks: dict[nn.Module, RemovableHandle] = {}
@@ -194,13 +200,14 @@ class Runtime:
     def touch(self, units: Sequence[Unit]) -> Iterator[None]:
         """Surround any other use. Outside a pass, the gathers make a short pass of their own."""
         if all(unit.plan.persistent for unit in units):
-            self.coordinator.hold(units, called=False)
+            with unseen_by_checkpoint():
+                self.coordinator.hold(units, called=False)
             yield
             return
         self._check_weights()
         held: Sequence[Unit] = ()
         try:
-            with self.passes.during(Kind.TOUCH):
+            with unseen_by_checkpoint(), self.passes.during(Kind.TOUCH):
                 self.coordinator.hold(held := units, called=False)
             with saving_notes():
                 yield
@@ -217,35 +224,35 @@ class Runtime:
 
     # Gradients
 
-    def deliver(self, home: Home, param: nn.Parameter) -> None:
+    def collect(self, home: Home, param: nn.Parameter) -> None:
+        """Take away the gradient that autograd has just left on a parameter."""
         if not home.unit.plan.trainable:
             if not self.may_be_trained(param):
                 managed.set_local_grad(param, None)
-        elif (grad := managed.local_grad(param)) is not None:
-            managed.set_local_grad(param, None)
+        elif (grad := managed.take_local_grad(param)) is not None:
             self.accept(home, grad)
 
-    def accept(self, home: Home, grad: Tensor | Rows) -> None:
+    def accept(self, home: Home, grad: Tensor | Recipe) -> None:
         self.passes.notice_backward()
-        self.gradients.note_backward()
+        self.access.note_backward()
         self.reducer.deliver(home.unit, home.position, grad)
 
     def flush(self) -> None:
         """Reduce the gradients that have been held back."""
         if any(gradient.is_unreduced for gradient in self.reducer.gradients.values()):
-            self.gradients.settle()
+            self.access.settle()
             with self.passes.during(Kind.FLUSH, (self.number,)):
                 self.reducer.reduce_pending()
 
     def gradient_stamp(self, home: Home) -> object | None:
-        return self.gradients.stamp(home)
+        return self.access.stamp(home)
 
     def borrow_gradient(self, home: Home) -> Tensor:
-        return self.gradients.borrow(home)
+        return self.access.borrow(home)
 
     def set_gradient(self, home: Home, value: Tensor | None) -> bool:
         if home.unit.plan.trainable:
-            self.gradients.assign(home, value)
+            self.access.assign(home, value)
         return home.unit.plan.trainable
 
     # As a member of the passes
@@ -253,7 +260,7 @@ class Runtime:
     def launch(self, entry: Entry, wanted: bool) -> bool:
         unit = self.units[entry.unit]
         if entry.op.reduces:
-            self.gradients.settle()
+            self.access.settle()
             return self.reducer.launch(unit, replicas=entry.op is Op.REDUCE)
         if self.resources.stores.disks:
             self._read_ahead(unit, exact=entry.op is Op.GATHER_EXACT)
@@ -298,12 +305,12 @@ class Runtime:
     def hear_of_edit(self, number: int, of_rounded: bool) -> None:
         self.units[number].hear_of_edit(of_rounded)
 
-    def pass_ends(self, kind: Kind) -> None:
-        self.reducer.pass_ends(kind)
+    def pass_is_ending(self, kind: Kind) -> None:
+        self.reducer.pass_is_ending(kind)
 
-    def pass_ended(self, kind: Kind) -> None:
+    def tidy_after_pass(self, kind: Kind) -> None:
         if kind is not Kind.TOUCH:
-            self.coordinator.pass_ended()
+            self.coordinator.tidy_after_pass()
 
     def finish_transfers(self) -> None:
         self.coordinator.finish_transfers()
@@ -347,7 +354,7 @@ class Runtime:
 def _on_gradient(param: nn.Parameter) -> None:
     """A plain function, because the collector cannot see a cycle through autograd's hooks."""
     if (home := home_of(param)) is not None:
-        runtime_of(home).deliver(home, param)
+        runtime_of(home).collect(home, param)
 
 
 def runtime_of(home: Home) -> Runtime:

@@ -23,7 +23,7 @@ from zeroimpl.runtime.coordinator import Coordinator, Ticket
 from zeroimpl.sharding.parameter import Exposed, Hidden, home_of, touching
 from zeroimpl.sharding.tracing import uncompiled
 from zeroimpl.sharding.unit import Unit, unit_at
-from zeroimpl.torch_private import PackHook, UnpackHook, version, without_overrides
+from zeroimpl.torch_private import PackHook, UnpackHook, storage_address, version
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "addmm", "conv1d", "conv2d", "conv3d")
 
@@ -51,6 +51,7 @@ def saving_notes() -> Iterator[None]:
 class _Note(NamedTuple):
     unit: Unit
     position: int
+    coordinator: Coordinator
     ticket: Ticket
     version: int
     cast: bool
@@ -95,30 +96,26 @@ def _note_for(tensor: Tensor) -> _Note | None:
         unit, position = home
         return _note(unit, position, False, unit.plan.dtype, unit.geometry[position])
     try:
-        reference = unit_at.get(tensor.untyped_storage().data_ptr())
+        reference = unit_at.get(storage_address(tensor))
     except RuntimeError:  # sparse and wrapper tensors have no storage of their own
         return None
     found = None if reference is None else reference()
-    if found is None and not touching:
+    if (found is None and not touching) or tensor.is_conj() or tensor.is_neg():
         return None
-    cast = found is None
+    dtype, start = tensor.dtype, int(tensor.storage_offset())
+    geometry = tensor.shape, tensor.stride(), start
     if found is not None:
-        unit = found
-        start = tensor.storage_offset() * tensor.itemsize // unit.plan.dtype.itemsize
-        position = unit.layout.index_at(int(start))
-    else:
-        base = torch_private.view_base(tensor)
-        source = _autocast_source(base)
-        if source is None or (home := home_of(source)) is None:
-            return None
-        unit, position = home
-        recast = base.dtype, unit.strides[position], source.device
-        if (tensor.dtype, base.stride(), base.device) != recast:
-            return None
-    if tensor.is_conj() or tensor.is_neg():
+        position = found.layout.index_at(start * dtype.itemsize // found.plan.dtype.itemsize)
+        return _note(found, position, False, dtype, geometry)
+    base = torch_private.view_base(tensor)
+    source = _autocast_source(base)
+    if source is None or (home := home_of(source)) is None:
         return None
-    geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-    return _note(unit, position, cast, tensor.dtype, geometry)
+    unit, position = home
+    recast = base.dtype, unit.strides[position], source.device
+    if (dtype, base.stride(), base.device) != recast:
+        return None
+    return _note(unit, position, True, dtype, geometry)
 
 
 def _autocast_source(cast: Tensor) -> Tensor | None:
@@ -147,35 +144,26 @@ def _note(
 ) -> _Note | None:
     if unit.plan.persistent:
         return None
-    ticket = _coordinator(unit).ticket(unit)
-    return _Note(unit, position, ticket, _version(unit, position), cast, dtype, geometry)
+    coordinator: Coordinator = unit.keeper.coordinator  # type: ignore[attr-defined]
+    ticket, now = coordinator.ticket(unit), version(unit.version_aliases[position])
+    return _Note(unit, position, coordinator, ticket, now, cast, dtype, geometry)
 
 
 def _weight_for(note: _Note) -> Tensor:
-    unit, position = note.unit, note.position
-    name = unit.plan.parameters[position].name
-    if home_of(unit.params[position]) != (unit, position):
+    unit, position, coordinator, ticket, saved_version, cast, dtype, geometry = note
+    if unit.residents < len(unit.params) and home_of(unit.params[position]) is None:
         raise RuntimeError(
-            f"Backward needs {name}, but its engine has been destroyed or has sharded it anew "
-            "since the forward. Run the forward again."
+            f"Backward needs {unit.plan.parameters[position].name}, but its engine has been "
+            "destroyed or has sharded it anew since the forward. Run the forward again."
         )
-    if _version(unit, position) != note.version:
-        raise _edited(f"the parameter {name}")
-    full = _coordinator(unit).fetch(unit, note.ticket)
-    if note.cast:
-        full = unit.view(full, position).to(note.dtype)
-    elif note.dtype != full.dtype:
-        full = full.view(note.dtype)
-    return full.as_strided(*note.geometry)
-
-
-def _coordinator(unit: Unit) -> Coordinator:
-    return unit.keeper.coordinator  # type: ignore[attr-defined]
-
-
-def _version(unit: Unit, position: int) -> int:
-    with without_overrides():
-        return version(unit.params[position])
+    if version(unit.version_aliases[position]) != saved_version:
+        raise _edited(f"the parameter {unit.plan.parameters[position].name}")
+    full = coordinator.fetch(unit, ticket)
+    if cast:
+        return unit.view(full, position).to(dtype).as_strided(*geometry)
+    if dtype != unit.plan.dtype:
+        return full.view(dtype).as_strided(*geometry)
+    return unit.resources.pool.view_cache(full)[geometry].data
 
 
 def _edited(what: str) -> RuntimeError:

@@ -392,6 +392,13 @@ def local_grad(param: Tensor) -> Tensor | None:
         return _GRAD.__get__(param)
 
 
+def take_local_grad(param: Tensor) -> Tensor | None:
+    with without_overrides():
+        grad = _GRAD.__get__(param)
+        _GRAD.__set__(param, None)
+    return grad
+
+
 def set_local_grad(param: Tensor, value: Tensor | None) -> None:
     with without_overrides():
         _GRAD.__set__(param, value)

@@ -1,4 +1,4 @@
-"""A unit: parameters that share one flat buffer, and this rank's shard of it.
+"""A unit: parameters that share one flat buffer, which is gathered and released.
 
     state      `full`       what the parameters point at
     RELEASED   None         one shared NaN, stretched to their true shapes
@@ -11,44 +11,21 @@ A persistent unit keeps `full`, and its shard is a view of it.
 import enum
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from zeroimpl.comm.codecs import is_quantizable
 from zeroimpl.comm.collectives import Transfer
-from zeroimpl.comm.mesh import Mesh
-from zeroimpl.comm.topology import Route
-from zeroimpl.device.device import Device
 from zeroimpl.device.pages import outside_inference_mode, with_own_storage
-from zeroimpl.observe.counters import Stats
 from zeroimpl.sharding import parameter as managed
 from zeroimpl.sharding.plan import UnitPlan
-from zeroimpl.sharding.precision import master_dtype
-from zeroimpl.sharding.secondary import Secondary
-from zeroimpl.storage.placement import DEVICE
-from zeroimpl.storage.pool import BufferPool
-from zeroimpl.storage.shard import Content, Shard, Store
-from zeroimpl.storage.stores import Stores
+from zeroimpl.sharding.shards import Resources, Shards
+from zeroimpl.storage.shard import Store
 from zeroimpl.storage.window import WHOLE
-from zeroimpl.torch_private import storage_users, version, without_overrides
+from zeroimpl.torch_private import storage_address, storage_users, version, without_overrides
 
 unit_at: dict[int, weakref.ref["Unit"]] = {}
-"""The gathered units that will be released again, by the address of their buffer."""
-
-
-@dataclass
-class Resources:
-    """What all units of one engine share."""
-
-    device: Device
-    mesh: Mesh
-    stores: Stores
-    pool: BufferPool
-    stats: Stats
-    edited: set[tuple[int, bool]] = field(default_factory=set)
-    """For `Unit.hear_of_edit` on all ranks: the unit's number, and the argument."""
+"""The gathered units that will be released again, by the address of their buffer's storage."""
 
 
 class State(enum.Enum):
@@ -57,7 +34,7 @@ class State(enum.Enum):
     GATHERED = enum.auto()
 
 
-class Unit:
+class Unit(Shards):
     def __init__(
         self,
         number: int,
@@ -67,31 +44,9 @@ class Unit:
         resources: Resources,
     ) -> None:
         """Lay out a unit of zeros. The parameters are unchanged until `take_over`."""
-        self.number, self.plan, self.params, self.keeper = number, plan, list(params), keeper
-        self.numel, self.residents = plan.numel, len(params)
-        self.resources = resources
-        group, stores = resources.mesh.shard, resources.stores
-        self.layout = plan.layout(resources.mesh.topology)
-        self.pieces = [self.layout.piece(index, group.rank) for index in range(len(params))]
-        self.strides = [managed.dense_strides(param) for param in params]
-        shapes = (parameter.shape for parameter in plan.parameters)
-        self.geometry = list(zip(shapes, self.strides, self.layout.offsets, strict=True))
-
-        numel = self.layout.shard_numel
-        again = plan.secondary_numel(resources.mesh.topology)
-        self.locations = stores.placement.place(numel, plan.persistent, plan.trainable, again)
-        self.optimizer_store = stores[self.locations.optimizer]
-        self.full: Tensor | None = None
-        if plan.persistent:
-            self.full = self._allocate_whole()
-        else:
-            self.shard = stores[self.locations.weights].allocate(Content.WEIGHTS, numel, plan.dtype)
-        self._master = self._allocate_master() if plan.trainable else None
-        self.secondary: Secondary | None = None
-        if again and (near := resources.mesh.secondary):
-            second = stores[self.locations.weights].allocate(Content.WEIGHTS, again, plan.dtype)
-            self.secondary = Secondary(second, near.own_span(self.layout.numel))
-        self._quantized = resources.mesh.topology.quantizes_weights and is_quantizable(plan.dtype)
+        super().__init__(number, plan, params, resources)
+        self.params, self.keeper, self.residents = list(params), keeper, len(params)
+        self.full: Tensor | None = self._whole.at_home() if plan.persistent else None
         self.is_rounded = False
         """`full` holds quantized weights, which are good for computing with and nothing else."""
         self._as_gathered: Tensor | None = None
@@ -103,36 +58,14 @@ class Unit:
         self._at_exit: weakref.finalize | None = None
         self._bound = False
         self._exposed = False
+        self.version_aliases: list[Tensor] = []
+        """Plain tensors that share the parameters' version counters, which are quick to read."""
         self._versions = 0
         nothing = resources.device.zeros(1, plan.dtype).squeeze()
         if plan.dtype.is_floating_point or plan.dtype.is_complex:
             nothing.fill_(torch.nan)
         self._placeholders = [nothing.expand(parameter.shape) for parameter in plan.parameters]
         self._classes = [managed.classes_for(param) for param in params]
-
-    @property
-    def master(self) -> Shard:
-        """This rank's weights at the optimizer's precision."""
-        return self.shard if self._master is None else self._master
-
-    @property
-    def has_master(self) -> bool:
-        return self._master is not None
-
-    def keep_master(self) -> None:
-        """Keep 16-bit weights in fp32 as well, from now on."""
-        if self._master is None and (master := self._allocate_master()) is not None:
-            master.copy_from(self.shard)
-            self._master = master
-
-    def view(self, flat: Tensor, index: int) -> Tensor:
-        """Return one parameter's part of any buffer that has this unit's layout."""
-        return flat.as_strided(*self.geometry[index])
-
-    def flatten(self, index: int, value: Tensor) -> Tensor:
-        """Order the elements of a whole tensor as the parameter's are in the buffer."""
-        strides = self.strides[index]
-        return value.permute(sorted(range(len(strides)), key=lambda d: -strides[d])).reshape(-1)
 
     # Coming and going
 
@@ -156,6 +89,8 @@ class Unit:
         """Make this unit the home of its parameters, which frees their own memory."""
         for index, param in enumerate(self.params):
             managed.move_in(param, managed.Home(self, index), self._placeholders[index])
+        with without_overrides(), outside_inference_mode():
+            self.version_aliases = [param.detach() for param in self.params]
         if self.plan.persistent:
             self.expose()
         self.note_versions()
@@ -168,6 +103,7 @@ class Unit:
             value = self.view(self.full, index)
         self.params[index] = nn.Parameter(value.data, requires_grad=False)
         self._classes[index] = managed.Classes(nn.Parameter, nn.Parameter)
+        self.version_aliases[index] = self._placeholders[index].data
         self.residents -= 1
         self.note_versions()
 
@@ -178,26 +114,11 @@ class Unit:
         resources = self.resources
         if self.full is None:
             self.full = resources.pool.take(self.layout.numel, self.plan.dtype)
-            resources.stats.add_live(self.numel)
-            unit_at[self.full.data_ptr()] = weakref.ref(self)
+            resources.add_live(self.numel)
+            unit_at[storage_address(self.full)] = weakref.ref(self)
         self.hide()
         self._transfer = self.gather_into(self.full, exact)
         self.state, self.is_rounded = State.ARRIVING, self._quantized and not exact
-
-    def gather_into(self, full: Tensor, exact: bool) -> Transfer:
-        mesh, secondary = self.resources.mesh, None if exact else self.secondary
-        self.resources.stats.gathers[self.plan.name] += 1
-        if secondary is not None and secondary.valid:
-            with secondary.copying_to(full):
-                return mesh.gather(full, Route.SECONDARY, self.plan.name)
-        route = Route.QUANTIZED if self._quantized and not exact else Route.EXACT
-        with self.shard.copying_to(mesh.shard.own_slice(full)):
-            transfer = mesh.gather(full, route, self.plan.name)
-        return transfer if secondary is None else secondary.fill_after(transfer, full)
-
-    def prefetch(self) -> None:
-        """Start to read the shard that the next gather will."""
-        (self.secondary.shard if self.secondary and self.secondary.valid else self.shard).prefetch()
 
     def wait(self) -> None:
         """Complete `full`, if the unit is to have one."""
@@ -232,7 +153,7 @@ class Unit:
         """Give up the buffer. Views of it stay valid: see Note [Letting go]."""
         self._unbind()
         self._give_buffer()
-        self.resources.stats.add_live(-self.numel)
+        self.resources.add_live(-self.numel)
         self.full, self.state, self.maybe_edited = None, State.RELEASED, False
         self.is_rounded, self._as_gathered = False, None
 
@@ -277,14 +198,13 @@ class Unit:
         """Tell whether a tensor other than the parameters points into the buffer."""
         assert self.full is not None
         if not self.plan.persistent:
-            return self.resources.pool.views(self.full) > 1 + self._bound * len(self.params)
+            return self.resources.pool.users(self.full) > 1 + self._bound * len(self.params)
         with without_overrides():
             return any(storage_users(param.untyped_storage()) > 2 for param in self.params)
 
     def note_versions(self) -> bool:
         """Tell whether a version counter has moved since the last call."""
-        with without_overrides():
-            before, self._versions = self._versions, sum(map(version, self.params))
+        before, self._versions = self._versions, sum(map(version, self.version_aliases))
         return before != self._versions
 
     def absorb_edits(self, search: slice | None = WHOLE) -> None:
@@ -331,11 +251,6 @@ class Unit:
             self.view(self.full, index).copy_(value)
         self._count_edit([index])
 
-    def write_piece(self, index: int, piece: Tensor) -> None:
-        self.shard.write(piece, self.pieces[index].in_shard)
-        if self._master is not None:
-            self._master.write(piece, self.pieces[index].in_shard)
-
     def restore_precision(self, index: int, saved: Tensor) -> None:
         """Take a saved piece of the master, wherever it still rounds to the weight."""
         where = self.pieces[index].in_shard
@@ -359,39 +274,10 @@ class Unit:
         self.shard.write(mine)
         return True
 
-    def _update_secondary(self, values: Tensor, offset: int = 0) -> None:
-        if self.secondary is not None:
-            self.secondary.follow(values, offset)
-            self.resources.edited.add((self.number, False))
-
-    def _update_master(self, span: slice) -> None:
-        """An element that was not edited keeps its precision."""
-        if self._master is None:
-            return
-        window = self._master.open(span)
-        with self.shard.viewing(span, self._master.store.on_host) as weights:
-            master = window.wait()
-            kept = master.to(weights.dtype) == weights
-            if changed := not window.is_copy or not kept.all():
-                torch.where(kept, master, weights, out=master)
-        window.close(changed)
-
     def _count_edit(self, changed: Iterable[int]) -> None:
         """Move version counters, so that autograd notices a change between forward and backward."""
-        with without_overrides():
-            torch.autograd.graph.increment_version([self.params[index] for index in changed])
+        torch.autograd.graph.increment_version([self.version_aliases[index] for index in changed])
         self.note_versions()
-
-    def _allocate_whole(self) -> Tensor:
-        resources, numel = self.resources, self.layout.numel
-        self._whole = resources.stores[DEVICE].allocate(Content.WEIGHTS, numel, self.plan.dtype)
-        self.shard = self._whole.part(resources.mesh.shard.own_span(numel))
-        return self._whole.at_home()
-
-    def _allocate_master(self) -> Shard | None:
-        if (dtype := master_dtype(self.plan.dtype)) == self.plan.dtype:
-            return None
-        return self.optimizer_store.allocate(Content.MASTERS, self.layout.shard_numel, dtype)
 
     def _unbind(self) -> None:
         self.wait()
@@ -403,10 +289,11 @@ class Unit:
 
     def _bind(self) -> None:
         assert self.full is not None
-        with outside_inference_mode():
-            views = [self.full.as_strided(*geometry) for geometry in self.geometry]
-            if self.plan.persistent:  # or saving one weight would save them all
-                views = [with_own_storage(view) for view in views]
+        if self.plan.persistent:
+            with outside_inference_mode():  # or saving one weight would save them all
+                views = [with_own_storage(self.full.as_strided(*each)) for each in self.geometry]
+        else:
+            views = list(map(self.resources.pool.view_cache(self.full).__getitem__, self.geometry))
         managed.point_at(self.params, views)
         self._bound = True
 
@@ -417,7 +304,7 @@ class Unit:
         else:
             full = self.resources.pool.take(self.layout.numel, self.plan.dtype).zero_()
             self._give_buffer()
-            unit_at[full.data_ptr()] = weakref.ref(self)
+            unit_at[storage_address(full)] = weakref.ref(self)
         for index, param in enumerate(self.params):
             self.view(full, index).copy_(param)
         self.full = full
@@ -425,5 +312,5 @@ class Unit:
 
     def _give_buffer(self) -> None:
         assert self.full is not None
-        del unit_at[self.full.data_ptr()]
+        del unit_at[storage_address(self.full)]
         self.resources.pool.give(self.full)

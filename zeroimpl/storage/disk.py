@@ -14,7 +14,7 @@ Note [Failures]
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -113,8 +113,7 @@ class DiskStore(Store):
         if self._failed:
             return None
         flight = self.bridge.flights(kind, name, len(buffer))
-        move: Callable[..., Request | OwnRequest]
-        move = self._file.read if kind == "read" else self._file.write
+        move: Any = self._file.read if kind == "read" else self._file.write
         return _Transfer(flight.launch(move, start, buffer), flight)
 
     def _finish_writes(self, start: int, stop: int) -> None:

@@ -24,6 +24,28 @@ SPARE_FACTOR = 6
 """Their bytes are at most this many times those of the largest block."""
 LARGE, PATIENCE = 2**25, 16
 """A lean pool frees a block of so many bytes, once it has lent so many others in its place."""
+MOST_VIEWS = 1024
+"""The most that a block keeps from one loan to the next."""
+
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
+"""The shape, strides and offset of a view."""
+
+
+class Views(dict[Geometry, torch.Tensor]):
+    """A flat tensor and its views, each made when it is first looked up.
+
+    Making a view takes longer than all else that is done for a parameter. Alike units take turns
+    in the same blocks, so a block keeps its views. They do not count as its users, so hand out
+    only aliases, such as `view.data`.
+    """
+
+    def __init__(self, flat: torch.Tensor) -> None:
+        self.flat = flat
+
+    def __missing__(self, geometry: Geometry) -> torch.Tensor:
+        with outside_inference_mode():
+            self[geometry] = view = self.flat.as_strided(*geometry).data
+        return view
 
 
 @dataclass(eq=False)
@@ -32,9 +54,11 @@ class _Block:
     size: int
     busy_until: Event = None
     idle_since: int = 0
+    views: Views | None = None
 
-    def views(self) -> int:
-        return storage_users(self.memory.untyped_storage()) - 2  # less `memory` and the handle
+    def users(self) -> int:
+        own = 2 if self.views is None else 3 + len(self.views)  # with `memory` and the handle
+        return storage_users(self.memory.untyped_storage()) - own
 
 
 class BufferPool:
@@ -73,9 +97,19 @@ class BufferPool:
         while self._has_too_many_spares():
             self._drop(self._spare[0])
 
-    def views(self, buffer: torch.Tensor) -> int:
+    def view_cache(self, buffer: torch.Tensor) -> Views:
+        """Return those of a lent buffer."""
+        block = self._lent[buffer.data_ptr()]
+        views = block.views
+        if views is None or len(views) > MOST_VIEWS or views.flat.dtype != buffer.dtype:
+            with outside_inference_mode():
+                whole = block.memory[: block.size - block.size % buffer.itemsize]
+                block.views = views = Views(whole.view(buffer.dtype).data)
+        return views
+
+    def users(self, buffer: torch.Tensor) -> int:
         """Count the tensors that point into a lent buffer, `buffer` included."""
-        return self._lent[buffer.data_ptr()].views()
+        return self._lent[buffer.data_ptr()].users()
 
     def clear(self) -> None:
         """Free the blocks that wait for reuse."""
@@ -86,7 +120,7 @@ class BufferPool:
         # A small buffer must not occupy a block that a large one will soon ask for.
         fitting = [b for b in self._spare if nbytes <= b.size <= 2 * nbytes]
         for block in sorted(fitting, key=lambda b: b.size):
-            if not block.views():
+            if not block.users():
                 self._spare.remove(block)
                 self._spare_bytes -= block.size
                 return block

@@ -163,7 +163,8 @@ class Twins:
         weights, device = dict(self.engine.named_full_parameters()), self.engine.device
         masters = self.plain.masters
         moves = {n: p.detach() - self.start.get(n, 0) for n, p in masters.items() if p.numel()}
-        floor = max([move.abs().max().item() for move in moves.values()] + [0.1])
+        largest = max((move.abs().max().item() for move in moves.values()), default=0)
+        floor = max(largest / 10, min(largest, 0.01))
         for name, param in self.model.named_parameters():
             master = safe_get_full_fp32_param(param).to(device)
             rounded = torch.equal(weights[name].to(device), master.to(param.dtype))
@@ -171,7 +172,10 @@ class Twins:
             _require(param.dtype == self.plain.params[name].dtype, f"{name} is {param.dtype}")
             if param.numel():
                 moved = master - self.start.get(name, 0)
-                assert_close(moved, moves[name], self.tolerance, name, floor / 10)
+                noise = 4 * torch.finfo(torch.float32).eps * master.abs().max().item()
+                assert_close(
+                    moved, moves[name], self.tolerance, name, floor + noise / (self.tolerance or 1)
+                )
 
 
 def _require(holds: bool, otherwise: str) -> None:

@@ -80,7 +80,7 @@ def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
     home = _trained_home(param)
     _check_piece(value, home)
-    runtime_of(home).gradients.replace_piece(home, value.to(param.device, home.unit.master.dtype))
+    runtime_of(home).access.replace_piece(home, value.to(param.device, home.unit.master.dtype))
 
 
 @torch.no_grad()
@@ -155,14 +155,15 @@ def _master_piece(home: Home) -> Tensor:
 
 @torch.no_grad()
 def _gradient_piece(home: Home) -> Tensor | None:
-    gradients = runtime_of(home).gradients
+    gradients = runtime_of(home).access
     gradients.settle()
     used, unscale = gradients.meet(home)
     return gradients.piece(home, unscale) if used else None
 
 
 def _state(home: Home) -> dict[str, Shard]:
-    return runtime_of(home).optimizer_state.elementwise(*home)
+    state = runtime_of(home).optimizer_state
+    return {} if state is None else state.elementwise(*home)
 
 
 def _state_shard(home: Home, key: str) -> Shard | None:

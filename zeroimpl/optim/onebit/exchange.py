@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroimpl.optim.onebit import signs
-from zeroimpl.runtime.reducer import Gradient
+from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import Home
 from zeroimpl.sharding.unit import Unit

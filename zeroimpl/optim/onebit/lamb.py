@@ -5,7 +5,7 @@ the coefficient. From then on a fresh variance is kept beside the frozen one, of
 the momentum implies, and how the two compare is a factor on that coefficient.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -93,8 +93,8 @@ class OneBitLambUpdater(CompressedUpdater):
         self.state.shard(unit, FRESH, unit.master.dtype)
         super().add(unit)
 
-    def prepare(self, unit: Unit, positions: Iterable[int]) -> None:
-        super().prepare(unit, positions := list(positions))
+    def prepare(self, unit: Unit, positions: Mapping[int, int]) -> None:
+        super().prepare(unit, positions)
         for index in positions:
             if FRESH not in (state := self.state.of(unit, index)):
                 state[FRESH] = self.state.zeros(unit, index, FRESH)

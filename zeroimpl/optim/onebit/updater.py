@@ -18,7 +18,7 @@ from zeroimpl.optim.local import LocalUpdater, keeps_own_gradients
 from zeroimpl.optim.onebit.exchange import WORKER_ERROR, Exchange, add_errors
 from zeroimpl.optim.onebit.member import VARIANCE_STEPS, Member, variance_steps
 from zeroimpl.optim.updaters import Work
-from zeroimpl.runtime.reducer import Gradient
+from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.runtime.runtime import Runtime, runtime_of
 from zeroimpl.sharding.parameter import Home
 from zeroimpl.sharding.unit import Unit
@@ -67,7 +67,7 @@ class CompressedUpdater(LocalUpdater):
         states, groups = self.optimizer.state, self.optimizer.param_groups
         return not all(self.is_exact(states.get(p, {}), g) for g in groups for p in g["params"])
 
-    def prepare(self, unit: Unit, positions: Iterable[int]) -> None:
+    def prepare(self, unit: Unit, positions: Mapping[int, int]) -> None:
         for index in positions:
             if not (state := self.state.of(unit, index)):
                 state.update(step=0, **{k: self.state.zeros(unit, index, k) for k in MOMENTS})

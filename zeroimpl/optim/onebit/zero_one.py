@@ -23,7 +23,7 @@ from zeroimpl.optim.fused_adam import FusedAdam
 from zeroimpl.optim.onebit.member import Member, variance_steps
 from zeroimpl.optim.onebit.options import MoreOptions, require_counts
 from zeroimpl.optim.onebit.updater import CompressedUpdater
-from zeroimpl.runtime.reducer import Gradient
+from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import Home
 from zeroimpl.sharding.unit import Unit

@@ -1,0 +1,186 @@
+"""A trainable unit's gradient: the full buffer that collects it, and this rank's shard."""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from zeroimpl.comm.codecs import is_quantizable
+from zeroimpl.comm.topology import Topology
+from zeroimpl.config import Config
+from zeroimpl.device.pages import outside_inference_mode
+from zeroimpl.kernels import squared_norm
+from zeroimpl.sharding.plan import UnitPlan
+from zeroimpl.sharding.precision import gradient_dtypes
+from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.pool import Views
+from zeroimpl.storage.shard import Content, Shard
+from zeroimpl.storage.window import WHOLE, Window
+
+ERROR = "error"
+"""The key under which a gradient carries what quantizing has lost."""
+ERROR_DTYPE = torch.bfloat16
+
+Norm = float | Tensor
+"""A tensor only on a GPU, where reading it would make the host wait."""
+
+
+class Recipe(Protocol):
+    """A parameter's gradient that is still to be made, in its place."""
+
+    def put(self, place: Tensor, factor: float, add: bool) -> None: ...
+
+
+class Gradient:
+    def __init__(self, unit: Unit, config: Config) -> None:
+        self.unit, resources, layout = unit, unit.resources, unit.layout
+        dtype, self.wire_dtype = gradient_dtypes(config, unit.plan.dtype)
+        store = resources.stores[unit.locations.gradients]
+        self.kept: Shard | None = None
+        """The full buffer of stages 0 and 1."""
+        if config.zero_optimization.stage < 2:
+            self.kept = store.allocate(Content.GRADIENTS, layout.numel, dtype)
+            self.shard = self.kept.part(resources.mesh.shard.own_span(layout.numel))
+        else:
+            self.shard = store.allocate(Content.GRADIENTS, layout.shard_numel, dtype)
+        self.filled = False
+        """The shard holds a sum. Until then its contents are arbitrary."""
+        self.partial = False
+        """That sum lacks the other replicas' gradients. All ranks agree on this."""
+        self.norm: Norm | None = None
+        """Its squared norm, if that was taken on its way to a store where reading it costs."""
+        self.carried: dict[str, Shard] = {}
+        """What this rank alone carries from step to step, such as the errors of compression."""
+        if numel := error_numel(config, unit.plan, resources.mesh.topology):
+            self.carried[ERROR] = store.allocate(Content.GRADIENTS, numel, ERROR_DTYPE)
+
+        self.pending: Tensor | None = None
+        """The full buffer, while it holds something that has not been reduced."""
+        self._places: Views | None = None
+        self.written = 0
+        """A bit for each parameter whose part of it is valid."""
+        self.used = 0
+        """A bit for each parameter that has had a gradient on this rank since the last step."""
+        self.deliveries = 0
+        self.recent: deque[int] = deque(maxlen=4)
+        """The deliveries of the last few passes."""
+        self.expected = 0 if unit.plan.tied else len(unit.params)  # its users may each deliver
+        """How many deliveries make the unit complete. Learnt, since some parameters get none."""
+        gaps = layout.padding()
+        self._padding = torch.tensor(gaps, device=resources.device.where) if gaps else None
+
+    @property
+    def is_unreduced(self) -> bool:
+        return self.pending is not None or self.partial
+
+    # The full buffer
+
+    def begin(self, full: Tensor, places: Views) -> None:
+        self.pending, self._places, self.written = full, places, 0
+
+    def put(self, index: int, grad: Tensor | Recipe, factor: float) -> None:
+        """Add `factor` times one parameter's gradient."""
+        assert self._places is not None
+        place, bit = self._places[self.unit.geometry[index]], 1 << index
+        if isinstance(grad, Tensor):
+            _scale_into(place, grad, factor, add=bool(self.written & bit))
+        else:
+            grad.put(place, factor, add=bool(self.written & bit))
+        self.written |= bit
+        self.used |= bit
+
+    def complete(self) -> Tensor:
+        """Give up the full buffer, with zeros wherever no gradient has come."""
+        full, unit, end = self.take_pending(), self.unit, self.unit.layout.end
+        assert full is not None
+        if not self.written:
+            return full.zero_()
+        for index in range(len(unit.params)):
+            if not self.written >> index & 1:
+                unit.view(full, index).zero_()
+        if self._padding is not None:
+            full.index_fill_(0, self._padding, 0)
+        if end < unit.layout.numel:
+            full[end:].zero_()
+        return full
+
+    def take_pending(self) -> Tensor | None:
+        full, self.pending, self._places = self.pending, None, None
+        return full
+
+    # The shard
+
+    def receive(self, window: Window, terms: Sequence[Tensor]) -> None:
+        """Add the terms of a reduction, through a window on the shard."""
+        resources = self.unit.resources
+        _sum_into(shard := window.wait(), terms, add=self.filled)
+        if not resources.mesh.codecs.gradients.keeps_zeros:
+            self._clear_padding(shard)
+        self.norm = _norm(shard, resources.device.is_host) if window.is_copy else None
+        window.close(changed=True)
+        self.filled = True
+
+    def squared_norm(self) -> Norm:
+        if self.norm is not None:
+            return self.norm
+        with self.shard.viewing() as shard:
+            return _norm(shard, self.shard.store.on_host or self.unit.resources.device.is_host)
+
+    def write(self, value: Tensor | int, span: slice = WHOLE) -> None:
+        self.shard.write(value, span)
+        self.norm = None
+
+    def _clear_padding(self, shard: Tensor) -> None:
+        start = 0
+        for piece in (piece.in_shard for piece in self.unit.pieces if piece.length):
+            shard[start : piece.start].zero_()
+            start = piece.stop
+        shard[start:].zero_()
+
+
+def error_numel(config: Config, plan: UnitPlan, topology: Topology) -> int:
+    """Say how many errors a unit's gradient carries."""
+    wire_dtype = gradient_dtypes(config, plan.dtype)[1]
+    if config.zero_optimization.zeropp_loco_param is None or not is_quantizable(wire_dtype):
+        return 0
+    return topology.quantized_elements(plan.layout(topology).numel)
+
+
+def _norm(shard: Tensor, on_host: bool) -> Norm:
+    norm = squared_norm(shard)
+    return norm.item() if on_host else norm
+
+
+def _scale_into(place: Tensor, grad: Tensor, factor: float, add: bool) -> None:
+    grad = grad.detach() if grad.requires_grad else grad
+    grad = grad.to_dense() if grad.layout is not torch.strided else grad
+    itemsize = place.itemsize
+    if add:
+        if itemsize < 4 and factor != 1:  # `alpha` would be rounded to 16 bits
+            grad, factor = grad * factor, 1
+        place.add_(grad, alpha=factor)
+    elif itemsize > grad.itemsize:
+        place.copy_(grad).mul_(factor)
+    else:
+        torch.mul(grad, _scalar(factor, double=itemsize > 4), out=place)
+
+
+@lru_cache(maxsize=16)
+def _scalar(value: float, double: bool) -> Tensor:
+    """Making and converting a tensor of a Python number costs more than a small product."""
+    with outside_inference_mode():
+        return torch.tensor(value, dtype=torch.float64 if double else torch.float32, device="cpu")
+
+
+def _sum_into(shard: Tensor, terms: Sequence[Tensor], add: bool) -> None:
+    if not add:
+        first, *terms = terms
+        if terms and first.dtype == shard.dtype:
+            torch.add(first, terms.pop(0), out=shard)
+        elif first.data_ptr() != shard.data_ptr():
+            shard.copy_(first)
+    for term in terms:
+        shard.add_(term)

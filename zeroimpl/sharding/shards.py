@@ -1,0 +1,146 @@
+"""What one rank keeps of a unit, whether or not that is gathered.
+
+shard       its slice of the weights. A persistent unit's is a view of the whole buffer
+master      that slice in fp32, if the weights have 16 bits
+secondary   a larger slice, under ZeRO++: see Note [Secondary]
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from zeroimpl.comm.codecs import is_quantizable
+from zeroimpl.comm.collectives import Transfer
+from zeroimpl.comm.mesh import Mesh
+from zeroimpl.comm.topology import Route
+from zeroimpl.device.device import Device
+from zeroimpl.observe.counters import Stats
+from zeroimpl.sharding import parameter as managed
+from zeroimpl.sharding.plan import UnitPlan
+from zeroimpl.sharding.precision import master_dtype
+from zeroimpl.sharding.secondary import Secondary
+from zeroimpl.storage.placement import DEVICE
+from zeroimpl.storage.pool import BufferPool
+from zeroimpl.storage.shard import Content, Shard
+from zeroimpl.storage.stores import Stores
+
+
+@dataclass
+class Resources:
+    """What all units of one engine share."""
+
+    device: Device
+    mesh: Mesh
+    stores: Stores
+    pool: BufferPool
+    stats: Stats
+    edited: set[tuple[int, bool]] = field(default_factory=set)
+    """For `Unit.hear_of_edit` on all ranks: the unit's number, and the argument."""
+
+    def add_live(self, elements: int) -> None:
+        stats = self.stats
+        stats.live_parameters += elements
+        stats.peak_live_parameters = max(stats.peak_live_parameters, stats.live_parameters)
+
+
+class Shards:
+    def __init__(
+        self, number: int, plan: UnitPlan, params: Sequence[nn.Parameter], resources: Resources
+    ) -> None:
+        self.number, self.plan, self.numel = number, plan, plan.numel
+        self.resources = resources
+        group, stores = resources.mesh.shard, resources.stores
+        self.layout = plan.layout(resources.mesh.topology)
+        self.pieces = [self.layout.piece(index, group.rank) for index in range(len(params))]
+        self.strides = [managed.dense_strides(param) for param in params]
+        shapes = (parameter.shape for parameter in plan.parameters)
+        self.geometry = list(zip(shapes, self.strides, self.layout.offsets, strict=True))
+
+        numel = self.layout.shard_numel
+        again = plan.secondary_numel(resources.mesh.topology)
+        self.locations = stores.placement.place(numel, plan.persistent, plan.trainable, again)
+        self.optimizer_store = stores[self.locations.optimizer]
+        if plan.persistent:
+            self._allocate_whole()
+        else:
+            self.shard = stores[self.locations.weights].allocate(Content.WEIGHTS, numel, plan.dtype)
+        self._master = self._allocate_master() if plan.trainable else None
+        self.secondary: Secondary | None = None
+        if again and (near := resources.mesh.secondary):
+            second = stores[self.locations.weights].allocate(Content.WEIGHTS, again, plan.dtype)
+            self.secondary = Secondary(second, near.own_span(self.layout.numel))
+        self._quantized = resources.mesh.topology.quantizes_weights and is_quantizable(plan.dtype)
+
+    @property
+    def master(self) -> Shard:
+        """This rank's weights at the optimizer's precision."""
+        return self.shard if self._master is None else self._master
+
+    @property
+    def has_master(self) -> bool:
+        return self._master is not None
+
+    def keep_master(self) -> None:
+        """Keep 16-bit weights in fp32 as well, from now on."""
+        if self._master is None and (master := self._allocate_master()) is not None:
+            master.copy_from(self.shard)
+            self._master = master
+
+    def view(self, flat: Tensor, index: int) -> Tensor:
+        """Return one parameter's part of any buffer that has this unit's layout."""
+        return flat.as_strided(*self.geometry[index])
+
+    def flatten(self, index: int, value: Tensor) -> Tensor:
+        """Order the elements of a whole tensor as the parameter's are in the buffer."""
+        strides = self.strides[index]
+        return value.permute(sorted(range(len(strides)), key=lambda d: -strides[d])).reshape(-1)
+
+    def gather_into(self, full: Tensor, exact: bool) -> Transfer:
+        mesh, secondary = self.resources.mesh, None if exact else self.secondary
+        self.resources.stats.gathers[self.plan.name] += 1
+        if secondary is not None and secondary.valid:
+            with secondary.copying_to(full):
+                return mesh.gather(full, Route.SECONDARY, self.plan.name)
+        route = Route.QUANTIZED if self._quantized and not exact else Route.EXACT
+        with self.shard.copying_to(mesh.shard.own_slice(full)):
+            transfer = mesh.gather(full, route, self.plan.name)
+        return transfer if secondary is None else secondary.fill_after(transfer, full)
+
+    def prefetch(self) -> None:
+        """Start to read the shard that the next gather will."""
+        (self.secondary.shard if self.secondary and self.secondary.valid else self.shard).prefetch()
+
+    def write_piece(self, index: int, piece: Tensor) -> None:
+        self.shard.write(piece, self.pieces[index].in_shard)
+        if self._master is not None:
+            self._master.write(piece, self.pieces[index].in_shard)
+
+    def _update_secondary(self, values: Tensor, offset: int = 0) -> None:
+        if self.secondary is not None:
+            self.secondary.follow(values, offset)
+            self.resources.edited.add((self.number, False))
+
+    def _update_master(self, span: slice) -> None:
+        """An element that was not edited keeps its precision."""
+        if self._master is None:
+            return
+        window = self._master.open(span)
+        with self.shard.viewing(span, self._master.store.on_host) as weights:
+            master = window.wait()
+            kept = master.to(weights.dtype) == weights
+            if changed := not window.is_copy or not kept.all():
+                torch.where(kept, master, weights, out=master)
+        window.close(changed)
+
+    def _allocate_whole(self) -> Tensor:
+        resources, numel = self.resources, self.layout.numel
+        self._whole = resources.stores[DEVICE].allocate(Content.WEIGHTS, numel, self.plan.dtype)
+        self.shard = self._whole.part(resources.mesh.shard.own_span(numel))
+        return self._whole.at_home()
+
+    def _allocate_master(self) -> Shard | None:
+        if (dtype := master_dtype(self.plan.dtype)) == self.plan.dtype:
+            return None
+        return self.optimizer_store.allocate(Content.MASTERS, self.layout.shard_numel, dtype)
