@@ -221,7 +221,9 @@ def with_fsdp2(model: nn.Module, workload: Workload, **options: Any) -> Step:
 def replicated(model: nn.Module) -> nn.Module:
     if dist.get_world_size() == 1:
         return model
-    return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, broadcast_buffers=False
+    )
 
 
 def with_ddp(model: nn.Module, workload: Workload) -> Step:

@@ -2,8 +2,9 @@
 
 `--search` times every candidate of `benchmarks/candidates.py` once, and notes the times in a file.
 The race takes each library's fastest from there. On the two headline workloads, gpt2 and
-llama-deep, it also takes each peer's fastest that really releases the weights. The exit status is
-1 if a contestant fails or the losses disagree, but not if the search finds a peer unable to run.
+llama-deep, it also takes each peer's usual settings, and its fastest that really releases the
+weights. The exit status is 1 if a contestant fails or the losses disagree, but not if the
+search finds a peer unable to run.
 """
 
 import argparse
@@ -27,9 +28,10 @@ WARMUP = 2  # steps; the first allocates optimizer state, the second follows the
 SEARCH_STEPS = 2
 BF16_TOLERANCE = 2e-3  # relative; contestants round gradients and their sums in different places
 HEADLINES = {
-    "gpt2": ["zeroimpl-stock", "zeroimpl-2", "zeroimpl-1"],
-    "llama-deep": ["zeroimpl-stock"],
+    "gpt2": ["zeroimpl-2", "zeroimpl-1"],
+    "llama-deep": [],
 }
+USUAL = ["deepspeed/default", "deepspeed/tuned", "fsdp2/default"]
 FORKED = "Ranks are forked after the imports, so peak memory leaves out code that only they read."
 
 Trials = dict[str, dict[str, Any]]  # candidate -> its seconds and gathered share, or its error
@@ -139,8 +141,9 @@ def line_up(trials: Trials, workload: str, only: list[str]) -> list[str]:
     names: list[str | None] = []
     for library in (library for library in LIBRARIES if library in only):
         if library == "zeroimpl":
-            names += ["zeroimpl", *HEADLINES.get(workload, [])]
+            names += ["zeroimpl", "zeroimpl-stock", *HEADLINES.get(workload, [])]
         elif workload in HEADLINES:
+            names += [name for name in USUAL if name.startswith(library)]
             names.append(fastest(trials, library, workload, WORKLOADS[workload].released))
         names.append(fastest(trials, library, workload))
     if "ddp" in only:
