@@ -39,7 +39,7 @@ WAITS = re.compile(
 )
 # These wait for threads and processes.
 ELSEWHERE = (
-    "aio/",
+    "aio/", "comm/courier.py",
     "comm/roll_call.py",
     "comm/watchdog.py",
     "doctor/",

@@ -24,7 +24,7 @@ from oracle import config, sgd
 from torch import nn
 
 from zeroimpl import PeerError, ZeroEngine
-from zeroimpl.comm import near
+from zeroimpl.comm import courier
 from zeroimpl.comm.link import Link
 from zeroimpl.runtime.passes import passes_for
 
@@ -64,7 +64,7 @@ def accident(rank, fate, victim, phase, collectives):
         os.kill(os.getpid(), signal.SIGKILL if fate == "kill" else signal.SIGSTOP)
 
     if collectives == "near":
-        near.SMALLEST, collectives = 0, "auto"
+        courier.SMALLEST, collectives = 0, "auto"
     model = stack()
     engine = build(model, collectives)
     train(engine, 2)

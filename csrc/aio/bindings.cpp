@@ -8,6 +8,7 @@
 #include <memory>
 #include <system_error>
 
+#include "aio/courier.h"
 #include "aio/engine.h"
 #include "aio/space.h"
 
@@ -82,6 +83,14 @@ int bound_space(int fd, std::int64_t offset, std::int64_t length) {
   return without_gil([&] { return change(fd, offset, length); });
 }
 
+int bound_serve(int orders, int done) {
+  return without_gil([&] { return serve(orders, done); });
+}
+
+int bound_tally_wait(Tally& tally, std::uint64_t target, int milliseconds) {
+  return without_gil([&] { return tally.wait(target, milliseconds); });
+}
+
 }  // namespace
 }  // namespace zeroimpl::aio
 
@@ -92,6 +101,13 @@ PYBIND11_MODULE(_native, module) {
   module.attr("SHORT") = kShort;
   module.def("allocate", bound_space<allocate>, "fd"_a, "offset"_a, "length"_a);
   module.def("punch_hole", bound_space<punch_hole>, "fd"_a, "offset"_a, "length"_a);
+
+  module.def("read_process", read_process, "pid"_a, "source"_a, "target"_a, "length"_a);
+  module.def("serve", bound_serve, "orders"_a, "done"_a);
+
+  py::class_<Tally>(module, "Tally")
+      .def(py::init<int>(), "pipe"_a)
+      .def("wait", bound_tally_wait, "target"_a, "milliseconds"_a);
 
   py::class_<Transfer, std::shared_ptr<Transfer>>(module, "Transfer")
       .def(py::init(&make_transfer), "write"_a, "offset"_a, "address"_a, "length"_a)

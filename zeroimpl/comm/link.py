@@ -45,8 +45,6 @@ class Link:
         self.describe: Callable[[], str] = lambda: "starting up"
         """Says what this rank waits for. Another thread calls it, when a wait grows long."""
         self.timeline = Timeline()
-        self.processes: list[int | None] | None = None
-        """What `near.readable_processes` has found."""
         self._watchdog: Watchdog | None = None
         self._store = dist.PrefixStore("zeroimpl", group_store(group))
         self._backends: list[Any] = []
@@ -182,7 +180,7 @@ class Link:
 
     def _gloo(self) -> Any:
         gloo: Any = dist.ProcessGroupGloo
-        with _threads_that_do_not_preempt():
+        with threads_that_do_not_preempt():
             return self.connect(lambda store: gloo(store, self.rank, self.size, self.timeout))
 
     def _all_gather(self, message: bytes, length: int) -> list[bytes]:
@@ -237,7 +235,7 @@ def _never_destroy(connections: object) -> None:
 
 
 @contextmanager
-def _threads_that_do_not_preempt() -> Iterator[None]:
+def threads_that_do_not_preempt() -> Iterator[None]:
     """Start threads under Linux's batch policy, which they inherit from this one.
 
     gloo's socket thread spins on a lock that the sender holds. If waking it preempts the sender,

@@ -14,10 +14,10 @@ from zeroimpl.comm.collectives import (
     StockCollectives,
     Transfer,
 )
+from zeroimpl.comm.courier import NearCollectives, courier_for
 from zeroimpl.comm.hops import Feedback, Hops, Split
 from zeroimpl.comm.lane import Lane, lane_for
 from zeroimpl.comm.link import Link
-from zeroimpl.comm.near import NearCollectives, readable_processes
 from zeroimpl.comm.peers import Launcher, Peers
 from zeroimpl.comm.topology import Grid, Group, Route, Sent, Topology
 from zeroimpl.config import Config
@@ -52,7 +52,7 @@ class Mesh:
         self._stock, self.codecs = stock, codecs
         self._gather_price, self._reduce_price = cache(topology.gather), cache(topology.reduce)
         direct = link.size > 1 and not topology.shard.ring
-        self._processes = readable_processes(link) if direct else [None] * link.size
+        self._courier = courier_for(link) if direct else None
         self.everyone = self._connect(topology.everyone)
         self.shard, self.replicate = map(self._connect, (topology.shard, topology.replicate))
 
@@ -165,19 +165,10 @@ class Mesh:
         link = self._link.among(group.ranks, thread)
         if group.ring:
             return StockCollectives(link, self._device)
-        if thread or (processes := self._near(group)) is None:
-            return DirectCollectives(link, self._device)
-        lane = self._lane("reads")
-        beside = self._link.among(group.ranks, lane.thread)
-        return NearCollectives(link, self._device, lane, beside, processes)
-
-    def _near(self, group: Group) -> list[int] | None:
-        """Return the processes of the shard group, if all its ranks can read each other."""
-        link, processes = self._link, [self._processes[rank] for rank in group.ranks]
-        one_node = len({link.nodes[rank] for rank in group.ranks}) == 1 and not group.remote_count
-        if group is not self.topology.shard or not one_node or None in processes:
-            return None
-        return list(filter(None, processes))
+        courier = None if thread or group.remote_count else self._courier
+        if courier is not None and len(courier.peers.keys() & group.ranks) == group.size - 1:
+            return NearCollectives(link, self._device, courier, group.ranks)
+        return DirectCollectives(link, self._device)
 
 
 class _InFlight(Transfer):
