@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := setup.py $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test lint bench bench-checkpoint bench-cluster clean gpu-test gpu-bench gpu-wheels gpu-venv
+.PHONY: demo test lint bench bench-race bench-checkpoint bench-cluster clean gpu-test gpu-bench gpu-wheels gpu-venv
 
 demo: $(VENV)/.demo
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 examples/finetune.py $(ARGS)
@@ -25,6 +25,15 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.kernel
 	$(BIN)/python -m benchmarks.aio
 	$(BIN)/python -m benchmarks.nvme
+
+bench-race: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.race --workloads gpt2 --fresh
+	$(BIN)/python -m benchmarks.race --workloads llama-deep --rounds 3
+	$(BIN)/python -m benchmarks.race
+	$(BIN)/python -m benchmarks.host_time
+	$(BIN)/python -m benchmarks.tracing
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.soak
 
 bench-checkpoint: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.checkpoint $(ARGS)

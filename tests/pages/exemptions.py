@@ -35,6 +35,7 @@ EXEMPT = {
         for name in _BENCHMARKS.split()
     },
     "python -m benchmarks.planning": Checked("module", "takes a minute"),
+    "python -m benchmarks.tracing": Checked("module", "takes a minute"),
     "python -m benchmarks.kernel_gpu": Checked("parser", "needs a GPU"),
     "python -m tests.from_deepspeed.make": Checked("parser", "needs DeepSpeed"),
     "zeroimpl run --hostfile hosts --no_ssh": Checked("plan", "needs a second host"),
