@@ -39,7 +39,8 @@ WAITS = re.compile(
 )
 # These wait for threads and processes.
 ELSEWHERE = (
-    "aio/", "comm/courier.py",
+    "aio/",
+    "comm/courier.py",
     "comm/roll_call.py",
     "comm/watchdog.py",
     "doctor/",
