@@ -66,7 +66,8 @@ def test_the_race_takes_the_fastest_that_trains_right_and_the_fastest_that_relea
     assert "DeepSpeed, persistent fails on llama-deep" in capsys.readouterr().out
 
     ours = ["zeroimpl", "zeroimpl-stock", "zeroimpl/persistent"]
-    peers = ["deepspeed/released", "deepspeed/leaves", "fsdp2/grouped", "ddp"]
+    peers = ["deepspeed/default", "deepspeed/tuned", "deepspeed/released", "deepspeed/leaves"]
+    peers += ["fsdp2/default", "fsdp2/grouped", "ddp"]
     assert play(outcomes, "llama-deep") == (0, [*ours, *peers] * 2)
 
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -47,6 +48,8 @@ def tensor_bytes():
                 "zeroimpl",
             ):
                 storage = thing.untyped_storage()
+                if storage.device.type == "meta":  # an estimate's, from an earlier test
+                    continue
                 spans.add((storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
     total = end = 0
     for start, stop in sorted(spans):
@@ -114,7 +117,8 @@ def test_the_kernel_sees_no_more_traffic_than_real_ddp_makes(stage):
     x, build = torch.ones(2, 512), lambda: nn.Sequential(*(nn.Linear(512, 512) for _ in range(6)))
     ddp = nn.parallel.DistributedDataParallel(build())
     engine = ZeroEngine(build(), config(stage), optimizer=adamw)
-    ratio = written_by(engine_step) / written_by(lambda: ddp(x).sum().backward())
+    with mock.patch("zeroimpl.comm.courier.SMALLEST", 2**40):  # all through the sockets
+        ratio = written_by(engine_step) / written_by(lambda: ddp(x).sum().backward())
     assert 0.99 < ratio < (1.01 if stage == 2 else 1.5)
 
 

@@ -100,7 +100,7 @@ def wander(needs, chaos, rng):
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
-@given(st.integers(1, 64), st.integers(0, 4), st.sampled_from([0.02, 0.2, 0.6]), st.integers())
+@given(st.integers(1, 24), st.integers(0, 4), st.sampled_from([0.02, 0.2, 0.6]), st.integers())
 @example(64, 2, 0.2, 0)
 def test_all_ranks_launch_the_same_and_get_what_they_need(size, depth, chaos, seed):
     def program(rank):

@@ -26,7 +26,7 @@ class Smaller(NamedTuple):
         return command.replace(self.old, self.new)
 
 
-_BENCHMARKS = """aio checkpoint cluster convergence drop_in estimate host_time kernel nvme overhead
+_BENCHMARKS = """aio checkpoint cluster convergence drop_in host_time kernel nvme overhead
 race scaling soak train"""
 
 EXEMPT = {
