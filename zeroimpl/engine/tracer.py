@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 from zeroimpl.config import Config
 from zeroimpl.observe.timeline import Levels, Recording
-from zeroimpl.observe.trace_file import Json, partial_path, trace_events, write_trace
+from zeroimpl.observe.trace_file import Json, trace_events, write_trace
+from zeroimpl.observe.writers import writable_folder
 from zeroimpl.runtime.agreement import Facts, agree
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
@@ -141,9 +142,7 @@ def check_writable(path: Path) -> None:
     try:
         if path.is_dir():
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial_path(path).touch()
-        partial_path(path).unlink()
+        writable_folder(path.parent)
     except OSError as error:
         cause = f"Cannot write a trace to {path}: {error.strerror}. Name a file that can be."
         raise OSError(error.errno, cause) from None

@@ -49,16 +49,12 @@ def trace_events(recording: Recording, origin: Any, offset: float, rank: int) ->
     return [*rows.names(rank), *events]
 
 
-def partial_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{os.getpid()}")
-
-
 def write_trace(path: Path, events: Sequence[Sequence[Json]], facts: Json) -> None:
     trace = {
         "zeroimpl": {"version": VERSION, **facts},
         "traceEvents": [event for of_rank in events for event in of_rank],
     }
-    partial = partial_path(path)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         partial.write_text(json.dumps(trace, separators=(",", ":")))
         partial.replace(path)
