@@ -17,7 +17,7 @@ from ranks import _context, _stop, on_ranks
 from stores import offloaded
 from test_offload import assert_same, layers, take_step
 
-from zeroimpl import OffloadError, ZeroEngine, utils, zero
+from zeroimpl import CheckpointError, OffloadError, ZeroEngine, utils, zero
 from zeroimpl.device import available
 from zeroimpl.sharding.parameter import home_of
 
@@ -295,3 +295,19 @@ def test_memory_and_open_files_stay_flat_over_1000_steps():
 
     (held, objects, memory), (held_now, objects_now, memory_now) = after(50), after(1000)
     assert held_now == held and objects_now < objects + 200 and memory_now < memory + 2**21
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+@on_ranks(2)
+def test_a_disk_that_fails_in_a_save_stops_its_own_engine_alone(tmp_path, in_background):
+    (swap := tmp_path / "swap").mkdir(exist_ok=True)
+    engine = ZeroEngine(layers(2), offloaded(config(3), "nvme", swap), optimizer=adamw)
+    take_step(engine)
+    if dist.get_rank():
+        break_disk(swap, engine)
+    with pytest.raises(CheckpointError, match="rank 1"):
+        engine.save_checkpoint(tmp_path / "saves", async_save=in_background)
+        engine.wait_for_checkpoint()
+    assert_ranks_still_work()
+    with pytest.raises(OffloadError, match="rank 1"):
+        take_step(engine)

@@ -33,6 +33,7 @@ from zeroimpl.checkpoint.together import everywhere, require_same
 from zeroimpl.comm.link import Link
 from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.host import Host
+from zeroimpl.storage.stores import OffloadError
 
 logger = logging.getLogger("zeroimpl")
 
@@ -81,6 +82,9 @@ class Saver:
         save = _Save(job, request, destination, greetings[0].save_id)
         buffers = self._buffers if request.in_background else self._buffers[: WRITERS + 2]
         save.copy(lambda: collector.snapshot(greetings, request.loaders), buffers)
+        if job.runtime.resources.stores.disks:
+            with suppress(OffloadError):  # `finish` raises. Left to a vote, it could hit any engine
+                job.runtime.passes.exchange(None)
         if request.in_background:
             self._thread = background.start(lambda: self._finish(save), destination.root)
         else:

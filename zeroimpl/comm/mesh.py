@@ -71,14 +71,14 @@ class Mesh:
         }
 
     def gather(self, full: Tensor, route: Route, name: str) -> Transfer:
-        sent = self._gather_price(len(full), full.itemsize, route)
+        sent = self._gather_price(full.numel(), full.itemsize, route)
         self._stats.gather_bytes += sent.total
         return self.launch("gather", name, sent, self._gathers[route].all_gather, full)
 
     def scratch_numel(self, full: Tensor, replicas: bool) -> int:
         """Say how much scratch `reduce` needs. A lane has its own."""
         hops = self._reductions[is_quantizable(full.dtype), replicas]
-        return 0 if hops else self.shard.scratch_numel(len(full))
+        return 0 if hops else self.shard.scratch_numel(full.numel())
 
     def reduce(
         self,
@@ -90,7 +90,7 @@ class Mesh:
     ) -> Transfer:
         """Sum this rank's slice over the shard group and, with `replicas`, over all ranks."""
         quantizable = is_quantizable(full.dtype)
-        sent = self._reduce_price(len(full), full.itemsize, quantizable, replicas)
+        sent = self._reduce_price(full.numel(), full.itemsize, quantizable, replicas)
         self._stats.reduce_bytes += sent.total
         launch = partial(self.launch, "reduce", name, sent)
         if hops := self._reductions[quantizable, replicas]:
