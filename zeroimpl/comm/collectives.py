@@ -50,10 +50,13 @@ class Transfer:
         self._waits, self._terms = waits, terms
 
     def wait(self) -> Sequence[Tensor]:
-        """Finish. A reduction returns the terms whose sum is this rank's result."""
-        waits, terms, self._waits, self._terms = self._waits, self._terms, (), ()
-        for wait in waits:
+        """Finish. A reduction returns the terms whose sum is this rank's result.
+
+        After an interrupt, the next call starts over. So each of the waits must bear repeating.
+        """
+        for wait in self._waits:
             wait()
+        terms, self._waits, self._terms = self._terms, (), ()
         return terms
 
 
@@ -162,7 +165,9 @@ class _GlooWork:
         self._link, self._works = link, [link.start(start, *lent)]
 
     def wait(self) -> None:
-        self._link.wait(self._works.pop())
+        if self._works:
+            self._link.wait(self._works[0])
+            self._works.clear()
         deadline = time.monotonic() + _LETTING_GO
         while any(s() is not None for s in self._storages) and time.monotonic() < deadline:
             time.sleep(0)
@@ -212,11 +217,16 @@ class DirectCollectives(StockCollectives):
     ) -> list[Callable[[], object]]:
         link = self._link
         return [
-            partial(link.wait, link.start(operation, [tensor], peer, 0))
+            partial(self._wait_once, link.start(operation, [tensor], peer, 0))
             for operation, tensors in ((link.data.recv, incoming), (link.data.send, outgoing))
             for peer, tensor in zip(link.peers, tensors, strict=True)
             if tensor.numel()
         ]
+
+    def _wait_once(self, work: dist.Work) -> None:
+        """A second wait for a message would be one for the next."""
+        if self._link.failure is not None or not work.is_completed():
+            self._link.wait(work)
 
 
 class FakeCollectives(Collectives):

@@ -1,7 +1,8 @@
 """A set of ranks, and the connections that zeroimpl keeps among them.
 
 They are gloo connections of their own, so that nothing here can pair up with a collective of the
-user's. Every wait for a peer goes through `Link.wait` or `Link.launch`, where the watchdog sees it.
+user's. Every wait for a peer, on these or on any other back end, goes through `Link.wait` or
+`Link.launch`, where the watchdog sees it.
 """
 
 import copy

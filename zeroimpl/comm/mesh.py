@@ -40,19 +40,19 @@ class Mesh:
         device: Device,
         topology: Topology,
         stats: Stats,
-        stock: bool = False,
+        collectives: str = "auto",
         codecs: Codecs = BUILT_IN,
     ) -> None:
-        """Connect, with all ranks. With `stock`, even a job of one rank goes through a back end."""
+        """Connect, with all ranks. `collectives` is the config's key."""
         self.topology, self._link, self._device, self._stats = topology, link, device, stats
         self._lanes: set[Lane] = set()
         self.launcher: Launcher = lambda collective, *args: collective(*args)
         """Every gather and reduction is launched through this, where a meter can stand in."""
         self.flights: Flights = partial(Flight, link.timeline, stats.wait_seconds)
-        self._stock, self.codecs = stock, codecs
+        self._stock, self.codecs = collectives == "stock", codecs
         self._gather_price, self._reduce_price = cache(topology.gather), cache(topology.reduce)
-        direct = link.size > 1 and not topology.shard.ring
-        self._courier = courier_for(link) if direct else None
+        near = collectives == "auto" and link.size > 1 and not topology.shard.ring
+        self._courier = courier_for(link) if near else None
         self.everyone = self._connect(topology.everyone)
         self.shard, self.replicate = map(self._connect, (topology.shard, topology.replicate))
 
@@ -177,5 +177,6 @@ class _InFlight(Transfer):
         self._transfer = transfer
 
     def wait(self) -> Sequence[Tensor]:
-        flight, self._flight = self._flight, None
-        return () if flight is None else flight.wait(self._transfer.wait)
+        terms = () if self._flight is None else self._flight.wait(self._transfer.wait)
+        self._flight = None
+        return terms

@@ -187,8 +187,9 @@ class Zeroimpl(Block):
     """`fnmatch` patterns on module names or class names; each match becomes exactly one unit."""
     unsharded: Names = []
     """`fnmatch` patterns on names of parameters that stay whole on every rank at stage 3."""
-    collectives: Annotated[Literal["auto", "stock"], AnyCase] = "auto"
-    """With "stock", the back end's own all-gather and reduce-scatter are used, even on one rank."""
+    collectives: Annotated[Literal["auto", "sockets", "stock"], AnyCase] = "auto"
+    """With "sockets", CPU ranks of one host do not read each other's memory. With "stock", the
+    back end's own all-gather and reduce-scatter are used, even on one rank."""
     ranks_per_node: PositiveCount | None = None
     """So many consecutive ranks share a fast link; unset goes by the launcher's nodes."""
     timeout: Positive = 1800.0

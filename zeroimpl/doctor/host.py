@@ -15,6 +15,7 @@ _CLIENTS = ("transformers", "accelerate", "peft", "trl", "lightning", "deepspeed
 _SHARED_MEMORY = "/dev/shm"
 _ENOUGH_SHARED_MEMORY = 2**29
 _ENOUGH_FILES = 1024
+_YAMA = "/proc/sys/kernel/yama/ptrace_scope"
 
 
 def examine() -> Iterator[Finding]:
@@ -25,6 +26,8 @@ def examine() -> Iterator[Finding]:
     if os.path.isdir(_SHARED_MEMORY):
         yield _shared_memory()
     yield _open_files()
+    if os.path.exists(_YAMA):
+        yield _reading_neighbours()
 
 
 def _version(name: str) -> str | None:
@@ -51,3 +54,14 @@ def _open_files() -> Finding:
         return ok("open files", f"up to {limit:,}")
     remedy = "A rank keeps several connections to each peer. Run `ulimit -n 65536`."
     return warning("open files", f"only {limit}", remedy)
+
+
+def _reading_neighbours() -> Finding:
+    """No warning, since the setting protects the host and does not concern GPUs."""
+    with open(_YAMA) as file:
+        scope = file.read().strip()
+    if scope == "0":
+        return ok("ptrace_scope", "0, which lets CPU ranks read each other's memory")
+    return ok(
+        "ptrace_scope", f"{scope}, so CPU ranks without privileges use sockets, a little slower"
+    )

@@ -61,8 +61,7 @@ class Runtime:
         self.extensions = extensions
         pool, stats = pool or BufferPool(device), Stats()
         topology = topology or topology_of(passes.link, device, config)
-        stock = config.zeroimpl.collectives == "stock"
-        mesh = Mesh(passes.link, device, topology, stats, stock, codecs)
+        mesh = Mesh(passes.link, device, topology, stats, config.zeroimpl.collectives, codecs)
         report = partial(passes.report, self.number)
         stores = Stores(device, pool, config, stats, mesh.flights, report, extensions.store)
         self.resources = Resources(device, mesh, stores, pool, stats)

@@ -9,6 +9,7 @@ A persistent unit keeps `full`, and its shard is a view of it.
 """
 
 import enum
+import os
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -165,7 +166,7 @@ class Unit(Shards):
         if self.plan.persistent and self.resources.mesh.shard.size > 1:
             self.gather(exact=True)
             # Peers need this rank's part even if the script now drops the model, or ends.
-            self._at_exit = weakref.finalize(self, self._transfer.wait)
+            self._at_exit = weakref.finalize(self, _finish, self._transfer, os.getpid())
             if wait or self.is_aliased():  # otherwise the first use waits
                 self.expose()
 
@@ -314,3 +315,8 @@ class Unit(Shards):
         assert self.full is not None
         del unit_at[storage_address(self.full)]
         self.resources.pool.give(self.full)
+
+
+def _finish(transfer: Transfer, rank_pid: int) -> None:
+    if os.getpid() == rank_pid:  # a forked child inherits finalizers
+        transfer.wait()
