@@ -309,6 +309,12 @@ CONTESTANTS = {
         "zeroimpl",
         releases=True,
     ),
+    "zeroimpl-sockets": Contestant(
+        "zeroimpl stage 3, sockets",
+        partial(with_zeroimpl, stage=3, collectives="sockets"),
+        "zeroimpl",
+        releases=True,
+    ),
     "zeroimpl-2": Contestant("zeroimpl stage 2", partial(with_zeroimpl, stage=2), "zeroimpl"),
     "zeroimpl-1": Contestant("zeroimpl stage 1", partial(with_zeroimpl, stage=1), "zeroimpl"),
     "deepspeed": Contestant("DeepSpeed stage 3, default", with_deepspeed, "deepspeed"),

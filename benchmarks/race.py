@@ -28,7 +28,7 @@ WARMUP = 2  # steps; the first allocates optimizer state, the second follows the
 SEARCH_STEPS = 2
 BF16_TOLERANCE = 2e-3  # relative; contestants round gradients and their sums in different places
 HEADLINES = {
-    "gpt2": ["zeroimpl-2", "zeroimpl-1"],
+    "gpt2": ["zeroimpl-sockets", "zeroimpl-2", "zeroimpl-1"],
     "llama-deep": [],
 }
 USUAL = ["deepspeed/default", "deepspeed/tuned", "fsdp2/default"]

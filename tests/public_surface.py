@@ -7,6 +7,8 @@ import inspect
 import re
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
@@ -16,12 +18,15 @@ from zeroimpl.compat.names import NAMES
 from zeroimpl.config import Config
 from zeroimpl.config.offload import NVME_PATH_VARIABLE
 from zeroimpl.launch.flags import REFUSED
+from zeroimpl.optim.catalogue import OFFERED
+from zeroimpl.optim.lr_schedules import LR_SCHEDULES
 
 PINNED = Path(__file__).with_suffix(".txt")
 RETURNED = {
     "zeroimpl.engine.forecast": "Forecast",
     "zeroimpl.observe.counters": "Memory Stats",
     "zeroimpl.optim.sharded_optimizer": "ShardedOptimizer",
+    "zeroimpl.sharding.parameter": "DeepSpeedAttributes",
     "zeroimpl.sharding.plan": "ParameterPlan Plan UnitPlan",
 }
 """Classes whose objects public functions hand out."""
@@ -31,18 +36,29 @@ ATTRIBUTES = {
     "Twins": "engine model plain rank ranks tolerance",
 }
 """Those that a constructor sets."""
+CALLED_BY_CLIENTS = {"_zero3_consolidated_16bit_state_dict"}
 PLANNERS_OWN = {"chosen", "kind", "layout", "secondary_numel"}
 
 
 def surface():
     lines = [*_module(zeroimpl), f"variable {NVME_PATH_VARIABLE}"]
+    lines += [f"optimizer type {name}" for name in OFFERED]
+    lines += [f"scheduler type {name}" for name in LR_SCHEDULES]
+    lines += ["zeroimpl.__version__"] * isinstance(zeroimpl.__version__, str)
     for module, names in RETURNED.items():
         for name in names.split():
             lines += _members(f"({name})", getattr(import_module(module), name))
     lines += _keys("config ", Config)
     lines += _flags(cli._parser())
-    lines += [f"alias {module}.{name}" for module, names in NAMES.items() for name in names]
+    for module, names in NAMES.items():
+        for name, value in zip(names, map(resolve_name, names.values()), strict=True):
+            lines.append(f"alias {module}.{name}{_arguments(value)}")
     return sorted(set(lines))
+
+
+def _arguments(value):
+    function = value.__init__ if inspect.isclass(value) else value
+    return _signature(function) if inspect.isfunction(function) and _is_ours(function) else ""
 
 
 def _module(module):
@@ -66,7 +82,8 @@ def _members(path, cls):
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     names = {name for base in cls.__mro__ if _is_ours(base) for name in vars(base)}
     for name in names | {field.name for field in fields}:
-        if not name.startswith("_") and not (path.endswith("Plan)") and name in PLANNERS_OWN):
+        public = not name.startswith("_") or name in CALLED_BY_CLIENTS
+        if public and not (path.endswith("Plan)") and name in PLANNERS_OWN):
             value = getattr(cls, name, None)
             yield f"{path}.{name}" + (
                 _signature(value) if inspect.isroutine(value) and callable(value) else ""
@@ -94,6 +111,13 @@ def _keys(prefix, block):
         yield from (
             _keys(f"{prefix}{key}.", *inner) if inner else [f"{prefix}{key} = {field.default!r}"]
         )
+        yield from (f"{prefix}{key} may be {value!r}" for value in _choices(field.annotation))
+
+
+def _choices(kind):
+    if get_origin(kind) is Literal:
+        return get_args(kind)
+    return [value for inner in get_args(kind) for value in _choices(inner)]
 
 
 def _flags(parser):
@@ -104,6 +128,9 @@ def _flags(parser):
         elif action.dest not in ("help", *REFUSED):
             names = " ".join(sorted(action.option_strings)) or action.dest.upper()
             yield f"command {parser.prog} {names}"
+            yield from (f"command {parser.prog} {names} {value}" for value in action.choices or ())
+            if action.default and action.default != argparse.SUPPRESS:
+                yield f"command {parser.prog} {names} = {action.default}"
 
 
 if __name__ == "__main__":

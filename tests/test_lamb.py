@@ -16,7 +16,7 @@ from whole_tensors import Compared, Menagerie, engine_for, loss, settings, train
 
 from zeroimpl import ConfigError, ZeroEngine
 from zeroimpl.comm.peers import Peers
-from zeroimpl.optim import tiles
+from zeroimpl.optim import blocks
 from zeroimpl.optim.lamb import Lamb
 
 OPTIONS = {"lr": 0.3, "betas": (0.8, 0.9), "eps": 1e-4, "weight_decay": 0.1}
@@ -97,7 +97,7 @@ def test_stages_precisions_and_stores(stage, precision, store):
 @on_ranks(3)
 def test_a_parameter_in_many_tiles_and_blocks():
     made = settings(3, "bf16", "nvme", sub_group_size=4096)
-    with mock.patch.object(tiles, "HOST_BLOCK", 1000):
+    with mock.patch.object(blocks, "HOST_BLOCK", 1000):
         Compared(Menagerie(hidden=1201), made, lamb, reference).train(loss, 2)
 
 

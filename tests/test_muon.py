@@ -16,8 +16,8 @@ from torch import nn
 from whole_tensors import Compared, Menagerie, engine_for, loss, settings, train
 
 from zeroimpl import CheckpointError, ConfigError, ZeroEngine, zero
+from zeroimpl.optim import blocks, newton_schulz
 from zeroimpl.optim import muon as updaters
-from zeroimpl.optim import newton_schulz, tiles
 from zeroimpl.optim.muon import MuonWithAuxAdam, mark_for_muon
 from zeroimpl.optim.rounds import PIECES_FACTOR, Task, divide
 
@@ -132,7 +132,7 @@ def test_stages_precisions_and_stores(stage, precision, store):
 @pytest.mark.parametrize(("stage", "store"), [(0, "device"), (3, "nvme")])
 @on_ranks(3)
 def test_many_tiles_blocks_and_rounds(stage, store):
-    with mock.patch.object(tiles, "HOST_BLOCK", 1000):
+    with mock.patch.object(blocks, "HOST_BLOCK", 1000):
         compared(stage, "fp32", store, hidden=1201, sub_group_size=4096).train(loss, 2)
 
 

@@ -43,6 +43,7 @@ try:
 except ImportError:
     print(zeroimpl.kernels.cuda_obstacle(0))
 """
+SHADOWED = "import sys, zeroimpl; sys.path += sys.argv[1:]; zeroimpl.ZeroEngine"
 INCOMPATIBLE_NVCC = """#!/bin/sh
 case $1 in
 --list-gpu-code) echo sm_90 ;;
@@ -127,6 +128,11 @@ def test_install_and_train(form, checkout, tmp_path):
         assert usage.startswith("usage: zeroimpl run")
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
         assert run(sys.executable, *launcher, script, site, **bare).count("trained on") == 2
+
+
+def test_a_clone_that_shadows_the_install_says_so(checkout):
+    with pytest.raises(AssertionError, match=r"no native modules .* `pip install -e \.`"):
+        run(sys.executable, "-S", "-c", SHADOWED, sysconfig.get_path("purelib"), cwd=checkout)
 
 
 def test_the_readmes_example_runs(tmp_path):

@@ -99,13 +99,26 @@ else:  # hidden from type checkers, which would take any misspelt name for a laz
         if name == "__version__":
             value = import_module("importlib.metadata").version(__name__)
         elif name in _HOMES:
-            value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+            value = getattr(_load(_HOMES[name]), name)
         elif name.isidentifier() and name[0] != "_" and find_spec(f"{__name__}.{name}"):
-            value = import_module(f"{__name__}.{name}")
+            value = _load(name)
         else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = value
         return value
+
+
+def _load(module: str) -> object:
+    try:
+        return import_module(f"{__name__}.{module}")
+    except ImportError as error:
+        if "cannot import name '_native'" not in str(error):
+            raise
+        raise ImportError(
+            f"zeroimpl was imported from {__path__[0]}, which has no native modules for this "
+            "Python. If that is a clone, run `pip install -e .` there, or run the script from "
+            "another folder so that it finds the installed package."
+        ) from error
 
 
 def __dir__() -> list[str]:

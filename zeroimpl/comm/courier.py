@@ -198,8 +198,8 @@ def _connect(link: Link) -> Courier | None:
             for rank in ranks:
                 pid, address, expected, their_ends = shown[rank]
                 _find(pid, address, expected)
-                offers_out = _open_pipe(pid, *their_ends[link.rank][0], ours)
-                receipts_out = _open_pipe(pid, *their_ends[link.rank][1], the_threads)
+                offers_out = _open_pipe(ours, pid, *their_ends[link.rank][0])
+                receipts_out = _open_pipe(the_threads, pid, *their_ends[link.rank][1])
                 os.set_blocking(offers_out, False)
                 offers, receipts = ends[rank]
                 peers[rank] = _Peer(pid, offers, offers_out, receipts_out, _native.Tally(receipts))
@@ -218,7 +218,7 @@ def _find(pid: int, address: int, secret: bytes) -> None:
         raise OSError(error or errno.ESRCH, f"process {pid} is not the rank, or cannot be read")
 
 
-def _open_pipe(pid: int, end: int, inode: int, closer: ExitStack) -> int:
+def _open_pipe(closer: ExitStack, pid: int, end: int, inode: int) -> int:
     if os.stat(path := f"/proc/{pid}/fd/{end}").st_ino != inode:
         raise OSError("/proc shows the processes of another container")
     closer.callback(os.close, pipe := os.open(path, os.O_WRONLY))

@@ -119,7 +119,7 @@ _TOP: dict[str, Rule] = {
     "expert_parallel": _switched("expert parallelism"),
     "pipeline": Lacking("pipeline parallelism", _is_given),
     "sequence_parallel_size": Lacking("sequence parallelism", _is_above_one),
-    "data_parallel_size": Lacking("device meshes", _is_above_one),
+    "data_parallel_size": Lacking("meshes by config, only `device_mesh=`", _is_above_one),
     "compile": Group(
         {"deepcompile": Lacking("DeepCompile"), "enabled": Lacking("compilation by config")}
     ),

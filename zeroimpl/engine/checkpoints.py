@@ -19,7 +19,7 @@ from zeroimpl.engine.base import Base
 from zeroimpl.engine.loader import Loaders
 from zeroimpl.runtime import hooks
 from zeroimpl.runtime.agreement import Facts, agree
-from zeroimpl.sharding.tracing import uncompiled
+from zeroimpl.sharding.compiling import uncompiled
 
 logger = logging.getLogger("zeroimpl")
 

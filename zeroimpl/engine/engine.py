@@ -30,10 +30,10 @@ from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Arrival
 from zeroimpl.runtime import hooks
 from zeroimpl.runtime.extensions import NONE, Extensions
-from zeroimpl.runtime.passes import Loss, Passes
+from zeroimpl.runtime.passes import LossFactors, Passes
 from zeroimpl.runtime.schedule import IDLE, Kind
 from zeroimpl.runtime.sync_batch_norm import fence_sync_batch_norms
-from zeroimpl.sharding.tracing import uncompiled, uncompiled_itself
+from zeroimpl.sharding.compiling import uncompiled, uncompiled_itself
 
 _engines: weakref.WeakValueDictionary[tuple[Passes, str], "ZeroEngine"]
 _engines = weakref.WeakValueDictionary()
@@ -146,13 +146,14 @@ class ZeroEngine(Getters, Checkpoints):
             weight: how much a mean loss counts, such as its number of tokens. The step then uses
                 the weighted mean over all ranks and micro-batches.
         """
-        runtime, reducer = self._live_runtime(), self._stepper().runtime.reducer
+        runtime = self._stepper().runtime
+        reducer = runtime.reducer
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = (
                 f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             )
             raise ValueError(f"backward needs a tensor of one element, but got {found}.")
-        terms = Loss(weight=self._checked_weight(weight), divided=scale_wrt_gas)
+        terms = LossFactors(weight=self._checked_weight(weight), divided=scale_wrt_gas)
         terms.factor = factor = reducer.factor_for(terms)
         self._parts.monitor.note_loss(loss, terms)
         runtime.access.note_backward()
@@ -388,7 +389,7 @@ class ZeroEngine(Getters, Checkpoints):
 
     def _follow(self, messages: list[Any]) -> None:
         """Take part, as an idle rank, in a step that the others have come to."""
-        self._stepper().finish(messages)
+        self._stepper().carry_out(messages)
         micro_steps = next(Arrival(*message) for message in messages if message).micro_steps
         if micro_steps is not None:
             self._after_update()

@@ -16,8 +16,8 @@ from zeroimpl.engine.accumulation import Accumulation
 from zeroimpl.engine.holdings import Stock
 from zeroimpl.engine.reporter import Reporter
 from zeroimpl.optim.step import Stepper
-from zeroimpl.runtime.passes import Loss
-from zeroimpl.sharding.tracing import uncompiled
+from zeroimpl.runtime.passes import LossFactors
+from zeroimpl.sharding.compiling import uncompiled
 
 
 class Monitor:
@@ -33,7 +33,7 @@ class Monitor:
         counted = self._reporter is not None and self._reporter.due_profile()
         return torch.compiler.disable(model.__call__) if counted else model
 
-    def note_loss(self, loss: Tensor, terms: Loss) -> None:
+    def note_loss(self, loss: Tensor, terms: LossFactors) -> None:
         if self._reporter is not None:
             self._reporter.note_loss(loss, terms)
 

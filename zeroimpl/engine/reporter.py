@@ -27,7 +27,7 @@ from zeroimpl.observe.timing import Times
 from zeroimpl.observe.traffic import TrafficLog
 from zeroimpl.observe.writers import Writers
 from zeroimpl.optim.step import Stepper
-from zeroimpl.runtime.passes import Loss
+from zeroimpl.runtime.passes import LossFactors
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.plan import Plan
 
@@ -100,7 +100,7 @@ class Reporter:
         if self._config.memory_breakdown:
             self._stretch.memory[phase] = self._runtime.resources.device.memory()
 
-    def note_loss(self, loss: Tensor, terms: Loss) -> None:
+    def note_loss(self, loss: Tensor, terms: LossFactors) -> None:
         weight, share = terms.weight, self._runtime.reducer.batch_factor if terms.divided else 1.0
         if not self._runtime.access.had_backward:  # `zero_grad` may have dropped a batch
             self._losses, self._weight = [], 0.0

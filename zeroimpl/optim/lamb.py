@@ -19,7 +19,8 @@ from torch.optim.optimizer import ParamsT
 
 from zeroimpl.config import Config
 from zeroimpl.kernels import squared_norm
-from zeroimpl.optim.tiles import Tensors, Tile, blocks
+from zeroimpl.optim.blocks import blocks
+from zeroimpl.optim.tiles import Tensors, Tile
 from zeroimpl.optim.updaters import CountingUpdater, Updater, Work, steps_like
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

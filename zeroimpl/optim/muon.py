@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from zeroimpl.config import Config
 from zeroimpl.kernels import Segment, fused_step
 from zeroimpl.optim import newton_schulz
+from zeroimpl.optim.blocks import blocks
 from zeroimpl.optim.fused_adam import adam_settings
 from zeroimpl.optim.muon_optimizer import (
     MARK,
@@ -31,7 +32,7 @@ from zeroimpl.optim.muon_optimizer import (
     matrices_in,
     orthogonalized,
 )
-from zeroimpl.optim.tiles import Tensors, Tile, blocks
+from zeroimpl.optim.tiles import Tensors, Tile
 from zeroimpl.optim.updaters import Updater, Work, steps_like
 from zeroimpl.optim.whole import Job, WholeGradients, with_full_range
 from zeroimpl.runtime.gradient import Gradient

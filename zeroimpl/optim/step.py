@@ -19,7 +19,7 @@ from zeroimpl.config import Config
 from zeroimpl.optim.local import LocalUpdater, Sketcher, keeps_own_gradients
 from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.norm import GlobalNorm
-from zeroimpl.optim.tiles import Tile, ahead, cut
+from zeroimpl.optim.tiles import Tensors, Tile, cut
 from zeroimpl.optim.updaters import Updater, Work
 from zeroimpl.runtime import hooks
 from zeroimpl.runtime.gradient import Gradient
@@ -94,9 +94,9 @@ class Stepper:
     def step(self, micro_steps: int | None = None) -> None:
         hooks.unwind()
         with self.runtime.timeline.span("phase", "step"):
-            self._meet_and_finish(micro_steps)
+            self._meet_and_carry_out(micro_steps)
 
-    def _meet_and_finish(self, micro_steps: int | None) -> None:
+    def _meet_and_carry_out(self, micro_steps: int | None) -> None:
         if self.runtime.failure is not None:
             raise OffloadError(self.runtime.failure)
         optimizer = self.updater.optimizer
@@ -109,12 +109,12 @@ class Stepper:
         checksum = zlib.crc32(repr(self._settings()).encode())
         leaving = self.reason_to_leave() if self.reason_to_leave else None
         arrival = tuple(Arrival(checksum, len(self._newcomers()), micro_steps, leaving))
-        self.finish(self.runtime.passes.meet(self.purpose, arrival, idle_may_join=True)[1])
+        self.carry_out(self.runtime.passes.meet(self.purpose, arrival, idle_may_join=True)[1])
         for hook in () if self.overflow else after:
             hook(optimizer, (optimizer,), {})
 
     @torch.no_grad()
-    def finish(self, messages: Sequence[tuple | None]) -> None:
+    def carry_out(self, messages: Sequence[tuple | None]) -> None:
         """Carry out a step for which the ranks have met. An idle rank's message is None."""
         runtime = self.runtime
         arrivals = [Arrival(*message) if message else None for message in messages]
@@ -210,22 +210,19 @@ class Stepper:
             logger.log(level, "Skipping a step: the gradient of %s is not finite.", culprit)
 
     def _update(self, reports: Sequence[_Report], grad_scale: float) -> None:
-        coordinator, stores = self.runtime.coordinator, self.runtime.resources.stores
-        zero = self._config.zero_optimization
-        offload, held = zero.offload_optimizer, coordinator.release_all()
+        def update(tile: Tile, tensors: Tensors) -> None:
+            with self.runtime.timeline.span("update", tile.unit.plan.name):
+                self.updater.update(tile, tensors, grad_scale)
+
+        coordinator, zero = self.runtime.coordinator, self._config.zero_optimization
+        held = coordinator.release_all()
         work = Work(self.runtime, dict(self._prepared(reports)), grad_scale, zero)
         self.updater.begin(work)
-        for item in ahead(self._tiles(work), offload.buffer_count * offload.pipeline_read):
+        for item in work.read_ahead(self._tiles(work)):
             if isinstance(item, _Updated):
                 item.unit.publish(item.positions, wait=not zero.overlap_comm)
-                continue
-            tensors = item.wait()
-            if intact := stores.failure is None:
-                with self.runtime.timeline.span("update", item.unit.plan.name):
-                    self.updater.update(item, tensors, grad_scale)
-            item.close(changed=intact)
-            if not offload.pipeline_write:
-                stores.settle()
+            else:
+                work.use(item, update)
         self.updater.finish()
         self._await_writes()
         coordinator.refresh([unit for unit in held if unit.plan.trainable])

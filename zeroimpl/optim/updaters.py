@@ -4,10 +4,10 @@ The user's optimizer keeps its groups, so schedulers work on it as ever.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from inspect import unwrap
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Shard
 from zeroimpl.torch_private import note_step, without_step_hooks
+
+T = TypeVar("T")
 
 
 class Work(NamedTuple):
@@ -39,7 +41,6 @@ class Work(NamedTuple):
         visit: Callable[[Tile, Tensors], None],
     ) -> None:
         """Go over the tiles before the update, to change some of the state but no weight."""
-        stores, offload = self.runtime.resources.stores, self.settings.offload_optimizer
         limit = self.settings.sub_group_size
         tiles = (
             tile
@@ -48,13 +49,21 @@ class Work(NamedTuple):
                 gradient, shards_of(gradient.unit), groups, limit, changes_weights=False
             )
         )
-        for tile in ahead(tiles, offload.buffer_count * offload.pipeline_read):
-            tensors = tile.wait()
-            if intact := stores.failure is None:
-                visit(tile, tensors)
-            tile.close(changed=intact)
-            if not offload.pipeline_write:
-                stores.settle()
+        for tile in self.read_ahead(tiles):
+            self.use(tile, visit)
+
+    def read_ahead(self, tiles: Iterable[T]) -> Iterator[T]:
+        offload = self.settings.offload_optimizer
+        return ahead(tiles, offload.buffer_count * offload.pipeline_read)
+
+    def use(self, tile: Tile, visit: Callable[[Tile, Tensors], None]) -> None:
+        """Wait for a tile, visit it unless a disk has failed, and start to write it back."""
+        stores, tensors = self.runtime.resources.stores, tile.wait()
+        if intact := stores.failure is None:
+            visit(tile, tensors)
+        tile.close(changed=intact)
+        if not self.settings.offload_optimizer.pipeline_write:
+            stores.settle()
 
     def require_intact_stores(self) -> None:
         """Raise on all ranks if one may have shared zeros from a failed disk: Note [Failures]."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from zeroimpl.observe.timeline import Timeline
-from zeroimpl.sharding.tracing import uncompiled, uncompiled_itself
+from zeroimpl.sharding.compiling import uncompiled, uncompiled_itself
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.torch_private import forward_pre_hooks, frame_compiler, unseen_by_checkpoint
 

@@ -20,7 +20,7 @@ from zeroimpl.comm.link import Link
 from zeroimpl.observe.timeline import Span, Waited
 from zeroimpl.runtime.schedule import Kind, Schedule
 from zeroimpl.runtime.script import Entry, Op
-from zeroimpl.sharding.tracing import uncompiled
+from zeroimpl.sharding.compiling import uncompiled
 from zeroimpl.storage.stores import Failure, OffloadError
 from zeroimpl.torch_private import after_backward, in_backward
 
@@ -63,7 +63,7 @@ class Member(Protocol):
 
 
 @dataclass
-class Loss:
+class LossFactors:
     """What engines have done to the loss of the running backward."""
 
     factor: float = 1.0
@@ -109,7 +109,7 @@ class Passes:
         self.member_numbers, self.unit_numbers = count(), count()
         self.epoch = 0
         """Changes at a meeting, and when a pass other than a touch begins or ends."""
-        self.loss = Loss()
+        self.loss = LossFactors()
         self.edited: set[tuple[int, bool]] = set()
         """What the next exchange is to tell all ranks, for `hear_of_edit`."""
         self.waited: Waited = defaultdict(float)
@@ -170,7 +170,7 @@ class Passes:
             current.span.end()
             self._current = None
             self.epoch += current.kind is not Kind.TOUCH
-            self.loss = Loss()
+            self.loss = LossFactors()
 
     def recover(self) -> None:
         """End a plain backward that raised: autograd then calls nobody back."""

@@ -24,7 +24,7 @@ from zeroimpl.comm.hops import Feedback
 from zeroimpl.config import Config
 from zeroimpl.device.heap import HeapGuard
 from zeroimpl.runtime.gradient import ERROR, Gradient, Recipe
-from zeroimpl.runtime.passes import Loss, Passes
+from zeroimpl.runtime.passes import LossFactors, Passes
 from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
 from zeroimpl.sharding.shards import Resources
@@ -61,7 +61,7 @@ class Reducer:
         """The sum of the weights that this rank's losses were given since the last step."""
         self.last_correction = 1.0
         self.has_reduced = False
-        self._weighed: Loss | None = None
+        self._weighed: LossFactors | None = None
         self.at_boundary = True
         self.no_sync = False
         self.stays_local = False
@@ -109,7 +109,7 @@ class Reducer:
             if len(self._filling) > MOST_FILLING:
                 self._passes.need(Entry(self.op, next(iter(self._filling)).unit.number))
 
-    def factor_for(self, loss: Loss) -> float:
+    def factor_for(self, loss: LossFactors) -> float:
         """Return what this engine wants a loss to be multiplied by."""
         if loss.weight is not None:
             return self.loss_scale * loss.weight

@@ -30,10 +30,10 @@ from zeroimpl.runtime.saved import saving_notes
 from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
 from zeroimpl.sharding import parameter as managed
+from zeroimpl.sharding.compiling import uncompiled
 from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.sharding.plan import Plan, UnitPlan, is_called
 from zeroimpl.sharding.shards import Resources
-from zeroimpl.sharding.tracing import uncompiled
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.pool import BufferPool
 from zeroimpl.storage.stores import Failure, OffloadError, Stores
@@ -223,15 +223,15 @@ class Runtime:
 
     # Gradients
 
-    def collect(self, home: Home, param: nn.Parameter) -> None:
+    def collect_gradient(self, home: Home, param: nn.Parameter) -> None:
         """Take away the gradient that autograd has just left on a parameter."""
         if not home.unit.plan.trainable:
             if not self.may_be_trained(param):
                 managed.set_local_grad(param, None)
         elif (grad := managed.take_local_grad(param)) is not None:
-            self.accept(home, grad)
+            self.accept_gradient(home, grad)
 
-    def accept(self, home: Home, grad: Tensor | Recipe) -> None:
+    def accept_gradient(self, home: Home, grad: Tensor | Recipe) -> None:
         self.passes.notice_backward()
         self.access.note_backward()
         self.reducer.deliver(home.unit, home.position, grad)
@@ -353,7 +353,7 @@ class Runtime:
 def _on_gradient(param: nn.Parameter) -> None:
     """A plain function, because the collector cannot see a cycle through autograd's hooks."""
     if (home := home_of(param)) is not None:
-        runtime_of(home).collect(home, param)
+        runtime_of(home).collect_gradient(home, param)
 
 
 def runtime_of(home: Home) -> Runtime:

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from zeroimpl import torch_private
 from zeroimpl.runtime.coordinator import Coordinator, Ticket
+from zeroimpl.sharding.compiling import uncompiled
 from zeroimpl.sharding.parameter import Exposed, Hidden, home_of, touching
-from zeroimpl.sharding.tracing import uncompiled
 from zeroimpl.sharding.unit import Unit, unit_at
 from zeroimpl.torch_private import PackHook, UnpackHook, storage_address, version
 

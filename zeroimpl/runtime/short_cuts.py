@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from zeroimpl.runtime.runtime import Runtime, runtime_of
+from zeroimpl.sharding.compiling import uncompiled
 from zeroimpl.sharding.parameter import Home, home_of
-from zeroimpl.sharding.tracing import uncompiled
 from zeroimpl.torch_private import (
     count_gradient_hooks,
     first_forward_hook,
@@ -96,7 +96,7 @@ def _divert(
     indices, values = indices.reshape(-1), values.reshape(indices.numel(), weight.shape[1])
     if padding is not None:
         values = values.masked_fill((indices == padding % len(weight)).unsqueeze(1), 0)
-    runtime_of(home).accept(home, Rows(indices, values))
+    runtime_of(home).accept_gradient(home, Rows(indices, values))
     return (None,)
 
 
@@ -125,7 +125,7 @@ def _is_bare_product(module: nn.Linear) -> bool:
 
 def _offer(weight: Tensor, product: Product) -> bool:
     if (home := _taker(weight)) is not None:
-        runtime_of(home).accept(home, product)
+        runtime_of(home).accept_gradient(home, product)
     return home is not None
 
 

@@ -20,13 +20,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from zeroimpl.sharding.compiling import admit_to_graph, uncompiled
 from zeroimpl.sharding.metadata import (
     is_metadata,
     is_no_op_move,
     needs_own_memory,
     run_autograd_grad,
 )
-from zeroimpl.sharding.tracing import admit_to_graph, uncompiled
 from zeroimpl.torch_private import (
     in_backward,
     top_saved_tensor_hooks,

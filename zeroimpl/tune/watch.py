@@ -94,13 +94,13 @@ class Watch:
 
     def _time(self, stepper: Stepper) -> None:
         """Every update ends in `finish`, also on an idle rank and by `optimizer.step()`."""
-        finish = stepper.finish
+        carry_out = stepper.carry_out
 
-        def finish_and_note(messages: Any) -> None:
-            finish(messages)
+        def carry_out_and_note(messages: Any) -> None:
+            carry_out(messages)
             self._note_step(stepper)
 
-        stepper.finish = finish_and_note  # type: ignore[method-assign]
+        stepper.carry_out = carry_out_and_note  # type: ignore[method-assign]
 
     def _note_step(self, stepper: Stepper) -> None:
         device = stepper.runtime.resources.device
