@@ -57,12 +57,13 @@ def test_the_run_goes_on_as_in_deepspeed(saved, ranks, name, stage, store):
     case, expected = CASES[name], torch.load(saved / name / "expected.pt")
     engine = fresh_engine(case, stage, store)
     warnings.filterwarnings("error", module="zeroimpl")
-    path, client_state = engine.load_checkpoint(
-        saved / name, load_module_strict=not case.exclude_frozen
-    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "deepspeed", None)  # so that importing it fails
+        path, client_state = engine.load_checkpoint(
+            saved / name, load_module_strict=not case.exclude_frozen
+        )
     assert path.startswith(str(saved / name / f"global_step{case.steps}"))
     assert client_state["epoch"] == 3
-    assert "deepspeed" not in sys.modules
 
     for key, tensors in expected["trained"].items() if "round-robin" not in name else ():
         param = engine.module.get_parameter(key)

@@ -1,5 +1,7 @@
 """Every stage, world size and precision gives plain PyTorch's gradients, norms and weights."""
 
+import itertools
+
 import pytest
 import torch
 from models import LanguageModel, language_loss, square_loss, stack
@@ -27,22 +29,26 @@ def test_matches_pytorch(ranks, precision, stage):
             assert not any(unit.persistent for unit in twins.engine.plan.units)
 
 
-@STAGES
+AT_EVERY_STAGE = [
+    {"own": {"collectives": "stock"}},
+    {"own": {"min_unit_size": None}, "zero": {"param_persistence_threshold": None}},
+    {"own": {"min_unit_size": 1500}},
+    {"own": {"max_unit_size": 100}},
+    {"own": {"unsharded": ["*.norm.*"], "units": ["Linear"]}},
+    {"zero": {"overlap_comm": False}},
+    {"zero": {"prefetch_bucket_size": 0, "max_live_parameters": 0, "sub_group_size": 1}},
+    {"zero": {"prefetch_bucket_size": 1e9, "reduce_bucket_size": 1e9, "sub_group_size": 1e9}},
+]
+OF_RELEASING = [
+    {"zero": {"param_persistence_threshold": 30, "model_persistence_threshold": 100}},
+    {"zero": {"max_reuse_distance": 1e9}},
+    {"zero": {"max_reuse_distance": 2000, "max_live_parameters": 3500}},
+]
+
+
 @pytest.mark.parametrize(
-    "options",
-    [
-        {"own": {"collectives": "stock"}},
-        {"own": {"min_unit_size": None}, "zero": {"param_persistence_threshold": None}},
-        {"own": {"min_unit_size": 1500}},
-        {"own": {"max_unit_size": 100}},
-        {"own": {"unsharded": ["*.norm.*"], "units": ["Linear"]}},
-        {"zero": {"overlap_comm": False}},
-        {"zero": {"param_persistence_threshold": 30, "model_persistence_threshold": 100}},
-        {"zero": {"prefetch_bucket_size": 0, "max_live_parameters": 0, "sub_group_size": 1}},
-        {"zero": {"prefetch_bucket_size": 1e9, "reduce_bucket_size": 1e9, "sub_group_size": 1e9}},
-        {"zero": {"max_reuse_distance": 1e9}},
-        {"zero": {"max_reuse_distance": 2000, "max_live_parameters": 3500}},
-    ],
+    ("options", "stage"),
+    [*itertools.product(AT_EVERY_STAGE, range(4)), *itertools.product(OF_RELEASING, [3])],
     ids=str,
 )
 @on_ranks(3)

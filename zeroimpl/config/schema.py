@@ -188,8 +188,7 @@ class Zeroimpl(Block):
     unsharded: Names = []
     """`fnmatch` patterns on names of parameters that stay whole on every rank at stage 3."""
     collectives: Annotated[Literal["auto", "sockets", "stock"], AnyCase] = "auto"
-    """With "sockets", CPU ranks of one host do not read each other's memory. With "stock", the
-    back end's own all-gather and reduce-scatter are used, even on one rank."""
+    """With "sockets", no rank reads a peer's memory. "stock" is the back end's own, even alone."""
     ranks_per_node: PositiveCount | None = None
     """So many consecutive ranks share a fast link; unset goes by the launcher's nodes."""
     timeout: Positive = 1800.0
