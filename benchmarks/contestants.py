@@ -159,14 +159,15 @@ def with_no_safety(model: nn.Module, workload: Workload) -> Step:
 
     alone, _ = dist.new_subgroups(1)
     engine = zeroimpl.ZeroEngine(model, engine_config(workload, stage=2), process_group=alone)
-    step, link = EngineStep(engine, workload), Link(dist.group.WORLD, timeout=600)
+    link = Link(dist.group.WORLD, timeout=600)
 
-    def step_together(batch: torch.Tensor) -> torch.Tensor:
-        loss = step(batch)
-        link.exchange(None)
-        return loss
+    class StepTogether(EngineStep):
+        def __call__(self, batch: torch.Tensor) -> torch.Tensor:
+            loss = super().__call__(batch)
+            link.exchange(None)
+            return loss
 
-    return step_together
+    return StepTogether(engine, workload)
 
 
 def with_deepspeed(
