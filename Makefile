@@ -32,7 +32,7 @@ bench-race: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.race
 	$(BIN)/python -m benchmarks.host_time
 	$(BIN)/python -m benchmarks.tracing
-	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.scaling --rounds 4
 	$(BIN)/python -m benchmarks.soak
 
 bench-checkpoint: $(VENV)/.bench

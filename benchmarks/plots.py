@@ -1,4 +1,7 @@
-"""Draw SVG plots from the files that the training benchmarks write with --json."""
+"""Draw SVG plots from the files that the training benchmarks write with --json.
+
+For a Markdown page, each image `table-NAME.svg` is drawn from the table above it.
+"""
 
 import argparse
 import json
@@ -37,7 +40,9 @@ def panels(height: float, *grid: int, **options: Any) -> tuple[Any, Any]:
     return figure, figure.subplots(*grid, squeeze=False, **options)
 
 
-def bars(axes: Any, rows: list[Record], values: list[float], ends: list[float]) -> None:
+def bars(
+    axes: Any, rows: list[Record], values: list[float], ends: list[float], form: str = ",.0f"
+) -> None:
     """Each bar has its figure beside it, so there is no scale."""
     colours = [
         next((colour for name, colour in COLOURS.items() if row["title"].startswith(name)), GREY)
@@ -45,7 +50,7 @@ def bars(axes: Any, rows: list[Record], values: list[float], ends: list[float]) 
     ]
     axes.barh(range(len(rows)), values, color=colours, height=0.7)
     for place, (value, end) in enumerate(zip(values, ends, strict=True)):
-        axes.text(end + max(ends) * 0.02, place, f"{value:,.0f}", va="center")
+        axes.text(end + max(ends) * 0.02, place, f"{value:{form}}", va="center")
     axes.set(xticks=[], yticks=[], xlim=(0, max(ends) * 1.18), ylim=(len(rows) - 0.5, -0.5))
     axes.spines["bottom"].set_visible(False)
 
@@ -85,6 +90,37 @@ def race_plots(record: Record) -> Plots:
     for workload, race in record["workloads"].items():
         if race["contestants"]:
             yield race_plot(workload, race)
+    if len(races := {name: r for name, r in record["workloads"].items() if r["contestants"]}) > 2:
+        figure, grid = panels(1.5 * (height := -(-len(races) // 2)), height, 2)
+        for axes, (workload, race) in zip(grid.flat, races.items(), strict=False):
+            times(axes, list(race["contestants"].values()), 1e3, f"{workload}: step (ms)")
+        yield "races", figure
+
+
+def plotted_tables(page: str) -> Iterator[tuple[str, list[str], dict[str, list[float]]]]:
+    """Yield an image's stem, the titles of its table's rows, and the columns that have a unit."""
+    for table, stem in re.findall(r"((?:^\|.*\n)+)\n!\[.*/(table-[\w-]+)\.svg", page, re.MULTILINE):
+        lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+        headings, _, *rows = lines
+        titles, *columns = zip(*rows, strict=True)
+        plotted = {
+            heading: [float(cell.replace(",", "")) for cell in cells]
+            for heading, cells in zip(headings[1:], columns, strict=True)
+            if heading.endswith(")") and all(re.fullmatch(r"[\d,.]+", cell) for cell in cells)
+        }
+        yield stem, [title.replace("`", "") for title in titles], plotted
+
+
+def page_plots(page: str) -> Plots:
+    for stem, titles, columns in plotted_tables(page):
+        figure, [row] = panels(0.45 + 0.24 * len(titles), 1, len(columns))
+        for axes, (heading, values) in zip(row, columns.items(), strict=True):
+            bars(axes, [{"title": title} for title in titles], values, values, ",g")
+            alike = (v for h, v in columns.items() if h.split("(")[-1] == heading.split("(")[-1])
+            axes.set(title=heading, xlim=(0, max(map(max, alike)) * 1.25))  # one scale for a unit
+            axes.tick_params(length=0)
+        row[0].set_yticks(range(len(titles)), titles)
+        yield stem, figure
 
 
 def host_time_plots(record: Record) -> Plots:
@@ -136,7 +172,7 @@ KINDS = {
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plots", description=__doc__)
     add = parser.add_argument
-    add("files", nargs="+", type=Path, metavar="FILE", help=f"from any of: {', '.join(KINDS)}")
+    add("files", nargs="+", type=Path, metavar="FILE", help=f"a page, or from: {', '.join(KINDS)}")
     add("--out", type=Path, default=ROOT / "docs" / "images", help="default: docs/images")
     add("--format", choices=["svg", "png"], default="svg", help="default: %(default)s")
     args = parser.parse_args(argv)
@@ -147,8 +183,11 @@ def main(argv: list[str] | None = None) -> int:
     figures = {}
     for path in args.files:
         try:
-            record = json.loads(path.read_bytes())
-            figures |= KINDS[record["kind"]](record)
+            if path.suffix == ".md":
+                figures |= page_plots(path.read_text())
+            else:
+                record = json.loads(path.read_bytes())
+                figures |= KINDS[record["kind"]](record)
         except (OSError, ValueError, LookupError, TypeError) as error:
             parser.error(f"cannot plot {path} ({error!r}): name a file that --json has written")
     try:

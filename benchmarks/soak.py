@@ -3,7 +3,8 @@
 The run is cut into 100 stretches, each of which ends with a sample and an evaluation. Every fifth
 also saves, by turns at once and asynchronously. Every fifteenth first loads the last save, which
 must bring back its evaluation loss. The exit status is 1 if the last fifth of the run takes more of
-anything than the second, by which time everything has happened once.
+anything than the second, by which time everything has happened once. Each step is timed against
+a plain forward and backward just after it, since a machine's own speed drifts.
 """
 
 import argparse
@@ -21,7 +22,14 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import command, report
-from benchmarks.contestants import NVME_PATH, EngineStep, engine_config, offload_blocks
+from benchmarks.contestants import (
+    NVME_PATH,
+    EngineStep,
+    Step,
+    compute_only,
+    engine_config,
+    offload_blocks,
+)
 from benchmarks.launch import CPU_RANKS, Job, RunFailed, run_ranks, stop_ranks_on_signals
 from benchmarks.workloads import Workload, llama
 
@@ -46,7 +54,7 @@ WATCHED = {
     "bytes": Watched("Memory (MiB)", 2**-20, slack=2 * 2**20),
     "files": Watched("Open files", 1),
     "threads": Watched("Threads", 1),
-    "seconds": Watched("Step (ms)", 1e3, relative_slack=0.2),
+    "time": Watched("Step (% of plain passes)", 100, relative_slack=0.2),
 }
 Samples = list[dict[str, float]]
 
@@ -69,26 +77,30 @@ def evaluate(engine: Any, batch: torch.Tensor) -> float:
     return loss
 
 
-def train(step: EngineStep, batches: torch.Tensor) -> dict[str, float]:
-    seconds, process = [], psutil.Process()
+def train(step: EngineStep, plain: Step, batches: torch.Tensor) -> dict[str, float]:
+    seconds, plain_seconds, process = [], [], psutil.Process()
     for batch in batches:
         began = time.perf_counter()
         step(batch)
-        seconds.append(time.perf_counter() - began)
+        seconds.append((stepped := time.perf_counter()) - began)
+        plain(batch)
+        plain_seconds.append(time.perf_counter() - stepped)
     return {
         "bytes": process.memory_info().rss,
         "files": process.num_fds(),
         "threads": process.num_threads(),
         "seconds": statistics.median(seconds),
+        "time": statistics.median(seconds) / statistics.median(plain_seconds),
     }
 
 
 def measure(steps: int, store: str | None) -> Samples:
     step, folder = start(store), Path(os.environ[NVME_PATH], "checkpoints")
     engine, samples, saved_loss = step.engine, [], None
+    plain = compute_only(WORKLOAD.model(), WORKLOAD)
     held_out, *batches = WORKLOAD.batches(dist.get_rank(), 1 + steps)
     for index, stretch in enumerate(torch.stack(batches).chunk(STRETCHES), start=1):
-        samples.append({"step": index * len(stretch)} | train(step, stretch))
+        samples.append({"step": index * len(stretch)} | train(step, plain, stretch))
         if index % LOAD_EVERY == 0:
             engine.load_checkpoint(folder)
         loss = evaluate(engine, held_out)

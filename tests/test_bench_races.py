@@ -11,7 +11,7 @@ from torch import nn
 
 from benchmarks import host_time, race, scaling, soak
 from benchmarks.candidates import candidates_of
-from benchmarks.contestants import CONTESTANTS, pytorch_step
+from benchmarks.contestants import CONTESTANTS, PROBES, pytorch_step
 from benchmarks.forking import Forker
 from benchmarks.gathered import Gathered
 from benchmarks.launch import RunFailed, training
@@ -180,7 +180,7 @@ def test_scaling_is_given_for_each_layer():
 
 
 @pytest.mark.parametrize(
-    ("key", "rise"), [("bytes", 2**16), ("files", 0.05), ("threads", 0.05), ("seconds", 0.01)]
+    ("key", "rise"), [("bytes", 2**16), ("files", 0.05), ("threads", 0.05), ("time", 0.01)]
 )
 def test_the_soak_fails_on_growth_but_not_on_warm_up_or_a_spike(key, rise):
     flat = [dict.fromkeys(soak.WATCHED, 1) for _ in range(100)]
@@ -189,3 +189,9 @@ def test_the_soak_fails_on_growth_but_not_on_warm_up_or_a_spike(key, rise):
 
     (message,) = soak.growth([flat, growing])
     assert message.startswith(soak.WATCHED[key].heading) and message.endswith("on rank 1")
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_the_probes_of_the_overhead_run(forker, name):
+    for rank in forker.run(training(name, "tiny", 2), ["zeroimpl"]):
+        assert len(set(rank["losses"])) == 2
