@@ -147,3 +147,11 @@ def test_a_container_with_small_limits(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**26))
     monkeypatch.setattr(host.resource, "getrlimit", lambda kind: (256, 256))
     assert "--shm-size" in host._shared_memory().remedy and "ulimit" in host._open_files().remedy
+
+
+@pytest.mark.parametrize(("scope", "words"), [("0", "read each other's"), ("1", "use sockets")])
+def test_it_says_what_ptrace_scope_means_for_cpu_ranks(scope, words, tmp_path, monkeypatch):
+    (file := tmp_path / "ptrace_scope").write_text(f"{scope}\n")
+    monkeypatch.setattr(host, "_YAMA", str(file))
+    (finding,) = (found for found in host.examine() if found.subject == "ptrace_scope")
+    assert finding.verdict is Verdict.OK and words in finding.detail
