@@ -1,21 +1,19 @@
 """What a swap file says about bad input, a poor system and a failing disk."""
 
-import ctypes
 import errno
 import fcntl
 import gc
 import importlib
 import os
-import platform
 import re
 import resource
 import signal
-import struct
 import sys
 from unittest import mock
 
 import pytest
 import torch
+from refusing import refuse
 from swapping import (
     BACKENDS,
     PAGE,
@@ -194,29 +192,12 @@ def test_a_host_without_the_library(tmp_path, caplog):
         assert_falls_back(tmp_path, caplog, "libaio.so.1: cannot open.*Install the library")
 
 
-def refuse_io_setup(code):
-    """Make io_setup fail in this process, as a container's seccomp profile would."""
-    number = {"x86_64": 206, "aarch64": 0}[platform.machine()]
-    rules = [
-        (0x20, 0, 0, 0),  # Load the call's number.
-        (0x15, 0, 1, number),  # Unless it is io_setup, skip a rule.
-        (0x06, 0, 0, 0x0005_0000 | code),  # Fail.
-        (0x06, 0, 0, 0x7FFF_0000),  # Allow.
-    ]
-    packed = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-    program = struct.pack("HP", len(rules), ctypes.addressof(packed))
-    no_new_privileges, set_seccomp, filter_mode = 38, 22, 2
-    prctl = ctypes.CDLL(None).prctl
-    assert prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
-    assert prctl(set_seccomp, ctypes.c_ulong(filter_mode), program) == 0
-
-
 @pytest.mark.parametrize(
     ("code", "remedy"), [(errno.EAGAIN, "fs.aio-max-nr"), (errno.EPERM, "seccomp")]
 )
 def test_a_kernel_that_refuses_libaio(tmp_path, caplog, code, remedy):
     def child():
-        refuse_io_setup(code)
+        refuse("io_setup", code)
         assert_falls_back(tmp_path, caplog, f"io_setup: {os.strerror(code)}.*{remedy}")
 
     require_libaio()

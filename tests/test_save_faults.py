@@ -9,10 +9,12 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,14 +22,18 @@ from counting import build, count, counted
 from models import WIDTH
 from oracle import adamw, config
 from ranks import on_ranks
+from refusing import refuse
+from safetensors.torch import load_file
 from stores import offloaded
 from torch import nn
 
 from zeroimpl import CheckpointError, OutOfStepError, ZeroEngine
-from zeroimpl.checkpoint import get_fp32_state_dict_from_zero_checkpoint, save
-from zeroimpl.checkpoint.rank_file import BUFFER, RankFile
+from zeroimpl.checkpoint import get_fp32_state_dict_from_zero_checkpoint, rank_file, save
+from zeroimpl.checkpoint.rank_file import BUFFER, Buffer, RankFile, Record
+from zeroimpl.device.device import Device
+from zeroimpl.device.host import Host
 
-OPERATIONS = ["mkdir", "open", "posix_fallocate", "pwrite", "fsync", "replace", "unlink", "rmdir"]
+OPERATIONS = ["mkdir", "open", "pwrite", "fsync", "replace", "unlink", "rmdir"]
 SAVES = pytest.mark.parametrize(
     ("tag", "in_background"), [("step1", False), ("step2", False), ("step2", True)]
 )
@@ -55,6 +61,8 @@ def intercepted(root, hook):
     with ExitStack() as stack:
         for name in OPERATIONS:
             stack.enter_context(mock.patch.object(os, name, intercept(name, getattr(os, name))))
+        reserve = intercept("fallocate", rank_file._reserve)
+        stack.enter_context(mock.patch.object(rank_file, "_reserve", reserve))
         yield
 
 
@@ -291,6 +299,25 @@ def test_a_snapshot_takes_no_memory_that_is_not_there(tmp_path, store, free):
     assert len(buffers) * BUFFER < file.size * 0.6
     saved = get_fp32_state_dict_from_zero_checkpoint(tmp_path)
     torch.testing.assert_close(saved, engine.full_state_dict(), rtol=0, atol=0)
+
+
+@on_ranks(1)
+def test_a_file_system_without_fallocate_gets_a_few_large_writes(tmp_path):
+    """Like NFS before 4.2, this one accepts O_DIRECT and then demands no alignment."""
+    values = torch.randn(2**21)
+    file = RankFile(tmp_path / "file", {"values": Record.of(values)})
+
+    def count_writes():
+        refuse("fallocate", errno.EOPNOTSUPP)
+        before = psutil.Process().io_counters().write_count
+        file.start([Buffer(Host(Device(torch.device("cpu")), pinned=False))], hold=False)
+        file.finish()
+        file.close()
+        return psutil.Process().io_counters().write_count - before
+
+    with mock.patch.object(rank_file, "_set_direct"), ThreadPoolExecutor(1) as thread:
+        assert thread.submit(count_writes).result() < 50  # the file has 2,049 blocks
+    assert torch.equal(load_file(file.path)["values"], values)
 
 
 @on_ranks(2)

@@ -21,6 +21,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from zeroimpl.aio import _native
 from zeroimpl.checkpoint import safetensors
 from zeroimpl.checkpoint.paths import write_all
 from zeroimpl.checkpoint.safetensors import Described
@@ -148,13 +149,8 @@ class RankFile:
         for _ in range(min(WRITERS, self.buffers_needed)):
             self._writers.append(threading.Thread(target=self._write_behind, daemon=True))
             self._writers[-1].start()
-        if not _set_direct(self._descriptor, True):
-            return  # such a file system seldom reserves space, and libc would then write it all
-        try:  # a full disk shows at once, and writes that do not grow the file run side by side
-            os.posix_fallocate(self._descriptor, 0, self.size)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                raise
+        if _set_direct(self._descriptor, True):
+            _reserve(self._descriptor, self.size)
 
     def _chunks(self) -> Iterator[Tensor]:
         yield torch.frombuffer(bytearray(self._header), dtype=torch.uint8)
@@ -211,6 +207,19 @@ def _describe(record: Record) -> Described:
     if record.dtype in safetensors.CODES:
         return Described((record.numel,), record.dtype)
     return Described((record.nbytes,), torch.uint8)
+
+
+def _reserve(descriptor: int, nbytes: int) -> None:
+    """Allocate the file's blocks, if the file system can.
+
+    A full disk then shows at once, and direct writes, which no longer grow the file, run side by
+    side. `os.posix_fallocate` will not do: without the system call, as on NFS before 4.2, glibc
+    writes one byte into every block, and each is a round trip to the server.
+    """
+    while (error := _native.allocate(descriptor, 0, nbytes)) == errno.EINTR:
+        pass
+    if error not in (0, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL):
+        raise OSError(error, os.strerror(error))
 
 
 def _set_direct(descriptor: int, direct: bool) -> bool:
