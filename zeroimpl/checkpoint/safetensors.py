@@ -8,7 +8,7 @@ never is.
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,8 +23,12 @@ DTYPES = {
     "I16": torch.int16,
     "I32": torch.int32,
     "I64": torch.int64,
+    "F4": torch.float4_e2m1fn_x2,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
@@ -41,6 +45,23 @@ class Described(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def shape_in_file(tensor: Described) -> tuple[int, ...]:
+    """torch counts pairs of 4-bit values along the last dimension, and the file single ones."""
+    if tensor.dtype != DTYPES["F4"]:
+        return tensor.shape
+    *outer, pairs = tensor.shape or (1,)
+    return (*outer, 2 * pairs)
+
+
+def shape_in_torch(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
+    """Undo `shape_in_file`."""
+    if dtype != DTYPES["F4"]:
+        return tuple(shape)
+    if not shape or shape[-1] % 2:
+        raise ValueError(f"torch cannot pack 4-bit values of shape {tuple(shape)} in pairs")
+    return (*shape[:-1], shape[-1] // 2)
 
 
 def flat_on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -63,7 +84,7 @@ def header(
     for key, tensor in tensors.items():
         starts[key], end = end, end + tensor.nbytes
         code, span = CODES[tensor.dtype], (starts[key], end)
-        fields[key] = {"dtype": code, "shape": tensor.shape, "data_offsets": span}
+        fields[key] = {"dtype": code, "shape": shape_in_file(tensor), "data_offsets": span}
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % alignment)
     offsets = {key: 8 + len(text) + start for key, start in starts.items()}

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroimpl.checkpoint.safetensors import DTYPES
+from zeroimpl.checkpoint.safetensors import DTYPES, shape_in_torch
 
 _MOST_HEADER_BYTES = 100_000_000
 
@@ -115,10 +115,11 @@ def _read_header(path: Path) -> dict[str, Stored]:
 def _stored(path: Path, key: str, entry: dict[str, Any], start: int, size: int) -> Stored:
     if entry["dtype"] not in DTYPES:
         raise ValueError(f"{key} has the unsupported dtype {entry['dtype']}")
-    dtype, shape, (first, last) = DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
+    dtype, (first, last) = DTYPES[entry["dtype"]], entry["data_offsets"]
+    shape = shape_in_torch(entry["shape"], dtype)
     natural = all(type(number) is int and number >= 0 for number in (*shape, first, last))
     if not natural or last - first != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"the shape of {key} does not fit its bytes")
     if start + last > size:
         raise ValueError(f"it ends before {key} does")
-    return Stored(path, start + first, tuple(shape), dtype)
+    return Stored(path, start + first, shape, dtype)
