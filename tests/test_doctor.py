@@ -146,7 +146,7 @@ def test_a_gpu_that_cannot_run_the_kernels(monkeypatch):
 def test_a_container_with_small_limits(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**26))
     monkeypatch.setattr(host.resource, "getrlimit", lambda kind: (256, 256))
-    assert "--shm-size" in host._shared_memory().remedy and "ulimit" in host._open_files().remedy
+    assert "--shm-size" in host._shared_memory().remedy and "ulimit" in host._open_files(2).remedy
 
 
 @pytest.mark.parametrize(("scope", "words"), [("0", "read each other's"), ("1", "use sockets")])

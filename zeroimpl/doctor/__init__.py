@@ -2,12 +2,14 @@
 
 Whatever touches torch or native code runs in a child process, under a time limit. So an import
 that fails, crashes or hangs is a finding like any other.
+
+`self_test.py` checks a whole job instead, as one of its ranks.
 """
 
 from collections.abc import Iterator
 
 from zeroimpl.doctor import host
-from zeroimpl.doctor.finding import Finding, Verdict
+from zeroimpl.doctor.finding import Finding, Verdict, show
 from zeroimpl.doctor.isolation import probe, run_self_test
 
 __all__ = ["report"]
@@ -19,13 +21,7 @@ def report(
     *, nvme_path: str | None = None, self_test: bool = True, timeout: float = TIMEOUT
 ) -> int:
     """Print the findings as they come. Return 1 if any is a failure, and else 0."""
-    verdicts = []
-    for finding in _examine(nvme_path, self_test, timeout):
-        print(finding, flush=True)
-        verdicts.append(finding.verdict)
-    failures, warnings = verdicts.count(Verdict.FAILED), verdicts.count(Verdict.WARNING)
-    print(f"\n{failures} failure(s), {warnings} warning(s).")
-    return int(failures > 0)
+    return show(_examine(nvme_path, self_test, timeout))
 
 
 def _examine(nvme_path: str | None, self_test: bool, timeout: float) -> Iterator[Finding]:

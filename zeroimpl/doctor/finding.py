@@ -1,6 +1,7 @@
-"""One line of the doctor's report."""
+"""The doctor's report, and the findings that are its lines."""
 
 import textwrap
+from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
 
@@ -8,6 +9,12 @@ REINSTALL = (
     "Reinstall zeroimpl with this Python, so that its native modules are built here: "
     "`pip install --no-cache-dir --force-reinstall --no-deps .` in a clone."
 )
+NETWORK = (
+    "If ranks cannot connect, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface that "
+    "works (`lo` on one host), and open the firewall between hosts. On GPUs, try NCCL_DEBUG=INFO "
+    "and NCCL_P2P_DISABLE=1."
+)
+PATIENCE = "On a slow or busy host, raise --timeout."
 
 _MARGIN = 23
 
@@ -43,3 +50,16 @@ def warning(subject: str, detail: str, remedy: str) -> Finding:
 
 def failure(subject: str, detail: str, remedy: str) -> Finding:
     return Finding(subject, Verdict.FAILED, detail, remedy)
+
+
+def show(findings: Iterable[Finding], aloud: bool = True) -> int:
+    """Print the findings as they come. Return 1 if any is a failure, and else 0."""
+    verdicts = []
+    for finding in findings:
+        if aloud:
+            print(finding, flush=True)
+        verdicts.append(finding.verdict)
+    failures, warnings = verdicts.count(Verdict.FAILED), verdicts.count(Verdict.WARNING)
+    if aloud:
+        print(f"\n{failures} failure(s), {warnings} warning(s).", flush=True)
+    return int(failures > 0)

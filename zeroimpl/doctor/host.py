@@ -14,7 +14,11 @@ from zeroimpl.doctor.finding import Finding, ok, warning
 _CLIENTS = ("transformers", "accelerate", "peft", "trl", "lightning", "deepspeed")
 _SHARED_MEMORY = "/dev/shm"
 _ENOUGH_SHARED_MEMORY = 2**29
-_ENOUGH_FILES = 1024
+_FILES_OF_A_RANK = 512
+"""In a job of any size: up to 64 sockets for votes, NCCL's connections, and Python's own files."""
+_FILES_FOR_EACH_PEER = 4
+"""The store's host has up to 3 connections for each rank, and a CPU rank has 1 for each peer."""
+_LARGE_JOB = 1024
 _YAMA = "/proc/sys/kernel/yama/ptrace_scope"
 
 
@@ -23,11 +27,16 @@ def examine() -> Iterator[Finding]:
     yield ok("python", f"{platform.python_version()} at {sys.executable}, {platform.platform()}")
     installed = [f"{name} {version}" for name in _CLIENTS if (version := _version(name))]
     yield ok("beside it", ", ".join(installed) or f"none of {', '.join(_CLIENTS)}")
-    if os.path.isdir(_SHARED_MEMORY):
-        yield _shared_memory()
-    yield _open_files()
+    yield from limits()
     if os.path.exists(_YAMA):
         yield _reading_neighbours()
+
+
+def limits(ranks: int = _LARGE_JOB) -> Iterator[Finding]:
+    """Whether this host's limits leave room for a job of so many ranks."""
+    if os.path.isdir(_SHARED_MEMORY):
+        yield _shared_memory()
+    yield _open_files(ranks)
 
 
 def _version(name: str) -> str | None:
@@ -46,14 +55,22 @@ def _shared_memory() -> Finding:
     return warning(_SHARED_MEMORY, detail, remedy)
 
 
-def _open_files() -> Finding:
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+def _open_files(ranks: int) -> Finding:
+    """Only the hard limit counts, since a rank raises its soft limit to that."""
+    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limit == resource.RLIM_INFINITY:
-        return ok("open files", "no limit")
-    if limit >= _ENOUGH_FILES:
-        return ok("open files", f"up to {limit:,}")
-    remedy = "A rank keeps several connections to each peer. Run `ulimit -n 65536`."
-    return warning("open files", f"only {limit}", remedy)
+        return ok("open files", "no hard limit")
+    most = max(0, limit - _FILES_OF_A_RANK) // _FILES_FOR_EACH_PEER
+    enough = f"enough for a job of about {most:,} ranks" if most else "too low for a job"
+    detail = f"the hard limit of {limit:,} is {enough}"
+    if most >= ranks:
+        return ok("open files", detail)
+    remedy = (
+        "The first host keeps a few connections for each rank. Raise `ulimit -Hn` to 65536: by "
+        "`nofile` in /etc/security/limits.conf, LimitNOFILE in slurmd's unit, or a container's "
+        "--ulimit nofile=65536."
+    )
+    return warning("open files", detail, remedy)
 
 
 def _reading_neighbours() -> Finding:

@@ -1,4 +1,4 @@
-"""Running the probes and the self-test in processes that may crash or hang."""
+"""Running the probes and the two-rank check in processes that may crash or hang."""
 
 import json
 import os
@@ -11,19 +11,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from zeroimpl.doctor.finding import Finding, Verdict, failure, ok
+from zeroimpl.doctor.finding import NETWORK, PATIENCE, Finding, Verdict, failure, ok
 from zeroimpl.doctor.probes import PROBES
 
 PASSED = "self-test passed: "
 
-_OF_A_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PET_")
-_LINES_SHOWN = 12
-_NETWORK = (
-    "If ranks cannot connect, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface that "
-    "works (`lo` on one host), and put this host's name into /etc/hosts. On GPUs, try "
-    "NCCL_DEBUG=INFO and NCCL_P2P_DISABLE=1."
+_OF_A_JOB = (
+    *("RANK", "GROUP_RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PET_"),
+    *("SLURM_", "OMPI_", "MV2_COMM_", "PMI", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
 )
-_PATIENCE = "On a slow or busy host, raise --timeout."
+"""Without these, the two ranks are a job of one host, which listens on the loopback only."""
+_LINES_SHOWN = 12
 
 
 class Outcome(NamedTuple):
@@ -56,7 +54,7 @@ def probe(nvme_path: str | None, timeout: float) -> Iterator[Finding]:
                 return
         if left:
             name = left.pop(0)
-            remedy = f"{PROBES[name].remedy} {_PATIENCE * (outcome.code is None)}"
+            remedy = f"{PROBES[name].remedy} {PATIENCE * (outcome.code is None)}"
             yield failure(name, outcome.ending(timeout), remedy)
             if name == "torch":
                 yield _needs_torch(left)
@@ -66,10 +64,11 @@ def probe(nvme_path: str | None, timeout: float) -> Iterator[Finding]:
 def run_self_test(timeout: float, on_gpus: bool) -> Finding:
     launcher = ["zeroimpl", "run", "--quiet", "--standalone", "--nproc-per-node", "2"]
     hidden = {} if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}
-    outcome = _run([*launcher, "--module", "zeroimpl.doctor.self_test"], timeout, **hidden)
+    rank = ["--module", "zeroimpl.doctor.self_test", str(timeout)]
+    outcome = _run([*launcher, *rank], timeout, **hidden)
     if outcome.code == 0 and PASSED in outcome.output:
         return ok("self-test", outcome.output.partition(PASSED)[2].splitlines()[0])
-    remedy = f"{_NETWORK} {_PATIENCE * (outcome.code is None)}"
+    remedy = f"{NETWORK} {PATIENCE * (outcome.code is None)}"
     return failure("self-test", outcome.ending(timeout), remedy)
 
 

@@ -1,4 +1,4 @@
-"""The checks that import torch or native code. They run in `prober`, a child process."""
+"""The checks that import torch or native code. The plain doctor runs them in a child process."""
 
 import contextlib
 import logging
@@ -105,17 +105,20 @@ def _cuda(nvme_path: str) -> Findings:
     if not torch.cuda.is_available():
         yield _without_gpu(torch.version.cuda)
         return
-    from zeroimpl.kernels import cuda_obstacle
-
     yield ok("CUDA", f"{torch.version.cuda or f'ROCm {torch.version.hip}'} in torch")
     for index in range(torch.cuda.device_count()):
         card = torch.cuda.get_device_properties(index)
         size = f"{card.total_memory / 2**30:.0f} GiB"
         yield ok(f"GPU {index}", f"{card.name}, sm_{card.major}{card.minor}, {size}")
-        if obstacle := cuda_obstacle(index):
-            yield warning("CUDA kernels", "torch's slower operations stand in", obstacle)
-        else:
-            yield _compare_adam("CUDA kernels", f"cuda:{index}")
+        yield cuda_kernels(index)
+
+
+def cuda_kernels(index: int) -> Finding:
+    from zeroimpl.kernels import cuda_obstacle
+
+    if obstacle := cuda_obstacle(index):
+        return warning("CUDA kernels", "torch's slower operations stand in", obstacle)
+    return _compare_adam("CUDA kernels", f"cuda:{index}")
 
 
 def _without_gpu(built_for: str | None) -> Finding:

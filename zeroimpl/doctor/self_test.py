@@ -1,47 +1,148 @@
-"""One of two ranks that train a small model at stage 3, and compare it with plain PyTorch."""
+"""`zeroimpl doctor --self-test`: this process is one rank of a job that the user has launched.
 
-import copy
+Every rank runs the same checks in the same order, and gets the same findings. Rank 0 prints them.
+`python -m zeroimpl.doctor.self_test` is one rank of the plain doctor's quick check.
+"""
 
-import torch
-from torch import nn
+import faulthandler
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
+from zeroimpl.doctor import host, probes
+from zeroimpl.doctor.finding import NETWORK, REINSTALL, Finding, Verdict, failure, ok, show, warning
 from zeroimpl.doctor.isolation import PASSED
-from zeroimpl.engine.engine import ZeroEngine
+from zeroimpl.doctor.supervisor import Supervisor
 
-_STEPS = 3
-_ADAM = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}
-_CONFIG = {
-    "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
-    "optimizer": {"type": "AdamW", "params": _ADAM},
-    "gradient_clipping": 0,
-}
+if TYPE_CHECKING:
+    from zeroimpl.doctor.job import Job
 
-
-def main() -> None:
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(7, 33), nn.Tanh(), nn.Linear(33, 5))
-    batches = torch.randn(_STEPS, 2, 3, 7)
-    expected = _train_plainly(copy.deepcopy(model), batches)
-
-    engine = ZeroEngine(model, _CONFIG)
-    for batch in batches.to(engine.device):
-        engine.backward(engine(batch[engine.global_rank]).square().mean())
-        engine.step()
-    for name, weight in engine.named_full_parameters():
-        torch.testing.assert_close(weight.cpu(), expected[name], rtol=0, atol=1e-4)
-    if engine.global_rank == 0:
-        how = f"{engine.device.type} over {torch.distributed.get_backend()}"
-        print(f"{PASSED}{engine.world_size} ranks on {how} match plain PyTorch at stage 3")
+_JOINING = (
+    "Check that every rank has started, sees a working device, and can reach MASTER_ADDR and "
+    f"MASTER_PORT. {NETWORK}"
+)
+_HOST = "Run `zeroimpl doctor` on that host, and check that no other job holds its memory or GPUs."
+_DISK = (
+    "Pass --nvme-path a directory on a local disk of every host, with room and the right to write."
+)
 
 
-def _train_plainly(model: nn.Module, batches: torch.Tensor) -> dict[str, torch.Tensor]:
-    optimizer = torch.optim.AdamW(model.parameters(), **_ADAM)  # type: ignore[arg-type]
-    for batch in batches:
-        model(batch).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model.state_dict()
+def run(nvme_path: str | None, timeout: float) -> int:
+    """Return the exit status, which is the same on all ranks."""
+    faulthandler.enable(sys.__stderr__ or 2)
+    supervisor = Supervisor(timeout)
+    job = _join(supervisor, timeout)
+    status = show(examine(job, supervisor, nvme_path), aloud=job.rank == 0)
+    _leave(job, supervisor)
+    return status
+
+
+def examine(job: "Job", supervisor: Supervisor, nvme_path: str | None) -> Iterator[Finding]:
+    from zeroimpl.doctor import speeds
+    from zeroimpl.doctor.network import Network
+    from zeroimpl.doctor.parity import CASES, Parity
+
+    directory, watch = nvme_path or tempfile.gettempdir(), supervisor.watch
+    with watch("ranks", _HOST):
+        yield from _describe(job)
+    with watch("hosts", _HOST, alone=True):
+        own = [*host.limits(job.size), *probes.PROBES["CPU kernels"].check("")]
+        own += [] if job.device.is_cpu else [probes.cuda_kernels(job.device.where.index)]
+    with watch("disk", _DISK, alone=True):
+        own_disk = _try_disk(directory)
+    with watch("hosts", _HOST):
+        yield from job.merge(finding for finding in own if finding.verdict is not Verdict.OK)
+        for finding in job.merge(own_disk):
+            job.has_disk &= finding.verdict is not Verdict.FAILED
+            if finding.verdict is Verdict.OK and nvme_path is None:
+                finding = finding._replace(detail=f"{finding.detail}; --nvme-path chooses another")
+            yield finding
+
+    with watch("collectives", NETWORK):
+        network = Network(job)
+    with watch("plain PyTorch", _HOST, alone=True):
+        parity = Parity(job, directory)
+    for case in CASES:
+        with watch(str(case), _DISK if case.store == "nvme" else _HOST):
+            yield parity.check(case)
+
+    for subject, findings, remedy in (
+        ("collectives", network.collectives(), NETWORK),
+        ("links", network.links(), NETWORK),
+        ("compute", speeds.compute(job), _HOST),
+        ("host copies", speeds.host_copies(job), _HOST),
+        ("disk", speeds.disk(job, directory), _DISK),
+    ):
+        with watch(subject, remedy):
+            yield from findings
+
+
+def _join(supervisor: Supervisor, timeout: float) -> "Job":
+    with supervisor.watch("engine", f"Run `zeroimpl doctor` there. {REINSTALL}", alone=True):
+        from zeroimpl.doctor.job import Job
+    with supervisor.watch("ranks", _JOINING, joining=True):
+        return Job(timeout)
+
+
+def _leave(job: "Job", supervisor: Supervisor) -> None:
+    import torch.distributed as dist
+
+    with supervisor.watch("exit", NETWORK):
+        job.gather(
+            None
+        )  # A launcher kills rank 0 if another exits with a failure before it prints.
+        dist.destroy_process_group()
+
+
+def _describe(job: "Job") -> Iterator[Finding]:
+    import torch
+    import torch.distributed as dist
+
+    from zeroimpl import __version__
+    from zeroimpl.doctor.job import MOST_LINES, group_ranks
+
+    where = job.device.where
+    device = "the CPU" if job.device.is_cpu else torch.cuda.get_device_name(where)
+    setup = f"{device}, torch {torch.__version__}, zeroimpl {__version__}"
+    setups = group_ranks(enumerate(job.gather(setup)))
+    detail = f"{job.size} rank(s) on {len(job.nodes)} node(s), over {dist.get_backend()}"
+    if len(setups) == 1:
+        yield ok("ranks", f"{detail}\n{setup}")
+    else:
+        rarest = sorted(setups, key=lambda setup: len(setups[setup]))[:MOST_LINES]
+        lines = [f"{setup}: {job.name(setups[setup])}" for setup in rarest]
+        remedy = "Give all ranks the same kind of device and the same versions."
+        yield warning("ranks", "\n".join([detail, *lines]), remedy)
+
+
+def _try_disk(directory: str) -> list[Finding]:
+    """A disk that fails at once is a finding, and the checks that need none go on."""
+    if not os.path.isdir(directory):  # A swap file would make it, and leave it behind.
+        return [failure("disk", f"{directory} is not a directory", _DISK)]
+    try:
+        return list(probes.PROBES["disk"].check(directory))
+    except OSError as error:
+        return [failure("disk", error.strerror or str(error), _DISK)]
+
+
+def _quick_check(timeout: float) -> int:
+    supervisor = Supervisor(timeout)
+    job = _join(supervisor, timeout)
+    with supervisor.watch("stage 3", _HOST):
+        import torch.distributed as dist
+
+        from zeroimpl.doctor.parity import Case, Parity
+
+        finding = Parity(job, nvme_path="").check(Case(3, "none"))
+    how = f"{job.size} ranks on {job.device.where.type} over {dist.get_backend()}"
+    passed = finding.verdict is Verdict.OK
+    if job.rank == 0:
+        print(f"{PASSED}{how} match plain PyTorch at stage 3" if passed else finding, flush=True)
+    _leave(job, supervisor)
+    return int(not passed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(_quick_check(float(sys.argv[1])))

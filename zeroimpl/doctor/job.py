@@ -1,0 +1,82 @@
+"""The ranks of a self-test: finding them, naming them, and merging what they have found."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+from zeroimpl.comm.network import node_name
+from zeroimpl.comm.report import name_ranks
+from zeroimpl.doctor.finding import Finding
+from zeroimpl.engine.ranks import connect
+
+T = TypeVar("T")
+
+MOST_LINES = 8
+"""No list in the report is longer, however many ranks there are."""
+
+
+class Job:
+    """The device and the connections that an engine would use. Build it on every rank."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.device, passes, _ = connect({"zeroimpl": {"timeout": timeout}}, None)
+        self.link = link = passes.link
+        self.rank, self.size = link.rank, link.size
+        self.hosts = self.gather(node_name())
+        """By rank, the name of its host."""
+        self.nodes = list(group_ranks(enumerate(link.nodes)).values())
+        """The ranks of each node."""
+        has_bf16 = self.device.is_cpu or torch.cuda.is_bf16_supported(including_emulation=False)
+        self.half_dtype = torch.bfloat16 if all(self.gather(has_bf16)) else torch.float16
+        self.has_disk = True
+        """False once swapping has failed on any rank."""
+
+    def gather(self, message: T) -> list[T]:
+        """Return every rank's small message. It is also a barrier."""
+        return self.link.exchange(message)
+
+    def name(self, ranks: Sequence[int]) -> str:
+        """Such as "ranks 8-15 of gpu-2; rank 19 of gpu-3"."""
+        if len(ranks) == self.size > 1:
+            return "all ranks"
+        hosts = list(group_ranks((rank, self.hosts[rank]) for rank in ranks).items())
+        names = [f"{name_ranks(there)} of {host}" for host, there in hosts[:MOST_LINES]]
+        if rest := hosts[MOST_LINES:]:
+            names.append(f"{sum(len(there) for _, there in rest)} more on {len(rest)} host(s)")
+        return "; ".join(names)
+
+    def merge(self, findings: Iterable[Finding]) -> Iterator[Finding]:
+        """Yield each kind of finding once, with the ranks that have it and the first's detail."""
+        details: dict[Finding, str] = {}
+        ranks: defaultdict[Finding, dict[int, None]] = defaultdict(dict)
+        for rank, theirs in enumerate(self.gather(list(findings))):
+            for finding in theirs:
+                details.setdefault(kind := finding._replace(detail=""), finding.detail)
+                ranks[kind][rank] = None
+        for kind in list(details)[:MOST_LINES]:
+            yield kind._replace(detail=f"{details[kind]}\non {self.name(list(ranks[kind]))}")
+
+    def seconds_for(self, work: Callable[[], object], repeats: int) -> float:
+        """The median time of `work`, which must leave the current stream waiting for its end.
+
+        On a GPU the times lie between CUDA events, and the host queues all repeats before it
+        waits. The first call is not timed, since it may load kernels or connect.
+        """
+        device, stamps = self.device, []
+        for _ in range(1 + repeats):
+            work()
+            stamps.append(device.stamp())
+        self.link.launch(device.synchronize, device.mark())  # so that a long wait is reported
+        return statistics.median(map(device.seconds_between, stamps[:-1], stamps[1:]))
+
+
+def group_ranks(keys: Iterable[tuple[int, T]]) -> dict[T, list[int]]:
+    """Turn pairs of a rank and its key into the ranks of each key."""
+    groups: dict[T, list[int]] = {}
+    for rank, key in keys:
+        groups.setdefault(key, []).append(rank)
+    return groups

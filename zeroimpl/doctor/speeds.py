@@ -1,0 +1,147 @@
+"""How fast each rank computes, copies and swaps. All ranks measure at once, as they train."""
+
+import os
+import shutil
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import torch
+
+from zeroimpl.aio import SwapFile
+from zeroimpl.aio.bandwidth import SMALLEST_FILE, Meter
+from zeroimpl.config.offload import Aio
+from zeroimpl.device.host import Host
+from zeroimpl.doctor.finding import Finding, Verdict, ok, warning
+from zeroimpl.doctor.job import MOST_LINES, Job, group_ranks
+from zeroimpl.doctor.stragglers import SLOW, RankSpeeds, find_slow_ranks
+
+SECONDS = 0.5
+"""For one measurement."""
+
+_SLOW_GPU = 0.8
+"""Healthy GPUs of one model differ far less than shared CPU cores, buses or disks do."""
+_FILE_BYTES = 2**28
+_COMPUTE = (
+    "Every step waits for the slowest rank. Look there for another process on the device, another "
+    "model of it, or a lowered clock (`nvidia-smi -q -d PERFORMANCE`), or leave the host out."
+)
+_COPIES = (
+    "Offload waits for the slowest rank. Check the PCIe link's width and generation "
+    "(`nvidia-smi -q`), and that the rank runs on the NUMA node of its memory and its GPU."
+)
+_DISK = (
+    "NVMe offload waits for the slowest rank. Check that this path is on the same kind of disk "
+    "there, and that no other job uses it. `zeroimpl tune-nvme` measures one disk more closely."
+)
+
+
+def buffer_bytes(job: Job) -> int:
+    """Enough to reach the bandwidth of a bus or a network, and to overflow most caches."""
+    return 2**25 if job.device.is_cpu else 2**28
+
+
+def compute(job: Job) -> Iterator[Finding]:
+    device = job.device
+    side, dtype = (256, torch.float32) if device.is_cpu else (8192, job.half_dtype)
+    # Zeros would draw less power than real data, and hide a GPU that throttles.
+    matrix = device.empty(side**2, dtype).view(side, side).normal_()
+    product = device.empty(side**2, dtype).view(side, side)
+    flops = _measurement(job, lambda: torch.mm(matrix, matrix, out=product), 2 * side**3)
+    found = find_slow_ranks(flops, SLOW if device.is_cpu else _SLOW_GPU)
+    what = f"matmul in {str(dtype).removeprefix('torch.')}"
+    yield _finding(job, "compute", what, found, "FLOP/s", _COMPUTE)
+
+
+def host_copies(job: Job) -> Iterator[Finding]:
+    """Between pinned memory and the device, on the streams that offload uses."""
+    device, nbytes = job.device, buffer_bytes(job)
+    on_host = Host(device, pinned=True).zeros(nbytes, torch.uint8).fill_(1)
+    on_device = device.zeros(nbytes, torch.uint8)
+    copies = {
+        "to the GPU": lambda: device.join(device.start_copy(on_device, on_host, device.inbound)),
+        "from the GPU": lambda: device.join(device.start_copy(on_host, on_device, device.outbound)),
+    }
+    if device.is_host:
+        copies = {"within memory": copies["to the GPU"]}
+    for what, copy in copies.items():
+        found = find_slow_ranks(_measurement(job, copy, nbytes))
+        yield _finding(job, "host copies", what, found, "B/s", _COPIES)
+
+
+def disk(job: Job, nvme_path: str) -> Iterator[Finding]:
+    """Through a swap file, which has no name and so cannot be left behind."""
+    if not job.has_disk:
+        yield Finding("disk", Verdict.SKIPPED, "it is not measured, since swapping fails")
+        return
+    # A rank that shares its disk with more ranks gets less of it, which is no fault.
+    disks = list(zip(job.link.nodes, job.gather(os.stat(nvme_path).st_dev), strict=True))
+    sharing = Counter(disks)
+    room = shutil.disk_usage(nvme_path).free // (2 * job.size)  # All hosts may share it.
+    with SwapFile(nvme_path, Aio()) as file:
+        meter = Meter(file, max(SMALLEST_FILE, min(_FILE_BYTES, room)))
+        meter.fill(4 * SECONDS)
+        rounds: list[list[tuple[float, float]]] = []
+
+        def measure() -> list[float]:
+            job.gather(None)
+            speed = meter.measure(Aio(), 4 * SECONDS)
+            rounds.append(job.gather((speed.read, speed.write)))
+            return [
+                both * sharing[d] for both, d in zip(job.gather(speed.both), disks, strict=True)
+            ]
+
+        found = find_slow_ranks(measure)
+    read, write = (rate(statistics.median(each), "B/s") for each in zip(*rounds[0], strict=True))
+    finding = _finding(job, "disk", "", found, "B/s", _DISK, "for a disk as a whole")
+    yield finding._replace(detail=f"read {read}, write {write} a rank\nboth{finding.detail}")
+
+
+def rate(value: float, unit: str) -> str:
+    """Such as "12.3 GB/s". The prefixes are powers of 1000."""
+    power, prefix = next((p for p in ((1e12, "T"), (1e9, "G")) if value >= p[0]), (1e6, "M"))
+    return f"{value / power:.{3 if value / power < 999 else 4}g} {prefix}{unit}"
+
+
+def slow_lines(job: Job, slow: dict[int, float], unit: str) -> list[str]:
+    """A line for each host that has slow ranks, the slowest first."""
+    ranks = sorted(slow, key=slow.__getitem__)
+    hosts = list(group_ranks((rank, job.hosts[rank]) for rank in ranks).values())
+    lines = [f"slow: {job.name(own)}, at {rate(slow[own[0]], unit)}" for own in hosts[:MOST_LINES]]
+    if rest := [rank for own in hosts[MOST_LINES:] for rank in own]:
+        lines.append(f"slow too: {job.name(rest)}")
+    return lines
+
+
+def _measurement(job: Job, work: Callable[[], object], amount: int) -> Callable[[], list[float]]:
+    """Return a function that gives every rank's speed, if one call of `work` does `amount`."""
+
+    def measure() -> list[float]:
+        job.seconds_for(work, 1)  # The first call may take long, and on some ranks longer.
+        job.gather(None)
+        end, seconds = time.monotonic() + SECONDS, [job.seconds_for(work, 5)]
+        while time.monotonic() < end:
+            seconds.append(job.seconds_for(work, 5))
+        return job.gather(amount / statistics.median(seconds))
+
+    return measure
+
+
+def _finding(
+    job: Job,
+    subject: str,
+    what: str,
+    found: RankSpeeds,
+    unit: str,
+    remedy: str,
+    per: str = "a rank",
+) -> Finding:
+    speeds = found.speeds
+    detail = f"{what}: {rate(statistics.median_high(speeds), unit)} {per}"
+    if job.size > 1:
+        detail += f", from {rate(min(speeds), unit)} to {rate(max(speeds), unit)}"
+    if not found.slow:
+        return ok(subject, detail)
+    lines = slow_lines(job, {rank: speeds[rank] for rank in found.slow}, unit)
+    return warning(subject, "\n".join([detail, *lines]), remedy)
