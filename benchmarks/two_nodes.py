@@ -22,7 +22,10 @@ INTERFACE = "eth0"
 NODES = (0, 1)
 
 _NOBODY = "02:00:00:00:00:00"
-_OF_ANOTHER_JOB = ("GLOO_", "GROUP_", "LOCAL_", "MASTER_", "OMPI_", "PET_", "PMI", "RANK", "SLURM_")
+_OF_ANOTHER_JOB = (
+    *("GLOO_", "GROUP_", "LOCAL_", "MASTER_", "NCCL_"),
+    *("OMPI_", "PET_", "PMI", "RANK", "SLURM_"),
+)
 
 
 class NoNamespaces(Exception):

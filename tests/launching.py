@@ -131,7 +131,7 @@ def _main(log, arguments, variables):
     os.chdir(log.parent)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    for name in [name for name in os.environ if name.startswith(OF_A_JOB)]:
+    for name in [name for name in os.environ if name.startswith((*OF_A_JOB, "NCCL_"))]:
         del os.environ[name]
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     home = {"HOME": str(log.parent), "TMPDIR": str(log.parent)}

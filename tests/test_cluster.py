@@ -1,12 +1,15 @@
 """Ranks that srun or mpirun has started find each other."""
 
 import os
+import pty
+import shlex
+import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
-from launching import BATCH_SCRIPT, OF_A_JOB, open_mpi, reserved_port, srun
+from launching import BATCH_SCRIPT, OF_A_JOB, ROOT, open_mpi, reserved_port, srun
 from ranks import TIMEOUT, _context
 
 import zeroimpl
@@ -22,6 +25,8 @@ def mpich(*values):
     ("variables", "expected"),
     [
         (srun(), "17 20 1 4 gpu08"),
+        (srun() | {"SLURM_PTY_PORT": "4000"}, "17 20 1 4 gpu08"),  # srun inside salloc
+        (srun(0, 2, 0, 0, "1(x2)") | {"SLURM_GTIDS": "0"}, "0 2 0 1 gpu08"),
         (srun(nodes="r[3-4]-n[07,09],x"), "17 20 1 4 r3-n07"),
         (srun(nodes="a-1,b[2-3]"), "17 20 1 4 a-1"),
         (srun() | {"PMI_RANK": "17", "PMI_SIZE": "20"}, "17 20 1 4 gpu08"),
@@ -42,7 +47,7 @@ def test_a_task_gets_torchs_variables(variables, expected, monkeypatch):
     "variables",
     [
         BATCH_SCRIPT,
-        srun() | {"SLURM_PTY_PORT": "4000"},
+        srun(0, 2, 0, 0, "2") | {"SLURM_GTIDS": "0"},  # a batch script, submitted from a step
         srun() | {"WORLD_SIZE": "1"},
         srun() | {"WORLD_SIZE": "160", "RANK": "3"},
         open_mpi(0, 1, 0, 1),
@@ -51,6 +56,42 @@ def test_a_task_gets_torchs_variables(variables, expected, monkeypatch):
 def test_a_process_that_is_no_rank_waits_for_no_other_task(variables, monkeypatch):
     monkeypatch.setattr(os, "environ", variables)
     assert cluster.task_as_rank() is None
+
+
+@pytest.mark.parametrize(
+    ("script", "on_terminal", "is_rank"),
+    [
+        ("set -m; CHECK; true", True, False),  # job control, as at the prompt of srun --pty bash
+        ("CHECK; true", True, True),  # srun --pty job.sh
+        ("set -m; CHECK; true", False, True),  # a later srun, which has inherited the variable
+        ("CHECK prompt", True, False),  # srun --pty python
+        ("SLURM_TASK_PID=99999999 CHECK", True, False),  # in a container
+        ("SLURM_TASK_PID=99999999 CHECK", False, True),
+    ],
+)
+def test_task_0_is_alone_only_at_a_prompt(script, on_terminal, is_rank):
+    code = "import sys, zeroimpl.cluster as c; sys.argv[1:] and setattr(sys, 'ps1', '>')"
+    check = shlex.join([sys.executable, "-c", f"{code}; print(c.this_task() is not None)"])
+    script = f"export SLURM_TASK_PID=$$; {script.replace('CHECK', check)}"
+    variables = srun(0, 2, 0, 0, "2") | {"SLURM_PTY_PORT": "4000", "PYTHONPATH": str(ROOT)}
+    ours, theirs = pty.openpty()
+    with open(ours), open(theirs) as terminal:
+        answer = subprocess.check_output(
+            ["setsid", "--wait", *(["--ctty"] * on_terminal), "bash", "-c", script],
+            stdin=terminal if on_terminal else subprocess.DEVNULL,
+            env=variables | {"PATH": os.environ["PATH"]},
+            text=True,
+        )
+    assert answer == f"{is_rank}\n"
+
+
+def test_mpiexec_that_hides_the_number_of_ranks_is_refused(monkeypatch):
+    variables = {"PMI_ID": "1", "PMI_PORT": "a:1", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+    monkeypatch.setattr(os, "environ", variables)
+    with pytest.raises(ConnectionError, match="Leave out its -pmi-port"):
+        cluster.this_task()
+    variables["WORLD_SIZE"] = "2"
+    assert cluster.this_task() is None
 
 
 def test_tasks_agree_on_a_port_and_jobs_do_not(monkeypatch):

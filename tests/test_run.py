@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 
+import psutil
 import pytest
 from launching import PRELUDE, REPORT, ROOT, Bench, is_gone, open_mpi, reserved_port, srun, until
 
@@ -141,13 +142,35 @@ def test_restarted_ranks_do_not_meet_what_the_first_ones_left_in_the_store(bench
         "restart.py",
         PRELUDE
         + """
-note(f"port{os.environ['TORCHELASTIC_RESTART_COUNT']}-", os.environ["TORCHELASTIC_USE_AGENT_STORE"])
-await_note("port0-0"), await_note("port0-1")
+import torch.distributed as dist
+store, _, _ = next(dist.rendezvous("env://"))
+note(f"visit{os.environ['TORCHELASTIC_RESTART_COUNT']}-", [store.add("visits", 1), store.port])
 sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
 """,
     )
-    bench.run(f"--num_gpus 2 --max-restarts 1 --master_port {port} restart.py")
-    assert bench.notes("port1-", 2) == ["False", "False"]
+    bench.run(f"--max-restarts 1 --master_port {port} restart.py")
+    assert bench.notes("visit0-", 1) == bench.notes("visit1-", 1) == [[1, port]]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--standalone", "--master_port {port}", "--rdzv-backend c10d --rdzv-endpoint localhost:0"],
+)
+def test_the_agent_of_one_host_listens_on_the_loopback_only(flags, bench, port):
+    command = bench.start(f"{flags.format(port=port)} sleeper.py")
+    bench.notes("ready", 1)
+    sockets = psutil.Process(command.process.pid).net_connections()
+    assert [one.laddr.ip for one in sockets if one.status == "LISTEN"] == ["127.0.0.1"]
+
+
+@pytest.mark.parametrize(
+    "own", [{}, {"NCCL_LAUNCH_ORDER_IMPLICIT": "0", "NCCL_SOCKET_IFNAME": "ib"}]
+)
+def test_ranks_get_nccls_variables_unless_the_user_has_set_them(own, bench):
+    bench.run("report.py", **own)
+    (seen,) = bench.notes("seen", 1)
+    expected = own or {"NCCL_LAUNCH_ORDER_IMPLICIT": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    assert {name: seen.get(name) for name in expected} == expected
 
 
 # Signals
@@ -324,6 +347,7 @@ def test_a_command_on_each_host_without_ssh(bench, port):
     assert [command.wait() for command in commands] == [0, 0]
     seen = bench.notes("seen", 3)
     assert columns(seen, "CROSS_RANK LOCAL_SIZE WORLD_SIZE") == ["0 1 3", "1 2 3", "1 2 3"]
+    assert not any("NCCL_SOCKET_IFNAME" in rank for rank in seen)
 
 
 @pytest.mark.parametrize(("flags", "each"), [("", 1), ("--nproc-per-node 2", 2)])

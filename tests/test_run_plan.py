@@ -101,6 +101,20 @@ def test_restarts_on_several_hosts_meet_afresh_at_the_first():
     assert conf == [f"is_host={first},join_timeout=9" for first in (1, 0, 0)]
 
 
+@pytest.mark.parametrize(
+    ("flags", "endpoint"),
+    [
+        ("--master_addr a --master_port 7 --max-restarts 1", "127.0.0.1:7"),
+        ("--rdzv-endpoint localhost:8", "127.0.0.1:8"),
+        ("--rdzv-backend c10d --rdzv-endpoint localhost:8", "127.0.0.1:0"),
+        ("--rdzv-backend etcd --rdzv-endpoint localhost:8", "localhost:8"),
+    ],
+)
+def test_one_host_meets_on_the_loopback_unless_a_service_is_named(flags, endpoint):
+    job = planned(f"{flags} train.py").job
+    assert (job.torchrun["rdzv_endpoint"], job.one_host) == (endpoint, "etcd" not in flags)
+
+
 def test_torchruns_own_rendezvous_and_variables_are_left_alone():
     os.environ.update(PET_NNODES="2:4", PET_NPROC_PER_NODE="3", PET_RDZV_BACKEND="c10d")
     job = planned("--rdzv-endpoint x:1 train.py").job

@@ -3,8 +3,11 @@
 import os
 import re
 import socket
+import sys
 import zlib
 from typing import NamedTuple
+
+import psutil
 
 DEFAULT_PORT = 29500
 LOOPBACK = "127.0.0.1"
@@ -79,18 +82,49 @@ def _mpi_task() -> Task | None:
     for names in _MPI_VARIABLES:
         if all(name in os.environ for name in names):
             return Task("mpirun", *(int(os.environ[name]) for name in names))
+    if (
+        "MPI_LOCALRANKID" in os.environ
+        and "PMI_ID" in os.environ
+        and "WORLD_SIZE" not in os.environ
+    ):
+        raise ConnectionError(
+            "mpiexec has not told this process how many ranks there are. Leave out its -pmi-port, "
+            "or set RANK, WORLD_SIZE, LOCAL_RANK and MASTER_ADDR."
+        )
     return None
 
 
 def _slurm_task() -> Task | None:
     """A batch script and an interactive shell also have SLURM_PROCID, but no peers to wait for."""
-    if "SLURM_STEP_NUM_TASKS" not in os.environ or "SLURM_PTY_PORT" in os.environ:
+    if "SLURM_STEP_NUM_TASKS" not in os.environ or _is_typed_at_a_prompt():
         return None
     names = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID")
     rank, size, local, node = (int(os.environ[f"SLURM_{name}"]) for name in names)
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # 8(x2),4
     per_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    if per_node[node] > 1 and os.environ.get("SLURM_GTIDS") == "0":
+        # sbatch hands a batch script the variables of the step from which it was submitted. This
+        # one, the list of the node's tasks, is set anew.
+        return None
     return Task("srun", rank, size, local, per_node[node])
+
+
+def _is_typed_at_a_prompt() -> bool:
+    """Tell whether this process was started from the interactive shell of `srun --pty`.
+
+    Only task 0 of such a step has the terminal, so the other tasks do not run what is typed there.
+    SLURM_PTY_PORT alone does not say so: every later srun inherits it from the shell, and
+    `srun --pty python train.py` does run on all tasks. So look at the task's own process. An
+    interactive shell has a terminal, and runs each command in a process group other than its own.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or os.environ["SLURM_PROCID"] != "0":
+        return False
+    try:
+        task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        is_python_prompt = hasattr(sys, "ps1")
+        return bool(task.terminal()) and (is_python_prompt or os.getpgid(task.pid) != os.getpgrp())
+    except (psutil.Error, OSError):  # A container with its own process IDs hides the task.
+        return os.isatty(0)
 
 
 def _first_host(node_list: str) -> str:

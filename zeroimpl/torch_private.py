@@ -293,3 +293,20 @@ def recheck_parameters(module: torch.nn.Module) -> None:
         if param is not None:
             module._parameters[name] = None
             module._parameters[name] = param
+
+
+# Process groups
+
+
+def backend_timeouts(group: dist.ProcessGroup) -> list[timedelta]:
+    """Return the timeout of each of a group's back ends. Some, such as MPI, have none."""
+    backends = (group._get_backend(device) for device in group._device_types)
+    options = (getattr(backend, "options", None) for backend in backends)
+    return [one._timeout for one in options if one is not None]
+
+
+def count_collectives(backend: str) -> int:
+    """Count the collectives that this process has launched on its groups' back ends of one kind."""
+    groups = dist.distributed_c10d._world.pg_map
+    found: set[Any] = {g._get_backend(device) for g in groups for device in g._device_types}
+    return sum(one._get_sequence_number_for_group() for one in found if one.name() == backend)

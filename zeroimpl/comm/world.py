@@ -1,53 +1,147 @@
-"""Finding the other ranks."""
+"""Making torch's default process group, and preparing a rank's process to connect."""
 
+import errno
+import logging
 import os
+import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from urllib.parse import parse_qs, urlsplit
 
 import torch.distributed as dist
 
-from zeroimpl.cluster import DEFAULT_PORT, task_as_rank
+from zeroimpl.cluster import DEFAULT_PORT, LOOPBACK, task_as_rank
+from zeroimpl.comm import environment
 from zeroimpl.comm.network import choose_interface
+from zeroimpl.comm.timeouts import as_timedelta
 from zeroimpl.device.device import Device
+from zeroimpl.torch_private import count_collectives
 
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR")
+logger = logging.getLogger("zeroimpl")
 
 
 def default_group(device: Device, timeout: float, port: int = DEFAULT_PORT) -> dist.ProcessGroup:
     """Adopt torch's default group, or make it: from the launcher's variables, or of one rank."""
-    if not dist.is_initialized():
-        backend = "gloo" if device.is_cpu else "nccl"
-        if task := task_as_rank():
-            task.export(port)
-        _prepare_gloo()
-        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        else:
-            if missing := [name for name in _LAUNCHER_VARIABLES if name not in os.environ]:
-                raise RuntimeError(
-                    f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {' and '.join(missing)} is "
-                    "not set. Start the script with `zeroimpl run` or torchrun, or unset "
-                    "WORLD_SIZE to run one rank."
-                )
-            os.environ.setdefault("MASTER_PORT", str(port))
-            # Ranks start at different speeds, and the script's own collectives use this group.
-            patience = max(timedelta(seconds=timeout), dist.default_pg_timeout)
-            if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-                store, rank, size = next(dist.rendezvous("env://", timeout=patience))
-                store = _of_this_attempt(store, rank, size, patience)
-                dist.init_process_group(backend, None, patience, size, rank, store)
-            else:
-                dist.init_process_group(backend, timeout=patience)
+    if dist.is_initialized():
+        prepare_beside_the_script()
     else:
-        _prepare_gloo()  # Beside the script's NCCL, zeroimpl's connections are the first of gloo.
+        # Ranks start at different speeds, and the script's own collectives use this group.
+        patience = max(as_timedelta(timeout), dist.default_pg_timeout)
+        make_default_group("gloo" if device.is_cpu else "nccl", patience, port)
     assert dist.group.WORLD is not None
     return dist.group.WORLD
 
 
-def _prepare_gloo() -> None:
-    one_node = os.environ.get("WORLD_SIZE", "1") == os.environ.get("LOCAL_WORLD_SIZE", "1")
-    if not one_node and (meeting := os.environ.get("MASTER_ADDR")):
+def make_default_group(
+    backend: str, timeout: timedelta, port: int, rank: int = -1, size: int = -1
+) -> None:
+    """Make the group at MASTER_ADDR. A negative `rank` or `size` is read from the environment."""
+    if rank < 0 and (task := task_as_rank()):
+        task.export(port)
+    size = int(os.environ.get("WORLD_SIZE", "1")) if size < 0 else size
+    if rank >= size:
+        raise ValueError(f"rank is {rank}, but the world size is {size}. Pass world_size too.")
+    one_host = _prepare(size, os.environ.get("MASTER_ADDR"))
+    if size == 1:
+        dist.init_process_group(backend, None, timeout, 1, 0, dist.HashStore())
+        return
+    needed = ("RANK", "MASTER_ADDR") if rank < 0 else ("MASTER_ADDR",)
+    if missing := [name for name in needed if name not in os.environ]:
+        raise RuntimeError(
+            f"WORLD_SIZE is {size}, but {' and '.join(missing)} is not set. Start the script with "
+            "`zeroimpl run` or torchrun, or unset WORLD_SIZE to run one rank."
+        )
+    rank = int(os.environ["RANK"]) if rank < 0 else rank
+    port = int(os.environ.setdefault("MASTER_PORT", str(port)))
+    if _launcher_has_the_store():
+        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+        store = _of_this_attempt(store, rank, size, timeout)
+        dist.init_process_group(backend, None, timeout, size, rank, store)
+        return
+    if one_host:
+        os.environ["MASTER_ADDR"] = LOOPBACK
+    with serving_on_loopback(port, one_host and rank == 0):
+        dist.init_process_group(backend, "env://", timeout, size, rank)
+
+
+def make_default_group_at(url: str, backend: str, timeout: timedelta, rank: int, size: int) -> None:
+    """Make the group by one of torch's `init_method`s, such as tcp://HOST:PORT or file://PATH."""
+    parts = urlsplit(url)
+    query = parse_qs(parts.query)
+    own_rank = int(query.get("rank", [rank])[0])
+    address = parts.hostname if parts.scheme == "tcp" else None
+    one_host = _prepare(int(query.get("world_size", [size])[0]), address)
+    serves = False
+    if one_host and address and parts.port and not _launcher_has_the_store():
+        url, serves = parts._replace(netloc=f"{LOOPBACK}:{parts.port}").geturl(), own_rank == 0
+    with serving_on_loopback(parts.port or 0, serves):
+        dist.init_process_group(backend, url, timeout, size, rank)
+
+
+def prepare_beside_the_script() -> None:
+    """Prepare for zeroimpl's own connections, in a process that has its default group already."""
+    was_ordered = environment.LAUNCH_ORDER in os.environ
+    _prepare(dist.get_world_size(), os.environ.get("MASTER_ADDR"), is_connected=True)
+    if not was_ordered and dist.get_rank() == 0 and count_collectives("nccl"):
+        logger.warning(
+            "The script has used NCCL before zeroimpl could set %s=1, and NCCL reads it only once. "
+            "Without it, collectives of different communicators can deadlock. Export it, or start "
+            "the script with `zeroimpl run`.",
+            environment.LAUNCH_ORDER,
+        )
+
+
+def _prepare(size: int, meeting: str | None, is_connected: bool = False) -> bool:
+    """Set this process's limits and variables, and return whether all ranks are on this host."""
+    environment.raise_open_file_limit()
+    environment.order_nccl_launches()
+    # If the script has made the group, rank 0's store is open to other hosts, whatever it calls it.
+    if one_host := environment.is_on_one_host(size, None if is_connected else meeting):
+        environment.keep_to_loopback()
+    elif meeting:
         choose_interface(meeting)
+    return one_host
+
+
+def _launcher_has_the_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def loopback_store(port: int) -> dist.TCPStore:
+    """Serve a store that only this host can reach. Port 0 takes a free one.
+
+    Whatever host torch's TCPStore is given, it listens on every interface, and it asks for no
+    password. So it gets a socket that is already bound, and closes that when it is dropped.
+    """
+    listener = socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
+    return dist.TCPStore(
+        LOOPBACK,
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+
+
+@contextmanager
+def serving_on_loopback(port: int, enabled: bool = True) -> Iterator[None]:
+    """Have the store that torch serves at `port` within this block listen on the loopback only.
+
+    torch shares one server among a process's stores on the same port, so it will take this one.
+    """
+    server = None
+    try:
+        server = loopback_store(port) if enabled else None
+    except OSError as error:
+        # If an earlier group of this process has the port, torch shares its server. If another
+        # process has it, torch says so.
+        if error.errno != errno.EADDRINUSE:
+            raise
+    yield
+    del server
 
 
 def _of_this_attempt(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zeroimpl.comm.world import default_group
+from zeroimpl.comm import timeouts
+from zeroimpl.comm.world import make_default_group, make_default_group_at
 from zeroimpl.compat.accelerator import get_accelerator
-from zeroimpl.config import Config
 from zeroimpl.device.choice import device_for_this_rank
 
 
@@ -28,21 +28,28 @@ def init_distributed(
 
     The ranks are those of whichever launcher started the job, and nothing is printed, so
     `auto_mpi_discovery` and `verbose` have nothing to decide. The engine reads `config` itself.
+    `timeout` is the new group's, and also that of every engine whose config sets none.
     """
-    if dist.is_initialized():
-        return
-    if dist_init_required is False:
-        raise RuntimeError(
-            "dist_init_required is False, but there is no process group. Call "
-            "torch.distributed.init_process_group first, or leave the argument out."
-        )
-    usual = get_accelerator().communication_backend_name()
-    if dist_backend in (None, usual) and init_method in (None, "env://") and rank < 0:
-        seconds = timeout.total_seconds() if timeout else Config().zeroimpl.timeout
-        default_group(device_for_this_rank(), seconds, distributed_port)
-    else:
-        os.environ.setdefault("MASTER_PORT", str(distributed_port))
-        dist.init_process_group(dist_backend or usual, init_method, timeout, world_size, rank)
+    chosen = timeouts.from_argument(timeout)
+    if not dist.is_initialized():
+        if dist_init_required is False:
+            raise RuntimeError(
+                "dist_init_required is False, but there is no process group. Call "
+                "torch.distributed.init_process_group first, or leave the argument out."
+            )
+        usual = get_accelerator().communication_backend_name()
+        backend = dist_backend or usual
+        wait = timeouts.as_timedelta(chosen or timeouts.of_the_script() or timeouts.DEFAULT)
+        if backend == "mpi":  # It finds its ranks by itself, and needs no store.
+            dist.init_process_group(backend, init_method, wait, world_size, rank)
+        elif init_method is None or init_method == "env://":
+            if backend == usual and rank < 0:
+                device_for_this_rank()  # makes this rank's GPU the current one
+            make_default_group(backend, wait, distributed_port, rank, world_size)
+        else:
+            make_default_group_at(init_method, backend, wait, rank, world_size)
+    if chosen is not None:
+        timeouts.choose_for_default_group(chosen)
 
 
 def get_world_group() -> dist.ProcessGroup:

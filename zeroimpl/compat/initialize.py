@@ -9,12 +9,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, Dataset
 
-from zeroimpl.comm.world import default_group
 from zeroimpl.config import Config, ConfigSource, load_config
 from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.engine.engine import ZeroEngine
 from zeroimpl.engine.inputs import check_loadable
-from zeroimpl.engine.ranks import choose_ranks
+from zeroimpl.engine.ranks import choose_ranks, join_default_group
 from zeroimpl.engine.startup import OptimizerArgument
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 
@@ -55,7 +54,7 @@ def initialize(
             "dist_init_required is False, but there is no process group. Call "
             "torch.distributed.init_process_group first, or leave the argument out."
         )
-    group = default_group(device_for_this_rank(), Config().zeroimpl.timeout, distributed_port)
+    group = join_default_group(device_for_this_rank(), Config(), distributed_port)
     mesh = _device_mesh(mesh_param)
     source = given[0]
     if training_data is not None:

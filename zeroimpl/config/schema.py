@@ -192,7 +192,7 @@ class Zeroimpl(Block):
     ranks_per_node: PositiveCount | None = None
     """So many consecutive ranks share a fast link; unset goes by the launcher's nodes."""
     timeout: Positive = 1800.0
-    """Seconds that a rank waits for its peers before it raises."""
+    """Seconds that a rank waits for its peers. Unset, the script's own timeout comes first."""
     broadcast_buffers: Flag = False
     """Copy buffers to all ranks after every step too, from the first rank that is not idle."""
     trace: Trace = Trace()

@@ -1,18 +1,24 @@
 """The ranks of an engine: from a process group, a device mesh or a Megatron-style `mpu`."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from zeroimpl.cluster import DEFAULT_PORT
+from zeroimpl.comm import timeouts
 from zeroimpl.comm.topology import Grid
-from zeroimpl.comm.world import default_group
+from zeroimpl.comm.world import default_group, prepare_beside_the_script
 from zeroimpl.config import Config, ConfigError, ConfigSource, load_config
 from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.device.device import Device
 from zeroimpl.optim.norm import ModelParallel
 from zeroimpl.runtime.passes import Passes, passes_for
+
+_configured: weakref.WeakSet[Passes] = weakref.WeakSet()
+"""The sets of ranks whose timeout a config has set. Only another config changes it again."""
 
 
 class Ranks(NamedTuple):
@@ -23,10 +29,10 @@ class Ranks(NamedTuple):
     """The ranks that hold the other parts of the model."""
     tensor_rank: int = 0
 
-    def model_parallel(self, timeout: float) -> ModelParallel | None:
+    def model_parallel(self, config: Config) -> ModelParallel | None:
         if self.model_group is None:
             return None
-        return ModelParallel(passes_for(self.model_group, timeout), self.tensor_rank)
+        return ModelParallel(_passes_of(self.model_group, config, self.group), self.tensor_rank)
 
 
 def choose_ranks(
@@ -54,16 +60,42 @@ def connect(
             raise config
         return config
 
-    timeout = (config if isinstance(config, Config) else Config()).zeroimpl.timeout
-    device = device_for_this_rank()
-    if group is None:
-        group = default_group(device, timeout)
-    elif not isinstance(group, dist.ProcessGroup):
+    if not isinstance(group, dist.ProcessGroup | None):
         raise ValueError("process_group must be a torch.distributed group that this rank is in.")
-    passes = passes_for(group, timeout)
-    if isinstance(config, Config) and "timeout" in config.zeroimpl.model_fields_set:
-        passes.link.set_timeout(timeout)
-    return device, passes, checked_config
+    usable = config if isinstance(config, Config) else Config()
+    device = device_for_this_rank()
+    world = join_default_group(device, usable)
+    return device, _passes_of(group or world, usable), checked_config
+
+
+def join_default_group(
+    device: Device, config: Config, port: int = DEFAULT_PORT
+) -> dist.ProcessGroup:
+    """Adopt torch's default group, or make it with the timeout that the engine will have."""
+    timeout = _of_config(config) or timeouts.of_the_script() or timeouts.DEFAULT
+    return default_group(device, timeout, port)
+
+
+def _passes_of(
+    group: dist.ProcessGroup, config: Config, related: dist.ProcessGroup | None = None
+) -> Passes:
+    """Connect a group's ranks, or update the timeout of the connections that they have.
+
+    The config's timeout comes first, then the one that the script chose for `group`, and then that
+    of `related`.
+    """
+    configured, scripts = _of_config(config), timeouts.of_the_script(group, related)
+    passes = passes_for(group, configured or scripts or timeouts.DEFAULT)
+    if configured:
+        _configured.add(passes)
+        passes.link.set_timeout(configured)
+    elif scripts and passes not in _configured:
+        passes.link.set_timeout(scripts)
+    return passes
+
+
+def _of_config(config: Config) -> float | None:
+    return config.zeroimpl.timeout if "timeout" in config.zeroimpl.model_fields_set else None
 
 
 def _of_mesh(mesh: DeviceMesh) -> Ranks:
@@ -81,7 +113,10 @@ def _of_mesh(mesh: DeviceMesh) -> Ranks:
     place = {rank: index for index, rank in enumerate(members)}
     group = dist.group.WORLD
     if len(members) < dist.get_world_size():
-        group = dist.new_group(members, use_local_synchronization=True)
+        prepare_beside_the_script()
+        seconds = timeouts.of_the_script()
+        timeout = None if seconds is None else timeouts.as_timedelta(seconds)
+        group = dist.new_group(members, timeout, use_local_synchronization=True)
     return Ranks(group, [[place[rank] for rank in row] for row in rows])
 
 

@@ -103,7 +103,7 @@ def start(request: Request, ranks: Ranks) -> Parts:
 
     checked = agree(passes, "building the engine", check)
     model, config, laid = request.model, checked.config, checked.laid
-    updater, model_parallel = laid.updater, ranks.model_parallel(config.zeroimpl.timeout)
+    updater, model_parallel = laid.updater, ranks.model_parallel(config)
     tensors = (*model.parameters(), *model.buffers())
     devices = {t: torch.device("cpu") if home_of(t) else t.device for t in tensors}
 

@@ -1,4 +1,4 @@
-"""`zeroimpl run`. Only `agent` imports torch.
+"""`zeroimpl run`. Only `agent` and its `rendezvous` import torch.
 
     zeroimpl run        `plan` makes one Job for each host
       |  ssh            `ssh` sends each host its Job, and `remote` receives it

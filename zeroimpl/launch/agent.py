@@ -9,7 +9,7 @@ from typing import Any
 
 from zeroimpl.comm import network
 from zeroimpl.launch import program, rank, resources
-from zeroimpl.launch.job import Job, LaunchError, exit_status
+from zeroimpl.launch.job import LOOPBACK_RENDEZVOUS, Job, LaunchError, exit_status
 from zeroimpl.launch.signals import Relay
 from zeroimpl.launch.stranded import watch_agent
 
@@ -33,11 +33,14 @@ def run_here(job: Job) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
+    from zeroimpl.launch import rendezvous
+
     try:
         options = _torchrun_options(job, head)
         if options.nnodes != "1" and options.rdzv_backend != "static":
             watch_agent(options.rdzv_endpoint, options.monitor_interval, relay)
-        run.run(options)
+        with rendezvous.listening(job, options):
+            run.run(options)
     except ChildFailedError as error:
         return _report(*error.get_first_failure())
     except (DistError, RendezvousError) as error:
@@ -55,7 +58,8 @@ def _torchrun_options(job: Job, head: list[str]) -> argparse.Namespace:
     cores = None if job.cores is None else resources.divide_cores(job.cores, ranks)
     program.prepare_environment(job, len(cores[0]) if cores else resources.threads_per_rank(ranks))
     options = _parse(job.torchrun | {"nproc_per_node": str(ranks)})
-    if options.max_restarts or ":" in options.nnodes:
+    may_restart = options.max_restarts or ":" in options.nnodes
+    if may_restart and options.rdzv_backend != LOOPBACK_RENDEZVOUS:
         # Or restarted ranks would find their peers' old addresses in the agent's store.
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     if options.nnodes != "1":

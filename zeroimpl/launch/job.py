@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+LOOPBACK_RENDEZVOUS = "zeroimpl-loopback"
+"""The `rdzv_backend` of a job that has only one agent. See `rendezvous`."""
+
 
 class LaunchError(Exception):
     """The command line, the hostfile or this host does not allow the job to start."""
@@ -29,6 +32,8 @@ class Job:
 
     torchrun: dict[str, str | bool]
     """torchrun's flags, by their names with underscores."""
+    one_host: bool
+    """Whether all ranks of the job are on this host, so that nothing need listen for another."""
     stop_signals: list[str]
     shutdown_timeout: float
     log_level: str

@@ -8,12 +8,14 @@ from argparse import Namespace
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from zeroimpl.cluster import DEFAULT_PORT, LOOPBACK, Task, this_task
+from zeroimpl.comm.network import is_this_node
 from zeroimpl.launch import hosts, resources
 from zeroimpl.launch.flags import TORCHRUN_SWITCHES, TORCHRUN_VALUES
 from zeroimpl.launch.hosts import Hosts
-from zeroimpl.launch.job import Job, LaunchError
+from zeroimpl.launch.job import LOOPBACK_RENDEZVOUS, Job, LaunchError
 from zeroimpl.launch.ssh import Ssh
 
 logger = logging.getLogger("zeroimpl.launch")
@@ -83,6 +85,7 @@ def _job(options: Namespace) -> Job:
         gpus=None,
         cores=options.bind_core_list or ([] if options.bind_cores_to_rank else None),
         torchrun=flags,
+        one_host=False,
         stop_signals=options.signals_to_handle,
         shutdown_timeout=options.shutdown_timeout,
         log_level=options.log_level,
@@ -116,6 +119,8 @@ def _plan_task(options: Namespace, job: Job, task: Task) -> Here | AsTask:
         if task.local_size > 1 and resources.visible_gpus() and not options.nnodes:
             logger.warning("%d tasks on this host each start ranks.", task.local_size)
         address, port = options.master_addr or task.address(), options.master_port or task.port()
+        if task.local_size == task.size:
+            job, options.master_addr = replace(job, one_host=True), LOOPBACK
         return Here(_meeting(job, options, str(task.size), task.rank, address, port))
     _refuse_any(
         options,
@@ -124,7 +129,8 @@ def _plan_task(options: Namespace, job: Job, task: Task) -> Here | AsTask:
         "host, and add --nproc-per-node",
     )
     meeting = _given(options, ("master_addr", "master_port"))
-    return AsTask(replace(job, torchrun={n: str(getattr(options, n)) for n in meeting}), task)
+    flags: Flags = {name: str(getattr(options, name)) for name in meeting}
+    return AsTask(replace(job, torchrun=flags, one_host=task.local_size == task.size), task)
 
 
 def _plan_hostfile(options: Namespace, job: Job) -> Here | OverSsh:
@@ -221,14 +227,41 @@ def _meeting(
                 f"To run on {nodes} hosts, give --hostfile, or run the command on each host with "
                 "--master_addr and its --node_rank."
             )
+    if nodes == "1" and _needs_no_rendezvous(options):
+        return _alone(job, options, port)
     if options.rdzv_backend or options.rdzv_endpoint:
         given = {"node_rank": node, "master_addr": address, "master_port": port}
         flags: Flags = {name: str(value) for name, value in given.items() if value}
         if not options.rdzv_endpoint:  # or with c10d each host would wait at its own port
             flags = {"rdzv_endpoint": _endpoint(address or LOOPBACK, port or DEFAULT_PORT)} | flags
     else:
-        flags = _rendezvous(options, nodes, 0 if nodes == "1" else node, address or LOOPBACK, port)
+        flags = _rendezvous(options, nodes, node, address or LOOPBACK, port)
     return replace(job, torchrun={"nnodes": nodes} | job.torchrun | flags)
+
+
+def _needs_no_rendezvous(options: Namespace) -> bool:
+    """A job of one host has nobody to meet, unless it is told of a service that runs elsewhere."""
+    if options.standalone:
+        return True
+    host, _ = _split_endpoint(options.rdzv_endpoint or LOOPBACK)
+    return options.rdzv_backend in (None, "static", "c10d") and is_this_node(host)
+
+
+def _alone(job: Job, options: Namespace, port: int | None) -> Job:
+    """Have the job's only agent serve the ranks' store on the loopback."""
+    if options.rdzv_endpoint and options.rdzv_backend != "c10d":  # c10d's is not the ranks' port
+        port = _split_endpoint(options.rdzv_endpoint)[1] or port
+    flags = {name: value for name, value in job.torchrun.items() if name != "standalone"}
+    flags |= {"rdzv_backend": LOOPBACK_RENDEZVOUS, "rdzv_endpoint": _endpoint(LOOPBACK, port)}
+    return replace(job, one_host=True, torchrun={"nnodes": "1"} | flags)
+
+
+def _split_endpoint(endpoint: str) -> tuple[str, int | None]:
+    try:
+        parts = urlsplit(f"//{endpoint}")
+        return parts.hostname or "", parts.port
+    except ValueError:
+        raise LaunchError(f"--rdzv_endpoint must be like HOST:PORT, not {endpoint}.") from None
 
 
 def _rendezvous(

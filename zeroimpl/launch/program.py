@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from zeroimpl.cluster import Task
+from zeroimpl.comm import environment
 from zeroimpl.comm.network import choose_interface
 from zeroimpl.launch import rank, resources
 from zeroimpl.launch.job import Job, LaunchError
@@ -29,6 +30,11 @@ def command_head(job: Job) -> list[str]:
 
 
 def prepare_environment(job: Job, threads: int) -> None:
+    """Set this process's variables and limits, which the ranks inherit."""
+    environment.raise_open_file_limit()
+    environment.order_nccl_launches()
+    if job.one_host:
+        environment.keep_to_loopback()
     if not os.environ.get("OMP_NUM_THREADS"):
         os.environ["OMP_NUM_THREADS"] = str(threads)
     if job.as_deepspeed:
@@ -46,6 +52,6 @@ def run_as_task(job: Job, task: Task) -> NoReturn:
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
         os.environ.pop(name, None)  # A batch script exports the same value to every task.
     task.export()
-    if task.local_size < task.size:
+    if not job.one_host:
         choose_interface(os.environ["MASTER_ADDR"])
     rank.become(head, job.arguments, job.local_rank_argument)

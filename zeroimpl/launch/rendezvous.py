@@ -1,0 +1,82 @@
+"""Where the ranks of a job on one host meet, out of the reach of other hosts.
+
+torchrun's own rendezvous serves one or two stores on every interface. They ask for no password, and
+ranks trust the addresses that they read there.
+"""
+
+import argparse
+from contextlib import AbstractContextManager, nullcontext
+
+import torch.distributed as dist
+from torch.distributed.elastic.rendezvous import (
+    RendezvousConnectionError,
+    RendezvousHandler,
+    RendezvousInfo,
+    RendezvousParameters,
+    RendezvousStoreInfo,
+    rendezvous_handler_registry,
+)
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+
+from zeroimpl.cluster import LOOPBACK
+from zeroimpl.comm.world import loopback_store, serving_on_loopback
+from zeroimpl.launch.job import LOOPBACK_RENDEZVOUS, Job
+
+
+class _OnlyAgent(RendezvousHandler):
+    """The rendezvous of an agent that has no other to wait for.
+
+    Each start of the ranks gets a new store, so that after a restart none reads the address of a
+    dead peer.
+    """
+
+    def __init__(self, parameters: RendezvousParameters) -> None:
+        self._run_id = parameters.run_id
+        _, self._port = parse_rendezvous_endpoint(parameters.endpoint, 0)
+        self._store: dist.TCPStore | None = None
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        self._store = None  # frees a port that the user has chosen
+        try:
+            self._store = loopback_store(self._port)
+        except OSError as error:
+            raise RendezvousConnectionError from error
+        # The agent keeps what it is given, so its own notes go into a store that has no port.
+        place = RendezvousStoreInfo(LOOPBACK, self._store.port)
+        return RendezvousInfo(dist.HashStore(), 0, 1, place)
+
+    @property
+    def use_agent_store(self) -> bool:
+        return True
+
+    def get_backend(self) -> str:
+        return LOOPBACK_RENDEZVOUS
+
+    def get_run_id(self) -> str:
+        return self._run_id
+
+    def num_nodes_waiting(self) -> int:
+        return 0
+
+    def is_closed(self) -> bool:
+        return False
+
+    def set_closed(self) -> None:
+        """No other agent could join anyway."""
+
+    def shutdown(self) -> bool:
+        self._store = None
+        return True
+
+
+rendezvous_handler_registry.register(LOOPBACK_RENDEZVOUS, _OnlyAgent)
+
+
+def listening(job: Job, options: argparse.Namespace) -> AbstractContextManager[None]:
+    """Where srun or mpirun has started several agents on one host, the first serves their store."""
+    if not job.one_host or options.nnodes == "1":
+        return nullcontext()
+    if options.rdzv_backend == "static":
+        return serving_on_loopback(options.master_port, options.node_rank == 0)
+    _, port = parse_rendezvous_endpoint(options.rdzv_endpoint, 0)
+    return serving_on_loopback(port, options.rdzv_conf.startswith("is_host=1"))
