@@ -16,7 +16,12 @@ def device_at(where: torch.device) -> Device:
 
 
 def device_for_this_rank() -> Device:
-    """Choose the launcher's GPU for this rank if there are GPUs, and the CPU otherwise."""
+    """Choose the launcher's GPU for this rank if there are GPUs, and the CPU otherwise.
+
+    A local rank beyond the GPUs wraps around. That alone is no error: gloo lets ranks share a GPU,
+    and under Slurm's --gpus-per-task each rank sees only its own. Whether two ranks really have
+    the same GPU shows when they compare notes, which they do before connecting NCCL.
+    """
     if not torch.cuda.is_available():
         return device_at(torch.device("cpu"))
     index = torch.cuda.current_device()

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -16,6 +17,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from zeroimpl.device.sharing import share_gpus
 
 T = TypeVar("T")
 
@@ -61,6 +64,7 @@ class Ranks:
 
         Every rank starts from `torch.manual_seed(0)`. The ranks import the function, so define it
         at the top of a module, and start a script under `if __name__ == "__main__":`.
+        Ranks take the GPUs in turn, and share them if there are too few, also over NCCL.
         """
         if not isinstance(ranks, int) or ranks < 1:
             raise ValueError(f"The number of ranks must be at least 1, not {ranks!r}.")
@@ -93,7 +97,7 @@ class Ranks:
 
     def _prepare(self, size: int, backend: str) -> tuple[_Group, list[Connection]]:
         if self._group is None or self._group[:2] != (size, backend):
-            if self._group is not None and self._group.backend == "nccl":
+            if self._group is not None and "nccl" in self._group.backend:
                 self.close()  # NCCL may wait for all of its ranks to leave, and only some would
             address = f"file://{self._scratch.name}/{time.monotonic_ns()}"
             self._group = _Group(size, backend, address)
@@ -148,6 +152,8 @@ def _stop(workers: list[_Worker], then: Callable[[], None] = lambda: None) -> No
 def _serve(pipe: Connection) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # all ranks are on this host
+        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     joined = None
     while True:
         try:
@@ -171,6 +177,8 @@ def _join(rank: int, group: _Group) -> None:
         dist.destroy_process_group()
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
+        if "nccl" in group.backend and group.size > torch.cuda.device_count():
+            share_gpus()
     dist.init_process_group(group.backend, group.address, rank=rank, world_size=group.size)
 
 
