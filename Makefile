@@ -2,14 +2,24 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
+GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 NATIVE := setup.py $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test test-slow lint bench bench-race bench-checkpoint bench-cluster clean gpu-test gpu-bench gpu-wheels gpu-venv
+.PHONY: demo test test-slow lint bench bench-race bench-checkpoint bench-cluster clean gpu gpu-test gpu-bench gpu-wheels gpu-venv
 
-demo: $(VENV)/.demo
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 examples/finetune.py $(ARGS)
+# A torch that the machine already has suits its driver and needs no network. So the demo uses it,
+# unless TORCH or VENV asks for another, or .venv has been made.
+HAS_TORCH = $(shell $(PYTHON) -c 'from importlib.metadata import version; \
+	assert (2, 11) <= tuple(map(int, version("torch").split(".")[:2])) < (2, 15); print("yes")' 2>/dev/null)
+PINNED = $(wildcard $(VENV)/.torch)$(filter-out file,$(origin TORCH) $(origin VENV))
+MACHINES_TORCH := $(or $(GPU_PYTHON),$(if $(PINNED),,$(HAS_TORCH)))
+DEMO_PYTHON = $(if $(MACHINES_TORCH),$(GPU_PYTHON),$(BIN)/python)
+RANKS ?= $$($(DEMO_PYTHON) -c 'from torch import cuda; print(cuda.device_count() if cuda.is_available() else 2)')
+
+demo: $(if $(MACHINES_TORCH),$(if $(GPU_PYTHON),,$(GPU_VENV)/.demo),$(VENV)/.demo)
+	$(DEMO_PYTHON) -m zeroimpl run --nproc-per-node $(RANKS) examples/finetune.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(PYTEST) -m 'not slow' $(ARGS)
@@ -61,8 +71,8 @@ $(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.
 
 # The GPU targets need no network; see docs/gpu.md. DEVICE=simulated rehearses them on the CPU.
 DEVICE ?= cuda
-GPU_SECONDS ?= 450
-GPU_VENV ?= .venv-gpu
+GPU_SECONDS ?= $(if $(filter gpu,$@),520,450)
+RESULTS ?= gpu-results
 GPU_PYTHON ?= $(GPU_VENV)/bin/python
 GPU_WORKERS ?= $(if $(filter cuda,$(DEVICE)),11,0)
 WHEELS ?= .wheels
@@ -72,10 +82,16 @@ WHEELS_ARCH ?= x86_64
 GPU_TOOLS := 'setuptools>=77,<82' 'pybind11>=2.12' ninja pytest pytest-xdist
 GPU_LIBRARIES := packaging 'pydantic>=2.12' 'hjson>=3.1' 'jinja2>=3' 'safetensors>=0.4' 'psutil>=5.9' \
 	'pyyaml>=6' 'tabulate>=0.9' tqdm 'xxhash>=3' einops msgpack py-cpuinfo
-OFFLINE_INSTALL = $(GPU_VENV)/bin/python -m pip --isolated --disable-pip-version-check install \
-	--quiet --no-index --find-links $(WHEELS) --no-compile --no-build-isolation --no-warn-conflicts
+OFFLINE = $(if $(wildcard $(WHEELS)),--isolated --no-index --find-links $(WHEELS))
+GPU_INSTALL = PATH="$(abspath $(GPU_VENV))/bin:$$PATH:$$($(PYTHON) -c 'import sys; print(sys.prefix)')/bin" \
+	$(GPU_VENV)/bin/python -m pip install $(OFFLINE) --disable-pip-version-check --quiet --no-compile \
+	--no-build-isolation --no-warn-conflicts
 # Setting up counts against the time.
 SET_UP = deadline=$$(($$(date +%s) + $(GPU_SECONDS))) && $(MAKE) --no-print-directory gpu-venv
+
+gpu:
+	@$(SET_UP) && exec $(GPU_PYTHON) -m benchmarks.gpu_suite --device $(DEVICE) --deadline $$deadline \
+		--results "$(RESULTS)" $(if $(RESUME),--resume "$(RESUME)") $(ARGS)
 
 gpu-test:
 	@$(SET_UP) && ZEROIMPL_TEST_DEVICE=$(DEVICE) PYTHONUNBUFFERED=1 $(GPU_PYTHON) -m pytest \
@@ -99,14 +115,21 @@ gpu-wheels:
 gpu-venv: $(if $(filter $(GPU_VENV)/bin/python,$(GPU_PYTHON)),$(GPU_VENV)/.ready)
 	@:
 
+$(GPU_VENV)/.ready: $(WHEELS) $(GPU_VENV)/.demo
+	@$(GPU_INSTALL) --no-deps deepspeed
+	@touch $@
+
+$(WHEELS):
+	@echo "Run 'make gpu-wheels' with a network, and bring $(WHEELS) along."; exit 1
+
 # --system-site-packages would miss a torch that is itself in a venv, so a .pth file names its place.
 # --no-deps keeps pip from judging the machine's torch by the CUDA packages that it pins.
-$(GPU_VENV)/.ready: pyproject.toml $(NATIVE)
-	@test -d $(WHEELS) || { echo "Run 'make gpu-wheels' with a network, and bring $(WHEELS) along."; exit 1; }
-	$(PYTHON) -m venv --clear --without-pip $(GPU_VENV)
-	$(PYTHON) -c 'import sys; [print(f"import site; site.addsitedir({path!r})") for path in sys.path if path.endswith("-packages")]' \
+$(GPU_VENV)/.demo: pyproject.toml $(NATIVE)
+	@echo "Building zeroimpl in $(GPU_VENV), with this machine's torch and $(if $(OFFLINE),$(WHEELS),the package index)."
+	@$(PYTHON) -m venv --clear --without-pip $(GPU_VENV)
+	@$(PYTHON) -c 'import sys; [print(f"import site; site.addsitedir({path!r})") for path in sys.path if path.endswith("-packages")]' \
 		> "$$(echo $(GPU_VENV)/lib/python*/site-packages)/machine.pth"
-	$(OFFLINE_INSTALL) $(GPU_TOOLS) $(GPU_LIBRARIES) $(MORE_WHEELS)
-	PATH="$(abspath $(GPU_VENV))/bin:$$PATH:$$($(PYTHON) -c 'import sys; print(sys.prefix)')/bin" \
-		$(OFFLINE_INSTALL) --no-deps deepspeed -e .
-	touch $@
+	@$(GPU_INSTALL) $(GPU_TOOLS) $(GPU_LIBRARIES) $(MORE_WHEELS) $(if $(OFFLINE),,numpy 'transformers>=5') \
+		|| { echo "With no network, run 'make gpu-wheels' elsewhere, and bring $(WHEELS) along."; exit 1; }
+	@$(GPU_INSTALL) --no-deps -e .
+	@touch $@

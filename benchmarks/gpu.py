@@ -19,8 +19,26 @@ import torch
 
 from benchmarks import report
 from benchmarks.contestants import EVERYONE
-from benchmarks.gpu_races import BARS, KERNEL_BAR, ORDER, Entry, Race, entries_for, races
-from benchmarks.launch import Rig, RunFailed, RunTimedOut, launch, running, stop_ranks_on_signals
+from benchmarks.gpu_notes import Note, record
+from benchmarks.gpu_races import (
+    BARS,
+    KERNEL_BAR,
+    KERNEL_TITLE,
+    ORDER,
+    Entry,
+    Race,
+    entries_for,
+    races,
+)
+from benchmarks.launch import (
+    Rig,
+    RunFailed,
+    RunTimedOut,
+    environment,
+    launch,
+    running,
+    stop_ranks_on_signals,
+)
 from benchmarks.results import Run, Summary
 from benchmarks.train import check_losses, packages
 from benchmarks.workloads import WORKLOADS
@@ -46,22 +64,28 @@ class Meet:
 
     def hold(self, entries: list[Entry], kernel: bool) -> None:
         """DeepSpeed's operators are compiled while the first runs keep only the GPU busy."""
-        operators = {EVERYONE[entry.contestant].operator for entry in entries}
         with ExitStack() as stack:
             builds = [
                 stack.enter_context(
                     running(["-c", BUILD.format(name)], self._logs / name, self._alone)
                 )
-                for name in filter(None, operators)
+                for name in operators_of(entries)
             ]
             if kernel:
                 self._measure_kernel()
+                self._note_ratios(entries, kernel)
             for entry in entries:
                 if entry.race == "3b":  # its Adam needs every core
                     for build in builds:
                         with suppress(subprocess.TimeoutExpired):
                             build.wait(min(self.races[entry.race].seconds, self._left()))
                 self._run(entry)
+                self._note_ratios(entries, kernel)
+
+    def _note_ratios(self, entries: list[Entry], kernel: bool) -> None:
+        for title, note in verdicts(self, entries, kernel).items():
+            if note is not None:
+                record(title, note)
 
     def _left(self) -> float:
         return max(self._start + self._seconds - monotonic(), 0)
@@ -71,6 +95,7 @@ class Meet:
 
     def _fail(self, what: object, why: object) -> None:
         self._say(f"{what} failed: {why}")
+        record(str(what), Note("failed", str(why)))
         self.errors.append(f"{what} failed: {str(why).splitlines()[-1].strip()}")
 
     def _leave_out(self, what: object) -> None:
@@ -105,21 +130,31 @@ class Meet:
             return self._fail(entry, error)
         self.runs[entry] = run
         losses = " ".join(f"{loss:.3f}" for loss in run.losses)
-        self._say(f"{entry}: {Summary.of([run]).median_seconds * 1e3:,.1f} ms a step; {losses}")
+        text = f"{Summary.of([run]).median_seconds * 1e3:,.1f} ms a step; losses {losses}"
+        self._say(f"{entry}: {text}")
+        record(str(entry), Note("measured", text))
 
 
-def verdicts(
-    meet: Meet, entries: list[Entry], kernel: bool
-) -> list[tuple[str, float | None, float]]:
-    """Title, ratio and bar of each comparison that was asked for."""
+def verdicts(meet: Meet, entries: list[Entry], kernel: bool) -> dict[str, Note | None]:
+    """By title, each comparison that was asked for, or None if it has not been measured."""
+
+    def verdict(ratio: float, least: float, against: str = "") -> Note:
+        text = f"{ratio:.3f}, {'meets' if ratio >= least else 'MISSES'} {least:.3f}{against}"
+        return Note("measured", text, ratio)
+
     seconds = {entry: Summary.of([run]).median_seconds for entry, run in meet.runs.items()}
-    found = [("The kernel's bandwidth over a copy's", meet.kernel_share, KERNEL_BAR)] * kernel
+    found: dict[str, Note | None] = {}
+    if kernel:
+        share = meet.kernel_share
+        found[KERNEL_TITLE] = None if share is None else verdict(share, KERNEL_BAR)
     for bar in BARS:
         rivals = [Entry(bar.entry.race, rival) for rival in bar.rivals]
         if bar.entry in entries and any(rival in entries for rival in rivals):
-            theirs = [seconds[rival] for rival in rivals if rival in seconds]
-            ratio = min(theirs) / seconds[bar.entry] if theirs and bar.entry in seconds else None
-            found.append((bar.title, ratio, bar.least))
+            found[bar.title] = None
+            best = min(filter(seconds.get, rivals), key=seconds.get, default=None)
+            if best and bar.entry in seconds:
+                against = f", against {best.contestant}"
+                found[bar.title] = verdict(seconds[best] / seconds[bar.entry], bar.least, against)
     return found
 
 
@@ -138,16 +173,30 @@ def publish(meet: Meet, entries: list[Entry], kernel: bool, card: str) -> list[s
             errors += [f"{name}: {error}" for error in check_losses(results, race.workload)]
     versions = report.versions(packages([entry.contestant for entry in entries]))
     print(f"\n- GPU: {card}", report.machine(report.hardware(), versions), sep="\n")
-    for title, ratio, least in verdicts(meet, entries, kernel):
-        if ratio is None:
+    for title, note in verdicts(meet, entries, kernel).items():
+        if note is None:
             errors.append(f"not measured: {title}")
         else:
-            print(f"- {title}: {ratio:.3f}, {'meets' if ratio >= least else 'MISSES'} {least:.3f}")
+            print(f"- {title}: {note.text}")
     if meet.left_out:
         print(
             f'\nOut of time. For the rest: make gpu-bench ARGS="--only {" ".join(meet.left_out)}"'
         )
     return errors
+
+
+def compile_operators(device: str, entries: list[Entry]) -> int:
+    """Build what DeepSpeed would build at first use. It keeps the results for later runs."""
+    variables = environment(Rig(device, ranks=1), 0)
+    builds = [
+        subprocess.Popen([sys.executable, "-c", BUILD.format(name)], env=variables)
+        for name in operators_of(entries)
+    ]
+    return max((abs(build.wait()) for build in builds), default=0)
+
+
+def operators_of(entries: list[Entry]) -> set[str]:
+    return set(filter(None, (EVERYONE[entry.contestant].operator for entry in entries)))
 
 
 def find_gpus(parser: argparse.ArgumentParser, device: str) -> tuple[int, str]:
@@ -156,7 +205,11 @@ def find_gpus(parser: argparse.ArgumentParser, device: str) -> tuple[int, str]:
     if not torch.cuda.is_available():
         parser.error("torch finds no GPU; `--device simulated` rehearses the benchmark without one")
     count = torch.cuda.device_count()
-    return count, f"{count} x {torch.cuda.get_device_name(0)}, CUDA {torch.version.cuda}"
+    nccl = ".".join(map(str, torch.cuda.nccl.version()))
+    return (
+        count,
+        f"{count} x {torch.cuda.get_device_name(0)}, CUDA {torch.version.cuda}, NCCL {nccl}",
+    )
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -165,6 +218,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--device", choices=["cuda", "simulated"], default="cuda", help="default: %(default)s")
     add("--seconds", type=float, default=450, help="the time for all (default: %(default)s)")
     add("--only", nargs="+", metavar="NAME", help=f"{KERNEL}, a race, or race/contestant")
+    add("--compile", action="store_true", help="only build the operators that DeepSpeed needs")
     args = parser.parse_args(argv)
 
     gpus, card = find_gpus(parser, args.device)
@@ -178,6 +232,8 @@ def main(argv: list[str] | None = None) -> int:
     if missing := [p for p in packages([e.contestant for e in entries]) if not find_spec(p)]:
         parser.error(f"install {' and '.join(missing)}, or choose other contestants with --only")
 
+    if args.compile:
+        return compile_operators(args.device, entries)
     print(f"GPU: {card}", flush=True)
     with tempfile.TemporaryDirectory(prefix="zeroimpl-bench-") as logs:
         meet = Meet(args.device, held, args.seconds, Path(logs))

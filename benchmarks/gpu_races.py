@@ -51,15 +51,16 @@ ORDER = [
 
 _PLAIN = ("pytorch", "pytorch-autocast")
 BARS = [
-    Bar("Stage 3 over plain PyTorch", Entry("1b", "zeroimpl"), _PLAIN, 1 / 1.03),
+    Bar("Stage 3 of a 1B Llama over plain PyTorch", Entry("1b", "zeroimpl"), _PLAIN, 1 / 1.03),
     Bar("The same with collectives forced on", Entry("1b", "zeroimpl-stock"), _PLAIN, 1 / 1.03),
     Bar(
-        "Host offload over DeepSpeed's",
+        "Host offload of a 3B Llama over DeepSpeed's",
         Entry("3b", "zeroimpl-host"),
         ("deepspeed-gpu-host", "deepspeed-reflow"),
         1.5,
     ),
 ]
+KERNEL_TITLE = "The Adam kernel's bandwidth over a copy's"
 KERNEL_BAR = 0.85
 
 

@@ -92,7 +92,7 @@ def main(arguments: list[str] | None = None) -> None:
     rates = {name: row.bytes_per_element * size / seconds[name] for name, row in rows.items()}
     for name, rate in rates.items():
         share = rate / rates["copy"]
-        print(f"  {name:<26}{seconds[name] * 1e3:9.3f} ms{rate / 1e9:9.1f} GB/s{share:7.2f}")
+        print(f"  {name:<26}{seconds[name] * 1e3:9.3f} ms{rate / 1e9:9.1f} GB/s{share:7.3f}")
     print(f"The last column is the share of the copy's bandwidth. {MIXED} aims at {TARGET}.")
 
 

@@ -1,11 +1,13 @@
 """Fine-tune distilgpt2 on Python's own documentation, sharded at ZeRO stage 3.
 
-    torchrun --standalone --nproc-per-node 2 examples/finetune.py [--offload cpu|nvme]
+    zeroimpl run --nproc-per-node 2 examples/finetune.py [--offload cpu|nvme]
 
+It runs on the GPUs if there are any, which the ranks share if there are too few.
 With no model hub in reach and nothing cached, a small byte-level model is trained from scratch.
 """
 
 import argparse
+import os
 import resource
 import sys
 import time
@@ -17,6 +19,7 @@ from finetune_data import Recipe, load_recipe, load_text
 from tqdm import tqdm
 
 import zeroimpl
+from zeroimpl.testing import share_gpus
 
 PROMPT = 'The "for" statement is used to'
 
@@ -94,6 +97,13 @@ def report_memory(engine: zeroimpl.ZeroEngine) -> None:
     say(f"Unsharded, every rank would hold {mib(unsharded)} of model state.")
 
 
+def join_ranks(backend: str) -> None:
+    """The engine would make the group itself, but the ranks must first agree on a model."""
+    if backend == "nccl" and int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
+        share_gpus()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo")
+
+
 def from_all_ranks(value: Any) -> list[Any]:
     if not dist.is_initialized():
         return [value]
@@ -113,7 +123,7 @@ def mib(size: int) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, help="training steps (default: about a minute's)")
+    parser.add_argument("--steps", type=int, help="training steps (default: a minute's on a CPU)")
     parser.add_argument(
         "--offload",
         choices=["none", "cpu", "nvme"],
@@ -121,13 +131,20 @@ def main() -> int:
         help="keep weights, gradients and optimizer state in host memory or in swap files",
     )
     parser.add_argument("--nvme-path", default=".", help="the directory of the swap files")
+    parser.add_argument(
+        "--backend", choices=["nccl", "gloo"], help="default: nccl on GPUs, and otherwise gloo"
+    )
     args = parser.parse_args()
     if args.steps is not None and args.steps < 1:
         parser.error("--steps must be at least 1")
+    if args.backend == "nccl" and not torch.cuda.is_available():
+        parser.error("--backend nccl needs a GPU, and torch finds none")
+    backend = args.backend or ("nccl" if torch.cuda.is_available() else "gloo")
 
-    # The engine would make the group itself, but the ranks must first agree on a model.
     if dist.is_torchelastic_launched():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        join_ranks(backend)
+    elif args.backend:
+        parser.error("--backend connects the ranks that `zeroimpl run` starts; start it that way")
     model, recipe = load_recipe(say)
     training, held_out = (torch.tensor(recipe.encode(text)) for text in load_text())
 
@@ -142,6 +159,8 @@ def main() -> int:
         "gradient_clipping": 1.0,
     }
     engine = zeroimpl.ZeroEngine(model, config)
+    where = torch.cuda.get_device_name() if engine.device.type == "cuda" else "the CPU"
+    say(f"Ranks: {engine.world_size} on {where}, over {backend}")
     say(f"Text: {len(training):,} tokens to train on, {len(held_out):,} held out\n\n{engine.plan}")
 
     before = assess("Before", engine, held_out, recipe)

@@ -146,4 +146,4 @@ def test_the_gpu_benchmark_rehearses_on_the_cpu(capsys):
     output = capsys.readouterr().out
     rows = [line for line in output.splitlines() if "GB/s" in line]
     assert "rehearsal" in output and len(rows) == 5
-    assert rows[0].split()[0] == "copy" and rows[0].split()[-1] == "1.00"
+    assert rows[0].split()[0] == "copy" and rows[0].split()[-1] == "1.000"

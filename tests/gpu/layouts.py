@@ -3,27 +3,31 @@
 import functools
 import inspect
 import os
+import re
 
 import oracle
 import pytest
 import ranks
-import torch
 from ranks import World
 from stores import offloaded
 
 DEVICE = os.environ.get("ZEROIMPL_TEST_DEVICE")
 ON_A_CARD = DEVICE == "cuda"
+WORLDS = "ZEROIMPL_TEST_WORLDS"
 
 needs_a_card = pytest.mark.skipif(not ON_A_CARD, reason="it observes CUDA itself")
 
 
 def worlds():
-    """NCCL across all GPUs. One GPU gets one rank on NCCL, and two that share it over gloo."""
-    if not ON_A_CARD:  # the simulated NCCL runs on top of gloo
-        return {f"simulated{size}": World(size, "gloo", "simulated") for size in (1, 2)}
-    if (gpus := torch.cuda.device_count()) > 1:
-        return {f"nccl{gpus}": World(gpus, "nccl", "cuda")}
-    return {"nccl1": World(1, "nccl", "cuda"), "gloo2": World(2, "gloo", "cuda")}
+    """The sets of ranks that WORLDS names, such as "nccl1,gloo2". conftest.py gives a default."""
+    found = {}
+    for name in os.environ.get(WORLDS, "simulated1,simulated2").split(","):
+        if not (match := re.fullmatch(r"(nccl|gloo|simulated)([1-9]\d*)", name)):
+            raise pytest.UsageError(f"{WORLDS} takes names such as nccl1 or gloo2, not {name!r}.")
+        # The simulated NCCL runs on top of gloo.
+        kind = ("gloo", "simulated") if match[1] == "simulated" else (match[1], "cuda")
+        found[name] = World(int(match[2]), *kind)
+    return found
 
 
 def on_gpus(most_ranks=None, nccl_only=False, simulate=True):
@@ -34,6 +38,8 @@ def on_gpus(most_ranks=None, nccl_only=False, simulate=True):
         def test(world, seconds, **arguments):
             if nccl_only and ON_A_CARD and world.backend != "nccl":
                 pytest.skip("gloo goes through the host")
+            if most_ranks == 1 < world.size:
+                pytest.skip("the world of one rank runs it")
             size = min(world.size, most_ranks or world.size)
             device = world.device if ON_A_CARD or simulate else "cpu"
             ranks.run_in(World(size, world.backend, device), body, arguments, seconds)

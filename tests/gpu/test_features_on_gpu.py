@@ -63,6 +63,7 @@ def test_activations_on_the_host(contiguous):
         assert allocated() - before < 5 * output.nbytes  # on the card, 8 would be kept
 
 
+@pytest.mark.takes_long
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("what", ["model", "blocks"])
 @on_gpus(simulate=False)  # dynamo compiles nothing under a dispatch mode

@@ -1,48 +1,28 @@
-"""A script under torchrun finds its GPU, makes its own NCCL group, and exits in good order."""
-
-import subprocess
-import sys
+"""A script under the launcher finds its GPU, makes its own NCCL group, and exits in good order."""
 
 import pytest
 import torch
-from layouts import ON_A_CARD
-
-SCRIPT = """
-import sys, torch, zeroimpl
-
-config = {
-    "zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}},
-    "optimizer": {"type": "AdamW"},
-    "zeroimpl": {"collectives": "stock", "timeout": 30},
-}
-model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
-engine = zeroimpl.ZeroEngine(model, config)
-engine.backward(engine(torch.ones(8, device=engine.device)).sum())
-engine.step()
-print(f"trained on {engine.device} over {torch.distributed.get_backend()}", flush=True)
-if sys.argv[1] == "raises":
-    raise KeyError("the script's own")
-"""
+from jobs import by_hand, under_the_launcher
+from layouts import ON_A_CARD, needs_a_card
 
 
-@pytest.mark.skipif(not ON_A_CARD, reason="the simulated device does not reach other processes")
-@pytest.mark.parametrize("ending", ["returns", "raises"])
-def test_a_script_under_torchrun(ending, tmp_path, seconds):
-    (script := tmp_path / "train.py").write_text(SCRIPT)
-    gpus = torch.cuda.device_count()
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command = [*torchrun, "--local-addr", "127.0.0.1", f"--nproc-per-node={gpus}", script, ending]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as job:
-        try:
-            output, _ = job.communicate(timeout=seconds)
-        finally:
-            job.terminate()  # torchrun then stops its ranks, as it could not if it were killed
+def test_a_clean_exit(world, tmp_path, seconds):
+    status, output = under_the_launcher(world, "returns", tmp_path, seconds)
+    assert status == 0 and "Traceback" not in output, output
+    assert output.count("trained on") == world.size, output
+    for index in range(min(world.size, torch.cuda.device_count()) if ON_A_CARD else 0):
+        assert f"trained on cuda:{index} over {world.backend}" in output, output
 
-    if ending == "returns":
-        assert job.returncode == 0, output
-        assert all(f"trained on cuda:{index} over nccl" in output for index in range(gpus)), output
-    else:
-        assert job.returncode == 1 and "the script's own" in output, output
-        assert "SIGABRT" not in output and "SIGSEGV" not in output, output
+
+def test_an_error_on_all_ranks(world, tmp_path, seconds):
+    for status, output in by_hand(world, "raises", tmp_path, seconds):
+        assert status == 1 and "KeyError" in output, output
+
+
+@needs_a_card
+def test_ranks_that_share_a_gpu_unprepared_all_hear_why(world, tmp_path, seconds, monkeypatch):
+    if world.size <= torch.cuda.device_count():
+        pytest.skip("each rank has a GPU")
+    monkeypatch.delenv("NCCL_MULTI_RANK_GPU_ENABLE", raising=False)
+    for status, output in by_hand(world._replace(backend="nccl"), "is refused", tmp_path, seconds):
+        assert status == 1 and "gloo" in output and "lost its peers" not in output, output

@@ -42,6 +42,7 @@ EXEMPT = {
     "zeroimpl run --nnodes 2": Checked("plan", "needs a second host"),
     "zeroimpl tune-nvme": Smaller("1G --seconds 60", "16M --seconds 0.2", "takes a minute"),
     "make gpu-wheels": Checked("make", "downloads"),
+    "make gpu": Checked("make", "needs a GPU; test_gpu_rehearsal.py rehearses it"),
     "make gpu-test": Checked("make", "needs a GPU; test_gpu_rehearsal.py rehearses it"),
     "make gpu-bench": Checked("make", "needs a GPU; test_gpu_rehearsal.py rehearses it"),
     "pytest": Checked("collect", "the suite runs these tests itself"),
