@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from launching import ROOT, is_gone, until
+from launching import ROOT, is_gone, srun, until
+from private_host import PYTHON, private_host
 
 from zeroimpl import kernels
 from zeroimpl.aio import backend
@@ -28,6 +29,17 @@ class Breaker:
             os.kill(os.getpid(), 9)
 sys.meta_path.insert(0, Breaker())
 """
+NOTE_LISTENERS = """
+import os
+if "RANK" in os.environ:
+    import psutil, torch.distributed as dist
+    def note(destroy=dist.destroy_process_group):
+        found = [one.laddr.ip for one in psutil.net_connections() if one.status == "LISTEN"]
+        with open("listening", "a") as file:
+            print(*found, file=file)
+        destroy()
+    dist.destroy_process_group = note
+"""
 
 
 def verdicts(output):
@@ -44,7 +56,7 @@ def overlay(tmp_path, monkeypatch):
 
 
 def test_a_sound_install_passes_even_inside_a_job(overlay, monkeypatch, capsys):
-    for name, value in {"RANK": "3", "WORLD_SIZE": "8", "PET_NNODES": "4"}.items():
+    for name, value in {"RANK": "3", "WORLD_SIZE": "8", "PET_NNODES": "4", **srun()}.items():
         monkeypatch.setenv(name, value)
     status = main(["doctor", "--nvme-path", str(overlay), "--timeout", "600"])
     output = capsys.readouterr().out
@@ -103,6 +115,17 @@ def test_a_self_test_that_hangs_is_ended(overlay, monkeypatch):
     until(lambda: is_gone(started[0].pid))
 
 
+@pytest.mark.slow
+def test_the_two_ranks_listen_on_the_loopback_only(tmp_path):
+    """Even where the user's variables and the host's name point to a real interface."""
+    (tmp_path / "sitecustomize.py").write_text(NOTE_LISTENERS)
+    check = "from zeroimpl.doctor.isolation import run_self_test as run; print(run(600, False))"
+    with private_host(tmp_path) as machine:
+        variables = f"GLOO_SOCKET_IFNAME=eth0 PYTHONPATH={tmp_path}:$PYTHONPATH"
+        assert "2 ranks on cpu" in machine.run(f"{variables} {PYTHON} -c '{check}'")
+    assert set((tmp_path / "listening").read_text().split()) == {"127.0.0.1"}
+
+
 def test_a_kernel_that_is_wrong_or_slow(monkeypatch):
     monkeypatch.setattr(kernels, "fused_step", lambda *arguments: None)
     with kernels.force_vector_path("scalar"):
@@ -146,7 +169,23 @@ def test_a_gpu_that_cannot_run_the_kernels(monkeypatch):
 def test_a_container_with_small_limits(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**26))
     monkeypatch.setattr(host.resource, "getrlimit", lambda kind: (256, 256))
-    assert "--shm-size" in host._shared_memory().remedy and "ulimit" in host._open_files(2).remedy
+    shared_memory, open_files = host.limits()
+    assert "--shm-size" in shared_memory.remedy and "ulimit -Hn" in open_files.remedy
+
+
+@pytest.mark.parametrize(
+    ("soft_and_hard", "ranks", "verdict"),
+    [
+        ((1024, 1024), None, "warning"),
+        ((1024, 524288), None, "ok"),
+        ((1024, 1024), 8, "ok"),
+        ((8192, 8192), 4096, "warning"),
+    ],
+)
+def test_the_hard_limit_on_open_files_must_suit_the_job(soft_and_hard, ranks, verdict, monkeypatch):
+    monkeypatch.setattr(host.resource, "getrlimit", lambda kind: soft_and_hard)
+    findings = host.limits(ranks) if ranks else host.examine()
+    assert [found.verdict for found in findings if found.subject == "open files"] == [verdict]
 
 
 @pytest.mark.parametrize(("scope", "words"), [("0", "read each other's"), ("1", "use sockets")])

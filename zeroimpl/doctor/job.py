@@ -9,7 +9,7 @@ import torch
 
 from zeroimpl.comm.network import node_name
 from zeroimpl.comm.report import name_ranks
-from zeroimpl.doctor.finding import Finding
+from zeroimpl.doctor.finding import Finding, Verdict
 from zeroimpl.engine.ranks import connect
 
 T = TypeVar("T")
@@ -32,8 +32,6 @@ class Job:
         """The ranks of each node."""
         has_bf16 = self.device.is_cpu or torch.cuda.is_bf16_supported(including_emulation=False)
         self.half_dtype = torch.bfloat16 if all(self.gather(has_bf16)) else torch.float16
-        self.has_disk = True
-        """False once swapping has failed on any rank."""
 
     def gather(self, message: T) -> list[T]:
         """Return every rank's small message. It is also a barrier."""
@@ -50,10 +48,11 @@ class Job:
         return "; ".join(names)
 
     def merge(self, findings: Iterable[Finding]) -> Iterator[Finding]:
-        """Yield each kind of finding once, with the ranks that have it and the first's detail."""
+        """Yield each kind of problem once, with the ranks that have it and the first's detail."""
         details: dict[Finding, str] = {}
         ranks: defaultdict[Finding, dict[int, None]] = defaultdict(dict)
-        for rank, theirs in enumerate(self.gather(list(findings))):
+        problems = [finding for finding in findings if finding.verdict is not Verdict.OK]
+        for rank, theirs in enumerate(self.gather(problems)):
             for finding in theirs:
                 details.setdefault(kind := finding._replace(detail=""), finding.detail)
                 ranks[kind][rank] = None
@@ -70,7 +69,6 @@ class Job:
         for _ in range(1 + repeats):
             work()
             stamps.append(device.stamp())
-        self.link.launch(device.synchronize, device.mark())  # so that a long wait is reported
         return statistics.median(map(device.seconds_between, stamps[:-1], stamps[1:]))
 
 

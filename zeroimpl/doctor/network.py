@@ -5,6 +5,7 @@ time. Of a buffer of S bytes on N ranks, that is S (N-1)/N for an all-gather or 
 and twice as much for an all-reduce. So it can be compared with the speed of a link, whatever N is.
 """
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -12,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from zeroimpl.comm.collectives import StockCollectives
+from zeroimpl.comm.collectives import DirectCollectives, StockCollectives
 from zeroimpl.comm.mesh import Mesh, topology_of
 from zeroimpl.config import load_config
 from zeroimpl.doctor.finding import Finding, Verdict, failure, ok, warning
@@ -21,11 +22,11 @@ from zeroimpl.doctor.speeds import buffer_bytes, rate, slow_lines
 from zeroimpl.doctor.stragglers import Pair, find_slow_links
 from zeroimpl.observe.counters import Stats
 
-_SMALLEST = 2**20
+_SMALLEST = 2**19
 _LONG_ENOUGH = 0.1
-"""Seconds for one all-gather. On a slow network the buffer stops growing there."""
+"""Seconds for one all-gather."""
 _REPEATS = 5
-_PERIOD = 251
+_PERIOD = 61
 _CORRUPT = (
     "Do not train on this network. Run again with fewer hosts to find the faulty one. On GPUs, "
     "NCCL_P2P_DISABLE=1, NCCL_IB_DISABLE=1 and NCCL_NVLS_ENABLE=0 each take one path out."
@@ -49,6 +50,7 @@ class Network:
             job.link, job.device, load_config({"zero_optimization": {"stage": 3}})
         )
         self._collectives = Mesh(job.link, job.device, topology, Stats()).shard
+        self._for_a_pair = StockCollectives if topology.shard.ring else DirectCollectives
 
     def collectives(self) -> Iterator[Finding]:
         """Check each collective's result on a large buffer, and then time it."""
@@ -83,7 +85,7 @@ class Network:
         ]
         for name, run, expected, passes in cases:
             full.copy_(pattern).add_(job.rank % _PERIOD)
-            counts = job.gather(int((run() != expected).sum()))
+            counts = job.gather(int((run() != expected).count_nonzero()))
             if wrong := [rank for rank, count in enumerate(counts) if count]:
                 detail = f"{name} gave up to {max(counts):,} wrong value(s)\non {job.name(wrong)}"
                 yield failure("collectives", detail, _CORRUPT)
@@ -102,18 +104,20 @@ class Network:
         if len(job.nodes) > 1:
             # The n-th ranks of all nodes form a ring, since each may have an adapter of its own.
             rails = list(zip(*job.nodes, strict=False))
-            yield self._survey(rails, max(_SMALLEST, self._nbytes // 2), between_nodes=True)
+            yield self._survey(rails, self._nbytes // 2, between_nodes=True)
 
     def _choose_buffer(self) -> Tensor:
-        job, nbytes = self._job, _SMALLEST // 2
+        """Grow the buffer to its full size, unless the network is too slow for that."""
+        job, nbytes, before = self._job, _SMALLEST, math.inf
         while True:
-            numel = -(-nbytes // (256 * job.size)) * 64 * job.size  # equal and aligned slices
+            numel = 64 * job.size * math.ceil(nbytes / 4 / 64 / job.size)  # in aligned slices
             full = job.device.zeros(numel, torch.float32)
             seconds = max(job.gather(job.seconds_for(partial(self._all_gather, full), 3)))
-            if seconds > _LONG_ENOUGH or nbytes >= buffer_bytes(job):
+            # A time that has not grown with the size is the latency of many ranks.
+            if seconds > max(_LONG_ENOUGH, 2 * before) or nbytes == buffer_bytes(job):
                 self._nbytes = nbytes
                 return full
-            nbytes = min(4 * nbytes, buffer_bytes(job))
+            nbytes, before = min(4 * nbytes, buffer_bytes(job)), seconds
 
     def _all_gather(self, full: Tensor) -> Tensor:
         self._collectives.all_gather(full).wait()
@@ -128,31 +132,31 @@ class Network:
             ends = " and ".join(job.name([rank]) for rank in pair)
             return f"{ends}, at {rate(speeds[pair], 'B/s')}"
 
-        where = "between nodes" if between_nodes else "within nodes"
-        usual = rate(statistics.median_high(speeds.values()), "B/s")
-        lines = [f"{where}: {usual} each way for a pair of ranks"]
-        if between_nodes and len(rings) > 1:
-            lines[0] += f", with {len(rings)} pairs on each node"
         # Inside a node, GPUs are often wired unevenly by design. A rank needs only one fast link.
         pairs = [pair for pair in found.slow_pairs if between_nodes or list(pair) in rings]
         pairs.sort(key=speeds.__getitem__)
-        if not (found.slow_ranks or pairs):
-            lines.append(f"slowest: {describe(min(speeds, key=speeds.__getitem__))}")
-            if between_nodes and len(job.nodes) == 2:
-                lines.append("it takes three nodes to tell whether one is slow")
-            return ok("links", "\n".join(lines))
-        lines[0] = lines[0].replace(usual, rate(found.usual, "B/s"))
-        lines += slow_lines(job, found.slow_ranks, "B/s")
-        lines += [f"slow: between {describe(pair)}" for pair in pairs[:MOST_LINES]]
+        slow = slow_lines(job, found.slow_ranks, "B/s")
+        slow += [f"slow: between {describe(pair)}" for pair in pairs[:MOST_LINES]]
         if len(pairs) > MOST_LINES:
-            lines.append(f"slow too: {len(pairs) - MOST_LINES} more pair(s)")
-        return warning("links", "\n".join(lines), _BETWEEN if between_nodes else _WITHIN)
+            slow.append(f"slow too: {len(pairs) - MOST_LINES} more pair(s)")
+
+        usual = found.usual if slow else statistics.median_high(speeds.values())
+        each_way = f"{rate(usual, 'B/s')} each way for a pair of ranks"
+        lines = [f"within nodes: {each_way}"]
+        if between_nodes:
+            lines = [f"between nodes: {each_way}, {rate(usual * len(rings), 'B/s')} for a node"]
+        if slow:
+            return warning("links", "\n".join(lines + slow), _BETWEEN if between_nodes else _WITHIN)
+        lines.append(f"slowest: {describe(min(speeds, key=speeds.__getitem__))}")
+        if between_nodes and len(job.nodes) == 2:
+            lines.append("it takes three nodes to tell whether one of them is slow")
+        return ok("links", "\n".join(lines))
 
     def _measure_pairs(self, full: Tensor, pairs: list[Pair]) -> dict[Pair, float]:
         """Each pair runs an all-gather of its own, on the job's back end."""
         job, seconds = self._job, 0.0
         own = next((pair for pair in pairs if job.rank in pair), None)
-        two = own and StockCollectives(job.link.among(own), job.device)
+        two = own and self._for_a_pair(job.link.among(own), job.device)
         if two:
             job.seconds_for(lambda: two.all_gather(full).wait(), 1)  # This connects them.
         job.gather(None)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zeroimpl.doctor.finding import Finding, Verdict, failure, ok
+from zeroimpl.doctor.finding import Finding, failure, ok
 from zeroimpl.doctor.job import Job
 from zeroimpl.engine.engine import ZeroEngine
 from zeroimpl.testing.oracle import Plain
@@ -32,6 +32,8 @@ _LOSS_SCALE = 128
 _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 0.1, torch.float16: 0.02}
 """Relative to a tensor's largest element."""
+_ROUNDING = 3e-7
+"""Allowed on top. An update is the difference of two fp32 weights, and is small in a wide model."""
 _REMEDY = (
     "Do not train with this setup. If only some ranks are named, suspect their device, memory or "
     "disk, and run again without their host. If all are, run on one rank: if that passes, suspect "
@@ -85,8 +87,6 @@ class Parity:
     def check(self, case: Case) -> Finding:
         """Train one case in both dtypes. Call it on all ranks."""
         job = self._job
-        if case.store == "nvme" and not job.has_disk:
-            return Finding(str(case), Verdict.SKIPPED, "it needs the disk")
         for dtype in self._dtypes:
             with _without_tf32():
                 record, fault = self._train(case, dtype)
@@ -193,9 +193,9 @@ def _loss(model: nn.Module, batch: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _compare(actual: Record, expected: Record, tolerance: float) -> Mismatch | None:
     for position, (what, value) in enumerate(expected.items()):
-        error = float((actual[what] - value).abs().max() / value.abs().max())
-        if not error <= tolerance:  # NaN fails too
-            how = f"differs from plain PyTorch's by {error:.2g}, where {tolerance:g} is allowed"
+        error, largest = float((actual[what] - value).abs().max()), float(value.abs().max())
+        if not error <= tolerance * largest + _ROUNDING:  # NaN fails too
+            how = f"is off by {error / largest:.2%}, where {tolerance:.2%} is allowed"
             return Mismatch(position, what, how)
     return None
 

@@ -4,7 +4,6 @@ Every rank runs the same checks in the same order, and gets the same findings. R
 `python -m zeroimpl.doctor.self_test` is one rank of the plain doctor's quick check.
 """
 
-import faulthandler
 import os
 import sys
 import tempfile
@@ -31,7 +30,6 @@ _DISK = (
 
 def run(nvme_path: str | None, timeout: float) -> int:
     """Return the exit status, which is the same on all ranks."""
-    faulthandler.enable(sys.__stderr__ or 2)
     supervisor = Supervisor(timeout)
     job = _join(supervisor, timeout)
     status = show(examine(job, supervisor, nvme_path), aloud=job.rank == 0)
@@ -47,25 +45,25 @@ def examine(job: "Job", supervisor: Supervisor, nvme_path: str | None) -> Iterat
     directory, watch = nvme_path or tempfile.gettempdir(), supervisor.watch
     with watch("ranks", _HOST):
         yield from _describe(job)
-    with watch("hosts", _HOST, alone=True):
-        own = [*host.limits(job.size), *probes.PROBES["CPU kernels"].check("")]
-        own += [] if job.device.is_cpu else [probes.cuda_kernels(job.device.where.index)]
-    with watch("disk", _DISK, alone=True):
-        own_disk = _try_disk(directory)
     with watch("hosts", _HOST):
-        yield from job.merge(finding for finding in own if finding.verdict is not Verdict.OK)
-        for finding in job.merge(own_disk):
-            job.has_disk &= finding.verdict is not Verdict.FAILED
-            if finding.verdict is Verdict.OK and nvme_path is None:
-                finding = finding._replace(detail=f"{finding.detail}; --nvme-path chooses another")
-            yield finding
+        yield from job.merge(_check_host(job))
+    with watch("disk", _DISK):
+        problems = list(job.merge(_check_disk(directory)))
+        has_disk = all(problem.verdict is not Verdict.FAILED for problem in problems)
+    yield from problems
+    if has_disk:
+        default = "" if nvme_path else "; --nvme-path names another directory"
+        yield ok("disk", f"every rank can swap in {directory}{default}")
 
     with watch("collectives", NETWORK):
         network = Network(job)
-    with watch("plain PyTorch", _HOST, alone=True):
+    with watch("plain PyTorch", _HOST):
         parity = Parity(job, directory)
     for case in CASES:
-        with watch(str(case), _DISK if case.store == "nvme" else _HOST):
+        if case.store == "nvme" and not has_disk:
+            yield Finding(str(case), Verdict.SKIPPED, "it needs the disk")
+            continue
+        with watch(str(case), f"{_HOST} {_DISK}" if case.store == "nvme" else _HOST):
             yield parity.check(case)
 
     for subject, findings, remedy in (
@@ -73,14 +71,14 @@ def examine(job: "Job", supervisor: Supervisor, nvme_path: str | None) -> Iterat
         ("links", network.links(), NETWORK),
         ("compute", speeds.compute(job), _HOST),
         ("host copies", speeds.host_copies(job), _HOST),
-        ("disk", speeds.disk(job, directory), _DISK),
+        ("disk", speeds.disk(job, directory) if has_disk else (), _DISK),
     ):
         with watch(subject, remedy):
             yield from findings
 
 
 def _join(supervisor: Supervisor, timeout: float) -> "Job":
-    with supervisor.watch("engine", f"Run `zeroimpl doctor` there. {REINSTALL}", alone=True):
+    with supervisor.watch("engine", f"Run `zeroimpl doctor` there. {REINSTALL}"):
         from zeroimpl.doctor.job import Job
     with supervisor.watch("ranks", _JOINING, joining=True):
         return Job(timeout)
@@ -117,7 +115,15 @@ def _describe(job: "Job") -> Iterator[Finding]:
         yield warning("ranks", "\n".join([detail, *lines]), remedy)
 
 
-def _try_disk(directory: str) -> list[Finding]:
+def _check_host(job: "Job") -> list[Finding]:
+    """Those of the plain doctor's checks that bear on this rank."""
+    findings = [*host.limits(job.size), *probes.PROBES["CPU kernels"].check("")]
+    if job.device.is_cpu:  # Perhaps it was meant to have a GPU.
+        return [*findings, *probes.PROBES["CUDA"].check("")]
+    return [*findings, probes.cuda_kernels(job.device.where.index)]
+
+
+def _check_disk(directory: str) -> list[Finding]:
     """A disk that fails at once is a finding, and the checks that need none go on."""
     if not os.path.isdir(directory):  # A swap file would make it, and leave it behind.
         return [failure("disk", f"{directory} is not a directory", _DISK)]

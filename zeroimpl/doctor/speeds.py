@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
@@ -13,7 +14,7 @@ from zeroimpl.aio import SwapFile
 from zeroimpl.aio.bandwidth import SMALLEST_FILE, Meter
 from zeroimpl.config.offload import Aio
 from zeroimpl.device.host import Host
-from zeroimpl.doctor.finding import Finding, Verdict, ok, warning
+from zeroimpl.doctor.finding import Finding, ok, warning
 from zeroimpl.doctor.job import MOST_LINES, Job, group_ranks
 from zeroimpl.doctor.stragglers import SLOW, RankSpeeds, find_slow_ranks
 
@@ -22,7 +23,7 @@ SECONDS = 0.5
 
 _SLOW_GPU = 0.8
 """Healthy GPUs of one model differ far less than shared CPU cores, buses or disks do."""
-_FILE_BYTES = 2**28
+_CPU_BYTES, _GPU_BYTES, _FILE_BYTES = 2**25, 2**28, 2**28
 _COMPUTE = (
     "Every step waits for the slowest rank. Look there for another process on the device, another "
     "model of it, or a lowered clock (`nvidia-smi -q -d PERFORMANCE`), or leave the host out."
@@ -39,18 +40,19 @@ _DISK = (
 
 def buffer_bytes(job: Job) -> int:
     """Enough to reach the bandwidth of a bus or a network, and to overflow most caches."""
-    return 2**25 if job.device.is_cpu else 2**28
+    return _CPU_BYTES if job.device.is_cpu else _GPU_BYTES
 
 
 def compute(job: Job) -> Iterator[Finding]:
     device = job.device
-    side, dtype = (256, torch.float32) if device.is_cpu else (8192, job.half_dtype)
+    side, dtype = 8192, job.half_dtype
+    if device.is_cpu:  # Each product should be too short for the scheduler to interrupt most.
+        side, dtype = 256 * round(torch.get_num_threads() ** (1 / 3)), torch.float32
     # Zeros would draw less power than real data, and hide a GPU that throttles.
     matrix = device.empty(side**2, dtype).view(side, side).normal_()
-    product = device.empty(side**2, dtype).view(side, side)
-    flops = _measurement(job, lambda: torch.mm(matrix, matrix, out=product), 2 * side**3)
-    found = find_slow_ranks(flops, SLOW if device.is_cpu else _SLOW_GPU)
-    what = f"matmul in {str(dtype).removeprefix('torch.')}"
+    flops = _measurement(job, lambda: torch.mm(matrix, matrix), 2 * side**3)
+    found = find_slow_ranks(flops, SLOW if device.is_host else _SLOW_GPU)
+    what = f"matmul in {str(dtype).removeprefix('torch.')}:"
     yield _finding(job, "compute", what, found, "FLOP/s", _COMPUTE)
 
 
@@ -67,41 +69,37 @@ def host_copies(job: Job) -> Iterator[Finding]:
         copies = {"within memory": copies["to the GPU"]}
     for what, copy in copies.items():
         found = find_slow_ranks(_measurement(job, copy, nbytes))
-        yield _finding(job, "host copies", what, found, "B/s", _COPIES)
+        yield _finding(job, "host copies", f"{what}:", found, "B/s", _COPIES)
 
 
 def disk(job: Job, nvme_path: str) -> Iterator[Finding]:
     """Through a swap file, which has no name and so cannot be left behind."""
-    if not job.has_disk:
-        yield Finding("disk", Verdict.SKIPPED, "it is not measured, since swapping fails")
-        return
-    # A rank that shares its disk with more ranks gets less of it, which is no fault.
     disks = list(zip(job.link.nodes, job.gather(os.stat(nvme_path).st_dev), strict=True))
-    sharing = Counter(disks)
-    room = shutil.disk_usage(nvme_path).free // (2 * job.size)  # All hosts may share it.
+    counts = Counter(disks)
+    sharers = [counts[disk] for disk in disks]
+    room = shutil.disk_usage(nvme_path).free // (2 * job.size)  # All hosts may share one.
     with SwapFile(nvme_path, Aio()) as file:
         meter = Meter(file, max(SMALLEST_FILE, min(_FILE_BYTES, room)))
         meter.fill(4 * SECONDS)
-        rounds: list[list[tuple[float, float]]] = []
 
-        def measure() -> list[float]:
+        def measure(direction: str) -> list[float]:
+            """A rank that shares its disk with more ranks gets less of it, which is no fault."""
             job.gather(None)
-            speed = meter.measure(Aio(), 4 * SECONDS)
-            rounds.append(job.gather((speed.read, speed.write)))
-            return [
-                both * sharing[d] for both, d in zip(job.gather(speed.both), disks, strict=True)
-            ]
+            speed = getattr(meter.measure(Aio(), 2 * SECONDS), direction)
+            return job.gather(speed * sharers[job.rank])
 
-        found = find_slow_ranks(measure)
-    read, write = (rate(statistics.median(each), "B/s") for each in zip(*rounds[0], strict=True))
-    finding = _finding(job, "disk", "", found, "B/s", _DISK, "for a disk as a whole")
-    yield finding._replace(detail=f"read {read}, write {write} a rank\nboth{finding.detail}")
+        for direction in ("read", "write"):
+            scaled, slow = find_slow_ranks(partial(measure, direction))
+            speeds = [speed / count for speed, count in zip(scaled, sharers, strict=True)]
+            what = f"{direction}: {rate(statistics.median_high(scaled), 'B/s')} a disk,"
+            yield _finding(job, "disk", what, RankSpeeds(speeds, slow), "B/s", _DISK)
 
 
 def rate(value: float, unit: str) -> str:
     """Such as "12.3 GB/s". The prefixes are powers of 1000."""
+    value = float(f"{value:.3g}")
     power, prefix = next((p for p in ((1e12, "T"), (1e9, "G")) if value >= p[0]), (1e6, "M"))
-    return f"{value / power:.{3 if value / power < 999 else 4}g} {prefix}{unit}"
+    return f"{value / power:g} {prefix}{unit}"
 
 
 def slow_lines(job: Job, slow: dict[int, float], unit: str) -> list[str]:
@@ -129,18 +127,12 @@ def _measurement(job: Job, work: Callable[[], object], amount: int) -> Callable[
 
 
 def _finding(
-    job: Job,
-    subject: str,
-    what: str,
-    found: RankSpeeds,
-    unit: str,
-    remedy: str,
-    per: str = "a rank",
+    job: Job, subject: str, what: str, found: RankSpeeds, unit: str, remedy: str
 ) -> Finding:
     speeds = found.speeds
-    detail = f"{what}: {rate(statistics.median_high(speeds), unit)} {per}"
+    detail = f"{what} {rate(statistics.median_high(speeds), unit)} a rank"
     if job.size > 1:
-        detail += f", from {rate(min(speeds), unit)} to {rate(max(speeds), unit)}"
+        detail += f" ({rate(min(speeds), unit)} to {rate(max(speeds), unit)})"
     if not found.slow:
         return ok(subject, detail)
     lines = slow_lines(job, {rank: speeds[rank] for rank in found.slow}, unit)
