@@ -14,6 +14,7 @@ NATIVE := setup.py $(wildcard csrc/*.* csrc/*/*.*)
 HAS_TORCH = $(shell $(PYTHON) -c 'from importlib.metadata import version; \
 	assert (2, 11) <= tuple(map(int, version("torch").split(".")[:2])) < (2, 15); print("yes")' 2>/dev/null)
 PINNED = $(wildcard $(VENV)/.torch)$(filter-out file,$(origin TORCH) $(origin VENV))
+# Here GPU_PYTHON is still empty, unless it was given.
 MACHINES_TORCH := $(or $(GPU_PYTHON),$(if $(PINNED),,$(HAS_TORCH)))
 DEMO_PYTHON = $(if $(MACHINES_TORCH),$(GPU_PYTHON),$(BIN)/python)
 RANKS ?= $$($(DEMO_PYTHON) -c 'from torch import cuda; print(cuda.device_count() if cuda.is_available() else 2)')
@@ -86,6 +87,8 @@ OFFLINE = $(if $(wildcard $(WHEELS)),--isolated --no-index --find-links $(WHEELS
 GPU_INSTALL = PATH="$(abspath $(GPU_VENV))/bin:$$PATH:$$($(PYTHON) -c 'import sys; print(sys.prefix)')/bin" \
 	$(GPU_VENV)/bin/python -m pip install $(OFFLINE) --disable-pip-version-check --quiet --no-compile \
 	--no-build-isolation --no-warn-conflicts
+# A fresh machine's disk is slow to yield torch and Transformers, which it can do during the build.
+WARM_UP = $(PYTHON) -c 'import torch._dynamo; from transformers import LlamaForCausalLM' 2>/dev/null
 # Setting up counts against the time.
 SET_UP = deadline=$$(($$(date +%s) + $(GPU_SECONDS))) && $(MAKE) --no-print-directory gpu-venv
 
@@ -131,5 +134,5 @@ $(GPU_VENV)/.demo: pyproject.toml $(NATIVE)
 		> "$$(echo $(GPU_VENV)/lib/python*/site-packages)/machine.pth"
 	@$(GPU_INSTALL) $(GPU_TOOLS) $(GPU_LIBRARIES) $(MORE_WHEELS) $(if $(OFFLINE),,numpy 'transformers>=5') \
 		|| { echo "With no network, run 'make gpu-wheels' elsewhere, and bring $(WHEELS) along."; exit 1; }
-	@$(GPU_INSTALL) --no-deps -e .
+	@$(WARM_UP) & $(GPU_INSTALL) --no-deps -e . && wait
 	@touch $@

@@ -1,6 +1,7 @@
-"""`make gpu-test` and `make gpu-bench` run, small, on the simulated device."""
+"""`make gpu`, `make gpu-test` and `make gpu-bench` run, small, on the simulated device."""
 
 import ast
+import json
 import os
 import re
 import subprocess
@@ -41,8 +42,26 @@ def test_the_wheels_hold_every_dependency_that_the_machine_may_lack():
     assert needed and needed <= set(words)
 
 
+def test_gpu_runs_real_cases_and_resumes_down_to_the_test(tmp_path):
+    state, target = tmp_path / "state.json", f"gpu RESULTS={tmp_path}"
+    output = rehearse(target, "--only simulated2/clusters bench/kernel")
+    assert re.search(r"passed +simulated2/clusters .* 6 passed, 1 skipped", output)
+    assert re.search(r"(?s)Bars for simulated.*over a copy's: \d", output)
+
+    saved = json.loads(state.read_text())
+    case = saved["cases"]["simulated2/clusters"]
+    case["status"], (last, _) = "unfinished", case["notes"].popitem()
+    state.write_text(json.dumps(saved))
+    output = rehearse(f"{target} RESUME={state}", "--only simulated2/clusters bench/kernel")
+    assert "passed: bench/kernel" not in output
+    assert re.search(r"passed +simulated2/clusters .* 6 passed, 1 skipped", output)
+    assert "1 passed, 6 deselected" in (tmp_path / "output.log").read_text()
+    assert last in json.loads(state.read_text())["cases"]["simulated2/clusters"]["notes"]
+
+
 def test_gpu_test():
-    output = rehearse("gpu-test", "--small -k 'not compile' -p no:cacheprovider")
+    chosen = "not compile and not scripts"  # The lost peer's test starts the same script.
+    output = rehearse("gpu-test", f"--small -k '{chosen}' -p no:cacheprovider")
     assert int(re.search(r"(\d+) passed", output)[1]) >= 10
 
 

@@ -58,7 +58,7 @@ def device(backend, ending):
 
         return simulated()
     if backend == "gloo":
-        dist.init_process_group("gloo")
+        zeroimpl.init_distributed("gloo")
     elif int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count() and ending != "is refused":
         share_gpus()
     return nullcontext()

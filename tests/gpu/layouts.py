@@ -20,12 +20,12 @@ needs_a_card = pytest.mark.skipif(not ON_A_CARD, reason="it observes CUDA itself
 
 def worlds():
     """The sets of ranks that WORLDS names, such as "nccl1,gloo2". conftest.py gives a default."""
-    found = {}
+    found, kinds = {}, "nccl|gloo" if ON_A_CARD else "simulated"
     for name in os.environ.get(WORLDS, "simulated1,simulated2").split(","):
-        if not (match := re.fullmatch(r"(nccl|gloo|simulated)([1-9]\d*)", name)):
-            raise pytest.UsageError(f"{WORLDS} takes names such as nccl1 or gloo2, not {name!r}.")
+        if not (match := re.fullmatch(rf"({kinds})([1-9]\d*)", name)):
+            raise pytest.UsageError(f"{WORLDS} takes {kinds} and a number of ranks, not {name!r}.")
         # The simulated NCCL runs on top of gloo.
-        kind = ("gloo", "simulated") if match[1] == "simulated" else (match[1], "cuda")
+        kind = (match[1], "cuda") if ON_A_CARD else ("gloo", "simulated")
         found[name] = World(int(match[2]), *kind)
     return found
 

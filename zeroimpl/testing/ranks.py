@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import sys
 import tempfile
 import threading
 import time
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from zeroimpl.comm import environment
 from zeroimpl.device.sharing import share_gpus
 
 T = TypeVar("T")
@@ -152,8 +152,8 @@ def _stop(workers: list[_Worker], then: Callable[[], None] = lambda: None) -> No
 def _serve(pipe: Connection) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # all ranks are on this host
-        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    environment.keep_to_loopback()
+    environment.order_nccl_launches()
     joined = None
     while True:
         try:
