@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import zeroimpl
+from zeroimpl.compat.distributed import init_distributed
 from zeroimpl.testing import share_gpus
 
 CONFIG = {
@@ -58,7 +59,7 @@ def device(backend, ending):
 
         return simulated()
     if backend == "gloo":
-        zeroimpl.init_distributed("gloo")
+        init_distributed("gloo")
     elif int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count() and ending != "is refused":
         share_gpus()
     return nullcontext()
