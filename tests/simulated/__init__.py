@@ -10,11 +10,13 @@ It stands in for `torch.cuda` and NCCL, so the engine's own CUDA path runs, on C
 - finishes copies and collectives as late as the events allow;
 - fills fresh, recycled and freed memory with NaN;
 - keeps device, pinned and pageable memory apart;
+- fails on a fork that would copy pinned memory, and on a forked child's calls of CUDA;
 - gives each operation a modelled time.
 
 It knows the side of the engine's own allocations only. Any other tensor may be on either.
 """
 
+import os
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
@@ -63,8 +65,13 @@ class Driver:
     """As much of `torch.cuda` as the engine uses."""
 
     def __init__(self, simulator):
-        self._streams, self._memory = simulator.streams, simulator.memory
+        self._simulator, self._memory = simulator, simulator.memory
         self.stream, self.Event = self._streams.using, TimingEvent
+
+    @property
+    def _streams(self):
+        self._simulator.require_context()
+        return self._simulator.streams
 
     def Stream(self, device):
         return self._streams.new("a side stream")
@@ -87,6 +94,7 @@ class Driver:
     max_memory_allocated = memory_allocated
 
     def cudart(self):
+        self._simulator.require_context()
         return self
 
     def cudaHostRegister(self, address, nbytes, flags):
@@ -113,6 +121,9 @@ class SimulatedCuda(Cuda):
 
     def zeros(self, numel, dtype):
         return self.empty(numel, dtype, fill=0)
+
+    def is_offloaded(self, tensor):
+        return self._memory.kind_of(tensor) in ("pinned", "pageable")
 
 
 class DiskRequest:
@@ -192,6 +203,10 @@ def _replacements(simulator, communicators):
     ]
 
 
+_running = []
+os.register_at_fork(before=lambda: [simulator.check_fork() for simulator in _running])
+
+
 @contextmanager
 def simulated(speeds=None):
     simulator = Simulator(speeds or Speeds())
@@ -199,6 +214,8 @@ def simulated(speeds=None):
     with ExitStack() as stack:
         for replacement in _replacements(simulator, simulator.communicators):
             stack.enter_context(replacement)
+        _running.append(simulator)
+        stack.callback(_running.remove, simulator)
         with simulator:
             yield simulator
     simulator.streams.synchronize()

@@ -2,8 +2,10 @@
 
 import bisect
 import mmap
+import re
 import weakref
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -65,8 +67,17 @@ class Memory:
         dense = tensor.layout is torch.strided and tensor.is_cpu and tensor.numel()
         return self.at(tensor.data_ptr()) if dense else None
 
+    def kind_of(self, tensor):
+        """Unlike `of`, this also knows the side of an empty view."""
+        with torch._C.DisableTorchFunctionSubclass():
+            region = self.at(tensor.untyped_storage().data_ptr())
+        return region and region.kind
+
+    def regions(self, kind):
+        return [region for region in list(self._regions.values()) if region.kind == kind]
+
     def bytes(self, kind):
-        return sum(len(r.bytes) for r in list(self._regions.values()) if r.kind == kind)
+        return sum(len(region.bytes) for region in self.regions(kind))
 
     def alias(self, tensor):
         """The same elements, as a stream knows them: by address, which keeps nothing alive."""
@@ -85,3 +96,15 @@ class Memory:
 def span(tensor):
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def copied_by_fork(regions):
+    """Return those in a mapping that is neither shared nor marked MADV_DONTFORK."""
+    pattern = r"(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:([^\n]*)"
+    mappings = re.findall(pattern, Path("/proc/self/smaps").read_text()) if regions else []
+    private = [
+        range(int(start, 16), int(stop, 16))
+        for start, stop, flags in mappings
+        if not {"dc", "sh"} & set(flags.split())
+    ]
+    return [region for region in regions if any(region.start in each for each in private)]

@@ -1,5 +1,6 @@
 """The simulator: it sees every operation, decides who runs it, and checks what it touches."""
 
+import os
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -7,7 +8,7 @@ from functools import cache
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from simulated.memory import POISON, DeviceFault, Memory, span
+from simulated.memory import POISON, DeviceFault, Memory, copied_by_fork, span
 from simulated.streams import Streams
 
 aten = torch.ops.aten
@@ -36,6 +37,7 @@ class Simulator(TorchDispatchMode):
     def __init__(self, speeds):
         super().__init__()
         self.speeds, self.streams, self.memory = speeds, Streams(), Memory(self._check_free)
+        self._pid = os.getpid()
         self.faults = []
         """Also those that could not be raised, or that the code under test has caught."""
 
@@ -89,6 +91,16 @@ class Simulator(TorchDispatchMode):
         self.faults.append(DeviceFault(message))
         raise self.faults[-1]
 
+    def require_context(self):
+        if os.getpid() != self._pid:
+            self.fail("CUDA cannot be used in a forked child.")
+
+    def check_fork(self):
+        """Linux copies pinned pages of a private mapping at once, so ask it about each."""
+        if copied := copied_by_fork(self.memory.regions("pinned")):
+            nbytes = sum(len(region.bytes) for region in copied)
+            self.faults.append(DeviceFault(f"A fork copies {nbytes} bytes of pinned memory."))
+
     def _copy(self, target, source, non_blocking=False):
         """Take over a copy that crosses the bus or runs on a side stream."""
         streams, stream = self.streams, self.streams.current
@@ -117,6 +129,8 @@ class Simulator(TorchDispatchMode):
 
     def _check_free(self, region):
         """torch's allocator hands device memory straight to the next kernel of its stream."""
+        if os.getpid() != self._pid:
+            return
         agent = self.streams.host if region.on_host else region.stream or self.streams.compute
         agent.follow(self.streams.host)
         agent.work(0)

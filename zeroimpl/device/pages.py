@@ -1,6 +1,8 @@
 """Whole pages, straight from the operating system."""
 
+import ctypes
 import mmap
+import os
 import weakref
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -11,6 +13,7 @@ HUGE_PAGE = 2**21
 
 _AS_IT_IS = nullcontext()
 _mapped: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
+_not_inherited: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def outside_inference_mode() -> AbstractContextManager[Any]:
@@ -48,3 +51,23 @@ def map_pages(nbytes: int) -> tuple[torch.Tensor, memoryview]:
             mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
         lease = memoryview(mapping)
         return torch.frombuffer(lease, dtype=torch.uint8, count=nbytes, offset=start), lease
+
+
+def keep_from_children(lease: memoryview) -> None:
+    """Leave a mapping from `map_pages` out of every process that is forked from now on."""
+    mapping = lease.obj
+    assert isinstance(mapping, mmap.mmap)
+    mapping.madvise(mmap.MADV_DONTFORK)
+    _not_inherited.add(mapping)
+
+
+def _in_forked_child() -> None:
+    """Never free the `mmap` objects of the missing mappings, not even as Python shuts down.
+
+    The child reuses their addresses, so each would unmap memory that belongs to something else.
+    """
+    for mapping in _not_inherited:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(mapping))
+
+
+os.register_at_fork(after_in_child=_in_forked_child)

@@ -13,10 +13,11 @@ class MemoryStore(Store):
     def __init__(self, bridge: Bridge, memory: Device | Host) -> None:
         super().__init__(bridge)
         self._memory, self.on_host = memory, isinstance(memory, Host)
+        self.is_inherited = not isinstance(memory, Host) or memory.is_inherited
 
     def extent(self, content: Content, numel: int, dtype: torch.dtype) -> Extent:
-        tensor = self._memory.zeros(numel, dtype)
-        extent = _HostTensor(tensor, self.bridge.device) if self.on_host else _Tensor(tensor)
+        memory, tensor = self._memory, self._memory.zeros(numel, dtype)
+        extent = _HostTensor(tensor, memory) if isinstance(memory, Host) else _Tensor(tensor)
         self.count(extent, content, numel * dtype.itemsize)
         return extent
 
@@ -35,12 +36,13 @@ class _Tensor:
 class _HostTensor(_Tensor):
     """Every copy is joined before one in the other direction starts, so the last covers all."""
 
-    def __init__(self, tensor: Tensor, device: Device) -> None:
+    def __init__(self, tensor: Tensor, host: Host) -> None:
         super().__init__(tensor)
-        self.device = device
+        self._host, self.device = host, host.device
         self.last_copy: Event = None
 
     def open(self, span: slice, read: bool) -> Window:
+        self._host.require_memory()
         return _HostView(self._tensor[span], self)
 
 

@@ -153,9 +153,10 @@ class StagingPool(BufferPool):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._device, self._most_lent = host.device, 0
+        self._host, self._device, self._most_lent = host, host.device, 0
 
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        self._host.require_memory()
         buffer = super().take(numel, dtype)
         self._device.synchronize(self._lent[buffer.data_ptr()].busy_until)
         self._most_lent = max(self._most_lent, self.bytes - self._spare_bytes)

@@ -26,6 +26,8 @@ class Store(ABC):
     on_host = False
     """Whether its own windows are in host memory, and not on the device."""
     in_memory = True
+    is_inherited = True
+    """Whether a forked child may use views of it. See Note [Pinned memory and fork]."""
 
     def __init__(self, bridge: Bridge) -> None:
         self.bridge = bridge
