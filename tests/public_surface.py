@@ -36,7 +36,7 @@ ATTRIBUTES = {
     "Twins": "engine model plain rank ranks tolerance",
 }
 """Those that a constructor sets."""
-CALLED_BY_CLIENTS = {"_zero3_consolidated_16bit_state_dict"}
+CALLED_BY_CLIENTS = {"_consolidated_16bit_state_dict", "_zero3_consolidated_16bit_state_dict"}
 PLANNERS_OWN = {"chosen", "kind", "layout", "secondary_numel"}
 
 

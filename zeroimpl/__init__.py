@@ -56,7 +56,7 @@ _HOMES = {
     "OneBitLamb": "optim.onebit",
     "ZeroOneAdam": "optim.onebit",
     "OffloadError": "storage.stores",
-    "OffloadStateTypeEnum": "engine.offloading",
+    "OffloadStateTypeEnum": "runtime.offloading",
     "OutOfStepError": "runtime.schedule",
     "PeerError": "comm.link",
     "RepeatingLoader": "compat.initialize",
@@ -83,12 +83,12 @@ if TYPE_CHECKING:
     from zeroimpl.config import ConfigError, ConfigWarning
     from zeroimpl.engine.engine import ZeroEngine
     from zeroimpl.engine.forecast import forecast
-    from zeroimpl.engine.offloading import OffloadStateTypeEnum
     from zeroimpl.optim.fused_adam import FusedAdam
     from zeroimpl.optim.fused_lion import FusedLion
     from zeroimpl.optim.lamb import Lamb
     from zeroimpl.optim.muon_optimizer import MuonWithAuxAdam, mark_for_muon
     from zeroimpl.optim.onebit import OneBitAdam, OneBitLamb, ZeroOneAdam
+    from zeroimpl.runtime.offloading import OffloadStateTypeEnum
     from zeroimpl.runtime.schedule import OutOfStepError
     from zeroimpl.storage.stores import OffloadError
 

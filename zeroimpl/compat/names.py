@@ -74,6 +74,7 @@ NAMES: dict[str, dict[str, str]] = {
     "deepspeed.comm": _COMM,
     "deepspeed.comm.comm": _COMM,
     "deepspeed.env_report": _from("zeroimpl.doctor", main="report", cli_main="report"),
+    "deepspeed.git_version_info": _from(__name__, version="VERSION"),
     "deepspeed.launcher.runner": _from("zeroimpl.compat.environment", "DEEPSPEED_ENVIRONMENT_NAME")
     | {"main": "zeroimpl.cli.as_deepspeed:deepspeed_main"},
     "deepspeed.ops.adagrad": _from("zeroimpl.compat.optimizers", "DeepSpeedCPUAdagrad"),
@@ -95,7 +96,7 @@ NAMES: dict[str, dict[str, str]] = {
     "deepspeed.runtime.zero": _PARTITIONING | _MICS | _TILING | _GENERATION,
     "deepspeed.runtime.zero.mics": _MICS,
     "deepspeed.runtime.zero.offload_config": _from(
-        "zeroimpl.engine.offloading", "OffloadStateTypeEnum"
+        "zeroimpl.runtime.offloading", "OffloadStateTypeEnum"
     )
     | _from("zeroimpl.compat.stage3", "OffloadDeviceEnum"),
     "deepspeed.runtime.zero.partition_parameters": {
@@ -133,6 +134,11 @@ _REMEDIES = {
     "moe": "It has no expert parallelism; experts that are plain modules are sharded like others.",
     "op_builder": "Its kernels are built when it is installed, so remove this use.",
     "profiling flops_profiler": "Enable the config's flops_profiler block instead.",
+    "elasticity": "DeepSpeed has removed it too. Checkpoints load on any number of ranks.",
+    "DeepSpeedZeroOptimizer DeepSpeedZeroOptimizer_Stage3": (
+        "It has no class for each stage to patch. In place of axolotl's lora_fp32_gradients, set "
+        'data_types.grad_accum_dtype and communication_data_type to "fp32".'
+    ),
     "OnDevice": 'Build the model under torch.device("meta").',
     "ds_to_universal": "Its checkpoints load on any number of ranks as they are.",
 }

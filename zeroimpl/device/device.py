@@ -68,6 +68,10 @@ class Device:
         with outside_inference_mode():
             return torch.zeros(numel, dtype=dtype, device=self.where)
 
+    def is_offloaded(self, tensor: torch.Tensor) -> bool:
+        """Tell whether a tensor lies in host memory, and that is not this device's own."""
+        return not self.is_host and tensor.is_cpu
+
     def new_stream(self) -> Stream:
         return None
 

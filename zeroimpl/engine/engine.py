@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from zeroimpl.checkpointing.settings import hook_checkpointing
 from zeroimpl.config import ConfigSource, read_config
-from zeroimpl.engine import offloading, weights
+from zeroimpl.engine import weights
 from zeroimpl.engine.accumulation import Accumulation
 from zeroimpl.engine.buffers import broadcast_buffers
 from zeroimpl.engine.checkpoints import Checkpoints
@@ -28,7 +28,7 @@ from zeroimpl.engine.scheduler import step_scheduler
 from zeroimpl.engine.startup import OptimizerArgument, Request, start
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Arrival
-from zeroimpl.runtime import hooks
+from zeroimpl.runtime import hooks, offloading
 from zeroimpl.runtime.extensions import NONE, Extensions
 from zeroimpl.runtime.passes import LossFactors, Passes
 from zeroimpl.runtime.schedule import IDLE, Kind
@@ -284,6 +284,15 @@ class ZeroEngine(Getters, Checkpoints):
         state = weights.full_state_dict(self.module, first, exclude_frozen_parameters)
         return state if first else None
 
+    def _consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+        if hasattr(self.module, "peft_config"):
+            # OpenRLHF goes on to save the adapters on rank 0, while the others wait in a barrier.
+            weights.gather_trainable_until_next_pass(self._parts.runtime)
+        return state
+
     def lerp_(self, source: "ZeroEngine", weight: float) -> None:
         """Move these weights towards `source`'s by `weight`, for an EMA or a reference model."""
         self._reconcile()
@@ -304,13 +313,7 @@ class ZeroEngine(Getters, Checkpoints):
         Args:
             include: which kinds, as `OffloadStateTypeEnum` or by name. None is all.
         """
-        if (target := str(getattr(device, "value", device))) not in ("cpu", "none"):
-            raise ValueError(
-                f'offload_states() moves state to "cpu", not to {target!r}. To keep state on '
-                "disk, use the config's offload blocks."
-            )
-        if target == "cpu":
-            offloading.offload_states(self._live_runtime(), include, pin_memory, non_blocking)
+        offloading.offload_states(self._live_runtime(), include, device, pin_memory, non_blocking)
 
     def reload_states(self, non_blocking: bool = False) -> None:
         """Bring back to the device all that `offload_states` has moved."""

@@ -50,6 +50,15 @@ def full_state_dict(model: nn.Module, keep: bool, without_frozen: bool = False) 
     return state
 
 
+def gather_trainable_until_next_pass(runtime: Runtime) -> None:
+    """Make the trainable parameters ordinary tensors, which one rank can read without its peers."""
+    units = [u for u in runtime.units.values() if any(p.requires_grad for p in u.params)]
+    with runtime.touch(units):
+        pass
+    for unit in units:  # they are still gathered, and the next pass releases them
+        unit.expose()
+
+
 @torch.no_grad()
 def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) -> None:
     """Blend masters. Parameters that lie alike in both models need no communication."""

@@ -8,7 +8,9 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from zeroimpl.optim.state import OnDisk
+from zeroimpl.optim.state_views import guarded
 from zeroimpl.optim.step import Stepper, refuse_step
+from zeroimpl.runtime import offloading
 from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.torch_private import note_step
 
@@ -66,8 +68,23 @@ class ShardedOptimizer(Optimizer):
         """Discard the gradients accumulated since the last step."""
         self._stepper.zero_grad()
 
+    def offload_states(
+        self,
+        include: offloading.Kinds = None,
+        device: str = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """The same as `engine.offload_states`."""
+        offloading.offload_states(self._stepper.runtime, include, device, pin_memory, non_blocking)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """The same as `engine.reload_states`."""
+        offloading.reload_states(self._stepper.runtime, non_blocking)
+
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's part of the state. Only the same rank of the same layout loads it."""
+        self._stepper.updater.state.take_back_rebound()
         state = type(self.optimizer).state_dict(self.optimizer)
         state["state"] = {
             number: {k: v.read() if isinstance(v, OnDisk) else v for k, v in values.items()}
@@ -77,7 +94,8 @@ class ShardedOptimizer(Optimizer):
         for number, (unit, index) in self._homes():
             if unit.has_master:
                 unit.absorb_edits(unit.pieces[index].in_shard)
-                masters[number] = unit.master.peek(unit.pieces[index].in_shard)
+                piece = unit.master.peek(unit.pieces[index].in_shard)
+                masters[number] = guarded(piece, unit.master)
         self._stepper.runtime.resources.stores.check()
         scale = self._stepper.loss_scale.state_dict()
         return {**state, "masters": masters, "pieces": self._pieces(), "loss_scale": scale}

@@ -2,19 +2,34 @@
 
 `optimizer.state[p]` is what it would be in plain PyTorch, except that its tensors are flat and
 cover this rank's piece. They are views of the shards, or stand-ins where those lie on disk.
+
+Note [Rebound state]
+    A script may point these views at memory of its own, as ms-swift does to free the GPU:
+
+        state["exp_avg"].data = copy_on_the_host
+
+    The script's tensor is the state from then on. When no view is left on a shard, the shard gives
+    up its device memory. The engine's next use of the unit's state copies it all back in.
 """
 
+import weakref
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from zeroimpl.optim.state_views import StateView, watched
 from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.placement import Location
 from zeroimpl.storage.shard import Content, Shard
 
 SCALARS = ("step", "mu_product", "eta", "mu")  # a 0-d parameter has their shape
+_OFFLOAD_BUFFER = "_offload_buffer"
+"""The end of the keys under which DeepSpeed's clients park host copies. Those are not state."""
+_REBOUND = object()
 
 
 class OnDisk:
@@ -40,12 +55,16 @@ class OptimizerState:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self.shards: dict[Unit, dict[str, Shard]] = {}
-        self._shown: dict[int, dict[str, Tensor | OnDisk]] = {}
+        self._shown: dict[int, dict[str, object]] = {}
         """By the parameter's id, what has been put into `optimizer.state`, and not by the user."""
+        self._rebound: dict[Unit, list[Shard]] = {}
+        """The units with rebound views, and those of their shards that hold nothing any more."""
         self.dtype: torch.dtype | None = None
         """That of all floating-point state, if set."""
 
     def shard(self, unit: Unit, key: str, dtype: torch.dtype) -> Shard:
+        if unit in self._rebound:
+            self._take_back(unit)
         shards = self.shards.setdefault(unit, {})
         if key not in shards:
             numel, dtype = unit.layout.shard_numel, self._stored_as(unit, dtype)
@@ -54,6 +73,8 @@ class OptimizerState:
 
     def of(self, unit: Unit, index: int) -> dict[str, Any]:
         """Return a parameter's state, having taken in any tensor that the user put there."""
+        if unit in self._rebound:
+            self._take_back(unit)
         param = unit.params[index]
         state, shown = self._optimizer.state[param], self._shown.get(id(param), {})
         for key, value in state.items():
@@ -89,7 +110,8 @@ class OptimizerState:
     def show(self, unit: Unit, index: int, key: str) -> Tensor | OnDisk:
         """Return what stands in `optimizer.state` for a parameter's part of a shard."""
         shard, span = self.shards[unit][key], unit.pieces[index].in_shard
-        value = shard.peek(span) if shard.store.in_memory else OnDisk(shard, span)
+        notice = partial(_report_rebinding, weakref.ref(self), weakref.ref(unit), index, key)
+        value = watched(shard, span, notice) if shard.store.in_memory else OnDisk(shard, span)
         self._shown.setdefault(id(unit.params[index]), {})[key] = value
         return value
 
@@ -106,9 +128,38 @@ class OptimizerState:
             if shard.store is not shard.home:
                 shard.peek()
 
+    def note_rebinding(self, unit: Unit, index: int, key: str, view: StateView) -> None:
+        """See Note [Rebound state]."""
+        shown = self._shown.get(id(unit.params[index]), {})
+        if shown.get(key) is not view:  # it was no longer in `optimizer.state`
+            return
+        shown[key] = _REBOUND
+        emptied, shard = self._rebound.setdefault(unit, []), self.shards[unit][key]
+        views = (self._shown.get(id(param), {}).get(key) for param in reversed(unit.params))
+        in_use = any(isinstance(other, StateView) and other.numel() for other in views)
+        if not (in_use or shard.store.on_host or unit.resources.device.is_host):
+            # Host pages that are never written take no memory.
+            shard.move(unit.resources.stores[Location("host")], keep=False)
+            emptied.append(shard)
+
+    def take_back_rebound(self) -> None:
+        """Copy all state that lies in the script's own tensors into the shards."""
+        for unit in list(self._rebound):
+            self._take_back(unit)
+
     def clear(self) -> None:
         self.shards.clear()
         self._shown.clear()
+        self._rebound.clear()
+
+    def _take_back(self, unit: Unit) -> None:
+        for shard in self._rebound.pop(unit):
+            shard.move(shard.home, keep=False)
+        for index, param in enumerate(unit.params):
+            if state := self._optimizer.state.get(param):
+                for key in [key for key in state if str(key).endswith(_OFFLOAD_BUFFER)]:
+                    del state[key]
+                self.of(unit, index)
 
     def _stored_as(self, unit: Unit, dtype: torch.dtype) -> torch.dtype:
         """A checkpoint may bring bf16 state, which torch's own optimizers cannot step with."""
@@ -128,3 +179,11 @@ class OptimizerState:
         dtype = unit.master.dtype if value.is_floating_point() else value.dtype
         self.shard(unit, key, dtype).write(value.detach(), piece.in_shard)
         return self.show(unit, index, key)
+
+
+def _report_rebinding(
+    to: weakref.ref[OptimizerState], of: weakref.ref[Unit], index: int, key: str, view: StateView
+) -> None:
+    """The references are weak, or a `state_dict()` that the script keeps would keep the engine."""
+    if (state := to()) is not None and (unit := of()) is not None:
+        state.note_rebinding(unit, index, key, view)

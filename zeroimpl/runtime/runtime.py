@@ -35,6 +35,7 @@ from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.sharding.plan import Plan, UnitPlan, is_called
 from zeroimpl.sharding.shards import Resources
 from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.placement import Location
 from zeroimpl.storage.pool import BufferPool
 from zeroimpl.storage.stores import Failure, OffloadError, Stores
 from zeroimpl.torch_private import unseen_by_checkpoint
@@ -162,8 +163,27 @@ class Runtime:
         raise RuntimeError(
             f"Cannot change the shape, dtype or device of {name_of(home)} while an engine has it. "
             "Do that before building the engine or after engine.destroy(); the config's fp16 and "
-            "bf16 blocks choose the dtype."
+            "bf16 blocks choose the dtype. To free the GPU, call engine.offload_states()."
         )
+
+    def move(self, home: Home, to_host: bool) -> None:
+        """Follow a script that moves the parameters one by one, to lend the GPU to inference.
+
+        A unit's weights share one buffer, so they leave with the last of its parameters, as under
+        `offload_states`, and come back with the first.
+        """
+        unit = home.unit
+        if not to_host:
+            unit.leaving.clear()
+            unit.move_weights(unit.shard.home, non_blocking=False)
+            return
+        unit.leaving.add(home.position)
+        if len(unit.leaving) >= unit.residents and not self.in_pass():
+            unit.leaving.clear()
+            if unit not in self.coordinator.release_all():
+                unit.move_weights(self.resources.stores[Location("host")], non_blocking=False)
+            self.resources.pool.clear()
+            self.resources.mesh.free_buffers()
 
     # Uses of weights
 
@@ -300,6 +320,9 @@ class Runtime:
         self.coordinator.pass_begins(kind, self.units.values())
         self.passes.edited |= self.resources.edited
         self.resources.edited.clear()
+        if kind is Kind.BACKWARD:
+            for unit in self.units.values():
+                unit.return_for_backward()
 
     def hear_of_edit(self, number: int, of_rounded: bool) -> None:
         self.units[number].hear_of_edit(of_rounded)

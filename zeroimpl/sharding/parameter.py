@@ -27,6 +27,7 @@ from zeroimpl.sharding.metadata import (
     needs_own_memory,
     run_autograd_grad,
 )
+from zeroimpl.sharding.partition import Partition
 from zeroimpl.torch_private import (
     in_backward,
     top_saved_tensor_hooks,
@@ -66,6 +67,9 @@ class Keeper(Protocol):
 
     def replace(self, param: nn.Parameter, value: Tensor) -> None:
         """Handle `param.data = value` where the shape, dtype or device differs."""
+
+    def move(self, home: Home, to_host: bool) -> None:
+        """Take note that the script has moved a parameter's weights to the host, or back."""
 
     def forget(self, param: nn.Parameter) -> None:
         """Take note that a parameter has left its unit."""
@@ -124,6 +128,11 @@ class DeepSpeedAttributes:
         return ZeroParamStatus.NOT_AVAILABLE if released else ZeroParamStatus.AVAILABLE
 
     @property
+    def ds_tensor(self: Any) -> Tensor:
+        """This rank's piece, flat and read-only. Its length differs between ranks."""
+        return Partition.of(_home_at_stage_3(self))
+
+    @property
     def partition_numel(self: Any) -> Callable[[], int]:
         """The elements that a rank holds on average."""
         ranks = _home_at_stage_3(self).unit.resources.mesh.shard.size
@@ -157,15 +166,24 @@ class Exposed(DeepSpeedAttributes):
     def data(self: Any, value: Tensor) -> None:
         if value is self:
             return
-        unit = _home(self).unit
-        if isinstance(value, Hidden | Deferred):
+        home = _home(self)
+        unit, device = home.unit, home.unit.resources.device
+        if isinstance(value, Hidden | Deferred | Partition):
             value = value.view_as(value).detach()
-        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+        # Below stage 3, `p.data = p.data.cpu()` is how scripts lend the GPU to something else.
+        to_host = unit.keeper.stage < 3 and device.is_offloaded(value)
+        alike = (value.shape, value.dtype) == (self.shape, self.dtype)
+        if not alike or (value.device != self.device and not to_host):
             unit.keeper.replace(self, value)
             return
+        if to_host:  # The values may be new, and edits reach the shards and masters on the device.
+            value = device.empty(value.numel(), value.dtype).view_as(value).copy_(value.detach())
         with unit.keeper.touch([unit]):
             unit.maybe_edited = True
             _DATA.__set__(self, value)
+        if unit.keeper.stage < 3:
+            del value  # or it would count as a view that keeps the unit on the device
+            unit.keeper.move(home, to_host)
 
     @property
     @uncompiled
@@ -404,7 +422,7 @@ def set_local_grad(param: Tensor, value: Tensor | None) -> None:
         _GRAD.__set__(param, value)
 
 
-def point_at(params: Sequence[nn.Parameter], tensors: Sequence[Tensor]) -> None:
+def point_at(params: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
     """Change the memory of parameters. Their version counters do not move."""
     with without_overrides():
         for param, tensor in zip(params, tensors, strict=True):

@@ -23,7 +23,7 @@ from zeroimpl.sharding.precision import master_dtype
 from zeroimpl.sharding.secondary import Secondary
 from zeroimpl.storage.placement import DEVICE
 from zeroimpl.storage.pool import BufferPool
-from zeroimpl.storage.shard import Content, Shard
+from zeroimpl.storage.shard import Content, Shard, Store
 from zeroimpl.storage.stores import Stores
 
 
@@ -81,6 +81,11 @@ class Shards:
     @property
     def has_master(self) -> bool:
         return self._master is not None
+
+    @property
+    def weights_store(self) -> Store:
+        """Where this rank's weights lie now."""
+        return (self._whole if self.plan.persistent else self.shard).store
 
     def keep_master(self) -> None:
         """Keep 16-bit weights in fp32 as well, from now on."""

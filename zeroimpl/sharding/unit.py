@@ -55,6 +55,8 @@ class Unit(Shards):
         self.state = State.GATHERED if plan.persistent else State.RELEASED
         self.maybe_edited = False
         """Set when someone gets at the weights in a way that moves no version counter."""
+        self.leaving: set[int] = set()
+        """The positions of the parameters that the script has moved to the host so far."""
         self._transfer = Transfer()
         self._at_exit: weakref.finalize | None = None
         self._bound = False
@@ -172,17 +174,22 @@ class Unit(Shards):
 
     def move_weights(self, store: Store, non_blocking: bool) -> None:
         """Take the weights off the device, or back. Persistent ones return at their next use."""
-        stored = self._whole if self.plan.persistent else self.shard
-        if stored.home.on_host or stored.store.on_host == store.on_host:
+        if self.shard.home.on_host or self.weights_store.on_host == store.on_host:
             return
         if self.plan.persistent and store.on_host:
-            if self.is_aliased():  # the view would keep the memory, and lose track of the weights
-                return
+            if self._bound and self.is_aliased():
+                return  # the view would keep the memory, and lose track of the weights
             self._unbind()
             self.full = None
+        stored = self._whole if self.plan.persistent else self.shard
         stored.move(store, non_blocking=non_blocking)
         if self.secondary is not None:
             self.secondary.shard.move(store, non_blocking=non_blocking)
+
+    def return_for_backward(self) -> None:
+        """Undo `move_weights` for persistent parameters, which autograd reads without a touch."""
+        if self.plan.persistent and not self._bound:
+            self.expose()
 
     # Edits
 

@@ -27,7 +27,16 @@ class OffloadStateTypeEnum(str, enum.Enum):
 Kinds = Iterable[OffloadStateTypeEnum | str] | None
 
 
-def offload_states(runtime: Runtime, include: Kinds, pinned: bool, non_blocking: bool) -> None:
+def offload_states(
+    runtime: Runtime, include: Kinds, device: str, pinned: bool, non_blocking: bool
+) -> None:
+    if (target := str(getattr(device, "value", device))) not in ("cpu", "none"):
+        raise ValueError(
+            f'offload_states() moves state to "cpu", not to {target!r}. To keep state on '
+            "disk, use the config's offload blocks."
+        )
+    if target == "none":
+        return
     kinds, resources = _kinds(include), runtime.resources
     if runtime.in_pass():
         raise RuntimeError(
@@ -40,6 +49,8 @@ def offload_states(runtime: Runtime, include: Kinds, pinned: bool, non_blocking:
         resources.mesh.free_buffers()
     if resources.device.is_host:
         return
+    if runtime.optimizer_state is not None:
+        runtime.optimizer_state.take_back_rebound()
     host = resources.stores[Location("host", pinned)]
     for kind, shard, holds_values in _shards(runtime):
         if kind in kinds and not shard.store.on_host:
