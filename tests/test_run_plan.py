@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 import shlex
 import signal
 
@@ -11,7 +12,7 @@ from launching import OF_A_JOB
 from torch.distributed.run import get_args_parser
 
 from zeroimpl import cli
-from zeroimpl.launch import agent, resources, ssh
+from zeroimpl.launch import agent, program, resources, ssh
 from zeroimpl.launch.hosts import read_hostfile
 from zeroimpl.launch.job import LaunchError
 from zeroimpl.launch.plan import Here, plan
@@ -113,6 +114,13 @@ def test_restarts_on_several_hosts_meet_afresh_at_the_first():
 def test_one_host_meets_on_the_loopback_unless_a_service_is_named(flags, endpoint):
     job = planned(f"{flags} train.py").job
     assert (job.torchrun["rdzv_endpoint"], job.one_host) == (endpoint, "etcd" not in flags)
+
+
+def test_the_launcher_raises_the_limit_on_open_files_for_its_ranks():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, hard - 1), hard))
+    program.prepare_environment(planned("train.py").job, threads=1)
+    assert resource.getrlimit(resource.RLIMIT_NOFILE) == (hard, hard)
 
 
 def test_torchruns_own_rendezvous_and_variables_are_left_alone():

@@ -18,6 +18,16 @@ def test_profiler_range():
     assert "a range" in {event.name for event in profiler.events()}
 
 
+@on_ranks(2)
+def test_a_groups_timeouts_and_collectives():
+    group = dist.new_group(timeout=timedelta(hours=3))
+    assert set(private.backend_timeouts(group)) == {timedelta(hours=3)}
+    before = private.count_collectives("ProcessGroupGloo")
+    dist.all_reduce(torch.ones(1), group=group)
+    assert private.count_collectives("ProcessGroupGloo") == before + 1
+    assert private.count_collectives("ProcessGroupNCCL") == 0
+
+
 def test_storage_address():
     tensor = torch.ones(4)
     addresses = map(private.storage_address, (tensor, tensor[1:].data, tensor.clone()))

@@ -1,7 +1,7 @@
 """Every call into torch that torch does not promise to keep. Each has a test."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any
@@ -300,13 +300,20 @@ def recheck_parameters(module: torch.nn.Module) -> None:
 
 def backend_timeouts(group: dist.ProcessGroup) -> list[timedelta]:
     """Return the timeout of each of a group's back ends. Some, such as MPI, have none."""
+    timeouts = []
+    for backend in _backends(group):
+        with suppress(AttributeError, RuntimeError):
+            timeouts.append(backend.options._timeout)
+    return timeouts
+
+
+def count_collectives(kind: str) -> int:
+    """Count this process's collectives on all back ends of the class that `kind` names."""
+    found = {one for group in dist.distributed_c10d._world.pg_map for one in _backends(group)}
+    return sum(one._get_sequence_number_for_group() for one in found if type(one).__name__ == kind)
+
+
+def _backends(group: dist.ProcessGroup) -> set[Any]:
+    """Return a group's back ends, without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
     backends = (group._get_backend(device) for device in group._device_types)
-    options = (getattr(backend, "options", None) for backend in backends)
-    return [one._timeout for one in options if one is not None]
-
-
-def count_collectives(backend: str) -> int:
-    """Count the collectives that this process has launched on its groups' back ends of one kind."""
-    groups = dist.distributed_c10d._world.pg_map
-    found: set[Any] = {g._get_backend(device) for g in groups for device in g._device_types}
-    return sum(one._get_sequence_number_for_group() for one in found if one.name() == backend)
+    return {getattr(backend, "wrapped_pg", backend) for backend in backends}

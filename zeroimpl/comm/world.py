@@ -84,7 +84,7 @@ def prepare_beside_the_script() -> None:
     """Prepare for zeroimpl's own connections, in a process that has its default group already."""
     was_ordered = environment.LAUNCH_ORDER in os.environ
     _prepare(dist.get_world_size(), os.environ.get("MASTER_ADDR"), is_connected=True)
-    if not was_ordered and dist.get_rank() == 0 and count_collectives("nccl"):
+    if not was_ordered and dist.get_rank() == 0 and count_collectives("ProcessGroupNCCL"):
         logger.warning(
             "The script has used NCCL before zeroimpl could set %s=1, and NCCL reads it only once. "
             "Without it, collectives of different communicators can deadlock. Export it, or start "
