@@ -63,7 +63,7 @@ def test_cpu_ranks_pass_every_check_and_leave_nothing_behind(tmp_path):
     measured = [finding.detail.partition(":")[0] for finding in findings[-8:]]
     assert measured == [
         *("all-gather", "reduce-scatter", "all-reduce", "within nodes"),
-        *("matmul in float32", "within memory", "read", "write"),
+        *("matmul in fp32", "within memory", "read", "write"),
     ]
     assert not list(tmp_path.iterdir())
 

@@ -154,6 +154,9 @@ SUPPORT = {
     ),
     "docs/troubleshooting.md": Support(
         # A verdict and a count depend on the host, and so does what follows most subjects.
-        checks={"zeroimpl doctor": printed(r"^(ok|warning) +|(?<=^.{23})(?!2 ranks).*|\d+ warn.*")}
+        checks={
+            "vector path": printed(r"^(ok|warning) +|(?<=^.{23})(?!2 ranks).*|\d+ warn.*"),
+            "bus bandwidth": printed(r"^(ok|warning) +|[\d.]+ ([MGT]\w+/s|MiB|ms)|\d+ warn.*"),
+        }
     ),
 }

@@ -1,6 +1,5 @@
 """The ranks of a self-test: finding them, naming them, and merging what they have found."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -16,6 +15,7 @@ T = TypeVar("T")
 
 MOST_LINES = 8
 """No list in the report is longer, however many ranks there are."""
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class Job:
@@ -60,16 +60,17 @@ class Job:
             yield kind._replace(detail=f"{details[kind]}\non {self.name(list(ranks[kind]))}")
 
     def seconds_for(self, work: Callable[[], object], repeats: int) -> float:
-        """The median time of `work`, which must leave the current stream waiting for its end.
+        """The mean time of `work`, which must leave the current stream waiting for its end.
 
-        On a GPU the times lie between CUDA events, and the host queues all repeats before it
-        waits. The first call is not timed, since it may load kernels or connect.
+        On a GPU the time lies between two CUDA events, and the host queues all repeats before it
+        waits. The first call is not timed, since it may load kernels or connect. A median would
+        hide a device that another process takes for part of the time.
         """
-        device, stamps = self.device, []
-        for _ in range(1 + repeats):
+        work()
+        start = self.device.stamp()
+        for _ in range(repeats):
             work()
-            stamps.append(device.stamp())
-        return statistics.median(map(device.seconds_between, stamps[:-1], stamps[1:]))
+        return self.device.seconds_between(start, self.device.stamp()) / repeats
 
 
 def group_ranks(keys: Iterable[tuple[int, T]]) -> dict[T, list[int]]:

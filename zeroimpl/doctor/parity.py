@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from zeroimpl.doctor.finding import Finding, failure, ok
-from zeroimpl.doctor.job import Job
+from zeroimpl.doctor.job import DTYPE_NAMES, Job
 from zeroimpl.engine.engine import ZeroEngine
 from zeroimpl.testing.oracle import Plain
 from zeroimpl.zero.accessors import safe_get_full_fp32_param, safe_get_full_grad
@@ -29,7 +29,6 @@ _CLIPPING = 0.05
 _ADAM: dict[str, Any] = {"lr": 0.02, "eps": 3e-3, "weight_decay": 0.01}
 """With the usual eps, the sign of a rounding error could decide a whole update."""
 _LOSS_SCALE = 128
-_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 0.1, torch.float16: 0.02}
 """Relative to a tensor's largest element."""
 _ROUNDING = 3e-7
@@ -94,9 +93,9 @@ class Parity:
             mismatches = job.gather(mine)
             if first := min(filter(None, mismatches), default=None):
                 ranks = [rank for rank, m in enumerate(mismatches) if m and m.what == first.what]
-                detail = f"in {_NAMES[dtype]}, {first.what} {first.how}\non {job.name(ranks)}"
+                detail = f"in {DTYPE_NAMES[dtype]}, {first.what} {first.how}\non {job.name(ranks)}"
                 return failure(str(case), detail, _REMEDY)
-        dtypes = " and ".join(_NAMES[dtype] for dtype in self._dtypes)
+        dtypes = " and ".join(DTYPE_NAMES[dtype] for dtype in self._dtypes)
         return ok(str(case), f"losses, gradients and weights match plain PyTorch in {dtypes}")
 
     def _train_plainly(self, dtype: torch.dtype) -> Record:

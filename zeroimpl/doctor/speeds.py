@@ -15,7 +15,7 @@ from zeroimpl.aio.bandwidth import SMALLEST_FILE, Meter
 from zeroimpl.config.offload import Aio
 from zeroimpl.device.host import Host
 from zeroimpl.doctor.finding import Finding, ok, warning
-from zeroimpl.doctor.job import MOST_LINES, Job, group_ranks
+from zeroimpl.doctor.job import DTYPE_NAMES, MOST_LINES, Job, group_ranks
 from zeroimpl.doctor.stragglers import SLOW, RankSpeeds, find_slow_ranks
 
 SECONDS = 0.5
@@ -45,14 +45,12 @@ def buffer_bytes(job: Job) -> int:
 
 def compute(job: Job) -> Iterator[Finding]:
     device = job.device
-    side, dtype = 8192, job.half_dtype
-    if device.is_cpu:  # Each product should be too short for the scheduler to interrupt most.
-        side, dtype = 256 * round(torch.get_num_threads() ** (1 / 3)), torch.float32
+    side, dtype = (512, torch.float32) if device.is_cpu else (8192, job.half_dtype)
     # Zeros would draw less power than real data, and hide a GPU that throttles.
     matrix = device.empty(side**2, dtype).view(side, side).normal_()
     flops = _measurement(job, lambda: torch.mm(matrix, matrix), 2 * side**3)
     found = find_slow_ranks(flops, SLOW if device.is_host else _SLOW_GPU)
-    what = f"matmul in {str(dtype).removeprefix('torch.')}:"
+    what = f"matmul in {DTYPE_NAMES[dtype]}:"
     yield _finding(job, "compute", what, found, "FLOP/s", _COMPUTE)
 
 
@@ -121,7 +119,7 @@ def _measurement(job: Job, work: Callable[[], object], amount: int) -> Callable[
         end, seconds = time.monotonic() + SECONDS, [job.seconds_for(work, 5)]
         while time.monotonic() < end:
             seconds.append(job.seconds_for(work, 5))
-        return job.gather(amount / statistics.median(seconds))
+        return job.gather(amount / statistics.mean(seconds))
 
     return measure
 
