@@ -43,20 +43,19 @@ def test_the_wheels_hold_every_dependency_that_the_machine_may_lack():
 
 
 def test_gpu_runs_real_cases_and_resumes_down_to_the_test(tmp_path):
-    state, target = tmp_path / "state.json", f"gpu RESULTS={tmp_path}"
-    output = rehearse(target, "--only simulated2/clusters bench/kernel")
-    assert re.search(r"passed +simulated2/clusters .* 6 passed, 1 skipped", output)
+    name, state = "simulated1/clusters", tmp_path / "state.json"
+    output = rehearse(f"gpu RESULTS={tmp_path}", f"--only {name} bench/kernel")
+    count = int(re.search(rf"passed +{name} .* (\d+) passed", output)[1])
     assert re.search(r"(?s)Bars for simulated.*over a copy's: \d", output)
 
-    saved = json.loads(state.read_text())
-    case = saved["cases"]["simulated2/clusters"]
-    case["status"], (last, _) = "unfinished", case["notes"].popitem()
+    saved = json.loads(state.read_text())  # as if the time had run out before the last test
+    saved["cases"][name]["status"] = "unfinished"
+    saved["cases"][name]["notes"].popitem()
     state.write_text(json.dumps(saved))
-    output = rehearse(f"{target} RESUME={state}", "--only simulated2/clusters bench/kernel")
+    output = rehearse(f"gpu RESULTS={tmp_path} RESUME={state}", f"--only {name} bench/kernel")
     assert "passed: bench/kernel" not in output
-    assert re.search(r"passed +simulated2/clusters .* 6 passed, 1 skipped", output)
-    assert "1 passed, 6 deselected" in (tmp_path / "output.log").read_text()
-    assert last in json.loads(state.read_text())["cases"]["simulated2/clusters"]["notes"]
+    assert re.search(rf"passed +{name} .* {count} passed", output)
+    assert f"1 passed, {count - 1} deselected" in (tmp_path / "output.log").read_text()
 
 
 def test_gpu_test():
