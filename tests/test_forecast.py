@@ -13,6 +13,7 @@ from ranks import on_ranks
 
 from benchmarks.planning import JOBS, fake_rank, llama
 from zeroimpl import ZeroEngine, forecast
+from zeroimpl.comm.backends import backend_all_reduce
 from zeroimpl.comm.link import Link
 
 
@@ -57,9 +58,9 @@ def test_forecast_counters_and_wire_agree(stage, zero, tied):
     sent, start = [], Link.start
 
     def spying(link, operation, *args):
-        if operation.__name__ == "send" and operation.__self__ is link.data:
+        if getattr(operation, "__name__", "") == "send":
             sent.append(args[0][0].nbytes)
-        elif link.size > 1 and operation.__name__ == "<lambda>":  # gloo's all-reduce, a ring
+        elif link.size > 1 and getattr(operation, "func", None) is backend_all_reduce:  # a ring
             sent.append(2 * args[0].nbytes * (link.size - 1) // link.size)
         return start(link, operation, *args)
 

@@ -16,6 +16,7 @@ from stores import device_for, offloaded
 from torch import nn
 
 from zeroimpl import ConfigError, ConfigWarning, ZeroEngine
+from zeroimpl.comm.backends import Role
 from zeroimpl.comm.lane import lane_for
 from zeroimpl.device.device import Device
 from zeroimpl.runtime.passes import passes_for
@@ -251,7 +252,8 @@ def test_optimizers_that_talk_do_the_same_across_nodes(name, stage, zero, params
 
 @on_ranks(1)
 def test_a_finalizer_that_runs_on_a_lane_does_not_wait_for_it():
-    lane = lane_for(passes_for(dist.group.WORLD, 60).link, Device(torch.device("cpu")), "test")
+    link = passes_for(dist.group.WORLD, 60).link
+    lane = lane_for(link, Device(torch.device("cpu")), Role.GATHERS)
     later, order = SimpleQueue(), []
     lane.run(lambda: (later.get().wait(), order.append(1)))
     later.put(lane.run(lambda: order.append(2)))

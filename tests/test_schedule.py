@@ -4,6 +4,7 @@ import random
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 import pytest
 from hypothesis import example, given, settings
@@ -47,7 +48,8 @@ class Rank:
 
     def exchange(self, message):
         self.network.post(("vote", self.schedule.votes), self.rank, message)
-        return self.network.collect(("vote", self.schedule.votes))
+        said = self.network.collect(("vote", self.schedule.votes))
+        return [(message, len(list(run))) for message, run in groupby(said)]
 
     def launch(self, entry, wanted):
         if not wanted and self.log:  # scratch is bounded, so serving waits for earlier work

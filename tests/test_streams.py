@@ -61,9 +61,9 @@ def test_gathers_and_reductions_have_a_communicator_each(ranks):
         settings = config(3, own={"collectives": "stock"})
         Twins(stack(1), settings).train(square_loss, steps=1)
         ZeroEngine(stack(), settings)
-    gathers, reductions = (set(each.launched[1:]) for each in simulator.communicators)
-    assert gathers == {"a broadcast", "an all-gather"}
-    assert reductions == {"a reduce-scatter", "an all-reduce"}
+    gathers, reductions = simulator.communicators
+    assert set(gathers.launched) == {"an all-gather"}
+    assert set(reductions.launched) == {"a broadcast", "a reduce-scatter", "an all-reduce"}
 
 
 @pytest.mark.parametrize(

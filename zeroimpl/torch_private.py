@@ -116,13 +116,35 @@ def group_store(group: dist.ProcessGroup) -> dist.Store:
 
 
 def backend_all_gather(backend: Any, full: Tensor, mine: Tensor) -> dist.Work:
-    """Start gloo's or NCCL's own all-gather on connections that belong to no process group."""
-    return (getattr(backend, "all_gather_single", None) or backend._allgather_base)(full, mine)
+    """Start a back end's own all-gather on connections that belong to no process group."""
+    start = getattr(backend, "all_gather_single", None) or backend._allgather_base
+    return start(full, mine, dist.distributed_c10d.AllgatherOptions())
 
 
 def backend_reduce_scatter(backend: Any, mine: Tensor, full: Tensor) -> dist.Work:
     start = getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base
-    return start(mine, full)
+    return start(mine, full, dist.ReduceScatterOptions())
+
+
+def gloo_options(devices: list[Any], timeout: timedelta) -> Any:
+    """Return torch's usual options, for connections on these network devices."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._threads, options._timeout = devices, 2 * len(devices), timeout
+    return options
+
+
+def plugin_backend(
+    name: str, label: str, store: dist.Store, rank: int, ranks: list[int], timeout: timedelta
+) -> Any:
+    """Make connections of a back end that `Backend.register_backend` has added, such as HCCL."""
+    create, takes_options = dist.Backend._plugins[name.upper()]
+    if not takes_options:
+        return create(store, rank, len(ranks), timeout)
+    options: Any = torch._C._distributed_c10d._DistributedBackendOptions()
+    options.store, options.group_rank, options.group_size = store, rank, len(ranks)
+    options.timeout, options.group_id, options.global_ranks_in_group = timeout, label, ranks
+    return create(options, None)
 
 
 def is_profiling() -> bool:

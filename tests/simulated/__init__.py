@@ -220,6 +220,6 @@ def simulated(speeds=None):
             yield simulator
     simulator.streams.synchronize()
     for communicator in simulator.communicators:
-        communicator.shutdown()
+        communicator.close()
     if simulator.faults:
         raise simulator.faults[0]

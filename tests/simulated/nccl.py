@@ -2,8 +2,14 @@
 
 A collective takes its input when it is launched, since peers may need that before this rank waits.
 Its output holds NaN until it is waited for.
+
+It is as unforgiving as NCCL. A collective whose peer has died never ends, and raises nothing.
+`shutdown` waits for all ranks. `abort` waits for the stuck collectives of the other communicators,
+until they are being aborted too.
 """
 
+import threading
+import time
 from types import SimpleNamespace
 
 import torch
@@ -22,40 +28,45 @@ class Work:
         if timeout is not None:
             self._event.synchronize()
 
+    def is_completed(self):
+        return self._event.query()
+
 
 class Communicator:
     def __init__(self, simulator, store, rank, size, options):
-        self._simulator, self._rank, self._size = simulator, rank, size
+        self._simulator, self._rank, self._size, self.options = simulator, rank, size, options
         self._gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
         self.stream = simulator.streams.new("a communicator's stream")
-        self.launched = []
+        self.launched, self._last, self.aborted = [], None, threading.Event()
 
-    def _allgather_base(self, full, mine):
+    def _allgather_base(self, full, mine, options):
         slices = list(full.chunk(self._size))
-        assert slices[self._rank].data_ptr() == mine.data_ptr(), "it is meant to be in place"
-        others = [rank for rank in range(self._size) if rank != self._rank]
+        in_place = slices[self._rank].data_ptr() == mine.data_ptr()
+        assert in_place or not _overlap(full, mine), "NCCL takes no other overlap"
+        written = [rank for rank in range(self._size) if rank != self._rank or not in_place]
 
         def start(copy):
             results = [torch.empty_like(copy) for _ in slices]
-            return self._gloo.allgather([results], [copy]), [results[rank] for rank in others]
+            return self._gloo.allgather([results], [copy]), [results[rank] for rank in written]
 
-        return self._launch("an all-gather", mine, [slices[rank] for rank in others], start)
+        return self._launch("an all-gather", mine, [slices[rank] for rank in written], start)
 
-    def _reduce_scatter_base(self, mine, full):
+    def _reduce_scatter_base(self, mine, full, options):
         def start(copy):
             return self._gloo.allreduce([copy]), [copy.chunk(self._size)[self._rank]]
 
         return self._launch("a reduce-scatter", full, [mine], start)
 
-    def allreduce(self, tensors):
+    def allreduce(self, tensors, options):
         (full,) = tensors
         return self._launch(
             "an all-reduce", full, [full], lambda c: (self._gloo.allreduce([c]), [c])
         )
 
-    def broadcast(self, full, root):
+    def broadcast(self, tensors, options):
+        (full,) = tensors
         return self._launch(
-            "a broadcast", full, [full], lambda c: (self._gloo.broadcast(c, root), [c])
+            "a broadcast", full, [full], lambda c: (self._gloo.broadcast([c], options), [c])
         )
 
     def alltoall_base(self, incoming, outgoing, sizes_in, sizes_out, options):
@@ -70,9 +81,21 @@ class Communicator:
             self._gloo.set_timeout(timeout)
 
     def shutdown(self):
-        self._gloo = None
+        if self._gloo is not None:
+            self._gloo.barrier().wait()
+        self.close()
 
-    abort = shutdown
+    def abort(self):
+        self.aborted.set()
+        while any(other.is_stuck() for other in self._simulator.communicators):
+            time.sleep(0.01)
+
+    def close(self):
+        """Free the connections when a simulation ends."""
+        self._gloo = self._last = None
+
+    def is_stuck(self):
+        return not (self.aborted.is_set() or self._last is None or _has_succeeded(self._last))
 
     def _launch(self, what, source, targets, start):
         simulator, stream = self._simulator, self.stream
@@ -93,12 +116,28 @@ class Communicator:
 
         @unseen()
         def arrive():
-            work.wait()
+            try:
+                work.wait()
+            except RuntimeError:
+                self.aborted.wait()
+                return
             for target, result in zip(targets, results, strict=True):
                 target.copy_(result)
 
-        streams.put_off(stream, arrive)
+        self._last = work
+        streams.put_off(stream, arrive, lambda: _has_succeeded(work))
         return Work(streams, stream.record_event())
+
+
+def _has_succeeded(work):
+    try:
+        return work.is_completed() and work.wait()
+    except RuntimeError:
+        return False
+
+
+def _overlap(full, part):
+    return full.data_ptr() - part.nbytes < part.data_ptr() < full.data_ptr() + full.nbytes
 
 
 def backend_class(simulator, made):

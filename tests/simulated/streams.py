@@ -31,6 +31,9 @@ class Event(NamedTuple):
     clock: dict
     time: float
 
+    def query(self):
+        return self.streams.could_finish(self.clock)
+
     def synchronize(self):
         self.streams.host_waits += 1
         self.streams.host.follow(self)
@@ -61,7 +64,7 @@ class Streams:
     def __init__(self):
         self.host, self.all, self.host_waits = Agent("the host"), [], 0
         self.current = self.compute = self.new("the compute stream")
-        self._put_off = []
+        self._put_off, self._running = [], []
 
     def new(self, name):
         self.all.append(Stream(self, name))
@@ -75,15 +78,24 @@ class Streams:
         finally:
             self.current = before
 
-    def put_off(self, stream, action):
-        self._put_off.append((stream, stream.clock[stream], action))
+    def put_off(self, stream, action, is_ready=lambda: True):
+        self._put_off.append((stream, stream.clock[stream], action, is_ready))
+
+    def could_finish(self, clock):
+        """Whether all that comes before a clock has what it needs from the other ranks."""
+        jobs = [*self._put_off, *(job for due in list(self._running) for job in due)]
+        return all(job[3]() for job in jobs if job[1] <= clock.get(job[0], 0))
 
     def finish(self, clock):
         """Carry out all that comes before a clock, in the order in which it was queued."""
         due = [job for job in self._put_off if job[1] <= clock.get(job[0], 0)]
         self._put_off = [job for job in self._put_off if job[1] > clock.get(job[0], 0)]
-        for _, _, action in due:
-            action()
+        self._running.append(due)
+        try:
+            for _, _, action, _ in due:
+                action()
+        finally:
+            self._running.pop()
 
     def synchronize(self):
         for stream in self.all:

@@ -56,13 +56,14 @@ def _transfer(
 ) -> Exception | None:
     """All ranks go through one list, so each send meets its receive. A failure stops nothing."""
     failure, buffer = None, torch.empty(_MESSAGE, dtype=torch.uint8, device="cpu")
+    gloo = link.data  # which connects, and so needs all ranks
     for borrower, request in enumerate(requests):
         tables = [reader.table_run(name) for name in dict.fromkeys(run.file for run in request)]
         for run in _messages([*tables, *request]):
             lender = lenders[run.file][borrower % len(lenders[run.file])]
             data = buffer[: run.nbytes]
             if link.rank == borrower:
-                link.wait(link.start(link.data.recv, [data], lender, _TAG))
+                link.wait(link.start(gloo.recv, [data], lender, _TAG))
             try:
                 if link.rank == lender:
                     reader.read_into(run, data)
@@ -71,7 +72,7 @@ def _transfer(
             except (CheckpointError, OSError) as error:
                 failure = failure or error
             if link.rank == lender:
-                link.wait(link.start(link.data.send, [data], borrower, _TAG))
+                link.wait(link.start(gloo.send, [data], borrower, _TAG))
     return failure
 
 

@@ -4,15 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from zeroimpl.checkpoint import background, manifest, tags
 from zeroimpl.checkpoint.contents import Checkpoint
 from zeroimpl.checkpoint.deepspeed import is_deepspeed, open_deepspeed
 from zeroimpl.checkpoint.job import Job
 from zeroimpl.checkpoint.reader import Reader
 from zeroimpl.checkpoint.together import everywhere, on_each, require_same
-from zeroimpl.comm.link import Link
 
 LOADING = "Loading the checkpoint"
 
@@ -57,7 +54,7 @@ def open_together(
     text = on_each(
         link.exchange, LOADING, lambda: manifest.read(directory) if link.rank == source else b""
     )
-    text = _broadcast(link, text, source)
+    text = link.broadcast(text, source)
     return on_each(link.exchange, LOADING, lambda: Reader(directory, text))
 
 
@@ -69,11 +66,3 @@ def _find(root: Path, tag: Any, universal: bool = False) -> str | None:
 
 def _is_foreign(directory: Path) -> bool:
     return not os.path.lexists(directory / manifest.NAME) and is_deepspeed(directory)
-
-
-def _broadcast(link: Link, text: bytes, source: int) -> bytes:
-    if link.size == 1 or not (size := link.exchange(len(text))[source]):
-        return text
-    data = bytearray(text.ljust(size))
-    link.wait(link.start(link.data.broadcast, torch.frombuffer(data, dtype=torch.uint8), source))
-    return bytes(data)

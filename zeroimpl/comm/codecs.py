@@ -24,22 +24,35 @@ def is_quantizable(dtype: torch.dtype) -> bool:
 
 
 class Packer(ABC):
-    """A codec for flat buffers, which it takes a run of blocks at a time."""
+    """A codec for flat buffers, which it takes a run of blocks at a time.
+
+    It runs between the hops of a collective, where raising would leave the peers waiting. So it
+    keeps an exception in `error` and goes on with zeros, and the next vote makes all ranks raise.
+    """
 
     packing: Packing
     keeps_zeros = True
     """Whether a zero stays one beside other values, as padding must."""
+    zero_row: Tensor | int = 0
+    """The bytes that stand for a block of zeros."""
+    error: Exception | None = None
 
     def nbytes(self, numel: int) -> int:
         return self.packing.nbytes(numel)
 
     def encode(self, values: Tensor, packet: Tensor) -> None:
         for blocks, packets in self._runs(values, packet):
-            self._encode_run(blocks, packets)
+            try:
+                self._encode_run(blocks, packets)
+            except Exception as error:
+                self.error, packets[:] = self.error or error, self.zero_row
 
     def decode(self, packet: Tensor, values: Tensor) -> None:
         for blocks, packets in self._runs(values, packet):
-            self._decode_run(packets, blocks)
+            try:
+                self._decode_run(packets, blocks)
+            except Exception as error:
+                self.error, blocks[:] = self.error or error, 0
 
     @abstractmethod
     def _encode_run(self, blocks: Tensor, packets: Tensor) -> None: ...

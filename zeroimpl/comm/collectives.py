@@ -28,8 +28,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zeroimpl.comm.backends import BOTH, Communicator, Role, backend_all_reduce, communicator_for
 from zeroimpl.comm.link import Link
-from zeroimpl.comm.nccl import Communicators, nccl_communicators
 from zeroimpl.device.device import Device
 from zeroimpl.device.pages import with_own_storage
 from zeroimpl.torch_private import backend_all_gather, backend_reduce_scatter
@@ -108,28 +108,39 @@ class Collectives:
 
 
 class StockCollectives(Collectives):
-    """The back end's own collectives, in place."""
+    """The back end's own collectives. With one of the `roles`, one communicator runs them all."""
 
-    def __init__(self, link: Link, device: Device) -> None:
+    def __init__(self, link: Link, device: Device, roles: Sequence[Role] = BOTH) -> None:
         super().__init__(device)
         self._link, self.rank, self.size = link, link.rank, link.size
-        nccl = nccl_communicators(link, device)
-        self._gathers, self._reductions = nccl or Communicators(link.data, link.data)
-        self._is_nccl = nccl is not None
+        self._gathers = communicator_for(link, device, roles[0])
+        self._reductions = communicator_for(link, device, roles[-1])
+        self._in_place = self._gathers.backend_name in ("gloo", "nccl")
+        """Others need not allow a result to overlap its source, and MPI forbids it."""
 
     def all_gather(self, full: Tensor) -> Transfer:
-        start = partial(backend_all_gather, self._gathers)
-        return self._run(start, _bytes(full), _bytes(self.own_slice(full)))
+        mine = self.own_slice(full) if self._in_place else self.own_slice(full).clone()
+        return self._run(self._gathers, backend_all_gather, _bytes(full), _bytes(mine))
 
     def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:
-        mine, start = self.own_slice(full), partial(backend_reduce_scatter, self._reductions)
-        return self._run(start, _real(mine), _real(full), terms=[mine])
+        mine, terms = self.own_slice(full), self._summable(full)
+        total = mine if self._in_place else terms.new_empty(len(mine))
+        transfer = self._run(self._reductions, backend_reduce_scatter, _real(total), _real(terms))
+        return _leaving_in(mine, total, transfer)
 
     def all_reduce(self, full: Tensor) -> Transfer:
-        return self._run(lambda t: self._reductions.allreduce([t]), _real(full), terms=[full])
+        total = self._summable(full)
+        transfer = self._run(self._reductions, backend_all_reduce, _real(total))
+        return _leaving_in(full, total, transfer)
 
     def broadcast(self, full: Tensor, source: int) -> Transfer:
-        return self._run(lambda t: self._gathers.broadcast(t, source), _bytes(full))
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+
+        def start(backend: Any, tensor: Tensor) -> Any:
+            return backend.broadcast([tensor], options)
+
+        return self._run(self._gathers, start, _bytes(full))
 
     def all_to_all(
         self, incoming: Tensor, outgoing: Tensor, sizes_in: Sizes = None, sizes_out: Sizes = None
@@ -137,26 +148,42 @@ class StockCollectives(Collectives):
         pairs = (incoming, sizes_in), (outgoing, sizes_out)
         nbytes = [[n * flat.itemsize for n in self._sizes(flat, sizes)] for flat, sizes in pairs]
 
-        def start(*tensors: Tensor) -> Any:
-            return self._reductions.alltoall_base(*tensors, *nbytes, dist.AllToAllOptions())
+        def start(backend: Any, *tensors: Tensor) -> Any:
+            return backend.alltoall_base(*tensors, *nbytes, dist.AllToAllOptions())
 
-        return self._run(start, _bytes(incoming), _bytes(outgoing))
+        return self._run(self._reductions, start, _bytes(incoming), _bytes(outgoing))
+
+    def _summable(self, full: Tensor) -> Tensor:
+        """Most builds of MPI cannot add 16-bit floats."""
+        widen = self._reductions.backend_name == "mpi" and full.itemsize == 2
+        return full.float() if widen else full
 
     def _run(
-        self, start: Callable[..., Any], *tensors: Tensor, terms: Sequence[Tensor] = ()
+        self, communicator: Communicator, start: Callable[..., Any], *tensors: Tensor
     ) -> Transfer:
         link = self._link
-        if self._is_nccl:
-            return Transfer([partial(link.join, link.launch(start, *tensors))], terms)
-        return Transfer([_GlooWork(link, start, tensors).wait], terms)
+        if communicator.has_stream:
+            work = link.launch(communicator.launch, start, *tensors)
+            return Transfer([partial(link.launch, communicator.join, work, tensors)])
+        transfer = Transfer([_HostWork(link, partial(start, communicator.backend), tensors).wait])
+        if communicator.backend_name == "mpi":
+            transfer.wait()  # see Note [MPI]
+        return transfer
 
 
-class _GlooWork:
-    """gloo's worker thread reports a collective as done before it lets go of the tensors.
+def _leaving_in(result: Tensor, total: Tensor, transfer: Transfer) -> Transfer:
+    """Finish a reduction into `total`, which may be a temporary, with the sum in `result`."""
+    copy = [] if total is result else [partial(result.copy_, total)]
+    return Transfer([transfer.wait, *copy], [result])
 
-    Meanwhile they would pass for a user's views of the buffer, which keep a unit gathered. So gloo
-    gets the memory as storages of its own, and `wait` sees them die. It is not enough that their
-    last user has gone, since its thread may yet need the GIL to free them.
+
+class _HostWork:
+    """A collective that a thread of the back end runs, and that the host waits for.
+
+    gloo's thread reports it as done before it lets go of the tensors. Meanwhile they would pass for
+    a user's views of the buffer, which keep a unit gathered. So gloo gets the memory as storages of
+    its own, and `wait` sees them die. It is not enough that their last user has gone, since its
+    thread may yet need the GIL to free them.
     """
 
     def __init__(self, link: Link, start: Callable[..., Any], tensors: Sequence[Tensor]) -> None:
@@ -179,6 +206,10 @@ class DirectCollectives(StockCollectives):
     gloo's own all-gather goes through a temporary, and its reduce-scatter all-reduces a copy of
     the whole buffer. Messages between two ranks arrive in order, so one tag serves for all.
     """
+
+    def __init__(self, link: Link, device: Device) -> None:
+        self._gloo = link.data
+        super().__init__(link, device)
 
     def scratch_numel(self, numel: int) -> int:
         return numel - numel // self.size
@@ -218,7 +249,7 @@ class DirectCollectives(StockCollectives):
         link = self._link
         return [
             partial(self._wait_once, link.start(operation, [tensor], peer, 0))
-            for operation, tensors in ((link.data.recv, incoming), (link.data.send, outgoing))
+            for operation, tensors in ((self._gloo.recv, incoming), (self._gloo.send, outgoing))
             for peer, tensor in zip(link.peers, tensors, strict=True)
             if tensor.numel()
         ]

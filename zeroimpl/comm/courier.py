@@ -32,7 +32,7 @@ from torch import Tensor
 
 from zeroimpl.aio import _native
 from zeroimpl.comm.collectives import DirectCollectives
-from zeroimpl.comm.link import Link, threads_that_do_not_preempt
+from zeroimpl.comm.link import Link, forked_child_error, threads_that_do_not_preempt
 from zeroimpl.device.device import Device
 
 logger = logging.getLogger("zeroimpl")
@@ -85,7 +85,7 @@ class Courier:
     ) -> Callable[[float], None]:
         """Start to send a tensor to each of these ranks, and to receive one. Return the wait."""
         if self._forked:
-            raise _in_a_child()
+            raise forked_child_error()
         self._ordered += len(ranks)
         self._in_use[self._ordered] = outgoing, incoming
         awaited = [(self._done, self._ordered)]
@@ -111,7 +111,7 @@ class Courier:
     ) -> None:
         if self._forked:
             if number in self._missing_at_fork:
-                raise _in_a_child()
+                raise forked_child_error()
             return
         deadline = time.monotonic() + seconds
         for tally, target in awaited:
@@ -132,13 +132,6 @@ def _send(pipe: int, message: bytes, seconds: float) -> None:
             (room := select.poll()).register(pipe, select.POLLOUT)
             if not room.poll(min(seconds * 1000, 2**31 - 1)):
                 raise RuntimeError(_GONE) from None
-
-
-def _in_a_child() -> OSError:
-    return OSError(
-        "A forked process needs weights that had not come from the other ranks when it was made. "
-        "Read them before the fork, as with engine.full_state_dict()."
-    )
 
 
 def _serve(orders: int, done: int, pipes: ExitStack, in_use: object) -> None:
@@ -238,4 +231,11 @@ class NearCollectives(DirectCollectives):
             return super()._swap_slices(outgoing, incoming)
         link, seconds = self._link, self._link.timeout.total_seconds()
         wait = link.launch(self._courier.swap, self._ranks, outgoing, incoming, seconds)
-        return [lambda: link.launch(wait, link.timeout.total_seconds())]
+
+        def finish() -> None:
+            if link.in_forked_child:
+                wait(0)
+            else:
+                link.launch(wait, link.timeout.total_seconds())
+
+        return [finish]

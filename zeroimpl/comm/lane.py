@@ -8,7 +8,6 @@ Note [Lanes]
 """
 
 import atexit
-import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,11 +18,10 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
+from zeroimpl.comm.backends import Role, backend_name
 from zeroimpl.comm.collectives import Transfer
 from zeroimpl.comm.link import Link, PeerError
 from zeroimpl.device.device import Device
-
-logger = logging.getLogger("zeroimpl")
 
 Job = Callable[[], None]
 
@@ -34,8 +32,8 @@ class Lane:
     thread = ""
     """Names the connections that its jobs must use."""
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._stream = device, device.new_stream()
+    def __init__(self, device: Device, role: Role) -> None:
+        self.role, self._device, self._stream = role, device, device.new_stream()
         self._buffers: dict[str, Tensor] = {}
 
     @property
@@ -46,6 +44,9 @@ class Lane:
         with self._device.fork(self._stream):
             job()
             return Transfer([partial(self._device.join, self._device.mark())], terms)
+
+    def finish(self) -> None:
+        """Wait until the Python of every job has run. On a stream, it has when `run` returns."""
 
     def buffer(self, name: str, numel: int, dtype: torch.dtype) -> Tensor:
         """Lend the running job some memory. The next job gets the same."""
@@ -59,16 +60,31 @@ class Lane:
 
 
 class _ThreadLane(Lane):
-    def __init__(self, link: Link, device: Device, name: str) -> None:
-        super().__init__(device)
-        self._link, self.thread = weakref.proxy(link), name
+    def __init__(self, link: Link, device: Device, role: Role) -> None:
+        super().__init__(device, role)
+        self._link, self.thread = weakref.proxy(link), role.value
         self._jobs: SimpleQueue[tuple[Job, Future[None]] | None] = SimpleQueue()
-        _Worker(None, _serve, f"zeroimpl-{name}", [self._jobs], daemon=True).start()
+        self._last: Future[None] | None = None
+        _Worker(None, _serve, f"zeroimpl-{self.thread}", [self._jobs], daemon=True).start()
         weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def run(self, job: Job, terms: Sequence[Tensor] = ()) -> Transfer:
-        self._jobs.put((job, done := Future[None]()))
+        self._last = done = Future[None]()
+        self._link.start(self._jobs.put, (partial(self._run_job, job), done))
         return Transfer([partial(self._wait, done)], terms)
+
+    def finish(self) -> None:
+        if self._last is not None:
+            self._wait(self._last)
+
+    def _run_job(self, job: Job) -> None:
+        try:
+            job()
+        except PeerError:
+            raise
+        except Exception as error:  # the rest of its hops will never come
+            self._link.fail(error)
+            raise
 
     def _wait(self, done: Future[None]) -> None:
         """Each hop has the link's timeout. The watchdog is to explain only the network's errors."""
@@ -80,7 +96,8 @@ class _ThreadLane(Lane):
             if isinstance(error := done.exception(), PeerError):
                 raise error
 
-        self._link.launch(finish)
+        if not done.done() or isinstance(done.exception(), PeerError):
+            self._link.launch(finish)
         done.result()
 
 
@@ -94,21 +111,20 @@ def _serve(jobs: SimpleQueue[tuple[Job, Future[None]] | None]) -> None:
         try:
             job()
         except Exception as error:
-            if not isinstance(error, PeerError):  # this rank may now block before it asks
-                logger.exception("A collective has failed, and its peers will wait in vain.")
             done.set_exception(error)
         del item, job  # or the buffers would seem to be in use
         if not done.done():
             done.set_result(None)
 
 
-_lanes: weakref.WeakKeyDictionary[Link, dict[tuple[Device, str], Lane]]
+_lanes: weakref.WeakKeyDictionary[Link, dict[tuple[Device, Role], Lane]]
 _lanes = weakref.WeakKeyDictionary()
 
 
-def lane_for(link: Link, device: Device, name: str) -> Lane:
+def lane_for(link: Link, device: Device, role: Role) -> Lane:
     """All engines on these ranks share it, as they share their schedule."""
     lanes = _lanes.setdefault(link, {})
-    if (device, name) not in lanes:
-        lanes[device, name] = _ThreadLane(link, device, name) if device.is_host else Lane(device)
-    return lanes[device, name]
+    if (device, role) not in lanes:
+        threaded = device.is_host and backend_name(link, device) != "mpi"  # see Note [MPI]
+        lanes[device, role] = _ThreadLane(link, device, role) if threaded else Lane(device, role)
+    return lanes[device, role]

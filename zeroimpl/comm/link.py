@@ -1,14 +1,16 @@
 """A set of ranks, and the connections that zeroimpl keeps among them.
 
-They are gloo connections of their own, so that nothing here can pair up with a collective of the
-user's. Every wait for a peer, on these or on any other back end, goes through `Link.wait` or
-`Link.launch`, where the watchdog sees it.
+Small messages, such as votes, travel on a tree of sockets. Tensors travel on gloo connections or
+on another back end's communicators, each made when it is first needed. None of these is the
+script's, so nothing here can pair up with one of its collectives. Every wait for a peer goes
+through `Link.launch`, where the watchdog sees it.
 """
 
 import copy
 import ctypes
 import os
 import pickle
+import re
 import socket
 import threading
 import time
@@ -16,20 +18,32 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
+from zeroimpl.cluster import LOOPBACK
+from zeroimpl.comm import network, status
+from zeroimpl.comm.rendezvous import meeting_host, store_of
 from zeroimpl.comm.status import State, Status
+from zeroimpl.comm.tally import by_rank, take_tally
+from zeroimpl.comm.tree import Combine, Tree, UnreachableError
 from zeroimpl.comm.watchdog import Watchdog
 from zeroimpl.observe.timeline import Timeline
-from zeroimpl.torch_private import group_store, hidden_from_profiler, is_profiling
+from zeroimpl.torch_private import gloo_options, hidden_from_profiler, is_profiling
 
-_FRAME = 256  # bytes per rank in one round of `exchange`; longer messages take a second round
-_HEADER = 8
-_MOST_DIRECT = 8  # up to this many ranks, a message to each peer beats gloo's all-gather
+T = TypeVar("T")
+
+_MOST_IN_A_MESH = 16  # above this many ranks, gloo connects two when they first talk
+_FOR_EVER = timedelta(days=36_500)  # back ends count nanoseconds in 64 bits
+_OWN_FAULT = re.compile(
+    "out of memory|Cannot allocate memory|Too many open files|CUDA error"
+    "|nccl(UnhandledCudaError|InvalidUsage|InvalidArgument|InternalError)"
+)
+"""What a back end says when the cause lies with this rank, and not with a peer."""
+_SHARED_GPU = re.compile("Duplicate GPU|using the same GPU")
 
 
 class PeerError(RuntimeError):
@@ -37,27 +51,40 @@ class PeerError(RuntimeError):
 
 
 class Link:
+    """It works until a wait fails. From then on, and in a forked child, it raises its `failure`."""
+
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.group = group
         self.rank, self.size = group.rank(), group.size()
         self.global_ranks: list[int] = dist.get_process_group_ranks(group)
-        self.timeout = timedelta(seconds=timeout)
-        self.failure: PeerError | None = None
+        self.timeout = _duration(timeout)
+        self.failure: Exception | None = None
+        self.in_forked_child = False
         self.describe: Callable[[], str] = lambda: "starting up"
         """Says what this rank waits for. Another thread calls it, when a wait grows long."""
+        self.device_is_busy: Callable[[], bool] = lambda: False
+        """Says whether the device is in a collective. The watchdog asks once a peer has gone."""
         self.timeline = Timeline()
-        self._watchdog: Watchdog | None = None
-        self._store = dist.PrefixStore("zeroimpl", group_store(group))
-        self._backends: list[Any] = []
-        self._sublinks: dict[tuple[tuple[int, ...], str], Link] = {}
         self.is_fake = dist.get_backend(group) == "fake"
         """In torch's fake group this rank is alone, and takes all others to be like itself."""
+        self._store = dist.PrefixStore("zeroimpl", store_of(group))
+        self._watchdog: Watchdog | None = None
+        self._tree: Tree | None = None
+        self._backends: list[Any] = []
+        self._sublinks: dict[tuple[tuple[int, ...], str], Link] = {}
+        _links.add(self)
         if self.size > 1 and not self.is_fake:
             self._watchdog = self._watch(self._store)
-            self._control, self.data = self._gloo(), self._gloo()
+            self._connect_tree()
         # Containers may share a host's name, but a launcher numbers its nodes.
         node = socket.gethostname(), os.environ.get("GROUP_RANK")
         self.nodes: list[Hashable] = self.exchange(node)
+        self._on_one_host = len(take_tally(network.host_identity(), self.all_reduce)) == 1
+
+    @property
+    def whole(self) -> "Link":
+        """The link that has the votes and the watchdog of these ranks."""
+        return self
 
     @cached_property
     def peers(self) -> list[int]:
@@ -65,14 +92,13 @@ class Link:
 
     @cached_property
     def data(self) -> Any:
-        """The gloo connections for tensors. A single rank seldom needs them."""
-        return self._gloo()
+        """The gloo connections for tensors. The first use connects, so it needs all ranks."""
+        with threads_that_do_not_preempt():
+            return self.connect("gloo", self._new_gloo)
 
-    def connect(self, backend: Callable[[dist.Store], Any]) -> Any:
-        """Make more connections, with all ranks, from a part of the store of their own."""
-        # Earlier connections of these ranks have left their addresses in the store.
-        number = self.launch(self._store.add, f"connections of {self.rank}", 1)
-        self._backends.append(self.launch(backend, dist.PrefixStore(str(number), self._store)))
+    def connect(self, name: str, backend: Callable[[dist.Store], Any]) -> Any:
+        """Make a back end's connections, with all ranks."""
+        self._backends.append(self.launch(backend, self._fresh_store(name)))
         return self._backends[-1]
 
     def among(self, ranks: tuple[int, ...], thread: str = "") -> "Link":
@@ -84,70 +110,74 @@ class Link:
         return self._sublinks[ranks, thread]
 
     def for_another_thread(self) -> "Link":
-        """Return a link whose `exchange` cannot pair up with this one's. Call it on all ranks.
+        """Return a link whose messages cannot pair up with this one's. Call it on all ranks.
 
-        The watchdog follows one wait at a time, so a failure there is gloo's own error.
+        The watchdog follows one wait at a time, so a failure there comes without a report.
         """
         twin = copy.copy(self)
-        if self._watchdog is not None:
-            twin._watchdog, twin._control = None, self._gloo()
+        if self._tree is not None:
+            twin._connect_tree()
+            twin._watchdog = None
+            _links.add(twin)
         return twin
 
     def set_timeout(self, seconds: float) -> None:
-        self.timeout = timedelta(seconds=seconds)
+        self.timeout = _duration(seconds)
         if self._watchdog is not None:
             self._watchdog.timeout = seconds
         for backend in self._backends:
-            backend.set_timeout(self.timeout)
+            with suppress(AttributeError, RuntimeError):  # MPI has none, and a plugin need not
+                backend.set_timeout(self.timeout)
         for sublink in self._sublinks.values():
             sublink.timeout = self.timeout
 
+    # Python objects. Each call needs all ranks, and takes one round of the tree.
+
+    def all_reduce(self, value: T, combine: Combine[T]) -> T:
+        """Return all ranks' values, combined into one that is the same on all to the last bit."""
+        if self._tree is None:
+            return combine([value] * self.size)
+        return self.launch(self._tree.reduce, value, combine, self.timeout.total_seconds())
+
     def exchange(self, message: Any) -> list[Any]:
-        """Send a small Python object to all ranks, and return every rank's."""
-        if self.size == 1 or self.is_fake:
-            return [message] * self.size
-        body = pickle.dumps(message)
-        framed = len(body).to_bytes(_HEADER, "little") + body
-        frames = self._all_gather(framed, _FRAME)
-        longest = _HEADER + max(int.from_bytes(frame[:_HEADER], "little") for frame in frames)
-        if longest > _FRAME:
-            frames = self._all_gather(framed, longest)
-        decoded = {frame: pickle.loads(frame[_HEADER:]) for frame in set(frames)}
-        return [decoded[frame] for frame in frames]
+        """Send a small object to all ranks, and return every rank's."""
+        return by_rank(take_tally(message, self.all_reduce))
+
+    def broadcast(self, message: T, source: int) -> T:
+        return self.all_reduce([message] if self.rank == source else [], _concatenated)[0]
 
     def collect(self, message: Any) -> list[Any]:
-        """Send a large Python object to the first rank, which alone gets every rank's back."""
-        if self.size == 1 or self.is_fake:
+        """Send a large object to the first rank, which alone gets every rank's back."""
+        if self._tree is None:
             return [message]
-        body = bytearray(pickle.dumps(message))
-        lengths, messages = self.exchange(len(body)), [message]
-        for peer in self.peers if self.rank == 0 else [0]:
-            move = self._control.send if self.rank else self._control.recv
-            body = body if self.rank else bytearray(lengths[peer])
-            self.wait(self.start(move, [torch.frombuffer(body, dtype=torch.uint8)], peer, 0))
-            if self.rank == 0:
-                messages.append(pickle.loads(body))
-        return messages
+        mine, seconds = [pickle.dumps(message)], self.timeout.total_seconds()
+        everyone = self.launch(self._tree.reduce, mine, _concatenated, seconds, to_all=False)
+        return list(map(pickle.loads, everyone)) if self.rank == 0 else [message]
+
+    # Calls into a back end
 
     def launch(self, operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a back end under watch. Even a start can fail, on a connection that has closed."""
         if self.failure is not None:
             raise self.failure
-        watchdog = self._watchdog
-        if watchdog is None:
-            return operation(*args, **kwargs)
-        watchdog.wait = wait = time.monotonic(), threading.get_ident()
+        watchdog, wait = self._watchdog, (time.monotonic(), threading.get_ident())
+        if watchdog is not None:
+            watchdog.wait = wait
         try:
             return operation(*args, **kwargs)
-        except RuntimeError as error:
-            _never_destroy((self, operation))
-            self.failure = PeerError(watchdog.give_up(wait))
-            raise self.failure from error
+        except (RuntimeError, OSError) as error:
+            if self.size == 1:
+                raise
+            never_destroy((self, operation))
+            self._explain(error, wait)
+            assert self.failure is not None
+            raise self.failure from (None if self.failure is error else error)
         finally:
-            watchdog.wait = None
+            if watchdog is not None:
+                watchdog.wait = None
 
     def start(self, operation: Callable[..., Any], *args: Any) -> Any:
-        """Launch a transfer of gloo's.
+        """Launch a transfer that a thread of the back end runs.
 
         torch's profiler writes a transfer's end into its record, even after it has stopped and
         freed that. Transfers outlive passes and steps, so it sees only the timeline's ranges.
@@ -159,11 +189,50 @@ class Link:
 
     def wait(self, work: dist.Work) -> None:
         """Make the host wait for a transfer."""
-        self.launch(work.wait, self.timeout)
+        if not (self.in_forked_child and _had_ended(work)):
+            self.launch(work.wait, self.timeout)
 
-    def join(self, work: dist.Work) -> None:
-        """Make only the current stream wait for one of NCCL's, as it does without a timeout."""
-        self.launch(work.wait)
+    # Failing
+
+    def fail(self, error: Exception) -> None:
+        """Tell the peers that this rank cannot go on. Any thread may call it."""
+        self.failure = self.failure or error
+        if self._watchdog is not None:
+            self._watchdog.announce(status.of_raising(error))
+        self.hang_up()
+
+    def hang_up(self) -> None:
+        """End the votes of all ranks: see Note [Hanging up]."""
+        if self._tree is not None:
+            self._tree.hang_up()
+
+    def _explain(self, error: Exception, wait: tuple[float, int]) -> None:
+        """Make a back end's error into the link's failure."""
+        text = str(error).strip()
+        if _SHARED_GPU.search(text):
+            error = RuntimeError(
+                f"Rank {self.global_ranks[self.rank]} shares its GPU with another rank, which NCCL "
+                "refuses. Start at most one rank for each GPU of a host, and check that LOCAL_RANK "
+                "and CUDA_VISIBLE_DEVICES give each its own."
+            )
+        if self.failure is not None or _SHARED_GPU.search(text) or _OWN_FAULT.search(text):
+            self.fail(error)
+            return
+        self.hang_up()
+        if self._watchdog is None:
+            self.failure = PeerError(text)
+        else:
+            cause = f"\n{text}" if isinstance(error, UnreachableError) or "NCCL" in text else ""
+            self.failure = PeerError(self._watchdog.give_up(wait) + cause)
+
+    def _after_fork_in_child(self) -> None:
+        """The back ends' threads have stayed behind, and the sockets are the parent's."""
+        if self._tree is not None:
+            self._tree.close()  # or this process would keep its parent's death from showing
+        if self.whole._tree is not None or self._backends:
+            self.failure, self.in_forked_child = forked_child_error(), True
+
+    # Connecting
 
     def _watch(self, store: dist.Store) -> Watchdog:
         """Start a watchdog that ends with this link, and does not keep it alive."""
@@ -173,31 +242,38 @@ class Link:
             link = reference()
             return "closing" if link is None else link.describe()
 
+        def is_stranded() -> bool:
+            link = reference()
+            if link is None or link._tree is None:
+                return False
+            return link._tree.pass_on_hang_up() and link.device_is_busy()
+
         rank, seconds = self.global_ranks[self.rank], self.timeout.total_seconds()
-        watchdog = Watchdog(store, rank, self.global_ranks, seconds, describe)
+        watchdog = Watchdog(store, rank, self.global_ranks, seconds, describe, is_stranded)
         farewell = Status(State.EXITED, "left the process group")
         weakref.finalize(self, watchdog.close, farewell).atexit = False
         return watchdog
 
-    def _gloo(self) -> Any:
-        gloo: Any = dist.ProcessGroupGloo
-        with threads_that_do_not_preempt():
-            return self.connect(lambda store: gloo(store, self.rank, self.size, self.timeout))
+    def _fresh_store(self, name: str) -> dist.Store:
+        """Return a part of the store in which no earlier connections have left their addresses."""
+        number = self.launch(self._store.add, f"{name} of {self.rank}", 1)
+        return dist.PrefixStore(f"{name} {number}", self._store)
 
-    def _all_gather(self, message: bytes, length: int) -> list[bytes]:
-        mine = bytearray(message[:length].ljust(length, b"\0"))
-        everyone = bytearray(length * self.size)
-        rows = torch.frombuffer(everyone, dtype=torch.uint8).split(length)
-        source = torch.frombuffer(mine, dtype=torch.uint8)
-        if self.size > _MOST_DIRECT:
-            works = [self.start(self._control.allgather, [list(rows)], [source])]
+    def _connect_tree(self) -> None:
+        store, seconds = self._fresh_store("tree"), self.timeout.total_seconds()
+        self._tree = tree = self.launch(Tree, store, self.rank, self.size, seconds)
+        weakref.finalize(self, tree.close).atexit = False
+
+    def _new_gloo(self, store: dist.Store) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        create = partial(gloo.create_device, lazy_init=self.size > _MOST_IN_A_MESH)
+        if names := os.environ.get("GLOO_SOCKET_IFNAME"):
+            devices = [create(interface=name) for name in names.split(",")]
+        elif self.whole._on_one_host:
+            devices = [create(hostname=LOOPBACK)]
         else:
-            rows[self.rank].copy_(source)
-            works = [self.start(self._control.recv, [rows[peer]], peer, 0) for peer in self.peers]
-            works += [self.start(self._control.send, [source], peer, 0) for peer in self.peers]
-        for work in works:
-            self.wait(work)
-        return [bytes(everyone[i : i + length]) for i in range(0, len(everyone), length)]
+            devices = [create(hostname=network.own_address(meeting_host(store)))]
+        return gloo(store, self.rank, self.size, gloo_options(devices, self.timeout))
 
 
 class _SubLink(Link):
@@ -206,11 +282,23 @@ class _SubLink(Link):
     def __init__(self, whole: Link, ranks: tuple[int, ...], thread: str) -> None:
         self.group, self.timeout = whole.group, whole.timeout
         self.rank, self.size = ranks.index(whole.rank), len(ranks)
-        self.failure, self._whole, self._backends = None, whole, whole._backends
+        self.global_ranks = [whole.global_ranks[rank] for rank in ranks]
+        self.failure, self.in_forked_child, self._tree = None, False, None
+        self._whole, self._backends, self._watched = whole, whole._backends, not thread
         self._store = dist.PrefixStore(f"{thread} of {hash(ranks)}", whole._store)
-        self._watched = True
-        self.data = self._gloo()
-        self._watched = not thread
+        _links.add(self)
+
+    @property
+    def whole(self) -> Link:
+        return self._whole
+
+    def connect(self, name: str, backend: Callable[[dist.Store], Any]) -> Any:
+        """The rank's own thread connects, also for another."""
+        watched, self._watched = self._watched, True
+        try:
+            return super().connect(name, backend)
+        finally:
+            self._watched = watched
 
     def launch(self, operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The watchdog follows one thread, and gets this one's error when that waits for it."""
@@ -221,12 +309,51 @@ class _SubLink(Link):
         try:
             return operation(*args, **kwargs)
         except RuntimeError as error:
-            _never_destroy((self, operation))
+            never_destroy((self, operation))
             self.failure = PeerError(*error.args)
             raise self.failure from None
 
 
-def _never_destroy(connections: object) -> None:
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+def _after_fork_in_child() -> None:
+    for link in list(_links):
+        link._after_fork_in_child()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
+
+
+def forked_child_error() -> OSError:
+    return OSError(
+        "A forked process needs weights that had not come from the other ranks when it was made. "
+        "Read them before the fork, as with engine.full_state_dict()."
+    )
+
+
+def _had_ended(work: dist.Work) -> bool:
+    """In a forked child, say whether a transfer was complete at the fork.
+
+    gloo tells that of a message only by waiting, and a timeout would close the parent's sockets.
+    So a thread waits, which either returns at once or never.
+    """
+    if not work.is_completed():
+        waiter = threading.Thread(target=work.wait, args=[_FOR_EVER], daemon=True)
+        waiter.start()
+        waiter.join(1)
+    return work.is_completed()
+
+
+def _duration(seconds: float) -> timedelta:
+    return timedelta(seconds=min(seconds, _FOR_EVER.total_seconds()))
+
+
+def _concatenated(parts: Any) -> list[Any]:
+    return list(chain.from_iterable(parts))
+
+
+def never_destroy(connections: object) -> None:
     """Keep an object alive through the interpreter's shutdown.
 
     gloo's destructor joins its workers. One that is stuck on a stopped peer would hold up the exit

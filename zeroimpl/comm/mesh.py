@@ -1,11 +1,13 @@
 """The mesh: a topology's groups, connected, and the way that each gather and reduction takes."""
 
 from collections.abc import Sequence
+from copy import copy
 from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
 
+from zeroimpl.comm.backends import BOTH, Role, backend_name
 from zeroimpl.comm.codecs import BUILT_IN, Codecs, is_quantizable
 from zeroimpl.comm.collectives import (
     Collectives,
@@ -29,7 +31,9 @@ from zeroimpl.observe.timeline import Flight, Flights
 def topology_of(
     link: Link, device: Device, config: Config, grid: Grid | None = None, codecs: Codecs = BUILT_IN
 ) -> Topology:
-    ring = config.zeroimpl.collectives == "stock" or not device.is_host or link.is_fake
+    wanted = config.zeroimpl.collectives
+    direct = wanted == "sockets" or (wanted == "auto" and backend_name(link, device) == "gloo")
+    ring = not direct or not device.is_host or link.is_fake
     return Topology(config, link.rank, link.nodes, ring, grid, codecs.packings())
 
 
@@ -49,12 +53,16 @@ class Mesh:
         self.launcher: Launcher = lambda collective, *args: collective(*args)
         """Every gather and reduction is launched through this, where a meter can stand in."""
         self.flights: Flights = partial(Flight, link.timeline, stats.wait_seconds)
-        self._stock, self.codecs = collectives == "stock", codecs
+        self._stock = collectives == "stock"
+        self.codecs = Codecs(*map(copy, codecs))  # each keeps the error of this mesh alone
         self._gather_price, self._reduce_price = cache(topology.gather), cache(topology.reduce)
         near = collectives == "auto" and link.size > 1 and not topology.shard.ring
         self._courier = courier_for(link) if near else None
-        self.everyone = self._connect(topology.everyone)
-        self.shard, self.replicate = map(self._connect, (topology.shard, topology.replicate))
+        # A communicator takes device memory, so a group gets only those that it will use.
+        in_hops = [Role.REDUCTIONS]  # what is left for it is an optimizer's own collectives
+        self.shard = self._connect(topology.shard, in_hops if topology.two_hops else BOTH)
+        self.replicate = self._connect(topology.replicate, [Role.REDUCTIONS])
+        self.everyone = self._connect(topology.everyone, [Role.REDUCTIONS])
 
         self._gathers: dict[Route, Collectives | Hops] = {Route.EXACT: self.shard}
         if topology.two_hops:
@@ -63,7 +71,8 @@ class Mesh:
             self._gathers[Route.QUANTIZED] = self._gather_in_hops(quantized=True)
         self.secondary: Collectives | None = None
         if topology.secondary is not None:
-            self.secondary = self._gathers[Route.SECONDARY] = self._connect(topology.secondary)
+            self.secondary = self._connect(topology.secondary, [Role.GATHERS])
+            self._gathers[Route.SECONDARY] = self.secondary
         self._reductions = {
             (quantizable, replicas): self._reduction(quantizable, replicas)
             for quantizable in (False, True)
@@ -109,6 +118,17 @@ class Mesh:
     def broadcast(self, full: Tensor, source: int) -> None:
         self.launcher(self.everyone.broadcast, full, source).wait()
 
+    def take_codec_error(self) -> Exception | None:
+        """Return what a codec has raised in the collectives launched so far, and forget it."""
+        if not self._lanes:
+            return None
+        for lane in self._lanes:
+            lane.finish()
+        errors = [codec.error for codec in self.codecs]
+        for codec in self.codecs:
+            codec.error = None
+        return next(filter(None, errors), None)
+
     @property
     def buffer_bytes(self) -> int:
         return sum(lane.nbytes for lane in self._lanes)
@@ -131,40 +151,40 @@ class Mesh:
         last_quantized = replicas and quantizable and topology.quantizes_replicas
         if not (split or last_quantized or (replicas and self.shard.size > 1)):
             return None
-        lane, alone = self._lane("reductions"), Collectives(self._device)
+        lane, alone = self._lane(Role.REDUCTIONS), Collectives(self._device)
         if split:
             shard = self._split(lane, topology.within, topology.across, quantized)
         else:
-            shard = Split(alone, self._connect(topology.shard, lane.thread))
+            shard = Split(alone, self._on_lane(topology.shard, lane))
         if last_quantized:
             last = self._split(lane, topology.replicas_within, topology.replicas_across, True)
         else:
-            last = Split(
-                alone, self._connect(topology.replicate, lane.thread) if replicas else alone
-            )
+            last = Split(alone, self._on_lane(topology.replicate, lane) if replicas else alone)
         return Hops(lane, shard, last, self.codecs)
 
     def _gather_in_hops(self, quantized: bool) -> Hops:
-        lane, alone = self._lane("gathers"), Collectives(self._device)
+        lane, alone = self._lane(Role.GATHERS), Collectives(self._device)
         shard = self._split(lane, self.topology.within, self.topology.across, quantized)
         return Hops(lane, shard, Split(alone, alone), self.codecs)
 
-    def _lane(self, name: str) -> Lane:
-        self._lanes.add(lane := lane_for(self._link, self._device, name))
+    def _lane(self, role: Role) -> Lane:
+        self._lanes.add(lane := lane_for(self._link, self._device, role))
         return lane
 
     def _split(self, lane: Lane, within: Group, across: Group, quantized: bool) -> Split:
-        near, far = (self._connect(group, lane.thread) for group in (within, across))
-        return Split(near, far, quantized)
+        return Split(self._on_lane(within, lane), self._on_lane(across, lane), quantized)
 
-    def _connect(self, group: Group, thread: str = "") -> Collectives:
+    def _on_lane(self, group: Group, lane: Lane) -> Collectives:
+        return self._connect(group, [lane.role], lane.thread)
+
+    def _connect(self, group: Group, roles: Sequence[Role], thread: str = "") -> Collectives:
         if group.size == 1 and not (self._stock and self._link.size == 1):
             return Collectives(self._device)
         if self._link.is_fake:
             return FakeCollectives(group.rank, group.size, self._device)
         link = self._link.among(group.ranks, thread)
         if group.ring:
-            return StockCollectives(link, self._device)
+            return StockCollectives(link, self._device, roles)
         courier = None if thread or group.remote_count else self._courier
         if courier is not None and len(courier.peers.keys() & group.ranks) == group.size - 1:
             return NearCollectives(link, self._device, courier, group.ranks)

@@ -1,20 +1,55 @@
 """This node on the network: what it is called, and by which interface its peers reach it."""
 
+import hashlib
 import ipaddress
 import os
 import socket
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 
+from zeroimpl.cluster import LOOPBACK
+
 _ROUTES = Path("/proc/net/route")
+_FAMILIES = (socket.AF_INET, socket.AF_INET6)
 
 
 def node_name() -> str:
     """Such as "node 1 (worker-2)". Containers can share a hostname."""
     number = os.environ.get("GROUP_RANK") or os.environ.get("SLURM_NODEID")
     return f"node {number} ({socket.gethostname()})" if number else socket.gethostname()
+
+
+@cache
+def host_identity() -> str:
+    """Return a name that two processes share only if they reach each other on the loopback."""
+    facts = [socket.gethostname(), *sorted(_interfaces())]
+    with suppress(OSError):  # Linux alone has these
+        facts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+        facts.append(os.readlink("/proc/self/ns/net"))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def listen_at(address: str) -> socket.socket:
+    """Listen on a free port of one address."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+
+
+def own_address(meeting: str) -> str:
+    """Return the address at which other nodes reach this one. They met at the host `meeting`."""
+    if name := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        addresses = psutil.net_if_addrs().get(name, [])
+        for one in sorted(addresses, key=lambda one: one.family):  # IPv4 first
+            if one.family in _FAMILIES and not one.address.startswith("fe80:"):
+                return one.address
+        raise ValueError(
+            f"GLOO_SOCKET_IFNAME is {name}, but {socket.gethostname()} has no such interface with "
+            f"an address. It has {', '.join(sorted(set(_interfaces().values()))) or 'only lo'}."
+        )
+    return next(iter(_usable_addresses(meeting)), LOOPBACK)
 
 
 def is_this_node(host: str) -> bool:
@@ -34,21 +69,37 @@ def choose_interface(meeting: str) -> None:
 
 
 def outward_address(meeting: str) -> str | None:
-    """The address to tell the other nodes, unless that of the hostname will do.
-
-    Debian and Ubuntu resolve the hostname to 127.0.1.1, and gloo also takes the loopback for a
-    name that does not resolve.
-    """
+    """The address to tell the other nodes, unless that of the hostname will do."""
     if meeting == "localhost" or _is_loopback(meeting):
         return None
-    if (own := _own_addresses(socket.gethostname())) and not _is_loopback(own[0]):
-        return None
+    best, by_name = _usable_addresses(meeting)[:1], _own_addresses(socket.gethostname())[:1]
+    return best[0] if best and best != by_name else None
+
+
+def _usable_addresses(meeting: str) -> list[str]:
+    """Return this node's addresses other than the loopback, the best first.
+
+    That of the hostname is the usual choice, but Debian and Ubuntu resolve it to 127.0.1.1. On
+    the node where the ranks meet, the name `meeting` may resolve to the loopback too.
+    """
     interfaces = _interfaces()
-    if (address := _address_towards(meeting)) in interfaces:
-        return address
-    # On the node where they meet, that name may resolve to the loopback too.
     main = _main_interface(set(interfaces.values()))
-    return next((address for address, name in interfaces.items() if name == main), None)
+    preferred = [*_own_addresses(socket.gethostname())[:1], _address_towards(meeting)]
+    preferred += [address for address, name in interfaces.items() if name == main]
+    usable = [address for address in preferred if address in interfaces]
+    # A job that has only ever used NCCL names its network in NCCL's variable alone.
+    for_nccl = [a for a in (*usable, *interfaces) if _is_named_for_nccl(interfaces[a])]
+    return for_nccl or usable
+
+
+def _is_named_for_nccl(interface: str) -> bool:
+    """NCCL_SOCKET_IFNAME lists prefixes. `^` in front excludes them, and `=` makes them exact."""
+    if not (setting := os.environ.get("NCCL_SOCKET_IFNAME")):
+        return False
+    excludes, setting = setting.startswith("^"), setting.removeprefix("^")
+    exact, names = setting.startswith("="), setting.removeprefix("=").split(",")
+    names = [name.partition(":")[0] for name in names if name]  # a port may follow
+    return excludes != (interface in names if exact else interface.startswith(tuple(names)))
 
 
 def _own_addresses(host: str) -> list[str]:
@@ -78,7 +129,7 @@ def _interfaces() -> dict[str, str]:
         one.address: name
         for name, addresses in psutil.net_if_addrs().items()
         for one in addresses
-        if one.family in (socket.AF_INET, socket.AF_INET6)
+        if one.family in _FAMILIES
         and not (_is_loopback(one.address) or one.address.startswith("fe80:"))
     }
 

@@ -59,6 +59,7 @@ class OwnCodec(Packer):
                 "Send a floating-point scale, or the largest element, with each block."
             )
         self._dtype, self.packing = rows.dtype, Packing(block, rows[0].nbytes)
+        self.zero_row = rows[1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
     def _encode_run(self, blocks: Tensor, packets: Tensor) -> None:
         packets.view(self._dtype).copy_(self._codec.encode(blocks.float()))

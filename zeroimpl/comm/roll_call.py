@@ -31,6 +31,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zeroimpl.comm.network import is_this_node, node_name
+from zeroimpl.comm.rendezvous import innermost
 from zeroimpl.comm.report import Roll
 from zeroimpl.comm.status import State, Status
 
@@ -129,7 +130,7 @@ class RollCall:
 
     def _connect(self) -> None:
         """Take a socket of our own: a client serves one call at a time, and some calls block."""
-        if isinstance(_innermost(self._store), dist.TCPStore):
+        if isinstance(innermost(self._store), dist.TCPStore):
             self._store = self._use("clone")
         generation = self._use("add", f"roll calls of {self._rank}", 1)
         self._store = dist.PrefixStore(f"roll call {generation}", self._store)
@@ -215,19 +216,13 @@ def _decode(fields: list[Any]) -> Status:
     return Status(State(fields[0]), *fields[1:])
 
 
-def _innermost(store: dist.Store) -> dist.Store:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store
-
-
 def _far_address_of(store: dist.Store) -> str | None:
     """The address of a TCP store that is on another node."""
-    inner = _innermost(store)
+    inner = innermost(store)
     return inner.host if isinstance(inner, dist.TCPStore) and not is_this_node(inner.host) else None
 
 
 def _host_of(store: dist.Store) -> int | None:
     """torch serves a TCP store from rank 0, unless the launcher serves it."""
     launchers = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return 0 if isinstance(_innermost(store), dist.TCPStore) and not launchers else None
+    return 0 if isinstance(innermost(store), dist.TCPStore) and not launchers else None

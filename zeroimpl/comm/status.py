@@ -61,8 +61,10 @@ def of_running(thread: int) -> Status:
 def of_exiting() -> Status:
     """At exit, Python has left the exception that ended the program in `sys.last_value`."""
     error: BaseException | None = getattr(sys, "last_value", None)
-    if error is None:
-        return Status(State.EXITED)
+    return Status(State.EXITED) if error is None else of_raising(error)
+
+
+def of_raising(error: BaseException) -> Status:
     first_line = str(error).strip().partition("\n")[0][:_LONGEST_EXCEPTION]
     what = f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
     return Status(State.RAISED, what, _place(list(traceback.walk_tb(error.__traceback__))[::-1]))

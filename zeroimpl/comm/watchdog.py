@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import os
 import threading
 import time
 import weakref
@@ -17,6 +18,7 @@ from zeroimpl.comm.status import State, Status
 logger = logging.getLogger("zeroimpl")
 
 _LONGEST_QUIET_WAIT = 60.0
+_LONGEST_STRANDED = 30.0
 _PERIOD = 0.25
 
 Wait = tuple[float, int]
@@ -24,7 +26,11 @@ Wait = tuple[float, int]
 
 
 class Watchdog:
-    """Watches the waits of one link. All that a healthy wait does is to set `wait`."""
+    """Watches the waits of one link. All that a healthy wait does is to set `wait`.
+
+    `describe` says what the rank waits for. `is_stranded` says whether a peer has gone while this
+    rank's device is in a collective. Both are called on other threads than the rank's own.
+    """
 
     def __init__(
         self,
@@ -33,10 +39,11 @@ class Watchdog:
         ranks: list[int],
         timeout: float,
         describe: Callable[[], str],
+        is_stranded: Callable[[], bool],
     ) -> None:
         self.timeout = timeout
         self.wait: Wait | None = None
-        self._rank, self._describe = rank, describe
+        self._rank, self._describe, self._is_stranded = rank, describe, is_stranded
         self._user_thread = threading.get_ident()
         self._gave_up: Status | None = None
         self._closed = False
@@ -53,6 +60,10 @@ class Watchdog:
         headline = f"Rank {self._rank} {verb} while {activity(mine)}."
         return report(headline, self._roll_call.verdict())
 
+    def announce(self, farewell: Status) -> None:
+        """Leave the answer that the peers' reports are to give for this rank."""
+        self._roll_call.leave(farewell)
+
     def close(self, farewell: Status) -> None:
         """Let the threads end. It takes no lock, so a finalizer may call it on any thread."""
         self._closed = True
@@ -62,13 +73,32 @@ class Watchdog:
         self._roll_call.finish()
 
     def _watch(self) -> None:
-        reported = None
-        while not self._closed and self._gave_up is None:
+        reported, free_at = None, time.monotonic()
+        while not self._closed:
             wait, quiet = self.wait, min(_LONGEST_QUIET_WAIT, self.timeout / 2)
-            if wait is not None and wait is not reported and time.monotonic() - wait[0] > quiet:
+            is_long = wait is not None and time.monotonic() - wait[0] > quiet
+            if wait is not None and is_long and wait is not reported and self._gave_up is None:
                 reported = wait
                 self._warn(wait)
+            if not self._is_stranded():
+                free_at = time.monotonic()
+            elif time.monotonic() - free_at > _LONGEST_STRANDED:
+                self._end_process()
             time.sleep(_PERIOD)
+
+    def _end_process(self) -> None:
+        """The host is, or soon will be, blocked on the device, where no exception can reach it.
+
+        Aborting the collective would let it go on with garbage, which the script might save.
+        """
+        self._gave_up = mine = self._gave_up or self._waiting(State.GAVE_UP, (0, self._user_thread))
+        headline = (
+            f"Rank {self._rank} exits at {mine.place or 'an unknown line'}: a peer has gone, and "
+            f"its device has been stuck in a collective for {_LONGEST_STRANDED:g} s since."
+        )
+        logger.critical(report(headline, self._roll_call.verdict()))
+        logging.shutdown()
+        os._exit(1)
 
     def _warn(self, wait: Wait) -> None:
         mine, roll = self._waiting(State.WAITING, wait), self._roll_call.ask()
@@ -94,6 +124,7 @@ class Watchdog:
 
 
 _watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_watchdogs.clear)  # their threads have stayed behind
 
 
 @atexit.register

@@ -9,7 +9,7 @@ from zeroimpl.device.device import Device, Event, Stream, Usage
 
 
 class Cuda(Device):
-    is_host = False
+    type, is_host = "cuda", False
 
     def __init__(self, where: torch.device, driver: Any = torch.cuda) -> None:
         """The tests pass a simulation as the `driver`."""

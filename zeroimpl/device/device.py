@@ -48,6 +48,8 @@ def process_memory() -> Usage:
 
 
 class Device:
+    type = "cpu"
+    """As in `torch.device`."""
     is_host = True
     """Whether it works in host memory, so that nothing need be copied between the two."""
     inbound: Stream = None

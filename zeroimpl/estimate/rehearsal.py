@@ -28,7 +28,7 @@ class _Passes:
     """As much of `Passes` as the coordinator uses."""
 
     def __init__(self, executor: "Rehearsal") -> None:
-        self.schedule = Schedule(lambda message: [message], executor)
+        self.schedule = Schedule(lambda message: [(message, 1)], executor)
         self.kind: Kind | None = None
         self.key: object = None
         self.epoch, self.opened, self._executor = 0, False, executor

@@ -1,7 +1,7 @@
 """The global norm of the gradients, in which every element counts once."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -42,9 +42,9 @@ class GlobalNorm:
         total = _total([norm for gradient in filled for norm in self._squares(gradient)])
         return total, None if math.isfinite(total) else next(_not_finite(filled), None)
 
-    def of(self, parts: Iterable[float], unscale: float) -> float:
-        """Return the norm, given every rank's part. Call it on all ranks, once a step."""
-        norm = math.sqrt(sum(parts)) * unscale
+    def of(self, square: float, unscale: float) -> float:
+        """Return the norm, given the sum of all ranks' parts. Call it on all ranks, once a step."""
+        norm = math.sqrt(square) * unscale
         if self.model_parallel is None:
             return norm
         return math.hypot(*self.model_parallel.passes.meet("the step of a split model", norm)[1])

@@ -1,6 +1,6 @@
 """The step: reduce what is left, agree, update the shards tile by tile, and gather.
 
-Every decision is taken from the same reports on every rank, so either all ranks skip a step or
+Every decision is taken from the same report on every rank, so either all ranks skip a step or
 none does.
 """
 
@@ -49,14 +49,27 @@ class Arrival(NamedTuple):
 
 
 class _Report(NamedTuple):
-    """What a rank knows once all gradients have reached their shards."""
+    """What a rank knows once all gradients have reached their shards, or what several know."""
 
     squared_norm: float
     unused: dict[int, int]
-    """By unit, a bit for each parameter that had no gradient on this rank."""
+    """By unit, a bit for each parameter that had no gradient on any of these ranks."""
     weight: float | None
     culprit: str | None
     """A parameter whose gradient is not finite."""
+
+
+def _combined(reports: Sequence[_Report]) -> _Report:
+    unused = {
+        number: reduce(and_, (report.unused.get(number, 0) for report in reports))
+        for number in reports[0].unused
+    }
+    return _Report(
+        sum(report.squared_norm for report in reports),
+        unused,
+        sum(report.weight or 0.0 for report in reports),
+        next((report.culprit for report in reports if report.culprit), None),
+    )
 
 
 class _Updated(NamedTuple):
@@ -117,30 +130,31 @@ class Stepper:
     def carry_out(self, messages: Sequence[tuple | None]) -> None:
         """Carry out a step for which the ranks have met. An idle rank's message is None."""
         runtime = self.runtime
-        arrivals = [Arrival(*message) if message else None for message in messages]
-        self.first_active_rank = next(rank for rank, arrival in enumerate(arrivals) if arrival)
-        self.leaving_for = next((a.leaving for a in arrivals if a and a.leaving), None)
-        if None in arrivals and not keeps_own_gradients(runtime):
+        distinct = [Arrival(*message) if message else None for message in dict.fromkeys(messages)]
+        self.first_active_rank = next(rank for rank, message in enumerate(messages) if message)
+        self.leaving_for = next((a.leaving for a in distinct if a and a.leaving), None)
+        if None in distinct and not keeps_own_gradients(runtime):
             runtime.flush()  # an idle rank may hold gradients from before it ran out of batches
             runtime.passes.meet(self.purpose)
-        self._agree_on_settings(arrivals)
-        if any(arrival and arrival.newcomers for arrival in arrivals):
+        if len({arrival and arrival.settings for arrival in distinct}) > 1:
+            self._agree_on_settings(messages)
+        if any(arrival and arrival.newcomers for arrival in distinct):
             self._take_in_newcomers()
         runtime.access.settle()
-        reports = [_Report(*r) for r in runtime.passes.exchange(tuple(self._report()))]
+        report = runtime.passes.all_reduce(self._report(), _combined)
 
-        unscale = runtime.reducer.unscale([report.weight for report in reports])
-        norm = self.norm.of((report.squared_norm for report in reports), unscale)
+        unscale = runtime.reducer.unscale([report.weight])
+        norm = self.norm.of(report.squared_norm, unscale)
         checked = not self._config.bf16.enabled or self._config.bf16.check_grad_overflow
         self.overflow = checked and not math.isfinite(norm)
         self.grad_norm = math.inf if self.overflow else norm
         try:
             if self.overflow:
-                self._skip(next((r.culprit for r in reports if r.culprit), "the model"))
+                self._skip(report.culprit or "the model")
             else:
                 limit = self._config.gradient_clipping
                 clip = min(1.0, limit / (norm + 1e-6)) if limit else 1.0
-                self._update(reports, unscale * clip)
+                self._update(report.unused, unscale * clip)
             self.loss_scale.update(self.overflow)
             self.configure_reducer()
         finally:
@@ -209,14 +223,14 @@ class Stepper:
             level = logging.INFO if scale.dynamic else logging.WARNING
             logger.log(level, "Skipping a step: the gradient of %s is not finite.", culprit)
 
-    def _update(self, reports: Sequence[_Report], grad_scale: float) -> None:
+    def _update(self, unused: dict[int, int], grad_scale: float) -> None:
         def update(tile: Tile, tensors: Tensors) -> None:
             with self.runtime.timeline.span("update", tile.unit.plan.name):
                 self.updater.update(tile, tensors, grad_scale)
 
         coordinator, zero = self.runtime.coordinator, self._config.zero_optimization
         held = coordinator.release_all()
-        work = Work(self.runtime, dict(self._prepared(reports)), grad_scale, zero)
+        work = Work(self.runtime, dict(self._prepared(unused)), grad_scale, zero)
         self.updater.begin(work)
         for item in work.read_ahead(self._tiles(work)):
             if isinstance(item, _Updated):
@@ -234,10 +248,10 @@ class Stepper:
         if stores.disks:
             self.runtime.passes.exchange(None)  # that every write has arrived
 
-    def _prepared(self, reports: Sequence[_Report]) -> Iterator[tuple[Gradient, dict[int, int]]]:
+    def _prepared(self, unused: dict[int, int]) -> Iterator[tuple[Gradient, dict[int, int]]]:
         updater = self.updater
         for unit, gradient in self.runtime.reducer.gradients.items():
-            if groups := self._used(unit, reports):
+            if groups := self._used(unit, unused.get(unit.number, 0)):
                 unit.wait()
                 unit.absorb_edits(None if updater.keeps_edits else WHOLE)
                 updater.prepare(unit, groups)
@@ -251,9 +265,8 @@ class Stepper:
                 yield from cut(gradient, state, groups, work.settings.sub_group_size)
             yield _Updated(gradient.unit, list(groups))
 
-    def _used(self, unit: Unit, reports: Sequence[_Report]) -> dict[int, int]:
+    def _used(self, unit: Unit, unused: int) -> dict[int, int]:
         """As in PyTorch, a parameter that has no gradient on any rank does not move."""
-        unused = reduce(and_, (report.unused.get(unit.number, 0) for report in reports))
         return {
             index: self._group_of[id(param)]
             for index, param in enumerate(unit.params)
@@ -268,10 +281,8 @@ class Stepper:
             for group in self.updater.optimizer.param_groups
         ]
 
-    def _agree_on_settings(self, arrivals: Sequence[Arrival | None]) -> None:
+    def _agree_on_settings(self, arrivals: Sequence[tuple | None]) -> None:
         """Each rank updates its own slice, so ranks with different rates would mix two runs."""
-        if len({arrival and arrival.settings for arrival in arrivals}) == 1:
-            return
         everyone = self.runtime.passes.link.exchange(self._settings())
         active = [rank for rank, arrival in enumerate(arrivals) if arrival]
         first = everyone[active[0]]

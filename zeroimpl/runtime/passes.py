@@ -11,18 +11,22 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
-from typing import Any, NoReturn, Protocol
+from itertools import chain, count
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import torch.distributed as dist
 
 from zeroimpl.comm.link import Link
+from zeroimpl.comm.tally import Tally, by_rank, take_tally
+from zeroimpl.comm.tree import Combine
 from zeroimpl.observe.timeline import Span, Waited
 from zeroimpl.runtime.schedule import Kind, Schedule
 from zeroimpl.runtime.script import Entry, Op
 from zeroimpl.sharding.compiling import uncompiled
 from zeroimpl.storage.stores import Failure, OffloadError
 from zeroimpl.torch_private import after_backward, in_backward
+
+T = TypeVar("T")
 
 _PHASES = {kind: kind.name.lower() for kind in Kind}
 
@@ -61,6 +65,12 @@ class Member(Protocol):
     def fail(self, failure: Failure) -> None:
         """Take note that its swap file has failed on some rank."""
 
+    def take_codec_error(self) -> Exception | None:
+        """Return what a codec has raised since the last call."""
+
+    def drop_step(self) -> None:
+        """Forget the gradients and the gathered weights, which a failed codec has spoilt."""
+
 
 @dataclass
 class LossFactors:
@@ -98,11 +108,20 @@ class _History:
     members: set[int] = field(default_factory=set)
 
 
+class _Message(NamedTuple):
+    """A value on its way through a vote, with the news that every vote carries to all ranks."""
+
+    value: Any
+    failures: list[tuple[int, int, Failure | str]]
+    """A global rank, the number of its member, and a failed swap file or a codec's error."""
+    edited: set[tuple[int, bool]]
+
+
 class Passes:
     def __init__(self, link: Link) -> None:
         self.link = link
         link.describe = self._describe
-        self.schedule = Schedule(self.exchange, self)
+        self.schedule = Schedule(self._tally, self)
         self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The member that has each unit."""
@@ -117,6 +136,8 @@ class Passes:
         self._history = _History()
         self._waiting: Entry | str = "starting up"
         self._failures: dict[int, Failure] = {}
+        self._spoilt: list[Member] = []
+        """Members whose codec has failed in the running pass."""
 
     @property
     def kind(self) -> Kind | None:
@@ -167,6 +188,7 @@ class Passes:
                 for member in current.members:
                     member.tidy_after_pass(current.kind)
         finally:
+            self._drop_spoilt_steps()
             current.span.end()
             self._current = None
             self.epoch += current.kind is not Kind.TOUCH
@@ -236,37 +258,70 @@ class Passes:
             member.finish_transfers()
         return result
 
-    # A swap file that fails: see Note [Failures]
+    # Votes, and the failures that they report: see Note [Failures]
 
     def report(self, member: int, failure: Failure) -> None:
         self._failures[member] = failure
 
     def exchange(self, message: Any) -> list[Any]:
         """Like `Link.exchange`, but raise on all ranks if one has a failure to report."""
-        mine, self._failures = self._failures, {}
-        edited, self.edited = sorted(self.edited), set()
-        exchange = partial(self.link.exchange, (message, mine, edited))
-        replies = self.link.timeline.wait("vote", "all ranks", self.waited, exchange)
-        messages, failures, edits = zip(*replies, strict=True)
-        for number, of_rounded in set().union(*edits):
+        return by_rank(self._tally(message))
+
+    def all_reduce(self, value: T, combine: Combine[T]) -> T:
+        """Like `Link.all_reduce`, but raise on all ranks if one has a failure to report."""
+
+        def combine_messages(parts: Sequence[tuple]) -> tuple:
+            values, failures, edits = zip(*parts, strict=True)
+            return combine(values), list(chain(*failures)), set().union(*edits)
+
+        link, cause = self.link, None
+        rank = link.global_ranks[link.rank]
+        mine = _Message(value, [(rank, *each) for each in self._failures.items()], self.edited)
+        self._failures, self.edited = {}, set()
+        for number, member in list(self.members.items()):
+            if (error := member.take_codec_error()) is not None:
+                mine.failures.append((rank, number, repr(cause := error)))
+        plain: tuple = tuple(mine)  # which pickles faster
+        vote = partial(link.all_reduce, plain, combine_messages)
+        heard = _Message(*link.timeline.wait("vote", "all ranks", self.waited, vote))
+        for number, of_rounded in heard.edited:
             if (owner := self.owners.get(number)) is not None:
                 owner.hear_of_edit(number, of_rounded)
-        if any(failures):
-            self._abandon(failures)
-        return list(messages)
+        if heard.failures:
+            self._abandon(heard, cause)
+        return heard.value
 
-    def _abandon(self, failures: Sequence[dict[int, Failure]]) -> NoReturn:
+    def _tally(self, message: Any) -> Tally:
+        return take_tally(message, self.all_reduce)
+
+    def _abandon(self, heard: _Message, cause: Exception | None) -> NoReturn:
         self.schedule.abandon()
         for member in list(self.members.values()):
             member.finish_transfers()
         if (current := self._current) is not None:
             current.abandoned, current.required, current.opened = True, False, False
-        for rank, by_member in reversed(list(zip(self.link.global_ranks, failures, strict=True))):
-            for number, failure in by_member.items():
-                message = f"Offload has failed on rank {rank}. {failure.message}"
-                if (owner := self.members.get(number)) is not None:
-                    owner.fail(failure._replace(message=message))
-        raise OffloadError(message)
+        for rank, number, failure in reversed(heard.failures):  # the lowest rank's is raised
+            owner = self.members.get(number)
+            if isinstance(failure, Failure):
+                error: Exception = OffloadError(
+                    f"Offload has failed on rank {rank}. {failure.message}"
+                )
+                if owner is not None:
+                    owner.fail(failure._replace(message=str(error)))
+            else:
+                error = RuntimeError(
+                    f"A codec has raised {failure} on rank {rank}, whose log has the traceback. "
+                    "The step's gradients are dropped on all ranks; the weights and the "
+                    "optimizer's state are unharmed."
+                )
+                self._spoilt += [owner] if owner is not None else []
+        if current is None:
+            self._drop_spoilt_steps()
+        raise error from cause
+
+    def _drop_spoilt_steps(self) -> None:
+        while self._spoilt:
+            self._spoilt.pop().drop_step()
 
     # The schedule's executor
 

@@ -343,6 +343,16 @@ class Runtime:
         self.resources.stores.fail(failure.message)
         self.weights_lost |= failure.weights_lost
 
+    def take_codec_error(self) -> Exception | None:
+        return self.resources.mesh.take_codec_error()
+
+    def drop_step(self) -> None:
+        self.coordinator.release_all()
+        for unit in self.units.values():
+            unit.hear_of_edit(of_rounded=False)  # which outdates its secondary shard
+        self.access.discard()
+        self.reducer.forget_errors()
+
     def _check_weights(self) -> None:
         if self.weights_lost:
             raise OffloadError(self.failure)

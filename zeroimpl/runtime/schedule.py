@@ -28,6 +28,7 @@ from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple, Protocol
 
+from zeroimpl.comm.tally import Tally, by_rank
 from zeroimpl.runtime.script import Entry, Op, Script
 
 IDLE = "the end of engine.join()"
@@ -76,9 +77,12 @@ class _State(enum.IntEnum):
 
 
 class _Ballot(NamedTuple):
+    """What a run of neighbouring ranks has said in a vote."""
+
     state: int
     digest: int
     detail: Any
+    ranks: int
 
 
 class _Opening(NamedTuple):
@@ -106,8 +110,8 @@ class _Progress:
 
 
 class Schedule:
-    def __init__(self, exchange: Callable[[Any], list[Any]], executor: Executor) -> None:
-        self._exchange = exchange
+    def __init__(self, tally: Callable[[Any], Tally], executor: Executor) -> None:
+        self._tally = tally
         self._executor = executor
         self._scripts: OrderedDict[Hashable, Script] = OrderedDict()
         self._progress = _Progress()
@@ -184,12 +188,12 @@ class Schedule:
             ballots = self._vote(_State.MEET, (purpose, message, idle_may_join))
             if all(ballot.state == _State.MEET for ballot in ballots):
                 break
-        purposes = [ballot.detail[0] for ballot in ballots]
-        named = list(dict.fromkeys(purposes))
+        named = list(dict.fromkeys(ballot.detail[0] for ballot in ballots))
         if IDLE in named and any(ballot.detail[2] for ballot in ballots):
             named.remove(IDLE)
         if len(named) > 1:
-            where = "; ".join(f"rank {purposes.index(name)} is in {name}" for name in named)
+            everyone = by_rank([(ballot.detail[0], ballot.ranks) for ballot in ballots])
+            where = "; ".join(f"rank {everyone.index(name)} is in {name}" for name in named)
             remedy = (
                 "A rank that has run out of batches takes part in passes and steps only, so move "
                 "the other call out of the block."
@@ -200,7 +204,7 @@ class Schedule:
             raise OutOfStepError(
                 f"Ranks are in different calls that each need all of them: {where}. {remedy}"
             )
-        return named[0], [ballot.detail[1] for ballot in ballots]
+        return named[0], by_rank([(ballot.detail[1], ballot.ranks) for ballot in ballots])
 
     def upcoming(self) -> Iterator[Entry]:
         """Yield what the script will launch next. A rank may prepare for it in any way it likes."""
@@ -248,7 +252,8 @@ class Schedule:
     def _vote(self, state: _State, detail: Any, wanted: Sequence[Entry] = ()) -> list[_Ballot]:
         """Hold one round, and launch what ranks ask for in it."""
         self.votes += 1
-        ballots = [_Ballot(*b) for b in self._exchange((int(state), self._digest, detail))]
+        tally = self._tally((int(state), self._digest, detail))
+        ballots = [_Ballot._make((*said, ranks)) for said, ranks in tally]
         if len({ballot.digest for ballot in ballots}) > 1:
             raise OutOfStepError(
                 "Ranks have launched different collectives, so their results cannot be trusted. "

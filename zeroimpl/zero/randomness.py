@@ -21,7 +21,7 @@ def drawing_like_rank_0(link: Link, device: Device) -> Iterator[None]:
     """
     every = list(generators(device).values())
     own = [pickle.dumps(generator.get_state()) for generator in every]
-    first = link.exchange(own if link.rank == 0 else None)[0]
+    first = link.broadcast(own, source=0)
     differing = [(g, a, b) for g, a, b in zip(every, own, first, strict=True) if a != b]
     for generator, _, state in differing:
         generator.set_state(pickle.loads(state))

@@ -1,0 +1,44 @@
+"""The key-value store through which the ranks of a process group find each other."""
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from zeroimpl.cluster import LOOPBACK
+from zeroimpl.comm import network
+from zeroimpl.torch_private import group_store
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    """Return the group's store. torch gives an MPI group none, so its first rank then hosts one."""
+    if group.size() == 1 or dist.get_backend(group) == "fake":
+        return dist.HashStore()
+    if dist.get_backend() != "mpi":
+        return group_store(group)
+    hosts: list[str | None] = [None] * group.size()
+    dist.all_gather_object(hosts, network.host_identity(), group)
+    place: list[Any] = [None]
+    store = None
+    if group.rank() == 0:
+        meeting = os.environ.get("MASTER_ADDR", "")
+        address = LOOPBACK if len(set(hosts)) == 1 else network.own_address(meeting)
+        listener = network.listen_at(address)
+        place = [(address, port := listener.getsockname()[1])]
+        store = dist.TCPStore(
+            address, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+    dist.broadcast_object_list(place, group=group, group_src=0)
+    return store or dist.TCPStore(*place[0])
+
+
+def innermost(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def meeting_host(store: dist.Store) -> str:
+    """Return a host that all ranks have reached, or "" if none is known."""
+    inner = innermost(store)
+    return inner.host if isinstance(inner, dist.TCPStore) else os.environ.get("MASTER_ADDR", "")
