@@ -188,3 +188,33 @@ def test_a_forked_child_has_the_weights_that_had_arrived_and_none_of_the_pipes()
         assert seen == str(weight.sum())
     if made is not None:
         assert_ranks_agree(engine)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("collectives", ["sockets", "stock"])
+@on_ranks(2)
+def test_a_forked_child_does_not_wait_for_a_gather_on_sockets(collectives):
+    engine = stepped_before_the_peer(collectives)
+    weight = engine.module.weight
+    if dist.get_rank() == 0:
+        try:
+            assert "before the fork" in in_a_child(lambda: weight.sum())
+        finally:
+            dist.barrier()
+        deadline = time.monotonic() + 30
+        while "fork" in (seen := in_a_child(lambda: weight.sum())) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert seen == str(weight.sum())
+    assert_ranks_agree(engine)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("zero", [{}, {"zero_quantized_weights": True}])
+@on_ranks(2)
+def test_a_forked_child_cannot_gather_and_leaves_its_parent_unharmed(zero):
+    model, x = torch.nn.Linear(64, 64), torch.ones(64)
+    engine = ZeroEngine(model, config(3, zero=zero), optimizer=sgd)
+    expected = engine(x)
+    assert "before the fork" in in_a_child(lambda: engine(x))
+    assert "before the fork" in in_a_child(lambda: model.weight.sum())
+    assert torch.equal(engine(x), expected)

@@ -146,6 +146,46 @@ def test_an_exact_codec_gives_the_plain_result_and_is_priced(ranks, stage, zero,
         assert sent["reduce_bytes"] == 8 * (ranks - 1) * sum(expected.shards.values())
 
 
+class Fragile(Exact):
+    broken = None
+
+    def encode(self, blocks):
+        if self.broken == "encode":
+            raise KeyError("no table")
+        return super().encode(blocks)
+
+    def decode(self, rows):
+        if self.broken == "decode":
+            raise KeyError("no table")
+        return rows
+
+
+@pytest.mark.parametrize(
+    ("which", "method", "zero", "store"),
+    [
+        ("gradient_codec", "encode", clusters.FEEDBACK, "device"),
+        ("gradient_codec", "decode", clusters.GRADIENTS, "device, simulated"),
+        ("weight_codec", "encode", clusters.WEIGHTS, "device, simulated"),
+        ("weight_codec", "decode", clusters.WEIGHTS | clusters.SECONDARY, "device"),
+    ],
+)
+@on_ranks(4)
+def test_a_codec_that_raises_on_one_rank_ends_the_step_on_all(which, method, zero, store):
+    codec, settings = Fragile(), clusters.config(3, zero)
+    with device_for(store):
+        twins = Twins(LanguageModel(), settings, extensions=Extensions(**{which: codec}))
+        engine = twins.train(language_loss, steps=1).engine
+        codec.broken = method if dist.get_rank() == 1 else None
+        with pytest.raises(
+            RuntimeError, match=r"codec has raised KeyError\('no table'\) on rank 1"
+        ):
+            loss = language_loss(engine, dist.get_rank(), 7)
+            assert which == "gradient_codec", "a loss has come from spoilt weights"
+            engine.backward(loss)
+        codec.broken = None
+        twins.train(language_loss, steps=2)
+
+
 @pytest.mark.parametrize(("stage", "zero"), [(0, {}), (1, {}), (3, {}), (2, clusters.HYBRID)])
 @on_ranks(4)
 def test_a_codecs_garbage_in_the_padding_stays_out_of_the_norm(stage, zero):

@@ -56,3 +56,35 @@ def test_a_second_address_is_one_that_torchrun_would_not_know(names):
     assert list(filter(network.is_a_second_address, hosts)) == ["10.9.0.5"]
     names["worker"] = ["10.9.0.5"]
     assert list(filter(network.is_a_second_address, hosts)) == []
+
+
+@pytest.mark.parametrize(
+    ("setting", "interface"),
+    [
+        ("ib", "ib0"),
+        ("=ib0,eth1", "ib0"),
+        ("^eth,docker", "ib0"),
+        ("^=docker0,lo", None),
+        ("eth,ib", None),
+        ("=ib", None),
+        ("lo", None),
+    ],
+)
+def test_nccls_interface_counts_where_gloo_has_none(names, setting, interface):
+    names["worker"] = ["10.0.0.5"]
+    os.environ["NCCL_SOCKET_IFNAME"] = setting
+    assert network.own_address("10.0.0.1") == ("10.9.0.5" if interface else "10.0.0.5")
+    network.choose_interface("10.0.0.1")
+    assert os.environ.get("GLOO_SOCKET_IFNAME") == interface
+
+
+def test_an_address_is_found_without_knowing_where_the_ranks_met(names):
+    assert network.own_address("") == "10.0.0.5"
+
+
+def test_gloos_variable_names_the_address_or_is_refused(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo,other")
+    assert network.own_address("") == "127.0.0.1"
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0")
+    with pytest.raises(ValueError, match=r"GLOO_SOCKET_IFNAME is nowhere0, but .* has no such"):
+        network.own_address("")

@@ -180,6 +180,24 @@ def test_collectives_of_a_bare_backend(name):
     assert output.tolist() == [0, 1, 2]
 
 
+def test_gloo_options():
+    device = dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")
+    options = private.gloo_options([device], timedelta(seconds=7))
+    gloo = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options)
+    assert gloo.options._timeout == timedelta(seconds=7) and len(gloo.options._devices) == 1
+
+
+@pytest.mark.parametrize("extended", [False, True])
+def test_plugin_backend(extended):
+    name, store, timeout = f"echo{extended}", dist.HashStore(), timedelta(seconds=7)
+    dist.Backend.register_backend(name, lambda *given: given, extended, devices=["cpu"])
+    given = private.plugin_backend(name.lower(), "label", store, 1, [4, 6], timeout)
+    if extended:
+        assert (given[0].group_id, given[0].global_ranks_in_group) == ("label", [4, 6])
+        given = given[0].store, given[0].group_rank, given[0].group_size, given[0].timeout
+    assert given == (store, 1, 2, timeout)
+
+
 def test_what_dynamo_compiles_and_what_it_tells():
     graphs, seen = [], []
 

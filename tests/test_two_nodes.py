@@ -19,7 +19,7 @@ from two_node_job import SETTINGS, TIMEOUT
 
 from benchmarks import cluster
 from benchmarks.results import Run
-from benchmarks.two_nodes import ADDRESSES, NODES, NoNamespaces, launcher, two_nodes
+from benchmarks.two_nodes import ADDRESSES, INTERFACE, NODES, NoNamespaces, launcher, two_nodes
 
 SCRIPT = str(Path(__file__).with_name("two_node_job.py"))
 DEADLINE = 400
@@ -85,6 +85,16 @@ def test_a_hostfile_job_matches_plain_pytorch(nodes, tmp_path):
     matches = re.findall(r"(\S+) matches on rank (\d) of 4", log)
     assert sorted(matches) == sorted((name, str(rank)) for name in exact for rank in range(4))
     assert nodes.bytes_crossed() > 100_000
+
+
+def test_a_group_of_the_script_without_a_launchers_variables(nodes, tmp_path):
+    job = [sys.executable, SCRIPT, "compare_in_a_group_of_the_script"]
+    ranks = [
+        nodes.start(node, [*job, str(node), ADDRESSES[0], INTERFACE], tmp_path / f"node{node}")
+        for node in NODES
+    ]
+    succeed(ranks, tmp_path)
+    assert nodes.bytes_crossed() > 20_000
 
 
 def test_a_launcher_on_each_node_and_the_bytes_between_them(nodes, tmp_path):

@@ -188,7 +188,36 @@ def test_a_subgroup_reports_global_ranks(outcome):
     assert blamed(outcome.error(1)) == ["rank 2"]
 
 
-@runs(job("lone_weight", fenced=True), job("host_leaves_first"))
+@runs(job("lingering"))
+def test_a_busy_rank_passes_on_that_a_peer_has_left(outcome):
+    assert blamed(outcome.error(2)) == ["rank 1"]
+    assert outcome.codes == [0, 0, 1]
+
+
+@runs(job("nccl_caught_error", victim=0), job("nccl_caught_error", victim=1))
+def test_an_exit_under_nccl_ends_the_job(spec, outcome):
+    victim = spec["arguments"]["victim"]
+    assert outcome.codes == [1, 1, 1], outcome.logs
+    for rank in {0, 1, 2} - {victim}:
+        assert f"rank {victim} has exited" in outcome.error(rank)
+
+
+@runs(job("nccl_stuck_device"))
+def test_a_rank_whose_device_waits_for_a_dead_peer_reports_and_exits(outcome):
+    assert outcome.codes == [1, -signal.SIGKILL, 1], outcome.logs
+    for log in outcome.logs[::2]:
+        assert "its device has been stuck in a collective" in log
+        assert blamed(log) == ["rank 1"], log
+
+
+@runs(job("nccl_stuck_communicators"))
+def test_stuck_communicators_are_aborted_together(outcome):
+    for rank in 0, 2:
+        assert blamed(outcome.error(rank)) == ["rank 1"]
+        assert "has not let go" not in outcome.logs[rank]
+
+
+@runs(job("lone_weight", fenced=True), job("host_leaves_first"), job("nccl_clean_exit"))
 def test_a_healthy_job_ends_without_a_word(outcome):
     assert outcome.codes == [0, 0, 0], outcome.logs
     assert [re.sub(r"tensor\(.*\n", "", log) for log in outcome.logs] == ["", "", ""]

@@ -21,10 +21,12 @@ import torch._dynamo
 import torch.distributed as dist
 from models import Block, square_loss, stack
 from oracle import config, sgd
+from simulated import simulated
 from torch import nn
 
 from zeroimpl import PeerError, ZeroEngine
-from zeroimpl.comm import courier
+from zeroimpl.comm import backends, courier, watchdog
+from zeroimpl.comm.collectives import StockCollectives
 from zeroimpl.comm.link import Link
 from zeroimpl.runtime.passes import passes_for
 
@@ -170,6 +172,64 @@ def tidy_up(rank, fate, victim):
 def host_leaves_first(rank):
     train(build(stack()), 2)
     time.sleep(3 * rank)
+
+
+def lingering(rank):
+    """Rank 1 leaves, and the news must reach rank 2 through rank 0, which is busy."""
+    engine = build(stack())
+    train(engine, 1)
+    if rank == 0:
+        while "PeerError" not in Path("2").read_text():
+            time.sleep(0.1)
+    if rank == 2:
+        engine.fence()
+
+
+# On the simulated GPU, which lasts until the process ends
+
+_simulations = []
+
+
+def on_nccl():
+    _simulations.append(simulated())
+    watchdog._LONGEST_STRANDED = backends._ABORT_SECONDS = SHORT
+    return _simulations[0].__enter__()
+
+
+def nccl_caught_error(rank, victim):
+    """As Hydra and `torch.multiprocessing.spawn` end, which leaves no `sys.last_value`."""
+    on_nccl()
+    train(engine := build(stack()), 2)
+    if rank == victim:
+        sys.exit(1)
+    train(engine, 1)
+
+
+def nccl_stuck_device(rank):
+    on_nccl()
+    train(engine := build(model := stack()), 2)
+    if rank == 1:
+        model[1].up.register_forward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    train(engine, 1)
+
+
+def nccl_stuck_communicators(rank):
+    device = on_nccl().device
+    link = build(stack(1))._parts.runtime.passes.link
+    group, buffers = StockCollectives(link, device), [device.zeros(6, torch.float32) for _ in "ab"]
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    _simulations.append([group.all_gather(buffers[0]), group.all_reduce(buffers[1]), buffers])
+    link.exchange(None)
+
+
+def nccl_clean_exit(rank):
+    """The others leave with the last step's gather in flight, and rank 0 goes on for a while."""
+    on_nccl()
+    train(engine := ZeroEngine(stack(), config(1, own={"timeout": LONG}), optimizer=sgd), 2)
+    if rank == 0:
+        time.sleep(2 * SHORT)
+        assert all(param.isfinite().all() for param in engine.module.parameters())
 
 
 # Running them

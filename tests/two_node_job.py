@@ -66,6 +66,14 @@ def compare(*settings):
         print(f"{setting} matches on rank {twins.rank} of {twins.ranks}\n", end="")
 
 
+def compare_in_a_group_of_the_script(rank, address, interface):
+    """Only the script's own group is told an interface, as only NCCL is in a job on GPUs."""
+    os.environ["GLOO_SOCKET_IFNAME"] = interface
+    dist.init_process_group("gloo", f"tcp://{address}:29600", rank=int(rank), world_size=2)
+    del os.environ["GLOO_SOCKET_IFNAME"]
+    Twins(stack(2), config(3, own=LONG), process_group=dist.group.WORLD).train(square_loss)
+
+
 def compare_and_measure(*settings):
     compare("plain")
     for setting in settings:

@@ -119,7 +119,9 @@ class StockCollectives(Collectives):
         """Others need not allow a result to overlap its source, and MPI forbids it."""
 
     def all_gather(self, full: Tensor) -> Transfer:
-        mine = self.own_slice(full) if self._in_place else self.own_slice(full).clone()
+        mine = self.own_slice(full)
+        if not self._in_place:
+            mine = mine.new_empty(len(mine)).copy_(mine)
         return self._run(self._gathers, backend_all_gather, _bytes(full), _bytes(mine))
 
     def reduce_scatter(self, full: Tensor, scratch: Tensor | None) -> Transfer:

@@ -1,0 +1,85 @@
+"""What votes and connections cost a rank as the job grows."""
+
+import json
+import resource
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch.distributed as dist
+from clusters import HYBRID
+from models import LanguageModel, language_loss, square_loss, stack
+from oracle import Twins, config, sgd
+from ranks import _stop, on_ranks, run
+from simulated import simulated
+
+from zeroimpl import ZeroEngine
+from zeroimpl.comm.link import Link
+from zeroimpl.comm.tree import Tree
+from zeroimpl.zero import Init
+
+ROUNDS = 6
+
+
+def counted(ranks):
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 4.5 * ranks:
+        pytest.skip("the hard limit on open files is too low")
+    command = [sys.executable, Path(__file__).with_name("crowd.py"), str(ranks)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+@pytest.mark.slow
+def test_4096_ranks():
+    """The figures are those of the busiest rank, which also has an asynchronous save's tree."""
+    few, many = counted(256), counted(4096)
+    assert many["rounds"] == ROUNDS
+    assert many["sockets"] + 2 <= 64  # with two connections to the store
+    assert many["sends"] <= 200
+    assert many["bytes"] <= 100 * many["sends"]  # no message lists the ranks
+    assert many["store_calls"] <= 1.01 * 16 * few["store_calls"]
+    assert many["store_bytes"] <= 1.1 * 16 * few["store_bytes"]  # their numbers have more digits
+
+
+@on_ranks(2)
+def test_a_real_step_takes_the_rounds_that_were_counted():
+    engine = ZeroEngine(LanguageModel(), config(3), optimizer=sgd)
+    for step in range(3):
+        with mock.patch.object(Tree, "reduce", autospec=True, side_effect=Tree.reduce) as rounds:
+            engine.backward(language_loss(engine, dist.get_rank(), step))
+            engine.step()
+    assert rounds.call_count == ROUNDS
+
+
+@on_ranks(4)
+def test_beside_nccl_nothing_uses_gloo(tmp_path):
+    settings = config(3, zero=HYBRID)
+    with mock.patch.object(Link, "data", property(lambda link: 1 / 0)), simulated():
+        with Init(config=settings):
+            model = stack(2)
+        engine = ZeroEngine(model, settings, optimizer=sgd)
+        engine.backward(square_loss(engine, dist.get_rank(), 0))
+        engine.step()
+        engine.save_checkpoint(tmp_path, async_save=True)
+        assert engine.load_checkpoint(tmp_path)[0]
+
+
+def train_and_count_sockets():
+    before = len(psutil.Process().net_connections())
+    hybrid = Twins(stack(1), config(3, zero={"mics_shard_size": 4}, own={"timeout": 300}))
+    hybrid.train(square_loss, steps=2)
+    added = len(psutil.Process().net_connections()) - before
+    Twins(stack(2), config(3, own={"timeout": 300})).train(square_loss, steps=2)
+    return added
+
+
+@pytest.mark.slow
+def test_32_real_ranks_train_and_connect_only_to_those_that_they_talk_to():
+    try:
+        with mock.patch("ranks.TIMEOUT", 600):
+            added = run(32, train_and_count_sockets)
+    finally:
+        _stop()
+    assert max(added) < 31
