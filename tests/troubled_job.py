@@ -27,7 +27,7 @@ from torch import nn
 from zeroimpl import PeerError, ZeroEngine
 from zeroimpl.comm import backends, courier, watchdog
 from zeroimpl.comm.collectives import StockCollectives
-from zeroimpl.comm.link import Link
+from zeroimpl.comm.link import Link, never_destroy
 from zeroimpl.runtime.passes import passes_for
 
 RANKS = 3
@@ -187,13 +187,11 @@ def lingering(rank):
 
 # On the simulated GPU, which lasts until the process ends
 
-_simulations = []
-
 
 def on_nccl():
-    _simulations.append(simulated())
+    never_destroy(simulation := simulated())
     watchdog._LONGEST_STRANDED = backends._ABORT_SECONDS = SHORT
-    return _simulations[0].__enter__()
+    return simulation.__enter__()
 
 
 def nccl_caught_error(rank, victim):
@@ -219,7 +217,7 @@ def nccl_stuck_communicators(rank):
     group, buffers = StockCollectives(link, device), [device.zeros(6, torch.float32) for _ in "ab"]
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    _simulations.append([group.all_gather(buffers[0]), group.all_reduce(buffers[1]), buffers])
+    never_destroy([group.all_gather(buffers[0]), group.all_reduce(buffers[1]), buffers])
     link.exchange(None)
 
 
