@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import inspect
+import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,6 +21,9 @@ from simulated import nccl, simulated
 from zeroimpl import PeerError, ZeroEngine
 from zeroimpl.comm.collectives import StockCollectives
 from zeroimpl.comm.link import Link
+from zeroimpl.device import choice
+from zeroimpl.device.cuda import Cuda
+from zeroimpl.device.host import Host
 
 
 @pytest.fixture
@@ -175,3 +180,26 @@ def test_a_link_that_is_dropped_waits_for_no_peer():
         assert [each.aborted.is_set() for each in simulator.communicators] == [True, True]
         if dist.get_rank() == 0:
             dist.barrier()
+
+
+# Devices
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("xpu", "xpu:1"), ("mps", "cpu")])
+def test_an_accelerator_is_used_if_it_has_a_back_end(monkeypatch, caplog, kind, expected):
+    module = mock.Mock(spec=torch.xpu, current_device=lambda: 0, device_count=lambda: 2)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(choice, "_devices", {})
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))
+    monkeypatch.setattr(torch, "get_device_module", lambda _: module)
+    device = choice.device_for_this_rank()
+    assert (str(device.where), device.type) == (expected, expected[:3])
+    if kind == "xpu":
+        module.set_device.assert_called_once_with(1)
+        assert not Host(device, pinned=True).zeros(3, torch.float32).any()
+        assert "pinned only for CUDA" in caplog.text
+
+
+def test_torchs_xpu_has_all_that_the_engine_calls():
+    called = set(re.findall(r"driver\.(\w+)", inspect.getsource(Cuda))) - {"cudart"}
+    assert len(called) > 5 and all(hasattr(torch.xpu, name) for name in called)

@@ -190,7 +190,7 @@ def lingering(rank):
 
 def on_nccl():
     never_destroy(simulation := simulated())
-    watchdog._LONGEST_STRANDED = backends._ABORT_SECONDS = SHORT
+    backends._ABORT_SECONDS = SHORT
     return simulation.__enter__()
 
 
@@ -205,6 +205,7 @@ def nccl_caught_error(rank, victim):
 
 def nccl_stuck_device(rank):
     on_nccl()
+    watchdog._LONGEST_STRANDED = SHORT
     train(engine := build(model := stack()), 2)
     if rank == 1:
         model[1].up.register_forward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))

@@ -96,10 +96,12 @@ class Link:
         with threads_that_do_not_preempt():
             return self.connect("gloo", self._new_gloo)
 
-    def connect(self, name: str, backend: Callable[[dist.Store], Any]) -> Any:
+    def connect(self, name: str, create: Callable[[dist.Store], Any]) -> Any:
         """Make a back end's connections, with all ranks."""
-        self._backends.append(self.launch(backend, self._fresh_store(name)))
-        return self._backends[-1]
+        backend = self.launch(create, self._fresh_store(name))
+        if type(backend).__name__ != "ProcessGroupMPI":  # which has no timeout to keep up to date
+            self._backends.append(backend)
+        return backend
 
     def among(self, ranks: tuple[int, ...], thread: str = "") -> "Link":
         """Return a link for the tensors of some ranks, or of another thread. Call it on those."""
@@ -126,7 +128,7 @@ class Link:
         if self._watchdog is not None:
             self._watchdog.timeout = seconds
         for backend in self._backends:
-            with suppress(AttributeError, RuntimeError):  # MPI has none, and a plugin need not
+            with suppress(AttributeError, RuntimeError):  # a plugin need not have one
                 backend.set_timeout(self.timeout)
         for sublink in self._sublinks.values():
             sublink.timeout = self.timeout
@@ -292,11 +294,11 @@ class _SubLink(Link):
     def whole(self) -> Link:
         return self._whole
 
-    def connect(self, name: str, backend: Callable[[dist.Store], Any]) -> Any:
+    def connect(self, name: str, create: Callable[[dist.Store], Any]) -> Any:
         """The rank's own thread connects, also for another."""
         watched, self._watched = self._watched, True
         try:
-            return super().connect(name, backend)
+            return super().connect(name, create)
         finally:
             self._watched = watched
 

@@ -32,10 +32,10 @@ def host_identity() -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def listen_at(address: str) -> socket.socket:
-    """Listen on a free port of one address."""
+def listen_at(address: str, port: int = 0) -> socket.socket:
+    """Listen at one address. Port 0 takes a free one."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
 
 
 def own_address(meeting: str) -> str:

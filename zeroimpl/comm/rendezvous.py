@@ -22,14 +22,33 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
     store = None
     if group.rank() == 0:
         meeting = os.environ.get("MASTER_ADDR", "")
-        address = LOOPBACK if len(set(hosts)) == 1 else network.own_address(meeting)
-        listener = network.listen_at(address)
-        place = [(address, port := listener.getsockname()[1])]
-        store = dist.TCPStore(
-            address, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        store = serve_store(LOOPBACK if len(set(hosts)) == 1 else network.own_address(meeting))
+        place = [(store.host, store.port)]
     dist.broadcast_object_list(place, group=group, group_src=0)
-    return store or dist.TCPStore(*place[0])
+    return store or dist.TCPStore(*place[0], use_libuv=_uses_libuv())
+
+
+def serve_store(address: str, port: int = 0) -> dist.TCPStore:
+    """Serve a store at one address only. Port 0 takes a free one.
+
+    Whatever host torch's TCPStore is given, it listens on every interface, and it asks for no
+    password. So it gets a socket that is already bound, and closes that when it is dropped.
+    """
+    listener = network.listen_at(address, port)
+    return dist.TCPStore(
+        address,
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+        use_libuv=_uses_libuv(),
+    )
+
+
+def _uses_libuv() -> bool:
+    """Some builds of torch lack it, and tell their users to set this variable."""
+    return os.environ.get("USE_LIBUV", "1") == "1"
 
 
 def innermost(store: dist.Store) -> dist.Store:

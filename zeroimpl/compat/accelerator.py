@@ -39,7 +39,7 @@ class Accelerator:
         return str(self._where)
 
     def communication_backend_name(self) -> str:
-        return "nccl"
+        return torch.distributed.get_default_backend_for_device(self._where)
 
     def is_fp16_supported(self) -> bool:
         return True

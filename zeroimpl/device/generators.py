@@ -22,7 +22,8 @@ def generators(device: Device) -> dict[str, Generator]:
         "torch": _of_torch(torch.default_generator),
     }
     if not device.is_cpu:
-        found["cuda"] = _of_torch(torch.cuda.default_generators[device.where.index])
+        module = torch.get_device_module(device.where)
+        found[device.type] = _of_torch(module.default_generators[device.where.index])
     return found
 
 
