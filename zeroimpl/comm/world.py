@@ -3,7 +3,6 @@
 import errno
 import logging
 import os
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from zeroimpl.cluster import DEFAULT_PORT, LOOPBACK, task_as_rank
 from zeroimpl.comm import environment
 from zeroimpl.comm.network import choose_interface
+from zeroimpl.comm.rendezvous import serve_store
 from zeroimpl.comm.timeouts import as_timedelta
 from zeroimpl.device.device import Device
 from zeroimpl.torch_private import count_collectives
@@ -29,7 +29,7 @@ def default_group(device: Device, timeout: float, port: int = DEFAULT_PORT) -> d
     else:
         # Ranks start at different speeds, and the script's own collectives use this group.
         patience = max(as_timedelta(timeout), dist.default_pg_timeout)
-        make_default_group("gloo" if device.is_cpu else "nccl", patience, port)
+        make_default_group(dist.get_default_backend_for_device(device.where), patience, port)
     assert dist.group.WORLD is not None
     return dist.group.WORLD
 
@@ -109,23 +109,6 @@ def _launcher_has_the_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def loopback_store(port: int) -> dist.TCPStore:
-    """Serve a store that only this host can reach. Port 0 takes a free one.
-
-    Whatever host torch's TCPStore is given, it listens on every interface, and it asks for no
-    password. So it gets a socket that is already bound, and closes that when it is dropped.
-    """
-    listener = socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
-    return dist.TCPStore(
-        LOOPBACK,
-        listener.getsockname()[1],
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
-
-
 @contextmanager
 def serving_on_loopback(port: int, enabled: bool = True) -> Iterator[None]:
     """Have the store that torch serves at `port` within this block listen on the loopback only.
@@ -134,7 +117,7 @@ def serving_on_loopback(port: int, enabled: bool = True) -> Iterator[None]:
     """
     server = None
     try:
-        server = loopback_store(port) if enabled else None
+        server = serve_store(LOOPBACK, port) if enabled else None
     except OSError as error:
         # If an earlier group of this process has the port, torch shares its server. If another
         # process has it, torch says so.

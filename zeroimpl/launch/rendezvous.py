@@ -19,7 +19,8 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from zeroimpl.cluster import LOOPBACK
-from zeroimpl.comm.world import loopback_store, serving_on_loopback
+from zeroimpl.comm.rendezvous import serve_store
+from zeroimpl.comm.world import serving_on_loopback
 from zeroimpl.launch.job import LOOPBACK_RENDEZVOUS, Job
 
 
@@ -38,7 +39,7 @@ class _OnlyAgent(RendezvousHandler):
     def next_rendezvous(self) -> RendezvousInfo:
         self._store = None  # frees a port that the user has chosen
         try:
-            self._store = loopback_store(self._port)
+            self._store = serve_store(LOOPBACK, self._port)
         except OSError as error:
             raise RendezvousConnectionError from error
         # The agent keeps what it is given, so its own notes go into a store that has no port.
