@@ -46,13 +46,15 @@ class Running:
     def __init__(self, case: Case, earlier: Result, files: Path, variables: dict[str, str]) -> None:
         self.case, self.earlier, self._start = case, earlier, time.monotonic()
         self._output, self._notes = files.with_suffix(".log"), files.with_suffix(".notes")
+        self._temporary = files
+        files.mkdir()
         gpu_notes.append(self._notes, earlier.notes)
         self._seen = dict(earlier.notes)
         with self._output.open("wb") as output:
             self.process = subprocess.Popen(
                 ["env", *shlex.split(case.command)],  # A missing program then fails like any other.
                 cwd=ROOT,
-                env=variables | {gpu_notes.VARIABLE: str(self._notes)},
+                env=variables | {gpu_notes.VARIABLE: str(self._notes), "TMPDIR": str(files)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -67,6 +69,11 @@ class Running:
 
     def output(self) -> str:
         return self._output.read_text(errors="replace")
+
+    def logs_of_ranks(self) -> str:
+        """Benchmarks and tests keep their ranks' output in temporary files, stacks included."""
+        logs = sorted(self._temporary.rglob("*.log"))
+        return "".join(f"--- {log}\n{log.read_text(errors='replace')}" for log in logs)
 
     def result(self, card: str) -> Result:
         """What has come of the case so far, by the notes that `new_notes` has seen."""
@@ -188,7 +195,8 @@ class Suite:
         stop(cases)
         for one in cases:
             name, result = one.case.name, self.results[one.case.name]
-            self._log(f"\n===== {name}: {one.case.command}\n{one.output()}=====")
+            ranks = one.logs_of_ranks() if result.status == "unfinished" else ""
+            self._log(f"\n===== {name}: {one.case.command}\n{one.output()}{ranks}=====")
             line = f"{result.status}: {name} ({result.seconds:.0f} s) {result.describe()}".strip()
             unexplained = result.status == "failed" and result.remark
             self._announce(f"{line}\n{_tail(one.output())}" if unexplained else line)

@@ -38,6 +38,8 @@ def the_place_of_the_hang():
     time.sleep(600)
 if "first" not in recorded():
     record("first", Note("passed"))
+    with open(os.path.join(os.environ["TMPDIR"], "0.log"), "w") as file:
+        print("a rank has come to step", 1 + 1, file=file)
     the_place_of_the_hang()
 record("second", Note("passed"))
 """
@@ -98,7 +100,8 @@ def test_a_hang_is_stopped_with_its_stack_and_goes_on_in_a_later_wave(suite):
     status, output, started = suite.run(plan)
     assert status == 0 and started == ["hangs", "alone", "hangs"]
     assert "unfinished: hangs" in output and re.search(r"(?m)^passed +hangs .* 2 passed", output)
-    assert "in the_place_of_the_hang" in (suite.folder / "results" / "output.log").read_text()
+    log = (suite.folder / "results" / "output.log").read_text()
+    assert "in the_place_of_the_hang" in log and "a rank has come to step 2" in log
 
 
 def test_the_deadline_ends_the_run_and_a_second_run_does_the_rest(suite):
