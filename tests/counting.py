@@ -19,10 +19,15 @@ class Counter(nn.Module):
         return self.weight.sum()
 
 
-def build(stage=3, size=1001, **checkpoint):
+def build(stage=3, size=1001, process_group=None, **checkpoint):
     """With a gradient of one and no friction, the momentum after n steps is n."""
     optimizer = torch.optim.SGD((model := Counter(size)).parameters(), lr=1, momentum=1)
-    return ZeroEngine(model, config(stage, checkpoint=checkpoint), optimizer=optimizer)
+    return ZeroEngine(
+        model,
+        config(stage, checkpoint=checkpoint),
+        optimizer=optimizer,
+        process_group=process_group,
+    )
 
 
 def count(engine, steps=1):

@@ -350,3 +350,81 @@ def test_a_save_on_one_rank_alone(tmp_path, stage):
             engine.save_checkpoint(tmp_path)
         count(engine)
     assert not os.listdir(tmp_path)
+
+
+@on_ranks(2)
+def test_two_jobs_that_save_one_tag_leave_a_whole_checkpoint(tmp_path):
+    """Each rank is a job. Rank 0 stops before each file operation in turn, and so does rank 1."""
+    rank, alone = dist.get_rank(), dist.new_subgroups(1)[0]
+    engine, outcomes = count(build(process_group=alone), 1 + rank), set()
+
+    def save_with_a_pause(root, before):
+        """0 runs to its pause, 1 to its own, then 0 to its end, and then 1."""
+        calls, turns = itertools.count(), [dist.barrier, dist.barrier]
+
+        def hook(operation, path):
+            if operation in ("replace", "unlink", "fsync") and next(calls) == before:
+                while turns:
+                    turns.pop()()
+
+        if rank == 1:
+            dist.barrier()
+        try:
+            with intercepted(root, hook):
+                outcome = engine.save_checkpoint(root, "t")
+        except CheckpointError as error:
+            assert "nother job" in str(error), error
+            outcome = False
+        for turn in [*turns, *[dist.barrier] * (rank == 0)]:
+            turn()
+        return outcome
+
+    for first, second in itertools.product(range(13), repeat=2):
+        root = tmp_path / f"{first}-{second}"
+        if rank == 0:
+            engine.save_checkpoint(root, "t")
+        saved = [None, None]
+        dist.all_gather_object(saved, save_with_a_pause(root, (first, second)[rank]))
+        assert get_fp32_state_dict_from_zero_checkpoint(root)["calls"] in (1, 2)
+        outcomes.add(tuple(saved))
+    assert outcomes == {(True, True), (True, False), (False, True)}
+
+
+@on_ranks(1)
+def test_keep_last_spares_a_checkpoint_that_is_further_on(tmp_path):
+    count(build(), 5).save_checkpoint(tmp_path, save_latest=False)
+    afresh = build(keep_last=1)
+    for _ in range(3):
+        count(afresh).save_checkpoint(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["global_step3", "global_step5", "latest"]
+    count(afresh, 3).save_checkpoint(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["global_step6", "latest"]
+
+
+FAILING_LAST_SAVE = """
+import atexit, contextlib, multiprocessing, sys
+from counting import build, count
+from test_save_faults import files_of_at_most
+
+def job(waits):
+    engine = count(build())
+    with files_of_at_most(1000):
+        engine.save_checkpoint(sys.argv[1], async_save=True)
+        engine._saver._thread.join()
+    with contextlib.suppress(Exception):
+        waits and engine.wait_for_checkpoint()
+
+for waits in (True, False):
+    (child := multiprocessing.get_context("fork").Process(target=job, args=[waits])).start()
+    child.join()
+    print(child.exitcode, flush=True)
+atexit.register(print, "handlers ran")
+job(False)
+"""
+
+
+def test_a_last_save_that_fails_in_the_background_fails_the_process(tmp_path):
+    command = [sys.executable, "-c", FAILING_LAST_SAVE, tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()) == (1, ["0", "1", "handlers ran"])
+    assert done.stderr.count("exits with status 1") == 2, done.stderr

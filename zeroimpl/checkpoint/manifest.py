@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 import xxhash
@@ -29,7 +29,10 @@ DTYPES = {str(d)[len("torch.") :]: d for d in vars(torch).values() if isinstance
 _FIRST_LINE = '{{"format": "zeroimpl checkpoint", "version": {}, "checksum": "{}",\n'
 _START = re.compile(rb'\{"format": "zeroimpl checkpoint", "version": ([0-9]{1,9}), ')
 _SAVED_AT = re.compile(rb'[^\n]*\n"saved_at":([0-9]{1,19}),')
-_HEAD_BYTES = 256
+_HEAD = re.compile(
+    rb'"progress":\{"global_steps":([0-9]{1,19}),.*?"files":\[\{"name":"([0-9a-f]{12})-'
+)
+_HEAD_BYTES = 1024
 _MOST_PROBLEMS = 100
 
 
@@ -199,3 +202,16 @@ def saved_at(directory: Path) -> int | None:
         return None
     found = _START.match(head) and _SAVED_AT.match(head)
     return int(found[1]) if found else None
+
+
+class Head(NamedTuple):
+    global_steps: int
+    save_id: str
+    """What the names of the save's files begin with."""
+
+
+def head(directory: Path) -> Head:
+    """Tell which save a directory holds, without reading all of its manifest."""
+    if (found := _HEAD.search(read(directory, _HEAD_BYTES))) is None:
+        raise damaged(directory / NAME, "it does not begin as a manifest does")
+    return Head(int(found[1]), found[2].decode())

@@ -8,6 +8,15 @@
 
 The ranks compare notes after each step. Rank 0 leads; with node-local storage, the first rank of
 each disk does.
+
+Note [Two jobs, one tag]
+    Files that the manifest does not name may be left from a crash, or belong to a save that
+    another job is about to publish. Shared disks have no dependable locks, so the order decides:
+
+    to publish    write the temporary manifest, look for a mark, look for the files, rename
+    to delete     leave a mark, delete the temporary manifest, read the manifest, delete the files
+
+    However these interleave, either the other job's save fails, or its files are spared.
 """
 
 import logging
@@ -26,7 +35,11 @@ from zeroimpl.config.checkpoint import Checkpoints
 
 logger = logging.getLogger("zeroimpl")
 
-_TEMPORARY = re.compile(rf"\.({re.escape(manifest.NAME)}|{tags.LATEST})\.[0-9a-f]{{12}}\.tmp")
+_OF_A_SAVE = re.compile(
+    rf"(?={manifest.RANK_FILE}$)([0-9a-f]{{12}}).*"
+    rf"|\.(?:{re.escape(manifest.NAME)}|deleting)\.([0-9a-f]{{12}})\.tmp"
+)
+_TEMPORARY_LATEST = re.compile(rf"\.{tags.LATEST}\.[0-9a-f]{{12}}\.tmp")
 
 
 @dataclass
@@ -56,21 +69,31 @@ class Publication:
         self._leads = False
 
     def stage(self, listed: Manifest) -> None:
-        to = self._to
-        self._leads = self._is_leader([file.name for file in listed.files])
-        if self._leads:
-            texts = {to.directory / manifest.NAME: manifest.encode(listed)}
-            if to.save_latest:
-                texts[to.root / tags.LATEST] = to.tag.encode()
-            for path, text in texts.items():
-                self._renames[path] = temporary_name(path)
-                with writing(path, len(text)):
-                    write_new(self._renames[path], text)
+        to, names = self._to, [file.name for file in listed.files]
+        self._leads, save_id = self._is_leader(names), _save_of(names[0])
+        if not self._leads:
+            return
+        text = manifest.encode(listed)
+        self._stage(to.directory / manifest.NAME, _staged_manifest(to.directory, save_id), text)
+        needed = names[self._rank :][:1] if to.settings.use_node_local_storage else names
+        marked = _mark(to.directory, save_id).exists()
+        if marked or not all((to.directory / name).exists() for name in needed):
+            raise _overtaken(to.directory)
+        if to.save_latest:
+            self._stage(latest := to.root / tags.LATEST, temporary_name(latest), to.tag.encode())
+
+    def _stage(self, path: Path, temporary: Path, text: bytes) -> None:
+        self._renames[path] = temporary
+        with writing(path, len(text)):
+            write_new(temporary, text)
 
     def commit(self) -> None:
         for path, temporary in self._renames.items():
             with writing(path, 0):
-                os.replace(temporary, path)
+                try:
+                    os.replace(temporary, path)
+                except FileNotFoundError:
+                    raise _overtaken(path.parent) from None
                 sync_directory(path.parent)
 
     def abandon(self) -> None:
@@ -83,12 +106,14 @@ class Publication:
         if not self._leads:
             return
         try:
-            _delete_own_files(self._to.directory, but={file.name for file in listed.files})
-            _delete_own_files(self._to.root, only_temporary=True)
-            for directory in self._expired():
-                with suppress(FileNotFoundError):  # first, so that no half of a save passes for one
-                    os.unlink(directory / manifest.NAME)
-                _delete_own_files(directory)
+            _delete_unlisted(self._to.directory, but=_save_of(listed.files[0].name))
+            for name in filter(_TEMPORARY_LATEST.fullmatch, os.listdir(self._to.root)):
+                (self._to.root / name).unlink(missing_ok=True)
+            older, remains = self._expired(listed.progress.global_steps)
+            for directory in (*older, *remains):
+                if directory in older:  # first, so that no half of a save passes for one
+                    (directory / manifest.NAME).unlink(missing_ok=True)
+                _delete_unlisted(directory)
                 while directory != self._to.root and not os.listdir(directory):
                     os.rmdir(directory)
                     directory = directory.parent
@@ -105,15 +130,19 @@ class Publication:
                 raise CheckpointError(
                     f"Rank 0 does not find rank {rank}'s file in {directory}. Pass one directory "
                     "that all ranks share or, if each host has a disk of its own, set "
-                    "checkpoint.use_node_local_storage."
+                    "checkpoint.use_node_local_storage. Or another job saves under the same tag."
                 )
         return self._rank == 0
 
-    def _expired(self) -> list[Path]:
-        """List the older tags of this series, and the remains of saves that were cut off."""
+    def _expired(self, global_steps: int) -> tuple[list[Path], list[Path]]:
+        """List the older tags of this series, and the remains of saves that were cut off.
+
+        A checkpoint that has trained for more steps than this one is not older, whenever it was
+        saved: the job may have started afresh by mistake.
+        """
         to, keep = self._to, self._to.settings.keep_last
         if keep is None:
-            return []
+            return [], []
         spared = {to.directory.resolve()}
         if os.path.lexists(to.root / tags.LATEST):
             spared.add((to.root / tags.read_latest(to.root)).resolve())
@@ -124,11 +153,14 @@ class Publication:
             if not path.is_dir() or path.resolve() != to.root.resolve() / path.relative_to(to.root):
                 continue  # no link is followed
             if (time := manifest.saved_at(path)) is not None:
-                times[path] = time
+                with suppress(CheckpointError):
+                    if manifest.head(path).global_steps <= global_steps:
+                        times[path] = time
             elif not os.path.lexists(path / manifest.NAME):
                 remains.append(path)
         older = sorted(times, key=times.__getitem__, reverse=True)[keep - 1 :]
-        return [path for path in (*older, *remains) if path.resolve() not in spared]
+        older = [path for path in older if path.resolve() not in spared]
+        return older, [path for path in remains if path.resolve() not in spared]
 
 
 @contextmanager
@@ -148,12 +180,38 @@ def _series(directory: Path) -> str:
     return re.sub(r"[0-9]+", "0", str(directory))
 
 
-def _delete_own_files(
-    directory: Path, but: frozenset[str] | set[str] = frozenset(), only_temporary: bool = False
-) -> None:
-    """Whatever else the script has put there stays."""
-    for name in os.listdir(directory):
-        is_rank_file = not only_temporary and re.fullmatch(manifest.RANK_FILE, name)
-        if (is_rank_file or _TEMPORARY.fullmatch(name)) and name not in but:
-            with suppress(FileNotFoundError):
-                os.unlink(directory / name)
+def _delete_unlisted(directory: Path, but: str = "") -> None:
+    """Delete the files of every save that is not the manifest's: see Note [Two jobs, one tag].
+
+    Whatever else the script has put there stays.
+    """
+    names = os.listdir(directory)
+    for save_id in sorted(set(map(_save_of, names)) - {"", but}):
+        (mark := _mark(directory, save_id)).touch()
+        _staged_manifest(directory, save_id).unlink(missing_ok=True)
+        published = os.path.lexists(directory / manifest.NAME) and manifest.head(directory).save_id
+        for name in names if published != save_id else ():
+            if _save_of(name) == save_id and name != mark.name:
+                (directory / name).unlink(missing_ok=True)
+        mark.unlink(missing_ok=True)
+
+
+def _save_of(name: str) -> str:
+    """Return the id of the save to which a file belongs, or "" if it is not zeroimpl's."""
+    found = _OF_A_SAVE.fullmatch(name)
+    return found[1] or found[2] if found else ""
+
+
+def _staged_manifest(directory: Path, save_id: str) -> Path:
+    return directory / f".{manifest.NAME}.{save_id}.tmp"
+
+
+def _mark(directory: Path, save_id: str) -> Path:
+    return directory / f".deleting.{save_id}.tmp"
+
+
+def _overtaken(directory: Path) -> CheckpointError:
+    return CheckpointError(
+        f"Another job has saved to {directory} at the same time, and its save stands. Give each "
+        "job a directory of its own."
+    )

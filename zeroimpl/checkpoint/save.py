@@ -68,6 +68,8 @@ class Saver:
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._failure: CheckpointError | None = None
+        self._raised = threading.Event()
+        """Set once the script has been told of the failure."""
         self._side_link: Link | None = None
         self._buffers: list[Buffer] = []
         """Those of the last snapshot. New memory would take longer to fault in than to fill."""
@@ -96,6 +98,7 @@ class Saver:
             self._thread.join()
         failure, self._thread, self._failure = self._failure, None, None
         if failure is not None:
+            self._raised.set()
             raise failure
 
     def _finish(self, save: "_Save") -> None:
@@ -107,6 +110,8 @@ class Saver:
             self._failure = CheckpointError(f"The save to {save.directory} did not finish. {error}")
             self._failure.__cause__ = error
             logger.error("%s", self._failure)
+            self._raised = threading.Event()
+            background.fail_at_exit(unless=self._raised)
 
 
 def _agree(job: Job, request: Request) -> tuple[Collector, Destination, list[Greeting]]:
