@@ -25,7 +25,8 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
         store = serve_store(LOOPBACK if len(set(hosts)) == 1 else network.own_address(meeting))
         place = [(store.host, store.port)]
     dist.broadcast_object_list(place, group=group, group_src=0)
-    return store or dist.TCPStore(*place[0], use_libuv=_uses_libuv())
+    host, port = place[0]
+    return store or dist.TCPStore(host, port, use_libuv=_uses_libuv())
 
 
 def serve_store(address: str, port: int = 0) -> dist.TCPStore:

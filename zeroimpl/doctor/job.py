@@ -30,7 +30,9 @@ class Job:
         """By rank, the name of its host."""
         self.nodes = list(group_ranks(enumerate(link.nodes)).values())
         """The ranks of each node."""
-        has_bf16 = self.device.is_cpu or torch.cuda.is_bf16_supported(including_emulation=False)
+        has_bf16 = self.device.where.type != "cuda" or torch.cuda.is_bf16_supported(
+            including_emulation=False
+        )
         self.half_dtype = torch.bfloat16 if all(self.gather(has_bf16)) else torch.float16
 
     def gather(self, message: T) -> list[T]:

@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from zeroimpl.comm.backends import Role
 from zeroimpl.comm.collectives import DirectCollectives, StockCollectives
 from zeroimpl.comm.mesh import Mesh, topology_of
 from zeroimpl.config import load_config
@@ -50,7 +51,8 @@ class Network:
             job.link, job.device, load_config({"zero_optimization": {"stage": 3}})
         )
         self._collectives = Mesh(job.link, job.device, topology, Stats()).shard
-        self._for_a_pair = StockCollectives if topology.shard.ring else DirectCollectives
+        stock = partial(StockCollectives, roles=[Role.GATHERS])
+        self._for_a_pair = stock if topology.shard.ring else DirectCollectives
 
     def collectives(self) -> Iterator[Finding]:
         """Check each collective's result on a large buffer, and then time it."""

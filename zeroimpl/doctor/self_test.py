@@ -102,7 +102,8 @@ def _describe(job: "Job") -> Iterator[Finding]:
     from zeroimpl.doctor.job import MOST_LINES, group_ranks
 
     where = job.device.where
-    device = "the CPU" if job.device.is_cpu else torch.cuda.get_device_name(where)
+    module = torch.get_device_module(where)
+    device = "the CPU" if job.device.is_cpu else module.get_device_name(where)
     setup = f"{device}, torch {torch.__version__}, zeroimpl {__version__}"
     setups = group_ranks(enumerate(job.gather(setup)))
     detail = f"{job.size} rank(s) on {len(job.nodes)} node(s), over {dist.get_backend()}"
@@ -120,6 +121,8 @@ def _check_host(job: "Job") -> list[Finding]:
     findings = [*host.limits(job.size), *probes.PROBES["CPU kernels"].check("")]
     if job.device.is_cpu:  # Perhaps it was meant to have a GPU.
         return [*findings, *probes.PROBES["CUDA"].check("")]
+    if job.device.type != "cuda":
+        return findings
     return [*findings, probes.cuda_kernels(job.device.where.index)]
 
 
