@@ -20,4 +20,5 @@ def test_a_lost_peer(ending, world, tmp_path, seconds):
     for status, output in survivors:
         assert status == 1, output
         assert re.search(rf"(?i)\brank {world.size - 1}\b", output), output
-        assert "PeerError" in output or ending.endswith("GPUs"), output
+        # A rank that is killed leaves collectives in flight, and a survivor may block on those.
+        assert "PeerError" in output or ("killed" in ending and "stuck" in output), output
