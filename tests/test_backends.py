@@ -19,6 +19,7 @@ from ranks import _stop, on_ranks, run
 from simulated import nccl, simulated
 
 from zeroimpl import PeerError, ZeroEngine
+from zeroimpl.comm.backends import Communicator
 from zeroimpl.comm.collectives import StockCollectives
 from zeroimpl.comm.link import Link
 from zeroimpl.device import choice
@@ -54,10 +55,11 @@ def test_a_registered_back_end_carries_every_collective(tmp_path, fresh_ranks):
 class Mpi(store_backend.StoreBackend):
     """As torch's: it adds no 16-bit floats, and two collectives in flight may deadlock."""
 
-    in_flight = 0
+    in_flight, memory = 0, None
 
     def _run(self, name, source, finish):
         assert "reduce" not in name or source.itemsize > 2
+        assert not Mpi.memory or Mpi.memory.of(source).on_host, "it cannot read a GPU's memory"
         assert not Mpi.in_flight
         Mpi.in_flight += 1
         work = super()._run(name, source, finish)
@@ -88,11 +90,15 @@ def over_mpi(folder):
     ):
         backend_job.compare(2, "bf16", clusters.HYBRID)
         backend_job.compare(3, "fp16", clusters.TWO_HOPS)
+        with simulated() as simulator:
+            Mpi.memory = simulator.memory
+            with mock.patch.object(dist, "get_backend_config", return_value="cuda:mpi"):
+                Twins(stack(1), config(3)).train(square_loss, steps=2)
     return len(made)
 
 
 def test_what_mpi_lacks_is_not_asked_of_it(tmp_path, fresh_ranks):
-    assert run(4, over_mpi, folder=tmp_path) == [3] * 4
+    assert run(4, over_mpi, folder=tmp_path) == [4] * 4
 
 
 @pytest.mark.parametrize("name", ["xccl", "hccl"])
@@ -143,8 +149,21 @@ def test_each_communicator_is_named_greeted_and_used(stage, zero, expected):
     assert len({each.options.group_name for each in simulator.communicators}) == len(found)
 
 
+def test_a_device_is_busy_until_its_stream_is_past_the_last_join():
+    """NCCL has noticed a dead peer, so torch calls both works completed, but the kernels spin."""
+    event, works = mock.Mock(), [mock.Mock(is_completed=lambda: True) for _ in range(2)]
+    communicator = Communicator(None, "nccl", mock.Mock(is_host=False, mark=lambda: event))
+    for work in works:
+        communicator.launch(lambda _, work=work: work)
+    communicator.join(works[0])
+    for has_passed in False, True:
+        event.query.return_value = has_passed
+        assert communicator.is_busy() != has_passed
+
+
 def failing_to_connect(message):
     def launch(*_):
+        dist.barrier()  # both have connected the gloo underneath
         raise dist.DistBackendError(f"NCCL error in: NCCLUtils.cpp:94\n{message}")
 
     failing = mock.patch.object(nccl.Communicator, "_launch", launch)

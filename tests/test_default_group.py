@@ -3,6 +3,7 @@
 import os
 import resource
 import socket
+import time
 from datetime import timedelta
 from types import SimpleNamespace
 from unittest import mock
@@ -183,19 +184,15 @@ def test_which_jobs_are_on_one_host(variables, size, meeting, expected, monkeypa
 
 
 def make_the_group_twice():
-    found = []
+    found, kept = [], []
     for _ in range(2):
+        time.sleep(0.5 * int(os.environ["RANK"]))  # a late rank's old address is found first
         init_distributed()
-        store = torch_private.group_store(dist.group.WORLD)  # keeps the first server alive
+        kept.append(torch_private.group_store(dist.group.WORLD))  # as an engine keeps it
         sockets = psutil.Process().net_connections()
         port = int(os.environ["MASTER_PORT"])
         found += [s.laddr.ip for s in sockets if s.status == "LISTEN" and s.laddr.port == port]
         dist.barrier()
-        if dist.get_rank() == 0:
-            for key in store.list_keys():  # or the next group would find this one's addresses
-                store.delete_key(key)
-            store.set("cleared", "")
-        store.wait(["cleared"])
         dist.destroy_process_group()
     return found
 

@@ -171,10 +171,12 @@ class Fragile(Exact):
 )
 @on_ranks(4)
 def test_a_codec_that_raises_on_one_rank_ends_the_step_on_all(which, method, zero, store):
-    codec, settings = Fragile(), clusters.config(3, zero)
+    codec, settings = Fragile(), clusters.config(3, zero, gradient_accumulation_steps=2)
     with device_for(store):
         twins = Twins(LanguageModel(), settings, extensions=Extensions(**{which: codec}))
         engine = twins.train(language_loss, steps=1).engine
+        if "zero_hpz_partition_size" not in zero:  # which would spare the second its codec
+            step(engine, 6)  # the first of two micro-batches
         codec.broken = method if dist.get_rank() == 1 else None
         with pytest.raises(
             RuntimeError, match=r"codec has raised KeyError\('no table'\) on rank 1"

@@ -178,3 +178,23 @@ def test_weights_leave_between_a_forward_and_its_backward(stage):
         twins.engine.backward(loss)
         twins.plain_backward(square_loss)
         twins.step()
+
+
+@on_ranks(2)
+def test_local_steps_are_reconciled_with_state_that_the_script_has_moved():
+    def train(lend):
+        torch.manual_seed(0)
+        options = {"lr": 0.01, "var_freeze_step": 2, "local_step_scaler": 2}
+        settings = config(0, optimizer={"type": "ZeroOneAdam", "params": options})
+        engine, gpu = ZeroEngine(stack(1), settings), Gpu()
+        for step in range(9):
+            engine.backward(square_loss(engine, dist.get_rank(), step))
+            engine.step()
+            if lend:
+                offload_optimizer(engine.optimizer, gpu)
+                reload_optimizer(engine.optimizer, gpu)
+            weights = engine.full_state_dict()
+        return weights
+
+    with simulated():
+        torch.testing.assert_close(train(lend=True), train(lend=False), rtol=0, atol=0)

@@ -289,3 +289,7 @@ def test_a_bad_file_of_variables_is_named_but_not_quoted(tmp_path):
     (tmp_path / ".deepspeed_env").write_text("A=1\nsecret\n")
     with pytest.raises(LaunchError, match=r"deepspeed_env:2 is not like `NAME=value`.$"):
         ssh.shared_variables()
+
+
+def test_each_standalone_job_has_a_run_id_of_its_own():
+    assert len({planned("--standalone x.py").job.torchrun["rdzv_id"] for _ in range(2)}) == 2

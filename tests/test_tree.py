@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from zeroimpl.comm import network
 from zeroimpl.comm.tally import by_rank, take_tally
-from zeroimpl.comm.tree import Tree, UnreachableError, children_of
+from zeroimpl.comm.tree import Tree, TreeError, UnreachableError, children_of
 
 PATIENCE = 60
 
@@ -71,7 +71,7 @@ def test_all_ranks_get_all_messages_whatever_their_size(size):
 @pytest.mark.parametrize("leaver", [0, 4, 21])
 def test_a_rank_that_leaves_ends_every_wait_even_past_a_busy_rank(leaver):
     def wait(rank):
-        with pytest.raises(ConnectionError):
+        with pytest.raises(TreeError, match="closed"):
             made[rank].reduce([], joined, PATIENCE)
         made[rank].hang_up()
 
@@ -124,7 +124,7 @@ def test_a_signal_in_a_round_leaves_the_ranks_in_step(rank, handler):
 
 
 def test_a_peer_that_does_not_come_is_a_timeout():
-    with trees(2) as (made, _), pytest.raises(TimeoutError):
+    with trees(2) as (made, _), pytest.raises(TreeError, match="in time"):
         made[1].reduce([], joined, 0.05)
 
 
@@ -156,7 +156,7 @@ def test_a_parent_of_another_host_listens_where_that_can_reach_it():
     store = dist.HashStore()
     store.set("host 1", "elsewhere")
     second_address = mock.patch.object(network, "own_address", return_value="127.0.0.2")
-    with second_address, pytest.raises(TimeoutError):
+    with second_address, pytest.raises(TreeError, match="in time"):
         Tree(store, 0, 2, 0.05)
     assert json.loads(store.get("parent 1"))[0] == "127.0.0.2"
     with pytest.raises(UnreachableError, match=r"at 127\.0\.0\.2.*set GLOO_SOCKET_IFNAME"):

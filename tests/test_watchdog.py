@@ -194,6 +194,12 @@ def test_a_busy_rank_passes_on_that_a_peer_has_left(outcome):
     assert outcome.codes == [0, 0, 1]
 
 
+@runs(job("stuck_in_teardown"))
+def test_a_rank_that_waits_in_destroy_process_group_ends_its_peers_waits(outcome):
+    for rank in 0, 2:
+        assert "rank 1 is in torch.distributed.destroy_process_group" in outcome.error(rank)
+
+
 @runs(job("nccl_caught_error", victim=0), job("nccl_caught_error", victim=1))
 def test_an_exit_under_nccl_ends_the_job(spec, outcome):
     victim = spec["arguments"]["victim"]
@@ -244,6 +250,24 @@ def test_dropped_links_leave_no_thread_or_socket():
     while (now := _resources())[0] - threads or now[1] > files:
         assert time.monotonic() < deadline, f"{now} after {threads, files}"
         time.sleep(0.1)
+
+
+@on_ranks(2)
+def test_a_signal_handlers_error_in_a_vote_is_not_blamed_on_a_peer():
+    def handle(*_):
+        raise RuntimeError("DataLoader worker is killed")
+
+    link = Link(dist.group.WORLD, 60)
+    if dist.get_rank() == 0:
+        before = signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        with pytest.raises(RuntimeError, match=r"^DataLoader worker is killed$"):
+            link.exchange("first")
+        signal.signal(signal.SIGALRM, before)
+    dist.barrier()
+    if dist.get_rank() == 1:
+        link.exchange("first")
+    assert link.exchange("second") == ["second"] * 2
 
 
 # Roll calls

@@ -185,6 +185,16 @@ def lingering(rank):
         engine.fence()
 
 
+def stuck_in_teardown(rank):
+    """Rank 1's `finally` destroys the group, which like NCCL's waits for the peers."""
+    train(engine := build(stack()), 1)
+    watchdog._LONGEST_QUIET_WAIT = SHORT
+    if rank == 1:
+        dist.ProcessGroup.shutdown = lambda group: dist.barrier()
+        dist.destroy_process_group()
+    train(engine, 1)
+
+
 # On the simulated GPU, which lasts until the process ends
 
 

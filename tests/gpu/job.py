@@ -49,7 +49,7 @@ def train(ending):
     if ending.startswith("one is killed") and is_last:  # Its peers launch gathers that never end.
         model[1].register_forward_hook(die)
     if ending == "one is killed while its peers wait for their GPUs":
-        model[-1].register_forward_hook(read_back)
+        model[-3].register_forward_hook(read_back)  # with a prefetch in flight
     step()
 
 

@@ -20,16 +20,14 @@ from simulated.simulator import unseen
 
 
 class Work:
-    def __init__(self, streams, event):
+    def __init__(self, streams, event, underneath):
         self._streams, self._event = streams, event
+        self.is_completed = underneath.is_completed  # as in torch, also after an error
 
     def wait(self, timeout=None):
         self._streams.current.wait_event(self._event)
         if timeout is not None:
             self._event.synchronize()
-
-    def is_completed(self):
-        return self._event.query()
 
 
 class Communicator:
@@ -126,7 +124,7 @@ class Communicator:
 
         self._last = work
         streams.put_off(stream, arrive, lambda: _has_succeeded(work))
-        return Work(streams, stream.record_event())
+        return Work(streams, stream.record_event(), work)
 
 
 def _has_succeeded(work):

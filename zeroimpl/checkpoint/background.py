@@ -49,4 +49,7 @@ def fail_at_exit(unless: threading.Event) -> None:
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
-    threading.Thread(target=watch, name="zeroimpl failed save", daemon=False).start()
+    try:
+        threading.Thread(target=watch, name="zeroimpl failed save", daemon=False).start()
+    except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread once the script has ended
+        watch()

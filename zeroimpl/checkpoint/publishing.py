@@ -75,9 +75,7 @@ class Publication:
             return
         text = manifest.encode(listed)
         self._stage(to.directory / manifest.NAME, _staged_manifest(to.directory, save_id), text)
-        needed = names[self._rank :][:1] if to.settings.use_node_local_storage else names
-        marked = _mark(to.directory, save_id).exists()
-        if marked or not all((to.directory / name).exists() for name in needed):
+        if _mark(to.directory, save_id).exists():
             raise _overtaken(to.directory)
         if to.save_latest:
             self._stage(latest := to.root / tags.LATEST, temporary_name(latest), to.tag.encode())
@@ -86,6 +84,11 @@ class Publication:
         self._renames[path] = temporary
         with writing(path, len(text)):
             write_new(temporary, text)
+
+    def confirm(self, own_file: Path) -> None:
+        """Once all leaders have staged, each rank looks for its file: Note [Two jobs, one tag]."""
+        if not own_file.exists():
+            raise _overtaken(self._to.directory)
 
     def commit(self) -> None:
         for path, temporary in self._renames.items():

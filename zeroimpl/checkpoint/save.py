@@ -178,6 +178,7 @@ class _Save:
                 publication.stage(made[0])
 
             everywhere(link.exchange, _SAVING, stage)
+            everywhere(link.exchange, _SAVING, lambda: publication.confirm(self._path))
         except CheckpointError:  # every rank knows that nothing will be renamed
             publication.abandon()
             self._remove_file()

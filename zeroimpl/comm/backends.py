@@ -8,7 +8,8 @@ communicators, which the schedule gives.
 Note [MPI]
     torch runs all MPI collectives of a process under one lock. Two that are in flight on different
     communicators may take it in different orders on two ranks, and then never end. So under MPI
-    every collective blocks, and none runs on a lane's thread.
+    every collective blocks, and none runs on a lane's thread. MPI also knows nothing of streams,
+    and few builds can read a GPU's memory, so a GPU's tensors go through the host.
 
 Note [Leaving NCCL]
     `shutdown` waits for the peers, which may be waiting for this rank in a vote. So a rank that
@@ -67,32 +68,35 @@ class Communicator:
     def __init__(self, backend: Any, backend_name: str, device: Device) -> None:
         self.backend, self.backend_name, self._device = backend, backend_name, device
         self.has_stream = not device.is_host and backend_name not in ("gloo", "mpi")
-        self._launching = False
+        self._in_a_call = False
         self._last_work: dist.Work | None = None
         self._last_joined: Event = None
 
     def launch(self, start: Callable[..., dist.Work], *tensors: Tensor) -> dist.Work:
-        self._launching = True
+        self._in_a_call = True  # which blocks while NCCL connects, or the device's queue is full
         try:
             self._last_work = work = start(self.backend, *tensors)
         finally:
-            self._launching = False
+            self._in_a_call = False
         return work
 
     def join(self, work: dist.Work, tensors: Sequence[Tensor] = ()) -> None:
         """Make the current stream wait. The caller has kept the `tensors` alive until now."""
-        work.wait()
+        self._in_a_call = True
+        try:
+            work.wait()
+            self._last_joined = self._device.mark()
+        finally:
+            self._in_a_call = False
         if work is self._last_work:  # which must go, since it holds its buffers
-            self._last_joined, self._last_work = self._device.mark(), None
+            self._last_work = None
 
     def is_busy(self) -> bool:
+        """A work counts as completed once NCCL has noticed an error. Its kernel may still spin."""
         work, event = self._last_work, self._last_joined
         try:
-            if self._launching:  # which blocks while NCCL connects
-                return True
-            if work is not None:
-                return not work.is_completed()
-            return event is not None and not event.query()
+            running = work is not None and not work.is_completed()
+            return self._in_a_call or running or (event is not None and not event.query())
         except RuntimeError:  # the device has failed, which the rank's own thread will be told
             return False
 

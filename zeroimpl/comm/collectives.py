@@ -31,6 +31,7 @@ from torch import Tensor
 from zeroimpl.comm.backends import BOTH, Communicator, Role, backend_all_reduce, communicator_for
 from zeroimpl.comm.link import Link
 from zeroimpl.device.device import Device
+from zeroimpl.device.host import Host
 from zeroimpl.device.pages import with_own_storage
 from zeroimpl.torch_private import backend_all_gather, backend_reduce_scatter
 
@@ -167,10 +168,19 @@ class StockCollectives(Collectives):
         if communicator.has_stream:
             work = link.launch(communicator.launch, start, *tensors)
             return Transfer([partial(link.launch, communicator.join, work, tensors)])
-        transfer = Transfer([_HostWork(link, partial(start, communicator.backend), tensors).wait])
-        if communicator.backend_name == "mpi":
-            transfer.wait()  # see Note [MPI]
-        return transfer
+        start = partial(start, communicator.backend)
+        if communicator.backend_name != "mpi":
+            return Transfer([_HostWork(link, start, tensors).wait])
+        # See Note [MPI]. The first tensor takes the result.
+        if self._device.is_host:
+            _HostWork(link, start, tensors).wait()
+            return Transfer()
+        host = Host(self._device, pinned=False)
+        on_host = [host.empty(len(t) or 1, t.dtype)[: len(t)].copy_(t) for t in tensors]
+        self._device.synchronize(self._device.mark())
+        link.wait(link.start(start, *on_host))
+        tensors[0].copy_(on_host[0])
+        return Transfer([partial(self._device.join, self._device.mark())])
 
 
 def _leaving_in(result: Tensor, total: Tensor, transfer: Transfer) -> Transfer:

@@ -82,7 +82,7 @@ class _ThreadLane(Lane):
             job()
         except PeerError:
             raise
-        except Exception as error:  # the rest of its hops will never come
+        except BaseException as error:  # the rest of its hops will never come
             self._link.fail(error)
             raise
 
@@ -110,7 +110,7 @@ def _serve(jobs: SimpleQueue[tuple[Job, Future[None]] | None]) -> None:
         job, done = item
         try:
             job()
-        except Exception as error:
+        except BaseException as error:
             done.set_exception(error)
         del item, job  # or the buffers would seem to be in use
         if not done.done():

@@ -29,7 +29,7 @@ from zeroimpl.comm import network, status
 from zeroimpl.comm.rendezvous import meeting_host, store_of
 from zeroimpl.comm.status import State, Status
 from zeroimpl.comm.tally import by_rank, take_tally
-from zeroimpl.comm.tree import Combine, Tree, UnreachableError
+from zeroimpl.comm.tree import Combine, Tree, TreeError, UnreachableError
 from zeroimpl.comm.watchdog import Watchdog
 from zeroimpl.observe.timeline import Timeline
 from zeroimpl.torch_private import gloo_options, hidden_from_profiler, is_profiling
@@ -58,7 +58,7 @@ class Link:
         self.rank, self.size = group.rank(), group.size()
         self.global_ranks: list[int] = dist.get_process_group_ranks(group)
         self.timeout = _duration(timeout)
-        self.failure: Exception | None = None
+        self.failure: BaseException | None = None
         self.in_forked_child = False
         self.describe: Callable[[], str] = lambda: "starting up"
         """Says what this rank waits for. Another thread calls it, when a wait grows long."""
@@ -146,6 +146,8 @@ class Link:
         return by_rank(take_tally(message, self.all_reduce))
 
     def broadcast(self, message: T, source: int) -> T:
+        if self._tree is None:
+            return message
         return self.all_reduce([message] if self.rank == source else [], _concatenated)[0]
 
     def collect(self, message: Any) -> list[Any]:
@@ -168,8 +170,9 @@ class Link:
         try:
             return operation(*args, **kwargs)
         except (RuntimeError, OSError) as error:
-            if self.size == 1:
-                raise
+            in_a_round = isinstance(getattr(operation, "__self__", None), Tree)
+            if self.size == 1 or (in_a_round and not isinstance(error, TreeError)):
+                raise  # no peer is to blame; in a round, it comes from a signal handler
             never_destroy((self, operation))
             self._explain(error, wait)
             assert self.failure is not None
@@ -196,7 +199,7 @@ class Link:
 
     # Failing
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         """Tell the peers that this rank cannot go on. Any thread may call it."""
         self.failure = self.failure or error
         if self._watchdog is not None:
@@ -215,7 +218,8 @@ class Link:
             error = RuntimeError(
                 f"Rank {self.global_ranks[self.rank]} shares its GPU with another rank, which NCCL "
                 "refuses. Start at most one rank for each GPU of a host, and check that LOCAL_RANK "
-                "and CUDA_VISIBLE_DEVICES give each its own."
+                "and CUDA_VISIBLE_DEVICES give each its own. To share one in a test, use gloo, or "
+                "call zeroimpl.testing.share_gpus()."
             )
         if self.failure is not None or _SHARED_GPU.search(text) or _OWN_FAULT.search(text):
             self.fail(error)
@@ -250,8 +254,12 @@ class Link:
                 return False
             return link._tree.pass_on_hang_up() and link.device_is_busy()
 
+        def hang_up() -> None:
+            if (link := reference()) is not None:
+                link.hang_up()
+
         rank, seconds = self.global_ranks[self.rank], self.timeout.total_seconds()
-        watchdog = Watchdog(store, rank, self.global_ranks, seconds, describe, is_stranded)
+        watchdog = Watchdog(store, rank, self.global_ranks, seconds, describe, is_stranded, hang_up)
         farewell = Status(State.EXITED, "left the process group")
         weakref.finalize(self, watchdog.close, farewell).atexit = False
         return watchdog

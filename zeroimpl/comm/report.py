@@ -88,6 +88,8 @@ def _remedy(order: list[Status]) -> str:
 
 
 def _remedy_for_collective(order: list[Status]) -> str:
+    if order[0].what.endswith("destroy_process_group"):
+        return "That rank is leaving before the others. If it has failed, its log says why."
     if any(status.state is State.IN_COLLECTIVE and status.in_model for status in order):
         return (
             "A collective inside forward or backward blocks when ranks take different paths. Call "

@@ -1,8 +1,10 @@
 """What a rank says about itself in a roll call, read from its own stack."""
 
 import enum
+import gc
 import os
 import sys
+import threading
 import traceback
 from types import FrameType
 from typing import NamedTuple
@@ -10,6 +12,7 @@ from typing import NamedTuple
 _LONGEST_EXCEPTION = 300
 _NEVER_THE_USERS = sys.stdlib_module_names | {"torch", "zeroimpl"}
 _COLLECTIVES = "torch.distributed.distributed_c10d"
+_WALKING = threading.Lock()
 _RUNNING_A_MODEL = ("torch.nn.modules.module", "torch.autograd.graph")
 
 
@@ -58,6 +61,15 @@ def of_running(thread: int) -> Status:
     return Status(State.BUSY, "", _place(stack), _in_model(stack))
 
 
+def is_destroying_the_world(thread: int) -> bool:
+    """Tell whether a thread is in `destroy_process_group`, for the default group."""
+    for frame, _ in _stack([thread]):
+        if frame.f_code.co_name == "destroy_process_group" and _module(frame) == _COLLECTIVES:
+            group = frame.f_locals.get("group")
+            return group is None or group is frame.f_globals["GroupMember"].WORLD
+    return False
+
+
 def of_exiting() -> Status:
     """At exit, Python has left the exception that ended the program in `sys.last_value`."""
     error: BaseException | None = getattr(sys, "last_value", None)
@@ -75,14 +87,24 @@ _Stack = list[tuple[FrameType, int]]
 
 
 def _stack(threads: list[int]) -> _Stack:
-    """Join the threads' stacks: on a GPU, autograd's thread works for the one that called it."""
-    tops = sys._current_frames()
-    return [
-        entry
-        for thread in dict.fromkeys(threads)
-        if thread in tops
-        for entry in traceback.walk_stack(tops[thread])
-    ]
+    """Join the threads' stacks: on a GPU, autograd's thread works for the one that called it.
+
+    Python 3.11 can crash if it collects garbage while it looks at another thread's frames.
+    """
+    with _WALKING:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            tops = sys._current_frames()
+            return [
+                entry
+                for thread in dict.fromkeys(threads)
+                if thread in tops
+                for entry in traceback.walk_stack(tops[thread])
+            ]
+        finally:
+            if collects:
+                gc.enable()
 
 
 def _place(stack: _Stack) -> str:

@@ -55,7 +55,11 @@ def children_of(rank: int, size: int) -> Iterator[int]:
         place *= _RADIX
 
 
-class UnreachableError(ConnectionError):
+class TreeError(ConnectionError):
+    """A peer has hung up, or has not come in time."""
+
+
+class UnreachableError(TreeError):
     """The address that a peer has given does not lead to it."""
 
 
@@ -76,14 +80,23 @@ class _Edge:
         return pickle.loads(self.inbox[_LENGTH.size :])
 
     def read(self) -> None:
-        with suppress(BlockingIOError):
-            if not (received := self.socket.recv(2**16)):
-                raise ConnectionError(_HUNG_UP)
-            self.inbox += received
+        try:
+            received = self.socket.recv(2**16)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            raise TreeError(_HUNG_UP) from error
+        if not received:
+            raise TreeError(_HUNG_UP)
+        self.inbox += received
 
     def write(self) -> None:
-        with suppress(BlockingIOError):
+        try:
             self.outbox = self.outbox[self.socket.send(self.outbox, _NO_SIGPIPE) :]
+        except BlockingIOError:
+            return
+        except OSError as error:
+            raise TreeError(_HUNG_UP) from error
 
 
 @dataclass
@@ -96,10 +109,7 @@ class _Round:
 
 
 class Tree:
-    """One rank's sockets. `Link` owns it, and one thread at a time runs its rounds.
-
-    A closed socket and a timeout raise `ConnectionError` and `TimeoutError`.
-    """
+    """One rank's sockets. `Link` owns it, and one thread at a time runs its rounds."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, seconds: float) -> None:
         """Connect, with all ranks. The store carries two keys a rank, each read once."""
@@ -119,7 +129,7 @@ class Tree:
         deadline = time.monotonic() + seconds
         with self._in_round:
             if self.hung_up:
-                raise ConnectionError(_HUNG_UP)
+                raise TreeError(_HUNG_UP)
             if self._round is not None:  # a signal has cut it short, and the peers still need it
                 self._finish(self._round, deadline)
             self._round = _Round(value, combine, to_all)
@@ -199,7 +209,7 @@ def _poll(events: dict[_Edge, int], seconds: float) -> list[_Edge]:
 
 def _remaining(deadline: float) -> float:
     if (seconds := deadline - time.monotonic()) <= 0:
-        raise TimeoutError("A peer has not come in time.")
+        raise TreeError("A peer has not come in time.")
     return min(seconds, _LONGEST_WAIT)
 
 

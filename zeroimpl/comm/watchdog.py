@@ -29,7 +29,8 @@ class Watchdog:
     """Watches the waits of one link. All that a healthy wait does is to set `wait`.
 
     `describe` says what the rank waits for. `is_stranded` says whether a peer has gone while this
-    rank's device is in a collective. Both are called on other threads than the rank's own.
+    rank's device is in a collective. `hang_up` ends the peers' votes. All three are called on
+    other threads than the rank's own.
     """
 
     def __init__(
@@ -40,10 +41,12 @@ class Watchdog:
         timeout: float,
         describe: Callable[[], str],
         is_stranded: Callable[[], bool],
+        hang_up: Callable[[], None],
     ) -> None:
         self.timeout = timeout
         self.wait: Wait | None = None
         self._rank, self._describe, self._is_stranded = rank, describe, is_stranded
+        self._hang_up = hang_up
         self._user_thread = threading.get_ident()
         self._gave_up: Status | None = None
         self._closed = False
@@ -117,6 +120,8 @@ class Watchdog:
             return self._gave_up
         if wait is not None:
             return self._waiting(State.WAITING, wait)
+        if status.is_destroying_the_world(self._user_thread):
+            self._hang_up()  # NCCL's shutdown waits for the peers, and one waits for this rank
         return status.of_running(self._user_thread)
 
     def _waiting(self, state: State, wait: Wait) -> Status:

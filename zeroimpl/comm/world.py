@@ -21,6 +21,9 @@ from zeroimpl.torch_private import count_collectives
 
 logger = logging.getLogger("zeroimpl")
 
+_used_ports: set[int] = set()
+"""Those of earlier groups, whose engines may keep the store up with its old addresses."""
+
 
 def default_group(device: Device, timeout: float, port: int = DEFAULT_PORT) -> dist.ProcessGroup:
     """Adopt torch's default group, or make it: from the launcher's variables, or of one rank."""
@@ -55,15 +58,17 @@ def make_default_group(
         )
     rank = int(os.environ["RANK"]) if rank < 0 else rank
     port = int(os.environ.setdefault("MASTER_PORT", str(port)))
-    if _launcher_has_the_store():
-        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
-        store = _of_this_attempt(store, rank, size, timeout)
-        dist.init_process_group(backend, None, timeout, size, rank, store)
-        return
-    if one_host:
+    serves = one_host and not _launcher_has_the_store()
+    if serves:
         os.environ["MASTER_ADDR"] = LOOPBACK
-    with serving_on_loopback(port, one_host and rank == 0):
-        dist.init_process_group(backend, "env://", timeout, size, rank)
+    with serving_on_loopback(port, serves and rank == 0):
+        if _launcher_has_the_store() or port in _used_ports:
+            store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+            store = _of_this_attempt(store, rank, size, timeout)
+            dist.init_process_group(backend, None, timeout, size, rank, store)
+        else:
+            dist.init_process_group(backend, "env://", timeout, size, rank)
+    _used_ports.add(port)
 
 
 def make_default_group_at(url: str, backend: str, timeout: timedelta, rank: int, size: int) -> None:
@@ -128,7 +133,7 @@ def serving_on_loopback(port: int, enabled: bool = True) -> Iterator[None]:
 
 
 def _of_this_attempt(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:
-    """Return a part of torchrun's store that holds no addresses of ranks from before a restart.
+    """Return a part of a store that holds no addresses from before a restart, or of an old group.
 
     Hosts may count their restarts differently. So each rank draws a ticket, which is new, and rank
     0 answers all tickets with its own.

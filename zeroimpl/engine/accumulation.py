@@ -28,6 +28,11 @@ class Accumulation:
             return self.forced_boundary
         return (self.micro_steps - self.window_start + 1) % self.sizes.accumulation == 0
 
+    def rewind(self) -> None:
+        """Go back to the first micro-batch of the step."""
+        if self.managed:
+            self.micro_steps -= (self.micro_steps - self.window_start) % self.sizes.accumulation
+
     def count_update(self, skipped: bool) -> None:
         self.step_applied = not skipped
         self.skipped_steps += skipped

@@ -95,6 +95,7 @@ class ZeroEngine(Getters, Checkpoints):
             _engines[parts.runtime.passes, parts.stepper.purpose] = self
         fence_sync_batch_norms(model, parts.runtime)
         hook_checkpointing(model, parts.config.activation_checkpointing, parts.runtime)
+        parts.runtime.after_dropped_step = weakref.WeakMethod(self._restart_step)
         self._prepare_micro_batch()
         parts.tracer.follow_config()
 
@@ -389,6 +390,11 @@ class ZeroEngine(Getters, Checkpoints):
             broadcast_buffers(self.module, parts.runtime, stepper.first_active_rank)
         parts.monitor.note_update(stepper, count)
         parts.tracer.follow_config()
+
+    def _restart_step(self) -> None:
+        self._count.rewind()
+        self._parts.runtime.access.accumulating = False
+        self._prepare_micro_batch()
 
     def _follow(self, messages: list[Any]) -> None:
         """Take part, as an idle rank, in a step that the others have come to."""

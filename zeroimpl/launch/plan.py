@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import socket
+import uuid
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -253,6 +254,8 @@ def _alone(job: Job, options: Namespace, port: int | None) -> Job:
         port = _split_endpoint(options.rdzv_endpoint)[1] or port
     flags = {name: value for name, value in job.torchrun.items() if name != "standalone"}
     flags |= {"rdzv_backend": LOOPBACK_RENDEZVOUS, "rdzv_endpoint": _endpoint(LOOPBACK, port)}
+    if options.standalone:  # as torchrun does, for scripts that name their run by it
+        flags["rdzv_id"] = str(uuid.uuid4())
     return replace(job, one_host=True, torchrun={"nnodes": "1"} | flags)
 
 

@@ -176,6 +176,7 @@ class Stepper:
         for unit in apart:
             unit.wait()
             unit.absorb_edits()
+        self.updater.state.take_back_rebound()
         self._local.reconcile(self.runtime)
         for unit, positions in apart.items():
             unit.publish(positions, wait=True)

@@ -79,6 +79,8 @@ class Runtime:
         self.optimizer_state: OptimizerState | None = None
         self.may_be_trained: Callable[[nn.Parameter], bool] = lambda param: False
         """Whether a parameter that was sharded as frozen may be in the optimizer."""
+        self.after_dropped_step: Callable[[], Callable[[], None] | None] = lambda: None
+        """A weak reference to what the engine does then."""
         self.load_hooks: dict[nn.Module, RemovableHandle] = {}
         self.other_hooks: dict[tuple[nn.Module, str], RemovableHandle] = {}
         self._sites: dict[nn.Module, Site] = {}
@@ -352,6 +354,8 @@ class Runtime:
             unit.hear_of_edit(of_rounded=False)  # which outdates its secondary shard
         self.access.discard()
         self.reducer.forget_errors()
+        if (restart := self.after_dropped_step()) is not None:
+            restart()
 
     def _check_weights(self) -> None:
         if self.weights_lost:
