@@ -136,7 +136,7 @@ def test_gradients_can_be_summed(stage):
 @pytest.mark.parametrize("stage", [1, 2])
 @on_ranks(2)
 def test_fp32_accumulation_keeps_what_bf16_loses(stage):
-    for dtype, expected in [("fp32", 1 + 8 / 512), (None, 1)]:
+    for dtype, expected in [("fp32", 1 + 8 / 512), ("bf16", 1)]:
         model = nn.Linear(1, 1, bias=False)
         settings = config(
             stage, "bf16", data_types={"grad_accum_dtype": dtype}, communication_data_type=dtype

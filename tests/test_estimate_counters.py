@@ -100,6 +100,7 @@ CASES = [
         {},
         [Setting(1, "disk"), ALL_ON_DISK],
     ),
+    ("gpt2", "--cpu-ranks 2 --accumulation 9", {}, STAGES[:2]),
     ("tied llama", "--cpu-ranks 3 --checkpointing --precision fp32", {}, [Setting(1), Setting(3)]),
     ("llama", "--cpu-ranks 3", {"zero_optimization": DEEPSPEEDS_BUDGETS}, [Setting(2), Setting(3)]),
     (

@@ -31,7 +31,8 @@ def test_freezing_and_unfreezing(precision, stage):
         twins.train(square_loss, steps=1, check_gradients=False).train(square_loss, steps=1)
     assert all(unit.trainable for unit in twins.engine.plan.units)
     memory = twins.engine.memory()  # the frozen units are gone
-    assert memory.weights == memory.gradients * (2 if stage == 2 else 1)
+    widened = 2 if precision == "fp16" and stage >= 2 else 1  # they accumulate in fp32
+    assert memory.weights * widened == memory.gradients * (2 if stage == 2 else 1)
 
 
 @STAGES

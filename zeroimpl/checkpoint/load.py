@@ -346,6 +346,7 @@ class _Load:
         for source in self._gradients():
             gradient = reducer.gradients[source.home.unit]
             if not gradient.filled:
+                gradient.prepare_for_checkpoint()
                 gradient.write(0)
             source.copy_to(self._checkpoint, gradient.shard, factor=factor)
             gradient.filled, gradient.used = True, gradient.used | 1 << source.home.position

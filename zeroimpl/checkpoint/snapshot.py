@@ -120,6 +120,9 @@ class Collector:
         if len({greeting.names for greeting in greetings}) > 1:
             raise CheckpointError("The ranks' models differ. Change a model alike on every rank.")
         snapshot, used = Snapshot(), self._gradients_to_keep(greetings)
+        for unit, gradient in self._job.runtime.reducer.gradients.items():
+            if unit.number in used:
+                gradient.prepare_for_checkpoint()
         for item in self._items:
             if (home := item.home) is None:
                 self._add_whole(snapshot, item)

@@ -99,7 +99,7 @@ class DataTypes(Block):
     strict = False
 
     grad_accum_dtype: Dtype | None = None
-    """The dtype in which gradients accumulate; unset is the training dtype."""
+    """The dtype in which gradients add up; unset keeps long sums of 16-bit ones in float32."""
     buffer_dtype: Dtype | None = None
     """The dtype of floating-point buffers; unset leaves them as they are."""
     keep_in_fp32_modules: AutoOrNames = "auto"

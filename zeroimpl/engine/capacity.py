@@ -11,12 +11,13 @@ from zeroimpl.config import Config
 from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.device import Device
 from zeroimpl.optim.updaters import Updater
+from zeroimpl.runtime.accumulation import gradient_storage
 from zeroimpl.runtime.agreement import Facts, agree
 from zeroimpl.runtime.gradient import ERROR_DTYPE, error_numel
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import home_of
 from zeroimpl.sharding.plan import Plan
-from zeroimpl.sharding.precision import gradient_dtypes, master_dtype
+from zeroimpl.sharding.precision import master_dtype
 from zeroimpl.storage.disk import DiskStore, whole_blocks
 from zeroimpl.storage.placement import Location, Placement
 from zeroimpl.storage.shard import Content
@@ -53,9 +54,12 @@ def footprint(
         )
         add(where.weights, Content.WEIGHTS, again * unit.dtype.itemsize)
         if unit.trainable and updater is not None:
-            summed, master = gradient_dtypes(config, unit.dtype)[0], master_dtype(unit.dtype)
-            gradient = whole if zero.stage < 2 else part
-            add(where.gradients, Content.GRADIENTS, gradient * summed.itemsize)
+            gradient = gradient_storage(config, unit.dtype, topology)
+            master = master_dtype(unit.dtype)
+            if zero.stage < 2:
+                add(where.gradients, Content.GRADIENTS, whole * gradient.full.itemsize)
+            if gradient.shard is not None:
+                add(where.gradients, Content.GRADIENTS, part * gradient.shard.itemsize)
             errors = error_numel(config, unit, topology)
             add(where.gradients, Content.GRADIENTS, errors * ERROR_DTYPE.itemsize)
             if master != unit.dtype:

@@ -13,6 +13,7 @@ from zeroimpl.comm.topology import Route, Sent, Topology
 from zeroimpl.config import Config, ConfigSource
 from zeroimpl.engine.ranks import choose_ranks, connect
 from zeroimpl.engine.startup import OptimizerArgument, Request, lay_out
+from zeroimpl.runtime.accumulation import early_reductions, gradient_storage
 from zeroimpl.runtime.extensions import NONE, Extensions
 from zeroimpl.sharding.plan import Plan, UnitPlan
 from zeroimpl.sharding.precision import gradient_dtypes
@@ -60,10 +61,12 @@ def forecast(
     batches = settings.batch_sizes(passes.link.size).accumulation
 
     gathered = reduced = Sent()
+    trained = (gradient_storage(settings, u.dtype, topology) for u in plan.units if u.trainable)
+    complete = 1 + any(storage.reduces_early for storage in trained) * early_reductions(batches)
     for unit in plan.units:
         gathers = batches * _gathers_per_batch(unit, plan, model)
         gathered += _gather_traffic(unit, topology, gathers)
-        reduced += _reduce_traffic(unit, topology, settings, batches)
+        reduced += _reduce_traffic(unit, topology, settings, batches, complete)
     return Forecast(
         plan,
         shards={unit.name: unit.layout(topology).shard_numel for unit in plan.units},
@@ -95,10 +98,14 @@ def _gather_traffic(unit: UnitPlan, topology: Topology, gathers: int) -> Sent:
     return first + again * (gathers - 1) if unit.trainable else again * gathers
 
 
-def _reduce_traffic(unit: UnitPlan, topology: Topology, config: Config, batches: int) -> Sent:
+def _reduce_traffic(
+    unit: UnitPlan, topology: Topology, config: Config, batches: int, complete: int
+) -> Sent:
+    """`complete` is the number of reductions in a step that include the replicas."""
     if not unit.trainable:
         return Sent()
     wire = gradient_dtypes(config, unit.dtype)[1]
     shape = unit.layout(topology).numel, wire.itemsize, is_quantizable(wire)
     early = batches - 1 if config.zero_optimization.stage >= 2 else 0
-    return topology.reduce(*shape, replicas=False) * early + topology.reduce(*shape, replicas=True)
+    within = topology.reduce(*shape, replicas=False) * early
+    return within + topology.reduce(*shape, replicas=True) * complete

@@ -11,6 +11,7 @@ from zeroimpl.estimate.buffers import Block, Window, Windows
 from zeroimpl.estimate.doubles import Logged, Move
 from zeroimpl.estimate.shards import Gather, Optimizer, Reduction, Shards
 from zeroimpl.optim.tiles import ahead
+from zeroimpl.runtime.accumulation import early_reductions
 from zeroimpl.sharding.plan import Plan
 from zeroimpl.storage.placement import Placement
 from zeroimpl.storage.stores import write_behind_bytes
@@ -28,7 +29,8 @@ class Ledger:
         has_disk = "nvme" in (zero.offload_optimizer.device, zero.offload_param.device)
         self._windows = Windows(on_gpu, has_disk, write_behind_bytes(config))
         self.pool, self.staging = self._windows.pool, self._windows.staging
-        placement = Placement(zero)
+        placement, batches = Placement(zero), config.batch_sizes(topology.everyone.size)
+        self._early_reductions = early_reductions(batches.accumulation)
         self._units = [Shards(unit, config, topology, placement) for unit in plan.units]
 
         self._full: dict[int, Block] = {}
@@ -101,7 +103,7 @@ class Ledger:
         for use in (uses := unit.for_reduction()):
             self._windows.count(use)
         windows, unit.filled = [self._windows.open(use) for use in uses], True
-        if self._zero.stage < 2 and unit.summed != unit.wire:
+        if self._zero.stage < 2 and unit.kept != unit.wire:
             self._fill(number)
         borrowed = [self._gradients.pop(number)] if number in self._gradients else []
         if self._needs_scratch(replicas):
@@ -152,6 +154,9 @@ class Ledger:
             self.buffers, self.activations = buffers, activations
 
     def _count(self, times: int) -> None:
+        if any(unit.reduces_early for unit in self._units):  # a rehearsal has only the last one
+            for key in (key for key in self._launched if isinstance(key, Reduction)):
+                self._launched[key] *= 1 + self._early_reductions
         self.collectives.update({key: n * times for key, n in self._launched.items()})
         self.moved.update({key: n * times for key, n in self._windows.moved.items()})
         self._launched.clear()

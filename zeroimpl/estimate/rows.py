@@ -12,7 +12,7 @@ from zeroimpl.comm.topology import Topology
 from zeroimpl.config import Config, load_config
 from zeroimpl.engine.capacity import footprint
 from zeroimpl.engine.survey import survey
-from zeroimpl.estimate.configs import config_for
+from zeroimpl.estimate.configs import ACCUMULATION, config_for
 from zeroimpl.estimate.doubles import Logged
 from zeroimpl.estimate.job import Cluster, Job, Setting
 from zeroimpl.estimate.ledger import Ledger
@@ -81,8 +81,11 @@ class Estimator:
         self._optimizers: dict[bool, Optimizer] = {}
         self._topologies: dict[tuple[Cluster, int, int], Topology] = {}
         self._logs: dict[tuple[int, bool], list[Logged]] = {}
+        self._batches: dict[str, int | None] = {}
         self.config = self._config(Setting(0))
         self.sizes = self.config.batch_sizes(job.cluster.ranks)
+        # `on` keeps the accumulation steps, which the total would change with the number of ranks.
+        self._batches = {"train_batch_size": None, ACCUMULATION: self.sizes.accumulation}
         self.micro_batch = self.sizes.micro or 1
 
     def on(self, cluster: Cluster) -> "Estimator":
@@ -161,7 +164,7 @@ class Estimator:
 
     def _config(self, setting: Setting) -> Config:
         with quietly():  # about keys that are meant for another stage
-            return load_config(config_for(self.job.base, setting, "swap"))
+            return load_config(config_for(self.job.base, setting, "swap") | self._batches)
 
     def _plan(self, config: Config) -> Plan:
         if (releases := config.zero_optimization.stage == 3) not in self._plans:

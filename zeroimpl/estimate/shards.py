@@ -8,6 +8,7 @@ from zeroimpl.comm.topology import Route, Sent, Topology
 from zeroimpl.config import Config
 from zeroimpl.estimate.buffers import Use
 from zeroimpl.optim.updaters import Updater
+from zeroimpl.runtime.accumulation import gradient_storage
 from zeroimpl.runtime.gradient import ERROR_DTYPE, error_numel
 from zeroimpl.sharding.plan import UnitPlan
 from zeroimpl.sharding.precision import gradient_dtypes, master_dtype
@@ -45,7 +46,10 @@ class Shards:
         layout, self._again = plan.layout(topology), plan.secondary_numel(topology)
         self.plan, self.numel, self.part = plan, layout.numel, layout.shard_numel
         self.where = placement.place(self.part, plan.persistent, plan.trainable, self._again)
-        self.summed, self.wire = gradient_dtypes(config, plan.dtype)
+        storage = gradient_storage(config, plan.dtype, topology)
+        self.kept, self.summed = storage.full, storage.shard or storage.full
+        self.wire = gradient_dtypes(config, plan.dtype)[1]
+        self.reduces_early = storage.reduces_early and plan.trainable
         self._errors = error_numel(config, plan, topology)
         self._quantized = topology.quantizes_weights and is_quantizable(plan.dtype)
         self._tile_limit = config.zero_optimization.sub_group_size

@@ -64,7 +64,7 @@ class GradientAccess:
     def note_backward(self) -> None:
         if self._loans:
             self.settle()
-        self.had_backward = self.uncounted = True
+        self.had_backward = self.uncounted = self._reducer.in_backward = True
         self._assigned.clear()
 
     def meet(self, home: Home) -> tuple[bool, float]:

@@ -13,8 +13,9 @@ from zeroimpl.comm.topology import Topology
 from zeroimpl.config import Config
 from zeroimpl.device.pages import outside_inference_mode
 from zeroimpl.kernels import squared_norm
+from zeroimpl.runtime.accumulation import MOST_REDUCTIONS_IN_16_BITS, gradient_storage
 from zeroimpl.sharding.plan import UnitPlan
-from zeroimpl.sharding.precision import gradient_dtypes
+from zeroimpl.sharding.precision import gradient_dtypes, master_dtype
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.pool import Views
 from zeroimpl.storage.shard import Content, Shard
@@ -37,15 +38,18 @@ class Recipe(Protocol):
 class Gradient:
     def __init__(self, unit: Unit, config: Config) -> None:
         self.unit, resources, layout = unit, unit.resources, unit.layout
-        dtype, self.wire_dtype = gradient_dtypes(config, unit.plan.dtype)
-        store = resources.stores[unit.locations.gradients]
+        self.wire_dtype = gradient_dtypes(config, unit.plan.dtype)[1]
+        self.storage = gradient_storage(config, unit.plan.dtype, resources.mesh.topology)
+        self._store = store = resources.stores[unit.locations.gradients]
         self.kept: Shard | None = None
         """The full buffer of stages 0 and 1."""
         if config.zero_optimization.stage < 2:
-            self.kept = store.allocate(Content.GRADIENTS, layout.numel, dtype)
-            self.shard = self.kept.part(resources.mesh.shard.own_span(layout.numel))
-        else:
-            self.shard = store.allocate(Content.GRADIENTS, layout.shard_numel, dtype)
+            self.kept = store.allocate(Content.GRADIENTS, layout.numel, self.storage.full)
+        self.shard = self._planned_shard()
+        self.is_widened = False
+        """An fp32 shard has replaced the planned one: see Note [Accumulating 16-bit gradients]."""
+        self.reductions = 0
+        """How many have added to the shard since the last step. All ranks agree on this."""
         self.filled = False
         """The shard holds a sum. Until then its contents are arbitrary."""
         self.partial = False
@@ -60,6 +64,8 @@ class Gradient:
         self.pending: Tensor | None = None
         """The full buffer, while it holds something that has not been reduced."""
         self._places: Views | None = None
+        self.backwards = 0
+        """How many have ended with a gradient added to it."""
         self.written = 0
         """A bit for each parameter whose part of it is valid."""
         self.used = 0
@@ -76,10 +82,48 @@ class Gradient:
     def is_unreduced(self) -> bool:
         return self.pending is not None or self.partial
 
+    @property
+    def shard_is_view(self) -> bool:
+        """Whether the shard is this rank's slice of the kept buffer."""
+        return self.storage.shard is None and not self.is_widened
+
+    def clear(self) -> None:
+        """Forget the gradient. At stages 2 and 3, a widened shard stays while steps need it."""
+        if self.pending is not None and self.kept is None:
+            self.unit.resources.pool.give(self.pending)
+        self.take_pending()
+        if self.is_widened:
+            # A swap file never uses an offset twice, so a shard on disk is replaced only once.
+            unneeded = 0 < self.reductions <= MOST_REDUCTIONS_IN_16_BITS and self._store.in_memory
+            if unneeded or self.kept is not None:
+                self.shard, self.is_widened = self._planned_shard(), False
+        self.filled, self.partial, self.used, self.reductions = False, False, 0, 0
+
     # The full buffer
 
     def begin(self, full: Tensor, places: Views) -> None:
         self.pending, self._places, self.written = full, places, 0
+        self.backwards = 0
+
+    def widen_pending(self) -> None:
+        """Make the full buffer fit for more backwards."""
+        if self.storage.widens and self.pending is not None and self.pending.itemsize == 2:
+            self._recast_pending(torch.float32)
+
+    def _recast_pending(self, dtype: torch.dtype) -> None:
+        """Replace the full buffer with a copy in another dtype."""
+        old, pool = self.pending, self.unit.resources.pool
+        assert old is not None
+        if self.kept is None:
+            self.pending = pool.take(len(old), dtype).copy_(old)
+            self._places = pool.view_cache(self.pending)
+            pool.give(old)
+            return
+        self.kept = self._store.allocate(Content.GRADIENTS, len(old), dtype)
+        self.pending = self.kept.at_home().copy_(old)
+        self._places = Views(self.pending)
+        if self.shard_is_view:
+            self.shard = self._planned_shard()
 
     def put(self, index: int, grad: Tensor | Recipe, factor: float) -> None:
         """Add `factor` times one parameter's gradient."""
@@ -108,15 +152,38 @@ class Gradient:
         return full
 
     def take_pending(self) -> Tensor | None:
+        if self.kept is not None and self.kept.dtype != self.storage.full:
+            self._recast_pending(self.storage.full)
         full, self.pending, self._places = self.pending, None, None
         return full
 
     # The shard
 
+    def widen_shard(self) -> None:
+        """Make the shard fit for more reductions: in fp32, and apart from the full buffer."""
+        old = self.shard
+        if self.storage.widens and (self.shard_is_view or old.dtype.itemsize == 2):
+            self.shard = self._store.allocate(Content.GRADIENTS, old.numel, master_dtype(old.dtype))
+            self.is_widened = True
+            if self.filled:
+                old.move(old.home)
+                self.shard.copy_from(old)
+
+    def prepare_for_checkpoint(self) -> None:
+        """Let the engine that saves this sum and the one that loads it go on in the same way."""
+        self.widen_shard()
+        self.reductions = MOST_REDUCTIONS_IN_16_BITS + 1
+
     def receive(self, window: Window, terms: Sequence[Tensor]) -> None:
         """Add the terms of a reduction, through a window on the shard."""
-        resources = self.unit.resources
-        _sum_into(shard := window.wait(), terms, add=self.filled)
+        resources, shard = self.unit.resources, window.wait()
+        if self.is_widened and self.reductions <= MOST_REDUCTIONS_IN_16_BITS:
+            # Round as the planned shard would, so that a step does not depend on those before it.
+            narrow = resources.device.empty(len(shard), self.storage.full)
+            _sum_into(narrow, [shard, *terms] if self.filled else terms, add=False)
+            shard.copy_(narrow)
+        else:
+            _sum_into(shard, terms, add=self.filled)
         if not resources.mesh.codecs.gradients.keeps_zeros:
             self._clear_padding(shard)
         self.norm = _norm(shard, resources.device.is_host) if window.is_copy else None
@@ -132,6 +199,13 @@ class Gradient:
     def write(self, value: Tensor | int, span: slice = WHOLE) -> None:
         self.shard.write(value, span)
         self.norm = None
+
+    def _planned_shard(self) -> Shard:
+        layout = self.unit.layout
+        if self.storage.shard is not None:
+            return self._store.allocate(Content.GRADIENTS, layout.shard_numel, self.storage.shard)
+        assert self.kept is not None
+        return self.kept.part(self.unit.resources.mesh.shard.own_span(layout.numel))
 
     def _clear_padding(self, shard: Tensor) -> None:
         start = 0

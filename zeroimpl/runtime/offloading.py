@@ -87,8 +87,11 @@ def _shards(runtime: Runtime) -> Iterator[tuple[OffloadStateTypeEnum, Shard, boo
         if unit.has_master:
             yield OffloadStateTypeEnum.hp_params, unit.master, True
     for gradient in runtime.reducer.gradients.values():
-        if gradient.kept is None or gradient.pending is None:  # or else it is being filled
-            yield OffloadStateTypeEnum.lp_grads, gradient.kept or gradient.shard, gradient.filled
+        if not gradient.shard_is_view:
+            yield OffloadStateTypeEnum.lp_grads, gradient.shard, gradient.filled
+        if gradient.kept is not None and gradient.pending is None:  # or else it is being filled
+            holds_values = gradient.filled and gradient.shard_is_view
+            yield OffloadStateTypeEnum.lp_grads, gradient.kept, holds_values
         yield from ((OffloadStateTypeEnum.optim_states, s, True) for s in gradient.carried.values())
     if (state := runtime.optimizer_state) is not None:
         for shards in state.shards.values():

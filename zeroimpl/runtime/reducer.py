@@ -4,6 +4,7 @@
 
 At stages 2 and 3 the full buffer is borrowed for one unit's backward. At stages 0 and 1 it is
 kept, gradients add up in it until the accumulation boundary, and the shard is a view of it.
+Long sums of 16-bit gradients go elsewhere: see Note [Accumulating 16-bit gradients].
 
 With replicas, the shards of stages 2 and 3 hold their own shard group's sum until the boundary.
 The last reduction takes that along, and adds up the replicas.
@@ -23,6 +24,7 @@ from zeroimpl.comm.collectives import Transfer
 from zeroimpl.comm.hops import Feedback
 from zeroimpl.config import Config
 from zeroimpl.device.heap import HeapGuard
+from zeroimpl.runtime.accumulation import MOST_IN_16_BITS, MOST_REDUCTIONS_IN_16_BITS
 from zeroimpl.runtime.gradient import ERROR, Gradient, Recipe
 from zeroimpl.runtime.passes import LossFactors, Passes
 from zeroimpl.runtime.schedule import Kind
@@ -66,6 +68,10 @@ class Reducer:
         self.no_sync = False
         self.stays_local = False
         """The optimizer wants each rank's own gradients: see `finish_alone`."""
+        self.in_backward = False
+        """The running pass is a backward of this engine's model."""
+        self._held_back = 0  # backwards since the last reduction
+        self._reduces_early = False
         self._heap = HeapGuard()
 
     @property
@@ -73,16 +79,21 @@ class Reducer:
         """Whether gradients stay on this rank when a backward ends."""
         if self.no_sync or self.stays_local:
             return True
+        if self._reduces_early and self._held_back + 1 >= MOST_IN_16_BITS:
+            return False
         return self._config.zero_optimization.stage < 2 and not self.at_boundary
 
     @property
     def op(self) -> Op:
         """How a backward reduces, unless it holds back."""
         waits = self._resources.mesh.replicate.size > 1 and not self.at_boundary
-        return Op.REDUCE_WITHIN if waits else Op.REDUCE
+        return (
+            Op.REDUCE_WITHIN if waits and self._config.zero_optimization.stage >= 2 else Op.REDUCE
+        )
 
     def add(self, unit: Unit) -> None:
-        self.gradients[unit] = Gradient(unit, self._config)
+        self.gradients[unit] = gradient = Gradient(unit, self._config)
+        self._reduces_early |= gradient.storage.reduces_early
 
     def takes_recipes(self, unit: Unit) -> bool:
         """In 16 bits, adding term by term would round too often."""
@@ -125,6 +136,8 @@ class Reducer:
         """Add a gradient to the full buffer."""
         if gradient.pending is None:
             self._open(gradient)
+        elif gradient.backwards >= MOST_IN_16_BITS:
+            gradient.widen_pending()
         gradient.put(index, grad, factor * self.share)
 
     def pass_is_ending(self, kind: Kind) -> None:
@@ -134,10 +147,14 @@ class Reducer:
             if gradient.deliveries:
                 gradient.recent.append(gradient.deliveries)
                 gradient.expected, gradient.deliveries = max(gradient.recent), 0
+                gradient.backwards += 1
                 if gradient.pending is not None and not self.holds_back:
                     self._passes.need(Entry(self.op, gradient.unit.number))
+        if self.in_backward:
+            self._held_back, self.in_backward = self._held_back + 1 if self.holds_back else 0, False
 
     def reduce_pending(self) -> None:
+        self._held_back = 0
         for gradient in reversed(self.gradients.values()):
             if gradient.is_unreduced:
                 self._passes.need(Entry(Op.REDUCE, gradient.unit.number))
@@ -156,6 +173,12 @@ class Reducer:
         self._make_room(unit.numel)
         self._finish_earlier(gradient)
         full = self._complete(gradient)
+        if gradient.reductions and not gradient.partial and gradient.storage.widens:
+            replicas = True  # or the sum so far would travel, and be rounded, once more
+        if not (gradient.partial and replicas):  # which moves the sum so far to the full buffer
+            if gradient.reductions >= MOST_REDUCTIONS_IN_16_BITS:
+                gradient.widen_shard()
+            gradient.reductions += 1
         if gradient.partial == replicas:
             self._recount(gradient, full)
         window = gradient.shard.open(on_host=False, read=gradient.filled)
@@ -200,12 +223,10 @@ class Reducer:
 
     def discard(self) -> None:
         """Forget all gradients. No reduction may be in flight."""
-        self.weight, self.has_reduced = None, False
+        self.weight, self.has_reduced, self._held_back = None, False, 0
         self._filling.clear()
         for gradient in self.gradients.values():
-            if (full := gradient.take_pending()) is not None and gradient.kept is None:
-                self._resources.pool.give(full)
-            gradient.filled, gradient.partial, gradient.used = False, False, 0
+            gradient.clear()
 
     def forget_errors(self) -> None:
         for gradient in self.gradients.values():
@@ -221,14 +242,16 @@ class Reducer:
         """Give it a full buffer."""
         if gradient.kept is None:
             pool = self._resources.pool
-            dtype = gradient.shard.dtype if self.holds_back else gradient.wire_dtype
+            dtype = gradient.storage.full if self.holds_back else gradient.wire_dtype
             gradient.begin(
                 full := pool.take(gradient.unit.layout.numel, dtype), pool.view_cache(full)
             )
             return
         self._finish_earlier(gradient)
+        if gradient.reductions >= MOST_REDUCTIONS_IN_16_BITS:
+            gradient.widen_shard()
         gradient.begin(kept := gradient.kept.at_home(), Views(kept))
-        if gradient.filled:
+        if gradient.filled and gradient.shard_is_view:
             # The sum so far stays in the buffer and is reduced again, so only one rank may have it.
             mine = gradient.shard.read() if self._resources.mesh.replicate.rank == 0 else 0
             kept.zero_()
