@@ -197,6 +197,49 @@ def test_at_the_floor_of_the_scale_the_error_names_the_parameter(stage):
     assert engine.skipped_steps == 2
 
 
+@pytest.mark.parametrize(
+    ("stage", "precision"), [(0, "fp32"), (1, "fp16"), (2, "bf16"), (3, "fp32")]
+)
+@on_ranks(2)
+def test_steps_that_are_all_skipped_end_in_an_error(stage, precision):
+    model, settings = (
+        nn.Sequential(nn.Linear(9, 1), nn.Linear(1, 40)),
+        config(stage, precision, own={"min_unit_size": 1000}),
+    )
+    if precision == "fp16":
+        settings["fp16"]["loss_scale"] = 4
+    engine = ZeroEngine(model, settings, optimizer=adamw)
+    x = torch.ones(9, dtype=model[0].weight.dtype)
+
+    def train(steps, poison):
+        for _ in range(steps):
+            handles = [p.register_hook(lambda g: g + poison) for p in model[1].parameters()]
+            engine.backward(engine(x).float().mean())
+            for handle in handles:
+                handle.remove()
+            engine.step()
+
+    train(19, math.nan)
+    train(1, 0)
+    train(19, math.inf if engine.global_rank else 0)
+    assert engine.skipped_steps == 38
+    with pytest.raises(FloatingPointError, match=r"20 steps in a row.* is 1\.weight\.") as caught:
+        train(1, math.nan)
+    assert ("loss_scale" in str(caught.value)) == (precision == "fp16")
+    train(1, 0)
+    assert engine.was_step_applied()
+
+
+@on_ranks(2)
+def test_a_long_search_for_the_loss_scale_is_no_error():
+    settings = config(2, fp16={"enabled": True, "initial_scale_power": 40})
+    engine = ZeroEngine(stack(1), settings, optimizer=adamw)
+    while not engine.was_step_applied():
+        engine.backward(square_loss(engine, engine.global_rank, 0))
+        engine.step()
+    assert engine.skipped_steps > 20
+
+
 @pytest.mark.parametrize("scale", [{"loss_scale": 256}, {"loss_scale_window": 1}])
 @on_ranks(2)
 def test_a_static_and_a_growing_loss_scale(scale):

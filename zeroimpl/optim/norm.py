@@ -26,13 +26,17 @@ class ModelParallel(NamedTuple):
         return not marks.get("shared") and bool(split or self.tensor_rank == 0)
 
 
+Culprit = tuple[int, int, str]
+"""A parameter whose gradient is not finite: its unit's number, its position there, and its name."""
+
+
 class GlobalNorm:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.model_parallel: ModelParallel | None = None
 
-    def own_part(self, whatever_the_replica: bool = False) -> tuple[float, str | None]:
-        """Return this rank's part of the square, and a parameter whose gradient is not finite.
+    def own_part(self, whatever_the_replica: bool = False) -> tuple[float, Culprit | None]:
+        """Return this rank's part of the square, and the first gradient that is not finite.
 
         Replicas hold the same shards, so only the first has a part, unless `whatever_the_replica`.
         """
@@ -67,8 +71,9 @@ def _total(norms: Sequence[Norm]) -> float:
     return sum((n if isinstance(n, float) else next(fetched) for n in norms), 0.0)
 
 
-def _not_finite(gradients: Sequence[Gradient]) -> Iterator[str]:
+def _not_finite(gradients: Sequence[Gradient]) -> Iterator[Culprit]:
     for gradient in (g for g in gradients if not math.isfinite(g.squared_norm())):
-        for plan, piece in zip(gradient.unit.plan.parameters, gradient.unit.pieces, strict=True):
+        unit = gradient.unit
+        for position, piece in enumerate(unit.pieces):
             if not squared_norm(gradient.shard.read(piece.in_shard)).isfinite():
-                yield plan.name
+                yield unit.number, position, unit.plan.parameters[position].name

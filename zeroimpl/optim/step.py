@@ -18,7 +18,7 @@ from torch import nn
 from zeroimpl.config import Config
 from zeroimpl.optim.local import LocalUpdater, Sketcher, keeps_own_gradients
 from zeroimpl.optim.loss_scale import LossScale
-from zeroimpl.optim.norm import GlobalNorm
+from zeroimpl.optim.norm import Culprit, GlobalNorm
 from zeroimpl.optim.tiles import Tensors, Tile, cut
 from zeroimpl.optim.updaters import Updater, Work
 from zeroimpl.runtime import hooks
@@ -31,6 +31,9 @@ from zeroimpl.storage.window import WHOLE
 from zeroimpl.torch_private import step_hooks, without_overrides
 
 logger = logging.getLogger("zeroimpl")
+
+MOST_SKIPS = 20
+"""So many steps in a row without finite gradients stop a job that has no loss scale to lower."""
 
 Adopt = Callable[[Sequence[nn.Parameter]], Sequence[Unit]]
 
@@ -55,8 +58,7 @@ class _Report(NamedTuple):
     unused: dict[int, int]
     """By unit, a bit for each parameter that had no gradient on any of these ranks."""
     weight: float | None
-    culprit: str | None
-    """A parameter whose gradient is not finite."""
+    culprit: Culprit | None
 
 
 def _combined(reports: Sequence[_Report]) -> _Report:
@@ -68,7 +70,7 @@ def _combined(reports: Sequence[_Report]) -> _Report:
         sum(report.squared_norm for report in reports),
         unused,
         sum(report.weight or 0.0 for report in reports),
-        next((report.culprit for report in reports if report.culprit), None),
+        min((report.culprit for report in reports if report.culprit), default=None),
     )
 
 
@@ -89,6 +91,7 @@ class Stepper:
         self.norm, self._sketcher = GlobalNorm(runtime), Sketcher(runtime)
         self._local = updater if isinstance(updater, LocalUpdater) else None
         self.overflow = False
+        self._skips_in_a_row = 0
         self.first_active_rank = 0
         self.grad_norm: float | None = None
         self.reason_to_leave: Callable[[], str | None] | None = None
@@ -150,8 +153,9 @@ class Stepper:
         self.grad_norm = math.inf if self.overflow else norm
         try:
             if self.overflow:
-                self._skip(report.culprit or "the model")
+                self._skip(report.culprit[-1] if report.culprit else "the model")
             else:
+                self._skips_in_a_row = 0
                 limit = self._config.gradient_clipping
                 clip = min(1.0, limit / (norm + 1e-6)) if limit else 1.0
                 self._update(report.unused, unscale * clip)
@@ -219,6 +223,15 @@ class Stepper:
                 f"The gradient of {culprit} is not finite, and the loss scale is already at its "
                 f"floor of {scale.value:g}. Look for an inf or NaN in the forward, lower the "
                 "learning rate, or train in bf16."
+            )
+        self._skips_in_a_row += 1
+        if not scale.dynamic and self._skips_in_a_row >= MOST_SKIPS:
+            self._skips_in_a_row = 0  # for a script that goes back to a checkpoint
+            scaled = " Or set fp16.loss_scale to 0, which searches for a scale." * (scale.value > 1)
+            raise FloatingPointError(
+                f"The gradients were not finite in {MOST_SKIPS} steps in a row, so all were "
+                f"skipped. The first such parameter is {culprit}. Look for an inf or NaN in the "
+                f"data, the weights and the loss, with torch.autograd.detect_anomaly().{scaled}"
             )
         if self.runtime.passes.link.rank == 0:
             level = logging.INFO if scale.dynamic else logging.WARNING
