@@ -12,6 +12,26 @@ from torch.utils.checkpoint import checkpoint
 from zeroimpl import torch_private as private
 
 
+def test_a_backward_knows_that_a_functions_forward_has_started_it():
+    seen, weight = [], torch.ones((), requires_grad=True)
+    weight.register_hook(lambda _: seen.append(private.in_function_forward()))
+
+    class Inner(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            Inner.backward(ctx, x)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                (2 * weight).backward()
+            return grad
+
+    Inner.apply(torch.ones((), requires_grad=True)).backward()
+    assert seen == [True, False]
+
+
 def test_profiler_range():
     with torch.profiler.profile() as profiler, private.profiler_range("a range"):
         torch.ones(2)

@@ -46,6 +46,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_function_forward() -> bool:
+    """Tell whether the forward of an `autograd.Function` has led to the caller."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def in_plain_backward() -> bool:
     """Tell whether the running backward accumulates into all leaves, and builds no graph."""
     return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()

@@ -350,7 +350,7 @@ class _Load:
                 gradient.write(0)
             source.copy_to(self._checkpoint, gradient.shard, factor=factor)
             gradient.filled, gradient.used = True, gradient.used | 1 << source.home.position
-        reducer.has_reduced = runtime.access.had_backward = True
+        reducer.has_reduced = runtime.access.had_backward = runtime.access.had_loss = True
 
     def _restore_generators(self) -> None:
         states = self._own.get("random", {})

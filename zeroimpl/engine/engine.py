@@ -154,7 +154,9 @@ class ZeroEngine(Getters, Checkpoints):
                 f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             )
             raise ValueError(f"backward needs a tensor of one element, but got {found}.")
-        terms = LossFactors(weight=self._checked_weight(weight), divided=scale_wrt_gas)
+        terms = LossFactors(
+            weight=self._checked_weight(weight), divided=scale_wrt_gas, by_engine=True
+        )
         terms.factor = factor = reducer.factor_for(terms)
         self._parts.monitor.note_loss(loss, terms)
         runtime.access.note_backward()
@@ -163,6 +165,8 @@ class ZeroEngine(Getters, Checkpoints):
             runtime.passes.during(Kind.BACKWARD, (runtime.number,), runtime.backward_needs_peers()),
         ):
             runtime.passes.loss = terms
+            if reducer.inner.waiting or reducer.inner.counted_with is not None:
+                reducer.count_inner(terms)
             reducer.count_weight()
             if factor:  # the mean of no tokens is NaN, and must count for nothing
                 scaled = loss if factor == 1 else _widened(loss) * factor
@@ -369,7 +373,7 @@ class ZeroEngine(Getters, Checkpoints):
 
     def _checked_weight(self, weight: float | Tensor | None) -> float | None:
         runtime = self._parts.runtime
-        if runtime.access.had_backward and (weight is None) != (runtime.reducer.weight is None):
+        if runtime.access.had_loss and (weight is None) != (runtime.reducer.weight is None):
             raise ValueError("Give a weight to every backward of a step, or to none.")
         if weight is not None and not (math.isfinite(weight) and weight >= 0):
             raise ValueError(f"The weight of a loss must be finite and at least 0, not {weight}.")

@@ -52,6 +52,8 @@ class GradientAccess:
         self.uncounted = False
         """There are gradients of a micro-batch that no `step` has ended."""
         self.had_backward = False
+        self.had_loss = False
+        """One of those backwards was not just a part of a forward."""
         self._assigned: dict[Home, bool] = {}  # since then; False for `p.grad = None`
 
     def stamp(self, home: Home) -> object | None:
@@ -61,10 +63,12 @@ class GradientAccess:
             return None
         return self._stamps.setdefault(home, object())
 
-    def note_backward(self) -> None:
+    def note_backward(self, inside_forward: bool = False) -> None:
         if self._loans:
             self.settle()
-        self.had_backward = self.uncounted = self._reducer.in_backward = True
+        self.had_backward = self.uncounted = True
+        if not inside_forward:
+            self.had_loss = self._reducer.in_backward = True
         self._assigned.clear()
 
     def meet(self, home: Home) -> tuple[bool, float]:
@@ -154,7 +158,7 @@ class GradientAccess:
         self._loans.clear()
         self._stamps.clear()
         self._assigned.clear()
-        self.had_backward = self.uncounted = False
+        self.had_backward = self.had_loss = self.uncounted = False
 
     def _meet_to_clear(self, purpose: str) -> None:
         """Once reduced, a rank's gradients lie in all shards, and only all ranks can drop them."""

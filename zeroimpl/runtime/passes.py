@@ -83,6 +83,8 @@ class LossFactors:
     weight: float | None = None
     divided: bool = True
     """Whether it is one of several accumulation steps that are to be averaged."""
+    by_engine: bool = False
+    """Whether `engine.backward` has started this backward."""
 
 
 @dataclass

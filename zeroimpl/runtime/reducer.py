@@ -26,9 +26,11 @@ from zeroimpl.config import Config
 from zeroimpl.device.heap import HeapGuard
 from zeroimpl.runtime.accumulation import MOST_IN_16_BITS, MOST_REDUCTIONS_IN_16_BITS
 from zeroimpl.runtime.gradient import ERROR, Gradient, Recipe
+from zeroimpl.runtime.inner_gradients import InnerGradients
 from zeroimpl.runtime.passes import LossFactors, Passes
 from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
+from zeroimpl.sharding.parameter import Home
 from zeroimpl.sharding.shards import Resources
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.pool import Views
@@ -53,6 +55,7 @@ class Reducer:
     def __init__(self, passes: Passes, resources: Resources, config: Config) -> None:
         self._passes, self._resources, self._config = passes, resources, config
         self.gradients: dict[Unit, Gradient] = {}
+        self.inner = InnerGradients()
         self._in_flight: deque[_Reduction] = deque()
         self._filling: dict[Gradient, None] = {}  # least recently delivered to first
         self.share = 1 / passes.link.size if config.gradient_allreduce_op == "mean" else 1.0
@@ -105,10 +108,16 @@ class Reducer:
 
     def deliver(self, unit: Unit, index: int, grad: Tensor | Recipe) -> None:
         """Take one parameter's gradient, and reduce the unit if that completes it."""
+        if self.inner.waiting or self.inner.counted_with is not None:
+            self.count_inner(self._passes.loss)
         gradient = self.gradients[unit]
         if self._passes.loss.weight is not None:
             self.count_weight()
         self.put(gradient, index, grad, self._correction())
+        self._count_delivery(gradient)
+
+    def _count_delivery(self, gradient: Gradient) -> None:
+        unit = gradient.unit
         gradient.deliveries += 1
         if self.holds_back:
             return
@@ -119,6 +128,13 @@ class Reducer:
             self._filling[gradient] = None
             if len(self._filling) > MOST_FILLING:
                 self._passes.need(Entry(self.op, next(iter(self._filling)).unit.number))
+
+    def count_inner(self, loss: LossFactors) -> None:
+        """Add the gradients that the forward has made, as a part of this loss."""
+        for (unit, index), grad, factor in self.inner.take(self.factor_for(loss)):
+            self.put(self.gradients[unit], index, grad, factor)
+            if self._passes.kind is Kind.BACKWARD:
+                self._count_delivery(self.gradients[unit])
 
     def factor_for(self, loss: LossFactors) -> float:
         """Return what this engine wants a loss to be multiplied by."""
@@ -161,6 +177,8 @@ class Reducer:
 
     def finish_alone(self) -> None:
         """At stage 0, fill the shards without a reduction. Their sum over ranks is the gradient."""
+        if self.inner.waiting:
+            self.count_inner(LossFactors())
         for gradient in self.gradients.values():
             self._complete(gradient)
             gradient.filled, gradient.norm = True, None
@@ -216,6 +234,7 @@ class Reducer:
     def discard_one(self, unit: Unit, index: int) -> None:
         """Forget one gradient. The ranks must have met since the last reduction."""
         gradient = self.gradients[unit]
+        self.inner.discard_one(Home(unit, index))
         gradient.used &= ~(1 << index)
         gradient.written &= ~(1 << index)
         if gradient.filled:
@@ -225,6 +244,7 @@ class Reducer:
         """Forget all gradients. No reduction may be in flight."""
         self.weight, self.has_reduced, self._held_back = None, False, 0
         self._filling.clear()
+        self.inner.discard()
         for gradient in self.gradients.values():
             gradient.clear()
 

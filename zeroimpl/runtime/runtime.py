@@ -23,7 +23,7 @@ from zeroimpl.runtime.coordinator import Coordinator
 from zeroimpl.runtime.extensions import NONE, Extensions
 from zeroimpl.runtime.gradient import Recipe
 from zeroimpl.runtime.hooks import Site
-from zeroimpl.runtime.passes import Passes
+from zeroimpl.runtime.passes import LossFactors, Passes
 from zeroimpl.runtime.reducer import Reducer
 from zeroimpl.runtime.regions import Regions
 from zeroimpl.runtime.saved import saving_notes
@@ -38,7 +38,7 @@ from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.placement import Location
 from zeroimpl.storage.pool import BufferPool
 from zeroimpl.storage.stores import Failure, OffloadError, Stores
-from zeroimpl.torch_private import unseen_by_checkpoint
+from zeroimpl.torch_private import in_function_forward, unseen_by_checkpoint
 
 if TYPE_CHECKING:
     from zeroimpl.optim.state import OptimizerState
@@ -254,12 +254,21 @@ class Runtime:
             self.accept_gradient(home, grad)
 
     def accept_gradient(self, home: Home, grad: Tensor | Recipe) -> None:
-        self.passes.notice_backward()
-        self.access.note_backward()
-        self.reducer.deliver(home.unit, home.position, grad)
+        passes = self.passes
+        passes.notice_backward()
+        inside_forward = not passes.loss.by_engine and (
+            passes.kind is not Kind.BACKWARD or in_function_forward()
+        )
+        self.access.note_backward(inside_forward)
+        if inside_forward:
+            self.reducer.inner.add(home, grad, passes.loss.prescale)
+        else:
+            self.reducer.deliver(home.unit, home.position, grad)
 
     def flush(self) -> None:
         """Reduce the gradients that have been held back."""
+        if self.reducer.inner.waiting:
+            self.reducer.count_inner(LossFactors())
         if any(gradient.is_unreduced for gradient in self.reducer.gradients.values()):
             self.access.settle()
             with self.passes.during(Kind.FLUSH, (self.number,)):
@@ -322,6 +331,8 @@ class Runtime:
         self.coordinator.pass_begins(kind, self.units.values())
         self.passes.edited |= self.resources.edited
         self.resources.edited.clear()
+        if kind is Kind.FORWARD:
+            self.reducer.inner.counted_with = None
         if kind is Kind.BACKWARD:
             for unit in self.units.values():
                 unit.return_for_backward()
