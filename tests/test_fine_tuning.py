@@ -58,16 +58,46 @@ def test_adding_modules_and_groups_later(stage):
 
 
 @STAGES
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "fp16, unscaled"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @on_ranks(2)
 def test_plain_backward(precision, stage):
-    twins = Twins(stack(), config(stage, precision[:4], gradient_accumulation_steps=2))
+    twins = Twins(stack(), config(stage, precision, gradient_accumulation_steps=2))
     for micro in range(6):
         loss = square_loss(twins.engine, twins.rank, twins.micro_step)
         (twins.engine.scale(loss) if precision == "fp16" else loss).backward()
         dist.barrier()
         twins.plain_backward(square_loss, share=1 / 2)
         twins.step() if micro % 2 else twins.engine.step()
+
+
+@pytest.mark.parametrize(
+    ("stage", "scale"), [(0, {}), (1, {"loss_scale": 64}), (2, {"initial_scale_power": 0}), (3, {})]
+)
+@on_ranks(2)
+def test_in_fp16_an_unscaled_backward_is_an_error_and_adds_nothing(stage, scale):
+    settings = config(stage, "fp16")
+    settings["fp16"].update(scale)
+    twins = Twins(stack(), settings).train(square_loss, steps=1)
+    with pytest.raises(RuntimeError, match=r"not scaled.*engine\.scale\(loss\)\.backward"):
+        square_loss(twins.engine, twins.rank, 9).backward()
+    twins.train(square_loss, steps=1)
+
+
+@on_ranks(2)
+def test_which_backwards_count_as_scaled():
+    def build(precision="fp16", **more):
+        return ZeroEngine(stack(1), config(2, precision, **more), optimizer=sgd)
+
+    square_loss(build(fp16={"enabled": True, "loss_scale": 1}), 0, 0).backward()
+    first, second = build(), build()
+    second.backward(square_loss(nn.Sequential(first, second), 0, 0))
+    in_fp32 = build("fp32")
+    with pytest.raises(RuntimeError, match="not scaled"):
+        in_fp32.backward(square_loss(first, 0, 0) + square_loss(in_fp32, 0, 0))
+    autocast = build("fp32", torch_autocast={"enabled": True, "dtype": "fp16"})
+    with pytest.raises(RuntimeError, match="not scaled"):
+        square_loss(autocast, 0, 0).backward()
+    autocast.fence()
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -118,6 +118,15 @@ def test_a_step_takes_it_without_another_backward():
     twins.step(check_gradients=False)
 
 
+@on_ranks(2)
+def test_in_fp16_it_cannot_be_the_only_backward():
+    twins = Twins(Net(), config(3, "fp16"))
+    tiled_loss(twins)
+    with pytest.raises(RuntimeError, match="a loss that was not scaled"):
+        twins.engine.step()
+    twins.train(plain_loss, steps=1)
+
+
 @pytest.mark.parametrize("first", ["a backward", "a read"])
 @on_ranks(2)
 def test_a_share_that_comes_too_late_is_an_error(first):

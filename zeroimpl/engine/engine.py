@@ -157,6 +157,7 @@ class ZeroEngine(Getters, Checkpoints):
         terms = LossFactors(
             weight=self._checked_weight(weight), divided=scale_wrt_gas, by_engine=True
         )
+        terms.is_scaled = reducer.has_loss_scale
         terms.factor = factor = reducer.factor_for(terms)
         self._parts.monitor.note_loss(loss, terms)
         runtime.access.note_backward()
@@ -200,11 +201,13 @@ class ZeroEngine(Getters, Checkpoints):
         """Multiply a loss by the loss scale, for `engine.scale(loss).backward()` in fp16."""
         runtime = self._stepper().runtime
         passes, scale = runtime.passes, runtime.reducer.loss_scale
+        has_loss_scale = runtime.reducer.has_loss_scale
 
         @uncompiled
         def announce(_: Tensor) -> None:
             passes.notice_backward()
             passes.loss.prescale = scale
+            passes.loss.is_scaled |= has_loss_scale
 
         scaled = _widened(loss) * scale
         if scaled.requires_grad:

@@ -23,6 +23,7 @@ from zeroimpl.optim.tiles import Tensors, Tile, cut
 from zeroimpl.optim.updaters import Updater, Work
 from zeroimpl.runtime import hooks
 from zeroimpl.runtime.gradient import Gradient
+from zeroimpl.runtime.reducer import UNSCALED_LOSS
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import local_grad, set_local_grad
 from zeroimpl.sharding.unit import Unit
@@ -115,6 +116,10 @@ class Stepper:
     def _meet_and_carry_out(self, micro_steps: int | None) -> None:
         if self.runtime.failure is not None:
             raise OffloadError(self.runtime.failure)
+        reducer = self.runtime.reducer
+        if reducer.loss_scale != 1 and any(prescale == 1 for _, prescale in reducer.inner.waiting):
+            reducer.inner.discard()  # a forward has run the only backward
+            raise RuntimeError(UNSCALED_LOSS)
         optimizer = self.updater.optimizer
         before, after = step_hooks(optimizer)
         for hook in before:
@@ -169,6 +174,7 @@ class Stepper:
         """Tell the reducer what the next step wants."""
         reducer = self.runtime.reducer
         reducer.loss_scale = self.loss_scale.value
+        reducer.has_loss_scale = self.loss_scale.dynamic or self.loss_scale.value != 1
         reducer.stays_local = self._local is not None and self._local.wants_own_gradients()
 
     @torch.no_grad()

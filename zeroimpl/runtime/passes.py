@@ -85,6 +85,8 @@ class LossFactors:
     """Whether it is one of several accumulation steps that are to be averaged."""
     by_engine: bool = False
     """Whether `engine.backward` has started this backward."""
+    is_scaled: bool = False
+    """Whether an engine that has a loss scale has applied it."""
 
 
 @dataclass

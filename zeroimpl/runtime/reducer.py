@@ -42,6 +42,13 @@ MOST_FILLING = 4
 """Beyond this many incomplete units, the stalest is reduced: the rest of it may never come."""
 
 
+UNSCALED_LOSS = (
+    "This engine trains in fp16 with a loss scale, but a backward has run on a loss that was not "
+    "scaled, so small gradients would be rounded to zero. Call this engine's backward(loss), or "
+    "engine.scale(loss).backward()."
+)
+
+
 class _Reduction(NamedTuple):
     gradient: Gradient
     transfer: Transfer
@@ -60,6 +67,7 @@ class Reducer:
         self._filling: dict[Gradient, None] = {}  # least recently delivered to first
         self.share = 1 / passes.link.size if config.gradient_allreduce_op == "mean" else 1.0
         self.loss_scale = 1.0
+        self.has_loss_scale = False
         self.batch_factor = 1.0
         """What a backward without a weight counts for: one over the accumulation steps."""
         self.weight: float | None = None

@@ -24,7 +24,7 @@ from zeroimpl.runtime.extensions import NONE, Extensions
 from zeroimpl.runtime.gradient import Recipe
 from zeroimpl.runtime.hooks import Site
 from zeroimpl.runtime.passes import LossFactors, Passes
-from zeroimpl.runtime.reducer import Reducer
+from zeroimpl.runtime.reducer import UNSCALED_LOSS, Reducer
 from zeroimpl.runtime.regions import Regions
 from zeroimpl.runtime.saved import saving_notes
 from zeroimpl.runtime.schedule import Kind
@@ -259,6 +259,8 @@ class Runtime:
         inside_forward = not passes.loss.by_engine and (
             passes.kind is not Kind.BACKWARD or in_function_forward()
         )
+        if self.reducer.has_loss_scale and not (passes.loss.is_scaled or inside_forward):
+            raise RuntimeError(UNSCALED_LOSS)
         self.access.note_backward(inside_forward)
         if inside_forward:
             self.reducer.inner.add(home, grad, passes.loss.prescale)
