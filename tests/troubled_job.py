@@ -190,7 +190,7 @@ def stuck_in_teardown(rank):
     train(engine := build(stack()), 1)
     watchdog._LONGEST_QUIET_WAIT = SHORT
     if rank == 1:
-        dist.ProcessGroup.shutdown = lambda group: dist.barrier()
+        dist.ProcessGroup.shutdown = lambda group: dist.barrier(group)
         dist.destroy_process_group()
     train(engine, 1)
 
