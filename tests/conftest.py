@@ -14,6 +14,8 @@ LONG = ("packaging", "two_nodes", "docs", "save_faults", "gpu_rehearsal", "cours
 SLOW = (
     *("packaging", "two_nodes", "docs", "gpu_rehearsal", "course", "report_in_browser"),
     *("bench", "bench_races", "checkpoint_bench", "aio_sanitizers", "kernels_cuda_build"),
+    *("aio_bench", "clients", "compile", "demo", "doctor", "init_memory", "kernels_build"),
+    *("kernels_cuda", "leaving", "run", "tune"),
 )
 
 

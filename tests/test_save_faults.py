@@ -169,6 +169,7 @@ def test_nothing_depends_on_what_a_power_cut_could_undo(tmp_path, tag, in_backgr
     assert renamed == ["manifest", "latest"] * 2
 
 
+@pytest.mark.slow
 def test_200_kills_at_random_moments(tmp_path):
     script = Path(__file__).with_name("killed_jobs.py")
     done = subprocess.run([sys.executable, script, tmp_path, "200"], capture_output=True, text=True)

@@ -71,6 +71,7 @@ def compare_in_a_group_of_the_script(rank, address, interface):
     os.environ["GLOO_SOCKET_IFNAME"] = interface
     dist.init_process_group("gloo", f"tcp://{address}:29600", rank=int(rank), world_size=2)
     del os.environ["GLOO_SOCKET_IFNAME"]
+    torch.manual_seed(0)
     Twins(stack(2), config(3, own=LONG), process_group=dist.group.WORLD).train(square_loss)
 
 
