@@ -15,7 +15,8 @@ SLOW = (
     *("packaging", "two_nodes", "docs", "gpu_rehearsal", "course", "report_in_browser"),
     *("bench", "bench_races", "checkpoint_bench", "aio_sanitizers", "kernels_cuda_build"),
     *("aio_bench", "clients", "compile", "demo", "doctor", "init_memory", "kernels_build"),
-    *("kernels_cuda", "leaving", "run", "tune"),
+    *("kernels_cuda", "leaving", "run", "tune", "self_test", "transformers", "watchdog"),
+    *("fine_tuning", "random_models"),
 )
 
 
