@@ -13,19 +13,20 @@ from zeroimpl.utils import safe_get_full_grad
 
 class TiledLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, head, x, tiles):
+    def forward(ctx, head, x, tiles, scale):
         parts, total = [part.detach().requires_grad_() for part in x.chunk(tiles)], 0
         for part in parts:
             with torch.enable_grad():
                 value = head(part).float().square().sum() / len(x)
-            value.backward()
+                scaled = scale(value)
+            scaled.backward()
             total += value.detach()
-        ctx.save_for_backward(torch.cat([part.grad for part in parts]))
+        ctx.save_for_backward(torch.cat([part.grad for part in parts]) / scale(torch.ones(())))
         return total
 
     @staticmethod
     def backward(ctx, grad):
-        return None, ctx.saved_tensors[0] * grad, None
+        return None, ctx.saved_tensors[0] * grad, None, None
 
 
 class Net(nn.Module):
@@ -33,12 +34,12 @@ class Net(nn.Module):
         super().__init__()
         self.first, self.head = nn.Embedding(13, 11), nn.Linear(11, 5)
 
-    def forward(self, tokens, tiles=0):
+    def forward(self, tokens, tiles=0, scale=None):
         x = self.first(tokens)
         if tiles is None:
             return x
         if tiles:
-            return TiledLoss.apply(self.head, x, tiles)
+            return TiledLoss.apply(self.head, x, tiles, scale)
         return self.head(x).float().square().sum() / len(x)
 
 
@@ -50,11 +51,12 @@ def plain_loss(model, rank, step):
     return model(tokens(rank, step))
 
 
-def tiled_loss(twins, where="inside"):
+def tiled_loss(twins, where="inside", scaled=True):
+    scale = twins.engine.scale if scaled and twins.engine.fp16_enabled() else torch.positive
     text, tiles = tokens(twins.rank, twins.micro_step), 2 + twins.rank
     if where == "inside":
-        return twins.engine(text, tiles)
-    return TiledLoss.apply(twins.model.head, twins.engine(text, None), tiles)
+        return twins.engine(text, tiles, scale)
+    return TiledLoss.apply(twins.model.head, twins.engine(text, None), tiles, scale)
 
 
 @pytest.mark.parametrize(
@@ -119,11 +121,10 @@ def test_a_step_takes_it_without_another_backward():
 
 
 @on_ranks(2)
-def test_in_fp16_it_cannot_be_the_only_backward():
+def test_in_fp16_an_unscaled_tile_is_an_error():
     twins = Twins(Net(), config(3, "fp16"))
-    tiled_loss(twins)
     with pytest.raises(RuntimeError, match="a loss that was not scaled"):
-        twins.engine.step()
+        tiled_loss(twins, scaled=False)
     twins.train(plain_loss, steps=1)
 
 

@@ -32,6 +32,7 @@ from zeroimpl.checkpoint import get_fp32_state_dict_from_zero_checkpoint, rank_f
 from zeroimpl.checkpoint.rank_file import BUFFER, Buffer, RankFile, Record
 from zeroimpl.device.device import Device
 from zeroimpl.device.host import Host
+from zeroimpl.optim.fused import FusedUpdater
 
 OPERATIONS = ["mkdir", "open", "pwrite", "fsync", "replace", "unlink", "rmdir"]
 SAVES = pytest.mark.parametrize(
@@ -429,3 +430,15 @@ def test_a_last_save_that_fails_in_the_background_fails_the_process(tmp_path):
     done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
     assert (done.returncode, done.stdout.splitlines()) == (1, ["0", "1", "handlers ran"])
     assert done.stderr.count("exits with status 1") == 2, done.stderr
+
+
+@on_ranks(2)
+def test_half_an_update_is_not_saved(tmp_path):
+    (engine := count(build())).save_checkpoint(tmp_path)
+    interrupt = mock.patch.object(FusedUpdater, "finish", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        count(engine)
+    with pytest.raises(CheckpointError, match="update was interrupted"):
+        engine.save_checkpoint(tmp_path)
+    engine.load_checkpoint(tmp_path)
+    assert counted(engine) == 1 and engine.save_checkpoint(tmp_path, "again")

@@ -106,6 +106,8 @@ class Checkpoints(Base):
         self._check_parts(loaded and loaded.progress.global_steps)
         if loaded is None:
             return None, None
+        if self._parts.stepper is not None:
+            self._parts.stepper.half_updated = False
         if not load_module_only:
             vars(self._count).update(asdict(loaded.progress))
             self._loaders.move_to(loaded.loaders)

@@ -23,7 +23,6 @@ from zeroimpl.optim.tiles import Tensors, Tile, cut
 from zeroimpl.optim.updaters import Updater, Work
 from zeroimpl.runtime import hooks
 from zeroimpl.runtime.gradient import Gradient
-from zeroimpl.runtime.reducer import UNSCALED_LOSS
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.parameter import local_grad, set_local_grad
 from zeroimpl.sharding.unit import Unit
@@ -92,6 +91,8 @@ class Stepper:
         self.norm, self._sketcher = GlobalNorm(runtime), Sketcher(runtime)
         self._local = updater if isinstance(updater, LocalUpdater) else None
         self.overflow = False
+        self.half_updated = False
+        """An exception, such as Ctrl-C, has left some shards updated and others not."""
         self._skips_in_a_row = 0
         self.first_active_rank = 0
         self.grad_norm: float | None = None
@@ -116,10 +117,6 @@ class Stepper:
     def _meet_and_carry_out(self, micro_steps: int | None) -> None:
         if self.runtime.failure is not None:
             raise OffloadError(self.runtime.failure)
-        reducer = self.runtime.reducer
-        if reducer.loss_scale != 1 and any(prescale == 1 for _, prescale in reducer.inner.waiting):
-            reducer.inner.discard()  # a forward has run the only backward
-            raise RuntimeError(UNSCALED_LOSS)
         optimizer = self.updater.optimizer
         before, after = step_hooks(optimizer)
         for hook in before:
@@ -251,6 +248,7 @@ class Stepper:
         coordinator, zero = self.runtime.coordinator, self._config.zero_optimization
         held = coordinator.release_all()
         work = Work(self.runtime, dict(self._prepared(unused)), grad_scale, zero)
+        self.half_updated = True
         self.updater.begin(work)
         for item in work.read_ahead(self._tiles(work)):
             if isinstance(item, _Updated):
@@ -258,6 +256,7 @@ class Stepper:
             else:
                 work.use(item, update)
         self.updater.finish()
+        self.half_updated = False
         self._await_writes()
         coordinator.refresh([unit for unit in held if unit.plan.trainable])
 

@@ -45,7 +45,7 @@ MOST_FILLING = 4
 UNSCALED_LOSS = (
     "This engine trains in fp16 with a loss scale, but a backward has run on a loss that was not "
     "scaled, so small gradients would be rounded to zero. Call this engine's backward(loss), or "
-    "engine.scale(loss).backward()."
+    "engine.scale(loss).backward(), which each tile of a tiled loss needs too."
 )
 
 

@@ -256,11 +256,11 @@ class Runtime:
     def accept_gradient(self, home: Home, grad: Tensor | Recipe) -> None:
         passes = self.passes
         passes.notice_backward()
+        if self.reducer.has_loss_scale and not passes.loss.is_scaled:
+            raise RuntimeError(UNSCALED_LOSS)
         inside_forward = not passes.loss.by_engine and (
             passes.kind is not Kind.BACKWARD or in_function_forward()
         )
-        if self.reducer.has_loss_scale and not (passes.loss.is_scaled or inside_forward):
-            raise RuntimeError(UNSCALED_LOSS)
         self.access.note_backward(inside_forward)
         if inside_forward:
             self.reducer.inner.add(home, grad, passes.loss.prescale)
