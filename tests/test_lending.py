@@ -198,3 +198,22 @@ def test_local_steps_are_reconciled_with_state_that_the_script_has_moved():
 
     with simulated():
         torch.testing.assert_close(train(lend=True), train(lend=False), rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_a_plain_backward_raises_if_its_weights_are_away_and_wakes_no_other_engine():
+    with mock.patch.object(device_for_this_rank(), "is_host", False):
+        twins, asleep = (Twins(stack(1), config(2), adamw) for _ in range(2))
+        asleep.engine.offload_states()
+        away = asleep.engine.memory().on_host
+        square_loss(twins.engine, twins.rank, 0).backward()
+        twins.engine.zero_grad()
+        twins.train(square_loss, steps=1)
+        assert asleep.engine.memory().on_host == away > 0
+        loss = square_loss(twins.engine, twins.rank, 0)
+        twins.engine.offload_states()
+        with pytest.raises(RuntimeError, match="weights of its forward are offloaded"):
+            loss.backward()
+        twins.engine.reload_states()
+        twins.engine.zero_grad()
+        twins.train(square_loss, steps=1)

@@ -18,6 +18,7 @@ from ranks import _stop, on_ranks, run
 from simulated import simulated
 
 from zeroimpl import ZeroEngine
+from zeroimpl.comm import tree
 from zeroimpl.comm.link import Link
 from zeroimpl.comm.tree import Tree
 from zeroimpl.runtime.passes import passes_for
@@ -86,3 +87,11 @@ def test_32_real_ranks_train_and_connect_only_to_those_that_they_talk_to():
     finally:
         _stop()
     assert max(added) <= 16  # two full meshes would be 62
+
+
+@on_ranks(3)
+def test_a_broadcast_carries_one_copy():
+    link, sent = passes_for(dist.group.WORLD, 60).link, []
+    with mock.patch.object(tree, "_frame", lambda v, f=tree._frame: sent.append(f(v)) or sent[-1]):
+        assert link.broadcast(bytes([link.rank]) * 10_000, source=2) == b"\2" * 10_000
+    assert max(map(len, sent)) < 10_100

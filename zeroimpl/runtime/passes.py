@@ -51,6 +51,9 @@ class Member(Protocol):
 
     def pass_begins(self, kind: Kind) -> None: ...
 
+    def prepare_backward(self, has_started: bool) -> None:
+        """Make ready for a backward through its model, which autograd may be running already."""
+
     def pass_is_ending(self, kind: Kind) -> None:
         """Need whatever is still to be needed."""
 
@@ -352,7 +355,10 @@ class Passes:
         members = list(self.members.values())
         if kind is Kind.BACKWARD:
             assert key is not None
-            ops = (member.reduction() for member in self._recent_members(key))
+            recent = self._recent_members(key)
+            for member in recent:
+                member.prepare_backward(in_backward())
+            ops = (member.reduction() for member in recent)
             key = (*key, self._history.digest, *(int(op or 0) for op in ops))
         self.epoch += kind is not Kind.TOUCH
         for member in members:

@@ -335,9 +335,17 @@ class Runtime:
         self.resources.edited.clear()
         if kind is Kind.FORWARD:
             self.reducer.inner.counted_with = None
-        if kind is Kind.BACKWARD:
-            for unit in self.units.values():
-                unit.return_for_backward()
+
+    def prepare_backward(self, has_started: bool) -> None:
+        """Undo `offload_states` for persistent weights, which autograd reads without a touch."""
+        away = [unit for unit in self.units.values() if unit.is_away]
+        if away and has_started:
+            raise RuntimeError(
+                "A plain backward has started while the weights of its forward are offloaded. "
+                "Call engine.reload_states() and run the forward again, or use engine.backward()."
+            )
+        for unit in away:
+            unit.expose()
 
     def hear_of_edit(self, number: int, of_rounded: bool) -> None:
         self.units[number].hear_of_edit(of_rounded)

@@ -186,10 +186,10 @@ class Unit(Shards):
         if self.secondary is not None:
             self.secondary.shard.move(store, non_blocking=non_blocking)
 
-    def return_for_backward(self) -> None:
-        """Undo `move_weights` for persistent parameters, which autograd reads without a touch."""
-        if self.plan.persistent and not self._bound:
-            self.expose()
+    @property
+    def is_away(self) -> bool:
+        """Whether `move_weights` has left persistent parameters pointing at no values."""
+        return self.plan.persistent and not self._bound
 
     # Edits
 
