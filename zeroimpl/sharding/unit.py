@@ -100,15 +100,14 @@ class Unit(Shards):
 
     def vacate(self, index: int) -> None:
         """Let a parameter leave. A stand-in keeps its place for the sake of those that stay."""
-        self.absorb_edits()
         value = self._placeholders[index]
         if self._bound and self.full is not None:
             value = self.view(self.full, index)
         self.params[index] = nn.Parameter(value.data, requires_grad=False)
         self._classes[index] = managed.Classes(nn.Parameter, nn.Parameter)
+        self._versions -= version(self.version_aliases[index])  # the others' edits still show
         self.version_aliases[index] = self._placeholders[index].data
         self.residents -= 1
-        self.note_versions()
 
     # Gather and release
 
