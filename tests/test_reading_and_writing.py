@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -12,7 +13,8 @@ from oracle import Twins, adamw, assert_released, close, config, sgd
 from ranks import on_ranks
 from torch import nn
 
-from zeroimpl import OutOfStepError, ZeroEngine, utils
+from zeroimpl import OutOfStepError, PeerError, ZeroEngine, utils
+from zeroimpl.runtime.passes import Passes
 from zeroimpl.zero import GatheredParameters
 
 STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
@@ -487,3 +489,19 @@ def test_a_gradient_that_was_kept_past_its_time_raises():
         twins.engine.backward(square_loss(twins.engine, twins.rank, 1))
         with pytest.raises(RuntimeError, match=r"p\.grad\.clone\(\)"):
             kept.norm()
+
+
+@on_ranks(2)
+def test_a_use_after_a_failed_gather_gathers_again():
+    """safetensors catches the error of a first use, and tries another."""
+    engine = ZeroEngine(model := stack(2), config(3))
+    expected = engine.full_state_dict()
+    failure = mock.patch.object(Passes, "open", side_effect=PeerError("a peer is gone"))
+    for name in ("0.up.weight", "1.up.weight"):
+        with failure:
+            for _ in range(2):
+                with pytest.raises(PeerError, match="a peer is gone"):
+                    model.get_parameter(name).sum()
+    assert torch.equal(model[0].up.weight, expected["0.up.weight"])
+    square_loss(engine, 0, 0)
+    torch.testing.assert_close(engine.full_state_dict(), expected)

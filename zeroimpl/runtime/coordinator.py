@@ -243,9 +243,13 @@ class Coordinator:
         entry = Entry(Op.GATHER_EXACT if visit.outside_pass else Op.GATHER, unit.number)
         at_hand = unit.state is not State.RELEASED
         self._resources.stats.prefetch_hits += unit.state is State.ARRIVING
-        passes.open(entry)
-        self._sweep()
-        passes.need(entry, at_hand)
+        try:
+            passes.open(entry)
+            self._sweep()
+            passes.need(entry, at_hand)
+        except BaseException:
+            visit.epoch = -1  # nothing was gathered, so the next use must ask again
+            raise
         return True
 
     def _sweep(self) -> None:
@@ -267,7 +271,7 @@ class Coordinator:
         self._release_watched(even_if_aliased=False)
 
     def _end(self, unit: Unit) -> None:
-        if self._visits.pop(unit).outside_pass and unit.is_aliased():
+        if self._visits.pop(unit).outside_pass and unit.full is not None and unit.is_aliased():
             self._watched.add(unit)
         self._release_if_unwanted(unit)
 
