@@ -9,6 +9,7 @@ SCRIPT = Path(__file__).with_name("clients") / "with_their_calls.py"
 STAGES = {
     "openrlhf_sleeps": (2, 3),
     "openrlhf_saves": (2, 3),
+    "peft_saves_prompts": (3,),
     "openrlhf_averages": (2, 3),
     "swift_offloads": (2, 3),
     "swift_patches": (3,),

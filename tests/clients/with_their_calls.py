@@ -109,6 +109,30 @@ def openrlhf_saves(stage):
     twins.train(lora_loss, steps=1)
 
 
+def peft_saves_prompts(stage):
+    """To save a prompt, rank 0 alone runs its encoder, while the others wait in a barrier."""
+    kinds = {
+        peft.PromptTuningConfig: {},
+        peft.PrefixTuningConfig: {"prefix_projection": True, "encoder_hidden_size": 5},
+        peft.PromptEncoderConfig: {"encoder_hidden_size": 5},
+    }
+    for kind, options in kinds.items():
+        torch.manual_seed(0)
+        shape = transformers.GPT2Config(vocab_size=VOCABULARY, n_embd=12, n_layer=2, n_head=2)
+        prompt = kind(task_type="CAUSAL_LM", num_virtual_tokens=3, **options)
+        model = peft.get_peft_model(transformers.GPT2LMHeadModel(shape), prompt).eval()
+        twins = twins_of(model, config(stage, own={"timeout": 20})).train(lora_loss, steps=2)
+        assert_released(twins.engine)
+        state = twins.engine._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=True)
+        if dist.get_rank() == 0:
+            expected = peft.get_peft_model_state_dict(twins.plain.model)
+            for given in (state, None):
+                model.save_pretrained("prompt", state_dict=given)
+                torch.testing.assert_close(load_file("prompt/adapter_model.safetensors"), expected)
+        dist.barrier()
+        twins.train(lora_loss, steps=1)
+
+
 def openrlhf_averages(stage):
     """Its moving average gathers only those of the two weights that are not at hand."""
     twins = twins_of(LanguageModel(layers=1), config(stage))

@@ -151,10 +151,8 @@ def _policy(model: nn.Module, config: Config) -> Policy:
                 f'zeroimpl.unsharded: "{pattern}" matches no parameter; use a name from '
                 "model.named_parameters()"
             )
-    # Nothing may be gathered between the fence of a SyncBatchNorm and its collective.
-    norms = (module for module in model.modules() if isinstance(module, nn.SyncBatchNorm))
-    fenced = {param for module in norms for param in module.parameters()}
-    whole = [glob.escape(name) for name, param in model.named_parameters() if param in fenced]
+    kept = {param for module in _never_sharded(model) for param in module.parameters()}
+    whole = [glob.escape(name) for name, param in model.named_parameters() if param in kept]
     return Policy(
         release=zero.stage == 3,
         min_unit_size=own.min_unit_size,
@@ -165,3 +163,13 @@ def _policy(model: nn.Module, config: Config) -> Policy:
         persistence_threshold=zero.param_persistence_threshold,
         persistence_total=zero.model_persistence_threshold,
     )
+
+
+def _never_sharded(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield the modules that must be able to run without a gather."""
+    for module in model.modules():
+        if isinstance(module, nn.SyncBatchNorm):
+            yield module  # nothing may be gathered between its fence and its collective
+        elif hasattr(type(module), "get_prompt_embedding_to_save"):
+            # To save a learnt prompt, PEFT runs its encoder on rank 0 alone.
+            yield from (sub for name, sub in module.named_children() if name == "prompt_encoder")
