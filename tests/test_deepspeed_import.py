@@ -17,6 +17,7 @@ import torch
 from from_deepspeed import cases
 from from_deepspeed.cases import CASES
 
+from zeroimpl import cli
 from zeroimpl.checkpoint.contents import CheckpointError
 from zeroimpl.checkpoint.deepspeed import is_deepspeed, open_deepspeed
 
@@ -272,6 +273,17 @@ def test_verify_finds_a_flipped_bit_in_the_records_that_are_asked_for(copy):
     checkpoint.verify(checkpoint.entries["gain"].values.runs)
     with pytest.raises(CheckpointError, match=f"{run.file} is damaged.*checksum"):
         checkpoint.verify([run])
+
+
+@pytest.mark.parametrize(
+    ("name", "unchecked"),
+    [("2-fp32", None), ("3-fp32-nvme", ".tensor.swp"), ("2-fp32-unzipped", "_states.pt")],
+)
+def test_the_command_calls_intact_only_what_has_checksums(saved, capsys, name, unchecked):
+    assert cli.main(["checkpoint", "verify", str(saved / name)]) == 0
+    said = capsys.readouterr().out
+    assert ("intact" in said) == (unchecked is None)
+    assert unchecked is None or ("no checksum" in said and unchecked in said)
 
 
 def test_a_mangled_pickle_without_checksums_raises_only_checkpoint_errors(copy):

@@ -175,6 +175,10 @@ class Checkpoint(ABC):
     def all_runs(self) -> list[Run]:
         return [run for e in self.entries.values() for s in e.all_series() for run in s.runs]
 
+    def has_checksum(self, run: Run) -> bool:
+        """Say whether `verify` would notice a changed byte in this run."""
+        return True
+
     @abstractmethod
     def verify(self, runs: Iterable[Run]) -> None:
         """Raise unless these runs can be read, and are as they were written."""

@@ -84,8 +84,17 @@ def _verify(checkpoint: "Checkpoint", options: argparse.Namespace) -> None:
                     [Run(file, offset + start, count := min(_STRIDE, nbytes - start))]
                 )
                 bar.update(count)
-    files = len({run.file for run in runs})
-    print(f"{checkpoint.directory} is intact: {total:,} bytes in {files} file(s).")
+    if not (unchecked := [run for run in runs if not checkpoint.has_checksum(run)]):
+        files = len({run.file for run in runs})
+        print(f"{checkpoint.directory} is intact: {total:,} bytes in {files} file(s).")
+        return
+    unknown = sum(run.nbytes for run in unchecked)
+    print(
+        f"{checkpoint.directory} could not be fully verified. {total - unknown:,} bytes match "
+        f"their checksums. The other {unknown:,} are present, but have no checksum, so damage to "
+        "them cannot be found. They are in:"
+    )
+    print(*sorted({f"  {run.file}" for run in unchecked}), sep="\n")
 
 
 def _export(checkpoint: "Checkpoint", options: argparse.Namespace) -> None:

@@ -54,13 +54,15 @@ class Files:
             how = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or repr(error)
             raise damaged(self.directory / name, how[:200].rstrip(".")) from error
 
+    def record_of(self, run: Run) -> Record:
+        records = self._records[run.file]
+        return records[bisect.bisect_right(records, run.offset, key=lambda one: one.offset) - 1]
+
     def verify(self, runs: Iterable[Run]) -> None:
         """A checksum covers a whole record, so each one that a run touches is read once."""
         touched: dict[str, set[Record]] = {}
         for run in runs:
-            records = self._records[run.file]
-            index = bisect.bisect_right(records, run.offset, key=lambda record: record.offset) - 1
-            touched.setdefault(run.file, set()).add(records[index])
+            touched.setdefault(run.file, set()).add(self.record_of(run))
         for name, some in touched.items():
             with self._opened(name) as file:
                 for record in sorted(some):

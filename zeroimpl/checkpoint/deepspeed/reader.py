@@ -79,6 +79,9 @@ class DeepSpeedCheckpoint(Checkpoint):
                 extras=revive(self._files, self._file, "state_dict", extras),
             )
 
+    def has_checksum(self, run: Run) -> bool:
+        return self._files.record_of(run).crc is not None
+
     def verify(self, runs: Iterable[Run]) -> None:
         self._files.verify(runs)
 
