@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -442,3 +442,48 @@ def test_half_an_update_is_not_saved(tmp_path):
         engine.save_checkpoint(tmp_path)
     engine.load_checkpoint(tmp_path)
     assert counted(engine) == 1 and engine.save_checkpoint(tmp_path, "again")
+
+
+EXPORTS = {
+    "save_16bit_model": lambda engine, path: engine.save_16bit_model(path),
+    "safetensors": lambda engine, path: engine.save_16bit_model(path, "model.safetensors"),
+    "full_state_dict": lambda engine, _: engine.full_state_dict(),
+    "named_full_parameters": lambda engine, _: list(engine.named_full_parameters()),
+    "Accelerate's": lambda engine, _: engine._zero3_consolidated_16bit_state_dict(),
+    "the model's state_dict": lambda engine, _: engine.module.state_dict(),
+    "the engine's state_dict": lambda engine, _: engine.state_dict(),
+    "the optimizer's state_dict": lambda engine, _: engine.optimizer.state_dict(),
+    "lerp_": lambda engine, _: build().lerp_(engine, 0.5),
+}
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(2)
+def test_half_an_update_is_not_exported(tmp_path, stage):
+    (engine := count(build(stage))).save_checkpoint(tmp_path / "run")
+    interrupt = mock.patch.object(FusedUpdater, "finish", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        count(engine)
+    assert engine.load_checkpoint(tmp_path / "nothing") == (None, None)
+    with pytest.raises(CheckpointError, match="no such tag"):
+        engine.load_checkpoint(tmp_path / "run", "no such tag")
+    for export in EXPORTS.values():
+        with pytest.raises(CheckpointError, match="update was interrupted"):
+            export(engine, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+    engine.load_checkpoint(tmp_path / "run")
+    assert counted(engine) == 1
+    for export in EXPORTS.values():
+        export(engine, tmp_path / "out")
+
+
+@on_ranks(2)
+def test_an_update_that_one_rank_has_not_finished_stops_the_export_on_all(tmp_path):
+    engine = count(build())
+    interrupt = mock.patch.object(FusedUpdater, "finish", side_effect=KeyboardInterrupt)
+    with interrupt if dist.get_rank() else nullcontext(), suppress(KeyboardInterrupt):
+        count(engine)
+    with pytest.raises(CheckpointError, match=r"rank 1.*update was interrupted"):
+        engine.save_16bit_model(tmp_path)
+    assert not list(tmp_path.iterdir())

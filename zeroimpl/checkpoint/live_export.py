@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zeroimpl.checkpoint import tags
 from zeroimpl.checkpoint.contents import OUTSIDE
+from zeroimpl.checkpoint.interrupted import refuse_half_an_update
 from zeroimpl.checkpoint.job import Inventory, Item, Job, model_config
 from zeroimpl.checkpoint.matching import listed
 from zeroimpl.checkpoint.safetensors import Described
@@ -31,6 +32,7 @@ def save_weights(
     """The other ranks serve rank 0's gathers while they wait for it."""
     passes = job.runtime.passes
     passes.meet("save_16bit_model")
+    everywhere(passes.exchange, "Saving the weights", lambda: refuse_half_an_update(job.stepper))
     job.reconcile()
     inventory = Inventory(job)
 

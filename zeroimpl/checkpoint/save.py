@@ -15,6 +15,7 @@ import torch
 import zeroimpl
 from zeroimpl.checkpoint import background, manifest, tags
 from zeroimpl.checkpoint.contents import CheckpointError, Progress
+from zeroimpl.checkpoint.interrupted import refuse_half_an_update
 from zeroimpl.checkpoint.job import Job
 from zeroimpl.checkpoint.manifest import Manifest
 from zeroimpl.checkpoint.paths import sync_directory
@@ -121,12 +122,7 @@ def _agree(job: Job, request: Request) -> tuple[Collector, Destination, list[Gre
         root, tag = tags.as_directory(request.directory), tags.checked_tag(request.tag)
         background.wait_for_saves(root)
         runtime.resources.stores.check()
-        if job.stepper is not None and job.stepper.half_updated:
-            raise CheckpointError(
-                "The last update was interrupted, so only some of the weights have taken it. "
-                "Resume from an earlier checkpoint. To save on a signal, train inside "
-                "engine.save_before_leaving(), which finishes the step first."
-            )
+        refuse_half_an_update(job.stepper)
         collector = Collector(job, request.client_state, request.without_frozen)
         made.append((collector, Destination(root, tag, request.save_latest, job.config.checkpoint)))
         options = request.save_latest, request.without_frozen, request.in_background

@@ -9,6 +9,7 @@ from dataclasses import asdict, fields
 from typing import Any, NoReturn
 
 from zeroimpl.checkpoint.contents import CheckpointError, Progress
+from zeroimpl.checkpoint.interrupted import unguarded
 from zeroimpl.checkpoint.job import Job
 from zeroimpl.checkpoint.leaving import Reasons
 from zeroimpl.checkpoint.live_export import save_weights
@@ -102,7 +103,8 @@ class Checkpoints(Base):
             load_module_only,
             custom_load_fn,
         )
-        loaded = load(self._job(), self._of_this_part(load_dir), tag, wanted)
+        with unguarded(self._parts.stepper):
+            loaded = load(self._job(), self._of_this_part(load_dir), tag, wanted)
         self._check_parts(loaded and loaded.progress.global_steps)
         if loaded is None:
             return None, None

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, Dataset
 
+from zeroimpl.checkpoint.interrupted import guard_state_dicts, refuse_half_an_update
 from zeroimpl.checkpointing.settings import hook_checkpointing
 from zeroimpl.config import ConfigSource, read_config
 from zeroimpl.engine import weights
@@ -93,6 +94,7 @@ class ZeroEngine(Getters, Checkpoints):
         """The loader that `initialize` has made of its `training_data`."""
         if parts.stepper is not None:
             _engines[parts.runtime.passes, parts.stepper.purpose] = self
+            guard_state_dicts(parts.stepper, model)
         fence_sync_batch_norms(model, parts.runtime)
         hook_checkpointing(model, parts.config.activation_checkpointing, parts.runtime)
         parts.runtime.after_dropped_step = weakref.WeakMethod(self._restart_step)
@@ -276,18 +278,18 @@ class ZeroEngine(Getters, Checkpoints):
 
     def named_full_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each weight whole, gathering a unit at a time. Consume it on every rank."""
-        self._reconcile()
+        self._prepare_export()
         return weights.named_full_parameters(self.module)
 
     def full_state_dict(self) -> dict[str, Any]:
         """Return the model's whole state dict, in host memory. Call it on every rank."""
-        self._reconcile()
+        self._prepare_export()
         return weights.full_state_dict(self.module, keep=True)
 
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
-        self._reconcile()
+        self._prepare_export()
         first = self._parts.runtime.passes.link.rank == 0
         state = weights.full_state_dict(self.module, first, exclude_frozen_parameters)
         return state if first else None
@@ -304,7 +306,7 @@ class ZeroEngine(Getters, Checkpoints):
     def lerp_(self, source: "ZeroEngine", weight: float) -> None:
         """Move these weights towards `source`'s by `weight`, for an EMA or a reference model."""
         self._reconcile()
-        source._reconcile()
+        source._prepare_export()
         weights.lerp(self._live_runtime(), self.module, source.module, weight)
 
     # Lending the device's memory
@@ -368,6 +370,10 @@ class ZeroEngine(Getters, Checkpoints):
         if self.optimizer is not None:
             self.optimizer._detach()
         self._parts.stepper = self.optimizer = self.lr_scheduler = self._parts.lr_scheduler = None
+
+    def _prepare_export(self) -> None:
+        refuse_half_an_update(self._parts.stepper)
+        self._reconcile()
 
     def _reconcile(self) -> None:
         """An optimizer that takes local steps leaves each rank with weights of its own."""

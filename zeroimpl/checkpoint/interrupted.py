@@ -1,0 +1,50 @@
+"""Keeping an interrupted update out of everything that saves or exports weights.
+
+An exception inside the step, such as Ctrl-C, leaves some shards updated and others not. Such
+weights belong to no step of the run, so they are refused until a checkpoint has been loaded.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from zeroimpl.checkpoint.contents import CheckpointError
+from zeroimpl.optim.step import Stepper
+from zeroimpl.runtime.hooks import Hook
+
+
+def refuse_half_an_update(stepper: Stepper | None) -> None:
+    if stepper is not None and stepper.half_updated:
+        raise CheckpointError(
+            "The last update was interrupted, so only some of the weights have taken it. "
+            "Resume from an earlier checkpoint. To save on a signal, train inside "
+            "engine.save_before_leaving(), which finishes the step first."
+        )
+
+
+def guard_state_dicts(stepper: Stepper, model: nn.Module) -> None:
+    """Make `state_dict()` refuse too, which is where `save_pretrained` and `torch.save` start."""
+    reference = weakref.ref(stepper)  # the model must not keep the optimizer's state alive
+
+    def refuse(*_: Any) -> None:
+        refuse_half_an_update(reference())
+
+    hooks, optimizer, hook = stepper.runtime.other_hooks, stepper.updater.optimizer, Hook(refuse)
+    hooks[model, "state_dict"] = model.register_state_dict_pre_hook(hook)
+    hooks[model, "optimizer.state_dict"] = optimizer.register_state_dict_pre_hook(hook)
+
+
+@contextmanager
+def unguarded(stepper: Stepper | None) -> Iterator[None]:
+    """Let a load list the tensors of the model that it is going to repair."""
+    if stepper is None:
+        yield
+        return
+    before, stepper.half_updated = stepper.half_updated, False
+    try:
+        yield
+    finally:
+        stepper.half_updated = before
