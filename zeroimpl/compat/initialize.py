@@ -71,7 +71,7 @@ def initialize(
         mpu=mpu,
     )
     if training_data is not None:
-        engine.training_dataloader = engine.deepspeed_io(training_data, None, collate_fn)
+        engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
 
 

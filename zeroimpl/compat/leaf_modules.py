@@ -1,6 +1,6 @@
 """DeepSpeed's leaf modules. Each becomes one unit; no model needs that to train right."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import nn
 
@@ -19,6 +19,26 @@ def unset_z3_leaf_modules(
 ) -> list[nn.Module]:
     """Remove the mark from the modules of these classes, and return them."""
     return _mark(model, leaf_module_classes, False, raise_if_not_found)
+
+
+def set_z3_leaf_modules_by_name(
+    model: nn.Module,
+    module_names: Sequence[str],
+    flag: bool = True,
+    raise_if_not_found: bool = True,
+) -> tuple[list[nn.Module], list[str]]:
+    """Mark or unmark the modules with these names. Return them, and the names that match none."""
+    return _mark_named(model, module_names, str.__eq__, flag, raise_if_not_found)
+
+
+def set_z3_leaf_modules_by_suffix(
+    model: nn.Module,
+    module_name_suffixes: Sequence[str],
+    flag: bool = True,
+    raise_if_not_found: bool = True,
+) -> tuple[list[nn.Module], list[str]]:
+    """Like `set_z3_leaf_modules_by_name`, for the modules whose names end in one of these."""
+    return _mark_named(model, module_name_suffixes, str.endswith, flag, raise_if_not_found)
 
 
 def z3_leaf_module(model: nn.Module) -> bool:
@@ -43,3 +63,23 @@ def _mark(
     for module in found:
         vars(module)[LEAF_MARK] = leaf
     return found
+
+
+def _mark_named(
+    model: nn.Module,
+    patterns: Sequence[str],
+    matches: Callable[[str, str], bool],
+    leaf: bool,
+    required: bool,
+) -> tuple[list[nn.Module], list[str]]:
+    if isinstance(patterns, str):
+        raise TypeError(f"Pass a list of names, such as [{patterns!r}].")
+    named = list(model.named_modules())
+    by_pattern = {p: [module for name, module in named if matches(name, p)] for p in patterns}
+    missing = [pattern for pattern, modules in by_pattern.items() if not modules]
+    if required and missing:
+        raise ValueError(f"No module matches {missing}. Use names from model.named_modules().")
+    found = list(dict.fromkeys(module for modules in by_pattern.values() for module in modules))
+    for module in found:
+        vars(module)[LEAF_MARK] = leaf
+    return found, missing

@@ -3,6 +3,8 @@
 VERSION = "0.20.3+zeroimpl"
 """The release whose behaviour zeroimpl follows. The metadata in `site/` says the same."""
 MAJOR, MINOR, PATCH = 0, 20, 3
+NO_GIT = "unknown"
+"""The hash and branch that DeepSpeed, too, reports when it was not built from a git clone."""
 
 
 def _from(module: str, names: str = "", **renamed: str) -> dict[str, str]:
@@ -34,7 +36,8 @@ _CPU_ADAM = _from("zeroimpl.compat.optimizers", "DeepSpeedCPUAdam")
 _FUSED_ADAM = _from("zeroimpl.compat.optimizers", "FusedAdam")
 _LEAVES = _from(
     "zeroimpl.compat.leaf_modules",
-    "get_z3_leaf_modules set_z3_leaf_modules unset_z3_leaf_modules z3_leaf_module",
+    """get_z3_leaf_modules set_z3_leaf_modules set_z3_leaf_modules_by_name
+    set_z3_leaf_modules_by_suffix unset_z3_leaf_modules z3_leaf_module""",
 )
 _ACCESSORS = {
     name: f"zeroimpl.zero.accessors:{name}"
@@ -42,6 +45,8 @@ _ACCESSORS = {
     for extent in ("full", "local")
     for name in (f"safe_{verb}_{extent}_{x}" for x in ("fp32_param", "grad", "optimizer_state"))
 }
+_ACCESSORS |= _from("zeroimpl.zero.accessors", "safe_update_full_grad_vectorized")
+_ACCESSORS |= _from("zeroimpl.compat.masters", "safe_get_full_fp32_param safe_get_local_fp32_param")
 _LOADER = _from("zeroimpl.compat.initialize", "RepeatingLoader")
 _TILING = _from("zeroimpl.zero", "TiledLinear TiledLinearReturnBias")
 _PARTITIONING = (
@@ -62,6 +67,7 @@ NAMES: dict[str, dict[str, str]] = {
     "deepspeed": {
         **_from(__name__, __version__="VERSION", version="VERSION", __version_major__="MAJOR"),
         **_from(__name__, __version_minor__="MINOR", __version_patch__="PATCH"),
+        **_from(__name__, __git_hash__="NO_GIT", __git_branch__="NO_GIT"),
         **_from("zeroimpl.compat.initialize", "add_config_arguments"),
         **_from("zeroimpl.compat.clients", "initialize"),
         **_from("zeroimpl.compat.distributed", "init_distributed"),
@@ -74,7 +80,9 @@ NAMES: dict[str, dict[str, str]] = {
     "deepspeed.comm": _COMM,
     "deepspeed.comm.comm": _COMM,
     "deepspeed.env_report": _from("zeroimpl.doctor", main="report", cli_main="report"),
-    "deepspeed.git_version_info": _from(__name__, version="VERSION"),
+    "deepspeed.git_version_info": _from(
+        __name__, version="VERSION", git_hash="NO_GIT", git_branch="NO_GIT"
+    ),
     "deepspeed.launcher.runner": _from("zeroimpl.compat.environment", "DEEPSPEED_ENVIRONMENT_NAME")
     | {"main": "zeroimpl.cli.as_deepspeed:deepspeed_main"},
     "deepspeed.ops.adagrad": _from("zeroimpl.compat.optimizers", "DeepSpeedCPUAdagrad"),

@@ -33,8 +33,12 @@ class Accumulation:
         if self.managed:
             self.micro_steps -= (self.micro_steps - self.window_start) % self.sizes.accumulation
 
-    def count_update(self, skipped: bool) -> None:
+    def count_update(self, skipped: bool, backwards: int) -> None:
+        """Count a step in which all ranks together have run so many `backwards`."""
         self.step_applied = not skipped
         self.skipped_steps += skipped
         self.global_steps += 1
-        self.global_samples += self.sizes.total or 0
+        if self.managed:
+            self.global_samples += self.sizes.total or 0
+        else:
+            self.global_samples += backwards * (self.sizes.micro or 0)

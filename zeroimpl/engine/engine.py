@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from zeroimpl.checkpoint.interrupted import guard_state_dicts, refuse_half_an_update
 from zeroimpl.checkpointing.settings import hook_checkpointing
@@ -23,7 +23,7 @@ from zeroimpl.engine.buffers import broadcast_buffers
 from zeroimpl.engine.checkpoints import Checkpoints
 from zeroimpl.engine.getters import Getters
 from zeroimpl.engine.inputs import cast_inputs, check_loadable
-from zeroimpl.engine.loader import Loader
+from zeroimpl.engine.loader import ROUTES, Loader
 from zeroimpl.engine.ranks import choose_ranks
 from zeroimpl.engine.scheduler import step_scheduler
 from zeroimpl.engine.startup import OptimizerArgument, Request, start
@@ -337,12 +337,42 @@ class ZeroEngine(Getters, Checkpoints):
         return self._parts.tracer.recording(Path(path))
 
     def deepspeed_io(
-        self, dataset: Dataset, batch_size: int | None = None, collate_fn: Any = None
+        self,
+        dataset: Dataset,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Iterable[int] | None = None,
+        collate_fn: Any = None,
+        num_local_io_workers: int | None = None,
     ) -> DataLoader:
-        """Return a loader of this rank's share of a dataset, shuffled anew in each epoch."""
-        link, drop_last = self._parts.runtime.passes.link, self._parts.config.dataloader_drop_last
-        size = check_loadable(dataset, batch_size or self._count.sizes.micro)
-        return self._loaders.add(Loader(dataset, size, collate_fn, drop_last, link.rank, link.size))
+        """Return a loader of this rank's share of a dataset.
+
+        Args:
+            route: "train" and "encode" shuffle anew in each epoch, and checkpoints keep the
+                position. "eval" and "predict" go through the dataset in order.
+            pin_memory: pin the batches, if the engine is on an accelerator.
+            data_sampler: this rank's indices, in place of the route's. Its position is not saved.
+            collate_fn: by default, the one that `initialize` was given.
+            num_local_io_workers: worker processes; by default none.
+        """
+        if route not in ROUTES:
+            raise ValueError(
+                f"route must be one of {ROUTES}, not {route!r}. Pass collate_fn by keyword."
+            )
+        link, training = self._parts.runtime.passes.link, self.training_dataloader
+        options: dict[str, Any] = {
+            "batch_size": check_loadable(dataset, batch_size or self._count.sizes.micro),
+            "collate_fn": collate_fn or (None if training is None else training.collate_fn),
+            "drop_last": self._parts.config.dataloader_drop_last,
+            "num_workers": num_local_io_workers or 0,
+            "pin_memory": pin_memory and self.device.type != "cpu",
+        }
+        if data_sampler is None and route in ("eval", "predict"):
+            data_sampler = DistributedSampler(dataset, link.size, link.rank, shuffle=False)
+        if data_sampler is not None:
+            return DataLoader(dataset, sampler=data_sampler, **options)
+        return self._loaders.add(Loader(dataset, link.rank, link.size, **options))
 
     def empty_partition_cache(self) -> None:
         """Release the units that are kept for reuse, and free the idle buffers."""
@@ -390,7 +420,7 @@ class ZeroEngine(Getters, Checkpoints):
 
     def _after_update(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         parts, stepper, count = self._parts, self._stepper(), self._count
-        count.count_update(skipped=stepper.overflow)
+        count.count_update(stepper.overflow, stepper.backwards)
         loco = parts.config.zero_optimization.zeropp_loco_param
         if loco is not None and (stepper.overflow or count.global_steps % loco.reset_T == 0):
             parts.runtime.reducer.forget_errors()

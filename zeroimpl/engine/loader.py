@@ -7,6 +7,8 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+ROUTES = ("train", "eval", "predict", "encode")
+
 Position = dict[str, int]
 """The dataset's size, the epoch, and the samples that all ranks together have taken from it."""
 
@@ -30,23 +32,15 @@ class _Sampler(DistributedSampler):
 
 class Loader(DataLoader):
     sampler: _Sampler
+    generator: torch.Generator
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        batch_size: int,
-        collate_fn: Any,
-        drop_last: bool,
-        rank: int,
-        size: int,
-    ) -> None:
+    def __init__(self, dataset: Dataset, rank: int, size: int, **options: Any) -> None:
+        """`options` are `DataLoader`'s, with `drop_last` among them."""
         super().__init__(
             dataset,
-            batch_size,
-            sampler=_Sampler(dataset, size, rank, drop_last=drop_last),
-            collate_fn=collate_fn,
-            drop_last=drop_last,
+            sampler=_Sampler(dataset, size, rank, drop_last=options["drop_last"]),
             generator=torch.Generator(),  # or each start of an epoch would draw from the global one
+            **options,
         )
         self._running: tuple[int, int] | None = None
 
@@ -54,6 +48,8 @@ class Loader(DataLoader):
         sampler, resumed = self.sampler, True
         while resumed:
             epoch, taken, resumed = sampler.epoch, sampler.skip, False
+            # The workers' seeds come from here. Ranks and epochs must not repeat augmentations.
+            self.generator.manual_seed(hash((torch.initial_seed(), sampler.rank, epoch, taken)))
             for batch in super().__iter__():
                 taken += cast(int, self.batch_size) * sampler.num_replicas
                 self._running, moves = (epoch, taken), self._moves

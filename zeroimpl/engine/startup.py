@@ -24,7 +24,7 @@ from zeroimpl.engine.ranks import Ranks, connect
 from zeroimpl.engine.reporter import Outlets, Reporter, open_outlets
 from zeroimpl.engine.review import all_problems_at_once
 from zeroimpl.engine.scheduler import choose_scheduler
-from zeroimpl.engine.survey import Survey, survey
+from zeroimpl.engine.survey import LEAF_MARK, Survey, leaves, survey
 from zeroimpl.engine.tracer import Tracer, check_writable
 from zeroimpl.optim.catalogue import updater_for
 from zeroimpl.optim.elementwise import count_state_tensors
@@ -115,6 +115,8 @@ def start(request: Request, ranks: Ranks) -> Parts:
         place_the_rest(model, config, device)
     hook_loading(runtime, model)
     hook_short_cuts(model, runtime)
+    for module in leaves(model, config).values():
+        vars(module)[LEAF_MARK] = True  # for `z3_leaf_module`
     passes.meet("building the engine")
     broadcast_buffers(model, runtime)
 

@@ -72,6 +72,18 @@ def survey(
     return Survey(plan, {name: param for param, name in names.items()})
 
 
+def leaves(model: nn.Module, config: Config) -> dict[str, nn.Module]:
+    """Return the modules that are marked as leaves, or that `leaf_module` names, by their paths."""
+    leaf, found = config.zero_optimization.leaf_module, {}
+    for path, module in model.named_modules():
+        classes = type(module).__mro__
+        spellings = {n for c in classes for n in (c.__name__, f"{c.__module__}.{c.__qualname__}")}
+        by_name = path in leaf.names or path.endswith(tuple(leaf.name_suffixes))
+        if by_name or spellings.intersection(leaf.classes) or vars(module).get(LEAF_MARK):
+            found[path] = module
+    return found
+
+
 def _check(name: str, param: torch.Tensor, needs_values: bool) -> None:
     if nn.parameter.is_lazy(param):
         raise ValueError(f"{name} has no shape yet. Run one forward before building the engine.")
@@ -125,7 +137,7 @@ def _with_groups(policy: Policy, model: nn.Module, given: Iterable[Iterable[str]
 
 def _policy(model: nn.Module, config: Config) -> Policy:
     own, zero = config.zeroimpl, config.zero_optimization
-    modules, leaf = dict(model.named_modules()), zero.leaf_module
+    modules = dict(model.named_modules())
     units = set()
     for pattern in own.units:
         found = {
@@ -139,12 +151,7 @@ def _policy(model: nn.Module, config: Config) -> Policy:
                 "from model.named_modules()"
             )
         units |= found
-    for path, module in modules.items():
-        classes = type(module).__mro__
-        spellings = {n for c in classes for n in (c.__name__, f"{c.__module__}.{c.__qualname__}")}
-        by_name = path in leaf.names or path.endswith(tuple(leaf.name_suffixes))
-        if by_name or spellings.intersection(leaf.classes) or vars(module).get(LEAF_MARK):
-            units.add(path)
+    units.update(leaves(model, config))
     for pattern in own.unsharded:
         if not any(fnmatchcase(name, pattern) for name, _ in model.named_parameters()):
             raise ConfigError(

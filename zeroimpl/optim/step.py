@@ -7,6 +7,7 @@ none does.
 import logging
 import math
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from operator import and_
@@ -49,6 +50,8 @@ class Arrival(NamedTuple):
     """The engine's count, or None where the optimizer was stepped without the engine."""
     leaving: str | None
     """Why the rank wants the job to save and exit after this step."""
+    backwards: int = 0
+    """How many backwards the rank has run for this step."""
 
 
 class _Report(NamedTuple):
@@ -94,6 +97,8 @@ class Stepper:
         self.half_updated = False
         """An exception, such as Ctrl-C, has left some shards updated and others not."""
         self._skips_in_a_row = 0
+        self.backwards = 0
+        """The backwards of all ranks in the last step."""
         self.first_active_rank = 0
         self.grad_norm: float | None = None
         self.reason_to_leave: Callable[[], str | None] | None = None
@@ -126,7 +131,8 @@ class Stepper:
             self.runtime.flush()
         checksum = zlib.crc32(repr(self._settings()).encode())
         leaving = self.reason_to_leave() if self.reason_to_leave else None
-        arrival = tuple(Arrival(checksum, len(self._newcomers()), micro_steps, leaving))
+        backwards = self.runtime.reducer.backwards
+        arrival = tuple(Arrival(checksum, len(self._newcomers()), micro_steps, leaving, backwards))
         self.carry_out(self.runtime.passes.meet(self.purpose, arrival, idle_may_join=True)[1])
         for hook in () if self.overflow else after:
             hook(optimizer, (optimizer,), {})
@@ -137,6 +143,7 @@ class Stepper:
         runtime = self.runtime
         distinct = [Arrival(*message) if message else None for message in dict.fromkeys(messages)]
         self.first_active_rank = next(rank for rank, message in enumerate(messages) if message)
+        self.backwards = sum(Arrival(*m).backwards * n for m, n in Counter(messages).items() if m)
         self.leaving_for = next((a.leaving for a in distinct if a and a.leaving), None)
         if None in distinct and not keeps_own_gradients(runtime):
             runtime.flush()  # an idle rank may hold gradients from before it ran out of batches

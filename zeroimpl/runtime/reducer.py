@@ -81,6 +81,8 @@ class Reducer:
         """The optimizer wants each rank's own gradients: see `finish_alone`."""
         self.in_backward = False
         """The running pass is a backward of this engine's model."""
+        self.backwards = 0
+        """How many of those this rank has run since the gradients were last cleared."""
         self._held_back = 0  # backwards since the last reduction
         self._reduces_early = False
         self._heap = HeapGuard()
@@ -175,6 +177,7 @@ class Reducer:
                 if gradient.pending is not None and not self.holds_back:
                     self._passes.need(Entry(self.op, gradient.unit.number))
         if self.in_backward:
+            self.backwards += 1
             self._held_back, self.in_backward = self._held_back + 1 if self.holds_back else 0, False
 
     def reduce_pending(self) -> None:
@@ -251,6 +254,7 @@ class Reducer:
     def discard(self) -> None:
         """Forget all gradients. No reduction may be in flight."""
         self.weight, self.has_reduced, self._held_back = None, False, 0
+        self.backwards = 0
         self._filling.clear()
         self.inner.discard()
         for gradient in self.gradients.values():

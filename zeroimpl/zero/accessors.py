@@ -7,6 +7,7 @@ of a local weight and of local optimizer state may be called on one rank alone.
 Gradients exist between backward and the step. They are averaged over ranks, and not scaled.
 """
 
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
@@ -84,9 +85,20 @@ def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
 
 
 @torch.no_grad()
+def safe_update_full_grad_vectorized(
+    param_list: Iterable[Tensor], update_func: Callable[[Tensor, Tensor], Tensor]
+) -> None:
+    """Set each gradient to `update_func(gradient, param)`, skipping parameters that have none."""
+    for param in param_list:
+        if (grad := safe_get_full_grad(param)) is not None:
+            safe_set_full_grad(param, update_func(grad, param))
+
+
+@torch.no_grad()
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
-    """Return None before the parameter's first update."""
-    home = _trained_home(param)
+    """Return None for a parameter that is not trained, and before its first update."""
+    if not (home := _home(param)).unit.plan.trainable:
+        return None
     runtime, state = runtime_of(home), _state(home)
     purpose = f"safe_get_full_optimizer_state for {name_of(home)}"
     _, messages = runtime.passes.meet(purpose, {key: shard.dtype for key, shard in state.items()})
@@ -102,8 +114,8 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
-    home = _trained_home(param)
-    shard = _state_shard(home, optim_state_key)
+    home = _home(param)
+    shard = _state_shard(home, optim_state_key) if home.unit.plan.trainable else None
     return None if shard is None else _checked(home, shard.read(_span(home)))
 
 
