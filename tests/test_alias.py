@@ -91,6 +91,18 @@ def test_another_launcher_runs_under_the_alias():
     assert done.returncode == 1 and "no-such-launcher" in done.stderr
 
 
+@pytest.mark.slow
+def test_accelerate_reads_comments_in_a_child_that_has_not_imported_the_alias(tmp_path):
+    (path := tmp_path / "config.json").write_text('{"zero_optimization": {"stage": 2}} // two')
+    script = (
+        "import sys; from accelerate.utils import HfDeepSpeedConfig; "
+        "print(HfDeepSpeedConfig(sys.argv[1]).is_zero2())"
+    )
+    command = [sys.executable, "-m", "zeroimpl", "as-deepspeed", sys.executable, "-c", script, path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["True"], done.stderr
+
+
 def test_activating_too_late_is_an_error(python):
     pretend = "import sys; sys.modules['accelerate.utils'] = sys\n"
     if python.installed:

@@ -204,6 +204,18 @@ def test_trainer_with_other_kinds_of_model(kind, config_file, tmp_path):
     assert_same_run(ranks[0], expected, ("loss", "grad_norm", "eval_loss", "eval_sum"))
 
 
+def test_trainer_takes_a_config_with_comments(pretrained, plain, config_file):
+    path = config_file(stage=3)
+    path.write_text("// from a tutorial\n" + path.read_text().replace('"stage": 3', 'stage: "3"'))
+    command = (SCRIPT, *TRAINER.split(), "--model", pretrained, "--deepspeed", path)
+    ranks = job(*command, "--per_device_train_batch_size", 2, "--per_device_eval_batch_size", 1)
+    assert_sharded(ranks, 3)
+    assert_same_run(ranks[0], plain())
+    path.write_text('{"zero_optimization": {"stage": 3}\n"bf16"}')
+    with pytest.raises(JobFailed, match=r"ConfigError: .*ds_config.json: is not JSON at line 2"):
+        job(*command)
+
+
 def test_cpu_ranks_that_accelerate_takes_for_one_are_refused(trainer):
     with pytest.raises(JobFailed, match=r"counts 1 process in a job of 2.*use_cpu=True"):
         trainer("--use_cpu", False, stage=2)

@@ -14,6 +14,7 @@ from zeroimpl.compat import activate
 NAME = "as-deepspeed"
 
 _COMMANDS = str(Path(launch.__file__).with_name("commands"))
+_STARTUP = str(Path(launch.__file__).with_name("startup"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     activate()
+    # With this, each Python turns the alias on as it starts, before a client reads the config.
+    os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP, os.environ["PYTHONPATH"]])
     _offer_commands()
     try:
         os.execvp(options.program, [options.program, *options.arguments])
