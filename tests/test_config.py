@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -314,7 +315,16 @@ def test_a_block_without_its_switch_is_a_warning():
 
 def test_dotted_keys_and_accelerates_launch_file():
     with pytest.warns(ConfigWarning, match='"reduce_bucket_size" belongs in "zero_optimization"'):
-        load_config({"zero_optimization.reduce_bucket_size": 1})  # as TRL writes it
+        load_config({"zero_optimization.reduce_bucket_size": 1})
+    sizes = (
+        "reduce_bucket_size",
+        "stage3_param_persistence_threshold",
+        "stage3_prefetch_bucket_size",
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        as_trl_writes = load_config({f"zero_optimization.{key}": 0.9 for key in sizes})
+    assert as_trl_writes.zero_optimization == load_config({}).zero_optimization
     assert (
         '"stage" belongs in' in problems({"zero_optimization.stage": 3})["zero_optimization.stage"]
     )

@@ -315,6 +315,11 @@ def test_flops_of_one_step():
 
 
 @on_ranks(1)
+def test_a_profile_step_of_minus_one_never_comes():
+    assert profile_of(stack(1), flops_profiler={**ON, "profile_step": -1}) == ({}, [])
+
+
+@on_ranks(1)
 def test_flops_of_recomputes_attention_and_containers():
     def with_gradient(model, rank, step):
         return model(batch(rank, step, 5, WIDTH).requires_grad_()).sum()

@@ -89,8 +89,8 @@ class FlopsProfiler(Block):
 
     enabled: Flag = False
     """Count the floating-point operations of one step, and print them."""
-    profile_step: Count = 1
-    """The steps that come before the counted one."""
+    profile_step: Annotated[Whole, Field(ge=-1)] = 1
+    """The steps that come before the counted one. With -1, none is counted."""
     module_depth: Annotated[Whole, Field(ge=-1)] = -1
     """The deepest level of modules in the report; -1 is all, and 0 the model alone."""
     top_modules: Count = 1

@@ -18,6 +18,12 @@ from zeroimpl.config.values import fold, is_unset, unquote
 _LAUNCH_FILE = (
     "this is Accelerate's launch file, not a config; give it to `accelerate launch --config_file`"
 )
+_ADDED_BY_TRL = (
+    "zero_optimization.reduce_bucket_size",
+    "zero_optimization.stage3_param_persistence_threshold",
+    "zero_optimization.stage3_prefetch_bucket_size",
+)
+"""Top-level keys that TRL puts into a reference model's config, where no user can remove them."""
 
 
 @functools.cache
@@ -73,6 +79,10 @@ class Screening:
         if "compute_environment" in raw and "distributed_type" in raw:
             self.findings.refuse("compute_environment", _LAUNCH_FILE)
             return {}
+        if all(key in raw for key in _ADDED_BY_TRL):
+            raw = {key: value for key, value in raw.items() if key not in _ADDED_BY_TRL}
+            for key in _ADDED_BY_TRL:
+                self.findings.let_pass(key, "TRL adds it, and DeepSpeed does not read it either")
         fields = self._screen(raw, Config, "")
         for key, value, where in self._strays:
             self._set(fields.setdefault("aio", {}), Aio, "aio", key, value, where)

@@ -42,7 +42,8 @@ class Outlets(NamedTuple):
 def open_outlets(config: Config, model: nn.Module, trains: bool) -> Outlets | None:
     """None if there is nothing to report. An engine that does not train has no steps to tell of."""
     profiler = config.flops_profiler
-    profile = FlopsProfile(profiler, model) if trains and profiler.enabled else None
+    counts = trains and profiler.enabled and profiler.profile_step >= 0
+    profile = FlopsProfile(profiler, model) if counts else None
     writers = Writers(config if trains else Config())
     prints = config.steps_per_print or config.wall_clock_breakdown or config.memory_breakdown
     wanted = profile or writers or config.comms_logger.enabled or config.dump_state
