@@ -1,6 +1,6 @@
 """Building an engine's parts. Every check comes before the first change to the model."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -161,8 +161,10 @@ def lay_out(
     check_extensions(extensions := request.extensions, config)
     codecs = codecs_of(extensions, device.where)
     topology = topology_of(link, device, config, grid, codecs)
-    Findings(warnings=[*topology.notes, *_drifting(model, topology)]).report()
+    Findings(warnings=list(topology.notes)).report()
     optimizer = _optimizer(request, config)
+    if topology.shard.size > 1:  # at stage 0 the ranks' tables drift as they do under DDP
+        _refuse_max_norm(model, optimizer)
     updater, state_tensors = None, 0
     if optimizer is not None:
         # A config builds one of torch's own Adams only where it says so, with `torch_adam`.
@@ -205,15 +207,19 @@ def _check(
     return _Checked(config, sizes, laid, scheduler, outlets), facts
 
 
-def _drifting(model: nn.Module, topology: Topology) -> Iterator[str]:
-    """At stage 0 such weights drift as they do under DDP, which users expect."""
-    hybrid = topology.shard.size > 1 and topology.replicate.size > 1
-    for name, module in model.named_modules() if hybrid else ():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-            yield (
-                f"zero_optimization.mics_shard_size: {name or 'the model'} has a max_norm, so each "
-                "replica edits the rows of its own data and they drift apart; normalize its "
-                "output instead"
+def _refuse_max_norm(model: nn.Module, optimizer: Optimizer | None) -> None:
+    """The forward edits the rows of this rank's data, which may lie in another rank's shard.
+
+    A frozen table gives the same outputs whether or not those edits last.
+    """
+    trained = {id(param) for param in _optimized(optimizer) if param.requires_grad}
+    for name, module in model.named_modules():
+        renorms = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
+        if renorms and id(module.weight) in trained:
+            raise ValueError(
+                f"{name or 'The model'} has a max_norm, so each rank rescales the rows of its own "
+                "data in place, and the update would miss those that lie in another rank's shard. "
+                "Remove max_norm and rescale the looked-up rows instead, or train at stage 0."
             )
 
 
