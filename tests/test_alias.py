@@ -246,7 +246,7 @@ def test_deepspeeds_adams_run_on_the_kernel_and_refuse_what_it_lacks():
         assert isinstance(updater_for(adam(params), load_config({})), FusedUpdater)
         with pytest.raises(ValueError, match="amsgrad"):
             adam(params, amsgrad=True)
-    with pytest.warns(UserWarning, match="zero_force_ds_cpu_optimizer"):
+    with pytest.raises(ValueError, match="zero_force_ds_cpu_optimizer"):
         optimizers.DeepSpeedCPUAdam(torch.optim.SGD(params).param_groups)
 
 

@@ -3,7 +3,6 @@
 Where the state lies is the config's matter, so the two Adams are one optimizer, as are the Lions.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -67,11 +66,10 @@ class DeepSpeedCPUAdam(FusedAdam):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # Under offload, Accelerate hands this class the groups of whatever optimizer it was given.
         if "maximize" in param_group and not param_group.keys() & _ONLY_ADAMS:
-            warnings.warn(
+            raise ValueError(
                 "DeepSpeedCPUAdam was given the groups of an optimizer that is not Adam, and "
-                "will run Adam on them. To keep that optimizer under Accelerate, set "
-                "zero_force_ds_cpu_optimizer to false.",
-                stacklevel=1,
+                "would run Adam on them. To keep that optimizer under Accelerate, set "
+                "zero_force_ds_cpu_optimizer to false."
             )
         super().add_param_group(param_group)
 
