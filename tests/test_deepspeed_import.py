@@ -24,8 +24,6 @@ from zeroimpl.checkpoint.deepspeed import is_deepspeed, open_deepspeed
 WHOLE_MODEL = "mp_rank_00_model_states.pt"
 FROZEN = {"frozen.weight", "frozen.bias"}
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*times too small")
-
 
 def optimizer_file(rank):
     return f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"

@@ -30,7 +30,7 @@ def saved(tmp_path_factory):
 def layouts():
     """Each checkpoint goes into another world size and stage, and some into their own too."""
     for number, (name, case) in enumerate(CASES.items()):
-        if name == "0-fp16":  # DeepSpeed trains it wrongly, which gets a warning
+        if name == "0-fp16":  # DeepSpeed trains it wrongly, so its state is refused
             continue
         if name in ("0-fp32", "1-bf16", "2-fp16", "3-fp32", "universal-2-fp32"):
             yield case.ranks, name, case.stage, "device"
@@ -105,12 +105,16 @@ def test_an_imported_run_saves_in_zeroimpls_format_beside_deepspeeds(saved, tmp_
 
 
 @on_ranks(2)
-def test_state_from_gradients_that_deepspeed_left_too_small_gets_a_warning(saved):
+def test_state_from_gradients_that_deepspeed_left_too_small_is_refused(saved):
     small, right = (torch.load(saved / name / "expected.pt") for name in ("0-fp16", "2-fp16"))
     norms = [one["trained"]["head.bias"]["exp_avg"].norm() for one in (small, right)]
     assert norms[1] / norms[0] == pytest.approx(128, rel=0.2)
-    with pytest.warns(UserWarning, match="about 128 times too small"):
-        fresh_engine(CASES["0-fp16"], 0).load_checkpoint(saved / "0-fp16")
+    engine = fresh_engine(CASES["0-fp16"], 0)
+    with pytest.raises(zeroimpl.CheckpointError, match=r"128 times too small.*load_optimizer"):
+        engine.load_checkpoint(saved / "0-fp16")
+    engine.load_checkpoint(saved / "0-fp16", load_optimizer_states=False)
+    master = safe_get_full_fp32_param(engine.module.head.bias)
+    assert torch.equal(master, small["trained"]["head.bias"]["master"])
 
 
 @on_ranks(2)

@@ -184,3 +184,33 @@ def test_verify_and_export_name_the_damage(tmp_path, capsys):
     assert [path.read_bytes() for path in (tmp_path / "out").iterdir()] == [earlier]
     assert command("inspect", root, "--tag", "best") == command("inspect", tmp_path / "no") == 1
     assert "as the tag: global_step2" in capsys.readouterr().err
+
+
+class Calibrated(nn.Linear):
+    calibration = None
+
+    def get_extra_state(self):
+        return self.calibration
+
+    def set_extra_state(self, state):
+        self.calibration = state
+
+
+@on_ranks(2)
+def test_extra_state_is_not_dropped_from_safetensors_unasked(tmp_path):
+    engine = ZeroEngine(Calibrated(3, 5), config(3))
+    engine.save_16bit_model(tmp_path / "empty", "model.safetensors")  # None is nothing to lose
+    engine.module.calibration = {"scale": 3}
+    with pytest.raises(CheckpointError, match=r"_extra_state.*\.bin"):
+        engine.save_16bit_model(tmp_path / "live", "model.safetensors")
+    engine.save_16bit_model(tmp_path / "live")
+    assert os.listdir(tmp_path / "live") == ["pytorch_model.bin"]
+    assert torch.load(tmp_path / "live/pytorch_model.bin")["_extra_state"] == {"scale": 3}
+
+    engine.save_checkpoint(root := tmp_path / "run")
+    out = tmp_path / f"out{dist.get_rank()}"
+    with pytest.raises(CheckpointError, match=r"_extra_state.*--exclude-extra-state"):
+        convert_zero_checkpoint_to_fp32_state_dict(root, out, safe_serialization=True)
+    assert command("export", root, out) == 1 and not out.exists()
+    assert command("export", root, out, "--exclude-extra-state") == 0
+    assert set(load_file(out / "model.safetensors")) == {"weight", "bias"}

@@ -237,8 +237,11 @@ def test_a_save_between_two_updates_keeps_the_gradients(tmp_path, stage, weight)
     assert_identical(second.state(), first.state())
 
     third = Run({**settings, "gradient_accumulation_steps": 2})
-    with warns_on_rank_0("left out"):
+    before = third.state()
+    with pytest.raises(CheckpointError, match="gradient_accumulation_steps of 3"):
         third.engine.load_checkpoint(tmp_path)
+    assert_identical(third.state(), before)
+    third.engine.load_checkpoint(tmp_path, load_optimizer_states=False)
     assert not third.engine.is_gradient_accumulation_boundary()
     assert third.model.gain.grad is None
 
@@ -569,10 +572,25 @@ def test_a_restart_does_not_go_back_to_the_universal_import(tmp_path):
 
 
 @on_ranks(2)
+def test_a_schedule_does_not_start_afresh_unless_it_is_told_to(tmp_path):
+    trained(stack(1), config(2)).save_checkpoint(tmp_path)
+    schedule = {"type": "WarmupLR", "params": {"warmup_num_steps": 9}}
+    engine = trained(stack(1), config(3, scheduler=schedule), steps=0)
+    with pytest.raises(CheckpointError, match=r"no scheduler's state.*load_lr_scheduler_states"):
+        engine.load_checkpoint(tmp_path)
+    assert engine.global_steps == 0
+    engine.load_checkpoint(tmp_path, load_lr_scheduler_states=False)
+    assert engine.global_steps > 0
+
+
+@on_ranks(2)
 def test_weights_that_are_tied_only_now(tmp_path):
     (first := ZeroEngine(LanguageModel(1, tied=False), config(3))).save_checkpoint(tmp_path)
+    second = ZeroEngine(LanguageModel(1), config(3))
+    with pytest.raises(CheckpointError, match=r"ties head\.weight.*load_module_strict=False"):
+        second.load_checkpoint(tmp_path)
     with warns_on_rank_0("ties head.weight"):
-        (second := ZeroEngine(LanguageModel(1), config(3))).load_checkpoint(tmp_path)
+        second.load_checkpoint(tmp_path, load_module_strict=False)
     assert masters(second)["embed.weight"].equal(masters(first)["embed.weight"])
 
 

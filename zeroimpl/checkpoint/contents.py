@@ -120,6 +120,8 @@ class SavedOptimizer:
     """For each parameter group, the names of its entries and its options."""
     scalars: dict[str, dict[str, Any]]
     """By entry, the state that is one value for the whole tensor, such as `step`."""
+    flaw: str | None = None
+    """Why training that went on from this state would be wrong."""
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """Whole weights out of a checkpoint, in one process and with no model."""
 
 import json
-import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -17,9 +16,7 @@ from zeroimpl.checkpoint.contents import OUTSIDE, Checkpoint, CheckpointError, E
 from zeroimpl.checkpoint.matching import listed
 from zeroimpl.checkpoint.opening import open_alone
 from zeroimpl.checkpoint.safetensors import Described
-from zeroimpl.checkpoint.weight_files import Batch, SafetensorsFile, write_config
-
-logger = logging.getLogger("zeroimpl")
+from zeroimpl.checkpoint.weight_files import Batch, SafetensorsFile, refuse_extras, write_config
 
 WEIGHT_FILES = re.compile(
     r"(pytorch_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
@@ -82,13 +79,18 @@ def export(
     shard_bytes: int,
     safe: bool = True,
     progress: Callable[[int], object] = lambda nbytes: None,
+    without_extras: bool = False,
 ) -> list[Path]:
     """Write the files that `from_pretrained` opens, in the place of any that are there."""
     described = {name: Described(tuple(w.shape), w.dtype) for name, w in weights.items()}
     ties = {alias: name for name in weights for alias in checkpoint.entries[name].aliases}
     extras, model_config = checkpoint.model_extras()
-    if extras and safe:
-        logger.warning("safetensors holds only plain tensors, so not %s.", listed(list(extras)))
+    if safe and not without_extras:
+        refuse_extras(
+            extras,
+            "convert_zero_checkpoint_to_fp32_state_dict keeps them in .bin files, and "
+            "`zeroimpl checkpoint export --exclude-extra-state` leaves them out.",
+        )
     stem, suffix = ("model", "safetensors") if safe else ("pytorch_model", "bin")
     shards = _shards(described, shard_bytes)
     files = {f"{stem}-{n:05}-of-{len(shards):05}.{suffix}": s for n, s in enumerate(shards, 1)}

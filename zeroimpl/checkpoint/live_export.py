@@ -1,6 +1,5 @@
 """Whole weights out of a running engine, into one file of rank 0's."""
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -14,15 +13,12 @@ from zeroimpl.checkpoint import tags
 from zeroimpl.checkpoint.contents import OUTSIDE
 from zeroimpl.checkpoint.interrupted import refuse_half_an_update
 from zeroimpl.checkpoint.job import Inventory, Item, Job, model_config
-from zeroimpl.checkpoint.matching import listed
 from zeroimpl.checkpoint.safetensors import Described
 from zeroimpl.checkpoint.together import everywhere
-from zeroimpl.checkpoint.weight_files import Batch, SafetensorsFile, write_config
+from zeroimpl.checkpoint.weight_files import Batch, SafetensorsFile, refuse_extras, write_config
 from zeroimpl.runtime.runtime import runtime_of
 from zeroimpl.sharding.parameter import Home
 from zeroimpl.sharding.unit import Unit
-
-logger = logging.getLogger("zeroimpl")
 
 
 @torch.no_grad()
@@ -56,8 +52,7 @@ def _write_safetensors(
         item.name: Described(tuple(item.tensor.shape), item.tensor.dtype) for item in items
     }
     file = SafetensorsFile(described, {a: item.name for item in items for a in item.names[1:]})
-    if extras := list(inventory.extras):
-        logger.warning("safetensors holds only plain tensors, so not %s.", listed(extras))
+    refuse_extras(inventory.extras, "Use a file name that ends in .bin.")
     with batch.create(path, file.size) as descriptor, ExitStack() as stack:
         file.begin(descriptor)
         for item, values in _gathered(items, stack):

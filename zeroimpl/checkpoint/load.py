@@ -125,6 +125,11 @@ class _Load:
         self._found = matching.match(self._inventory, self._entries, not wanted.custom_load)
         if self._found.untied:
             names = matching.listed(self._found.untied)
+            if wanted.strict and not wanted.custom_load:
+                raise CheckpointError(
+                    f"The model ties {names} to other weights, but they were saved apart, so one "
+                    "of the two would be lost. Untie them, or pass load_module_strict=False."
+                )
             self._warn(f"The model ties {names} to other weights, whose values it takes.")
         if job.stepper is not None and wanted.optimizer and not wanted.module_only:
             saved = training.optimizer
@@ -132,16 +137,11 @@ class _Load:
                 for state in (*saved.scalars.values(), *(e.state for e in self._entries.values())):
                     thaw(state)
             self._optimizer = matching.match_optimizer(job, self._found, self._entries, saved)
-            if (training.accumulation or {}).get("steps") == job.accumulation_steps:
-                self._accumulation = training.accumulation
-        if training.accumulation and not (self._accumulation or wanted.module_only):
-            self._warn("It was saved between two updates, and those micro-batches are left out.")
+            matching.check_accumulation(job, training)
+            self._accumulation = training.accumulation or None
         self._loads_scheduler = (
             wanted.scheduler and not wanted.module_only and hasattr(job.scheduler, "state_dict")
         )
-        if self._loads_scheduler and training.scheduler is None:
-            self._warn("It has no scheduler's state, so the schedule starts afresh.")
-            self._loads_scheduler = False
         if self._loads_scheduler:
             matching.check_scheduler(job, training)
 

@@ -86,6 +86,8 @@ def match_optimizer(
     assert job.stepper is not None
     if saved is None:
         raise CheckpointError(f"It has no optimizer state; {_WITHOUT_OPTIMIZER}.")
+    if saved.flaw is not None:
+        raise CheckpointError(f"{saved.flaw}; {_WITHOUT_OPTIMIZER}.")
     updater, device = job.stepper.updater, job.runtime.resources.device.where
     same_class = saved.name == type(updater.optimizer).__name__
     optional = updater.optional_keys if isinstance(updater, FusedUpdater) else set()
@@ -116,9 +118,26 @@ def match_optimizer(
     return result
 
 
+def check_accumulation(job: Job, training: Training) -> None:
+    """Gradients that were saved between two updates are a share of a step of that length."""
+    steps = training.accumulation["steps"] if training.accumulation else job.accumulation_steps
+    if steps != job.accumulation_steps:
+        raise CheckpointError(
+            f"It was saved between two updates, with gradient_accumulation_steps of {steps}, but "
+            f"this engine has {job.accumulation_steps}. Resume with {steps}, and call "
+            "engine.set_train_batch_size() after the next update; or load a tag that was saved "
+            "at an update."
+        )
+
+
 def check_scheduler(job: Job, training: Training) -> None:
     """torch's schedulers would take any other's state without a word."""
-    name, saved = type(job.scheduler).__name__, training.scheduler or {}
+    if training.scheduler is None:
+        raise CheckpointError(
+            "It has no scheduler's state; pass load_lr_scheduler_states=False to start the "
+            "schedule afresh."
+        )
+    name, saved = type(job.scheduler).__name__, training.scheduler
     own = job.scheduler.state_dict().keys()
     if training.scheduler_name is None:
         differs = bool(own) and own.isdisjoint(saved)

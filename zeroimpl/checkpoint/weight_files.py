@@ -5,12 +5,14 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from zeroimpl.checkpoint import safetensors
 from zeroimpl.checkpoint.contents import CheckpointError
+from zeroimpl.checkpoint.matching import listed
 from zeroimpl.checkpoint.paths import sync_directory, temporary_name, write_all
 from zeroimpl.checkpoint.publishing import writing
 from zeroimpl.checkpoint.safetensors import Described, flat_on_host
@@ -96,3 +98,11 @@ def write_config(
         dtype = str(max(floating, key=lambda t: t.nbytes).dtype).removeprefix("torch.")
         fields.update(dict.fromkeys(["dtype", *fields.keys() & {"torch_dtype"}], dtype))
     batch.write_text(path, json.dumps(fields, indent=2) + "\n")
+
+
+def refuse_extras(extras: Mapping[str, Any], remedy: str) -> None:
+    """Raise if a safetensors file would lack a part of the model's state."""
+    if names := [name for name, value in extras.items() if value is not None]:
+        raise CheckpointError(
+            f"safetensors holds only plain tensors, so {listed(names)} would be lost. {remedy}"
+        )

@@ -39,6 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-shard-size", type=byte_count, default="5G", help="of a file (default: %(default)s)"
     )
     export.add_argument("--exclude-frozen", action="store_true", help="only what was trained")
+    export.add_argument(
+        "--exclude-extra-state", action="store_true", help="leave out what is not a plain tensor"
+    )
     export.add_argument("--force", action="store_true", help="replace weights that OUTPUT has")
 
 
@@ -111,7 +114,14 @@ def _export(checkpoint: "Checkpoint", options: argparse.Namespace) -> None:
     dtype = options.dtype and getattr(torch, _DTYPES.get(options.dtype, options.dtype))
     weights = weights_of(checkpoint, dtype, options.exclude_frozen)
     with _bar(sum(w.shape.numel() * w.dtype.itemsize for w in weights.values())) as bar:
-        written = export(checkpoint, weights, output, options.max_shard_size, progress=bar.update)
+        written = export(
+            checkpoint,
+            weights,
+            output,
+            options.max_shard_size,
+            progress=bar.update,
+            without_extras=options.exclude_extra_state,
+        )
     print(*written, sep="\n")
 
 

@@ -180,7 +180,6 @@ class DeepSpeedCheckpoint(Checkpoint):
             )
         if trained.obstacle or not trained.groups:
             return None
-        self._warn_of_shrunken_state()
         groups = [
             (names, revive(files, trained.file, "param_group", options))
             for names, options in trained.groups
@@ -193,16 +192,15 @@ class DeepSpeedCheckpoint(Checkpoint):
         for state in scalars.values():
             if isinstance(state.get("step"), int):  # torch's optimizers take only a tensor
                 state["step"] = torch.tensor(float(state["step"]), device="cpu")
-        return SavedOptimizer(None, groups, scalars)
+        return SavedOptimizer(None, groups, scalars, self._flaw())
 
-    def _warn_of_shrunken_state(self) -> None:
+    def _flaw(self) -> str | None:
         """The factor changes along with a dynamic scale, so it cannot be taken out again."""
         scale = (self._trained.loss_scale or {}).get("value", 1)
-        if self.stage == 0 and scale != 1 and self._model.get("ds_version") == "0.20.3":
-            warnings.warn(
-                f"The optimizer's state in {self.directory} comes from gradients that were about "
-                f"{scale:g} times too small: at stage 0, DeepSpeed 0.20.3 divides them by a loss "
-                "scale that it has not applied. zeroimpl's are of full size, so the next updates "
-                "will be larger than DeepSpeed's. Consider load_optimizer_states=False.",
-                stacklevel=2,
-            )
+        if self.stage != 0 or scale == 1 or self._model.get("ds_version") != "0.20.3":
+            return None
+        return (
+            f"Its optimizer's state comes from gradients that were about {scale:g} times too "
+            "small: at stage 0, DeepSpeed 0.20.3 divides them by a loss scale that it has not "
+            "applied. With gradients of full size, the next updates would be too large"
+        )
