@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from zeroimpl.compat.imports import AfterImport
 from zeroimpl.config import ConfigError, load_config, read_config
 from zeroimpl.tune import changes as keys
 from zeroimpl.tune.changes import changed, values_of
 from zeroimpl.tune.failures import exhausted, facts_of
 from zeroimpl.tune.guards import _SAVERS, _WRITERS, Guards
-from zeroimpl.tune.imports import AfterImport
 from zeroimpl.tune.notes import Notebook, read_notes
 from zeroimpl.tune.origin import find_config_file, write_config
 from zeroimpl.tune.verdict import Ending, Outcome, Terms, judge

@@ -19,7 +19,8 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-from zeroimpl.compat.config_files import ACCELERATES_READER, extend_reader, extend_reader_on_import
+from zeroimpl.compat.config_files import extend_reader
+from zeroimpl.compat.imports import after_import
 from zeroimpl.compat.names import MODULES, NAMES, lacking
 
 SITE = str(Path(__file__).with_name("site"))
@@ -37,8 +38,7 @@ def activate() -> None:
     if _finder not in sys.meta_path:
         _check_in_time()
         sys.meta_path.insert(0, _finder)
-        if ACCELERATES_READER in sys.modules:
-            extend_reader(sys.modules[ACCELERATES_READER])
+        after_import.add("accelerate.utils.deepspeed", extend_reader)
     inherited = os.environ.get("PYTHONPATH")
     others = [entry for entry in inherited.split(os.pathsep) if entry != SITE] if inherited else []
     os.environ["PYTHONPATH"] = os.pathsep.join([SITE, *others])
@@ -96,9 +96,6 @@ class _Finder(DistributionFinder, Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name == ACCELERATES_READER and (spec := PathFinder.find_spec(name, path)):
-            extend_reader_on_import(spec)
-            return spec
         if name.partition(".")[0] != "deepspeed":
             return None
         if spec := PathFinder.find_spec(name, [SITE] if path is None else path):

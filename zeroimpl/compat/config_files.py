@@ -8,12 +8,9 @@ So under the alias, such a file is read by zeroimpl, and Accelerate gets the res
 import json
 import os
 from functools import wraps
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-ACCELERATES_READER = "accelerate.utils.deepspeed"
 
 
 def extend_reader(module: ModuleType) -> None:
@@ -25,17 +22,6 @@ def extend_reader(module: ModuleType) -> None:
         original(self, _readable(config_file_or_dict))
 
     module.HfDeepSpeedConfig.__init__ = read
-
-
-def extend_reader_on_import(spec: ModuleSpec) -> None:
-    loader: Any = spec.loader
-    execute = loader.exec_module
-
-    def exec_module(module: ModuleType) -> None:
-        execute(module)
-        extend_reader(module)
-
-    loader.exec_module = exec_module
 
 
 def _readable(source: Any) -> Any:

@@ -11,7 +11,7 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
-from zeroimpl.tune.imports import AfterImport
+from zeroimpl.compat.imports import AfterImport
 from zeroimpl.tune.notes import Notebook
 
 _SAVERS = {

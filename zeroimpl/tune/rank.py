@@ -8,10 +8,10 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
+from zeroimpl.compat.imports import after_import
 from zeroimpl.tune.changes import changed
 from zeroimpl.tune.failures import facts_of
 from zeroimpl.tune.guards import Guards
-from zeroimpl.tune.imports import AfterImport
 from zeroimpl.tune.notes import Notebook, Orders
 
 
@@ -40,12 +40,10 @@ def _prepare(orders: Orders, notebook: Notebook) -> None:
 
         Watch(orders, notebook).install()
 
-    imports = AfterImport()
-    sys.meta_path.insert(0, imports)
-    Guards(notebook, orders.began).install(imports)
-    imports.add("zeroimpl.engine.engine", watch_engines)
-    imports.add("zeroimpl.zero.init", partial(_reach_init, orders, notebook))
-    imports.add("accelerate.utils.deepspeed", partial(_reach_accelerate, orders, notebook))
+    Guards(notebook, orders.began).install(after_import)
+    after_import.add("zeroimpl.engine.engine", watch_engines)
+    after_import.add("zeroimpl.zero.init", partial(_reach_init, orders, notebook))
+    after_import.add("accelerate.utils.deepspeed", partial(_reach_accelerate, orders, notebook))
 
 
 def _run(script: str, is_module: bool) -> None:

@@ -24,6 +24,8 @@ class AfterImport:
             action(sys.modules[name])
         else:
             self._actions[name].append(action)
+            if self not in sys.meta_path:
+                sys.meta_path.insert(0, self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -42,3 +44,7 @@ class AfterImport:
 
             spec.loader.exec_module = load_and_act  # type: ignore[method-assign]
         return spec
+
+
+after_import = AfterImport()
+"""The only one, since two that wait for the same module would ask each other without end."""
