@@ -121,6 +121,23 @@ def test_trainer_loads_the_best_model_into_the_engine_that_has_trained(trainer, 
     assert_same_weights(found["weights"], saved(tmp_path / "checkpoint-2"), 0)
 
 
+def test_trainer_evaluates_the_average_of_a_schedule_free_optimizer(pretrained, tmp_path):
+    path = tmp_path / "ds_config.json"
+    blocks = {
+        k: v for k, v in trainer_config(stage=3).items() if k not in ("optimizer", "scheduler")
+    }
+    path.write_text(json.dumps(blocks | SMALL_UNITS))
+    flags = (*COMMON.split(), "--eval_strategy", "steps", "--eval_steps", 2, "--model", pretrained)
+    script = (CLIENTS / "with_schedule_free.py", *flags, "--per_device_train_batch_size")
+    (expected,) = job(*script, 4, ranks=0)
+    found = job(*script, 2, "--deepspeed", path, *SAVING, "--output_dir", tmp_path)
+    assert_sharded(found, 3)
+    assert_same_run(found[0], expected)
+    resume = ("--resume_from_checkpoint", tmp_path / "checkpoint-2")
+    resumed = job(*script, 2, "--deepspeed", path, *resume)
+    assert_same_weights(resumed[0]["weights"], found[0]["weights"], 0)
+
+
 def test_trainer_that_may_not_gather_saves_a_checkpoint_in_the_models_place(trainer, tmp_path):
     found = trainer("--output_dir", tmp_path, stage=3, **{GATHER: False})
     state = get_fp32_state_dict_from_zero_checkpoint(tmp_path)

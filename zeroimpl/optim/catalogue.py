@@ -5,7 +5,7 @@ from torch.optim import Optimizer
 
 from zeroimpl.config import Config, ConfigError
 from zeroimpl.optim import fused, lamb, muon, onebit, pieces
-from zeroimpl.optim.elementwise import require_elementwise
+from zeroimpl.optim.elementwise import elementwise_updater
 from zeroimpl.optim.updaters import Updater
 
 _FAMILIES = (onebit, lamb, muon, pieces, fused)
@@ -22,8 +22,7 @@ def updater_for(
     found = (family.updater_for(optimizer, config) for family in _FAMILIES)
     updater = None if as_given else next(filter(None, found), None)
     if updater is None:
-        require_elementwise(optimizer, device)
-        updater = Updater(optimizer)
+        updater = elementwise_updater(optimizer, device)
     if config.bf16.bf16_optimizer_states and updater.state_dtype is None:
         raise ConfigError(
             f"bf16.bf16_optimizer_states: {type(optimizer).__name__} does not run on the fused "

@@ -14,7 +14,7 @@ from zeroimpl.optim.fused_lion import FusedLion
 from zeroimpl.optim.fused_optimizer import FusedOptimizer, initial_state, require_real
 from zeroimpl.optim.fused_torch import SGD, TORCH_KINDS
 from zeroimpl.optim.tiles import Part, Tensors, Tile
-from zeroimpl.optim.updaters import Updater
+from zeroimpl.optim.updaters import Updater, Work
 from zeroimpl.sharding.unit import Unit
 
 T = TypeVar("T")
@@ -88,9 +88,9 @@ class FusedUpdater(Updater):
             for gap in map(slice, starts, stops):
                 weights[gap] = master[gap]
 
-    def finish(self) -> None:
+    def finish(self, work: Work) -> None:
         self._steps.clear()
-        super().finish()
+        super().finish(work)
 
     def _segment(self, tile: Tile, part: Part) -> Segment:
         piece, span = tile.unit.pieces[part.position], part.in_tile

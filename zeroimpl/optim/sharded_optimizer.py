@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from zeroimpl.optim.state import OnDisk
 from zeroimpl.optim.state_views import guarded
 from zeroimpl.optim.step import Stepper, refuse_step
+from zeroimpl.optim.weight_edits import rerouted_methods
 from zeroimpl.runtime import offloading
 from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.torch_private import note_step
@@ -27,6 +28,10 @@ class ShardedOptimizer(Optimizer):
         super().__setstate__({"defaults": self.optimizer.defaults})
         self._guard = self.optimizer.register_step_pre_hook(refuse_step)
         vars(self.optimizer).update({name: getattr(self, name) for name in _REROUTED})
+        self._added = rerouted_methods(stepper, stepper._config.zero_optimization)
+        """Its library's own methods, such as the `train` and `eval` of a schedule-free one."""
+        vars(self.optimizer).update(self._added)
+        vars(self).update({n: method for n, method in self._added.items() if not hasattr(self, n)})
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -135,7 +140,7 @@ class ShardedOptimizer(Optimizer):
     def _detach(self) -> None:
         """Give the inner optimizer back. Its state covered only pieces, so it starts afresh."""
         self._guard.remove()
-        for name in _REROUTED:
+        for name in (*_REROUTED, *self._added):
             vars(self.optimizer).pop(name, None)
         self.state.clear()
         self._stepper.updater.state.clear()

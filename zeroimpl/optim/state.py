@@ -61,6 +61,8 @@ class OptimizerState:
         """The units with rebound views, and those of their shards that hold nothing any more."""
         self.dtype: torch.dtype | None = None
         """That of all floating-point state, if set."""
+        self.scalar_keys = set(SCALARS)
+        """The keys that are not element-wise, even where a piece has their tensor's shape."""
 
     def shard(self, unit: Unit, key: str, dtype: torch.dtype) -> Shard:
         if unit in self._rebound:
@@ -170,7 +172,7 @@ class OptimizerState:
 
     def _take_in(self, unit: Unit, index: int, key: str, value: Tensor) -> Tensor | OnDisk:
         piece = unit.pieces[index]
-        if key in SCALARS:
+        if key in self.scalar_keys:
             return value
         if value.shape == unit.plan.parameters[index].shape:
             value = unit.flatten(index, value)[piece.in_parameter]

@@ -262,7 +262,7 @@ class Stepper:
                 item.unit.publish(item.positions, wait=not zero.overlap_comm)
             else:
                 work.use(item, update)
-        self.updater.finish()
+        self.updater.finish(work)
         self.half_updated = False
         self._await_writes()
         coordinator.refresh([unit for unit in held if unit.plan.trainable])

@@ -3,7 +3,6 @@
 The user's optimizer keeps its groups, so schedulers work on it as ever.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from inspect import unwrap
@@ -14,13 +13,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zeroimpl.config.schema import ZeroOptimization
+from zeroimpl.optim.piece_calls import FlatPiece, Method, PieceCalls, class_step
 from zeroimpl.optim.state import OptimizerState
 from zeroimpl.optim.tiles import Part, Tensors, Tile, ahead, cut
 from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Shard
-from zeroimpl.torch_private import note_step, without_step_hooks
+from zeroimpl.torch_private import note_step
 
 T = TypeVar("T")
 
@@ -81,7 +81,9 @@ class Updater:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self.state = optimizer, OptimizerState(optimizer)
-        self._group_changes: dict[tuple[int, str], Any] = {}
+        self.calls = PieceCalls(optimizer)
+        self.shares_changes = False
+        """Whether the optimizer's step changes its groups or attributes, as a counter does."""
 
     def sample_state(self, group: Mapping[str, Any], ones: Tensor) -> dict[str, Any] | None:
         """Return the state of a parameter like `ones` after a step. None leaves it to a trial."""
@@ -109,18 +111,27 @@ class Updater:
         grads = tensors.grad.to(tensors.master.dtype)
         if grad_scale != 1:
             grads.mul_(grad_scale)
-        members: dict[int, list[Tensor]] = defaultdict(list)
-        states = {}
-        for part in tile.parts:
-            weights = tensors.master[part.in_tile].detach()
-            weights.grad = grads[part.in_tile]
-            members[part.group].append(weights)
-            states[weights] = self._state_in(tile, tensors, part)
-        self.step_on(members, states)
-        for part, state in zip(tile.parts, states.values(), strict=True):
-            self._state_out(tile, tensors, part, state)
+        self.call_on_tile(class_step, tile, tensors, grads)
+
+    def call_on_tile(
+        self, method: Method, tile: Tile, tensors: Tensors, grads: Tensor | None
+    ) -> Any:
+        """Run a method of the optimizer on a tile's masters and state."""
+        pieces = [
+            FlatPiece(
+                part.group,
+                tensors.master[part.in_tile],
+                None if grads is None else grads[part.in_tile],
+                self._state_in(tile, tensors, part),
+            )
+            for part in tile.parts
+        ]
+        result = self.calls.call(method, pieces)
+        for part, piece in zip(tile.parts, pieces, strict=True):
+            self._state_out(tile, tensors, part, piece.state)
         if tensors.weights is not None:
             tensors.weights.copy_(tensors.master)
+        return result
 
     def _state_in(self, tile: Tile, tensors: Tensors, part: Part) -> dict[str, Any]:
         """Every part of a parameter starts from the same counters, and the last one keeps them."""
@@ -134,7 +145,8 @@ class Updater:
         """Store the tensors that the optimizer has made, and not updated in place."""
         unit, start, stop = tile.unit, part.in_tile.start, part.in_tile.stop
         for key, value in state.items():
-            if isinstance(value, Tensor) and value.shape == (stop - start,):
+            is_flat = isinstance(value, Tensor) and value.shape == (stop - start,)
+            if is_flat and key not in self.state.scalar_keys:
                 if key not in tensors.state:
                     span = slice(tile.start + start, tile.start + stop)
                     self.state.shard(unit, key, value.dtype).write(value, span)
@@ -143,35 +155,15 @@ class Updater:
                 if part.last:
                     state[key] = self.state.show(unit, part.position, key)
         if part.last:
-            self.optimizer.state[unit.params[part.position]].update(state)
+            kept = self.optimizer.state[unit.params[part.position]]
+            kept.clear()
+            kept.update(state)
 
-    def step_on(self, members: Mapping[int, list[Tensor]], states: dict[Tensor, Any]) -> None:
-        """Step the optimizer with other tensors in its groups."""
-        optimizer = self.optimizer
-        state, before = optimizer.state, [dict(group) for group in optimizer.param_groups]
-        optimizer.state = defaultdict(dict, states)
-        for number, group in enumerate(optimizer.param_groups):
-            group["params"] = members.get(number, [])
-        try:
-            with without_step_hooks(optimizer):  # they run once a step, not once a tile
-                type(optimizer).step(optimizer)
-            for tensor, kept in states.items():
-                if (now := optimizer.state[tensor]) is not kept:
-                    kept.update(now)
-        finally:
-            optimizer.state = state
-            for number, (group, old) in enumerate(zip(optimizer.param_groups, before, strict=True)):
-                for key, value in group.items():
-                    if key != "params" and value is not old.get(key):
-                        self._group_changes[number, key] = value
-                group.clear()
-                group.update(old)
-
-    def finish(self) -> None:
+    def finish(self, work: Work) -> None:
         """End a step. A counter that the optimizer keeps in its groups moves once, not per tile."""
-        for (number, key), value in self._group_changes.items():
-            self.optimizer.param_groups[number][key] = value
-        self._group_changes.clear()
+        if self.shares_changes and work.runtime.resources.mesh.shard.size > 1:
+            self.calls.share(work.runtime.passes.exchange)
+        self.calls.commit()
         note_step(self.optimizer)
 
 

@@ -19,6 +19,7 @@ from zeroimpl.optim.lamb import Lamb
 from zeroimpl.optim.onebit.member import Member, variance_steps
 from zeroimpl.optim.onebit.options import MoreOptions, require_counts
 from zeroimpl.optim.onebit.updater import CompressedUpdater
+from zeroimpl.optim.updaters import Work
 from zeroimpl.sharding.unit import Unit
 
 FRESH, COEFF, FACTOR = "exp_avg_sq_fresh", "coeff", "factor"
@@ -126,13 +127,13 @@ class OneBitLambUpdater(CompressedUpdater):
         member.master.sub_(_update(member).mul_(factor), alpha=_rate(member) * state[COEFF])
         self._scalars.append((state, FACTOR, factor))
 
-    def finish(self) -> None:
+    def finish(self, work: Work) -> None:
         if self._scalars:
             values = torch.stack([value.double() for _, _, value in self._scalars]).tolist()
             for (state, key, _), value in zip(self._scalars, values, strict=True):
                 state[key] = value
             self._scalars.clear()
-        super().finish()
+        super().finish(work)
 
 
 def _update(member: Member) -> Tensor:

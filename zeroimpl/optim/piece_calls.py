@@ -1,0 +1,102 @@
+"""Calling an optimizer's own methods with flat pieces in place of its parameters.
+
+One `step()` of plain PyTorch becomes one call for each tile. Whatever the method changes beside
+the pieces and their state, such as a counter in a group or a flag in an attribute, is undone after
+each call and applied once by `commit`. So every tile sees the optimizer as it was before the first.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zeroimpl.torch_private import without_step_hooks
+
+Method = Callable[[Any], Any]
+"""Takes the optimizer."""
+Changes = dict[tuple[int | None, str], Any]
+"""New values by the number of a group and a key, or by None and an attribute's name."""
+
+
+class FlatPiece(NamedTuple):
+    group: int
+    weights: Tensor
+    grad: Tensor | None
+    state: dict[str, Any]
+
+
+def class_step(optimizer: Optimizer) -> None:
+    """Step without the hooks, which the engine runs once a step, or a scheduler's wrapper."""
+    with without_step_hooks(optimizer):
+        type(optimizer).step(optimizer)
+
+
+def is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(is_plain, value))
+    return isinstance(value, int | float | str | None)
+
+
+class PieceCalls:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self.changes: Changes = {}
+        self.running = False
+        """The optimizer's groups hold pieces now."""
+
+    def call(self, method: Method, pieces: Sequence[FlatPiece]) -> Any:
+        """Run a method, which leaves its results in the pieces' weights and state dicts."""
+        optimizer, params = self._optimizer, [piece.weights.detach() for piece in pieces]
+        addresses = [_addresses(piece.state) for piece in pieces]
+        places: dict[int | None, dict[str, Any]] = {None: vars(optimizer)}
+        places.update(enumerate(optimizer.param_groups))
+        state, before = optimizer.state, {number: dict(place) for number, place in places.items()}
+        try:
+            self.running, optimizer.state = True, defaultdict(dict)
+            for group in optimizer.param_groups:
+                group["params"] = []
+            for param, piece in zip(params, pieces, strict=True):
+                param.grad, optimizer.state[param] = piece.grad, dict(piece.state)
+                optimizer.param_groups[piece.group]["params"].append(param)
+            result = method(optimizer)
+            for param, piece, old in zip(params, pieces, addresses, strict=True):
+                _collect(piece, param, optimizer.state[param], old)
+            return result
+        finally:
+            self.running, optimizer.state = False, state
+            for number, place in places.items():
+                for key, value in place.items():
+                    if key != "params" and value is not before[number].get(key):
+                        self.changes[number, key] = value
+                place.clear()
+                place.update(before[number])
+
+    def share(self, exchange: Callable[[Changes], Iterable[Changes]]) -> None:
+        """Take the other ranks' changes, since this one may hold no piece of some group."""
+        for theirs in exchange({key: v for key, v in self.changes.items() if is_plain(v)}):
+            self.changes = theirs | self.changes
+
+    def commit(self) -> None:
+        for (number, key), value in self.changes.items():
+            optimizer = self._optimizer
+            (vars(optimizer) if number is None else optimizer.param_groups[number])[key] = value
+        self.changes.clear()
+
+
+def _addresses(state: dict[str, Any]) -> dict[str, int]:
+    return {key: value.data_ptr() for key, value in state.items() if torch.is_tensor(value)}
+
+
+def _collect(piece: FlatPiece, param: Tensor, state: dict[str, Any], old: dict[str, int]) -> None:
+    """Follow assignments such as `p.data, state["ema"] = state["ema"], p.data`."""
+    overwritten = {piece.weights.data_ptr(), *old.values()}
+    piece.state.clear()
+    piece.state.update(state)
+    for key, address in _addresses(state).items():
+        if address != old.get(key) and address in overwritten:
+            piece.state[key] = state[key].clone()
+    if param.data_ptr() != piece.weights.data_ptr():
+        piece.weights.copy_(param)
