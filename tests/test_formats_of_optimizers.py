@@ -5,6 +5,7 @@ Never write formats/N-optimizers again. Each tag was saved by `write` on two ran
     python tests/test_formats_of_optimizers.py N
 """
 
+import copy
 import sys
 
 import pytest
@@ -97,6 +98,18 @@ def test_it_loads_whole_and_goes_on_as_the_saver_did(name, version):
     (engine := ZeroEngine(Small(), CASES[name])).load_checkpoint(path, name)
     assert_identical(state(engine), saved)
     torch.testing.assert_close(masters(train(engine, 1)), later, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["1-bit-adam", "1-bit-lamb", "0-1-adam"])
+@on_ranks(2)
+def test_errors_without_an_index_load_under_another_plan(name):
+    settings = copy.deepcopy(CASES[name])
+    settings["zeroimpl"]["min_unit_size"] = 10**6
+    same, other = ZeroEngine(Small(), CASES[name]), ZeroEngine(Small(), settings)
+    assert len(same.plan.units) > len(other.plan.units)
+    for engine in (same, other):
+        engine.load_checkpoint(FORMATS / "1-optimizers", name)
+    assert_identical(masters(train(other, 3)), masters(train(same, 3)))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ import copy
 import json
 import logging
 import math
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import onebit_reference
 import pytest
@@ -18,6 +19,7 @@ from torch import nn
 
 from zeroimpl import ZeroEngine
 from zeroimpl.checkpoint import CheckpointError
+from zeroimpl.checkpoint.reader import Reader
 from zeroimpl.config import ConfigError
 from zeroimpl.optim import onebit
 from zeroimpl.optim.lamb import Lamb
@@ -338,9 +340,9 @@ def carried(engine):
 
 
 @on_ranks(2)
-def test_errors_start_from_zero_unless_they_were_saved_in_this_layout(tmp_path):
-    def loaded(tag, own=None, **options):
-        engine = train(ZeroEngine(Branching(), settings_for("OneBitAdam", own=own)), 4)
+def test_errors_start_from_zero_unless_they_were_saved_and_are_wanted(tmp_path):
+    def loaded(tag, **options):
+        engine = train(ZeroEngine(Branching(), settings_for("OneBitAdam")), 4)
         assert carried(engine).any()
         engine.load_checkpoint(tmp_path, tag, **options)
         return carried(engine)
@@ -350,8 +352,42 @@ def test_errors_start_from_zero_unless_they_were_saved_in_this_layout(tmp_path):
     train(ZeroEngine(Branching(), settings_for("Adam")), 1).save_checkpoint(tmp_path, "plain")
     assert torch.equal(loaded("compressed"), carried(saver))
     assert not loaded("compressed", load_optimizer_states=False).any()
-    assert not loaded("compressed", own={"min_unit_size": 10**6}).any()
     assert not loaded("plain").any()
+
+
+@pytest.mark.parametrize("indexed", [True, False])
+@pytest.mark.parametrize(
+    ("name", "saved", "loaded", "store"),
+    [
+        ("OneBitAdam", 0, 10**6, "device"),
+        ("OneBitLamb", 10**6, 0, "nvme"),
+        ("ZeroOneAdam", 300, 0, "host"),
+    ],
+)
+@on_ranks(3)
+def test_the_errors_resume_under_another_plan(name, saved, loaded, store, indexed, tmp_path):
+    def build(size):
+        settings = offloaded(settings_for(name, own={"min_unit_size": size}), store)
+        return ZeroEngine(Branching(), settings)
+
+    first, second = train(build(saved), 7), train(build(loaded), 4)
+    assert first.plan != second.plan
+    first.save_checkpoint(tmp_path)
+    with nullcontext() if indexed else mock.patch.object(Reader, "carried_index", lambda _: None):
+        second.load_checkpoint(tmp_path)
+    assert torch.equal(flat_weights(train(first, 4)), flat_weights(train(second, 4)))
+
+
+@on_ranks(2)
+def test_errors_of_another_number_of_ranks_start_from_zero(tmp_path):
+    train(ZeroEngine(Given(), settings_for("OneBitAdam")), 5).save_checkpoint(tmp_path)
+    alone = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    engine = train(ZeroEngine(Given(), settings_for("OneBitAdam"), process_group=alone), 4)
+    assert carried(engine).any()
+    with mock.patch("zeroimpl.checkpoint.load.logger") as logger:
+        engine.load_checkpoint(tmp_path)
+    assert not carried(engine).any()
+    assert "start from zero" in logger.warning.call_args.args[-1]
 
 
 @on_ranks(2)

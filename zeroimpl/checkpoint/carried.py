@@ -1,71 +1,179 @@
 """What a rank alone carries from step to step, such as the errors of compression.
 
-It follows the units and the ranks, and no other layout has a use for it. So a rank saves it as one
-run of bytes, under a checksum of the layout.
+A rank saves it as one record, in the order of its units. An index says whose errors lie where in
+that record, so that an engine with other units finds them. A compressed optimizer's errors belong
+to single parameters. Those of quantized gradients belong to a whole unit, since the unit decides
+which rank rounds which element.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
-from zeroimpl.checkpoint.contents import Checkpoint, Run, Series, chunks
+from zeroimpl.checkpoint.contents import Checkpoint, CheckpointError, Run, Series, chunks
 from zeroimpl.checkpoint.job import Job, plain_name
 from zeroimpl.checkpoint.rank_file import Record
+from zeroimpl.checkpoint.saved_units import possible_units
+from zeroimpl.optim.onebit.exchange import SERVER_ERROR, WORKER_ERROR, error_spans
+from zeroimpl.sharding.layout import Layout
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Shard
+
+Member = tuple[str, tuple[int, ...], tuple[int, ...]]
+"""A parameter's name, shape and strides."""
+Offsets = dict[tuple[str, str, int, str], int]
+"""Where errors start in the record, by their owner's description, key, length and dtype."""
+
+
+class _Buffer(NamedTuple):
+    """One of a unit's buffers of errors. The record has them in sorted order."""
+
+    unit: str
+    key: str
+    numel: int
+    dtype: torch.dtype
+    spans: dict[str, slice]
+    """By the description of a parameter, or of the whole unit."""
+
+    def described(self) -> tuple[str, str, int, str]:
+        return self.unit, self.key, self.numel, str(self.dtype)
+
+
+class Copy(NamedTuple):
+    saved: Series
+    shard: Shard
+    start: int
 
 
 class Carried:
     def __init__(self, job: Job) -> None:
-        found = {
-            (_describe(unit), key, shard.numel, str(shard.dtype)): shard
-            for unit, gradient in job.runtime.reducer.gradients.items()
-            for key, shard in gradient.carried.items()
-        }
-        described = sorted(found)
-        self.shards: list[Shard] = [found[one] for one in described]
-        self.nbytes = sum(shard.numel * shard.dtype.itemsize for shard in self.shards)
-        self.layout = xxhash.xxh3_64_hexdigest(repr((_setting(job), described)).encode())
+        self._topology = topology = job.runtime.resources.mesh.topology
+        optimizer = job.stepper and job.stepper.updater.optimizer
+        groups = topology.everyone, topology.shard, topology.within
+        self._setting = *(group.size for group in groups), type(optimizer).__name__
+        """Besides the units, what gives the errors their meaning."""
+        self._members: dict[str, tuple[Member, torch.dtype]] = {}
+        found = []
+        for unit, gradient in job.runtime.reducer.gradients.items():
+            if not gradient.carried:
+                continue
+            members = _members(unit)
+            self._members.update({one[0]: (one, unit.master.dtype) for one in members})
+            own = {b.key: b for b in self._of_optimizer(members, unit.master.dtype)}
+            for key, shard in gradient.carried.items():
+                whole = {repr(members): slice(0, shard.numel)}
+                buffer = own.get(key, _Buffer(repr(members), key, shard.numel, shard.dtype, whole))
+                found.append((buffer, shard))
+        found.sort(key=lambda pair: pair[0].described())
+        self._buffers, self._shards = [b for b, _ in found], [shard for _, shard in found]
+        self.nbytes = sum(shard.numel * shard.dtype.itemsize for shard in self._shards)
+        self.layout = self._checksum(self._buffers)
+
+    # Saving
 
     def record(self) -> Record:
-        in_memory = all(shard.store.in_memory for shard in self.shards)
+        in_memory = all(shard.store.in_memory for shard in self._shards)
         return Record(self.nbytes, torch.uint8, self._chunks, in_memory)
 
-    def find(self, checkpoint: Checkpoint, rank: int) -> Run | None:
-        """Return what a rank saved, if that was in this layout."""
-        run = checkpoint.carried(rank, self.layout)
-        return run if run is not None and run.nbytes == self.nbytes else None
-
-    def fill(self, checkpoint: Checkpoint, run: Run | None) -> None:
-        """Without a run, start from zeros."""
-        offset = 0
-        for shard in self.shards:
-            nbytes = shard.numel * shard.dtype.itemsize
-            for span in chunks(slice(0, shard.numel)):
-                if run is None:
-                    shard.write(0, span)
-                else:
-                    saved = Series(shard.dtype, (Run(run.file, run.offset + offset, nbytes),))
-                    shard.write(checkpoint.read(saved.cut(span)), span)
-            offset += nbytes
+    def index(self) -> dict[str, Any]:
+        """It is the same on all ranks."""
+        rows = [(*owner, offset) for owner, offset in _offsets(self._buffers).items()]
+        return {"setting": self._setting, "offsets": rows}
 
     def _chunks(self) -> Iterator[Tensor]:
-        for shard in self.shards:
+        for shard in self._shards:
             for span in chunks(slice(0, shard.numel)):
                 with shard.viewing(span) as tensor:
                     yield tensor
 
+    # Loading
 
-def _setting(job: Job) -> tuple[object, ...]:
-    """Besides the units, what gives the carried elements their meaning."""
-    optimizer = job.stepper and job.stepper.updater.optimizer
-    topology = job.runtime.resources.mesh.topology
-    groups = topology.everyone, topology.shard, topology.within
-    return *(group.size for group in groups), type(optimizer).__name__
+    def find(self, checkpoint: Checkpoint, rank: int) -> tuple[list[Copy], bool]:
+        """Return what to copy, and whether the rank saved errors that must be left out."""
+        if not self._shards or (saved := checkpoint.carried(rank)) is None:
+            return [], False
+        (layout, run), copies = saved, []
+        offsets = self._saved_offsets(checkpoint, layout)
+        for buffer, shard in zip(self._buffers, self._shards, strict=True):
+            for owner, span in buffer.spans.items():
+                numel = span.stop - span.start
+                if (
+                    offset := offsets.pop((owner, buffer.key, numel, str(shard.dtype)), None)
+                ) is None:
+                    continue
+                if not 0 <= offset <= run.nbytes - (nbytes := numel * shard.dtype.itemsize):
+                    raise CheckpointError("Its carried_index points outside the errors.")
+                series = Series(shard.dtype, (Run(run.file, run.offset + offset, nbytes),))
+                copies.append(Copy(series, shard, span.start))
+        return copies, bool(offsets) or not copies
+
+    def fill(self, checkpoint: Checkpoint, copies: Sequence[Copy]) -> None:
+        """All other errors start from zero."""
+        for shard in self._shards:
+            for span in chunks(slice(0, shard.numel)):
+                shard.write(0, span)
+        for saved, shard, start in copies:
+            for span in chunks(slice(0, saved.numel)):
+                place = slice(start + span.start, start + span.stop)
+                shard.write(checkpoint.read(saved.cut(span)), place)
+
+    def _saved_offsets(self, checkpoint: Checkpoint, layout: str) -> Offsets:
+        if layout == self.layout:
+            return _offsets(self._buffers)
+        if (index := checkpoint.carried_index()) is not None:
+            try:
+                offsets = {tuple(owner): int(offset) for *owner, offset in index["offsets"]}
+                return offsets if tuple(index["setting"]) == self._setting else {}
+            except (KeyError, TypeError, ValueError) as error:
+                raise CheckpointError(f"Its carried_index is wrong ({error}).") from error
+        if checkpoint.world_size != self._topology.everyone.size or not any(
+            buffer.key == WORKER_ERROR for buffer in self._buffers
+        ):
+            return {}
+        # Early checkpoints have no index, but their checksum tells the right units from others.
+        for units in possible_units(checkpoint, self._members.keys(), self._layout_of):
+            buffers: list[_Buffer] = []
+            for names in units:
+                members, dtypes = zip(*(self._members[name] for name in names), strict=True)
+                buffers += self._of_optimizer(list(members), dtypes[0])
+            buffers.sort(key=_Buffer.described)
+            if self._checksum(buffers) == layout:
+                return _offsets(buffers)
+        return {}
+
+    # Both
+
+    def _layout_of(self, numels: Sequence[int]) -> Layout:
+        topology = self._topology
+        return Layout(numels, topology.shard.size, topology.block, topology.parts)
+
+    def _of_optimizer(self, members: list[Member], dtype: torch.dtype) -> Iterator[_Buffer]:
+        """Yield the buffers that a compressed optimizer keeps for a unit."""
+        layout = self._layout_of([torch.Size(shape).numel() for _, shape, _ in members])
+        spans = error_spans(layout, self._topology.replicate.size)
+        numels = {WORKER_ERROR: layout.shard_numel, SERVER_ERROR: spans[SERVER_ERROR][-1].stop}
+        for key, numel in numels.items():
+            by_owner = dict(zip(map(repr, members), spans[key], strict=True))
+            yield _Buffer(repr(members), key, numel, dtype, by_owner)
+
+    def _checksum(self, buffers: Sequence[_Buffer]) -> str:
+        described = [buffer.described() for buffer in buffers]
+        return xxhash.xxh3_64_hexdigest(repr((self._setting, described)).encode())
 
 
-def _describe(unit: Unit) -> str:
+def _offsets(buffers: Sequence[_Buffer]) -> Offsets:
+    offsets, start = {}, 0
+    for _, key, numel, dtype, spans in buffers:
+        for owner, span in spans.items():
+            first = start + span.start * dtype.itemsize
+            offsets[owner, key, span.stop - span.start, str(dtype)] = first
+        start += numel * dtype.itemsize
+    return offsets
+
+
+def _members(unit: Unit) -> list[Member]:
     members = zip(unit.plan.parameters, unit.strides, strict=True)
-    return repr([(plain_name(p.name), tuple(p.shape), tuple(strides)) for p, strides in members])
+    return [(plain_name(p.name), tuple(p.shape), tuple(strides)) for p, strides in members]

@@ -170,8 +170,12 @@ class Checkpoint(ABC):
         """Read what one rank saved of its own, such as its random state."""
         return None
 
-    def carried(self, rank: int, layout: str) -> Run | None:
-        """Return what one rank carried from step to step, if it was saved in this layout."""
+    def carried(self, rank: int) -> tuple[str, Run] | None:
+        """Return what one rank carried from step to step, after the checksum of its layout."""
+        return None
+
+    def carried_index(self) -> Any:
+        """Read what says whose errors lie where in that record, if there is such an index."""
         return None
 
     def all_runs(self) -> list[Run]:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from zeroimpl.checkpoint import matching
 from zeroimpl.checkpoint.borrowing import borrow
-from zeroimpl.checkpoint.carried import Carried
+from zeroimpl.checkpoint.carried import Carried, Copy
 from zeroimpl.checkpoint.contents import OUTSIDE, Checkpoint, CheckpointError, Progress, Run
 from zeroimpl.checkpoint.filling import Source
 from zeroimpl.checkpoint.job import Inventory, Item, Job, plain_name
@@ -79,6 +79,7 @@ class _Load:
         self._doing = f"Loading {checkpoint.directory}"
         self._optimizer: OptimizerMatch | None = None
         self._accumulation: dict[str, Any] | None = None
+        self._errors: list[Copy] = []
 
     def run(self) -> Loaded:
         checkpoint, rank = self._checkpoint, self._passes.link.rank
@@ -88,7 +89,8 @@ class _Load:
         self._everywhere(self._match)
         self._shard_what_has_state()
         self._carried = Carried(self._job)
-        self._carried_run = self._carried.find(checkpoint, rank) if self._optimizer else None
+        if self._optimizer and self._carried.nbytes:
+            self._everywhere(self._find_errors)
         self._borrow(runs := list(self._runs()))
         self._everywhere(lambda: checkpoint.verify(runs))
         with self._undone_on_failure():
@@ -156,6 +158,14 @@ class _Load:
         if stepper is not None and frozen:
             stepper.train_as_well(frozen)
 
+    def _find_errors(self) -> None:
+        self._errors, left_out = self._carried.find(self._checkpoint, self._passes.link.rank)
+        if left_out:
+            self._warn(
+                "Errors of compression that it holds for other ranks, another optimizer or other "
+                "units are left out, and those here start from zero."
+            )
+
     def _has_state(self, name: str) -> bool:
         assert self._optimizer is not None
         entry = self._entries[name]
@@ -168,8 +178,8 @@ class _Load:
         sources = [*self._weights(), *(source for _, source in self._states()), *self._gradients()]
         for source in sources:
             yield from source.needed().runs
-        if self._carried_run is not None:
-            yield self._carried_run
+        for copy in self._errors:
+            yield from copy.saved.runs
 
     def _whole_entries(self) -> dict[str, str]:
         """Return the entries that `load_state_dict` gets, by the keys that it gets them under."""
@@ -268,7 +278,7 @@ class _Load:
             self._fill_weights()
             self._fill_optimizer()
             self._fill_gradients()
-            self._carried.fill(self._checkpoint, self._carried_run)
+            self._carried.fill(self._checkpoint, self._errors)
             for runtime in runtimes:
                 runtime.resources.stores.settle()
 

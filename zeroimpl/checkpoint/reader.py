@@ -76,11 +76,15 @@ class Reader(Checkpoint):
         names = self.manifest.files[rank].objects.keys() & {"random", "buffers", "client_state"}
         return {name: self._object(rank, name) for name in names}
 
-    def carried(self, rank: int, layout: str) -> Run | None:
+    def carried(self, rank: int) -> tuple[str, Run] | None:
         for file in self.manifest.files[rank : rank + 1]:
-            if file.carried is not None and file.carried.layout == layout:
-                return Run(file.name, file.carried.offset, file.carried.nbytes)
+            if (carried := file.carried) is not None:
+                return carried.layout, Run(file.name, carried.offset, carried.nbytes)
         return None
+
+    def carried_index(self) -> Any:
+        listed = "carried_index" in self.manifest.files[0].objects
+        return self._object(0, "carried_index") if listed else None
 
     def object_runs(self, rank: int) -> list[Run]:
         files = self.manifest.files[rank : rank + 1]

@@ -166,6 +166,8 @@ class Collector:
         snapshot.add_object("random", objects.encode(states))
         if (carried := Carried(self._job)).nbytes:
             snapshot.records[CARRIED], snapshot.carried_layout = carried.record(), carried.layout
+            if self._rank == 0:
+                snapshot.add_object("carried_index", objects.encode(carried.index()))
         differing = {name for name, digest in self._digests.items() if first.get(name) != digest}
         if self._rank == 0 or "" in differing:
             snapshot.add_object("client_state", self._client_state)

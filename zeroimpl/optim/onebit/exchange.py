@@ -8,7 +8,7 @@ A parameter is cut into N rows. One all-to-all and one all-gather carry all para
 What an encoding fails to say is its error, which is added to the next. So nothing is lost for good.
 """
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 from zeroimpl.optim.onebit import signs
 from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.runtime.runtime import Runtime
+from zeroimpl.sharding.layout import Layout
 from zeroimpl.sharding.parameter import Home
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Content
@@ -30,6 +31,13 @@ def add_errors(gradient: Gradient) -> None:
     for key, numel in {WORKER_ERROR: unit.shard.numel, SERVER_ERROR: _served(unit)[-1]}.items():
         error = unit.optimizer_store.allocate(Content.OPTIMIZER_STATE, numel, unit.master.dtype)
         gradient.carried[key] = error
+
+
+def error_spans(layout: Layout, ranks: int) -> dict[str, list[slice]]:
+    """Return where each parameter's errors lie in a unit's two buffers of them."""
+    worker = [slice(at, at + n) for at, n in zip(layout.offsets, layout.numels, strict=True)]
+    server = [slice(*ends) for ends in pairwise(_row_starts(layout, ranks))]
+    return {WORKER_ERROR: worker, SERVER_ERROR: server}
 
 
 class _Posted(NamedTuple):
@@ -93,6 +101,9 @@ def _row_length(numel: int, ranks: int) -> int:
 
 
 def _served(unit: Unit) -> list[int]:
+    return _row_starts(unit.layout, unit.resources.mesh.replicate.size)
+
+
+def _row_starts(layout: Layout, ranks: int) -> list[int]:
     """Return where each parameter's row starts in the server's error, and where the last ends."""
-    ranks = unit.resources.mesh.replicate.size
-    return [0, *accumulate(_row_length(numel, ranks) for numel in unit.layout.numels)]
+    return [0, *accumulate(_row_length(numel, ranks) for numel in layout.numels)]
