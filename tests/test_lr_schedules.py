@@ -109,3 +109,14 @@ def test_wrong_arguments():
         WarmupLR(groups(1.0), warmup_type="cosine")
     with pytest.warns(UserWarning, match="never peaks"):
         WarmupDecayLR(groups(1.0), total_num_steps=10)
+
+
+def test_one_cycle_reports_the_top_momentum_before_its_first_step():
+    optimizer = torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+    schedule = OneCycle(optimizer, 0.1, 0.2, cycle_first_step_size=2, cycle_min_mom=0.5)
+    assert optimizer.param_groups[0]["betas"] == (0.5, 0.99)  # as in DeepSpeed
+    reported = []
+    for _ in range(5):
+        reported.append(schedule.get_mom()[0][0])
+        schedule.step()
+    assert reported == pytest.approx([0.9, 0.7, 0.5, 0.7, 0.9])

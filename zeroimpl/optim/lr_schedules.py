@@ -224,8 +224,9 @@ class OneCycle(LRSchedule):
         """The betas of each group, or None if momentum is not cycled."""
         if not self.cycle_momentum:
             return None
-        # DeepSpeed makes the very first update at the minimum momentum.
-        height = 1.0 if self.last_batch_iteration < 0 else self._height()
+        return self._betas(self._height())
+
+    def _betas(self, height: float) -> list[tuple[float, float]]:
         growth = 1 + self.decay_mom_rate * self._decay_intervals()
         return [(mom * growth, 0.99) for mom in _between(self.max_moms, self.min_moms, height)]
 
@@ -246,8 +247,11 @@ class OneCycle(LRSchedule):
 
     def _apply(self) -> None:
         super()._apply()
-        for group, betas in zip(self.optimizer.param_groups, self.get_mom() or [], strict=False):
-            group["betas"] = betas
+        if self.cycle_momentum:
+            # DeepSpeed makes the very first update at the minimum, though `get_mom` says otherwise.
+            height = 1.0 if self.last_batch_iteration < 0 else self._height()
+            for group, betas in zip(self.optimizer.param_groups, self._betas(height), strict=False):
+                group["betas"] = betas
 
 
 class LRRangeTest(LRSchedule):
