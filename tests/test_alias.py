@@ -240,6 +240,24 @@ def test_optimizers_take_their_arguments_in_deepspeeds_order(ours, torchs):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize(
+    ("block", "expected"),
+    [
+        ({"type": "Adam"}, ["FusedAdam"]),
+        ({"type": "AdamW"}, ["FusedAdam"]),
+        ({"type": "Lion"}, ["FusedLion"]),
+        ({"type": "Adam", "params": {"torch_adam": True}}, []),
+        ({"type": "OneBitAdam"}, []),
+    ],
+)
+@on_ranks(2)
+def test_what_a_config_builds_is_an_instance_of_deepspeeds_class(block, expected):
+    wrapper = zeroimpl.ZeroEngine(nn.Linear(3, 3), {"optimizer": block}).optimizer
+    names = "FusedAdam", "FusedLion", "DeepSpeedCPUAdam", "DeepSpeedCPULion"
+    for optimizer in (wrapper, wrapper.optimizer):
+        assert [n for n in names if isinstance(optimizer, getattr(optimizers, n))] == expected
+
+
 def test_deepspeeds_adams_run_on_the_kernel_and_refuse_what_it_lacks():
     params = [nn.Parameter(torch.ones(3))]
     for adam in (optimizers.FusedAdam, optimizers.DeepSpeedCPUAdam):

@@ -14,9 +14,24 @@ from zeroimpl.optim import fused_adam, fused_lion
 from zeroimpl.optim.fused import fusable
 from zeroimpl.optim.fused_optimizer import FusedOptimizer
 from zeroimpl.optim.fused_torch import ADAGRAD
+from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 
 
-class _SetsGradNone(FusedOptimizer):
+class _CoversBuilt(type):
+    """Scripts ask `isinstance(optimizer, FusedAdam)` of what a config has built.
+
+    That is zeroimpl's class of the same name, and `initialize` returns it in a wrapper, where
+    DeepSpeed at stage 0 in fp32 has none.
+    """
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        if cls not in _BUILT:
+            return super().__instancecheck__(instance)
+        inner = instance.optimizer if isinstance(instance, ShardedOptimizer) else instance
+        return type(inner) is _BUILT[cls] or super().__instancecheck__(inner)
+
+
+class _SetsGradNone(FusedOptimizer, metaclass=_CoversBuilt):
     set_grad_none = True
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
@@ -131,3 +146,6 @@ class DeepSpeedCPULion(FusedLion):
             raise ValueError("adamw_mode is a variant of Adam. Lion's weight decay is decoupled.")
         super().__init__(model_params, lr, betas, weight_decay)
         self.fp32_optimizer_states = fp32_optimizer_states
+
+
+_BUILT: dict[type, type] = {FusedAdam: fused_adam.FusedAdam, FusedLion: fused_lion.FusedLion}
