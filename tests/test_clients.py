@@ -305,6 +305,20 @@ def test_lightning_fits_validates_resumes_and_converts(tmp_path):
     assert_same_run(resumed[0], after(4, expected), keys)
 
 
+@pytest.mark.parametrize(
+    ("loop", "stages"),
+    [("automatic", [1, 3]), ("unmanaged", [2]), ("manual", [2]), ("fabric", [3])],
+)
+def test_lightning_accumulates_as_it_does_without_deepspeed(loop, stages):
+    script = CLIENTS / "with_lightning_accumulation.py"
+    (expected,) = job(script, 0, loop, ranks=0)
+    for stage in stages:
+        ranks = job(script, stage, loop)
+        assert_sharded(ranks, stage, released=False)
+        assert_same_weights(ranks[0]["weights"], expected["weights"], 1e-6)
+        assert ranks[0]["history"] == expected["history"]
+
+
 def test_fabric_trains_and_resumes(tmp_path):
     script = CLIENTS / "with_fabric.py"
     (expected,) = job(script, 0, ranks=0)

@@ -34,8 +34,7 @@ class Model(lightning.LightningModule):
     def training_step(self, batch):
         loss = (self.net(batch) - batch).square().mean()
         history.append({"loss": self.all_gather(loss).mean().item()})
-        # Lightning divides by the accumulation steps, and DeepSpeed's backward does so again.
-        return loss if options.stage else loss / 2
+        return loss
 
     def validation_step(self, batch):
         self.log("eval_loss", (self.net(batch) - batch).square().mean(), sync_dist=True)

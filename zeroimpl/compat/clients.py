@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from zeroimpl.compat import initialize as own
+from zeroimpl.compat.lightning import follow_trainer
 from zeroimpl.config import ConfigError
 from zeroimpl.sharding.parameter import ZeroParamStatus
 from zeroimpl.torch_private import in_backward
@@ -20,6 +21,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     _check_accelerate_sees_all_ranks()
     _check_accelerate_saw_no_empty_block(kwargs)
     engine, *rest = own.initialize(*args, **kwargs)
+    follow_trainer(engine, kwargs.get("config"))
     if engine.zero_optimization_stage() == 3:
         if engine.optimizer is None:
             engine.optimizer = _NoOptimizer()  # type: ignore[assignment]
