@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from aliased import JobFailed, job
+from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.drop_in import SCRIPT, trainer_config
 from zeroimpl.checkpoint import get_fp32_state_dict_from_zero_checkpoint
@@ -334,3 +335,19 @@ def test_a_loop_of_deepspeeds_own_calls():
     assert_sharded(ranks, 3, released=False)
     assert_same_run(ranks[0], job(CLIENTS / "by_hand.py", 0, ranks=0)[0], ("loss", "grad_norm"))
     assert_same_weights(*series(ranks[0], "saved"), ranks[0]["weights"], 0)
+
+
+@pytest.mark.parametrize(
+    "way", ["skips within the epoch", "sets the epoch", "skips all used batches", "asks the engine"]
+)
+def test_a_deepspeed_script_resumes_its_loader_in_its_own_way(way, tmp_path):
+    """An epoch has four batches. The job stops inside two epochs, and at the end of one."""
+    script = CLIENTS / "skipping_used_batches.py"
+    parts = [job(script, tmp_path, stop, way) for stop in (1, 8, 10, 15)]
+    rows = torch.randn(15, 3, generator=torch.Generator().manual_seed(0))
+    for rank in range(2):
+        sampler, expected = DistributedSampler(rows, 2, rank), []
+        for epoch in range(4):
+            sampler.set_epoch(epoch)
+            expected += [batch.tolist() for batch in DataLoader(rows, 2, sampler=sampler)]
+        assert [batch for part in parts for batch in part[rank]["history"]] == expected[:15]

@@ -102,8 +102,7 @@ class _Load:
         if resumes := self._wanted.optimizer and not self._wanted.module_only:
             self._restore_generators()
         client_state = self._own.get("client_state", self._training.client_state)
-        with_loaders = resumes and self._job.config.checkpoint.resume_loaders
-        loaders = self._training.loaders if with_loaders else []
+        loaders = self._training.loaders if resumes else []
         path, mid_window = str(checkpoint.directory), self._accumulation is not None
         return Loaded(path, client_state, checkpoint.progress, loaders, mid_window)
 

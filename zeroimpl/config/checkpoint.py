@@ -13,7 +13,7 @@ class Checkpoints(Block):
     """With no tag given, load DeepSpeed's `latest_universal`, until zeroimpl has saved there."""
     async_save: Flag = False
     """`save_checkpoint` returns after a snapshot in host memory, and a thread writes it."""
-    resume_loaders: Flag = True
-    """A load moves the engine's data loaders on. Turn it off if the script skips batches itself."""
+    resume_loaders: Flag | None = None
+    """A load skips the used batches of the engine's loaders; unset does, except under the alias."""
     keep_last: PositiveCount | None = None
     """After a save, delete all but so many of the tags that differ from it only in their digits."""

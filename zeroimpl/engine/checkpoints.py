@@ -112,7 +112,7 @@ class Checkpoints(Base):
             self._parts.stepper.half_updated = False
         if not load_module_only:
             vars(self._count).update(asdict(loaded.progress))
-            self._loaders.move_to(loaded.loaders)
+            self._loaders.move_to(loaded.loaders, self._parts.config.checkpoint.resume_loaders)
         count = self._count
         if count.micro_steps is None:
             count.micro_steps = count.global_steps * count.sizes.accumulation

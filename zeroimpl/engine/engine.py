@@ -181,7 +181,7 @@ class ZeroEngine(Getters, Checkpoints):
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """End a micro-batch. At a boundary, update, and step the scheduler with `lr_kwargs`."""
         stepper, count = self._stepper(), self._count
-        count.step_applied = False
+        count.step_applied = self._loaders.just_loaded = False
         if count.at_boundary:
             with self._parts.monitor.step:
                 stepper.step(count.micro_steps)

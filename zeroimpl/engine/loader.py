@@ -1,7 +1,7 @@
 """The loader of `training_data`. It shuffles anew in each epoch, and can resume in the middle."""
 
 import weakref
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, cast
 
 import torch
@@ -43,9 +43,16 @@ class Loader(DataLoader):
             **options,
         )
         self._running: tuple[int, int] | None = None
+        self._still_skipping: Callable[[], bool] | None = None
+
+    @property
+    def data_sampler(self) -> _Sampler:
+        """DeepSpeed's name, by which its scripts call `set_epoch`."""
+        return self.sampler
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         sampler, resumed = self.sampler, True
+        still_skipping, self._still_skipping = self._still_skipping, None
         while resumed:
             epoch, taken, resumed = sampler.epoch, sampler.skip, False
             # The workers' seeds come from here. Ranks and epochs must not repeat augmentations.
@@ -57,6 +64,8 @@ class Loader(DataLoader):
                 if resumed := self._moves != moves:  # a checkpoint was loaded inside the loop
                     break
         self._running = None
+        if still_skipping is not None and still_skipping():
+            sampler.set_epoch(1)
 
     _moves = 0
 
@@ -69,6 +78,18 @@ class Loader(DataLoader):
         self.sampler.epoch, self.sampler.skip = position["epoch"], position["taken"]
         self._running, self._moves = None, self._moves + 1
 
+    def move_to_epoch(self, position: Position, still_skipping: Callable[[], bool]) -> None:
+        """Go to the start of the saved epoch, for a script that skips the used batches itself.
+
+        Some scripts skip that epoch's, and others all since the job began. One that has trained
+        on none of its first pass is of the second kind, and so has just skipped epoch 0.
+        """
+        size, ranks = position["size"], self.sampler.num_replicas
+        step = cast(int, self.batch_size) * ranks
+        finished = position["taken"] + (step if self.drop_last else 1) > size
+        self.sampler.epoch, self.sampler.skip = position["epoch"] + finished, 0
+        self._running, self._still_skipping = None, still_skipping
+
 
 class Loaders:
     """One engine's. After a load, each takes the next saved position for a dataset of its size."""
@@ -76,6 +97,10 @@ class Loaders:
     def __init__(self) -> None:
         self._made: list[weakref.ref[Loader]] = []
         self._unclaimed: list[Position] = []
+        self._skips = self.skips_by_default = True
+        """Whether a load skips the used batches. DeepSpeed's scripts do that themselves."""
+        self.just_loaded = False
+        """True from a load until the engine's next `step`."""
 
     def add(self, loader: Loader) -> Loader:
         self._made = [*map(weakref.ref, self._alive()), weakref.ref(loader)]
@@ -85,8 +110,9 @@ class Loaders:
     def positions(self) -> list[Position]:
         return [*(loader.position for loader in self._alive()), *self._unclaimed]
 
-    def move_to(self, positions: list[Position]) -> None:
-        self._unclaimed = list(positions)
+    def move_to(self, positions: list[Position], skip_used: bool | None) -> None:
+        self._unclaimed, self.just_loaded = list(positions), True
+        self._skips = self.skips_by_default if skip_used is None else skip_used
         for loader in self._alive():
             self._claim(loader)
 
@@ -94,7 +120,10 @@ class Loaders:
         for position in self._unclaimed:
             if position["size"] == loader.position["size"]:
                 self._unclaimed.remove(position)
-                loader.move_to(position)
+                if self._skips:
+                    loader.move_to(position)
+                else:
+                    loader.move_to_epoch(position, lambda: self.just_loaded)
                 return
 
     def _alive(self) -> list[Loader]:
