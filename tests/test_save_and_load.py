@@ -446,7 +446,56 @@ def test_groups_are_told_by_their_parameters(tmp_path):
     with pytest.raises(CheckpointError, match="different parameter groups"):
         build((slice(None), 7)).load_checkpoint(tmp_path)
     with warns_on_rank_0("lacks 1.norm.weight"):
-        build((0, 7)).load_checkpoint(tmp_path)
+        build((0, 7)).load_checkpoint(tmp_path, load_module_strict=False)
+
+
+@pytest.mark.parametrize(
+    ("stage", "late"),
+    [(0, "module"), (1, "outside"), (2, "new module"), (3, "module"), (3, "outside")],
+)
+@on_ranks(2)
+def test_a_group_that_is_added_only_after_the_load_is_refused(tmp_path, stage, late):
+    def build():
+        torch.manual_seed(0)
+        model, scale = stack(2), nn.Parameter(torch.ones(3))
+        added = [scale] if late == "outside" else list(model[1].parameters())
+        return model, scale, adamw(model[0].parameters()), {"params": added, "lr": 0.03}
+
+    def loss(model, scale, rank, step):
+        return square_loss(model, rank, step) * scale.square().sum()
+
+    def step(engine, scale):
+        engine.backward(loss(engine, scale, dist.get_rank(), engine.global_steps))
+        engine.step()
+
+    plain, plain_scale, optimizer, group = build()
+    optimizer.add_param_group(group)
+    for number in range(3):
+        optimizer.zero_grad()
+        (sum(loss(plain, plain_scale, rank, number) for rank in range(2)) / 2).backward()
+        optimizer.step()
+    with pytest.raises(ValueError, match="number of parameter groups"):
+        build()[2].load_state_dict(optimizer.state_dict())
+
+    model, scale, optimizer, group = build()
+    engine = ZeroEngine(model, config(stage), optimizer=optimizer)
+    engine.optimizer.add_param_group(group)
+    step(engine, scale), step(engine, scale)
+    engine.save_checkpoint(tmp_path)
+
+    model, scale, optimizer, group = build()
+    last = [model.pop(1)] if late == "new module" else []
+    engine = ZeroEngine(model, config(stage), optimizer=optimizer)
+    model.extend(last)
+    before = engine.full_state_dict()
+    with pytest.raises(CheckpointError, match=r"optimizer lacks .*add_param_group before"):
+        engine.load_checkpoint(tmp_path)
+    assert_identical(engine.full_state_dict(), before)
+    engine.optimizer.add_param_group(group)
+    engine.load_checkpoint(tmp_path)
+    step(engine, scale)
+    torch.testing.assert_close(engine.full_state_dict(), plain.state_dict())
+    torch.testing.assert_close(scale.detach().clone(), plain_scale.detach())
 
 
 @on_ranks(2)

@@ -32,7 +32,7 @@ from zeroimpl.device.generators import generators
 from zeroimpl.optim.local import LocalUpdater
 from zeroimpl.optim.onebit import thaw
 from zeroimpl.runtime.runtime import runtime_of
-from zeroimpl.sharding.parameter import Home
+from zeroimpl.sharding.parameter import Home, home_of
 from zeroimpl.sharding.unit import Unit
 
 logger = logging.getLogger("zeroimpl")
@@ -86,6 +86,7 @@ class _Load:
         if isinstance(checkpoint, Reader):
             checkpoint.spare_client_state = self._wanted.module_only
             self._borrow(checkpoint.object_runs(0) + checkpoint.object_runs(rank))
+        self._shard_added_parameters()
         self._everywhere(self._match)
         self._shard_what_has_state()
         self._carried = Carried(self._job)
@@ -113,6 +114,13 @@ class _Load:
         if isinstance(self._checkpoint, Reader):
             borrow(self._passes.link, self._checkpoint, runs, self._doing)
 
+    def _shard_added_parameters(self) -> None:
+        """`add_param_group` leaves new ones for the next step, but their state needs room now."""
+        params = (param for group in self._job.groups for param in group["params"])
+        added = [p for p in params if home_of(p) is None and p.requires_grad and p.numel()]
+        if self._job.stepper is not None and added:
+            self._job.stepper.train_as_well(added)
+
     # Before anything changes
 
     def _match(self) -> None:
@@ -138,6 +146,7 @@ class _Load:
                 for state in (*saved.scalars.values(), *(e.state for e in self._entries.values())):
                     thaw(state)
             self._optimizer = matching.match_optimizer(job, self._found, self._entries, saved)
+            self._check_all_state_is_used()
             matching.check_accumulation(job, training)
             self._accumulation = training.accumulation or None
         self._loads_scheduler = (
@@ -145,6 +154,22 @@ class _Load:
         )
         if self._loads_scheduler:
             matching.check_scheduler(job, training)
+
+    def _check_all_state_is_used(self) -> None:
+        """Parameters that joined the optimizer after the load would start from zero moments."""
+        assert self._optimizer is not None and self._training.optimizer is not None
+        unused = matching.unused_state(self._optimizer, self._entries, self._training.optimizer)
+        if not self._wanted.strict or self._wanted.custom_load:
+            if unused:
+                names = matching.listed(unused)
+                self._warn(f"This optimizer lacks {names}, whose saved state is left out.")
+        # What the model lacks too has its own error.
+        elif unused := [name for name in unused if name not in self._found.left_over]:
+            raise CheckpointError(
+                f"This optimizer lacks {matching.listed(unused)}, whose saved state would be lost. "
+                "Call add_param_group before load_checkpoint. To leave that state out, pass "
+                "load_module_strict=False; to leave out all, load_optimizer_states=False."
+            )
 
     def _shard_what_has_state(self) -> None:
         """The saved run may have unfrozen parameters that this one has yet to."""

@@ -1,6 +1,5 @@
 """Fitting a checkpoint to an engine, by name. Nothing here changes either."""
 
-import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +9,6 @@ from zeroimpl.checkpoint.contents import OUTSIDE, CheckpointError, Entry, SavedO
 from zeroimpl.checkpoint.job import Inventory, Item, Job, plain_name
 from zeroimpl.optim.elementwise import sample_state
 from zeroimpl.optim.fused import FusedUpdater
-
-logger = logging.getLogger("zeroimpl")
 
 _MOST_SHOWN = 8
 _WITHOUT_OPTIMIZER = "pass load_optimizer_states=False to start the optimizer afresh"
@@ -112,10 +109,18 @@ def match_optimizer(
                 )
             result.scalars[name] = {k: _like(sample.get(k), v) for k, v in scalars.items()}
         result.pairs += pairs
-    dropped = [n for n, entry in entries.items() if entry.state and n not in result.scalars]
-    if dropped and job.runtime.passes.link.rank == 0:
-        logger.warning("This optimizer lacks %s, whose saved state is left out.", listed(dropped))
     return result
+
+
+def unused_state(
+    taken: OptimizerMatch, entries: dict[str, Entry], saved: SavedOptimizer
+) -> list[str]:
+    """Name the entries with optimizer state or a gradient that this optimizer has no place for."""
+    return [
+        name
+        for name, entry in entries.items()
+        if name not in taken.scalars and (entry.state or entry.gradient or saved.scalars.get(name))
+    ]
 
 
 def check_accumulation(job: Job, training: Training) -> None:
