@@ -5,6 +5,8 @@ from simulated import SimulatedCuda
 
 from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.device.host import Host
+from zeroimpl.sharding.partition import Partition
+from zeroimpl.torch_private import is_intercepted
 
 
 class Gpu:
@@ -21,6 +23,8 @@ class Gpu:
         return self._device.memory().now
 
     def has(self, tensor):
+        if self._simulated and is_intercepted(tensor):  # which has no memory to tell by
+            return not (isinstance(tensor, Partition) and tensor.home.unit.weights_store.on_host)
         if self._simulated:
             return self._device._memory.kind_of(tensor) == "device"
         return tensor.is_cuda

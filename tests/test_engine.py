@@ -9,7 +9,7 @@ import math
 import pickle
 import tempfile
 import warnings
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 
 import pytest
 import torch
@@ -21,6 +21,7 @@ from torch import nn
 
 import zeroimpl
 from zeroimpl import ConfigError, ZeroEngine
+from zeroimpl.compat import clients
 from zeroimpl.utils import safe_get_full_grad
 
 STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
@@ -657,13 +658,20 @@ def test_schedulers_that_take_an_argument():
     assert engine.lr_scheduler.seen == [6, 2]
 
 
-@on_ranks(1)
-def test_zero_grad_between_accumulation_steps_warns():
-    engine = ZeroEngine(stack(), config(2, gradient_accumulation_steps=2), optimizer=sgd)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for micro in range(2):
-            engine.backward(square_loss(engine, 0, micro))
-            engine.step()
-            engine.zero_grad()
-    assert ["discards the earlier micro-batches" in str(w.message) for w in caught] == [True]
+@pytest.mark.parametrize("aliased", [False, True])
+@on_ranks(2)
+def test_zero_grad_between_accumulation_steps_loses_nothing(aliased):
+    settings, model = config(2, gradient_accumulation_steps=3), stack()
+    twins = Twins(stack(), settings)
+    model.load_state_dict(twins.plain.model.state_dict())
+    initialize = clients.initialize if aliased else zeroimpl.initialize
+    engine = initialize(model=model, config=settings, optimizer=sgd)[0]
+    for micro in range(3):
+        engine.backward(square_loss(engine, twins.rank, micro))
+        engine.step()
+        for owner in (engine, engine.optimizer, model):
+            refused = pytest.raises(RuntimeError, match="remove the zero_grad")
+            with nullcontext() if aliased or micro == 2 else refused:
+                owner.zero_grad()
+    twins.train(square_loss, steps=1)
+    torch.testing.assert_close(engine.full_state_dict(), twins.plain.model.state_dict())

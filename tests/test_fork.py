@@ -14,7 +14,7 @@ from simulated import DeviceFault, simulated
 from stores import offloaded
 
 from zeroimpl.device.host import Host
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
 
 
 def in_child(function):

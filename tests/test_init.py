@@ -15,7 +15,8 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from zeroimpl import ConfigError, ZeroEngine
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
+from zeroimpl.sharding.ties import find_ties
 from zeroimpl.zero import GatheredParameters, Init
 
 
@@ -32,9 +33,10 @@ def both(build, **options):
 
 
 def assert_sharded(model):
-    """Each parameter with elements is released, and this rank has about its share."""
+    """Each parameter is released and this rank has about its share, unless it is empty or tied."""
+    tied = {param for tie in find_ties(model.parameters()) for param in tie}
     for name, param in model.named_parameters():
-        if param.numel():
+        if param.numel() and param not in tied:
             unit = home_of(param).unit
             assert unit.full is None, name
             assert unit.shard.numel <= param.numel() / dist.get_world_size() + 64, name

@@ -201,7 +201,7 @@ def test_local_steps_are_reconciled_with_state_that_the_script_has_moved():
 
 
 @on_ranks(2)
-def test_a_plain_backward_raises_if_its_weights_are_away_and_wakes_no_other_engine():
+def test_a_plain_backward_brings_back_its_own_weights_and_no_others():
     with mock.patch.object(device_for_this_rank(), "is_host", False):
         twins, asleep = (Twins(stack(1), config(2), adamw) for _ in range(2))
         asleep.engine.offload_states()
@@ -212,8 +212,7 @@ def test_a_plain_backward_raises_if_its_weights_are_away_and_wakes_no_other_engi
         assert asleep.engine.memory().on_host == away > 0
         loss = square_loss(twins.engine, twins.rank, 0)
         twins.engine.offload_states()
-        with pytest.raises(RuntimeError, match="weights of its forward are offloaded"):
-            loss.backward()
-        twins.engine.reload_states()
-        twins.engine.zero_grad()
-        twins.train(square_loss, steps=1)
+        loss.backward()
+        twins.micro_step = 0
+        twins.plain_backward(square_loss)
+        twins.step()

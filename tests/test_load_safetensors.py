@@ -15,7 +15,7 @@ from test_init import Oddities, assert_same, assert_sharded, train_beside
 from torch import nn
 
 from zeroimpl import ZeroEngine
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
 from zeroimpl.utils import safe_get_full_fp32_param
 from zeroimpl.zero import GatheredParameters, Init, load_safetensors
 from zeroimpl.zero.safetensors_files import Stored, find_tensors

@@ -19,7 +19,7 @@ from test_offload import assert_same, layers, take_step
 
 from zeroimpl import CheckpointError, OffloadError, ZeroEngine, utils, zero
 from zeroimpl.device import available
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
 
 
 def swap_files(directory, pid="self"):

@@ -63,5 +63,7 @@ def test_a_frozen_weight_that_backward_has_read_keeps_its_block():
 
     twins = Twins(model, config(3))
     model[5].down.register_forward_hook(keep)
-    twins.train(square_loss)
+    for step in range(3):
+        twins.engine.backward(square_loss(twins.engine, twins.rank, step))
+        twins.engine.step()
     assert len(kept) == 3 and all(torch.equal(weight, expected) for weight in kept)

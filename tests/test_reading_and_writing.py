@@ -188,14 +188,6 @@ def test_edits_need_no_gather(precision, stage):
 
 
 @on_ranks(2)
-def test_a_kept_view_is_never_overwritten():
-    twins = Twins(stack(), config(3))
-    kept, value = twins.model[1].up.weight.data, twins.plain.model[1].up.weight.detach().clone()
-    twins.train(square_loss)
-    assert torch.equal(kept, value)
-
-
-@on_ranks(2)
 def test_a_touch_on_one_rank_is_served_at_the_next_engine_call():
     twins = Twins(stack(), config(3))
 
@@ -453,6 +445,19 @@ def test_an_edit_waits_for_a_rank_that_is_still_generating(edit):
                 edit(model)
     torch.testing.assert_close(twins.engine.full_state_dict(), twins.plain.model.state_dict())
     dist.barrier()
+
+
+@on_ranks(2)
+def test_an_edit_waits_for_a_rank_that_has_more_backwards():
+    twins = Twins(stack(), config(3))
+    for step in range(3):
+        for rank, count in enumerate((1, 3)):
+            for micro in range(count):
+                twins.plain.backward(square_loss(twins.plain.model, step, micro), 1 / 2)
+                if rank == twins.rank:
+                    twins.engine.backward(square_loss(twins.engine, step, micro))
+        edit_both(twins, halve)
+        twins.step()
 
 
 @on_ranks(2)

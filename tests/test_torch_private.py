@@ -128,6 +128,49 @@ def test_saved_tensor_hooks():
     assert not private.is_checkpoint_hook(hooks[0])
 
 
+def test_hooks_that_yield_to_torch_func():
+    hooks = (lambda tensor: tensor), (lambda packed: packed)
+    before = dict(vars(torch._C._autograd))
+
+    def loss(x):
+        assert not private.saved_tensor_hooks_are_allowed()
+        return torch.func.grad(torch.sin)(x)
+
+    with private.yielding_saved_tensor_hooks(*hooks):
+        assert torch.func.grad(loss)(torch.tensor(1.0)) == -torch.tensor(1.0).sin()
+        assert private.top_saved_tensor_hooks() == hooks
+        with torch.autograd.graph.save_on_cpu(), pytest.raises(RuntimeError, match="hooks"):
+            torch.func.grad(torch.sin)(torch.tensor(1.0))
+        assert private.top_saved_tensor_hooks() == hooks
+    assert private.top_saved_tensor_hooks() is None and vars(torch._C._autograd) == before
+
+
+def test_a_tensor_without_memory():
+    tensor = private.tensor_without_memory(
+        (2**20, 2**20), (1, 2**20), torch.half, torch.device("cpu"), "no memory"
+    )
+    assert private.is_intercepted(tensor) and not private.is_intercepted(torch.ones(1))
+    assert (type(tensor), tensor.stride(), tensor.dtype) == (torch.Tensor, (1, 2**20), torch.half)
+    with pytest.raises(RuntimeError, match=r"no memory|Cannot access data pointer"):
+        tensor.data_ptr()
+    with private.not_intercepted():
+        assert tensor.new_ones(1) == 1
+
+
+def test_outside_transforms():
+    buffer = torch.zeros(1)
+
+    def count(x):
+        with private.outside_transforms():
+            buffer.add_(1)
+        return x
+
+    torch.func.grad(count)(torch.tensor(1.0))
+    with torch._subclasses.FakeTensorMode():
+        count(None)
+    assert buffer == 2
+
+
 def test_both_hooks_of_a_checkpoint_are_recognised():
     seen = []
 

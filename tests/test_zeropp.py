@@ -29,7 +29,7 @@ from zeroimpl import ConfigWarning, ZeroEngine
 from zeroimpl.comm.codecs import BlockCodec
 from zeroimpl.comm.topology import Topology
 from zeroimpl.config import load_config
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
 from zeroimpl.utils import safe_get_full_fp32_param, safe_get_full_grad
 from zeroimpl.zero import GatheredParameters
 

@@ -14,7 +14,7 @@ from test_offload_faults import swap_files
 from torch import nn
 
 from zeroimpl import OffloadError, ZeroEngine
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
 from zeroimpl.utils import (
     safe_get_full_fp32_param,
     safe_get_full_grad,

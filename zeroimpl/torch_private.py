@@ -1,16 +1,23 @@
 """Every call into torch that torch does not promise to keep. Each has a test."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from functools import cache, partial, wraps
 from operator import attrgetter
+from threading import get_ident
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
+from torch.utils.hooks import RemovableHandle
 
 PackHook = Callable[[Tensor], Any]
 UnpackHook = Callable[[Any], Tensor]
@@ -33,6 +40,9 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 
 without_overrides: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 """Switch off the `__torch_function__` of tensor subclasses."""
+
+NO_OVERRIDE: Any = torch._C._disabled_torch_function_impl
+"""The `__torch_function__` of a subclass that torch is to treat as a plain tensor."""
 
 
 def view_base(tensor: Tensor) -> Tensor:
@@ -71,11 +81,28 @@ def first_forward_hook(module: torch.nn.Module) -> Callable[..., Any] | None:
     return next(iter(hooks), None)
 
 
-def unseen_by_checkpoint() -> AbstractContextManager[Any]:
-    """Selective checkpointing counts on a recompute running the very operators of its forward."""
-    top = _get_current_dispatch_mode()
-    is_selective = top is not None and type(top).__module__ == "torch.utils.checkpoint"
-    return _pop_mode_temporarily() if is_selective else _AS_IT_IS
+def outside_transforms() -> AbstractContextManager[Any]:
+    """Hide zeroimpl's own operators from whatever is rewriting the model's.
+
+    Selective checkpointing counts on a recompute running the very operators of its forward.
+    `torch.func` refuses writes to buffers, and a tracer's fake mode would skip them.
+    """
+    top, transforms = _get_current_dispatch_mode(), torch._C._are_functorch_transforms_active()
+    if top is None and not transforms:
+        return _AS_IT_IS
+    return _without_transforms(top, transforms)
+
+
+@contextmanager
+def _without_transforms(top: Any, transforms: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        if transforms:
+            stack.enter_context(torch._C._DisableFuncTorch())
+        if type(top).__module__ == "torch.utils.checkpoint":
+            stack.enter_context(_pop_mode_temporarily())
+        elif top is not None and top.is_infra_mode():
+            stack.enter_context(_disable_current_modes())
+        yield
 
 
 def count_gradient_hooks(leaf: Tensor) -> int:
@@ -100,6 +127,50 @@ def push_saved_tensor_hooks(pack: PackHook, unpack: UnpackHook) -> None:
 
 def pop_saved_tensor_hooks() -> None:
     torch._C._autograd._pop_saved_tensors_default_hooks()
+
+
+def saved_tensor_hooks_are_allowed() -> bool:
+    """`torch.func.grad` and its relatives forbid them while they run."""
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def yielding_saved_tensor_hooks(pack: PackHook, unpack: UnpackHook) -> Iterator[None]:
+    """Apply hooks that step aside while `torch.func` forbids all hooks, where others make it raise.
+
+    torch announces that to nobody, so its two switches are wrapped for the length of the block.
+    """
+    switches: Any = torch._C._autograd
+    forbid, allow = switches._saved_tensors_hooks_disable, switches._saved_tensors_hooks_enable
+    aside: set[int] = set()  # each thread has its own hooks
+
+    @wraps(forbid)
+    def step_aside(*args: Any, **kwargs: Any) -> None:
+        if top_saved_tensor_hooks() == (pack, unpack):
+            pop_saved_tensor_hooks()
+            aside.add(get_ident())
+        try:
+            forbid(*args, **kwargs)
+        except RuntimeError:  # there are other hooks
+            come_back()
+            raise
+
+    @wraps(allow)
+    def come_back() -> None:
+        allow()
+        if get_ident() in aside:
+            aside.remove(get_ident())
+            push_saved_tensor_hooks(pack, unpack)
+
+    push_saved_tensor_hooks(pack, unpack)
+    switches._saved_tensors_hooks_disable = step_aside
+    switches._saved_tensors_hooks_enable = come_back
+    try:
+        yield
+    finally:
+        switches._saved_tensors_hooks_disable = forbid
+        switches._saved_tensors_hooks_enable = allow
+        pop_saved_tensor_hooks()
 
 
 def is_checkpoint_hook(pack: PackHook) -> bool:
@@ -198,6 +269,100 @@ def note_step(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
+# Tensors without memory: see Note [Placeholder].
+
+_KEY = "DeferredInit"
+"""A dispatch key above autograd that torch reserves for outside libraries, and does not use."""
+_KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
+_ASKED_BY_SET_DATA = "aten::_has_compatible_shallow_copy_type"
+
+
+class _NoMemory(Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any) -> Any:
+        return NotImplemented
+
+
+def tensor_without_memory(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, why: str
+) -> Tensor:
+    """Return a plain tensor whose operators are intercepted, and whose address raises."""
+    _let_set_data_pass()
+    wrapper = Tensor._make_wrapper_subclass(
+        _NoMemory, shape, strides, dtype=dtype, device=device, _extra_dispatch_keys=_KEYS
+    )
+    tensor = torch.empty(0, dtype=dtype, device=device)
+    with without_overrides():
+        tensor.data = wrapper  # which copies every dispatch key but Python's own
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    if explain := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):  # CUDA builds
+        explain(storage_address(tensor), why)
+    return tensor
+
+
+@cache
+def _let_set_data_pass() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(_ASKED_BY_SET_DATA, torch.library.fallthrough_kernel, _KEY)
+    return library  # the cache keeps it, and so the registration, alive
+
+
+def is_intercepted(tensor: Tensor) -> bool:
+    return (torch._C._dispatch_keys(tensor) & _KEYS) == _KEYS
+
+
+@contextmanager
+def not_intercepted() -> Iterator[None]:
+    """For operators that read no element. Any other would follow a null pointer."""
+    with without_overrides(), torch._C._ExcludeDispatchKeyGuard(_KEYS):
+        yield
+
+
+@cache
+def intercept_operators(handler: Callable[..., Any]) -> dict[str, torch.library.Library]:
+    """Send `handler` each operator, with its arguments, that is given a tensor without memory.
+
+    Under a dispatch mode torch cannot call a fallback that is in Python. So the operators that
+    exist now get a kernel each, which takes about 0.1 s, and only later ones rely on the fallback.
+    """
+
+    def kernel(space: str, name: str, overload: str, /, *args: Any, **kwargs: Any) -> Any:
+        packet = getattr(getattr(torch.ops, space), name)
+        return handler(getattr(packet, overload or "default"), *args, **kwargs)
+
+    skip_frames(kernel, callees=True)
+    libraries = {"_": torch.library.Library("_", "IMPL")}
+    libraries["_"].fallback(handler, _KEY)
+    for qualified in set(torch._C._dispatch_get_all_op_names()) - {_ASKED_BY_SET_DATA}:
+        space, _, rest = qualified.partition("::")
+        name, _, overload = rest.partition(".")
+        if space not in libraries:
+            libraries[space] = torch.library.Library(space, "IMPL")
+        native: Any = libraries[space].m
+        native.impl(qualified, _KEY, partial(kernel, space, name, overload), False)
+    return libraries
+
+
+@cache
+def intercept_torchscript(handler: Callable[..., Any]) -> None:
+    """Send `handler` each call of TorchScript from Python, as (function, args, kwargs).
+
+    Its fused kernels read addresses and call no operator, and it ignores `__torch_function__`.
+    """
+
+    def patch(kind: Any) -> None:
+        call = kind.__call__
+
+        def __call__(*args: Any, **kwargs: Any) -> Any:
+            return handler(call, args, kwargs)
+
+        skip_frames(__call__, callees=True)
+        kind.__call__ = __call__
+
+    patch(torch._C.ScriptFunction)
+    patch(torch._C.ScriptMethod)
+
+
 # torch.compile. Nothing here imports torch._dynamo before the user has.
 
 _frames = torch._C._dynamo.eval_frame
@@ -254,6 +419,11 @@ def is_compiled(module: torch.nn.Module) -> bool:
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """Return the module that `torch.compile` has wrapped in this one, or else this one."""
     return dict(module.named_children()).get("_orig_mod", module)
+
+
+def hook_before_loading(module: torch.nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    """Do `module.register_load_state_dict_pre_hook`, which a scripted module hides but honours."""
+    return torch.nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)
 
 
 def forward_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
@@ -316,6 +486,8 @@ def guard_class(tensor: Tensor) -> None:
 
 def recheck_parameters(module: torch.nn.Module) -> None:
     """End that skipping, for the graphs that have already been compiled over a module."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return  # dynamo does not trace into one
     for name, param in list(module._parameters.items()):
         if param is not None:
             module._parameters[name] = None

@@ -144,7 +144,7 @@ class Simulator(TorchDispatchMode):
 @cache
 def _uses_elements(func):
     name = func.overloadpacket.__name__
-    only_metadata = name.startswith(("new_", "is_", "sym_")) or name.endswith("_like")
+    only_metadata = name.startswith(("new_", "is_", "sym_", "_has_")) or name.endswith("_like")
     return not (func.is_view or only_metadata or name in ("set_", "_unsafe_view"))
 
 

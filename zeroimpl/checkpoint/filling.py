@@ -7,7 +7,7 @@ from torch import Tensor
 
 from zeroimpl.checkpoint.contents import Checkpoint, Entry, Series, chunks
 from zeroimpl.checkpoint.job import order_of
-from zeroimpl.sharding.parameter import Home
+from zeroimpl.sharding.home import Home
 from zeroimpl.storage.shard import Shard
 
 

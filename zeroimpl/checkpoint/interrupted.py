@@ -17,7 +17,8 @@ from zeroimpl.runtime.hooks import Hook
 
 
 def refuse_half_an_update(stepper: Stepper | None) -> None:
-    if stepper is not None and stepper.half_updated:
+    """After a disk has failed, all ranks have been told, and may save what is left."""
+    if stepper is not None and stepper.half_updated and stepper.runtime.failure is None:
         raise CheckpointError(
             "The last update was interrupted, so only some of the weights have taken it. "
             "Resume from an earlier checkpoint. To save on a signal, train inside "
@@ -33,7 +34,7 @@ def guard_state_dicts(stepper: Stepper, model: nn.Module) -> None:
         refuse_half_an_update(reference())
 
     hooks, optimizer, hook = stepper.runtime.other_hooks, stepper.updater.optimizer, Hook(refuse)
-    hooks[model, "state_dict"] = model.register_state_dict_pre_hook(hook)
+    hooks[model, "state_dict"] = nn.Module.register_state_dict_pre_hook(model, hook)
     hooks[model, "optimizer.state_dict"] = optimizer.register_state_dict_pre_hook(hook)
 
 

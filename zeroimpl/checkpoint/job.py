@@ -12,7 +12,7 @@ from zeroimpl.checkpoint.safetensors import Described
 from zeroimpl.config import Config
 from zeroimpl.optim.step import Stepper
 from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.parameter import Home, home_of
+from zeroimpl.sharding.home import Home, home_of
 
 
 @dataclass

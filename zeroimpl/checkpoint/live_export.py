@@ -17,7 +17,7 @@ from zeroimpl.checkpoint.safetensors import Described
 from zeroimpl.checkpoint.together import everywhere
 from zeroimpl.checkpoint.weight_files import Batch, SafetensorsFile, refuse_extras, write_config
 from zeroimpl.runtime.runtime import runtime_of
-from zeroimpl.sharding.parameter import Home
+from zeroimpl.sharding.home import Home
 from zeroimpl.sharding.unit import Unit
 
 
@@ -77,7 +77,7 @@ def _gathered(items: list[Item], stack: ExitStack) -> Iterator[tuple[Item, Tenso
     for unit, members in by_unit.items():
         if unit is not None:
             runtime = runtime_of(Home(unit, 0))
-            stack.callback(runtime.coordinator.release_touched, even_if_aliased=False)
+            stack.callback(runtime.coordinator.release_touched)
             stack.enter_context(runtime.touch([unit]))
         yield from ((item, item.tensor) for item in members)
         stack.close()

@@ -32,7 +32,7 @@ from zeroimpl.device.generators import generators
 from zeroimpl.optim.local import LocalUpdater
 from zeroimpl.optim.onebit import thaw
 from zeroimpl.runtime.runtime import runtime_of
-from zeroimpl.sharding.parameter import Home, home_of
+from zeroimpl.sharding.home import Home
 from zeroimpl.sharding.unit import Unit
 
 logger = logging.getLogger("zeroimpl")
@@ -86,7 +86,6 @@ class _Load:
         if isinstance(checkpoint, Reader):
             checkpoint.spare_client_state = self._wanted.module_only
             self._borrow(checkpoint.object_runs(0) + checkpoint.object_runs(rank))
-        self._shard_added_parameters()
         self._everywhere(self._match)
         self._shard_what_has_state()
         self._carried = Carried(self._job)
@@ -113,13 +112,6 @@ class _Load:
     def _borrow(self, runs: list[Run]) -> None:
         if isinstance(self._checkpoint, Reader):
             borrow(self._passes.link, self._checkpoint, runs, self._doing)
-
-    def _shard_added_parameters(self) -> None:
-        """`add_param_group` leaves new ones for the next step, but their state needs room now."""
-        params = (param for group in self._job.groups for param in group["params"])
-        added = [p for p in params if home_of(p) is None and p.requires_grad and p.numel()]
-        if self._job.stepper is not None and added:
-            self._job.stepper.train_as_well(added)
 
     # Before anything changes
 

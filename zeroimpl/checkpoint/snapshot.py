@@ -23,7 +23,7 @@ from zeroimpl.checkpoint.job import Inventory, Item, Job, model_config, order_of
 from zeroimpl.checkpoint.rank_file import Record
 from zeroimpl.checkpoint.safetensors import flat_on_host
 from zeroimpl.device.generators import generators
-from zeroimpl.sharding.parameter import Home
+from zeroimpl.sharding.home import Home
 from zeroimpl.storage.shard import Shard
 
 logger = logging.getLogger("zeroimpl")

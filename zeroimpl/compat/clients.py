@@ -22,6 +22,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     _check_accelerate_saw_no_empty_block(kwargs)
     engine, *rest = own.initialize(*args, **kwargs)
     engine._loaders.skips_by_default = False
+    engine._parts.runtime.access.outlasts_zero_grad = True
     follow_trainer(engine, kwargs.get("config"))
     if engine.zero_optimization_stage() == 3:
         if engine.optimizer is None:

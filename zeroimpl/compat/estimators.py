@@ -110,7 +110,7 @@ def estimate_zero3_model_states_mem_needs_all_live(
 
 def _count(params: Iterable["nn.Parameter"]) -> int:
     """Count shared memory once. Addresses cannot tell: meta and released weights have none."""
-    from zeroimpl.sharding.parameter import home_of
+    from zeroimpl.sharding.home import home_of
 
     sizes: dict[Hashable, int] = {}
     for param in params:

@@ -8,7 +8,7 @@ from torch import nn
 from zeroimpl.config import Config
 from zeroimpl.device.device import Device
 from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
 from zeroimpl.sharding.precision import Precision
 
 

@@ -15,7 +15,7 @@ from zeroimpl.runtime.accumulation import gradient_storage
 from zeroimpl.runtime.agreement import Facts, agree
 from zeroimpl.runtime.gradient import ERROR_DTYPE, error_numel
 from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
 from zeroimpl.sharding.plan import Plan
 from zeroimpl.sharding.precision import master_dtype
 from zeroimpl.storage.disk import DiskStore, whole_blocks

@@ -194,9 +194,8 @@ class ZeroEngine(Getters, Checkpoints):
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the gradients accumulated since the last update, as `step` does after one."""
-        if self._parts.stepper is not None:
-            self._parts.stepper.zero_grad()
+        """Discard all gradients, also those of parameters that another optimizer trains."""
+        self._parts.runtime.access.zero_grad(untrained_too=True)
 
     @uncompiled
     def scale(self, loss: Tensor) -> Tensor:

@@ -29,18 +29,20 @@ from zeroimpl.engine.tracer import Tracer, check_writable
 from zeroimpl.optim.catalogue import updater_for
 from zeroimpl.optim.elementwise import count_state_tensors
 from zeroimpl.optim.factory import build_optimizer
+from zeroimpl.optim.local import LocalUpdater
 from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.muon import mark_for_muon
 from zeroimpl.optim.norm import ModelParallel
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
+from zeroimpl.optim.ties import refuse_ties
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.runtime.agreement import Facts, agree, flattened
 from zeroimpl.runtime.extensions import NONE, Extensions, check_extensions, codecs_of, given_in
 from zeroimpl.runtime.loading import hook_loading
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.runtime.short_cuts import hook_short_cuts
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
 from zeroimpl.sharding.precision import named_dtype
 from zeroimpl.sharding.unit import Unit
 
@@ -172,6 +174,8 @@ def lay_out(
         updater = updater_for(optimizer, config, device.where, as_given)
         state_tensors = count_state_tensors(updater, device.where)
     found = survey(model, config, _optimized(optimizer), None, needs_values, extensions)
+    if isinstance(updater, LocalUpdater):
+        refuse_ties(updater.optimizer, found.ties)
     stored = footprint(found.plan, config, topology, updater, state_tensors)
     if extensions.store is not None and not any(where.kind == "disk" for where in stored):
         raise ConfigError(

@@ -12,9 +12,11 @@ from torch import nn
 from zeroimpl.config import Config, ConfigError
 from zeroimpl.runtime.budget import lineage
 from zeroimpl.runtime.extensions import NONE, Extensions
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
+from zeroimpl.sharding.parameter import Exposed
 from zeroimpl.sharding.plan import ParameterPlan, Plan, Policy, is_called, make_plan
 from zeroimpl.sharding.precision import Precision
+from zeroimpl.sharding.ties import find_ties
 
 LEAF_MARK = "_z3_leaf"
 """The attribute by which DeepSpeed's API marks a module that must not be split."""
@@ -26,6 +28,8 @@ APART_MARK = "_zeroimpl_apart"
 class Survey:
     plan: Plan
     named: dict[str, nn.Parameter]
+    ties: list[list[str]]
+    """The groups of parameters that share memory."""
 
     def facts(self) -> Iterator[tuple[str, str]]:
         """Describe what must be the same on all ranks."""
@@ -35,6 +39,7 @@ class Survey:
                 yield f"parameter {p.name}", f"{p.shape}, {p.dtype}, {role}"
         for unit in self.plan.units:
             yield f"unit {unit.name}", f"{[p.name for p in unit.parameters]} for {unit.modules}"
+        yield "the parameters that share memory", str(self.ties)
 
 
 def survey(
@@ -69,7 +74,15 @@ def survey(
     if extensions.plan is not None:
         policy = _with_groups(policy, model, extensions.plan(model))
     plan = make_plan(model, plans, policy)
-    return Survey(plan, {name: param for param, name in names.items()})
+    ties = find_ties(names)
+    for tie in ties:
+        if len({(param.dtype, plans[param].dtype) for param in tie}) > 1:
+            raise ValueError(
+                f"{' and '.join(names[param] for param in tie)} share their memory, but not their "
+                "dtype. Name all or none of them in keep_in_fp32_modules, or untie them."
+            )
+    named = {name: param for param, name in names.items()}
+    return Survey(plan, named, [[names[param] for param in tie] for tie in ties])
 
 
 def leaves(model: nn.Module, config: Config) -> dict[str, nn.Module]:
@@ -93,7 +106,10 @@ def _check(name: str, param: torch.Tensor, needs_values: bool) -> None:
             "zeroimpl.zero.load_safetensors, or build it inside `with zeroimpl.zero.Init():`."
         )
     ordinary = type(param).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    if not isinstance(param, nn.Parameter) or not ordinary or param.layout is not torch.strided:
+    is_parameter = (
+        isinstance(param, nn.Parameter | Exposed) or type(param) is torch.Tensor
+    )  # of jit
+    if not is_parameter or not ordinary or param.layout is not torch.strided:
         raise TypeError(
             f"{name} is a {type(param).__name__} with layout {param.layout}, which cannot lie in "
             "a flat buffer. Make it an nn.Parameter of an ordinary dense tensor."

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from zeroimpl.runtime.access import assemble, shaped
 from zeroimpl.runtime.runtime import Runtime, runtime_of
-from zeroimpl.sharding.parameter import Home, home_of
+from zeroimpl.sharding.home import Home, home_of
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.stores import OffloadError
 from zeroimpl.torch_private import without_overrides
@@ -27,7 +27,7 @@ def named_full_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             continue
         with unit.keeper.touch([unit]):
             copies = [(name, param.detach().clone()) for name, param in members]
-        runtime_of(Home(unit, 0)).coordinator.release_touched(even_if_aliased=False)
+        runtime_of(Home(unit, 0)).coordinator.release_touched()
         yield from copies
 
 

@@ -14,8 +14,6 @@ from zeroimpl.storage.window import MOST_LEAVING
 class Block:
     size: int
     idle_since: int = 0
-    viewed: bool = False
-    """A tensor still points into it, so it is not lent again."""
 
 
 class Pool:
@@ -26,7 +24,7 @@ class Pool:
         self.bytes = self.peak = 0
 
     def take(self, nbytes: int) -> Block:
-        fitting = [b for b in self._spare if nbytes <= b.size <= 2 * nbytes and not b.viewed]
+        fitting = [b for b in self._spare if nbytes <= b.size <= 2 * nbytes]
         if fitting:
             self._drop(block := min(fitting, key=lambda b: b.size))
         else:

@@ -20,8 +20,6 @@ class Move(enum.IntEnum):
     GATHER = enum.auto()
     SERVE = enum.auto()
     """A gather that nothing here waits for."""
-    VIEW = enum.auto()
-    """A recompute's views keep the buffer until the unit's backward is done."""
     RELEASE = enum.auto()
     FILL = enum.auto()
     """The unit's first gradient has come."""
@@ -70,6 +68,11 @@ class UnitDouble:
     def __init__(self, number: int, plan: UnitPlan, log: Log) -> None:
         self.number, self.plan, self.numel, self._log = number, plan, plan.numel, log
         self.state = State.GATHERED if plan.persistent else State.RELEASED
+        self.viewed = False
+        """A recompute's views keep the buffer until the unit's backward is done."""
+
+    def keeps_buffer(self) -> bool:
+        return self.viewed
 
     def gather(self) -> None:
         self._log.add(Move.GATHER, self.number)
@@ -82,7 +85,11 @@ class UnitDouble:
     def _nothing(self) -> None:
         pass
 
-    wait = expose = hide = absorb_edits = _nothing
+    @property
+    def is_in_memory(self) -> bool:
+        return self.state is State.GATHERED
+
+    wait = expose = hide = write_back_edits = _nothing
 
 
 @dataclass(eq=False)
@@ -111,6 +118,10 @@ class ReducerDouble:
         self._in_flight: deque[UnitDouble] = deque()
         self.op: Op | None = None
         """How this backward reduces. None holds the gradients back."""
+
+    def completes(self, unit: UnitDouble) -> bool:
+        """Tell whether the next gradient of a unit is its last."""
+        return self._gradients[unit].deliveries + 1 >= self._gradients[unit].expected
 
     def deliver(self, unit: UnitDouble) -> None:
         gradient = self._open(unit)

@@ -1,6 +1,6 @@
 """The ledger: what a rehearsal's moves cost one rank in buffers and traffic, with given stores."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
@@ -34,9 +34,9 @@ class Ledger:
         self._units = [Shards(unit, config, topology, placement) for unit in plan.units]
 
         self._full: dict[int, Block] = {}
+        self._served: Block | None = None
         self._staged: dict[int, Block | None] = {}
         self._gradients: dict[int, Block] = {}
-        self._viewed: dict[int, list[Block]] = defaultdict(list)
         self._in_flight: deque[tuple[list[Block], list[Window]]] = deque()
         self._launched: Counter[Gather | Reduction] = Counter()
 
@@ -51,13 +51,12 @@ class Ledger:
             Move.READ_AHEAD: self._read_ahead,
             Move.GATHER: self._gather,
             Move.SERVE: self._serve,
-            Move.VIEW: self._view,
             Move.RELEASE: lambda number: self.pool.give(self._full.pop(number)),
             Move.FILL: self._fill,
             Move.REDUCE: partial(self._reduce, replicas=True),
             Move.REDUCE_WITHIN: partial(self._reduce, replicas=False),
             Move.FINISH: self._finish,
-            Move.JOIN: lambda _: self._windows.join_copies(),
+            Move.JOIN: self._join,
             Move.UPDATE: self._update,
             Move.ACTIVATIONS: self._measure,
             Move.COUNT: self._count,
@@ -73,7 +72,17 @@ class Ledger:
         self._full[number] = self._gather_anew(number)
 
     def _serve(self, number: int) -> None:
-        self.pool.give(self._gather_anew(number))
+        self._finish_serving()
+        self._served = self._gather_anew(number)
+
+    def _finish_serving(self) -> None:
+        if self._served is not None:
+            self.pool.give(self._served)
+            self._served = None
+
+    def _join(self, _: int) -> None:
+        self._finish_serving()
+        self._windows.join_copies()
 
     def _gather_anew(self, number: int) -> Block:
         unit, windows = self._units[number], self._windows
@@ -87,19 +96,12 @@ class Ledger:
             windows.close(windows.open(use))
         return full
 
-    def _view(self, number: int) -> None:
-        if self._units[number].plan.trainable:
-            self._full[number].viewed = True
-            self._viewed[number].append(self._full[number])
-
     def _fill(self, number: int) -> None:
         unit = self._units[number]
         self._gradients[number] = self.pool.take(unit.numel * unit.wire.itemsize)
 
     def _reduce(self, number: int, replicas: bool) -> None:
         unit = self._units[number]
-        for block in self._viewed.pop(number, ()):
-            block.viewed = False
         for use in (uses := unit.for_reduction()):
             self._windows.count(use)
         windows, unit.filled = [self._windows.open(use) for use in uses], True

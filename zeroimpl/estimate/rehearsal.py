@@ -140,10 +140,12 @@ class Rehearsal:
     def _hold(self, units: list[Any], called: bool) -> None:
         self.coordinator.hold(units, called)
         for unit in units if self._passes.kind is Kind.BACKWARD else ():
-            self._log.add(Move.VIEW, unit.number)
+            unit.viewed = unit.plan.trainable
 
     def _use(self, event: Event, unit: Any) -> None:
         if event.act is Act.DELIVER:
+            unit.viewed &= not self._reducer.completes(unit)
+            self.coordinator.release_unaliased()
             self._reducer.deliver(unit)
         elif unit.plan.persistent:
             self._log.allocate(0, event.cast if event.act is Act.SAVE else -event.cast)
@@ -165,5 +167,7 @@ class Rehearsal:
         if self._passes.opened:
             self._passes.schedule.close()
         self._reducer.finish_transfers()
+        for unit in self._units:
+            unit.viewed = False
         self.coordinator.tidy_after_pass()
         self._passes.kind, self._passes.opened = None, False

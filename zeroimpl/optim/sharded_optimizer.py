@@ -12,10 +12,10 @@ from zeroimpl.optim.state_views import guarded
 from zeroimpl.optim.step import Stepper, refuse_step
 from zeroimpl.optim.weight_edits import rerouted_methods
 from zeroimpl.runtime import offloading
-from zeroimpl.sharding.parameter import Home, home_of
+from zeroimpl.sharding.home import Home, home_of
 from zeroimpl.torch_private import note_step
 
-_REROUTED = ("zero_grad", "state_dict", "load_state_dict")
+_REROUTED = ("add_param_group", "zero_grad", "state_dict", "load_state_dict")
 """The inner optimizer's methods that would be wrong on shards, and lead here instead."""
 
 
@@ -59,8 +59,9 @@ class ShardedOptimizer(Optimizer):
         return self.optimizer.register_step_post_hook(hook)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters, on every rank. They are sharded at the next step."""
-        self.optimizer.add_param_group(param_group)
+        """Add parameters, on every rank."""
+        type(self.optimizer).add_param_group(self.optimizer, param_group)
+        self._stepper.take_in_group()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights now, whatever the accumulation count, and step no scheduler."""

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from zeroimpl.device.host import NOT_INHERITED
-from zeroimpl.sharding.parameter import point_at
+from zeroimpl.sharding.raw import point_at
 from zeroimpl.storage.shard import Shard
 
 _pinned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()

@@ -19,13 +19,16 @@ from torch import nn
 from zeroimpl.config import Config
 from zeroimpl.optim.local import LocalUpdater, Sketcher, keeps_own_gradients
 from zeroimpl.optim.loss_scale import LossScale
+from zeroimpl.optim.newcomers import moving_gradients
 from zeroimpl.optim.norm import Culprit, GlobalNorm
+from zeroimpl.optim.ties import in_rounds, refuse_ties
 from zeroimpl.optim.tiles import Tensors, Tile, cut
 from zeroimpl.optim.updaters import Updater, Work
 from zeroimpl.runtime import hooks
 from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.parameter import local_grad, set_local_grad
+from zeroimpl.sharding.home import home_of
+from zeroimpl.sharding.ties import find_ties
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.stores import OffloadError
 from zeroimpl.storage.window import WHOLE
@@ -46,6 +49,8 @@ class Arrival(NamedTuple):
     """A checksum of the optimizer's settings."""
     newcomers: int
     """How many parameters have been unfrozen or added to the optimizer."""
+    untrained: bool
+    """Whether it has new gradients of parameters that the engine does not train."""
     micro_steps: int | None
     """The engine's count, or None where the optimizer was stepped without the engine."""
     leaving: str | None
@@ -62,6 +67,8 @@ class _Report(NamedTuple):
     """By unit, a bit for each parameter that had no gradient on any of these ranks."""
     weight: float | None
     culprit: Culprit | None
+    gathered: bool
+    """Whether a unit has stayed in memory, and must be gathered again after the update."""
 
 
 def _combined(reports: Sequence[_Report]) -> _Report:
@@ -74,6 +81,7 @@ def _combined(reports: Sequence[_Report]) -> _Report:
         unused,
         sum(report.weight or 0.0 for report in reports),
         min((report.culprit for report in reports if report.culprit), default=None),
+        any(report.gathered for report in reports),
     )
 
 
@@ -112,7 +120,6 @@ class Stepper:
         self._read_groups()
         self.configure_reducer()
         runtime.optimizer_state = updater.state
-        runtime.may_be_trained = self._may_be_trained
 
     def step(self, micro_steps: int | None = None) -> None:
         hooks.unwind()
@@ -131,8 +138,9 @@ class Stepper:
             self.runtime.flush()
         checksum = zlib.crc32(repr(self._settings()).encode())
         leaving = self.reason_to_leave() if self.reason_to_leave else None
+        news = len(self._newcomers()), self.runtime.access.untrained.has_news
         backwards = self.runtime.reducer.backwards
-        arrival = tuple(Arrival(checksum, len(self._newcomers()), micro_steps, leaving, backwards))
+        arrival = tuple(Arrival(checksum, *news, micro_steps, leaving, backwards))
         self.carry_out(self.runtime.passes.meet(self.purpose, arrival, idle_may_join=True)[1])
         for hook in () if self.overflow else after:
             hook(optimizer, (optimizer,), {})
@@ -150,15 +158,20 @@ class Stepper:
             runtime.passes.meet(self.purpose)
         if len({arrival and arrival.settings for arrival in distinct}) > 1:
             self._agree_on_settings(messages)
-        if any(arrival and arrival.newcomers for arrival in distinct):
-            self._take_in_newcomers()
+        untrained = runtime.access.untrained
+        if any(arrival is None or arrival.untrained for arrival in distinct):
+            untrained.agree()
+        untrained.outdated = False
+        if any(a and a.newcomers for a in distinct) or (untrained.existing and self._newcomers()):
+            self.train_as_well(self._newcomers())
         runtime.access.settle()
-        report = runtime.passes.all_reduce(self._report(), _combined)
+        staying = runtime.coordinator.release_all()
+        report = runtime.passes.all_reduce(self._report(bool(staying)), _combined)
 
         unscale = runtime.reducer.unscale([report.weight])
         norm = self.norm.of(report.squared_norm, unscale)
         checked = not self._config.bf16.enabled or self._config.bf16.check_grad_overflow
-        self.overflow = checked and not math.isfinite(norm)
+        self.overflow = (checked and not math.isfinite(norm)) or untrained.overflowed
         self.grad_norm = math.inf if self.overflow else norm
         try:
             if self.overflow:
@@ -168,11 +181,14 @@ class Stepper:
                 limit = self._config.gradient_clipping
                 clip = min(1.0, limit / (norm + 1e-6)) if limit else 1.0
                 self._update(report.unused, unscale * clip)
+                if report.gathered:
+                    runtime.coordinator.refresh(staying)
             self.loss_scale.update(self.overflow)
             self.configure_reducer()
         finally:
+            untrained.carry_over(unscale * runtime.reducer.loss_scale)
+            runtime.reducer.weight = None
             runtime.access.discard()
-            self.zero_grad()
 
     def configure_reducer(self) -> None:
         """Tell the reducer what the next step wants."""
@@ -197,22 +213,34 @@ class Stepper:
         self._await_writes()
 
     def zero_grad(self) -> None:
+        """Discard the gradients of the optimizer's parameters."""
+        for param in self._untrained if self.runtime.access.may_clear() else ():
+            param.grad = None
         self.runtime.access.zero_grad()
-        for param in self._untrained:
-            set_local_grad(param, None)
+
+    def take_in_group(self) -> None:
+        """Shard the parameters of a new group that the engine has never seen, on all ranks.
+
+        The others stay where they are until the step, since a graph may have saved them.
+        """
+        params = self.updater.optimizer.param_groups[-1]["params"]
+        for param in () if self.runtime.access.had_backward else filter(home_of, params):
+            param.grad = None  # the engine's earlier steps had no reason to clear it
+        if unknown := [param for param in params if home_of(param) is None and param.numel()]:
+            self._shard_anew(unknown)
 
     def train_as_well(self, params: Sequence[nn.Parameter]) -> None:
-        """Give frozen parameters of the optimizer room for its state, on all ranks."""
+        """Give parameters of the optimizer room for its state, on all ranks, even if frozen."""
         frozen = [param for param in params if not param.requires_grad]
         try:
             for param in frozen:
                 param.requires_grad_(True)
-            self._take_in_newcomers()
+            self._shard_anew(self._newcomers())
         finally:
             for param in frozen:
                 param.requires_grad_(False)
 
-    def _report(self) -> _Report:
+    def _report(self, gathered: bool) -> _Report:
         runtime = self.runtime
         gradients = runtime.reducer.gradients.values()
         if keeps_own_gradients(runtime):
@@ -222,9 +250,8 @@ class Stepper:
         else:
             total, culprit = self.norm.own_part()
         masks = ((g.unit.number, ~g.used & ((1 << len(g.unit.params)) - 1)) for g in gradients)
-        return _Report(
-            total, {n: mask for n, mask in masks if mask}, runtime.reducer.weight, culprit
-        )
+        unused = {number: mask for number, mask in masks if mask}
+        return _Report(total, unused, runtime.reducer.weight, culprit, gathered)
 
     def _skip(self, culprit: str) -> None:
         scale = self.loss_scale
@@ -252,20 +279,21 @@ class Stepper:
             with self.runtime.timeline.span("update", tile.unit.plan.name):
                 self.updater.update(tile, tensors, grad_scale)
 
-        coordinator, zero = self.runtime.coordinator, self._config.zero_optimization
-        held = coordinator.release_all()
-        work = Work(self.runtime, dict(self._prepared(unused)), grad_scale, zero)
+        runtime, zero = self.runtime, self._config.zero_optimization
+        if self._local is not None and any(unit.external for unit in runtime.units.values()):
+            refuse_ties(self.updater.optimizer, find_ties(runtime.exclusive_parameters()))
+        whole = Work(runtime, dict(self._prepared(unused)), grad_scale, zero)
         self.half_updated = True
-        self.updater.begin(work)
-        for item in work.read_ahead(self._tiles(work)):
-            if isinstance(item, _Updated):
-                item.unit.publish(item.positions, wait=not zero.overlap_comm)
-            else:
-                work.use(item, update)
-        self.updater.finish(work)
+        for part in in_rounds(runtime, self.updater.optimizer, whole.groups):
+            self.updater.begin(work := whole._replace(groups=part))
+            for item in work.read_ahead(self._tiles(work)):
+                if isinstance(item, _Updated):
+                    item.unit.publish(item.positions, wait=not zero.overlap_comm)
+                else:
+                    work.use(item, update)
+        self.updater.finish(whole)
         self.half_updated = False
         self._await_writes()
-        coordinator.refresh([unit for unit in held if unit.plan.trainable])
 
     def _await_writes(self) -> None:
         stores = self.runtime.resources.stores
@@ -324,13 +352,6 @@ class Stepper:
         ):
             group.update({key: value for key, value in theirs.items() if mine.get(key) != value})
 
-    def _may_be_trained(self, param: nn.Parameter) -> bool:
-        if sum(len(g["params"]) for g in self.updater.optimizer.param_groups) != len(
-            self._group_of
-        ):
-            self._read_groups()
-        return id(param) in self._group_of
-
     def _read_groups(self) -> None:
         groups, trained = self.updater.optimizer.param_groups, self.runtime.reducer.gradients
         self._group_of = {id(p): n for n, group in enumerate(groups) for p in group["params"]}
@@ -338,24 +359,24 @@ class Stepper:
         self._untrained = [p for group in groups for p in group["params"] if id(p) not in sharded]
 
     def _newcomers(self) -> list[nn.Parameter]:
+        """Return the optimizer's parameters that have no state yet, but may have a gradient."""
         self._read_groups()
+        existing = self.runtime.access.untrained.existing
         with without_overrides():
-            return [param for param in self._untrained if param.requires_grad and param.numel()]
+            return [
+                param
+                for param in self._untrained
+                if (param.requires_grad and param.numel())
+                or ((home := home_of(param)) and existing.get(home.unit, 0) >> home.position & 1)
+            ]
 
-    def _take_in_newcomers(self) -> None:
-        """Shard parameters that have become trainable. Until now their gradients were plain."""
-        runtime, reducer = self.runtime, self.runtime.reducer
-        grads = {param: local_grad(param) for param in self._newcomers()}
-        for unit in self._adopt(list(grads)):
-            if unit.plan.trainable:
-                self.updater.add(unit)
-                for index, param in enumerate(unit.params):
-                    if (grad := grads[param]) is not None:
-                        factor = reducer.last_correction
-                        reducer.put(reducer.gradients[unit], index, grad.to(param.device), factor)
+    def _shard_anew(self, params: Sequence[nn.Parameter]) -> None:
+        with moving_gradients(self.runtime, params):
+            for unit in self._adopt(params):
+                if unit.plan.trainable:
+                    self.updater.add(unit)
         self._read_groups()
-        runtime.flush()
-        runtime.passes.meet(self.purpose)
+        self.runtime.passes.meet(self.purpose)
 
 
 def refuse_step(*_: Any) -> None:

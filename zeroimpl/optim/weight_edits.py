@@ -24,12 +24,13 @@ from zeroimpl.optim.elementwise import sample_state
 from zeroimpl.optim.piece_calls import Method, is_plain
 from zeroimpl.optim.replica import trying
 from zeroimpl.optim.step import Stepper
+from zeroimpl.optim.ties import in_rounds
 from zeroimpl.optim.tiles import Tensors, Tile, cut
 from zeroimpl.optim.trial import PiecesRun, Sample, WholeRun, alike, difference
 from zeroimpl.optim.updaters import Work
 from zeroimpl.runtime import hooks
 from zeroimpl.runtime.gradient import Gradient
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
 
 _SHAPE = (2, 5)
 
@@ -171,14 +172,15 @@ class _Editor:
             for index in groups:
                 updater.state.of(gradient.unit, index)
         self._stepper.half_updated = True
-        tiles = (
-            tile
-            for gradient, groups in work.groups.items()
-            for state in [updater.state.shards.get(gradient.unit, {})]
-            for tile in cut(gradient, state, groups, self._settings.sub_group_size)
-        )
-        for tile in work.read_ahead(tiles):
-            work.use(tile, edit)
+        for part in in_rounds(runtime, self._optimizer, work.groups):
+            tiles = (
+                tile
+                for gradient, groups in part.items()
+                for state in [updater.state.shards.get(gradient.unit, {})]
+                for tile in cut(gradient, state, groups, self._settings.sub_group_size)
+            )
+            for tile in work.read_ahead(tiles):
+                work.use(tile, edit)
         if not results:  # this rank holds only padding
             results.append(updater.calls.call(method, []))
         runtime.resources.stores.settle()
@@ -190,7 +192,8 @@ class _Editor:
         for gradient, groups in work.groups.items():
             gradient.unit.publish(groups, wait=True)
         self._stepper.half_updated = False
-        runtime.coordinator.refresh([unit for unit in held if unit.plan.trainable])
+        if not alone:
+            runtime.coordinator.refresh(held)
         return results[0]
 
     def _members(self) -> dict[Gradient, dict[int, int]]:

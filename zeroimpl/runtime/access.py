@@ -1,6 +1,5 @@
 """Whole tensors out of shards, one parameter at a time: what is behind `p.grad`."""
 
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +8,8 @@ from torch import Tensor
 
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.reducer import Reducer
-from zeroimpl.sharding.parameter import Home
+from zeroimpl.runtime.untrained import UntrainedGradients
+from zeroimpl.sharding.home import Home
 from zeroimpl.torch_private import storage_users
 
 
@@ -43,12 +43,15 @@ class _Loan(NamedTuple):
 class GradientAccess:
     """Lends whole gradients, unscaled and averaged over ranks, and takes edits of them back."""
 
-    def __init__(self, passes: Passes, reducer: Reducer, flush: Callable[[], None]) -> None:
+    def __init__(self, passes: Passes, reducer: Reducer, flush: Callable[..., None]) -> None:
         self._passes, self._reducer, self._flush = passes, reducer, flush
+        self.untrained = UntrainedGradients(passes, reducer, flush)
         self._loans: dict[Home, _Loan] = {}
         self._stamps: dict[Home, object] = {}
         self.accumulating = False
         """The last `step` was not a boundary, so it kept the gradients for the next."""
+        self.outlasts_zero_grad = False
+        """Those gradients do, as in DeepSpeed's partitions. Its scripts count on that."""
         self.uncounted = False
         """There are gradients of a micro-batch that no `step` has ended."""
         self.had_backward = False
@@ -58,23 +61,25 @@ class GradientAccess:
 
     def stamp(self, home: Home) -> object | None:
         """Whether `p.grad` exists does not depend on what this rank's backward has reached."""
-        exists = self._assigned.get(home, self.had_backward or self._reducer.has_reduced)
-        if not exists or home.unit not in self._reducer.gradients:
-            return None
-        return self._stamps.setdefault(home, object())
+        if home.unit in self._reducer.gradients:
+            exists = self._assigned.get(home, self.had_backward or self._reducer.has_reduced)
+        else:
+            exists = self.untrained.exists(home)
+        return self._stamps.setdefault(home, object()) if exists else None
 
     def note_backward(self, inside_forward: bool = False) -> None:
         if self._loans:
             self.settle()
-        self.had_backward = self.uncounted = True
+        self.had_backward = self.uncounted = self.untrained.outdated = True
         if not inside_forward:
             self.had_loss = self._reducer.in_backward = True
         self._assigned.clear()
 
     def meet(self, home: Home) -> tuple[bool, float]:
         """Complete the shards. Return whether any rank has the gradient, and how to unscale it."""
+        self.untrained.check(home)
         self._flush()
-        used = bool(self._reducer.gradients[home.unit].used >> home.position & 1)
+        used = bool(self._reducer.gradient_of(home.unit).used >> home.position & 1)
         purpose = f"a use of the gradient of {name_of(home)}"
         _, messages = self._passes.meet(purpose, (used, self._reducer.weight))
         uses, weights = zip(*messages, strict=True)
@@ -93,31 +98,36 @@ class GradientAccess:
         self._loans[home] = _Loan(flat, unscale)
         return shaped(home, flat)
 
-    def piece(self, home: Home, unscale: float) -> Tensor:
-        """Return a copy of this rank's piece."""
+    def piece(self, home: Home, unscale: float, dtype: torch.dtype | None = None) -> Tensor:
+        """Return a copy of this rank's piece, by default in the dtype of its master."""
         unit, index = home
-        gradient = self._reducer.gradients[unit]
-        piece = gradient.shard.read(unit.pieces[index].in_shard).to(unit.master.dtype)
-        return piece * unscale if gradient.filled else torch.zeros_like(piece)
+        gradient = self._reducer.gradient_of(unit)
+        piece = gradient.shard.read(unit.pieces[index].in_shard)
+        piece = piece.to(torch.promote_types(unit.plan.dtype, torch.float32))
+        piece = piece * unscale if gradient.filled else torch.zeros_like(piece)
+        return piece.to(dtype or unit.master_dtype)
 
     def replace_piece(self, home: Home, value: Tensor) -> None:
         """Set this rank's piece, as every rank does."""
         self.settle()
         self._write_piece(home, value, unscale=self.meet(home)[1])
-        self._reducer.gradients[home.unit].used |= 1 << home.position
-        self._assigned[home] = True
+        self._reducer.gradient_of(home.unit).used |= 1 << home.position
+        self._note_assignment(home, True)
 
     def _write_piece(self, home: Home, value: Tensor, unscale: float) -> None:
         """Elements that are as they were are not rounded again."""
         unit, index = home
-        gradient = self._reducer.gradients[unit]
+        gradient = self._reducer.gradient_of(unit)
         changed = value != self.piece(home, unscale)
         if not gradient.filled:
             gradient.write(0)
             gradient.filled = True
         if changed.any():
             span = unit.pieces[index].in_shard
-            gradient.write(torch.where(changed, value / unscale, gradient.shard.read(span)), span)
+            wide = torch.promote_types(value.dtype, torch.float32)
+            gradient.write(
+                torch.where(changed, value.to(wide) / unscale, gradient.shard.read(span)), span
+            )
 
     def assign(self, home: Home, value: Tensor | None) -> None:
         """Handle `p.grad = value`. Values that differ between ranks are averaged."""
@@ -128,7 +138,12 @@ class GradientAccess:
                 f"The gradient of {plan.name} must have shape {plan.shape}, "
                 f"not {tuple(value.shape)}."
             )
-        self._meet_to_clear(f"an assignment to the gradient of {plan.name}")
+        if unit.plan.trainable:
+            if value is None and not self.may_clear():
+                return
+            self._meet_to_clear(f"an assignment to the gradient of {plan.name}")
+        elif not self.untrained.exists(home) and value is None:
+            return
         self._loans.pop(home, None)
         self._stamps.pop(home, None)
         self.settle()
@@ -137,10 +152,16 @@ class GradientAccess:
             unscale = reducer.unscale([]) if reducer.weight is None else self.meet(home)[1]
             factor = 1 / (unscale * reducer.share * self._passes.link.size)
             reducer.put(
-                reducer.gradients[unit], index, value.to(unit.resources.device.where), factor
+                reducer.gradient_of(unit), index, value.to(unit.resources.device.where), factor
             )
-        self._assigned[home] = value is not None
-        count = sum(len(trained.params) for trained in reducer.gradients)
+        self._note_assignment(home, value is not None)
+
+    def _note_assignment(self, home: Home, exists: bool) -> None:
+        if not home.unit.plan.trainable:
+            self.untrained.note_assignment(home, exists)
+            return
+        self._assigned[home] = exists
+        count = sum(len(trained.params) for trained in self._reducer.gradients)
         if len(self._assigned) == count and not any(self._assigned.values()):
             self.discard()  # this was the end of `model.zero_grad()`
 
@@ -149,14 +170,38 @@ class GradientAccess:
         while self._loans:
             self._take_back(*self._loans.popitem())
 
-    def zero_grad(self) -> None:
+    def may_clear(self) -> bool:
+        """A loop that clears them after every `step` would lose all micro-batches but one."""
+        if not (self.accumulating and self.had_backward) or self.uncounted:
+            return True
+        if self.outlasts_zero_grad:
+            return False
+        raise RuntimeError(
+            "Clearing gradients between accumulation steps would discard the earlier "
+            "micro-batches. engine.step() clears them after each update, so remove the "
+            "zero_grad(). To drop a step on purpose, call it between backward and engine.step()."
+        )
+
+    def zero_grad(self, untrained_too: bool = False) -> None:
+        if not self.may_clear():
+            return
         self._meet_to_clear("zero_grad()")
         self.discard()
+        if untrained_too:
+            if any(gradient.filled for gradient in self._reducer.untrained.values()):
+                self._passes.meet("zero_grad()")
+            self._stamps.clear()
+            self.untrained.discard()
 
     def discard(self) -> None:
+        """Forget the gradients of the trained units."""
+        if self._reducer.untrained:
+            self.settle()
+            if self._reducer.weight is not None:
+                self.untrained.lose_weights()
         self._reducer.discard()
         self._loans.clear()
-        self._stamps.clear()
+        self._stamps = {h: stamp for h, stamp in self._stamps.items() if not h.unit.plan.trainable}
         self._assigned.clear()
         self.had_backward = self.had_loss = self.uncounted = False
 
@@ -164,14 +209,6 @@ class GradientAccess:
         """Once reduced, a rank's gradients lie in all shards, and only all ranks can drop them."""
         if self._reducer.has_reduced:
             self._passes.meet(purpose)
-        if self.accumulating and self.had_backward:
-            self.accumulating = False
-            warnings.warn(
-                "Clearing gradients between accumulation steps discards the earlier micro-batches. "
-                "engine.step() clears them after each update, so a training loop needs no "
-                "zero_grad().",
-                stacklevel=1,
-            )
 
     @torch.no_grad()
     def _take_back(self, home: Home, loan: _Loan) -> None:

@@ -9,7 +9,7 @@ which runs just before another unit's visit starts, unless the unit is
 
 Whether a unit is being visited follows from this rank's control flow alone, so a rank needs the
 same entries whether or not prefetch has brought them in. The buffer itself stays for as long as
-there is a visit or the schedule has reserved it.
+there is a visit, the schedule has reserved it, or it has an alias: see Note [Aliases].
 """
 
 import weakref
@@ -57,8 +57,12 @@ class Coordinator:
         self._passes, self._resources, self.budget = passes, resources, budget
         self._visits: dict[Unit, _Visit] = {}  # least recently used first
         self._reserved: Counter[Unit] = Counter()
-        self._watched: set[Unit] = set()
-        """Units that the user has a view of, through which edits may still come."""
+        self._aliased: dict[Unit, None] = {}
+        """Units that stay gathered only because a tensor shares their memory."""
+        self._aliased_in_pass: dict[Unit, None] = {}
+        """Those of them whose alias may soon be gone, since it is from the running pass."""
+        self.addressed: list[Tensor] = []
+        """Aliases of hidden weights whose addresses someone has taken, which keep those valid."""
         self.holds_everything = False
         """The user has gathered the whole model, so a forward needs no peer."""
         self._device_type = resources.device.where.type
@@ -114,18 +118,18 @@ class Coordinator:
         else:
             with self._passes.during(Kind.TOUCH):
                 self._await(unit, ticket)
-        unit.absorb_edits()
+        unit.write_back_edits()
         assert unit.full is not None
         return unit.full
 
     # The schedule's side
 
     def launch(self, unit: Unit, wanted: bool, exact: bool) -> None:
-        if wanted and unit.state is State.RELEASED:
+        if (wanted and unit.state is State.RELEASED) or unit.state is State.OUTDATED:
             unit.gather(exact)
             return
         # Only peers need this gather, but all ranks must take part in it.
-        unit.absorb_edits()
+        unit.write_back_edits()
         self.finish_transfers()
         scratch = self._resources.pool.take(unit.layout.numel, unit.plan.dtype)
         self._scratch = scratch, unit.gather_into(scratch, exact)
@@ -137,7 +141,7 @@ class Coordinator:
             self._release_if_unwanted(unit)
 
     def resident(self) -> list[int]:
-        return [unit.number for unit in self._visits if unit.state is not State.RELEASED]
+        return [unit.number for unit in {**self._visits, **self._aliased} if unit.is_in_memory]
 
     def finish_transfers(self) -> None:
         if self._scratch is not None:
@@ -158,39 +162,59 @@ class Coordinator:
             visit.calls_to_come = 0
             visit.awaited.clear()
         self._sweep()
+        self._suspect_edits()
 
-    def release_touched(self, even_if_aliased: bool = True) -> None:
+    def release_touched(self) -> None:
         """End the visits that began outside a pass, so that their edits reach the shards."""
+        self.addressed.clear()
         for unit, visit in list(self._visits.items()):
             if visit.outside_pass and not visit.holders:
                 self._end(unit)
-        self._release_watched(even_if_aliased)
+        for unit in list(self._aliased):
+            self._release_if_unwanted(unit)
+
+    def release_unaliased(self) -> None:
+        """Release the units that views from this pass, such as a recompute's, no longer keep."""
+        if self._aliased_in_pass:
+            units, self._aliased_in_pass = self._aliased_in_pass, {}
+            for unit in units:
+                self._release_if_unwanted(unit)
 
     def release_all(self) -> list[Unit]:
-        """Release every unit, since the shards are about to change. Return those still held."""
+        """Release every unit, since the shards are about to be used. Return those that stay."""
         self.release_touched()
         for unit, visit in list(self._visits.items()):
             if not visit.holders:
                 self._end(unit)
-        for unit in self._visits:
-            unit.absorb_edits()
-        return list(self._visits)
+        self._suspect_edits()
+        staying = list({**self._visits, **self._aliased})
+        for unit in staying:
+            unit.write_back_edits()
+        return staying
 
     def refresh(self, units: Sequence[Unit]) -> None:
-        """Gather held units anew, after their shards have changed."""
-        with self._passes.during(Kind.TOUCH):
+        """Gather those of `release_all`'s units again whose shards have changed.
+
+        Call it on all ranks. Each may have other aliases, so it serves the others in any case.
+        """
+        with self._passes.during(Kind.TOUCH, required=True):
             for unit in units:
-                unit.maybe_edited = False
-                unit.release()
-                self._passes.need(Entry(Op.GATHER_EXACT, unit.number))
-                unit.expose()
+                if unit.is_rounded:
+                    unit.outdate()
+                if unit.state is State.OUTDATED:
+                    self._passes.need(Entry(Op.GATHER_EXACT, unit.number))
+        for unit in (unit for unit in units if unit.is_in_memory):
+            unit.expose()
+            if unit not in self._visits:
+                unit.hide()
 
     def forget(self, unit: Unit) -> None:
         """Release a unit that is being dissolved."""
         self._visits.pop(unit, None)
-        self._watched.discard(unit)
-        if not unit.plan.persistent:
-            self._release_if_unwanted(unit)
+        self._aliased.pop(unit, None)
+        self._aliased_in_pass.pop(unit, None)
+        if not unit.plan.persistent and unit.state is not State.RELEASED:
+            unit.release()
 
     def _is_cast_unseen(self, unit: Unit) -> bool:
         """Only during a touch can autocast's copy of a weight be told from any other tensor."""
@@ -239,9 +263,11 @@ class Coordinator:
         visit.epoch, visit.ticket = passes.epoch, None
         visit.outside_pass = passes.kind is Kind.TOUCH
         if visit.outside_pass and unit.is_rounded:
-            unit.release()
+            unit.wait()
+            unit.write_back_edits()
+            unit.outdate()
         entry = Entry(Op.GATHER_EXACT if visit.outside_pass else Op.GATHER, unit.number)
-        at_hand = unit.state is not State.RELEASED
+        at_hand = unit.is_in_memory
         self._resources.stats.prefetch_hits += unit.state is State.ARRIVING
         try:
             passes.open(entry)
@@ -268,22 +294,27 @@ class Coordinator:
                 room -= unit.numel
             else:
                 self._end(unit)
-        self._release_watched(even_if_aliased=False)
+        self.release_unaliased()
 
     def _end(self, unit: Unit) -> None:
-        if self._visits.pop(unit).outside_pass and unit.full is not None and unit.is_aliased():
-            self._watched.add(unit)
+        del self._visits[unit]
         self._release_if_unwanted(unit)
 
-    def _release_watched(self, even_if_aliased: bool) -> None:
-        for unit in tuple(self._watched):
-            if even_if_aliased or not unit.is_aliased():
-                self._watched.remove(unit)
-                self._release_if_unwanted(unit)
+    def _suspect_edits(self) -> None:
+        """An alias that outlives a pass is the script's, which may edit through it unnoticed."""
+        self._aliased_in_pass.clear()
+        for unit in self._aliased:
+            unit.maybe_edited = True
 
     def _release_if_unwanted(self, unit: Unit) -> None:
-        wanted = unit in self._visits or unit in self._reserved or unit in self._watched
-        if not wanted and unit.state is not State.RELEASED:
-            unit.release()
-            if self._autocasts():
-                torch.clear_autocast_cache()  # or it would hold a cast of the whole model
+        if unit in self._visits or unit in self._reserved or unit.state is State.RELEASED:
+            return
+        if unit.keeps_buffer():
+            self._aliased[unit] = None
+            if self._passes.kind is not None:
+                self._aliased_in_pass[unit] = None
+            return
+        self._aliased.pop(unit, None)
+        unit.release()
+        if self._autocasts():
+            torch.clear_autocast_cache()  # or it would hold a cast of the whole model

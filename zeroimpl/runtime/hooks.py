@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from zeroimpl.observe.timeline import Timeline
 from zeroimpl.sharding.compiling import uncompiled, uncompiled_itself
 from zeroimpl.sharding.unit import Unit
-from zeroimpl.torch_private import forward_pre_hooks, frame_compiler, unseen_by_checkpoint
+from zeroimpl.torch_private import forward_pre_hooks, frame_compiler, outside_transforms
 
 Call = Callable[["Site", nn.Module], AbstractContextManager[None]]
 
@@ -47,9 +47,9 @@ class Site:
 
     def attach(self, module: nn.Module) -> None:
         if not self._handles:
-            self._handles = [
-                module.register_forward_pre_hook(Hook(self._enter, self), prepend=True),
-                module.register_forward_hook(Hook(self._leave), always_call=True),
+            self._handles = [  # a scripted module hides these methods, but runs the hooks
+                nn.Module.register_forward_pre_hook(module, Hook(self._enter, self), prepend=True),
+                nn.Module.register_forward_hook(module, Hook(self._leave), always_call=True),
             ]
 
     def remove(self) -> None:
@@ -102,7 +102,7 @@ class Hook:
     @uncompiled
     def _run(self, args: tuple[Any, ...]) -> None:
         if self._callback is not None:
-            with unseen_by_checkpoint():
+            with outside_transforms():
                 self._callback(*args)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

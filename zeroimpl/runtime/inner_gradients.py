@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from zeroimpl.runtime.gradient import Recipe
-from zeroimpl.sharding.parameter import Home
+from zeroimpl.sharding.home import Home
 
 
 class InnerGradients:

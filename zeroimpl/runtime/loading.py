@@ -13,13 +13,15 @@ from torch import nn
 from zeroimpl.runtime.access import name_of
 from zeroimpl.runtime.hooks import Hook
 from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.parameter import Deferred, home_of
+from zeroimpl.sharding.home import home_of
+from zeroimpl.sharding.parameter import Deferred
+from zeroimpl.torch_private import hook_before_loading
 
 
 def hook_loading(runtime: Runtime, model: nn.Module) -> None:
     for module in model.modules():
         if module not in runtime.load_hooks and any(map(home_of, module.parameters(False))):
-            runtime.load_hooks[module] = module.register_load_state_dict_pre_hook(Hook(_load))
+            runtime.load_hooks[module] = hook_before_loading(module, Hook(_load))
 
 
 def _load(

@@ -49,10 +49,10 @@ class Member(Protocol):
 
     def backward_needs_peers(self) -> bool: ...
 
-    def pass_begins(self, kind: Kind) -> None: ...
+    def awaits_update(self) -> bool:
+        """Tell whether this rank has had a backward, and its next `step` is an update."""
 
-    def prepare_backward(self, has_started: bool) -> None:
-        """Make ready for a backward through its model, which autograd may be running already."""
+    def pass_begins(self, kind: Kind) -> None: ...
 
     def pass_is_ending(self, kind: Kind) -> None:
         """Need whatever is still to be needed."""
@@ -229,7 +229,8 @@ class Passes:
         if not current.opened:
             key = None if current.key is None else (current.key, current.fences)
             resident = [number for member in current.members for number in member.resident()]
-            self.schedule.open(current.kind, key, resident)
+            last = current.kind is Kind.TOUCH and any(m.awaits_update() for m in current.members)
+            self.schedule.open(Kind.LAST_TOUCH if last else current.kind, key, resident)
             current.opened = current.required = True
 
     def need(self, entry: Entry, at_hand: bool = False) -> None:
@@ -355,10 +356,7 @@ class Passes:
         members = list(self.members.values())
         if kind is Kind.BACKWARD:
             assert key is not None
-            recent = self._recent_members(key)
-            for member in recent:
-                member.prepare_backward(in_backward())
-            ops = (member.reduction() for member in recent)
+            ops = (member.reduction() for member in self._recent_members(key))
             key = (*key, self._history.digest, *(int(op or 0) for op in ops))
         self.epoch += kind is not Kind.TOUCH
         for member in members:

@@ -30,7 +30,7 @@ from zeroimpl.runtime.inner_gradients import InnerGradients
 from zeroimpl.runtime.passes import LossFactors, Passes
 from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
-from zeroimpl.sharding.parameter import Home
+from zeroimpl.sharding.home import Home
 from zeroimpl.sharding.shards import Resources
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.pool import Views
@@ -62,6 +62,9 @@ class Reducer:
     def __init__(self, passes: Passes, resources: Resources, config: Config) -> None:
         self._passes, self._resources, self._config = passes, resources, config
         self.gradients: dict[Unit, Gradient] = {}
+        """Of the units that the engine trains."""
+        self.untrained: dict[Unit, Gradient] = {}
+        """Of any others that have had a gradient: see `untrained.py`."""
         self.inner = InnerGradients()
         self._in_flight: deque[_Reduction] = deque()
         self._filling: dict[Gradient, None] = {}  # least recently delivered to first
@@ -108,6 +111,14 @@ class Reducer:
         self.gradients[unit] = gradient = Gradient(unit, self._config)
         self._reduces_early |= gradient.storage.reduces_early
 
+    def gradient_of(self, unit: Unit) -> Gradient:
+        if (gradient := self.gradients.get(unit) or self.untrained.get(unit)) is None:
+            self.untrained[unit] = gradient = Gradient(unit, self._config)
+        return gradient
+
+    def all_gradients(self) -> list[Gradient]:
+        return [*self.gradients.values(), *self.untrained.values()]
+
     def takes_recipes(self, unit: Unit) -> bool:
         """In 16 bits, adding term by term would round too often."""
         if (gradient := self.gradients.get(unit)) is None:
@@ -120,7 +131,7 @@ class Reducer:
         """Take one parameter's gradient, and reduce the unit if that completes it."""
         if self.inner.waiting or self.inner.counted_with is not None:
             self.count_inner(self._passes.loss)
-        gradient = self.gradients[unit]
+        gradient = self.gradient_of(unit)
         if self._passes.loss.weight is not None:
             self.count_weight()
         self.put(gradient, index, grad, self._correction())
@@ -142,9 +153,9 @@ class Reducer:
     def count_inner(self, loss: LossFactors) -> None:
         """Add the gradients that the forward has made, as a part of this loss."""
         for (unit, index), grad, factor in self.inner.take(self.factor_for(loss)):
-            self.put(self.gradients[unit], index, grad, factor)
+            self.put(self.gradient_of(unit), index, grad, factor)
             if self._passes.kind is Kind.BACKWARD:
-                self._count_delivery(self.gradients[unit])
+                self._count_delivery(self.gradient_of(unit))
 
     def factor_for(self, loss: LossFactors) -> float:
         """Return what this engine wants a loss to be multiplied by."""
@@ -169,7 +180,7 @@ class Reducer:
     def pass_is_ending(self, kind: Kind) -> None:
         if kind is Kind.BACKWARD:
             self.last_correction = self._correction()
-        for gradient in reversed(self.gradients.values()):
+        for gradient in reversed(self.all_gradients()):
             if gradient.deliveries:
                 gradient.recent.append(gradient.deliveries)
                 gradient.expected, gradient.deliveries = max(gradient.recent), 0
@@ -180,9 +191,9 @@ class Reducer:
             self.backwards += 1
             self._held_back, self.in_backward = self._held_back + 1 if self.holds_back else 0, False
 
-    def reduce_pending(self) -> None:
+    def reduce_pending(self, gradients: Sequence[Gradient]) -> None:
         self._held_back = 0
-        for gradient in reversed(self.gradients.values()):
+        for gradient in reversed(gradients):
             if gradient.is_unreduced:
                 self._passes.need(Entry(Op.REDUCE, gradient.unit.number))
 
@@ -197,8 +208,9 @@ class Reducer:
     # The schedule's side
 
     def launch(self, unit: Unit, replicas: bool) -> bool:
-        gradient, resources = self.gradients[unit], self._resources
-        had_gradients, self.has_reduced = gradient.is_unreduced, True
+        gradient, resources = self.gradient_of(unit), self._resources
+        had_gradients = gradient.is_unreduced
+        self.has_reduced |= unit.plan.trainable
         self._make_room(unit.numel)
         self._finish_earlier(gradient)
         full = self._complete(gradient)
@@ -244,7 +256,7 @@ class Reducer:
 
     def discard_one(self, unit: Unit, index: int) -> None:
         """Forget one gradient. The ranks must have met since the last reduction."""
-        gradient = self.gradients[unit]
+        gradient = self.gradient_of(unit)
         self.inner.discard_one(Home(unit, index))
         gradient.used &= ~(1 << index)
         gradient.written &= ~(1 << index)
@@ -252,7 +264,7 @@ class Reducer:
             gradient.write(0, unit.pieces[index].in_shard)
 
     def discard(self) -> None:
-        """Forget all gradients. No reduction may be in flight."""
+        """Forget the gradients of the trained units. No reduction may be in flight."""
         self.weight, self.has_reduced, self._held_back = None, False, 0
         self.backwards = 0
         self._filling.clear()

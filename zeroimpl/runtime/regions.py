@@ -20,7 +20,8 @@ from torch import fx, nn
 
 from zeroimpl import torch_private
 from zeroimpl.runtime.hooks import Site, sites_of
-from zeroimpl.sharding.parameter import Exposed, home_of
+from zeroimpl.sharding.home import home_of
+from zeroimpl.sharding.parameter import Exposed
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.torch_private import editing_joint_graphs, is_compiled
 

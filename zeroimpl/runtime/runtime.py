@@ -31,14 +31,16 @@ from zeroimpl.runtime.schedule import Kind
 from zeroimpl.runtime.script import Entry, Op
 from zeroimpl.sharding import parameter as managed
 from zeroimpl.sharding.compiling import uncompiled
-from zeroimpl.sharding.parameter import Home, home_of
+from zeroimpl.sharding.home import Home, home_of, own_home
 from zeroimpl.sharding.plan import Plan, UnitPlan, is_called
+from zeroimpl.sharding.raw import take_local_grad
 from zeroimpl.sharding.shards import Resources
+from zeroimpl.sharding.ties import memory_to_keep
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.placement import Location
 from zeroimpl.storage.pool import BufferPool
 from zeroimpl.storage.stores import Failure, OffloadError, Stores
-from zeroimpl.torch_private import in_function_forward, unseen_by_checkpoint
+from zeroimpl.torch_private import in_function_forward, outside_transforms
 
 if TYPE_CHECKING:
     from zeroimpl.optim.state import OptimizerState
@@ -77,8 +79,6 @@ class Runtime:
         self.access = GradientAccess(passes, self.reducer, self.flush)
         passes.members[self.number] = self
         self.optimizer_state: OptimizerState | None = None
-        self.may_be_trained: Callable[[nn.Parameter], bool] = lambda param: False
-        """Whether a parameter that was sharded as frozen may be in the optimizer."""
         self.after_dropped_step: Callable[[], Callable[[], None] | None] = lambda: None
         """A weak reference to what the engine does then."""
         self.load_hooks: dict[nn.Module, RemovableHandle] = {}
@@ -96,12 +96,18 @@ class Runtime:
     def adopt(self, model: nn.Module, plan: Plan, named: Mapping[str, nn.Parameter]) -> list[Unit]:
         """Shard parameters a unit at a time, with rank 0's values. The ranks must have just met."""
         units, modules = [], dict(model.named_modules(remove_duplicate=False))
+        shared = memory_to_keep(self, self.resources.device, plan, named)
         for unit_plan in plan.units:
             unit = self.add_unit(unit_plan, [named[p.name] for p in unit_plan.parameters])
             units.append(unit)
             for path in unit_plan.modules:
                 for outer in lineage(path):
                     self._hook(modules[outer], unit if outer == path else None, outer)
+        while shared:
+            param, memory = shared.popitem()
+            unit, index = own_home(param)
+            with self.touch([unit]):
+                unit.move_to(index, memory)
         self._regions.watch(model, self._sites)
         self.coordinator.budget = Budget(self._settings, [u.plan for u in self.units.values()])
         self.resources.stores.settle()
@@ -125,21 +131,23 @@ class Runtime:
         for unit in list(self.units.values()):
             params = [param for param in unit.params if home_of(param)]
             with self.touch([unit]):
-                values = [p.detach().to(devices.get(p, p.device), copy=True) for p in params]
+                own = not unit.keeps_buffer()  # aliases stay with a parameter that does not move
+                values = [p.detach().to(devices.get(p, p.device), copy=own) for p in params]
             for param, value in zip(params, values, strict=True):
                 managed.move_out(param, value)
 
-    def forget(self, param: nn.Parameter) -> None:
+    def forget(self, param: nn.Parameter, value: Tensor) -> None:
         home = home_of(param)
         assert home is not None
         unit = home.unit
         if (handle := self._gradient_hooks.pop(param, None)) is not None:
             handle.remove()
-        unit.vacate(home.position)
+        unit.vacate(home.position, value)
         if unit.residents:
             return
         self.coordinator.forget(unit)
         self.reducer.gradients.pop(unit, None)
+        self.access.untrained.forget(unit)
         del self.units[unit.number], self.passes.owners[unit.number]
         self._regions.forget()
         for site in self._sites.values():
@@ -206,6 +214,7 @@ class Runtime:
         ):
             if releases and not self.coordinator.holds_everything:
                 self.passes.require()
+            addressed = len(self.coordinator.addressed)
             try:
                 self.coordinator.hold(units, called=True, compiled=region is not None)
                 with saving_notes() if releases else nullcontext():
@@ -215,20 +224,21 @@ class Runtime:
                         with region.running(releases):
                             yield
             finally:
+                del self.coordinator.addressed[addressed:]
                 self.coordinator.drop(units)
 
     @contextmanager
     def touch(self, units: Sequence[Unit]) -> Iterator[None]:
         """Surround any other use. Outside a pass, the gathers make a short pass of their own."""
         if all(unit.plan.persistent for unit in units):
-            with unseen_by_checkpoint():
+            with outside_transforms():
                 self.coordinator.hold(units, called=False)
             yield
             return
         self._check_weights()
         held: Sequence[Unit] = ()
         try:
-            with unseen_by_checkpoint(), self.passes.during(Kind.TOUCH):
+            with outside_transforms(), self.passes.during(Kind.TOUCH):
                 self.coordinator.hold(held := units, called=False)
             with saving_notes():
                 yield
@@ -240,6 +250,9 @@ class Runtime:
             self.passes.catch_up()
         home.unit.write(home.position, value)
 
+    def keep_address(self, alias: Tensor) -> None:
+        self.coordinator.addressed.append(alias)
+
     def in_pass(self) -> bool:
         return self.passes.kind is not None
 
@@ -247,15 +260,13 @@ class Runtime:
 
     def collect_gradient(self, home: Home, param: nn.Parameter) -> None:
         """Take away the gradient that autograd has just left on a parameter."""
-        if not home.unit.plan.trainable:
-            if not self.may_be_trained(param):
-                managed.set_local_grad(param, None)
-        elif (grad := managed.take_local_grad(param)) is not None:
+        if (grad := take_local_grad(param)) is not None:
             self.accept_gradient(home, grad)
 
     def accept_gradient(self, home: Home, grad: Tensor | Recipe) -> None:
         passes = self.passes
         passes.notice_backward()
+        self.coordinator.release_unaliased()  # so that the gradient can have its buffer
         if self.reducer.has_loss_scale and not passes.loss.is_scaled:
             raise RuntimeError(UNSCALED_LOSS)
         inside_forward = not passes.loss.by_engine and (
@@ -267,14 +278,16 @@ class Runtime:
         else:
             self.reducer.deliver(home.unit, home.position, grad)
 
-    def flush(self) -> None:
+    def flush(self, trained_too: bool = True) -> None:
         """Reduce the gradients that have been held back."""
-        if self.reducer.inner.waiting:
-            self.reducer.count_inner(LossFactors())
-        if any(gradient.is_unreduced for gradient in self.reducer.gradients.values()):
+        reducer = self.reducer
+        if reducer.inner.waiting:
+            reducer.count_inner(LossFactors())
+        gradients = reducer.all_gradients() if trained_too else list(reducer.untrained.values())
+        if any(gradient.is_unreduced for gradient in gradients):
             self.access.settle()
-            with self.passes.during(Kind.FLUSH, (self.number,)):
-                self.reducer.reduce_pending()
+            with self.passes.during(Kind.FLUSH, (self.number, trained_too)):
+                reducer.reduce_pending(gradients)
 
     def gradient_stamp(self, home: Home) -> object | None:
         return self.access.stamp(home)
@@ -282,10 +295,8 @@ class Runtime:
     def borrow_gradient(self, home: Home) -> Tensor:
         return self.access.borrow(home)
 
-    def set_gradient(self, home: Home, value: Tensor | None) -> bool:
-        if home.unit.plan.trainable:
-            self.access.assign(home, value)
-        return home.unit.plan.trainable
+    def set_gradient(self, home: Home, value: Tensor | None) -> None:
+        self.access.assign(home, value)
 
     # As a member of the passes
 
@@ -329,23 +340,15 @@ class Runtime:
     def backward_needs_peers(self) -> bool:
         return self._settings.stage == 3 or not self.reducer.holds_back
 
+    def awaits_update(self) -> bool:
+        return self.access.uncounted and self.reducer.at_boundary and bool(self.reducer.gradients)
+
     def pass_begins(self, kind: Kind) -> None:
         self.coordinator.pass_begins(kind, self.units.values())
         self.passes.edited |= self.resources.edited
         self.resources.edited.clear()
         if kind is Kind.FORWARD:
             self.reducer.inner.counted_with = None
-
-    def prepare_backward(self, has_started: bool) -> None:
-        """Undo `offload_states` for persistent weights, which autograd reads without a touch."""
-        away = [unit for unit in self.units.values() if unit.is_away]
-        if away and has_started:
-            raise RuntimeError(
-                "A plain backward has started while the weights of its forward are offloaded. "
-                "Call engine.reload_states() and run the forward again, or use engine.backward()."
-            )
-        for unit in away:
-            unit.expose()
 
     def hear_of_edit(self, number: int, of_rounded: bool) -> None:
         self.units[number].hear_of_edit(of_rounded)
@@ -370,10 +373,12 @@ class Runtime:
         return self.resources.mesh.take_codec_error()
 
     def drop_step(self) -> None:
-        self.coordinator.release_all()
+        for unit in self.coordinator.release_all():
+            unit.outdate()  # the codec may have spoilt its buffer
         for unit in self.units.values():
             unit.hear_of_edit(of_rounded=False)  # which outdates its secondary shard
         self.access.discard()
+        self.access.untrained.discard()
         self.reducer.forget_errors()
         if (restart := self.after_dropped_step()) is not None:
             restart()

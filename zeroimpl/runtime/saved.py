@@ -9,6 +9,9 @@ Note [Unpack]
 
     Autograd applies only the innermost pair of hooks, so all other tensors are passed on to the
     pair outside. It also stops checking for in-place edits once there are hooks, so this does.
+
+    Under a model's own hooks, and under `torch.func`, which forbids all hooks, there are no notes.
+    A saved parameter is then gathered through its placeholder, and a saved view keeps its unit.
 """
 
 from collections.abc import Iterator
@@ -20,9 +23,12 @@ from torch import Tensor
 
 from zeroimpl import torch_private
 from zeroimpl.runtime.coordinator import Coordinator, Ticket
+from zeroimpl.sharding.binding import unit_at
 from zeroimpl.sharding.compiling import uncompiled
-from zeroimpl.sharding.parameter import Exposed, Hidden, home_of, touching
-from zeroimpl.sharding.unit import Unit, unit_at
+from zeroimpl.sharding.home import home_of
+from zeroimpl.sharding.parameter import Exposed, Hidden, touching
+from zeroimpl.sharding.placeholder import Source
+from zeroimpl.sharding.unit import Unit
 from zeroimpl.torch_private import PackHook, UnpackHook, storage_address, version
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "addmm", "conv1d", "conv2d", "conv3d")
@@ -32,20 +38,18 @@ _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "addmm", "conv1d", "conv2d"
 def saving_notes() -> Iterator[None]:
     """Apply the hooks inside a `with` block, or inside the foreign hooks around it."""
     outer = torch_private.top_saved_tensor_hooks()
-    if outer is not None and isinstance(getattr(outer[0], "__self__", None), _Hooks):
-        yield
+    if outer is None and torch_private.saved_tensor_hooks_are_allowed():
+        hooks = _Hooks(None)
+        with torch_private.yielding_saved_tensor_hooks(hooks.pack, hooks.unpack):
+            yield
         return
-    hooks = _Hooks(outer)
-    if outer is not None:
+    if outer is not None and not isinstance(getattr(outer[0], "__self__", None), _Hooks):
         # Take their place, and be popped by their owner. A custom autograd function saves its
         # weights only after the touch that brought this code to run has ended.
+        hooks = _Hooks(outer)
         torch_private.pop_saved_tensor_hooks()
-    torch_private.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
-    try:
-        yield
-    finally:
-        if outer is None:
-            torch_private.pop_saved_tensor_hooks()
+        torch_private.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
+    yield
 
 
 class _Note(NamedTuple):
@@ -58,6 +62,8 @@ class _Note(NamedTuple):
     """The tensor is a view of a cast of the parameter, and not of the unit's buffer."""
     dtype: torch.dtype
     geometry: tuple[Any, ...]
+    source: Source | None
+    """A view or a cast keeps its values if `p.data` is rebound. The parameter itself has None."""
 
 
 class _Hooks:
@@ -94,7 +100,7 @@ def _note_for(tensor: Tensor) -> _Note | None:
         home = home_of(tensor)
         assert home is not None
         unit, position = home
-        return _note(unit, position, False, unit.plan.dtype, unit.geometry[position])
+        return _note(unit, position, False, tensor, unit.geometry[position])
     try:
         reference = unit_at.get(storage_address(tensor))
     except RuntimeError:  # sparse and wrapper tensors have no storage of their own
@@ -106,7 +112,9 @@ def _note_for(tensor: Tensor) -> _Note | None:
     geometry = tensor.shape, tensor.stride(), start
     if found is not None:
         position = found.layout.index_at(start * dtype.itemsize // found.plan.dtype.itemsize)
-        return _note(found, position, False, dtype, geometry)
+        if position in found.external:
+            return None  # it is an alias of values that the parameter has left behind
+        return _note(found, position, False, tensor, geometry)
     base = torch_private.view_base(tensor)
     source = _autocast_source(base)
     if source is None or (home := home_of(source)) is None:
@@ -115,7 +123,7 @@ def _note_for(tensor: Tensor) -> _Note | None:
     recast = base.dtype, unit.strides[position], source.device
     if (dtype, base.stride(), base.device) != recast:
         return None
-    return _note(unit, position, True, dtype, geometry)
+    return _note(unit, position, True, tensor, geometry)
 
 
 def _autocast_source(cast: Tensor) -> Tensor | None:
@@ -140,17 +148,18 @@ def _autocast_source(cast: Tensor) -> Tensor | None:
 
 
 def _note(
-    unit: Unit, position: int, cast: bool, dtype: torch.dtype, geometry: tuple[Any, ...]
+    unit: Unit, position: int, cast: bool, tensor: Tensor, geometry: tuple[Any, ...]
 ) -> _Note | None:
     if unit.plan.persistent:
         return None
     coordinator: Coordinator = unit.keeper.coordinator  # type: ignore[attr-defined]
     ticket, now = coordinator.ticket(unit), version(unit.version_aliases[position])
-    return _Note(unit, position, coordinator, ticket, now, cast, dtype, geometry)
+    source = None if tensor is unit.params[position] else unit.sources[position]
+    return _Note(unit, position, coordinator, ticket, now, cast, tensor.dtype, geometry, source)
 
 
 def _weight_for(note: _Note) -> Tensor:
-    unit, position, coordinator, ticket, saved_version, cast, dtype, geometry = note
+    unit, position, coordinator, ticket, saved_version, cast, dtype, geometry, source = note
     if unit.residents < len(unit.params) and home_of(unit.params[position]) is None:
         raise RuntimeError(
             f"Backward needs {unit.plan.parameters[position].name}, but its engine has been "
@@ -158,6 +167,11 @@ def _weight_for(note: _Note) -> Tensor:
         )
     if version(unit.version_aliases[position]) != saved_version:
         raise _edited(f"the parameter {unit.plan.parameters[position].name}")
+    if source is not None and source.redirected:
+        old = source.fetch()
+        if cast:
+            return old.to(dtype).as_strided(*geometry)
+        return old.new_empty(0, dtype=dtype).set_(old.untyped_storage(), geometry[2], *geometry[:2])
     full = coordinator.fetch(unit, ticket)
     if cast:
         return unit.view(full, position).to(dtype).as_strided(*geometry)

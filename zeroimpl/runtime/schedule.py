@@ -47,6 +47,10 @@ class Kind(enum.IntEnum):
     FORWARD = 2
     BACKWARD = 3
     FLUSH = 4
+    LAST_TOUCH = 5
+    """How a touch opens between a rank's backward and the update. A slower rank may have more
+    forwards and backwards to run, which must not see an edit that follows them in the script.
+    """
 
 
 class Executor(Protocol):
@@ -127,7 +131,8 @@ class Schedule:
             if any(ballot.state in (_State.ASK, _State.CLOSE) for ballot in ballots):
                 continue
             opening = [_Opening(*b.detail) for b in ballots if b.state == _State.OPEN]
-            if kind == min(other.kind for other in opening):
+            first = min(other.kind for other in opening)
+            if kind == first or (kind, first) == (Kind.LAST_TOUCH, Kind.TOUCH):
                 break
         self._progress = progress = _Progress()
         if key is None or sum((o.kind, o.key) == (kind, key) for o in opening) < len(ballots):

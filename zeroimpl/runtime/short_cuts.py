@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from zeroimpl.runtime.runtime import Runtime, runtime_of
 from zeroimpl.sharding.compiling import uncompiled
-from zeroimpl.sharding.parameter import Home, home_of
+from zeroimpl.sharding.home import Home, home_of
 from zeroimpl.torch_private import (
     count_gradient_hooks,
     first_forward_hook,
@@ -54,6 +54,8 @@ def hook_short_cuts(model: nn.Module, runtime: Runtime) -> None:
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Tell whether it runs torch's own forward, which a script may have replaced in any place."""
+    if not isinstance(module, kind):
+        return False
     forward = type(module).forward
     unpatched = getattr(forward, "__globals__", None) is vars(sys.modules[kind.__module__])
     return forward is kind.forward and unpatched and "forward" not in vars(module)

@@ -8,7 +8,7 @@ from torch import Tensor
 from zeroimpl import torch_private
 
 if TYPE_CHECKING:
-    from zeroimpl.sharding.parameter import Home
+    from zeroimpl.sharding.home import Home
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

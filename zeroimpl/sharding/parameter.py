@@ -8,28 +8,48 @@ Note [Touch]
               `.grad`, which lives in the shards.
     hidden    Its `__torch_function__` answers questions about metadata itself. Any use of the
               values is a touch: the unit is gathered and exposed while the operation runs.
+              Uses that go past `__torch_function__` are touches too: see Note [Placeholder].
 """
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from copy import deepcopy
-from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from zeroimpl.device.pages import outside_inference_mode, with_own_storage
 from zeroimpl.sharding.compiling import admit_to_graph, uncompiled
+from zeroimpl.sharding.home import HOME, Home, Keeper, home_of, own_home
+from zeroimpl.sharding.merging import Merges, caller_name, reporting
 from zeroimpl.sharding.metadata import (
+    GIVE_ADDRESS,
     is_metadata,
     is_no_op_move,
     needs_own_memory,
     run_autograd_grad,
 )
 from zeroimpl.sharding.partition import Partition
+from zeroimpl.sharding.placeholder import Source, placeholder, source_of
+from zeroimpl.sharding.raw import (
+    DATA,
+    local_grad,
+    memory_of,
+    point_at,
+    set_local_grad,
+    version_alias,
+)
 from zeroimpl.torch_private import (
     in_backward,
+    intercept_operators,
+    intercept_torchscript,
+    is_intercepted,
+    not_intercepted,
+    outside_transforms,
     top_saved_tensor_hooks,
     tracing_backend,
     without_overrides,
@@ -38,61 +58,9 @@ from zeroimpl.torch_private import (
 if TYPE_CHECKING:
     from zeroimpl.sharding.unit import Unit
 
-_HOME = "_zeroimpl_home"
-_DATA: Any = vars(Tensor.__mro__[1])["data"]
-_GRAD: Any = vars(Tensor.__mro__[1])["grad"]
 
 touching: list[tuple[Callable[..., Any], Sequence[Any]]] = []
 """The operations that are running as touches, with their arguments."""
-
-
-class Home(NamedTuple):
-    unit: "Unit"
-    position: int
-
-
-class Keeper(Protocol):
-    """The runtime, as a parameter sees it."""
-
-    @property
-    def stage(self) -> int: ...
-
-    def touch(self, units: Sequence["Unit"]) -> AbstractContextManager[None]:
-        """Gather and expose units for the length of a `with` block."""
-
-    def write(self, home: Home, value: Tensor) -> None:
-        """Set a whole parameter, without a gather, to a value that every rank has."""
-
-    def in_pass(self) -> bool: ...
-
-    def replace(self, param: nn.Parameter, value: Tensor) -> None:
-        """Handle `param.data = value` where the shape, dtype or device differs."""
-
-    def move(self, home: Home, to_host: bool) -> None:
-        """Take note that the script has moved a parameter's weights to the host, or back."""
-
-    def forget(self, param: nn.Parameter) -> None:
-        """Take note that a parameter has left its unit."""
-
-    def exclusive_parameters(self) -> Iterable[nn.Parameter]:
-        """Return the parameters that another keeper must take all or none of."""
-
-    def gradient_stamp(self, home: Home) -> object | None:
-        """Return None if there is no gradient, or a token that changes when it is cleared."""
-
-    def borrow_gradient(self, home: Home) -> Tensor:
-        """Assemble the whole gradient, with all ranks. Edits of it reach the shards."""
-
-    def set_gradient(self, home: Home, value: Tensor | None) -> bool:
-        """Say False if the parameter is not trained, so that its gradient has no shards."""
-
-
-def home_of(param: Tensor) -> Home | None:
-    return vars(param).get(_HOME)
-
-
-def _home(param: Any) -> Home:
-    return vars(param)[_HOME]
 
 
 class ZeroParamStatus(enum.Enum):
@@ -140,9 +108,17 @@ class DeepSpeedAttributes:
 
 
 def _home_at_stage_3(param: Tensor) -> Home:
-    if (home := _home(param)).unit.keeper.stage != 3:
+    if (home := own_home(param)).unit.keeper.stage != 3:
         raise AttributeError("Parameters have DeepSpeed's attributes only at stage 3.")
     return home
+
+
+def _merges_of(param: Any) -> tuple[Merges, int] | None:
+    """Return what records the edits of a parameter, if anything does, and its position."""
+    unit, index = own_home(param)
+    if unit.merges is None or param.requires_grad or not param.is_floating_point():
+        return None
+    return unit.merges, index
 
 
 class Exposed(DeepSpeedAttributes):
@@ -151,24 +127,32 @@ class Exposed(DeepSpeedAttributes):
     __slots__ = ()
     original: type[nn.Parameter]
 
+    add_ = __iadd__ = uncompiled(reporting(Tensor.add_, 1, _merges_of))
+    sub_ = __isub__ = uncompiled(reporting(Tensor.sub_, -1, _merges_of))
+
+    def share_memory_(self: Any) -> Tensor:
+        self.data.share_memory_()  # which tells the unit to look where the memory is now
+        return self
+
     @property
     @uncompiled
     def data(self: Any) -> Tensor:
-        unit = _home(self).unit
+        unit = own_home(self).unit
         if isinstance(self, Hidden):
             with unit.keeper.touch([unit]):
                 return self.data
         unit.maybe_edited = True
-        return _DATA.__get__(self)
+        data, found = DATA.__get__(self), _merges_of(self)
+        return data if found is None else found[0].watch(found[1], data)
 
     @data.setter
     @uncompiled
     def data(self: Any, value: Tensor) -> None:
         if value is self:
             return
-        home = _home(self)
+        home = own_home(self)
         unit, device = home.unit, home.unit.resources.device
-        if isinstance(value, Hidden | Deferred | Partition):
+        if isinstance(value, Hidden | Deferred) or is_intercepted(value):
             value = value.view_as(value).detach()
         # Below stage 3, `p.data = p.data.cpu()` is how scripts lend the GPU to something else.
         to_host = unit.keeper.stage < 3 and device.is_offloaded(value)
@@ -179,8 +163,10 @@ class Exposed(DeepSpeedAttributes):
         if to_host:  # The values may be new, and edits reach the shards and masters on the device.
             value = device.empty(value.numel(), value.dtype).view_as(value).copy_(value.detach())
         with unit.keeper.touch([unit]):
-            unit.maybe_edited = True
-            _DATA.__set__(self, value)
+            if (found := _merges_of(self)) is None or value.is_set_to(self):
+                unit.rebind(home.position, value)
+            else:
+                found[0].edit(found[1], partial(unit.rebind, home.position, value), caller_name())
         if unit.keeper.stage < 3:
             del value  # or it would count as a view that keeps the unit on the device
             unit.keeper.move(home, to_host)
@@ -188,12 +174,12 @@ class Exposed(DeepSpeedAttributes):
     @property
     @uncompiled
     def grad(self: Any) -> Tensor | None:
-        grad, home = local_grad(self), _home(self)
+        grad, home = local_grad(self), own_home(self)
         if (backend := tracing_backend()) is not None:  # dynamo asks this of each input of a graph
             admit_to_graph(self, home, isinstance(self, Hidden), backend)
             return None
         if grad is None and (stamp := home.unit.keeper.gradient_stamp(home)) is not None:
-            return Deferred.of(self, gradient=stamp)
+            return Deferred.gradient_of(self, stamp)
         return grad
 
     @grad.setter
@@ -203,22 +189,22 @@ class Exposed(DeepSpeedAttributes):
             if value.gradient and value.param is self:
                 return  # the second half of `p.grad *= 2`
             value = value.clone()
-        home = _home(self)
-        sharded = home.unit.keeper.set_gradient(home, value)
-        set_local_grad(self, None if sharded else value)
+        home = own_home(self)
+        home.unit.keeper.set_gradient(home, value)
+        set_local_grad(self, None)
 
     def __repr__(self: Any) -> str:
-        if isinstance(self, Hidden) and not _home(self).unit.plan.persistent:
+        if isinstance(self, Hidden) and not own_home(self).unit.plan.persistent:
             return f"Sharded parameter of {_describe(self)}"
         return repr(_plain(self))
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> nn.Parameter:
-        with _home(self).unit.keeper.touch([_home(self).unit]):
+        with own_home(self).unit.keeper.touch([own_home(self).unit]):
             memo[id(self)] = copy = deepcopy(_plain(self))
         return copy
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        if isinstance(self, Hidden) and not _home(self).unit.plan.persistent:
+        if isinstance(self, Hidden) and not own_home(self).unit.plan.persistent:
             raise _cannot_pickle(self)
         return _plain(self).__reduce_ex__(protocol)
 
@@ -238,7 +224,7 @@ class Deferred(Tensor):
     """Stands for a weight or a gradient, and fetches it only if its values are used.
 
     `state_dict()` and `p.grad` give these, so that neither of them communicates. Asked for its
-    address or for a gradient of its own, it turns into an ordinary copy.
+    address or for a gradient of its own, it turns into an ordinary tensor on the real memory.
     """
 
     param: nn.Parameter
@@ -246,12 +232,24 @@ class Deferred(Tensor):
     """The stamp of a gradient, or None for a weight."""
 
     @staticmethod
-    def of(param: nn.Parameter, gradient: object | None = None) -> "Deferred":
-        dtype = _home(param).unit.master.dtype if gradient else param.dtype
-        fill = torch.nan if dtype.is_floating_point else 0
-        nothing = torch.full((), fill, dtype=dtype, device=param.device).expand(param.shape)
-        deferred = nothing.detach().as_subclass(Deferred)
-        deferred.param, deferred.gradient = param, gradient
+    def weight_of(param: nn.Parameter) -> "Deferred":
+        unit, index = own_home(param)
+        return Deferred._like(unit.version_aliases[index], unit.placeholders[index], param, None)
+
+    @staticmethod
+    def gradient_of(param: nn.Parameter, stamp: object) -> "Deferred":
+        unit, index = own_home(param)
+        shape, strides, _ = unit.geometry[index]
+        source = Source(partial(_fetch_gradient, param, stamp))
+        nothing = placeholder(shape, strides, unit.master_dtype, param.device, source)
+        return Deferred._like(nothing, nothing, param, stamp)
+
+    @staticmethod
+    def _like(counted: Tensor, nothing: Tensor, param: nn.Parameter, stamp: object) -> "Deferred":
+        """Make one on a placeholder, which shares the version counter of `counted`."""
+        deferred: Any = version_alias(counted)
+        point_at([deferred], [nothing])
+        deferred.__class__, deferred.param, deferred.gradient = Deferred, param, stamp
         return deferred
 
     @classmethod
@@ -260,29 +258,28 @@ class Deferred(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
-        if isinstance(first, Deferred):
-            if func in (Tensor.detach, _DATA.__get__) and home_of(first.param):
-                return Deferred.of(first.param, first.gradient)
+        if isinstance(first, Deferred) and first.follow_redirection():
+            if func in (Tensor.detach, DATA.__get__):
+                return Deferred._like(first, first, first.param, first.gradient)
             if needs_own_memory(func, args, kwargs):
-                value = first.clone()
-                first.__class__ = Tensor  # type: ignore[assignment]
-                vars(first).clear()
-                _DATA.__set__(first, value)
+                _materialize(first, standalone=func in GIVE_ADDRESS)
                 return func(*args, **kwargs)
         return _dispatch(func, args, kwargs)
 
+    def follow_redirection(self) -> bool:
+        """Go where the parameter has left its values, and say whether this is still deferred."""
+        while (source := source_of(self)) is not None and source.redirected:
+            point_at([self], [source.fetch()])
+        if source is None:
+            _materialize(self)
+        return source is not None
+
     def fetch(self) -> Tensor:
         """Return the real tensor. A weight's unit must be exposed."""
-        home = home_of(self.param)
-        if not self.gradient:
-            with without_overrides():
-                return self.param.detach()
-        if home is None or home.unit.keeper.gradient_stamp(home) is not self.gradient:
-            raise RuntimeError(
-                "This gradient has been cleared from the shards, by a step or by zero_grad. To "
-                "keep a gradient for later, take p.grad.clone()."
-            )
-        return home.unit.keeper.borrow_gradient(home)
+        if self.gradient:
+            return _fetch_gradient(self.param, self.gradient)
+        with without_overrides():
+            return self.param.detach()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Sharded {'gradient' if self.gradient else 'weight'} of {_describe(self)}"
@@ -292,50 +289,127 @@ class Deferred(Tensor):
         return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        home = home_of(self.param)
-        if self.gradient or (home is not None and isinstance(self.param, Hidden)):
+        if not self.follow_redirection():
+            return self.__reduce_ex__(protocol)
+        if self.gradient or isinstance(self.param, Hidden):
             raise _cannot_pickle(self)
-        return self.fetch().__reduce_ex__(protocol)
+        return _plain(self.param).detach().__reduce_ex__(protocol)
+
+
+def intercept_placeholders() -> None:
+    """Have torch send their uses here, from now on. A second call does nothing."""
+    intercept_operators(_intercept)
+    intercept_torchscript(_call_torchscript)
+
+
+def fetch_weight(unit: "weakref.ref[Unit]", index: int) -> Tensor:
+    """Gather a parameter, and return an alias of it. Placeholders must not keep a unit alive."""
+    if (found := unit()) is None:
+        raise RuntimeError(
+            "This tensor stands for a sharded weight whose model no longer exists. To keep a "
+            "weight for later, take p.detach().clone()."
+        )
+    with found.keeper.touch([found]):
+        found.maybe_edited |= not in_backward()
+        return memory_of(found.params[index])
+
+
+def _fetch_gradient(param: nn.Parameter, stamp: object) -> Tensor:
+    home = home_of(param)
+    if home is None or home.unit.keeper.gradient_stamp(home) is not stamp:
+        raise RuntimeError(
+            "This gradient has been cleared from the shards, by a step or by zero_grad. To "
+            "keep a gradient for later, take p.grad.clone()."
+        )
+    return home.unit.keeper.borrow_gradient(home)
+
+
+def _materialize(tensor: Tensor, standalone: bool = False) -> None:
+    """Turn what stands for a weight or a gradient into a plain tensor on its memory."""
+    while (source := source_of(tensor)) is not None:
+        with outside_transforms(), outside_inference_mode():
+            memory = source.fetch()
+            if memory.is_inference():  # a copy of `ds_tensor`
+                memory = memory.clone()
+            alone = standalone and not is_intercepted(memory)
+            point_at([tensor], [_standalone(memory) if alone else memory])
+    if isinstance(tensor, Deferred):
+        tensor.__class__ = Tensor  # type: ignore[assignment]
+        vars(tensor).clear()
+
+
+def _standalone(memory: Tensor) -> Tensor:
+    """Saving a view of a unit's buffer would save all of it."""
+    is_part = memory.untyped_storage().nbytes() > memory.nbytes and memory.is_contiguous()
+    return with_own_storage(memory) if is_part else memory
 
 
 def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """See Note [Touch]."""
+    """Answer a call from Python that has hidden or deferred arguments. See Note [Touch]."""
     if func is torch.autograd.grad:
         return run_autograd_grad(*args, **kwargs)
-    first = args[0] if args else None
-    if is_metadata(func, first):
-        with without_overrides():
+    first, rest = args[0] if args else None, (args[1:], kwargs)
+    alone = len(args) + len(kwargs) == 1
+    if is_metadata(func) and (alone or not any(map(_needs_fetch, _leaves(rest)))):
+        with not_intercepted():
             return func(*args, **kwargs)
     if isinstance(first, Hidden):
-        unit, index = _home(first)
+        unit, index = own_home(first)
         if is_no_op_move(func, args, kwargs) and _may_defer(unit):
             return first
-        if func in (Tensor.stride, Tensor.is_contiguous):
-            shape = unit.plan.parameters[index].shape
-            twin = torch.empty_strided(shape, unit.strides[index], device="meta")
-            return func(twin, *args[1:], **kwargs)
         if func is Tensor.detach and _may_defer(unit):
-            return Deferred.of(args[0])
+            return Deferred.weight_of(args[0])
         if func is Tensor.copy_ and not torch.is_grad_enabled() and type(args[1]) is Tensor:
             unit.keeper.write(Home(unit, index), args[1].expand(args[0].shape))
             return first
+        if func in GIVE_ADDRESS and not unit.plan.persistent:
+            unit.keeper.keep_address(fetch_weight(weakref.ref(unit), index))
+    return _run_with_values(func, args, kwargs)
 
+
+@uncompiled
+def _intercept(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run an operator that has been given a placeholder. See Note [Placeholder]."""
+    return _run_with_values(operator, args, kwargs)
+
+
+@uncompiled
+def _call_torchscript(call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if any(map(_needs_fetch, _leaves((args, kwargs)))):
+        return _run_with_values(call, args, kwargs)
+    return call(*args, **kwargs)
+
+
+def _needs_fetch(leaf: Any) -> bool:
+    is_tensor = isinstance(leaf, Tensor)
+    return is_tensor and (isinstance(leaf, Hidden | Deferred) or is_intercepted(leaf))
+
+
+def _run_with_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Touch all the weights among the arguments at once, and call `func`."""
     by_keeper: dict[Keeper, dict[Unit, None]] = {}
+    homes: list[Home] = []
     for leaf in _leaves((args, kwargs)):
-        param = leaf.param if isinstance(leaf, Deferred) and not leaf.gradient else leaf
-        if isinstance(param, Hidden):
-            unit = _home(param).unit
-            by_keeper.setdefault(unit.keeper, {})[unit] = None
+        if isinstance(leaf, Deferred) and leaf.follow_redirection():
+            leaf = None if leaf.gradient else leaf.param
+        elif not isinstance(leaf, Exposed) and _needs_fetch(leaf):
+            _materialize(leaf)
+        if isinstance(leaf, Hidden):
+            homes.append(home := own_home(leaf))
+            by_keeper.setdefault(home.unit.keeper, {})[home.unit] = None
     with ExitStack() as stack:
         touching.append((func, args))
         stack.callback(touching.pop)
         for keeper, units in by_keeper.items():
             stack.enter_context(keeper.touch(list(units)))
-        return func(*_fetched(args), **_fetched(kwargs))
+        result = func(*_fetched(args), **_fetched(kwargs))
+        for unit, index in homes:
+            unit.require_shape(index)
+        return result
 
 
 def _may_defer(unit: "Unit") -> bool:
-    """Autograd and saved-tensor hooks hand tensors to C++, where nothing would fetch them."""
+    """Inside a pass, the result is likely to go to a kernel that takes its address."""
     busy = unit.keeper.in_pass() or in_backward() or top_saved_tensor_hooks() is not None
     return not unit.plan.persistent and not busy
 
@@ -362,11 +436,11 @@ def _fetched(value: Any) -> Any:
 
 def _plain(param: Any) -> nn.Parameter:
     """Return an unmanaged parameter with the same memory and attributes."""
-    unit = _home(param).unit
+    unit = own_home(param).unit
     with unit.keeper.touch([unit]):
-        plain = nn.Parameter(param.detach(), param.requires_grad)
+        plain = nn.Parameter(_standalone(param.detach()), param.requires_grad)
     plain.__class__ = param.original
-    vars(plain).update({key: value for key, value in vars(param).items() if key != _HOME})
+    vars(plain).update({key: value for key, value in vars(param).items() if key != HOME})
     return plain
 
 
@@ -398,48 +472,18 @@ def classes_for(param: Any) -> Classes:
     return _classes(original)
 
 
-def dense_strides(param: Tensor) -> tuple[int, ...]:
-    """Return strides without gaps that keep the parameter's memory format."""
-    twin = torch.empty_strided(param.shape, param.stride(), device="meta")
-    return torch.empty_like(twin).stride()
-
-
-def local_grad(param: Tensor) -> Tensor | None:
-    """Return what autograd has accumulated on this rank, and nobody has taken yet."""
-    with without_overrides():
-        return _GRAD.__get__(param)
-
-
-def take_local_grad(param: Tensor) -> Tensor | None:
-    with without_overrides():
-        grad = _GRAD.__get__(param)
-        _GRAD.__set__(param, None)
-    return grad
-
-
-def set_local_grad(param: Tensor, value: Tensor | None) -> None:
-    with without_overrides():
-        _GRAD.__set__(param, value)
-
-
-def point_at(params: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-    """Change the memory of parameters. Their version counters do not move."""
-    with without_overrides():
-        for param, tensor in zip(params, tensors, strict=True):
-            _DATA.__set__(param, tensor)
-
-
-def move_in(param: nn.Parameter, home: Home, placeholder: Tensor) -> None:
-    move_out(param, placeholder)
+def move_in(param: nn.Parameter, home: Home, nothing: Tensor) -> None:
+    """Make a parameter a hidden one, on a placeholder."""
+    move_out(param, nothing)
     param.__class__ = classes_for(param).hidden
-    vars(param)[_HOME] = home
+    vars(param)[HOME] = home
 
 
 def move_out(param: Any, value: Tensor) -> None:
     """Make a parameter a plain one that holds `value`."""
     if (home := home_of(param)) is not None:
-        home.unit.keeper.forget(param)
-        del vars(param)[_HOME]
+        home.unit.keeper.forget(param, value)
+        del vars(param)[HOME]
         param.__class__ = param.original
     set_local_grad(param, None)
     point_at([param], [value])

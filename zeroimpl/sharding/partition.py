@@ -10,16 +10,18 @@ assignment above moves the shard, and anything that would change the values is a
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from zeroimpl.sharding.metadata import is_metadata, is_no_op_move
-from zeroimpl.torch_private import without_overrides
+from zeroimpl.sharding.placeholder import Source, placeholder
+from zeroimpl.torch_private import not_intercepted, without_overrides
 
 if TYPE_CHECKING:
-    from zeroimpl.sharding.parameter import Home
+    from zeroimpl.sharding.home import Home
 
 _READ_ONLY = (
     "ds_tensor can be read, and moved between the GPU and the host, but not changed. Use "
@@ -58,8 +60,8 @@ class Partition(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
-        if is_metadata(func, first):
-            with without_overrides():
+        if is_metadata(func) and isinstance(first, Partition):
+            with not_intercepted():
                 return func(*args, **kwargs)
         if isinstance(first, Partition):
             if is_no_op_move(func, args, kwargs):
@@ -79,13 +81,11 @@ class Partition(Tensor):
 
 
 def _placeholder(home: "Home") -> Tensor:
-    """Return one element, stretched to the piece's length, on the side where the shard lies."""
+    """Return one with the piece's length, on the side where the shard lies."""
     unit, index = home
-    if unit.weights_store.on_host:
-        element = torch.zeros(1, dtype=unit.plan.dtype, device="cpu")
-    else:
-        element = unit.resources.device.zeros(1, unit.plan.dtype)
-    return element.expand(unit.pieces[index].length).data
+    device = torch.device("cpu") if unit.weights_store.on_host else unit.resources.device.where
+    source = Source(partial(_read_only_copy, home, device))
+    return placeholder([unit.pieces[index].length], [1], unit.plan.dtype, device, source)
 
 
 def _read(home: "Home") -> Tensor:
@@ -99,12 +99,17 @@ def _read(home: "Home") -> Tensor:
     return piece
 
 
+def _read_only_copy(home: "Home", device: torch.device) -> Tensor:
+    """torch refuses edits of inference tensors, even through views."""
+    piece = _read(home)
+    with torch.inference_mode():
+        return piece.to(device, copy=True)
+
+
 def _with_values(value: Any) -> Any:
-    """Replace handles by copies. torch refuses edits of inference tensors, even through views."""
+    """Replace handles by copies."""
     if isinstance(value, Partition):
-        piece = _read(value.home)
-        with torch.inference_mode():
-            return piece.to(value.device, copy=True)
+        return _read_only_copy(value.home, value.device)
     return type(value)(map(_with_values, value)) if type(value) in (list, tuple) else value
 
 

@@ -156,6 +156,8 @@ def make_plan(
 
 def is_called(module: nn.Module) -> bool:
     """Containers such as `ModuleList` have no forward, so no hook on them ever fires."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return hasattr(module, "forward")
     has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
     return has_forward and not isinstance(module, nn.ParameterList | nn.ParameterDict)
 
@@ -206,6 +208,8 @@ class _Cutter:
 
     def _stays_whole(self, module: nn.Module, path: str, is_block: bool) -> bool:
         size, total, prefix = self._size(module), self._size(self._model), join_path(path, "")
+        if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward"):
+            return True  # TorchScript calls its children without their hooks
         if not is_called(module) or size > self._policy.max_unit_size:
             return False
         if any(chosen.startswith(prefix) for chosen in self._policy.units):

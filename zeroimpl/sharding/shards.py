@@ -17,14 +17,15 @@ from zeroimpl.comm.mesh import Mesh
 from zeroimpl.comm.topology import Route
 from zeroimpl.device.device import Device
 from zeroimpl.observe.counters import Stats
-from zeroimpl.sharding import parameter as managed
 from zeroimpl.sharding.plan import UnitPlan
 from zeroimpl.sharding.precision import master_dtype
+from zeroimpl.sharding.raw import dense_strides
 from zeroimpl.sharding.secondary import Secondary
 from zeroimpl.storage.placement import DEVICE
 from zeroimpl.storage.pool import BufferPool
 from zeroimpl.storage.shard import Content, Shard, Store
 from zeroimpl.storage.stores import Stores
+from zeroimpl.storage.window import WHOLE
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Shards:
         group, stores = resources.mesh.shard, resources.stores
         self.layout = plan.layout(resources.mesh.topology)
         self.pieces = [self.layout.piece(index, group.rank) for index in range(len(params))]
-        self.strides = [managed.dense_strides(param) for param in params]
+        self.strides = [dense_strides(param) for param in params]
         shapes = (parameter.shape for parameter in plan.parameters)
         self.geometry = list(zip(shapes, self.strides, self.layout.offsets, strict=True))
 
@@ -67,6 +68,10 @@ class Shards:
         else:
             self.shard = stores[self.locations.weights].allocate(Content.WEIGHTS, numel, plan.dtype)
         self._master = self._allocate_master() if plan.trainable else None
+        self.master_is_behind = False
+        """The shard has edits that the master lacks. It takes them only when it is used, so that
+        weights that are swapped out and back in, as for an EMA's evaluation, keep their precision.
+        """
         self.secondary: Secondary | None = None
         if again and (near := resources.mesh.secondary):
             second = stores[self.locations.weights].allocate(Content.WEIGHTS, again, plan.dtype)
@@ -76,7 +81,13 @@ class Shards:
     @property
     def master(self) -> Shard:
         """This rank's weights at the optimizer's precision."""
+        if self.master_is_behind:
+            self._update_master(WHOLE)
         return self.shard if self._master is None else self._master
+
+    @property
+    def master_dtype(self) -> torch.dtype:
+        return self.plan.dtype if self._master is None else self._master.dtype
 
     @property
     def has_master(self) -> bool:
@@ -129,6 +140,7 @@ class Shards:
 
     def _update_master(self, span: slice) -> None:
         """An element that was not edited keeps its precision."""
+        self.master_is_behind = False
         if self._master is None:
             return
         window = self._master.open(span)

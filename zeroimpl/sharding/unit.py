@@ -1,9 +1,10 @@
 """A unit: parameters that share one flat buffer, which is gathered and released.
 
-    state      `full`       what the parameters point at
-    RELEASED   None         one shared NaN, stretched to their true shapes
-    ARRIVING   being filled
-    GATHERED   complete     views of `full`, from the first time that Python needs them
+    state      `full`         what the parameters point at
+    RELEASED   None           placeholders: see Note [Placeholder]
+    ARRIVING   being filled   placeholders
+    GATHERED   complete       views of `full`, from the first time that Python needs them
+    OUTDATED   old weights    placeholders, until the next gather fills the same buffer
 
 A persistent unit keeps `full`, and its shard is a view of it.
 """
@@ -12,42 +13,47 @@ import enum
 import os
 import weakref
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from zeroimpl.comm.collectives import Transfer
-from zeroimpl.device.pages import outside_inference_mode, with_own_storage
 from zeroimpl.sharding import parameter as managed
+from zeroimpl.sharding.aliasing import Claim
+from zeroimpl.sharding.binding import Binding, unit_at
+from zeroimpl.sharding.home import Home, Keeper
+from zeroimpl.sharding.merging import Merges
+from zeroimpl.sharding.placeholder import Source, placeholder
 from zeroimpl.sharding.plan import UnitPlan
-from zeroimpl.sharding.shards import Resources, Shards
+from zeroimpl.sharding.raw import memory_of, point_at, version_alias
+from zeroimpl.sharding.shards import Resources
 from zeroimpl.storage.shard import Store
 from zeroimpl.storage.window import WHOLE
-from zeroimpl.torch_private import storage_address, storage_users, version, without_overrides
-
-unit_at: dict[int, weakref.ref["Unit"]] = {}
-"""The gathered units that will be released again, by the address of their buffer's storage."""
+from zeroimpl.torch_private import storage_address, version, without_overrides
 
 
 class State(enum.Enum):
     RELEASED = enum.auto()
     ARRIVING = enum.auto()
     GATHERED = enum.auto()
+    OUTDATED = enum.auto()
 
 
-class Unit(Shards):
+class Unit(Binding):
+    """The runtime owns it, and the coordinator decides when it is gathered and released."""
+
     def __init__(
         self,
         number: int,
         plan: UnitPlan,
         params: Sequence[nn.Parameter],
-        keeper: managed.Keeper,
+        keeper: Keeper,
         resources: Resources,
     ) -> None:
         """Lay out a unit of zeros. The parameters are unchanged until `take_over`."""
         super().__init__(number, plan, params, resources)
-        self.params, self.keeper, self.residents = list(params), keeper, len(params)
-        self.full: Tensor | None = self._whole.at_home() if plan.persistent else None
+        self.keeper, self.residents = keeper, len(params)
         self.is_rounded = False
         """`full` holds quantized weights, which are good for computing with and nothing else."""
         self._as_gathered: Tensor | None = None
@@ -55,19 +61,20 @@ class Unit(Shards):
         self.state = State.GATHERED if plan.persistent else State.RELEASED
         self.maybe_edited = False
         """Set when someone gets at the weights in a way that moves no version counter."""
+        self.merges: Merges | None = None
+        """Set inside `GatheredParameters`."""
         self.leaving: set[int] = set()
         """The positions of the parameters that the script has moved to the host so far."""
         self._transfer = Transfer()
         self._at_exit: weakref.finalize | None = None
-        self._bound = False
         self._exposed = False
         self.version_aliases: list[Tensor] = []
         """Plain tensors that share the parameters' version counters, which are quick to read."""
         self._versions = 0
-        nothing = resources.device.zeros(1, plan.dtype).squeeze()
-        if plan.dtype.is_floating_point or plan.dtype.is_complex:
-            nothing.fill_(torch.nan)
-        self._placeholders = [nothing.expand(parameter.shape) for parameter in plan.parameters]
+        managed.intercept_placeholders()
+        self.sources: dict[int, Source] = {}
+        """By position, how placeholders and autograd's notes find a parameter's values."""
+        self.placeholders = [self._new_placeholder(index) for index in range(len(params))]
         self._classes = [managed.classes_for(param) for param in params]
 
     # Coming and going
@@ -91,22 +98,29 @@ class Unit(Shards):
     def take_over(self) -> None:
         """Make this unit the home of its parameters, which frees their own memory."""
         for index, param in enumerate(self.params):
-            managed.move_in(param, managed.Home(self, index), self._placeholders[index])
-        with without_overrides(), outside_inference_mode():
-            self.version_aliases = [param.detach() for param in self.params]
+            managed.move_in(param, Home(self, index), self.placeholders[index])
+        self.version_aliases = [version_alias(param) for param in self.params]
         if self.plan.persistent:
             self.expose()
         self.note_versions()
 
-    def vacate(self, index: int) -> None:
-        """Let a parameter leave. A stand-in keeps its place for the sake of those that stay."""
-        value = self._placeholders[index]
+    def vacate(self, index: int, value: Tensor) -> None:
+        """Let a parameter leave for the memory of `value`. A stand-in keeps its place.
+
+        The others follow before the script runs again, so only the first can bring edits.
+        """
+        if self.residents == len(self.params):
+            self.write_back_edits()
+        self.leave_to_aliases(index, value)
+        self.external.pop(index, None)
+        place = self.placeholders[index]
         if self._bound and self.full is not None:
-            value = self.view(self.full, index)
-        self.params[index] = nn.Parameter(value.data, requires_grad=False)
+            place = self._own_views[index] if self._own_views else self.view(self.full, index)
+        self.params[index] = nn.Parameter(self.resources.device.empty(0, place.dtype), False)
+        point_at([self.params[index]], [place])
         self._classes[index] = managed.Classes(nn.Parameter, nn.Parameter)
-        self._versions -= version(self.version_aliases[index])  # the others' edits still show
-        self.version_aliases[index] = self._placeholders[index].data
+        self._versions -= version(self.version_aliases[index])
+        self.version_aliases[index] = version_alias(self.params[index])
         self.residents -= 1
 
     # Gather and release
@@ -118,7 +132,7 @@ class Unit(Shards):
             self.full = resources.pool.take(self.layout.numel, self.plan.dtype)
             resources.add_live(self.numel)
             unit_at[storage_address(self.full)] = weakref.ref(self)
-        self.hide()
+        self._unbind()
         self._transfer = self.gather_into(self.full, exact)
         self.state, self.is_rounded = State.ARRIVING, self._quantized and not exact
 
@@ -152,43 +166,69 @@ class Unit(Shards):
             self._exposed = False
 
     def release(self) -> None:
-        """Give up the buffer. Views of it stay valid: see Note [Letting go]."""
+        """Give up the buffer."""
+        self.wait()
+        self.write_back_edits()
         self._unbind()
-        self._give_buffer()
+        assert self.full is not None
+        del unit_at[storage_address(self.full)]
+        self.resources.pool.give(self.full)
         self.resources.add_live(-self.numel)
         self.full, self.state, self.maybe_edited = None, State.RELEASED, False
         self.is_rounded, self._as_gathered = False, None
+
+    def outdate(self) -> None:
+        """Have the next use gather into the same buffer. Edits must have been written back."""
+        self._unbind()
+        self.state, self.is_rounded, self._as_gathered = State.OUTDATED, False, None
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether `full` has the weights, or a gather is bringing them."""
+        return self.state is State.GATHERED or self.state is State.ARRIVING
 
     def publish(self, changed: Iterable[int], wait: bool) -> None:
         """Make a shard that all ranks have just updated the one that the next forward sees."""
         self._count_edit(changed)
         if self.secondary is not None:
             self.secondary.valid = False
-        if self.plan.persistent and self.resources.mesh.shard.size > 1:
+        if not self.plan.persistent:
+            if self.full is not None:
+                self.outdate()
+        elif self.resources.mesh.shard.size > 1:
+            wait = wait or self.is_aliased()  # otherwise the first use waits
             self.gather(exact=True)
             # Peers need this rank's part even if the script now drops the model, or ends.
             self._at_exit = weakref.finalize(self, _finish, self._transfer, os.getpid())
-            if wait or self.is_aliased():  # otherwise the first use waits
+            if wait:
                 self.expose()
+        else:
+            self._copy_out(self.external)
+
+    def broadcast(self, source: int) -> None:
+        """Give all ranks the gathered weights of one, as an edit."""
+        self._follow_assignments()
+        assert self.full is not None
+        self.resources.mesh.broadcast(self.full, source)
+        self._copy_out(self.external)
+        self.maybe_edited = True
+        self.write_back_edits()
 
     def move_weights(self, store: Store, non_blocking: bool) -> None:
         """Take the weights off the device, or back. Persistent ones return at their next use."""
         if self.shard.home.on_host or self.weights_store.on_host == store.on_host:
             return
         if self.plan.persistent and store.on_host:
-            if self._bound and self.is_aliased():
+            self.wait()
+            self.write_back_edits()
+            if self.is_aliased():
                 return  # the view would keep the memory, and lose track of the weights
             self._unbind()
-            self.full = None
+            self.full, self._own_views = None, []
         stored = self._whole if self.plan.persistent else self.shard
         stored.move(store, non_blocking=non_blocking)
         if self.secondary is not None:
             self.secondary.shard.move(store, non_blocking=non_blocking)
-
-    @property
-    def is_away(self) -> bool:
-        """Whether `move_weights` has left persistent parameters pointing at no values."""
-        return self.plan.persistent and not self._bound
 
     # Edits
 
@@ -201,49 +241,61 @@ class Unit(Shards):
         if self.secondary is not None:
             self.secondary.valid = False  # see Note [Secondary]
 
-    def is_aliased(self) -> bool:
-        """Tell whether a tensor other than the parameters points into the buffer."""
-        assert self.full is not None
-        if not self.plan.persistent:
-            return self.resources.pool.users(self.full) > 1 + self._bound * len(self.params)
-        with without_overrides():
-            return any(storage_users(param.untyped_storage()) > 2 for param in self.params)
+    def keeps_buffer(self) -> bool:
+        """Tell whether releasing the unit would cut an alias off from its parameter."""
+        self.wait()
+        self.maybe_edited |= (moved := self.note_versions())  # `set_` may point one elsewhere
+        if moved or not all(map(Claim.is_needed, self.external.values())):
+            self.write_back_edits()
+        return self.is_aliased()
 
     def note_versions(self) -> bool:
         """Tell whether a version counter has moved since the last call."""
         before, self._versions = self._versions, sum(map(version, self.version_aliases))
         return before != self._versions
 
+    def write_back_edits(self) -> None:
+        """Carry this rank's slice of in-place edits and assignments over to the shard."""
+        if not self._bound or not (self.note_versions() or self.maybe_edited):
+            return
+        self._follow_assignments()
+        assert self.full is not None
+        mine = self.resources.mesh.shard.own_slice(self.full)
+        self.master_is_behind |= self.plan.persistent or self._update_shard(mine)
+        self._update_secondary(self.full)
+        self.maybe_edited = self.is_aliased() and (self.maybe_edited or bool(self.external))
+
     def absorb_edits(self, search: slice | None = WHOLE) -> None:
-        """Carry this rank's slice of in-place edits over to the shard and the master.
+        """Carry edits over to the master as well, which is about to be used.
 
         Persistent weights are always within reach, even of a collective that moves no version
         counter. So the span `search` is compared with the master whatever has been noticed.
         """
-        if not self._bound:
-            return
-        if self.note_versions() or self.maybe_edited:
-            search = WHOLE
-        elif search is None or not (self.plan.persistent and self.has_master):
-            return
-        self.follow_assignments()
-        assert self.full is not None
-        mine = self.resources.mesh.shard.own_slice(self.full)
-        if self.plan.persistent or self._update_shard(mine):
+        if self.plan.persistent and self._bound and search in (None, WHOLE):
+            self.maybe_edited |= bool(self._strays())  # sending one to a process moves its memory
+        self.write_back_edits()
+        if self.master_is_behind:
+            self._update_master(WHOLE)
+        elif search is not None and self.plan.persistent:
             self._update_master(search)
-        self._update_secondary(self.full)
-        self.maybe_edited = self.maybe_edited and self.is_aliased()
 
-    def follow_assignments(self) -> None:
-        """Bring back into the buffer the parameters that `p.data = other` has pointed elsewhere."""
-        assert self.full is not None
-        with torch.no_grad(), without_overrides():
-            starts = (offset * self.full.itemsize for offset in self.layout.offsets)
-            expected = [
-                (self.full.data_ptr() + s, k) for s, k in zip(starts, self.strides, strict=True)
-            ]
-            if [(param.data_ptr(), param.stride()) for param in self.params] != expected:
-                self._move_to_new_buffer()
+    def rebind(self, index: int, value: Tensor) -> None:
+        """Do `param.data = value`, for an exposed parameter and a value of its shape and dtype."""
+        memory, self.maybe_edited = memory_of(self.params[index]), True
+        with without_overrides():
+            if (value.data_ptr(), value.stride()) != (memory.data_ptr(), memory.stride()):
+                self.leave_to_aliases(index, memory)
+                self._point_elsewhere(index, value)
+
+    def move_to(self, index: int, memory: Tensor) -> None:
+        """Give an exposed parameter other memory, with its values. What stands for it follows."""
+        self.maybe_edited = True
+        self._point_elsewhere(index, memory.copy_(memory_of(self.params[index])))
+
+    def leave_to_aliases(self, index: int, memory: Tensor) -> None:
+        """Let all that has stood for a parameter so far, such as `p.detach()`, mean `memory`."""
+        self.sources[index].redirect(memory)
+        self.placeholders[index] = self._new_placeholder(index)
 
     @torch.no_grad()
     def write(self, index: int, value: Tensor) -> None:
@@ -256,6 +308,7 @@ class Unit(Shards):
         self._update_secondary(flat, self.layout.offsets[index])
         if self.full is not None:
             self.view(self.full, index).copy_(value)
+            self._copy_out({index} & self.external.keys())
         self._count_edit([index])
 
     def restore_precision(self, index: int, saved: Tensor) -> None:
@@ -286,41 +339,17 @@ class Unit(Shards):
         torch.autograd.graph.increment_version([self.version_aliases[index] for index in changed])
         self.note_versions()
 
+    def _new_placeholder(self, index: int) -> Tensor:
+        shape, strides, _ = self.geometry[index]
+        self.sources[index] = Source(partial(managed.fetch_weight, weakref.ref(self), index))
+        device = self.resources.device.where
+        return placeholder(shape, strides, self.plan.dtype, device, self.sources[index])
+
     def _unbind(self) -> None:
-        self.wait()
-        self.absorb_edits()
         self.hide()
         if self._bound:
-            managed.point_at(self.params, self._placeholders)
+            self._point_at(self.placeholders)
             self._bound = False
-
-    def _bind(self) -> None:
-        assert self.full is not None
-        if self.plan.persistent:
-            with outside_inference_mode():  # or saving one weight would save them all
-                views = [with_own_storage(self.full.as_strided(*each)) for each in self.geometry]
-        else:
-            views = list(map(self.resources.pool.view_cache(self.full).__getitem__, self.geometry))
-        managed.point_at(self.params, views)
-        self._bound = True
-
-    def _move_to_new_buffer(self) -> None:
-        """The old buffer is not written, as someone may have kept the old `p.data`."""
-        if self.plan.persistent:
-            full = self._allocate_whole()
-        else:
-            full = self.resources.pool.take(self.layout.numel, self.plan.dtype).zero_()
-            self._give_buffer()
-            unit_at[storage_address(full)] = weakref.ref(self)
-        for index, param in enumerate(self.params):
-            self.view(full, index).copy_(param)
-        self.full = full
-        self._bind()
-
-    def _give_buffer(self) -> None:
-        assert self.full is not None
-        del unit_at[storage_address(self.full)]
-        self.resources.pool.give(self.full)
 
 
 def _finish(transfer: Transfer, rank_pid: int) -> None:

@@ -4,9 +4,8 @@ A fresh large allocation page-faults on a CPU, which costs more than the copy th
 pools lend the buffers for gathered weights, for gradients on their way to a shard, and for staging.
 
 Note [Letting go]
-    Giving a buffer back never frees or overwrites it. A view of a weight may be anywhere: in a
-    module's output, in a user's variable, in autograd's graph. The pool lends a block again only
-    once no tensor points into it, so such a view stays valid for as long as someone holds it.
+    Giving a buffer back never frees or overwrites it. A transfer or a kernel's result may still
+    point into it, so the pool lends a block again only once no tensor does.
 """
 
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import torch
 from zeroimpl.device.device import Device, Event
 from zeroimpl.device.host import Host
 from zeroimpl.device.pages import outside_inference_mode
-from zeroimpl.torch_private import storage_users
+from zeroimpl.torch_private import storage_address, storage_users
 
 SPARE_BLOCKS = 16
 """The most blocks that wait for reuse."""
@@ -64,7 +63,7 @@ class _Block:
 class BufferPool:
     def __init__(self, memory: Device | Host) -> None:
         self._memory = memory
-        self._lent: dict[int, _Block] = {}  # by address
+        self._lent: dict[int, _Block] = {}  # by storage, whose memory `share_memory_` may move
         self._spare: list[_Block] = []  # oldest first
         self._largest = self._spare_bytes = self._loans = 0
         self.lean = False
@@ -83,23 +82,27 @@ class BufferPool:
         self._loans += 1
         if self.lean:
             self._drop_idle()
-        self._lent[block.memory.data_ptr()] = block
+        self._lent[storage_address(block.memory)] = block
         with outside_inference_mode():
             memory = block.memory if block.size == nbytes else block.memory[:nbytes]
             return memory.view(dtype).data  # with a version counter of its own
 
     def give(self, buffer: torch.Tensor) -> None:
         """Take back what `take` lent. See Note [Letting go]."""
-        block = self._lent.pop(buffer.data_ptr())
+        block = self._lent.pop(storage_address(buffer))
         block.idle_since = self._loans
         self._spare.append(block)
         self._spare_bytes += block.size
         while self._has_too_many_spares():
             self._drop(self._spare[0])
 
+    def abandon(self, buffer: torch.Tensor) -> None:
+        """Leave a lent buffer to the tensors that point into it."""
+        self.bytes -= self._lent.pop(storage_address(buffer)).size
+
     def view_cache(self, buffer: torch.Tensor) -> Views:
         """Return those of a lent buffer."""
-        block = self._lent[buffer.data_ptr()]
+        block = self._lent[storage_address(buffer)]
         views = block.views
         if views is None or len(views) > MOST_VIEWS or views.flat.dtype != buffer.dtype:
             with outside_inference_mode():
@@ -109,7 +112,7 @@ class BufferPool:
 
     def users(self, buffer: torch.Tensor) -> int:
         """Count the tensors that point into a lent buffer, `buffer` included."""
-        return self._lent[buffer.data_ptr()].users()
+        return self._lent[storage_address(buffer)].users()
 
     def clear(self) -> None:
         """Free the blocks that wait for reuse."""
@@ -158,13 +161,13 @@ class StagingPool(BufferPool):
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         self._host.require_memory()
         buffer = super().take(numel, dtype)
-        self._device.synchronize(self._lent[buffer.data_ptr()].busy_until)
+        self._device.synchronize(self._lent[storage_address(buffer)].busy_until)
         self._most_lent = max(self._most_lent, self.bytes - self._spare_bytes)
         return buffer
 
     def give(self, buffer: torch.Tensor, busy_until: Event = None) -> None:
         """`busy_until` is the end of a copy that uses the buffer."""
-        self._lent[buffer.data_ptr()].busy_until = busy_until
+        self._lent[storage_address(buffer)].busy_until = busy_until
         super().give(buffer)
 
     def _has_too_many_spares(self) -> bool:

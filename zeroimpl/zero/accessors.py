@@ -15,7 +15,8 @@ from torch import Tensor
 
 from zeroimpl.runtime.access import assemble, name_of, shaped
 from zeroimpl.runtime.runtime import runtime_of
-from zeroimpl.sharding.parameter import Home, home_of, local_grad
+from zeroimpl.sharding.home import Home, home_of
+from zeroimpl.sharding.raw import local_grad
 from zeroimpl.storage.shard import Shard
 
 T = TypeVar("T")
@@ -58,7 +59,7 @@ def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
     """Return None if the parameter has had no gradient on any rank since the last step."""
     home = home_of(param)
-    if home is None or not home.unit.plan.trainable:
+    if home is None:
         return None if (grad := local_grad(param)) is None else _widened(grad)
     piece = _gradient_piece(home)
     return None if piece is None else shaped(home, assemble(runtime_of(home).passes, home, piece))
@@ -66,7 +67,7 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
 
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
     home = _home(param)
-    return _checked(home, _gradient_piece(home)) if home.unit.plan.trainable else None
+    return _checked(home, _gradient_piece(home))
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
@@ -168,9 +169,12 @@ def _master_piece(home: Home) -> Tensor:
 @torch.no_grad()
 def _gradient_piece(home: Home) -> Tensor | None:
     gradients = runtime_of(home).access
+    if not home.unit.plan.trainable and not gradients.untrained.exists(home):
+        return None
     gradients.settle()
     used, unscale = gradients.meet(home)
-    return gradients.piece(home, unscale) if used else None
+    precision = torch.promote_types(home.unit.plan.dtype, torch.float32)
+    return gradients.piece(home, unscale, precision) if used else None
 
 
 def _state(home: Home) -> dict[str, Shard]:

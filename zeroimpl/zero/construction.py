@@ -30,8 +30,12 @@ from zeroimpl.device.available import available_host_bytes
 from zeroimpl.engine.capacity import gigabytes
 from zeroimpl.runtime.agreement import Facts, agree
 from zeroimpl.runtime.schedule import OutOfStepError
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.aliasing import laid_out_alike
+from zeroimpl.sharding.home import home_of
+from zeroimpl.sharding.parameter import move_out
 from zeroimpl.sharding.precision import Precision
+from zeroimpl.sharding.raw import memory_of
+from zeroimpl.sharding.ties import find_ties
 from zeroimpl.torch_private import storage_users
 from zeroimpl.zero.depot import Depot, can_shard, describe
 
@@ -64,6 +68,7 @@ class Construction:
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._casts: dict[int, Cast | None] = {}  # by the number of each unit made so far
         self._displaced = False
+        self._tied: set[nn.Parameter] = set()
         self._checked_bytes = _HEADROOM // 16
         self._peers_know_of_failure = False
 
@@ -130,7 +135,7 @@ class Construction:
             param: f"{type(module).__name__}.{name}"
             for module in self._waiting.values()
             for name, param in module.named_parameters(recurse=False)
-            if _is_whole(param)
+            if _is_whole(param) and param not in self._tied
         }
         if names or last:
             self._agree(names, last)
@@ -193,6 +198,7 @@ class Construction:
 
     def _finish(self) -> None:
         self._waiting.update(self._seen)  # a parameter may have become whole again
+        self._keep_ties_whole()
         self._shard_waiting(last=True)
         if self._displaced:
             gc.collect()  # a parameter and its unit refer to each other
@@ -201,6 +207,18 @@ class Construction:
         for root in modules:
             if id(root) not in children:
                 self._cast_tree(root)
+
+    def _keep_ties_whole(self) -> None:
+        """Parameters that share memory wait for the engine, which can keep them tied."""
+        params = (param for module in self._seen.values() for param in module.parameters(False))
+        for tie in find_ties(dict.fromkeys(params)):
+            first = memory_of(tie[0])
+            dtype = self._cast.dtype if self._cast and first.is_floating_point() else first.dtype
+            views = laid_out_alike(tie, first.new_empty(0, dtype=dtype))
+            values = [view.copy_(memory_of(param)) for param, view in zip(tie, views, strict=True)]
+            for param, value in zip(tie, values, strict=True):
+                move_out(param, value)
+            self._tied.update(tie)
 
     def _cast_tree(self, root: nn.Module) -> None:
         """Only now do parameters have the full names by which some are kept in fp32."""

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from zeroimpl.sharding.parameter import Classes, home_of, move_out
+from zeroimpl.sharding.home import home_of
+from zeroimpl.sharding.parameter import Classes, move_out
 from zeroimpl.sharding.unit import Unit
 
 

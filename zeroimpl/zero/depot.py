@@ -20,15 +20,11 @@ from zeroimpl.runtime.access import name_of
 from zeroimpl.runtime.agreement import agree
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.parameter import (
-    Exposed,
-    Home,
-    dense_strides,
-    home_of,
-    move_out,
-    set_local_grad,
-)
+from zeroimpl.sharding.home import Home, home_of
+from zeroimpl.sharding.parameter import Exposed, move_out
+from zeroimpl.sharding.placeholder import has_copies
 from zeroimpl.sharding.plan import ParameterPlan, UnitPlan
+from zeroimpl.sharding.raw import dense_strides, set_local_grad
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.placement import Location
 from zeroimpl.storage.pool import BufferPool
@@ -89,7 +85,7 @@ class Depot(Runtime):
 
     def tidy(self) -> None:
         """Release what has been touched, unless a view may still edit it, and free memory."""
-        self.coordinator.release_touched(even_if_aliased=False)
+        self.coordinator.release_touched()
         self.resources.stores.settle()
         self.resources.stores.staging.clear()
         self.resources.pool.clear()
@@ -100,6 +96,8 @@ class Depot(Runtime):
         home = home_of(param)
         assert home is not None
         name = name_of(home)
+        if has_copies(home.unit.placeholders[home.position], param):
+            home.unit.leave_to_aliases(home.position, param.data)
 
         def check() -> tuple[Tensor, dict[str, str]]:
             allowed = nn.Parameter(value.detach(), param.requires_grad)  # integers have no gradient
@@ -115,12 +113,12 @@ class Depot(Runtime):
         if self.on_copy is not None:
             self.on_copy(name_of(home), copy)
 
-    def forget(self, param: nn.Parameter) -> None:
+    def forget(self, param: nn.Parameter, value: Tensor) -> None:
         home = home_of(param)
         assert home is not None
         if (guard := self._guards.pop(home.unit.number, None)) is not None:
             guard.remove()
-        super().forget(param)
+        super().forget(param, value)
 
     def exclusive_parameters(self) -> Iterable[nn.Parameter]:
         return ()

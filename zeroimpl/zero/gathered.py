@@ -1,14 +1,15 @@
 """`GatheredParameters`: whole weights for the length of a `with` block."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 
 import torch
 from torch import Tensor, nn
 
 from zeroimpl.runtime.runtime import Runtime, runtime_of
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
+from zeroimpl.sharding.merging import Merges
 from zeroimpl.sharding.unit import Unit
 
 
@@ -53,8 +54,9 @@ class GatheredParameters:
                         f"modifier_rank must be None or one of the ranks {ranks[0]} to "
                         f"{ranks[-1]}, not {self._modifier_rank}."
                     )
-                stack.callback(runtime.coordinator.release_touched, even_if_aliased=False)
+                stack.callback(runtime.coordinator.release_touched)
                 stack.enter_context(runtime.touch(list(units)))
+                stack.enter_context(_undoing_merges(units, whole=self._modifier_rank is not None))
                 if self._modifier_rank is not None:
                     stack.callback(
                         _broadcast, runtime, list(units), ranks.index(self._modifier_rank)
@@ -79,8 +81,18 @@ def _broadcast(runtime: Runtime, units: list[Unit], source: int) -> None:
     numbers = hash(tuple(unit.number for unit in units)) % 10**6
     runtime.passes.meet(f"GatheredParameters with a modifier_rank, for {first} (set {numbers})")
     for unit in units:
-        unit.follow_assignments()
-        assert unit.full is not None
-        runtime.resources.mesh.broadcast(unit.full, source)
-        unit.maybe_edited = True
-        unit.absorb_edits()
+        unit.broadcast(source)
+
+
+@contextmanager
+def _undoing_merges(units: Iterable[Unit], whole: bool) -> Iterator[None]:
+    """See Note [Merge and unmerge]. A unit's edits belong to the outermost block that has it."""
+    merges = {unit: Merges(unit, whole) for unit in units if unit.merges is None}
+    for unit, record in merges.items():
+        unit.merges = record
+    try:
+        yield
+    finally:
+        for unit, record in merges.items():
+            unit.merges = None
+            record.close()

@@ -14,7 +14,7 @@ from zeroimpl.engine.startup import connect
 from zeroimpl.runtime.agreement import Facts, agree
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.runtime import runtime_of
-from zeroimpl.sharding.parameter import Home, home_of
+from zeroimpl.sharding.home import Home, home_of
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.zero.depot import Depot, can_shard, depot_config, describe, leave_meta
 from zeroimpl.zero.matching import Match, Rename, match

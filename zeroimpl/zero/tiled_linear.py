@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from zeroimpl.engine.survey import APART_MARK
 from zeroimpl.runtime.runtime import runtime_of
-from zeroimpl.sharding.parameter import home_of
+from zeroimpl.sharding.home import home_of
 from zeroimpl.torch_private import top_saved_tensor_hooks
 from zeroimpl.zero.gathered import GatheredParameters
 

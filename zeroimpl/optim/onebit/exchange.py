@@ -18,8 +18,8 @@ from torch import Tensor
 from zeroimpl.optim.onebit import signs
 from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.runtime.runtime import Runtime
+from zeroimpl.sharding.home import Home
 from zeroimpl.sharding.layout import Layout
-from zeroimpl.sharding.parameter import Home
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Content
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroimpl.sharding.parameter import Home
+from zeroimpl.sharding.home import Home
 
 VARIANCE_STEPS = "variance_steps"
 """In a parameter's state: how many gradients `exp_avg_sq` has seen, if that is not `step`."""

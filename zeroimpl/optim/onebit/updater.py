@@ -20,7 +20,7 @@ from zeroimpl.optim.onebit.member import VARIANCE_STEPS, Member, variance_steps
 from zeroimpl.optim.updaters import Work
 from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.runtime.runtime import Runtime, runtime_of
-from zeroimpl.sharding.parameter import Home
+from zeroimpl.sharding.home import Home
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Shard
 

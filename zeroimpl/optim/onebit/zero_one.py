@@ -25,7 +25,7 @@ from zeroimpl.optim.onebit.options import MoreOptions, require_counts
 from zeroimpl.optim.onebit.updater import CompressedUpdater
 from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.parameter import Home
+from zeroimpl.sharding.home import Home
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Content, Shard
 
