@@ -28,7 +28,7 @@ def test_freezing_and_unfreezing(precision, stage):
             for name, param in params.items():
                 if trainable is not None and name.startswith(pattern):
                     param.requires_grad_(trainable)
-        twins.train(square_loss, steps=1, check_gradients=False).train(square_loss, steps=1)
+        twins.train(square_loss, steps=2)
     assert all(unit.trainable for unit in twins.engine.plan.units)
     memory = twins.engine.memory()  # the frozen units are gone
     widened = 2 if precision == "fp16" and stage >= 2 else 1  # they accumulate in fp32
@@ -53,7 +53,7 @@ def test_adding_modules_and_groups_later(stage):
         owner.optimizer.add_param_group({"params": added, "lr": 0.1})
     twins.plain.params = twins.plain.masters = dict(twins.plain.model.named_parameters())
     twins.start = {name: p.detach().clone() for name, p in twins.plain.params.items()}
-    twins.train(square_loss, steps=1, check_gradients=False).train(square_loss, steps=2)
+    twins.train(square_loss)
     assert sum(len(unit.parameters) for unit in twins.engine.plan.units) == 26
 
 
@@ -138,7 +138,8 @@ def test_several_engines_under_one_loss(how, stages):
             second.plain.backward(None, 0.5, backward=lambda _: None)
         first.step(), second.step()
         assert_released(frozen)
-        assert all(param.grad is None for param in frozen.parameters())
+    for param, expected in zip(frozen.parameters(), teacher.parameters(), strict=True):
+        close(param.grad.clone(), expected.grad / 2)  # nothing has frozen or cleared them
 
 
 @on_ranks(2)
@@ -412,15 +413,6 @@ def test_the_share_of_a_loss_holds_for_every_engine_under_it(weighted):
         first.plain.backward(square_loss(both, rank, 0), share)
         second.plain.backward(None, share, backward=lambda _: None)
     first.check_gradients(), second.check_gradients()
-
-
-@on_ranks(2)
-def test_a_parameter_that_is_unfrozen_outside_the_optimizer_keeps_no_gradient():
-    model = stack().requires_grad_(False)
-    engine = ZeroEngine(model, config(3), optimizer=sgd(model[3].requires_grad_().parameters()))
-    model.requires_grad_()
-    engine.backward(square_loss(engine, 0, 0))
-    assert model[0].up.weight.grad is None
 
 
 @on_ranks(2)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from layouts import ON_A_CARD, config, needs_a_card, on_gpus, train
 from models import Checkpointed, LanguageModel, language_loss, size, square_loss, stack
-from oracle import DEVICE, Twins, adamw, batch, sgd
+from oracle import DEVICE, Twins, adamw, batch, close, sgd
 from torch import nn
 
 from zeroimpl import ZeroEngine, zero
@@ -95,3 +95,21 @@ def test_stage_3_holds_a_fraction_of_the_model_under_offload():
         engine.step()
     assert engine.memory().peak_buffers < 4 * size(model) / 2
     assert allocated() - before < 4 * size(model) / 2
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_gpus()
+def test_calls_below_python_and_aliases(stage):
+    twins = Twins(stack(), config(stage))
+    weight, plain = twins.model[1].up.weight, twins.plain.model[1].up.weight
+    lazy = weight.detach() if stage == 3 else weight
+    for read in (torch.Tensor.clone, torch.vmap(torch.sin), lambda x: x.new_empty(0).set_(x.data)):
+        twins.train(square_loss, steps=1, check_weights=False)
+        close(read(weight).clone(), read(plain))
+        close(read(lazy).clone(), read(plain))
+    view, other = weight.data, torch.zeros_like(weight)
+    twins.model[2].up.weight.data = other
+    twins.engine.backward(square_loss(twins.engine, twins.rank, 0))
+    twins.engine.step()
+    assert torch.equal(view, weight) and not torch.equal(view, plain)
+    assert torch.equal(other, twins.model[2].up.weight) and other.any()

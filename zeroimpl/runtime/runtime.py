@@ -349,6 +349,8 @@ class Runtime:
         self.resources.edited.clear()
         if kind is Kind.FORWARD:
             self.reducer.inner.counted_with = None
+        elif kind is Kind.BACKWARD:  # which may reach this model on other ranks only
+            self.access.untrained.outdated = True
 
     def hear_of_edit(self, number: int, of_rounded: bool) -> None:
         self.units[number].hear_of_edit(of_rounded)

@@ -148,8 +148,10 @@ class Twins:
 
     def check_gradients(self) -> None:
         floor = max([g.abs().max().item() for g in self.plain.grads.values() if g.numel()] + [1e-3])
+        groups = self.engine.optimizer.param_groups if self.engine.optimizer else []
+        optimized = {param for group in groups for param in group["params"]}
         for name, param in self.model.named_parameters():
-            if not param.numel():
+            if not param.numel() or param not in optimized:
                 continue
             grad, expected = safe_get_full_grad(param), self.plain.grads.get(name)
             _require(
