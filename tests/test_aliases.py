@@ -217,6 +217,16 @@ def test_a_compressed_optimizer_refuses_ties(when):
         train(engine)
 
 
+@on_ranks(2)
+def test_swapping_a_parameter_for_another_object_is_refused():
+    twins = Twins(stack(), config(3))
+    weight, other = twins.model[0].up.weight, nn.Parameter(torch.ones(29, WIDTH))
+    with pytest.raises(RuntimeError, match="Cannot swap"):
+        torch.utils.swap_tensors(weight, other)
+    twins.train(square_loss, steps=1).engine.destroy()
+    torch.utils.swap_tensors(weight, other)
+
+
 def copy_when_asked(pipe, source, target):
     pipe.recv()
     target.numpy()[:] = source.numpy()

@@ -223,3 +223,37 @@ def test_at_stage_0_one_rank_may_evaluate_alone():
         close(twins.model[2].weight.detach(), plain.params["2.weight"].detach(), 1e-5)
         twins.engine.optimizer.train()
     twins.train(loss, 1)
+
+
+class Picky(torch.optim.Optimizer):
+    """SGD, which may spare some parameters their decay, or normalize them now and then."""
+
+    def __init__(self, params, spared=(), period=0):
+        super().__init__(params, {"lr": 0.1, "period": period})
+        self.spared = {id(param) for param in spared}
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for param in group["params"]:
+                state = self.state[param]
+                state["step"] = state.get("step", 0) + 1
+                param.mul_(1 if id(param) in self.spared else 0.9).sub_(param.grad * group["lr"])
+                if group["period"] and state["step"] % group["period"] == 0:
+                    param.div_(param.norm())
+
+
+@on_ranks(1)
+def test_lookups_by_identity_long_periods_and_late_groups_are_refused():
+    model = net()
+    first, *rest = model.parameters()
+    with pytest.raises(ValueError, match="by identity, in 'spared'"):
+        ZeroEngine(model, config(3), optimizer=Picky(rest, spared=rest[:1]))
+    for period in (128, 5000):
+        with pytest.raises(ValueError, match="not element-wise"):
+            ZeroEngine(model, config(3), optimizer=Picky(rest, period=period))
+    engine = ZeroEngine(model, config(3), optimizer=Picky(rest))
+    with pytest.raises(ValueError, match="not element-wise"):
+        engine.optimizer.add_param_group({"params": [first], "period": 2})
+    engine.optimizer.add_param_group({"params": [first]})
+    assert len(engine.optimizer.param_groups) == 2

@@ -1,5 +1,6 @@
 """Merging and unmerging inside `GatheredParameters` leaves frozen weights as they were."""
 
+import copy
 import io
 
 import pytest
@@ -141,3 +142,11 @@ def test_pefts_adapters(kind):
             model.unmerge_adapter()
     weights = engine.full_state_dict()
     assert all(torch.equal(weights[name], weight) for name, weight in start.items())
+
+    with GatheredParameters(model.parameters()):  # ReLoRA folds an adapter in like this
+        model.merge_adapter(safe_merge=kind == "safe merge")
+        for param in (param for param in model.parameters() if param.requires_grad):
+            param.data.mul_(0.999)
+        plain = copy.deepcopy(model)
+        model.unmerge_adapter(), plain.unmerge_adapter()
+    torch.testing.assert_close(engine.full_state_dict(), plain.state_dict(), rtol=0, atol=0)

@@ -151,7 +151,7 @@ class Script:
 
     def do_read_gradient(self):
         read = READS[self.pick(READS)]
-        same(*(read(p * 0 if p.grad is None else p.grad).detach() for p in self.a_parameter()))
+        same(*(None if p.grad is None else read(p.grad) for p in self.a_parameter()))
 
     @torch.no_grad()
     def do_evaluate(self):

@@ -324,7 +324,15 @@ def assign(params):
     params[2].grad = params[2].grad + 1
 
 
+def assign_data(params):
+    for param in params[:2]:
+        param.grad.data = param.grad.data.clamp(-0.01, 0.01)
+    (grad := params[2].grad).set_(grad * 3)
+    grad.data /= 2
+
+
 GRADIENT_EDITS = {
+    "assignment to data": assign_data,
     "clip_grad_norm_": lambda params: nn.utils.clip_grad_norm_(params, 0.1),
     "clip_grad_value_": lambda params: nn.utils.clip_grad_value_(params, 0.01),
     "by hand": clip_by_hand,

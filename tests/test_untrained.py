@@ -22,6 +22,7 @@ class Pair:
     """An engine that trains the first blocks of a model, and its plain twin."""
 
     def __init__(self, settings, trained=2, frozen=()):
+        torch.manual_seed(0)
         self.model = stack()
         for index in frozen:
             self.model[index].requires_grad_(False)
@@ -161,3 +162,89 @@ def test_clipping_by_hand_after_unfreezing_and_adding(stage, store):
             )
             pair.step()
         pair.check()
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(2)
+def test_a_save_between_micro_batches_keeps_their_gradients(stage, tmp_path):
+    pairs = [Pair(config(stage, gradient_accumulation_steps=2), 3, [1]) for _ in range(2)]
+    saved, resumed = pairs
+    for pair in pairs:
+        pair.model[1].requires_grad_(True), pair.plain[1].requires_grad_(True)
+    saved.backward(), saved.engine.step()
+    saved.engine.save_checkpoint(tmp_path)
+    resumed.backward()
+    resumed.engine.backward(square_loss(resumed.model, 0, 9))  # which the load must drop
+    resumed.engine.load_checkpoint(tmp_path)
+    for pair in pairs:
+        pair.backward()
+        step_all(sgd(model[3].parameters()) for model in (pair.model, pair.plain))
+        pair.step(), pair.check()
+
+
+@on_ranks(2)
+def test_an_overflow_counts_only_if_someone_wants_that_gradient():
+    pair = Pair(config(3, fp16={"enabled": True, "loss_scale": 16}))
+    pair.model[3].down.bias.register_hook(lambda grad: grad * torch.inf)
+    for _ in range(2):
+        pair.backward(), pair.engine.step()
+    assert pair.engine.skipped_steps == 0
+    with pytest.raises(FloatingPointError, match=r"is 3\.down\.bias"):
+        for _ in range(21):
+            pair.backward(), pair.engine.step()
+            assert pair.model[3].up.bias.grad is None
+
+
+@on_ranks(2)
+def test_freezing_after_a_backward_that_one_rank_made_through_it():
+    pair = Pair(config(1, gradient_accumulation_steps=2))
+    pair.backward(lambda model, rank, step: square_loss(model[: 3 - rank], rank, step))
+    pair.model.requires_grad_(False)
+    close(pair.model[2].up.bias.grad.clone(), pair.plain[2].up.bias.grad)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(2)
+def test_a_module_that_is_added_for_a_second_optimizer(stage):
+    pair, head = Pair(config(stage), trained=4), nn.Linear(WIDTH, WIDTH)
+    pair.backward(), pair.step()
+    models = pair.model, pair.plain
+    others = [sgd(model.append(copy.deepcopy(head))[-1].parameters()) for model in models]
+    for _ in range(2):
+        pair.backward(), step_all(others), pair.step()
+    pair.check()
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@on_ranks(2)
+def test_what_no_rank_has_used_has_no_gradient_to_edit(stage):
+    pair = Pair(config(stage), trained=4)
+    for model in (pair.model, pair.plain):
+        model[0].requires_grad_(False)
+    for clear in (False, True, False):
+        pair.backward(lambda model, rank, step: square_loss(model[: 2 + rank], rank, step))
+        for model in (pair.model, pair.plain):
+            for param in (param for param in model.parameters() if param.grad is not None):
+                param.grad = param.grad.clamp(-0.01, 0.01)
+            del model[1].up.bias.grad
+            model.zero_grad() if clear else None
+        assert pair.engine._parts.runtime.access.had_backward != clear
+        pair.step() if not clear else None
+    pair.check()
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(2)
+def test_a_wrapper_sees_what_the_optimizers_step_has_moved(stage):
+    """As Lookahead does."""
+    pair = Pair(config(stage), trained=4)
+    for set_to_none in (True, False, True):
+        pair.backward(lambda model, rank, step: square_loss(model[:3], rank, step))
+        for model, optimizer in ((pair.model, pair.engine.optimizer), (pair.plain, pair.optimizer)):
+            optimizer.step()
+            for param in (param for param in model.parameters() if param.grad is not None):
+                param.data.mul_(0.9)
+        with pytest.raises(RuntimeError, match="has been cleared"):
+            pair.model[0].up.bias.grad.sum()
+        pair.model.zero_grad(set_to_none), pair.plain.zero_grad()
+    pair.check()

@@ -435,6 +435,11 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def member_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Return the live tables of a module's children and parameters. A scripted one's are fixed."""
+    return [table for table in (module._modules, module._parameters) if isinstance(table, dict)]
+
+
 @contextmanager
 def editing_joint_graphs(edit: Callable[[torch.fx.Graph, dict[Any, Any]], None]) -> Iterator[None]:
     """Show `edit` each graph of a forward with its backward, and the real inputs by their nodes."""

@@ -214,8 +214,8 @@ class _Load:
                 yield key, Source(_home(item), self._entries[name], series)
 
     def _gradients(self) -> Iterator[Source]:
-        for item, name in self._optimizer.pairs if self._optimizer and self._accumulation else ():
-            if (series := self._entries[name].gradient) is not None:
+        for item, name in self._found.pairs if self._optimizer and self._accumulation else ():
+            if item.home and (series := self._entries[name].gradient) is not None:
                 yield Source(_home(item), self._entries[name], series)
 
     # Buffers and the scheduler, whose own code may refuse what it is given
@@ -359,9 +359,8 @@ class _Load:
         """Gradients of the weights as they were have no place after any load."""
         runtime, saved, link = self._job.runtime, self._accumulation, self._passes.link
         runtime.access.discard()
+        runtime.access.untrained.discard()
         runtime.access.accumulating = saved is not None
-        if self._job.stepper is not None:
-            self._job.stepper.zero_grad()
         if saved is None:
             return
         reducer, weights = runtime.reducer, saved["weights"]
@@ -370,12 +369,14 @@ class _Load:
             factor *= reducer.share / saved["share"]
             reducer.weight = float(sum(w or 0.0 for w in weights[link.rank :: link.size]))
         for source in self._gradients():
-            gradient = reducer.gradients[source.home.unit]
+            gradient = reducer.gradient_of(source.home.unit)
             if not gradient.filled:
                 gradient.prepare_for_checkpoint()
                 gradient.write(0)
             source.copy_to(self._checkpoint, gradient.shard, factor=factor)
             gradient.filled, gradient.used = True, gradient.used | 1 << source.home.position
+            if not source.home.unit.plan.trainable:
+                runtime.access.untrained.note_assignment(source.home, exists=True)
         reducer.has_reduced = runtime.access.had_backward = runtime.access.had_loss = True
 
     def _restore_generators(self) -> None:

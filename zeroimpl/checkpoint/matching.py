@@ -116,10 +116,12 @@ def unused_state(
     taken: OptimizerMatch, entries: dict[str, Entry], saved: SavedOptimizer
 ) -> list[str]:
     """Name the entries with optimizer state or a gradient that this optimizer has no place for."""
+    optimized = {name for names, _ in saved.groups for name in names}
     return [
         name
         for name, entry in entries.items()
-        if name not in taken.scalars and (entry.state or entry.gradient or saved.scalars.get(name))
+        if name not in taken.scalars
+        and (entry.state or saved.scalars.get(name) or (entry.gradient and name in optimized))
     ]
 
 

@@ -131,6 +131,9 @@ def _agree(job: Job, request: Request) -> tuple[Collector, Destination, list[Gre
     job.reconcile()
     if runtime.access.accumulating:
         runtime.flush()
+        runtime.access.untrained.agree()
+        if job.stepper is not None and runtime.access.untrained.existing:
+            job.stepper.take_in_newcomers()
         runtime.access.settle()
     runtime.passes.meet("save_checkpoint")
     asked, greetings = zip(*everywhere(runtime.passes.exchange, _SAVING, greet), strict=True)

@@ -23,7 +23,9 @@ from zeroimpl.checkpoint.job import Inventory, Item, Job, model_config, order_of
 from zeroimpl.checkpoint.rank_file import Record
 from zeroimpl.checkpoint.safetensors import flat_on_host
 from zeroimpl.device.generators import generators
+from zeroimpl.runtime.gradient import Gradient
 from zeroimpl.sharding.home import Home
+from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Shard
 
 logger = logging.getLogger("zeroimpl")
@@ -110,7 +112,7 @@ class Collector:
             names=xxhash.xxh3_64_intdigest(repr(shapes).encode()),
             digests=self._digests if self._rank == 0 else {},
             scalars=dict(self._scalars()),
-            used={unit.number: g.used for unit, g in runtime.reducer.gradients.items() if g.used},
+            used={unit.number: g.used for unit, g in self._gradients().items() if g.used},
             uncounted=runtime.access.uncounted,
             weight=runtime.reducer.weight,
         )
@@ -120,7 +122,7 @@ class Collector:
         if len({greeting.names for greeting in greetings}) > 1:
             raise CheckpointError("The ranks' models differ. Change a model alike on every rank.")
         snapshot, used = Snapshot(), self._gradients_to_keep(greetings)
-        for unit, gradient in self._job.runtime.reducer.gradients.items():
+        for unit, gradient in self._gradients().items():
             if unit.number in used:
                 gradient.prepare_for_checkpoint()
         for item in self._items:
@@ -136,6 +138,11 @@ class Collector:
             snapshot.add_object("model_config", objects.encode(model_config(self._job.model)))
         self._add_own(snapshot, greetings[0].digests)
         return snapshot
+
+    def _gradients(self) -> dict[Unit, Gradient]:
+        """Between two updates, those for another optimizer belong to the step as well."""
+        reducer, access = self._job.runtime.reducer, self._job.runtime.access
+        return reducer.gradients | (reducer.untrained if access.accumulating else {})
 
     def _add_whole(self, snapshot: Snapshot, item: Item) -> None:
         kind = "buffer"
@@ -157,7 +164,7 @@ class Collector:
         for series, shard in shards.items():
             snapshot.add_part(item.name, series, first, _record(shard, span))
         if has_gradient:
-            gradient = self._job.runtime.reducer.gradients[unit]
+            gradient = self._job.runtime.reducer.gradient_of(unit)
             snapshot.add_part(item.name, GRADIENT, first, _record(gradient.shard, span))
 
     def _add_own(self, snapshot: Snapshot, first: dict[str, int]) -> None:

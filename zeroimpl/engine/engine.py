@@ -22,6 +22,7 @@ from zeroimpl.engine.accumulation import Accumulation
 from zeroimpl.engine.buffers import broadcast_buffers
 from zeroimpl.engine.checkpoints import Checkpoints
 from zeroimpl.engine.getters import Getters
+from zeroimpl.engine.growth import Growth
 from zeroimpl.engine.inputs import cast_inputs, check_loadable
 from zeroimpl.engine.loader import ROUTES, Loader
 from zeroimpl.engine.ranks import choose_ranks
@@ -95,6 +96,7 @@ class ZeroEngine(Getters, Checkpoints):
         if parts.stepper is not None:
             _engines[parts.runtime.passes, parts.stepper.purpose] = self
             guard_state_dicts(parts.stepper, model)
+        self._growth = Growth(model)
         fence_sync_batch_norms(model, parts.runtime)
         hook_checkpointing(model, parts.config.activation_checkpointing, parts.runtime)
         parts.runtime.after_dropped_step = weakref.WeakMethod(self._restart_step)
@@ -121,6 +123,8 @@ class ZeroEngine(Getters, Checkpoints):
         """Call the model. Hooks on its modules gather and release the weights."""
         parts, depth = self._parts, len(hooks.running)
         self._live_runtime()
+        if torch.is_grad_enabled():
+            self._follow_growth()
         if parts.config.fp16.enabled and parts.config.fp16.auto_cast:
             args, kwargs = cast_inputs((args, kwargs), torch.float16)
         dtype = parts.autocast_dtype
@@ -156,6 +160,7 @@ class ZeroEngine(Getters, Checkpoints):
                 f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             )
             raise ValueError(f"backward needs a tensor of one element, but got {found}.")
+        self._follow_growth()
         terms = LossFactors(
             weight=self._checked_weight(weight), divided=scale_wrt_gas, by_engine=True
         )
@@ -403,6 +408,11 @@ class ZeroEngine(Getters, Checkpoints):
     def _prepare_export(self) -> None:
         refuse_half_an_update(self._parts.stepper)
         self._reconcile()
+
+    @uncompiled
+    def _follow_growth(self) -> None:
+        if (stepper := self._parts.stepper) is not None and not stepper.runtime.in_pass():
+            stepper.take_in_unknown(self._growth.new_parameters())
 
     def _reconcile(self) -> None:
         """An optimizer that takes local steps leaves each rank with weights of its own."""

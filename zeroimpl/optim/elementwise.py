@@ -6,11 +6,12 @@ and with made-up parameters and gradients that are the same on all ranks.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
 from operator import methodcaller
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -32,8 +33,8 @@ _LONGEST_SIDE = 1024
 """For higher thresholds, the largest real parameter is tried too, cut to this side's square."""
 _SCALES = (1, 1e-3, 30, 1, 1e-2, 3, 1)
 """Of the gradients in successive steps: RAdam and Lookahead change their ways at the sixth."""
-_LATE_STEP = 504_000
-"""A step after the usual warm-ups, and a multiple of the usual periods."""
+_LATE_STEPS = (504_000, 10**6, 2**20)
+"""They are after the usual warm-ups, and each usual period divides one of them."""
 
 
 class _Differs(Exception):
@@ -45,6 +46,9 @@ def elementwise_updater(optimizer: Optimizer, device: torch.device) -> Updater:
     updater = Updater(optimizer)
     if type(optimizer) in _KNOWN:
         return updater
+    if (name := _table_of_parameters(optimizer)) is not None:
+        cause_text = f"it tells parameters apart by identity, in {name!r}, and not by their groups"
+        raise _refusal(optimizer, cause_text)
     generator = torch.Generator().manual_seed(0)
     try:
         with torch.no_grad(), trying(device):
@@ -54,7 +58,7 @@ def elementwise_updater(optimizer: Optimizer, device: torch.device) -> Updater:
                 (trial := _Trial(optimizer, samples, generator)).train(scales)
             trial.evaluate()
             trial.resume()
-            trial.skip_ahead()
+            all(map(trial.skip_ahead, _LATE_STEPS))
             for sample in _large_samples(optimizer, generator, device):
                 _Trial(optimizer, [sample], generator).train(_SCALES[:2])
     except _Differs as cause:
@@ -141,8 +145,8 @@ class _Trial:
         except _Differs as cause:
             raise (lost if names else cause) from None
 
-    def skip_ahead(self) -> None:
-        """Move all counts of steps far on, for an optimizer that needs whole tensors only later."""
+    def skip_ahead(self, step: int) -> bool:
+        """Move all counts on, in case whole tensors matter only later. Say whether it can go on."""
         whole, cut = self.whole.optimizer, self.cut.optimizer
         states = [*whole.state.values(), *(p.state for pieces in self.cut.pieces for p in pieces)]
         counted = {key for _, key in self.cut.changed}
@@ -153,16 +157,18 @@ class _Trial:
                 value: Any = place.get(key)
                 is_number = value.numel() == 1 if torch.is_tensor(value) else is_plain(value)
                 if is_number and value == self._steps:
-                    place[key] = value + (_LATE_STEP - 1 - self._steps)
+                    place[key] = value + (step - 1 - self._steps)
+        self._steps = step + 1
         for _ in range(2):
             grads = [self._noise(trend) for trend in self._trends]
             try:
                 self.whole.call(class_step, grads)
             except Exception:
-                return  # it was not made for so long a run
+                return False  # it was not made for so long a run
             if not all(param.isfinite().all() for param in self.whole.params):
-                return
+                return False
             self._follow(class_step, grads)
+        return True
 
     def scalar_keys(self) -> set[str]:
         """Return the keys of state whose tensors only by chance have a piece's shape."""
@@ -193,6 +199,21 @@ def _refusal(optimizer: Optimizer, cause: str) -> ValueError:
         "element from that element's gradient and state alone, such as AdamW or SGD, or zeroimpl's "
         "own Lamb or Muon, or rewrite it as a zeroimpl.extend.PieceOptimizer."
     )
+
+
+def _table_of_parameters(optimizer: Optimizer) -> str | None:
+    """Name an attribute or option that singles parameters out. No trial's tensor would be in it."""
+    ids = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    for place in (vars(optimizer), *optimizer.param_groups):
+        for name, value in place.items():
+            if name in ("state", "params") or not isinstance(value, Collection):
+                continue
+            if torch.is_tensor(value) or isinstance(value, np.ndarray):
+                continue
+            held = ids.intersection(item if type(item) is int else id(item) for item in value)
+            if held and (held != ids or isinstance(value, Mapping)):
+                return name
+    return None
 
 
 def _has_modes(optimizer: Optimizer) -> bool:

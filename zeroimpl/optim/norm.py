@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from zeroimpl.kernels import squared_norm
-from zeroimpl.runtime.gradient import Gradient, Norm
+from zeroimpl.runtime.gradient import Culprit, Gradient, Norm, not_finite
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.runtime import Runtime
 
@@ -26,10 +26,6 @@ class ModelParallel(NamedTuple):
         return not marks.get("shared") and bool(split or self.tensor_rank == 0)
 
 
-Culprit = tuple[int, int, str]
-"""A parameter whose gradient is not finite: its unit's number, its position there, and its name."""
-
-
 class GlobalNorm:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -44,7 +40,7 @@ class GlobalNorm:
         counted = whatever_the_replica or runtime.resources.mesh.replicate.rank == 0
         filled = [g for g in runtime.reducer.gradients.values() if g.filled and counted]
         total = _total([norm for gradient in filled for norm in self._squares(gradient)])
-        return total, None if math.isfinite(total) else next(_not_finite(filled), None)
+        return total, None if math.isfinite(total) else next(not_finite(filled), None)
 
     def of(self, square: float, unscale: float) -> float:
         """Return the norm, given the sum of all ranks' parts. Call it on all ranks, once a step."""
@@ -69,11 +65,3 @@ def _total(norms: Sequence[Norm]) -> float:
     remote = [norm for norm in norms if isinstance(norm, torch.Tensor)]
     fetched = iter(torch.stack(remote).tolist() if remote else ())
     return sum((n if isinstance(n, float) else next(fetched) for n in norms), 0.0)
-
-
-def _not_finite(gradients: Sequence[Gradient]) -> Iterator[Culprit]:
-    for gradient in (g for g in gradients if not math.isfinite(g.squared_norm())):
-        unit = gradient.unit
-        for position, piece in enumerate(unit.pieces):
-            if not squared_norm(gradient.shard.read(piece.in_shard)).isfinite():
-                yield unit.number, position, unit.plan.parameters[position].name

@@ -7,9 +7,11 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from zeroimpl.optim.elementwise import elementwise_updater
 from zeroimpl.optim.state import OnDisk
 from zeroimpl.optim.state_views import guarded
 from zeroimpl.optim.step import Stepper, refuse_step
+from zeroimpl.optim.updaters import Updater
 from zeroimpl.optim.weight_edits import rerouted_methods
 from zeroimpl.runtime import offloading
 from zeroimpl.sharding.home import Home, home_of
@@ -61,6 +63,16 @@ class ShardedOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, on every rank."""
         type(self.optimizer).add_param_group(self.optimizer, param_group)
+        if type(updater := self._stepper.updater) is Updater:  # its options may need whole tensors
+            try:
+                tried = elementwise_updater(
+                    self.optimizer, self._stepper.runtime.resources.device.where
+                )
+            except ValueError:
+                self.param_groups.pop()
+                raise
+            updater.shares_changes |= tried.shares_changes
+            updater.state.scalar_keys = updater.state.scalar_keys | tried.state.scalar_keys
         self._stepper.take_in_group()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

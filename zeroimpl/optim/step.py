@@ -8,7 +8,7 @@ import logging
 import math
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
@@ -20,12 +20,12 @@ from zeroimpl.config import Config
 from zeroimpl.optim.local import LocalUpdater, Sketcher, keeps_own_gradients
 from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.newcomers import moving_gradients
-from zeroimpl.optim.norm import Culprit, GlobalNorm
+from zeroimpl.optim.norm import GlobalNorm
 from zeroimpl.optim.ties import in_rounds, refuse_ties
 from zeroimpl.optim.tiles import Tensors, Tile, cut
 from zeroimpl.optim.updaters import Updater, Work
 from zeroimpl.runtime import hooks
-from zeroimpl.runtime.gradient import Gradient
+from zeroimpl.runtime.gradient import Culprit, Gradient
 from zeroimpl.runtime.runtime import Runtime
 from zeroimpl.sharding.home import home_of
 from zeroimpl.sharding.ties import find_ties
@@ -163,7 +163,7 @@ class Stepper:
             untrained.agree()
         untrained.outdated = False
         if any(a and a.newcomers for a in distinct) or (untrained.existing and self._newcomers()):
-            self.train_as_well(self._newcomers())
+            self.take_in_newcomers()
         runtime.access.settle()
         staying = runtime.coordinator.release_all()
         report = runtime.passes.all_reduce(self._report(bool(staying)), _combined)
@@ -171,11 +171,12 @@ class Stepper:
         unscale = runtime.reducer.unscale([report.weight])
         norm = self.norm.of(report.squared_norm, unscale)
         checked = not self._config.bf16.enabled or self._config.bf16.check_grad_overflow
-        self.overflow = (checked and not math.isfinite(norm)) or untrained.overflowed
+        self.overflow = (checked and not math.isfinite(norm)) or untrained.culprit is not None
         self.grad_norm = math.inf if self.overflow else norm
         try:
             if self.overflow:
-                self._skip(report.culprit[-1] if report.culprit else "the model")
+                name = report.culprit[-1] if report.culprit else untrained.culprit
+                self._skip(name or "the model")
             else:
                 self._skips_in_a_row = 0
                 limit = self._config.gradient_clipping
@@ -189,6 +190,8 @@ class Stepper:
             untrained.carry_over(unscale * runtime.reducer.loss_scale)
             runtime.reducer.weight = None
             runtime.access.discard()
+        if not self.overflow and any(a and a.micro_steps is None for a in distinct):
+            runtime.access.note_spent(report.unused)
 
     def configure_reducer(self) -> None:
         """Tell the reducer what the next step wants."""
@@ -226,8 +229,16 @@ class Stepper:
         params = self.updater.optimizer.param_groups[-1]["params"]
         for param in () if self.runtime.access.had_backward else filter(home_of, params):
             param.grad = None  # the engine's earlier steps had no reason to clear it
+        self.take_in_unknown(params)
+
+    def take_in_unknown(self, params: Iterable[nn.Parameter]) -> None:
+        """Shard those that are in no unit, with rank 0's values. Call it on all ranks."""
         if unknown := [param for param in params if home_of(param) is None and param.numel()]:
             self._shard_anew(unknown)
+
+    def take_in_newcomers(self) -> None:
+        """Shard the optimizer's parameters that have been unfrozen, on all ranks."""
+        self.train_as_well(self._newcomers())
 
     def train_as_well(self, params: Sequence[nn.Parameter]) -> None:
         """Give parameters of the optimizer room for its state, on all ranks, even if frozen."""

@@ -36,14 +36,14 @@ _SHAPE = (2, 5)
 
 
 def rerouted_methods(stepper: Stepper, settings: ZeroOptimization) -> dict[str, Callable[..., Any]]:
-    """Return what replaces the public methods that the optimizer's library has added."""
+    """Return what replaces the methods that the optimizer's library has added."""
     kind = type(stepper.updater.optimizer)
     names = {
         name
         for base in kind.__mro__
         if base.__module__.partition(".")[0] not in ("torch", "zeroimpl")
         for name in vars(base)
-        if not name.startswith("_")
+        if not name.startswith("__")
         and not hasattr(Optimizer, name)
         and inspect.isfunction(inspect.getattr_static(kind, name))
     }
@@ -68,6 +68,10 @@ class _WatchedState(defaultdict):
         self.used = True
         return super().items()
 
+    def values(self) -> Any:
+        self.used = True
+        return super().values()
+
 
 class _Editor:
     def __init__(self, stepper: Stepper, settings: ZeroOptimization) -> None:
@@ -83,11 +87,9 @@ class _Editor:
             def method(optimizer: Optimizer) -> Any:
                 return function(optimizer, *args, **kwargs)
 
-            # With a tensor or another object for an argument, a trial could change that.
-            switches = all(
-                is_plain(a) and not isinstance(a, str) for a in (*args, *kwargs.values())
-            )
-            if switches and not self._updater.calls.running:
+            if not self._updater.calls.running and all(
+                map(self._is_switch, (*args, *kwargs.values()))
+            ):
                 with outside_inference_mode(), torch.no_grad():
                     if self._edits_with_state(name, method):
                         return self._run_on_shards(name, method)
@@ -96,6 +98,12 @@ class _Editor:
         return rerouted
 
     # The trial
+
+    def _is_switch(self, argument: Any) -> bool:
+        """With a tensor, a path or another object for an argument, a trial could change that."""
+        if isinstance(argument, str):
+            return any(argument in sample.state for sample in self._samples())
+        return is_plain(argument)
 
     def _edits_with_state(self, name: str, method: Method) -> bool:
         samples = list(self._samples())

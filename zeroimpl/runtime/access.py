@@ -1,6 +1,7 @@
 """Whole tensors out of shards, one parameter at a time: what is behind `p.grad`."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.reducer import Reducer
 from zeroimpl.runtime.untrained import UntrainedGradients
-from zeroimpl.sharding.home import Home
-from zeroimpl.torch_private import storage_users
+from zeroimpl.sharding.home import SPENT, Home
+from zeroimpl.torch_private import in_backward, storage_users
 
 
 def name_of(home: Home) -> str:
@@ -57,15 +58,51 @@ class GradientAccess:
         self.had_backward = False
         self.had_loss = False
         """One of those backwards was not just a part of a forward."""
+        self.unused: set[Home] | None = None
+        """See `_find_unused`. It is None after each backward or reduction."""
+        self._spent: set[Home] = set()
         self._assigned: dict[Home, bool] = {}  # since then; False for `p.grad = None`
 
     def stamp(self, home: Home) -> object | None:
         """Whether `p.grad` exists does not depend on what this rank's backward has reached."""
-        if home.unit in self._reducer.gradients:
-            exists = self._assigned.get(home, self.had_backward or self._reducer.has_reduced)
-        else:
+        if home in self._spent:
+            return SPENT
+        if home.unit not in self._reducer.gradients:
             exists = self.untrained.exists(home)
+        elif home in self._assigned:
+            exists = self._assigned[home]
+        else:
+            exists = self.had_backward or self._reducer.has_reduced
+            exists = exists and (in_backward() or home not in self._find_unused(home))
         return self._stamps.setdefault(home, object()) if exists else None
+
+    def _find_unused(self, asked: Home) -> set[Home]:
+        """Return the trained parameters that have no gradient on any rank. All must ask."""
+        if self.unused is None:
+            reducer = self._reducer
+            mine = {unit.number: gradient.used for unit, gradient in reducer.gradients.items()}
+            for (unit, index), _ in reducer.inner.waiting:
+                mine[unit.number] = mine.get(unit.number, 0) | 1 << index
+            purpose = f"a use of the gradient of {name_of(asked)}, the first since backward"
+            _, everyone = self._passes.meet(purpose, tuple(mine.items()))
+            for number, used in chain(*set(everyone)):
+                mine[number] = mine.get(number, 0) | used
+            self.unused = {
+                Home(unit, index)
+                for unit in reducer.gradients
+                for index in range(len(unit.params))
+                if not mine[unit.number] >> index & 1
+            }
+        return self.unused
+
+    def note_spent(self, unused: dict[int, int]) -> None:
+        """A plain `optimizer.step()` leaves `p.grad`, by which wrappers tell what it has moved."""
+        self._spent = {
+            Home(unit, index)
+            for unit in self._reducer.gradients
+            for index in range(len(unit.params))
+            if not unused.get(unit.number, 0) >> index & 1
+        }
 
     def note_backward(self, inside_forward: bool = False) -> None:
         if self._loans:
@@ -74,6 +111,8 @@ class GradientAccess:
         if not inside_forward:
             self.had_loss = self._reducer.in_backward = True
         self._assigned.clear()
+        self._spent.clear()
+        self.unused = None
 
     def meet(self, home: Home) -> tuple[bool, float]:
         """Complete the shards. Return whether any rank has the gradient, and how to unscale it."""
@@ -138,6 +177,10 @@ class GradientAccess:
                 f"The gradient of {plan.name} must have shape {plan.shape}, "
                 f"not {tuple(value.shape)}."
             )
+        if home in self._spent:
+            self._spent.remove(home)
+            if value is None:
+                return
         if unit.plan.trainable:
             if value is None and not self.may_clear():
                 return
@@ -162,7 +205,8 @@ class GradientAccess:
             return
         self._assigned[home] = exists
         count = sum(len(trained.params) for trained in self._reducer.gradients)
-        if len(self._assigned) == count and not any(self._assigned.values()):
+        unused = (self.unused or set()) - self._assigned.keys()
+        if len(self._assigned) + len(unused) == count and not any(self._assigned.values()):
             self.discard()  # this was the end of `model.zero_grad()`
 
     def settle(self) -> None:
@@ -203,6 +247,8 @@ class GradientAccess:
         self._loans.clear()
         self._stamps = {h: stamp for h, stamp in self._stamps.items() if not h.unit.plan.trainable}
         self._assigned.clear()
+        self._spent.clear()
+        self.unused = None
         self.had_backward = self.had_loss = self.uncounted = False
 
     def _meet_to_clear(self, purpose: str) -> None:

@@ -1,7 +1,8 @@
 """A trainable unit's gradient: the full buffer that collects it, and this rank's shard."""
 
+import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Protocol
 
@@ -27,6 +28,8 @@ ERROR_DTYPE = torch.bfloat16
 
 Norm = float | Tensor
 """A tensor only on a GPU, where reading it would make the host wait."""
+Culprit = tuple[int, int, str]
+"""A parameter whose gradient is not finite: its unit's number, its position there, and its name."""
 
 
 class Recipe(Protocol):
@@ -221,6 +224,14 @@ def error_numel(config: Config, plan: UnitPlan, topology: Topology) -> int:
     if config.zero_optimization.zeropp_loco_param is None or not is_quantizable(wire_dtype):
         return 0
     return topology.quantized_elements(plan.layout(topology).numel)
+
+
+def not_finite(gradients: Iterable[Gradient]) -> Iterator[Culprit]:
+    for gradient in (g for g in gradients if g.filled and not math.isfinite(g.squared_norm())):
+        unit = gradient.unit
+        for position, piece in enumerate(unit.pieces):
+            if not squared_norm(gradient.shard.read(piece.in_shard)).isfinite():
+                yield unit.number, position, unit.plan.parameters[position].name
 
 
 def _norm(shard: Tensor, on_host: bool) -> Norm:

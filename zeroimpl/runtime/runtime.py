@@ -96,7 +96,7 @@ class Runtime:
     def adopt(self, model: nn.Module, plan: Plan, named: Mapping[str, nn.Parameter]) -> list[Unit]:
         """Shard parameters a unit at a time, with rank 0's values. The ranks must have just met."""
         units, modules = [], dict(model.named_modules(remove_duplicate=False))
-        shared = memory_to_keep(self, self.resources.device, plan, named)
+        shared = memory_to_keep(self, self.resources.device, plan, named, late=bool(self.units))
         for unit_plan in plan.units:
             unit = self.add_unit(unit_plan, [named[p.name] for p in unit_plan.parameters])
             units.append(unit)
@@ -304,6 +304,7 @@ class Runtime:
         unit = self.units[entry.unit]
         if entry.op.reduces:
             self.access.settle()
+            self.access.unused = None
             return self.reducer.launch(unit, replicas=entry.op is Op.REDUCE)
         if self.resources.stores.disks:
             self._read_ahead(unit, exact=entry.op is Op.GATHER_EXACT)
@@ -349,8 +350,8 @@ class Runtime:
         self.resources.edited.clear()
         if kind is Kind.FORWARD:
             self.reducer.inner.counted_with = None
-        elif kind is Kind.BACKWARD:  # which may reach this model on other ranks only
-            self.access.untrained.outdated = True
+        elif kind is Kind.BACKWARD:
+            self.access.untrained.expect_backward(self.units.values())
 
     def hear_of_edit(self, number: int, of_rounded: bool) -> None:
         self.units[number].hear_of_edit(of_rounded)

@@ -5,14 +5,14 @@ into shards like all others, and `p.grad` gives the average. As in plain PyTorch
 parameter that no rank has used, and it lasts until it is cleared: the engine's step leaves it.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from zeroimpl.runtime.gradient import Gradient
+from zeroimpl.runtime.gradient import not_finite
 from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.reducer import Reducer
 from zeroimpl.sharding.home import Home
 from zeroimpl.sharding.unit import Unit
+from zeroimpl.torch_private import without_overrides
 
 
 class UntrainedGradients:
@@ -24,8 +24,12 @@ class UntrainedGradients:
         """A bit for each parameter that had a gradient when the ranks last agreed."""
         self.outdated = False
         """There has been a backward since."""
-        self.overflowed = False
-        """Some have been dropped since the last step, because the loss scale was too high."""
+        self.dropped_for: str | None = None
+        """The parameter whose overflow has made all be dropped, since the last backward."""
+        self.culprit: str | None = None
+        """The same, once someone has missed them. The next step then lowers the loss scale."""
+        self._wanted: set[Home] = set()
+        """Those that have required a gradient in a backward since the ranks last agreed."""
         self._carried: dict[Unit, int] = {}
         """Those that had a gradient at the last step, and have not been cleared since."""
         self._spoilt: dict[Unit, int] = {}
@@ -36,13 +40,20 @@ class UntrainedGradients:
         reducer = self._reducer
         return self.outdated and any(g.used for g in reducer.untrained.values())
 
+    def expect_backward(self, units: Iterable[Unit]) -> None:
+        """Call it on all ranks, also on those where the backward will not reach this model."""
+        self.outdated, self.dropped_for = True, None
+        with without_overrides():
+            for unit in (unit for unit in units if not unit.plan.trainable):
+                wanted = (i for i, param in enumerate(unit.params) if param.requires_grad)
+                self._wanted.update(Home(unit, index) for index in wanted)
+
     def exists(self, home: Home) -> bool:
         unit, index = home
-        if self.outdated:
-            gradient = self._reducer.untrained.get(unit)
-            new = (gradient.used if gradient else 0) & ~self.existing.get(unit, 0)
-            if unit.params[index].requires_grad or new >> index & 1:  # it may be frozen by now
+        if unit.params[index].requires_grad or home in self._wanted:
+            if self.outdated:
                 self.agree()
+            self.culprit = self.culprit or self.dropped_for
         return bool(self.existing.get(unit, 0) >> index & 1)
 
     def check(self, home: Home) -> None:
@@ -62,8 +73,8 @@ class UntrainedGradients:
         passes.meet(purpose)
         gradients = reducer.untrained.values()
         mine = tuple((g.unit.number, g.used) for g in gradients if g.used)
-        finite = not reducer.has_loss_scale or all(map(_is_finite, gradients))
-        _, messages = passes.meet(purpose, (mine, finite, reducer.weight is not None))
+        culprit = next(not_finite(gradients), None) if reducer.has_loss_scale else None
+        _, messages = passes.meet(purpose, (mine, culprit, reducer.weight is not None))
         units = {gradient.unit.number: gradient.unit for gradient in gradients}
         for number, bits in (pair for used, _, _ in messages for pair in used):
             if (unit := units.get(number)) is not None:
@@ -71,14 +82,15 @@ class UntrainedGradients:
         if any(weighted for _, _, weighted in messages):
             for unit, bits in self._carried.items():
                 self._spoilt[unit] = self._spoilt.get(unit, 0) | bits
-        self.outdated = False
-        if not all(finite for _, finite, _ in messages):
-            self.overflowed = True  # and their optimizer skips them, as under a GradScaler
-            self.discard()
+        self.outdated, self._wanted = False, set()
+        if culprits := [culprit for _, culprit, _ in messages if culprit]:
+            self.discard()  # so that their optimizer skips them, as under a GradScaler
+            self.dropped_for = min(culprits)[-1]
 
     def carry_over(self, factor: float) -> None:
         """At a step, multiply the shards by `factor`, to suit the next loss scale and weights."""
-        self._carried, self.outdated, self.overflowed = dict(self.existing), False, False
+        self._carried, self.outdated, self.culprit = dict(self.existing), False, None
+        self._wanted.clear()
         for gradient in self._reducer.untrained.values():
             if factor != 1 and gradient.filled:
                 gradient.write(gradient.shard.read() * factor)
@@ -105,9 +117,6 @@ class UntrainedGradients:
         """Take note that a unit has been dissolved."""
         if (gradient := self._reducer.untrained.pop(unit, None)) is not None:
             gradient.clear()
+        self._wanted = {home for home in self._wanted if home.unit is not unit}
         for bits in (self.existing, self._carried, self._spoilt):
             bits.pop(unit, None)
-
-
-def _is_finite(gradient: Gradient) -> bool:
-    return not gradient.filled or math.isfinite(gradient.squared_norm())

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from zeroimpl.sharding.unit import Unit
 
 HOME = "_zeroimpl_home"
+SPENT = object()
+"""The stamp of a gradient that an `optimizer.step()` has used up, and nobody has cleared."""
 
 
 class Home(NamedTuple):

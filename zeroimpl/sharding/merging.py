@@ -8,16 +8,17 @@ Note [Merge and unmerge]
 
     An edit undoes another if nothing has changed the weight in between, and either
 
-    - it subtracts in place the same tensor that the other has added, or the reverse; or
-    - a function called `unmerge` makes it, and the result is back to within rounding. That covers
-      the adapters that overwrite `weight.data` in a `merge`, such as PEFT's DoRA and IA3.
+    - it subtracts in place the very tensor that the other has added, or the reverse; or
+    - both overwrite the weight, in functions called `merge` and `unmerge`, as PEFT's DoRA and IA3
+      do. Then the block's trainable parameters must be unchanged too, and the result must be back
+      to within rounding.
 
     Any other edit is kept, however small.
 """
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
 
 MOST_MERGES = 8
 """Of one weight at a time. Each keeps a copy of this rank's piece."""
-_ROUNDINGS = 4
 
 
 class _Merge(NamedTuple):
@@ -44,15 +44,33 @@ class _Merge(NamedTuple):
     after: int
     """A checksum."""
     inverse: tuple[int, int] | None
-    """The sign and checksum of the tensor that would undo it."""
+    """The sign and checksum of the tensor that would undo it, if it has added one."""
+    adapters: int | None
+    """If not, their checksum."""
+
+
+class Adapters:
+    """The trainable parameters of a `GatheredParameters` block, from which deltas are made."""
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self._params, self._unmerging, self._checksum = params, True, 0
+
+    def checksum(self, unmerging: bool) -> int:
+        """It is taken once for each run of merges or unmerges, since a model has many layers."""
+        if unmerging != self._unmerging:
+            trainable = (param.detach() for param in self._params if param.requires_grad)
+            self._checksum = hash(tuple(_checksum(p.reshape(-1).cpu()) for p in trainable))
+        self._unmerging = unmerging
+        return self._checksum
 
 
 class Merges:
     """The edits of one unit that may yet be undone. `GatheredParameters` owns it."""
 
-    def __init__(self, unit: "Unit", whole: bool) -> None:
+    def __init__(self, unit: "Unit", whole: bool, adapters: Adapters) -> None:
         """Only this rank's slice of an edit reaches the shard, unless the `whole` buffer lasts."""
         self._unit, self._whole = unit, whole or unit.plan.persistent
+        self._adapters = adapters
         self._merges: dict[int, list[_Merge]] = defaultdict(list)
         self._handed_out: list[ref[Tensor]] = []
 
@@ -82,16 +100,28 @@ class Merges:
         merges, before = self._merges[index], self._part(index)
         if merges and merges[-1].after != _checksum(before):
             merges.clear()
-        added = term and (term[0], _checksum(self._part(index, term[1]).to(before.dtype)))
+        last, added, adapters = merges[-1] if merges else None, None, None
+        if term is None:
+            adapters = self._adapters.checksum(unmerging="unmerge" in caller)
+        else:
+            sign, delta = term[0], self._part(index, term[1]).to(before.dtype)
+            added = sign, _checksum(delta)
         change()
         after = self._part(index)
-        if merges and (
-            (added is not None and added == merges[-1].inverse)
-            or ("unmerge" in caller and _is_back(after, merges[-1].before, before))
-        ):
+        if last is None:
+            undoes = False
+        elif term is None:
+            undoes = "unmerge" in caller and adapters == last.adapters
+            undoes = undoes and _is_back(after, last.before, before)
+        elif last.inverse is None:  # a safe merge adds to a copy, and then overwrites
+            undoes = torch.equal(last.before - sign * delta, before)
+        else:
+            undoes = added == last.inverse
+        if undoes:
             self._restore(index, merges.pop().before)
         else:
-            merges.append(_Merge(before, _checksum(after), added and (-added[0], added[1])))
+            inverse = added and (-added[0], added[1])
+            merges.append(_Merge(before, _checksum(after), inverse, adapters))
             del merges[:-MOST_MERGES]
 
     def _span(self, index: int) -> slice:
@@ -168,4 +198,4 @@ def _checksum(flat: Tensor) -> int:
 def _is_back(now: Tensor, original: Tensor, merged: Tensor) -> bool:
     scale = max(vector_norm(tensor.double()) for tensor in (original, merged))
     distance = vector_norm(now.double() - original.double())
-    return bool(distance <= _ROUNDINGS * torch.finfo(now.dtype).eps * scale)
+    return bool(distance <= torch.finfo(now.dtype).eps * scale)

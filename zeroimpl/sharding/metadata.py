@@ -31,9 +31,10 @@ _ATTRIBUTES_WITH_VALUES = frozenset(
 _MOVES = frozenset(
     getattr(Tensor, name) for name in ("to", "cpu", "cuda", "float", "half", "bfloat16", "double")
 )
-GIVE_ADDRESS = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage)
+_ADDRESSES = "const_data_ptr data_ptr storage untyped_storage"
+GIVE_ADDRESS = frozenset(getattr(Tensor, n) for n in _ADDRESSES.split() if hasattr(Tensor, n))
 _VIEW_CHANGES = """
-    as_strided_ resize_ resize_as_ set_ share_memory_ squeeze_ storage_offset swapaxes_ swapdims_ t_
+    as_strided_ resize_ resize_as_ share_memory_ squeeze_ storage_offset swapaxes_ swapdims_ t_
     transpose_ unsqueeze_
 """
 _CHANGE_VIEW = frozenset(

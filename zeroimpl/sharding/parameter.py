@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from zeroimpl.device.pages import outside_inference_mode, with_own_storage
 from zeroimpl.sharding.compiling import admit_to_graph, uncompiled
-from zeroimpl.sharding.home import HOME, Home, Keeper, home_of, own_home
+from zeroimpl.sharding.home import HOME, SPENT, Home, Keeper, home_of, own_home
 from zeroimpl.sharding.merging import Merges, caller_name, reporting
 from zeroimpl.sharding.metadata import (
     GIVE_ADDRESS,
@@ -187,11 +187,16 @@ class Exposed(DeepSpeedAttributes):
     def grad(self: Any, value: Tensor | None) -> None:
         if isinstance(value, Deferred):
             if value.gradient and value.param is self:
+                _require_gradient(self, value.gradient)
                 return  # the second half of `p.grad *= 2`
             value = value.clone()
         home = own_home(self)
         home.unit.keeper.set_gradient(home, value)
         set_local_grad(self, None)
+
+    @grad.deleter
+    def grad(self: Any) -> None:
+        self.grad = None
 
     def __repr__(self: Any) -> str:
         if isinstance(self, Hidden) and not own_home(self).unit.plan.persistent:
@@ -261,10 +266,31 @@ class Deferred(Tensor):
         if isinstance(first, Deferred) and first.follow_redirection():
             if func in (Tensor.detach, DATA.__get__):
                 return Deferred._like(first, first, first.param, first.gradient)
+            if first.gradient is SPENT and func is Tensor.zero_:  # zero_grad(set_to_none=False)
+                first.param.grad = None
+                return first
+            if first.gradient and func == DATA.__set__:
+                return first.assign(args[1])
             if needs_own_memory(func, args, kwargs):
                 _materialize(first, standalone=func in GIVE_ADDRESS)
                 return func(*args, **kwargs)
         return _dispatch(func, args, kwargs)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """torch does not show this to `__torch_function__`."""
+        if self.gradient:
+            return self.assign(self.new_empty(0).set_(*args, **kwargs))
+        _materialize(self)
+        return self.set_(*args, **kwargs)
+
+    def assign(self, value: Tensor) -> "Deferred":
+        """Handle `p.grad.data = value`, which must reach the shards."""
+        _require_gradient(self.param, self.gradient)
+        self.param.grad = value
+        now: Any = self.param.grad
+        point_at([self], [now])
+        self.gradient = now.gradient
+        return self
 
     def follow_redirection(self) -> bool:
         """Go where the parameter has left its values, and say whether this is still deferred."""
@@ -315,13 +341,18 @@ def fetch_weight(unit: "weakref.ref[Unit]", index: int) -> Tensor:
 
 
 def _fetch_gradient(param: nn.Parameter, stamp: object) -> Tensor:
-    home = home_of(param)
-    if home is None or home.unit.keeper.gradient_stamp(home) is not stamp:
-        raise RuntimeError(
-            "This gradient has been cleared from the shards, by a step or by zero_grad. To "
-            "keep a gradient for later, take p.grad.clone()."
-        )
+    home = _require_gradient(param, stamp)
     return home.unit.keeper.borrow_gradient(home)
+
+
+def _require_gradient(param: nn.Parameter, stamp: object) -> Home:
+    home = home_of(param)
+    if home is None or stamp is SPENT or home.unit.keeper.gradient_stamp(home) is not stamp:
+        raise RuntimeError(
+            "This gradient has been cleared from the shards, by a step, zero_grad or an "
+            "assignment. To keep a gradient for later, take p.grad.clone()."
+        )
+    return home
 
 
 def _materialize(tensor: Tensor, standalone: bool = False) -> None:

@@ -14,7 +14,7 @@ from zeroimpl.sharding.aliasing import Extent, is_in_shared_memory, laid_out_ali
 from zeroimpl.sharding.home import Keeper, home_of
 from zeroimpl.sharding.plan import Plan
 from zeroimpl.sharding.raw import memory_of
-from zeroimpl.torch_private import is_intercepted, without_overrides
+from zeroimpl.torch_private import is_intercepted, storage_users, without_overrides
 
 
 def find_ties(params: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:
@@ -27,7 +27,7 @@ def find_ties(params: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:
 
 
 def memory_to_keep(
-    keeper: Keeper, device: Device, plan: Plan, named: Mapping[str, nn.Parameter]
+    keeper: Keeper, device: Device, plan: Plan, named: Mapping[str, nn.Parameter], late: bool
 ) -> dict[nn.Parameter, Tensor]:
     """Return the memory that some parameters must point at once they are in the plan's units."""
     dtypes = {named[p.name]: p.dtype for unit in plan.units for p in unit.parameters}
@@ -43,6 +43,8 @@ def memory_to_keep(
             continue
         memory = memory_of(param)
         stays = (memory.dtype, memory.device) == (dtypes[param], device.where)
-        if (home and home.unit in aliased) or (stays and is_in_shared_memory(memory)):
+        # One that joins a running engine may be a view of another. `memory` is one more user.
+        joins = late and home is None and storage_users(memory.untyped_storage()) > 3
+        if (home and home.unit in aliased) or (stays and (joins or is_in_shared_memory(memory))):
             kept[param] = memory
     return kept

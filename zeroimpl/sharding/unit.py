@@ -71,6 +71,8 @@ class Unit(Binding):
         self.version_aliases: list[Tensor] = []
         """Plain tensors that share the parameters' version counters, which are quick to read."""
         self._versions = 0
+        self._guards: dict[int, weakref.ref[nn.Parameter]] = {}
+        """`torch.utils.swap_tensors` refuses a tensor with a weak reference, as it must here."""
         managed.intercept_placeholders()
         self.sources: dict[int, Source] = {}
         """By position, how placeholders and autograd's notes find a parameter's values."""
@@ -99,6 +101,7 @@ class Unit(Binding):
         """Make this unit the home of its parameters, which frees their own memory."""
         for index, param in enumerate(self.params):
             managed.move_in(param, Home(self, index), self.placeholders[index])
+        self._guards = {index: weakref.ref(param) for index, param in enumerate(self.params)}
         self.version_aliases = [version_alias(param) for param in self.params]
         if self.plan.persistent:
             self.expose()
@@ -113,6 +116,7 @@ class Unit(Binding):
             self.write_back_edits()
         self.leave_to_aliases(index, value)
         self.external.pop(index, None)
+        del self._guards[index]
         place = self.placeholders[index]
         if self._bound and self.full is not None:
             place = self._own_views[index] if self._own_views else self.view(self.full, index)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from zeroimpl.runtime.runtime import Runtime, runtime_of
 from zeroimpl.sharding.home import home_of
-from zeroimpl.sharding.merging import Merges
+from zeroimpl.sharding.merging import Adapters, Merges
 from zeroimpl.sharding.unit import Unit
 
 
@@ -46,6 +46,7 @@ class GatheredParameters:
         by_runtime: dict[Runtime, dict[Unit, None]] = {}
         for home in sorted(homes, key=lambda home: home.unit.number):
             by_runtime.setdefault(runtime_of(home), {})[home.unit] = None
+        adapters, whole = Adapters(self._params), self._modifier_rank is not None
         with ExitStack() as stack:
             for runtime, units in by_runtime.items():
                 ranks = runtime.passes.link.global_ranks
@@ -56,7 +57,7 @@ class GatheredParameters:
                     )
                 stack.callback(runtime.coordinator.release_touched)
                 stack.enter_context(runtime.touch(list(units)))
-                stack.enter_context(_undoing_merges(units, whole=self._modifier_rank is not None))
+                stack.enter_context(_undoing_merges(units, whole, adapters))
                 if self._modifier_rank is not None:
                     stack.callback(
                         _broadcast, runtime, list(units), ranks.index(self._modifier_rank)
@@ -85,9 +86,9 @@ def _broadcast(runtime: Runtime, units: list[Unit], source: int) -> None:
 
 
 @contextmanager
-def _undoing_merges(units: Iterable[Unit], whole: bool) -> Iterator[None]:
+def _undoing_merges(units: Iterable[Unit], whole: bool, adapters: Adapters) -> Iterator[None]:
     """See Note [Merge and unmerge]. A unit's edits belong to the outermost block that has it."""
-    merges = {unit: Merges(unit, whole) for unit in units if unit.merges is None}
+    merges = {unit: Merges(unit, whole, adapters) for unit in units if unit.merges is None}
     for unit, record in merges.items():
         unit.merges = record
     try:
