@@ -248,3 +248,21 @@ def test_a_wrapper_sees_what_the_optimizers_step_has_moved(stage):
             pair.model[0].up.bias.grad.sum()
         pair.model.zero_grad(set_to_none), pair.plain.zero_grad()
     pair.check()
+
+
+class Redrawn(nn.Linear):
+    def forward(self, x):
+        self.noise = nn.Parameter(x.detach().mean(0))
+        return super().forward(x * self.noise)
+
+
+@on_ranks(2)
+def test_a_parameter_that_each_forward_makes_is_left_alone():
+    model = nn.Sequential(*stack(2), Redrawn(WIDTH, WIDTH))
+    plain, engine = copy.deepcopy(model), ZeroEngine(model, config(3), optimizer=sgd)
+    units = len(engine.plan.units)
+    for step in range(3):
+        engine.backward(sum(square_loss(engine, engine.global_rank, s) for s in (step, 9)))
+        sum(square_loss(plain, rank, s) / 2 for rank in range(2) for s in (step, 9)).backward()
+    close(model[0].up.weight.grad.clone(), plain[0].up.weight.grad)
+    assert len(engine.plan.units) == units

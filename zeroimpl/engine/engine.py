@@ -96,7 +96,7 @@ class ZeroEngine(Getters, Checkpoints):
         if parts.stepper is not None:
             _engines[parts.runtime.passes, parts.stepper.purpose] = self
             guard_state_dicts(parts.stepper, model)
-        self._growth = Growth(model)
+        self._growth = Growth(model, parts.runtime.resources.device.where)
         fence_sync_batch_norms(model, parts.runtime)
         hook_checkpointing(model, parts.config.activation_checkpointing, parts.runtime)
         parts.runtime.after_dropped_step = weakref.WeakMethod(self._restart_step)
@@ -123,8 +123,7 @@ class ZeroEngine(Getters, Checkpoints):
         """Call the model. Hooks on its modules gather and release the weights."""
         parts, depth = self._parts, len(hooks.running)
         self._live_runtime()
-        if torch.is_grad_enabled():
-            self._follow_growth()
+        self._follow_growth(after_forward=False, shard=torch.is_grad_enabled())
         if parts.config.fp16.enabled and parts.config.fp16.auto_cast:
             args, kwargs = cast_inputs((args, kwargs), torch.float16)
         dtype = parts.autocast_dtype
@@ -136,6 +135,7 @@ class ZeroEngine(Getters, Checkpoints):
                 return parts.monitor.runner(self.module)(*args, **kwargs)
         finally:
             hooks.unwind(depth)
+            self._follow_growth(after_forward=True, shard=False)
 
     @uncompiled
     def backward(
@@ -160,7 +160,7 @@ class ZeroEngine(Getters, Checkpoints):
                 f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             )
             raise ValueError(f"backward needs a tensor of one element, but got {found}.")
-        self._follow_growth()
+        self._follow_growth(after_forward=True, shard=True)
         terms = LossFactors(
             weight=self._checked_weight(weight), divided=scale_wrt_gas, by_engine=True
         )
@@ -410,9 +410,12 @@ class ZeroEngine(Getters, Checkpoints):
         self._reconcile()
 
     @uncompiled
-    def _follow_growth(self) -> None:
+    def _follow_growth(self, after_forward: bool, shard: bool) -> None:
+        """One rank may evaluate alone, so only a call that trains may `shard`."""
         if (stepper := self._parts.stepper) is not None and not stepper.runtime.in_pass():
-            stepper.take_in_unknown(self._growth.new_parameters())
+            self._growth.scan(after_forward)
+            if shard:
+                stepper.take_in_unknown(self._growth.take())
 
     def _reconcile(self) -> None:
         """An optimizer that takes local steps leaves each rank with weights of its own."""
