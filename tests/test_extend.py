@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import gc
 import importlib
 import runpy
 import sys
@@ -185,6 +186,7 @@ def test_a_codec_that_raises_on_one_rank_ends_the_step_on_all(which, method, zer
             assert which == "gradient_codec", "a loss has come from spoilt weights"
             engine.backward(loss)
         codec.broken = None
+        gc.collect()  # the traceback has views of a unit, which keep it gathered
         twins.train(language_loss, steps=2)
 
 
