@@ -331,7 +331,17 @@ def assign_data(params):
     grad.data /= 2
 
 
+def edit_what_was_assigned(params):
+    given = [torch.full(param.shape, 0.25) for param in params[:3]]
+    for param, value in zip(params, given, strict=False):
+        param.grad = value
+    given[0].mul_(2)
+    params[1].grad.add_(params[0].grad.mean())
+    given[2].zero_()
+
+
 GRADIENT_EDITS = {
+    "what was assigned": edit_what_was_assigned,
     "assignment to data": assign_data,
     "clip_grad_norm_": lambda params: nn.utils.clip_grad_norm_(params, 0.1),
     "clip_grad_value_": lambda params: nn.utils.clip_grad_value_(params, 0.01),

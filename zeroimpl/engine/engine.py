@@ -167,6 +167,7 @@ class ZeroEngine(Getters, Checkpoints):
         terms.is_scaled = reducer.has_loss_scale
         terms.factor = factor = reducer.factor_for(terms)
         self._parts.monitor.note_loss(loss, terms)
+        runtime.access.follow_given()
         runtime.access.note_backward()
         with (
             self._parts.monitor.backward,

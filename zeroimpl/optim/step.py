@@ -134,6 +134,7 @@ class Stepper:
         for hook in before:
             if hook is not refuse_step:
                 hook(optimizer, (optimizer,), {})
+        self.runtime.access.follow_given()
         if not keeps_own_gradients(self.runtime):
             self.runtime.flush()
         checksum = zlib.crc32(repr(self._settings()).encode())

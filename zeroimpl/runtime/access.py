@@ -11,7 +11,7 @@ from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.reducer import Reducer
 from zeroimpl.runtime.untrained import UntrainedGradients
 from zeroimpl.sharding.home import SPENT, Home
-from zeroimpl.torch_private import in_backward, storage_users
+from zeroimpl.torch_private import in_backward, storage_users, version
 
 
 def name_of(home: Home) -> str:
@@ -36,6 +36,10 @@ def shaped(home: Home, flat: Tensor) -> Tensor:
     return flat.as_strided(unit.plan.parameters[index].shape, unit.strides[index])
 
 
+def _is_held_elsewhere(tensor: Tensor) -> bool:
+    return storage_users(tensor.untyped_storage()) > 2
+
+
 class _Loan(NamedTuple):
     flat: Tensor
     unscale: float
@@ -48,6 +52,8 @@ class GradientAccess:
         self._passes, self._reducer, self._flush = passes, reducer, flush
         self.untrained = UntrainedGradients(passes, reducer, flush)
         self._loans: dict[Home, _Loan] = {}
+        self._given: dict[Home, tuple[Tensor, int]] = {}
+        """What has been assigned to `p.grad`, with its version, while the script may edit it."""
         self._stamps: dict[Home, object] = {}
         self.accumulating = False
         """The last `step` was not a boundary, so it kept the gradients for the next."""
@@ -107,6 +113,8 @@ class GradientAccess:
     def note_backward(self, inside_forward: bool = False) -> None:
         if self._loans:
             self.settle()
+        if self._given:
+            self._given.clear()
         self.had_backward = self.uncounted = self.untrained.outdated = True
         if not inside_forward:
             self.had_loss = self._reducer.in_backward = True
@@ -117,6 +125,7 @@ class GradientAccess:
     def meet(self, home: Home) -> tuple[bool, float]:
         """Complete the shards. Return whether any rank has the gradient, and how to unscale it."""
         self.untrained.check(home)
+        self.follow_given(home)
         self._flush()
         used = bool(self._reducer.gradient_of(home.unit).used >> home.position & 1)
         purpose = f"a use of the gradient of {name_of(home)}"
@@ -126,8 +135,9 @@ class GradientAccess:
 
     @torch.no_grad()
     def borrow(self, home: Home) -> Tensor:
+        self.follow_given(home)
         for other, loan in list(self._loans.items()):
-            if other == home or storage_users(loan.flat.untyped_storage()) <= 2:
+            if other == home or not _is_held_elsewhere(loan.flat):
                 self._take_back(other, loan)
                 if other != home:
                     del self._loans[other]
@@ -148,6 +158,7 @@ class GradientAccess:
 
     def replace_piece(self, home: Home, value: Tensor) -> None:
         """Set this rank's piece, as every rank does."""
+        self._given.pop(home, None)
         self.settle()
         self._write_piece(home, value, unscale=self.meet(home)[1])
         self._reducer.gradient_of(home.unit).used |= 1 << home.position
@@ -187,6 +198,11 @@ class GradientAccess:
             self._meet_to_clear(f"an assignment to the gradient of {plan.name}")
         elif not self.untrained.exists(home) and value is None:
             return
+        self._given = {
+            other: (given, seen)
+            for other, (given, seen) in self._given.items()
+            if other != home and (version(given) != seen or _is_held_elsewhere(given))
+        }
         self._loans.pop(home, None)
         self._stamps.pop(home, None)
         self.settle()
@@ -197,7 +213,17 @@ class GradientAccess:
             reducer.put(
                 reducer.gradient_of(unit), index, value.to(unit.resources.device.where), factor
             )
+            if not value.is_inference() and value.layout is torch.strided:
+                self._given[home] = value.detach(), version(value)
         self._note_assignment(home, value is not None)
+
+    def follow_given(self, only: Home | None = None) -> None:
+        """Assign again what the script has edited since `p.grad = value`, alike on all ranks."""
+        for home in [home for home in self._given if only in (None, home)]:
+            if home in self._given and version(self._given[home][0]) != self._given[home][1]:
+                stamp = self._stamps.get(home)
+                self.assign(home, self._given[home][0])
+                self._stamps.update({home: stamp} if stamp else {})
 
     def _note_assignment(self, home: Home, exists: bool) -> None:
         if not home.unit.plan.trainable:
@@ -245,6 +271,7 @@ class GradientAccess:
                 self.untrained.lose_weights()
         self._reducer.discard()
         self._loans.clear()
+        self._given.clear()
         self._stamps = {h: stamp for h, stamp in self._stamps.items() if not h.unit.plan.trainable}
         self._assigned.clear()
         self._spent.clear()
