@@ -78,8 +78,8 @@ def step(passes):
         passes.need(Entry(Op.GATHER, 0))
     with passes.during(Kind.BACKWARD, (0,)):
         passes.need(Entry(Op.REDUCE, 0))
-    passes.meet("the step", tuple(Arrival(1, 0, 0, None)))
-    return passes.all_reduce(_Report(float(passes.link.rank), {}, None, None), _combined)
+    passes.meet("the step", tuple(Arrival(1, 0, False, 0, None)))
+    return passes.all_reduce(_Report(float(passes.link.rank), {}, None, None, False), _combined)
 
 
 def rank_main(rank, size):
