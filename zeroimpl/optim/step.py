@@ -134,6 +134,7 @@ class Stepper:
         for hook in before:
             if hook is not refuse_step:
                 hook(optimizer, (optimizer,), {})
+        self.runtime.access.refuse_late_edits()
         self.runtime.access.follow_given()
         if not keeps_own_gradients(self.runtime):
             self.runtime.flush()

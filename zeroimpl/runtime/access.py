@@ -11,6 +11,7 @@ from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.reducer import Reducer
 from zeroimpl.runtime.untrained import UntrainedGradients
 from zeroimpl.sharding.home import SPENT, Home
+from zeroimpl.sharding.raw import version_alias
 from zeroimpl.torch_private import in_backward, storage_users, version
 
 
@@ -54,6 +55,8 @@ class GradientAccess:
         self._loans: dict[Home, _Loan] = {}
         self._given: dict[Home, tuple[Tensor, int]] = {}
         """What has been assigned to `p.grad`, with its version, while the script may edit it."""
+        self._ended: list[tuple[Home, Tensor, int]] = []
+        """For loans that the script still has a view of, their version counters and versions."""
         self._stamps: dict[Home, object] = {}
         self.accumulating = False
         """The last `step` was not a boundary, so it kept the gradients for the next."""
@@ -238,7 +241,21 @@ class GradientAccess:
     def settle(self) -> None:
         """Take back all loans, because the shards are about to change."""
         while self._loans:
-            self._take_back(*self._loans.popitem())
+            home, loan = self._loans.popitem()
+            self._take_back(home, loan)
+            if _is_held_elsewhere(loan.flat) and not loan.flat.is_inference():
+                self._ended.append((home, version_alias(loan.flat), version(loan.flat)))
+
+    def refuse_late_edits(self) -> None:
+        """Raise for an edit through a view of a loan that has been taken back."""
+        ended, self._ended = self._ended, []
+        for home, alias, seen in ended:
+            if version(alias) != seen:
+                raise RuntimeError(
+                    f"A view of the gradient of {name_of(home)} was edited after a backward or an "
+                    "assignment had cut it off from the shards, so the edit would be lost. Take "
+                    "the view from p.grad again just before the edit."
+                )
 
     def may_clear(self) -> bool:
         """A loop that clears them after every `step` would lose all micro-batches but one."""
@@ -271,6 +288,7 @@ class GradientAccess:
                 self.untrained.lose_weights()
         self._reducer.discard()
         self._loans.clear()
+        self._ended.clear()
         self._given.clear()
         self._stamps = {h: stamp for h, stamp in self._stamps.items() if not h.unit.plan.trainable}
         self._assigned.clear()
