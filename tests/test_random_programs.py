@@ -238,6 +238,7 @@ class Script:
             weights, state = copy.deepcopy(self.saved[1])
             self.plain.model.load_state_dict(weights)
             self.plain.optimizer.load_state_dict(state)
+            self.plain.model.zero_grad()  # a load drops those of the second optimizer too
 
     def run(self, skip=()):
         """Each action has a seed of its own, so that any can be left out to shrink a failure."""
