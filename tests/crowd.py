@@ -79,7 +79,9 @@ def step(passes):
     with passes.during(Kind.BACKWARD, (0,)):
         passes.need(Entry(Op.REDUCE, 0))
     passes.meet("the step", tuple(Arrival(1, 0, False, 0, None)))
-    return passes.all_reduce(_Report(float(passes.link.rank), {}, None, None, False), _combined)
+    return passes.all_reduce(
+        _Report(float(passes.link.rank), {}, None, None, False, False), _combined
+    )
 
 
 def rank_main(rank, size):

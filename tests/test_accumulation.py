@@ -131,16 +131,21 @@ def test_memory_and_traffic(stage):
     assert engine.memory().gradients == plain
 
 
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks(2)
-def test_no_sync_sends_nothing_however_long(stage):
-    engine = build(stage)
-    with engine.no_sync():
-        for x in inputs(20, dist.get_rank()):
-            engine.backward(engine(x).sum())
-    assert engine.stats().reduce_bytes == 0
-    engine.zero_grad()
-    assert accumulate(engine, 1) < 0.004
+def test_a_long_no_sync_adds_at_most_an_fp32_shard(stage):
+    def held_and_sent(count, **settings):
+        engine, held = build(stage, **settings), 0
+        with engine.no_sync():
+            for x in inputs(count, dist.get_rank()):
+                engine.backward(engine(x).sum())
+                held = max(held, engine.memory().gradients)
+        return held, sum(engine.stats().reductions.values())
+
+    (short, none), (long, some) = held_and_sent(7), held_and_sent(41)
+    assert (none, some) == (0, 5)
+    assert short < long <= short + 4 * -(-WIDTH // 64) * 32
+    assert held_and_sent(41, data_types={"grad_accum_dtype": "bf16"}) == (short, 0)
 
 
 @on_ranks(2)

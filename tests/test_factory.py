@@ -37,7 +37,7 @@ def test_without_blocks():
 @pytest.mark.parametrize(
     ("name", "params", "cls", "defaults"),
     [
-        ("Adam", {"lr": "auto"}, FusedAdam, {"lr": 1e-3, "adam_w_mode": True}),
+        ("Adam", {"eps": "auto"}, FusedAdam, {"eps": 1e-8, "adam_w_mode": True}),
         ("adam", {"adam_w_mode": False, "amsgrad": False}, FusedAdam, {"adam_w_mode": False}),
         ("ADAMW", {"adam_w_mode": False}, FusedAdam, {"adam_w_mode": True, "weight_decay": 0}),
         ("Adam", {"bias_correction": False}, FusedAdam, {"bias_correction": False}),

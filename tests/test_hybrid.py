@@ -229,13 +229,14 @@ def test_a_model_from_init_is_sharded_anew():
 @on_ranks(4)
 def test_a_trained_embedding_with_a_max_norm_is_refused():
     model = nn.ModuleDict({"table": nn.Embedding(5, 3, max_norm=1), "head": nn.Linear(3, 1)})
-    for settings in (config(1, {}), config(2, HYBRID), config(3, {})):
+    for settings in (config(0, {}), config(1, {}), config(2, HYBRID), config(3, {})):
         with pytest.raises(ValueError, match="table has a max_norm"):
             ZeroEngine(model, settings, optimizer=sgd)
-    ZeroEngine(model, config(0, {}), optimizer=sgd).destroy()
     expected = model.table.requires_grad_(False)(rows := torch.tensor([dist.get_rank()]))
-    ZeroEngine(model, config(3, {}), optimizer=sgd)
+    engine = ZeroEngine(model, config(3, {}), optimizer=sgd)
     torch.testing.assert_close(model.table(rows), expected)
+    engine.backward(model.head(model.table(rows)).sum())
+    engine.step()
 
 
 @pytest.mark.parametrize(

@@ -153,6 +153,19 @@ class Script:
         read = READS[self.pick(READS)]
         same(*(None if p.grad is None else read(p.grad) for p in self.a_parameter()))
 
+    def do_view_gradient(self):
+        """The view is used after more backwards, but within the step."""
+        self.do_backward()
+        make, params = ALIASES[self.pick(["a slice", "a view", "transposed"])], self.a_parameter()
+        if params[1].grad is not None:
+            views = [make(param.grad) for param in params]
+            for _ in range(2):
+                getattr(self, self.pick(["do_backward", "do_clip", "do_read_gradient"]))()
+                same(*map(READS[self.pick(READS)], views))
+                edit = EDITS[self.pick(EDITS)]
+                for view in views:
+                    edit(view)
+
     @torch.no_grad()
     def do_evaluate(self):
         same(*(loss(side.model, self.rank, -1) for side in self.sides))

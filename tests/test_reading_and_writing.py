@@ -528,17 +528,3 @@ def test_a_use_after_a_failed_gather_gathers_again():
     assert torch.equal(model[0].up.weight, expected["0.up.weight"])
     square_loss(engine, 0, 0)
     torch.testing.assert_close(engine.full_state_dict(), expected)
-
-
-@on_ranks(2)
-def test_an_edit_through_an_old_view_of_a_gradient_is_an_error_and_no_loss():
-    twins = Twins(stack(), config(2))
-    for step in range(2):
-        twins.engine.backward(square_loss(twins.engine, twins.rank, step))
-        twins.plain_backward(square_loss)
-        if not step:
-            view = twins.model[0].up.weight.grad.view(-1)
-    view.zero_()
-    with pytest.raises(RuntimeError, match=r"gradient of 0\.up\.weight was edited after"):
-        twins.engine.step()
-    twins.step()

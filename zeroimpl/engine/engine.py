@@ -225,7 +225,10 @@ class ZeroEngine(Getters, Checkpoints):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Keep gradients on this rank, at full size, until a backward outside or the step."""
+        """Keep gradients on this rank, at full size, until a backward outside or the step.
+
+        At stages 1 to 3, a sum of 16-bit gradients is still reduced in every 8th backward.
+        """
         reducer = self._live_runtime().reducer
         before, reducer.no_sync = reducer.no_sync, True
         try:

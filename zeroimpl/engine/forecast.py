@@ -62,7 +62,8 @@ def forecast(
 
     gathered = reduced = Sent()
     trained = (gradient_storage(settings, u.dtype, topology) for u in plan.units if u.trainable)
-    complete = 1 + any(storage.reduces_early for storage in trained) * early_reductions(batches)
+    early = settings.zero_optimization.stage < 2 and any(s.reduces_early for s in trained)
+    complete = 1 + early * early_reductions(batches)
     for unit in plan.units:
         gathers = batches * _gathers_per_batch(unit, plan, model)
         gathered += _gather_traffic(unit, topology, gathers)

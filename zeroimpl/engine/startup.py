@@ -15,6 +15,7 @@ from zeroimpl.comm.mesh import topology_of
 from zeroimpl.comm.topology import Grid, Topology
 from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource
 from zeroimpl.config.findings import Findings
+from zeroimpl.config.load import examine
 from zeroimpl.device.device import Device
 from zeroimpl.engine.buffers import broadcast_buffers, buffer_facts, place_the_rest
 from zeroimpl.engine.capacity import Footprint, footprint, make_room
@@ -165,7 +166,7 @@ def lay_out(
     topology = topology_of(link, device, config, grid, codecs)
     Findings(warnings=list(topology.notes)).report()
     optimizer = _optimizer(request, config)
-    if topology.shard.size > 1:  # at stage 0 the ranks' tables drift as they do under DDP
+    if link.size > 1:
         _refuse_max_norm(model, optimizer)
     updater, state_tensors = None, 0
     if optimizer is not None:
@@ -191,6 +192,8 @@ def _check(
     sizes = config.batch_sizes(link.size)
     laid, model = lay_out(request, config, link, device, ranks.grid), request.model
     optimizer = laid.updater.optimizer if laid.updater else None
+    if request.optimizer is None and optimizer is not None:
+        _refuse_automatic_rate(request.config)
     facts = {
         **dict(flattened(config.shared(), "config key ")),
         "the device mesh": str(ranks.grid),
@@ -211,6 +214,15 @@ def _check(
     return _Checked(config, sizes, laid, scheduler, outlets), facts
 
 
+def _refuse_automatic_rate(source: ConfigSource) -> None:
+    """Trainer and Accelerate fill in the rate. The optimizer's default is not what was meant."""
+    if "optimizer.params.lr" in examine(source)[1].automatic:
+        raise ConfigError(
+            'optimizer.params.lr: is "auto", which only Trainer and Accelerate fill in; give the '
+            "learning rate as a number"
+        )
+
+
 def _refuse_max_norm(model: nn.Module, optimizer: Optimizer | None) -> None:
     """The forward edits the rows of this rank's data, which may lie in another rank's shard.
 
@@ -222,8 +234,8 @@ def _refuse_max_norm(model: nn.Module, optimizer: Optimizer | None) -> None:
         if renorms and id(module.weight) in trained:
             raise ValueError(
                 f"{name or 'The model'} has a max_norm, so each rank rescales the rows of its own "
-                "data in place, and the update would miss those that lie in another rank's shard. "
-                "Remove max_norm and rescale the looked-up rows instead, or train at stage 0."
+                "data in place, and the ranks would no longer hold one table. Remove max_norm, "
+                "and rescale the looked-up rows instead."
             )
 
 

@@ -189,10 +189,12 @@ def _policy(model: nn.Module, config: Config) -> Policy:
 
 
 def _never_sharded(model: nn.Module) -> Iterator[nn.Module]:
-    """Yield the modules that must be able to run without a gather."""
+    """Yield the modules whose weights every rank must hold whole at all times."""
     for module in model.modules():
         if isinstance(module, nn.SyncBatchNorm):
             yield module  # nothing may be gathered between its fence and its collective
+        elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            yield module  # each rank rescales the rows of its own data in place
         elif hasattr(type(module), "get_prompt_embedding_to_save"):
             # To save a learnt prompt, PEFT runs its encoder on rank 0 alone.
             yield from (sub for name, sub in module.named_children() if name == "prompt_encoder")

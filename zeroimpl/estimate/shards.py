@@ -49,7 +49,9 @@ class Shards:
         storage = gradient_storage(config, plan.dtype, topology)
         self.kept, self.summed = storage.full, storage.shard or storage.full
         self.wire = gradient_dtypes(config, plan.dtype)[1]
-        self.reduces_early = storage.reduces_early and plan.trainable
+        self.reduces_early = (
+            storage.reduces_early and plan.trainable and config.zero_optimization.stage < 2
+        )
         self._errors = error_numel(config, plan, topology)
         self._quantized = topology.quantizes_weights and is_quantizable(plan.dtype)
         self._tile_limit = config.zero_optimization.sub_group_size

@@ -113,7 +113,10 @@ class OptimizerState:
         """Return what stands in `optimizer.state` for a parameter's part of a shard."""
         shard, span = self.shards[unit][key], unit.pieces[index].in_shard
         notice = partial(_report_rebinding, weakref.ref(self), weakref.ref(unit), index, key)
-        value = watched(shard, span, notice) if shard.store.in_memory else OnDisk(shard, span)
+        whole = unit.resources.mesh.shard.size == 1 == len(unit.plan.parameters[index].shape)
+        value = (
+            watched(shard, span, whole, notice) if shard.store.in_memory else OnDisk(shard, span)
+        )
         self._shown.setdefault(id(unit.params[index]), {})[key] = value
         return value
 

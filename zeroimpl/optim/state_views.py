@@ -12,21 +12,29 @@ from zeroimpl.device.host import NOT_INHERITED
 from zeroimpl.sharding.raw import point_at
 from zeroimpl.storage.shard import Shard
 
+_INDEXING = """
+    __getitem__ __setitem__ gather index_add index_add_ index_copy index_copy_ index_fill
+    index_fill_ index_put index_put_ index_select narrow put_ scatter scatter_ scatter_add_ select
+    take
+"""
 _pinned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 class StateView(Tensor):
-    """An ordinary tensor, except that it reports `view.data = other`.
+    """This rank's flat piece of a tensor of the optimizer's state.
 
-    Operations on it, copies of it and pickles of it are plain tensors.
+    It reports `view.data = other`, and refuses indices, which would be meant for the whole tensor.
+    Results of operations on it, copies of it and pickles of it are plain tensors.
     """
 
     __torch_function__ = nn.Parameter.__torch_function__  # which is torch's "no override"
     on_rebinding: Callable[["StateView"], None] | None = None
+    is_whole = False
+    """Whether the piece is the whole tensor, in its own shape, on every rank."""
 
     @property
     def data(self) -> Tensor:
-        return super().data
+        return self.detach()
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -34,17 +42,46 @@ class StateView(Tensor):
         if self.on_rebinding is not None:
             self.on_rebinding(self)
 
+    def detach(self) -> Tensor:
+        alias: Any = Tensor.detach(self)
+        alias.__class__, alias.is_whole = StateView, self.is_whole
+        return alias
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(Tensor.detach(self))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return deepcopy(self.detach(), memo)
+        return deepcopy(Tensor.detach(self), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
+        return Tensor.detach(self).__reduce_ex__(protocol)
 
 
-def watched(shard: Shard, span: slice, on_rebinding: Callable[[StateView], None]) -> Tensor:
+def _refusing_indices(name: str) -> Callable[..., Any]:
+    def method(view: StateView, *args: Any, **kwargs: Any) -> Any:
+        index = args[0] if name.startswith("__") else None
+        takes_all = index is ... or (isinstance(index, slice) and index == slice(None))
+        if not (view.is_whole or takes_all):
+            raise IndexError(
+                "optimizer.state holds this rank's flat piece of each tensor, so an index would "
+                "not mean the elements that it means in the parameter. Use "
+                "zeroimpl.utils.safe_get_full_optimizer_state and safe_set_full_optimizer_state."
+            )
+        return getattr(Tensor, name)(view, *args, **kwargs)
+
+    return method
+
+
+for _name in _INDEXING.split():
+    setattr(StateView, _name, _refusing_indices(_name))
+
+
+def watched(
+    shard: Shard, span: slice, is_whole: bool, on_rebinding: Callable[[StateView], None]
+) -> Tensor:
     """Return a view of a shard that lies in memory."""
     view: Any = shard.peek(span).data  # unlike a slice, this keeps no base alive once it is rebound
-    view.__class__, view.on_rebinding = StateView, on_rebinding
+    view.__class__, view.is_whole, view.on_rebinding = StateView, is_whole, on_rebinding
     return guarded(view, shard)
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from zeroimpl.config import Config
+from zeroimpl.optim.edit_check import check_edits, has_edits
 from zeroimpl.optim.local import LocalUpdater, Sketcher, keeps_own_gradients
 from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.newcomers import moving_gradients
@@ -69,6 +70,8 @@ class _Report(NamedTuple):
     culprit: Culprit | None
     gathered: bool
     """Whether a unit has stayed in memory, and must be gathered again after the update."""
+    edited: bool
+    """Whether the script may have edited a weight since the last step."""
 
 
 def _combined(reports: Sequence[_Report]) -> _Report:
@@ -82,6 +85,7 @@ def _combined(reports: Sequence[_Report]) -> _Report:
         sum(report.weight or 0.0 for report in reports),
         min((report.culprit for report in reports if report.culprit), default=None),
         any(report.gathered for report in reports),
+        any(report.edited for report in reports),
     )
 
 
@@ -169,6 +173,8 @@ class Stepper:
         runtime.access.settle()
         staying = runtime.coordinator.release_all()
         report = runtime.passes.all_reduce(self._report(bool(staying)), _combined)
+        if report.edited:
+            check_edits(runtime)
 
         unscale = runtime.reducer.unscale([report.weight])
         norm = self.norm.of(report.squared_norm, unscale)
@@ -264,7 +270,8 @@ class Stepper:
             total, culprit = self.norm.own_part()
         masks = ((g.unit.number, ~g.used & ((1 << len(g.unit.params)) - 1)) for g in gradients)
         unused = {number: mask for number, mask in masks if mask}
-        return _Report(total, unused, runtime.reducer.weight, culprit, gathered)
+        edited = not (self._local and self._local.apart()) and has_edits(runtime)
+        return _Report(total, unused, runtime.reducer.weight, culprit, gathered, edited)
 
     def _skip(self, culprit: str) -> None:
         scale = self.loss_scale

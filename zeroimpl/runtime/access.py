@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from itertools import chain
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +10,8 @@ from zeroimpl.runtime.passes import Passes
 from zeroimpl.runtime.reducer import Reducer
 from zeroimpl.runtime.untrained import UntrainedGradients
 from zeroimpl.sharding.home import SPENT, Home
-from zeroimpl.sharding.raw import version_alias
-from zeroimpl.torch_private import in_backward, storage_users, version
+from zeroimpl.sharding.loan import Loan, is_shared
+from zeroimpl.torch_private import in_backward, version
 
 
 def name_of(home: Home) -> str:
@@ -37,26 +36,16 @@ def shaped(home: Home, flat: Tensor) -> Tensor:
     return flat.as_strided(unit.plan.parameters[index].shape, unit.strides[index])
 
 
-def _is_held_elsewhere(tensor: Tensor) -> bool:
-    return storage_users(tensor.untyped_storage()) > 2
-
-
-class _Loan(NamedTuple):
-    flat: Tensor
-    unscale: float
-
-
 class GradientAccess:
     """Lends whole gradients, unscaled and averaged over ranks, and takes edits of them back."""
 
     def __init__(self, passes: Passes, reducer: Reducer, flush: Callable[..., None]) -> None:
         self._passes, self._reducer, self._flush = passes, reducer, flush
         self.untrained = UntrainedGradients(passes, reducer, flush)
-        self._loans: dict[Home, _Loan] = {}
+        self.loans: dict[Home, Loan] = {}
+        """See Note [Gradient views]."""
         self._given: dict[Home, tuple[Tensor, int]] = {}
         """What has been assigned to `p.grad`, with its version, while the script may edit it."""
-        self._ended: list[tuple[Home, Tensor, int]] = []
-        """For loans that the script still has a view of, their version counters and versions."""
         self._stamps: dict[Home, object] = {}
         self.accumulating = False
         """The last `step` was not a boundary, so it kept the gradients for the next."""
@@ -114,10 +103,8 @@ class GradientAccess:
         }
 
     def note_backward(self, inside_forward: bool = False) -> None:
-        if self._loans:
-            self.settle()
-        if self._given:
-            self._given.clear()
+        if self.loans or self._given:
+            self._outdate_copies()
         self.had_backward = self.uncounted = self.untrained.outdated = True
         if not inside_forward:
             self.had_loss = self._reducer.in_backward = True
@@ -138,16 +125,19 @@ class GradientAccess:
 
     @torch.no_grad()
     def borrow(self, home: Home) -> Tensor:
+        """Assemble the whole gradient, into the same memory for as long as that has views."""
         self.follow_given(home)
-        for other, loan in list(self._loans.items()):
-            if other == home or not _is_held_elsewhere(loan.flat):
+        self.refuse_late_edits()
+        for other, loan in list(self.loans.items()):
+            if other == home or not loan.is_reachable:
                 self._take_back(other, loan)
                 if other != home:
-                    del self._loans[other]
+                    del self.loans[other]
         _, unscale = self.meet(home)
-        earlier = self._loans.get(home)
+        earlier = self.loans.get(home)
         flat = assemble(self._passes, home, self.piece(home, unscale), earlier and earlier.flat)
-        self._loans[home] = _Loan(flat, unscale)
+        loan = self.loans.setdefault(home, Loan(flat, unscale))
+        loan.unscale, loan.is_open, loan.is_outdated, loan.when_closed = unscale, True, False, None
         return shaped(home, flat)
 
     def piece(self, home: Home, unscale: float, dtype: torch.dtype | None = None) -> Tensor:
@@ -204,9 +194,10 @@ class GradientAccess:
         self._given = {
             other: (given, seen)
             for other, (given, seen) in self._given.items()
-            if other != home and (version(given) != seen or _is_held_elsewhere(given))
+            if other != home and (version(given) != seen or is_shared(given))
         }
-        self._loans.pop(home, None)
+        if (loan := self.loans.pop(home, None)) is not None:
+            loan.is_cleared = True
         self._stamps.pop(home, None)
         self.settle()
         reducer.discard_one(unit, index)
@@ -239,23 +230,42 @@ class GradientAccess:
             self.discard()  # this was the end of `model.zero_grad()`
 
     def settle(self) -> None:
-        """Take back all loans, because the shards are about to change."""
-        while self._loans:
-            home, loan = self._loans.popitem()
+        """Write back the edits of all loans, and close them: the shards are about to change."""
+        for home, loan in list(self.loans.items()):
+            if loan.is_open and is_shared(loan.flat):
+                loan.when_closed = loan.flat.clone()
             self._take_back(home, loan)
-            if _is_held_elsewhere(loan.flat) and not loan.flat.is_inference():
-                self._ended.append((home, version_alias(loan.flat), version(loan.flat)))
+            if not loan.is_reachable:
+                del self.loans[home]
 
     def refuse_late_edits(self) -> None:
-        """Raise for an edit through a view of a loan that has been taken back."""
-        ended, self._ended = self._ended, []
-        for home, alias, seen in ended:
-            if version(alias) != seen:
+        """Raise for an edit of a closed loan, which only an untracked alias can have made."""
+        for home, loan in self.loans.items():
+            before, now = loan.when_closed, loan.flat.view(torch.uint8)
+            if before is not None and not torch.equal(before.view(torch.uint8), now):
+                loan.when_closed = None
                 raise RuntimeError(
-                    f"A view of the gradient of {name_of(home)} was edited after a backward or an "
-                    "assignment had cut it off from the shards, so the edit would be lost. Take "
-                    "the view from p.grad again just before the edit."
+                    f"The gradient of {name_of(home)} was edited through a NumPy array or an "
+                    "address from before the last assignment to a gradient, so the edit would be "
+                    "lost. Take that from p.grad again just before the edit."
                 )
+
+    def _outdate_copies(self) -> None:
+        """Prepare for a backward, which adds to the shards alone. See Note [Gradient views]."""
+        self.refuse_late_edits()
+        copies = [(home, given) for home, (given, _) in self._given.items()]
+        for home, copy in copies + [(home, loan.flat) for home, loan in self.loans.items()]:
+            if is_shared(copy):
+                raise RuntimeError(
+                    f"The script still has a tensor or an array that shares its memory with the "
+                    f"gradient of {name_of(home)}. A backward adds to the shards, and would leave "
+                    "it with old values. Delete it first, or use copies, as in p.grad = x.clone() "
+                    "and p.grad.numpy().copy()."
+                )
+        self._given.clear()
+        self.settle()
+        for loan in self.loans.values():
+            loan.is_outdated = True
 
     def may_clear(self) -> bool:
         """A loop that clears them after every `step` would lose all micro-batches but one."""
@@ -279,6 +289,8 @@ class GradientAccess:
                 self._passes.meet("zero_grad()")
             self._stamps.clear()
             self.untrained.discard()
+            while self.loans:
+                self.loans.popitem()[1].is_cleared = True
 
     def discard(self) -> None:
         """Forget the gradients of the trained units."""
@@ -287,8 +299,8 @@ class GradientAccess:
             if self._reducer.weight is not None:
                 self.untrained.lose_weights()
         self._reducer.discard()
-        self._loans.clear()
-        self._ended.clear()
+        for home in [home for home in self.loans if home.unit.plan.trainable]:
+            self.loans.pop(home).is_cleared = True
         self._given.clear()
         self._stamps = {h: stamp for h, stamp in self._stamps.items() if not h.unit.plan.trainable}
         self._assigned.clear()
@@ -302,6 +314,8 @@ class GradientAccess:
             self._passes.meet(purpose)
 
     @torch.no_grad()
-    def _take_back(self, home: Home, loan: _Loan) -> None:
-        mine = loan.flat[home.unit.pieces[home.position].in_parameter]
-        self._write_piece(home, mine, loan.unscale)
+    def _take_back(self, home: Home, loan: Loan) -> None:
+        if loan.is_open:
+            mine = loan.flat[home.unit.pieces[home.position].in_parameter]
+            self._write_piece(home, mine, loan.unscale)
+            loan.is_open = False

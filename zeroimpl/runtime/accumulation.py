@@ -6,8 +6,8 @@ Note [Accumulating 16-bit gradients]
 
     - Reductions add up in an fp32 shard. If the config announces accumulation, that shard is there
       from the start. Otherwise it replaces the 16-bit shard at a unit's third reduction in a step.
-    - A 16-bit full buffer takes at most `MOST_IN_16_BITS` backwards. Stage 1 then reduces it into
-      the shard. Where it must stay on the rank, as under `no_sync`, it is cast to fp32.
+    - A 16-bit full buffer takes at most `MOST_IN_16_BITS` backwards. It is then reduced into the
+      shard, even under `no_sync`. At stage 0, where it is the shard, it is cast to fp32.
 
     Gradients still travel in the communication dtype, but a running sum does not travel repeatedly.
 """
@@ -36,7 +36,7 @@ class GradientStorage(NamedTuple):
     widens: bool
     """Whether sums move to fp32 before 16 bits would lose them."""
     reduces_early: bool
-    """Whether stage 1 reduces the full buffer whenever it has had `MOST_IN_16_BITS` backwards."""
+    """Whether a full buffer that is held back is reduced after `MOST_IN_16_BITS` backwards."""
 
 
 def gradient_storage(config: Config, dtype: torch.dtype, topology: Topology) -> GradientStorage:
@@ -48,7 +48,7 @@ def gradient_storage(config: Config, dtype: torch.dtype, topology: Topology) -> 
         return GradientStorage(summed, summed if stage >= 2 else None, widens, False)
     wide, batches = master_dtype(summed), config.batch_sizes(topology.everyone.size).accumulation
     if stage >= 2:
-        return GradientStorage(summed, wide if batches > 1 else summed, True, False)
+        return GradientStorage(summed, wide if batches > 1 else summed, True, True)
     if topology.shard.size == 1:  # the full buffer is the shard
         return GradientStorage(wide if batches > MOST_IN_16_BITS else summed, None, True, False)
     return GradientStorage(summed, wide if batches > MOST_IN_16_BITS else None, True, True)

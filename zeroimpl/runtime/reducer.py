@@ -93,11 +93,11 @@ class Reducer:
     @property
     def holds_back(self) -> bool:
         """Whether gradients stay on this rank when a backward ends."""
-        if self.no_sync or self.stays_local:
+        if self.stays_local:
             return True
         if self._reduces_early and self._held_back + 1 >= MOST_IN_16_BITS:
             return False
-        return self._config.zero_optimization.stage < 2 and not self.at_boundary
+        return self.no_sync or (self._config.zero_optimization.stage < 2 and not self.at_boundary)
 
     @property
     def op(self) -> Op:

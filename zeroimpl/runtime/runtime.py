@@ -32,6 +32,7 @@ from zeroimpl.runtime.script import Entry, Op
 from zeroimpl.sharding import parameter as managed
 from zeroimpl.sharding.compiling import uncompiled
 from zeroimpl.sharding.home import Home, home_of, own_home
+from zeroimpl.sharding.loan import Loan
 from zeroimpl.sharding.plan import Plan, UnitPlan, is_called
 from zeroimpl.sharding.raw import take_local_grad
 from zeroimpl.sharding.shards import Resources
@@ -294,6 +295,9 @@ class Runtime:
 
     def borrow_gradient(self, home: Home) -> Tensor:
         return self.access.borrow(home)
+
+    def loan_of(self, home: Home) -> Loan | None:
+        return self.access.loans.get(home)
 
     def set_gradient(self, home: Home, value: Tensor | None) -> None:
         self.access.assign(home, value)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from zeroimpl.sharding.loan import Loan
+
 if TYPE_CHECKING:
     from zeroimpl.sharding.unit import Unit
 
@@ -53,6 +55,9 @@ class Keeper(Protocol):
 
     def borrow_gradient(self, home: Home) -> Tensor:
         """Assemble the whole gradient, with all ranks. Edits of it reach the shards."""
+
+    def loan_of(self, home: Home) -> Loan | None:
+        """Return what `borrow_gradient` has assembled."""
 
     def set_gradient(self, home: Home, value: Tensor | None) -> None:
         """Handle `param.grad = value`."""

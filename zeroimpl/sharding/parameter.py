@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from zeroimpl.device.pages import outside_inference_mode, with_own_storage
 from zeroimpl.sharding.compiling import admit_to_graph, uncompiled
 from zeroimpl.sharding.home import HOME, SPENT, Home, Keeper, home_of, own_home
+from zeroimpl.sharding.loan import Loan
 from zeroimpl.sharding.merging import Merges, caller_name, reporting
 from zeroimpl.sharding.metadata import (
     GIVE_ADDRESS,
@@ -50,6 +51,7 @@ from zeroimpl.torch_private import (
     is_intercepted,
     not_intercepted,
     outside_transforms,
+    storage_address,
     top_saved_tensor_hooks,
     tracing_backend,
     without_overrides,
@@ -186,10 +188,13 @@ class Exposed(DeepSpeedAttributes):
     @uncompiled
     def grad(self: Any, value: Tensor | None) -> None:
         if isinstance(value, Deferred):
-            if value.gradient and value.param is self:
+            if value.gradient and value.param is self and value.is_whole_gradient():
                 _require_gradient(self, value.gradient)
                 return  # the second half of `p.grad *= 2`
-            value = value.clone()
+            if value.loan is None:
+                value = value.clone()
+            else:
+                _materialize(value)
         home = own_home(self)
         home.unit.keeper.set_gradient(home, value)
         set_local_grad(self, None)
@@ -235,6 +240,8 @@ class Deferred(Tensor):
     param: nn.Parameter
     gradient: object | None
     """The stamp of a gradient, or None for a weight."""
+    loan: Loan | None = None
+    """Set for a view of a gradient: see Note [Gradient views]."""
 
     @staticmethod
     def weight_of(param: nn.Parameter) -> "Deferred":
@@ -248,6 +255,32 @@ class Deferred(Tensor):
         source = Source(partial(_fetch_gradient, param, stamp))
         nothing = placeholder(shape, strides, unit.master_dtype, param.device, source)
         return Deferred._like(nothing, nothing, param, stamp)
+
+    def view_of(self, result: Any) -> Any:
+        """Defer what an operation on this gradient has returned, if it is a view of it."""
+        if type(result) in (list, tuple):
+            return type(result)(map(self.view_of, result))
+        if type(result) is not Tensor or result.layout is not torch.strided or result.is_conj():
+            return result
+        home = home_of(self.param)
+        loan = self.loan or (home and home.unit.keeper.loan_of(home))
+        if not loan or loan.is_cleared or result.dtype != loan.flat.dtype or result.requires_grad:
+            return result
+        if storage_address(result) != storage_address(loan.flat):
+            return result
+        geometry = result.shape, result.stride(), result.storage_offset()
+        source = Source(partial(_fetch_view, self.param, self.gradient, loan, geometry))
+        nothing = placeholder(*geometry[:2], result.dtype, result.device, source)
+        view = Deferred._like(nothing, nothing, self.param, self.gradient)
+        view.loan, loan.views[id(view)] = loan, view
+        return view
+
+    def is_whole_gradient(self) -> bool:
+        if self.loan is None:
+            return True
+        unit, index = own_home(self.param)
+        alike = (self.shape, self.stride()) == unit.geometry[index][:2]
+        return alike and not self.loan.is_cleared
 
     @staticmethod
     def _like(counted: Tensor, nothing: Tensor, param: nn.Parameter, stamp: object) -> "Deferred":
@@ -264,12 +297,13 @@ class Deferred(Tensor):
     ) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, Deferred) and first.follow_redirection():
-            if func in (Tensor.detach, DATA.__get__):
+            is_view = first.loan is not None
+            if func in (Tensor.detach, DATA.__get__) and not is_view:
                 return Deferred._like(first, first, first.param, first.gradient)
             if first.gradient is SPENT and func is Tensor.zero_:  # zero_grad(set_to_none=False)
                 first.param.grad = None
                 return first
-            if first.gradient and func == DATA.__set__:
+            if first.gradient and func == DATA.__set__ and not is_view:
                 return first.assign(args[1])
             if needs_own_memory(func, args, kwargs):
                 _materialize(first, standalone=func in GIVE_ADDRESS)
@@ -278,7 +312,7 @@ class Deferred(Tensor):
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         """torch does not show this to `__torch_function__`."""
-        if self.gradient:
+        if self.gradient and self.loan is None:
             return self.assign(self.new_empty(0).set_(*args, **kwargs))
         _materialize(self)
         return self.set_(*args, **kwargs)
@@ -302,12 +336,14 @@ class Deferred(Tensor):
 
     def fetch(self) -> Tensor:
         """Return the real tensor. A weight's unit must be exposed."""
-        if self.gradient:
-            return _fetch_gradient(self.param, self.gradient)
+        if self.gradient and (source := source_of(self)):
+            return source.fetch()
         with without_overrides():
             return self.param.detach()
 
     def __repr__(self) -> str:  # type: ignore[override]
+        if self.loan is not None:
+            return repr(self.fetch())
         return f"Sharded {'gradient' if self.gradient else 'weight'} of {_describe(self)}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -317,6 +353,8 @@ class Deferred(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self.follow_redirection():
             return self.__reduce_ex__(protocol)
+        if self.loan is not None:
+            return self.fetch().__reduce_ex__(protocol)
         if self.gradient or isinstance(self.param, Hidden):
             raise _cannot_pickle(self)
         return _plain(self.param).detach().__reduce_ex__(protocol)
@@ -343,6 +381,13 @@ def fetch_weight(unit: "weakref.ref[Unit]", index: int) -> Tensor:
 def _fetch_gradient(param: nn.Parameter, stamp: object) -> Tensor:
     home = _require_gradient(param, stamp)
     return home.unit.keeper.borrow_gradient(home)
+
+
+def _fetch_view(param: nn.Parameter, stamp: object, loan: Loan, geometry: tuple) -> Tensor:
+    """As in plain PyTorch, a view keeps its last values once the gradient has been cleared."""
+    if loan.is_outdated or not (loan.is_open or loan.is_cleared):
+        _fetch_gradient(param, stamp)
+    return loan.flat.as_strided(*geometry)
 
 
 def _require_gradient(param: nn.Parameter, stamp: object) -> Home:
@@ -420,8 +465,10 @@ def _run_with_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     """Touch all the weights among the arguments at once, and call `func`."""
     by_keeper: dict[Keeper, dict[Unit, None]] = {}
     homes: list[Home] = []
+    gradients: list[Deferred] = []
     for leaf in _leaves((args, kwargs)):
         if isinstance(leaf, Deferred) and leaf.follow_redirection():
+            gradients += [leaf] if leaf.gradient else []
             leaf = None if leaf.gradient else leaf.param
         elif not isinstance(leaf, Exposed) and _needs_fetch(leaf):
             _materialize(leaf)
@@ -436,7 +483,7 @@ def _run_with_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
         result = func(*_fetched(args), **_fetched(kwargs))
         for unit, index in homes:
             unit.require_shape(index)
-        return result
+    return gradients[0].view_of(result) if gradients else result
 
 
 def _may_defer(unit: "Unit") -> bool:

@@ -19,6 +19,13 @@ def dense_strides(param: Tensor) -> tuple[int, ...]:
     return torch.empty_like(twin).stride()
 
 
+def checksum(flat: Tensor) -> Tensor:
+    """Add up the elements' bits as integers, so that the checksums of pieces add up too."""
+    integers = {1: torch.int8, 2: torch.int16}.get(flat.itemsize, torch.int32)
+    chunks = flat.detach().contiguous().view(integers).split(2**20)  # each is widened to 64 bits
+    return torch.stack([chunk.sum() for chunk in chunks]).sum()
+
+
 def local_grad(param: Tensor) -> Tensor | None:
     """Return what autograd has accumulated on this rank, and nobody has taken yet."""
     with without_overrides():

@@ -26,7 +26,7 @@ from zeroimpl.sharding.home import Home, Keeper
 from zeroimpl.sharding.merging import Merges
 from zeroimpl.sharding.placeholder import Source, placeholder
 from zeroimpl.sharding.plan import UnitPlan
-from zeroimpl.sharding.raw import memory_of, point_at, version_alias
+from zeroimpl.sharding.raw import checksum, memory_of, point_at, version_alias
 from zeroimpl.sharding.shards import Resources
 from zeroimpl.storage.shard import Store
 from zeroimpl.storage.window import WHOLE
@@ -61,6 +61,8 @@ class Unit(Binding):
         self.state = State.GATHERED if plan.persistent else State.RELEASED
         self.maybe_edited = False
         """Set when someone gets at the weights in a way that moves no version counter."""
+        self.edit_checksums: dict[int, Tensor] = {}
+        """By position, of the whole parameters as this rank has written them since the step."""
         self.merges: Merges | None = None
         """Set inside `GatheredParameters`."""
         self.leaving: set[int] = set()
@@ -194,6 +196,7 @@ class Unit(Binding):
     def publish(self, changed: Iterable[int], wait: bool) -> None:
         """Make a shard that all ranks have just updated the one that the next forward sees."""
         self._count_edit(changed)
+        self.edit_checksums.clear()
         if self.secondary is not None:
             self.secondary.valid = False
         if not self.plan.persistent:
@@ -267,6 +270,8 @@ class Unit(Binding):
         mine = self.resources.mesh.shard.own_slice(self.full)
         self.master_is_behind |= self.plan.persistent or self._update_shard(mine)
         self._update_secondary(self.full)
+        for index, start in enumerate(self.layout.offsets):
+            self._note_edit(index, self.full[start : start + self.plan.parameters[index].numel])
         self.maybe_edited = self.is_aliased() and (self.maybe_edited or bool(self.external))
 
     def absorb_edits(self, search: slice | None = WHOLE) -> None:
@@ -309,6 +314,7 @@ class Unit(Binding):
         self.absorb_edits(piece.in_shard)
         flat = self.flatten(index, value)
         self.write_piece(index, flat[piece.in_parameter])
+        self._note_edit(index, flat)
         self._update_secondary(flat, self.layout.offsets[index])
         if self.full is not None:
             self.view(self.full, index).copy_(value)
@@ -337,6 +343,13 @@ class Unit(Binding):
                     return False
         self.shard.write(mine)
         return True
+
+    def _note_edit(self, index: int, flat: Tensor) -> None:
+        """Each rank keeps all of its edit of a frozen persistent weight, as it does a buffer's."""
+        if self.is_rounded:
+            self.edit_checksums.pop(index, None)
+        elif self.plan.trainable or not self.plan.persistent:
+            self.edit_checksums[index] = checksum(flat.to(self.plan.dtype))
 
     def _count_edit(self, changed: Iterable[int]) -> None:
         """Move version counters, so that autograd notices a change between forward and backward."""

@@ -1,0 +1,92 @@
+"""Edits that the shards cannot take as plain PyTorch would are errors."""
+
+import pytest
+import torch
+from clusters import HYBRID
+from models import square_loss, stack
+from oracle import Twins, config
+from ranks import on_ranks
+from stores import device_for, offloaded
+from torch import nn
+
+from zeroimpl import ZeroEngine
+from zeroimpl.config import ConfigError
+from zeroimpl.zero import GatheredParameters
+
+
+def in_a_block(weight, rank):
+    with GatheredParameters(weight):
+        if rank == 0:
+            weight.zero_()
+
+
+EDITS = {
+    "random": lambda weight, rank: nn.init.normal_(weight, generator=torch.manual_seed(rank)),
+    "one rank": lambda weight, rank: rank == 1 and weight.data.mul_(2),
+    "one rank's copy": lambda weight, rank: rank == 0 and weight.copy_(torch.ones(weight.shape)),
+    "in a block": in_a_block,
+}
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision", "store", "zero"),
+    [
+        (0, "fp32", "device", {}),
+        (1, "bf16", "host, simulated", {}),
+        (2, "fp32", "device", HYBRID),
+        (3, "bf16", "nvme", {}),
+        (3, "fp32", "device", HYBRID),
+    ],
+)
+@on_ranks(4)
+def test_edits_that_differ_between_ranks_stop_the_step(stage, precision, store, zero):
+    with device_for(store):
+        settings = offloaded(config(stage, precision, zero=zero), store)
+        engine = ZeroEngine(model := stack(), settings, model_parameters=model.parameters())
+        weight, rank = model[1].up.weight, engine.global_rank
+        for edit in EDITS.values():
+            with torch.no_grad():
+                edit(weight, rank)
+            engine.backward(square_loss(engine, rank, 0))
+            with pytest.raises(RuntimeError, match=r"has edited 1\.up\.weight in a way"):
+                engine.step()
+            with GatheredParameters(weight, modifier_rank=0), torch.no_grad():
+                weight.normal_()
+            engine.step()
+        engine.destroy()
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+@on_ranks(3)
+def test_a_read_on_one_rank_is_no_edit(stage):
+    twins = Twins(stack(), config(stage))
+    for _ in range(2):
+        if twins.rank == 1:
+            twins.model[0].up.weight.data.norm()
+        twins.train(square_loss, 1)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@on_ranks(2)
+def test_the_optimizers_state_refuses_indices_and_takes_other_edits(stage):
+    twins = Twins(stack(), config(stage))
+    twins.train(square_loss, 1)
+    ours = twins.engine.optimizer.state[twins.model[0].up.weight]["momentum_buffer"]
+    plain = twins.plain.optimizer.state[twins.plain.masters["0.up.weight"]]["momentum_buffer"]
+    for use in (
+        lambda: ours.__setitem__([1, 2], 0),
+        lambda: ours.data[1].zero_(),
+        lambda: ours.detach().index_fill_(0, torch.tensor([1]), 0),
+    ):
+        with pytest.raises(IndexError, match="safe_set_full_optimizer_state"):
+            use()
+    for state in (ours, plain):
+        state[:] *= 0.5
+    twins.train(square_loss, 1)
+
+
+@on_ranks(2)
+def test_a_learning_rate_that_nobody_has_filled_in_is_refused():
+    settings = config(1, optimizer={"type": "AdamW", "params": {"lr": "auto"}})
+    with pytest.raises(ConfigError, match=r"optimizer\.params\.lr"):
+        ZeroEngine(stack(), settings)
