@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 NATIVE := setup.py $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test test-slow lint bench bench-race bench-checkpoint bench-cluster clean gpu gpu-test gpu-bench gpu-wheels gpu-venv
+.PHONY: demo test-unit test test-slow lint bench bench-race bench-checkpoint bench-cluster clean gpu gpu-test gpu-bench gpu-wheels gpu-venv
 
 # A torch that the machine already has suits its driver and needs no network. So the demo uses it,
 # unless TORCH or VENV asks for another, or .venv has been made.
@@ -21,6 +21,9 @@ RANKS ?= $$($(DEMO_PYTHON) -c 'from torch import cuda; print(cuda.device_count()
 
 demo: $(if $(MACHINES_TORCH),$(if $(GPU_PYTHON),,$(GPU_VENV)/.demo),$(VENV)/.demo)
 	$(DEMO_PYTHON) -m zeroimpl run --nproc-per-node $(RANKS) examples/finetune.py $(ARGS)
+
+test-unit: $(VENV)/.dev
+	$(PYTEST) -m 'not slow' tests/unit $(ARGS)
 
 test: $(VENV)/.dev
 	$(PYTEST) -m 'not slow' $(ARGS)
@@ -70,7 +73,7 @@ $(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.
 	$(BIN)/pip install --quiet -e '.[$*]'
 	touch $@
 
-# The GPU targets need no network; see docs/gpu.md. DEVICE=simulated rehearses them on the CPU.
+# The GPU targets need no network; see docs/guides/gpu.md. DEVICE=simulated rehearses them on the CPU.
 DEVICE ?= cuda
 GPU_SECONDS ?= $(if $(filter gpu,$@),520,450)
 RESULTS ?= gpu-results

@@ -132,19 +132,19 @@ def with_zeroimpl(
 
 def with_votes_only(model: nn.Module, workload: Workload) -> Step:
     """Stage 3 with every hook and vote, but each rank is a shard group of its own."""
-    from zeroimpl.comm.mesh import Mesh
-    from zeroimpl.comm.topology import Topology
-    from zeroimpl.observe.timeline import Timeline
+    from zeroimpl.distributed.context import CommContext
+    from zeroimpl.distributed.topology import Topology
+    from zeroimpl.metrics.timeline import Timeline
 
     def alone(link: Any, device: Any, config: Any, *others: Any) -> Topology:
         return Topology(config, 0, ["here"], ring=False)
 
-    def unlinked(link: Any, *others: Any) -> Mesh:
-        return Mesh(SimpleNamespace(size=1, timeline=Timeline()), *others)
+    def unlinked(link: Any, *others: Any) -> CommContext:
+        return CommContext(SimpleNamespace(size=1, timeline=Timeline()), *others)
 
     with (
         mock.patch("zeroimpl.engine.startup.topology_of", alone),
-        mock.patch("zeroimpl.runtime.runtime.Mesh", unlinked),
+        mock.patch("zeroimpl.sharding.runtime.CommContext", unlinked),
     ):
         return with_zeroimpl(model, workload, stage=3)
 
@@ -155,11 +155,11 @@ def with_no_safety(model: nn.Module, workload: Workload) -> Step:
     The ranks exchange one message a step, as any runtime must for the gradient's norm.
     """
     import zeroimpl
-    from zeroimpl.comm.link import Link
+    from zeroimpl.distributed.control_group import ControlGroup
 
     alone, _ = dist.new_subgroups(1)
     engine = zeroimpl.ZeroEngine(model, engine_config(workload, stage=2), process_group=alone)
-    link = Link(dist.group.WORLD, timeout=600)
+    link = ControlGroup(dist.group.WORLD, timeout=600)
 
     class StepTogether(EngineStep):
         def __call__(self, batch: torch.Tensor) -> torch.Tensor:

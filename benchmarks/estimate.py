@@ -1,7 +1,7 @@
 """Compare the peak memory that `zeroimpl estimate` predicts with that of real CPU ranks.
 
 A rank's measured peak is the most that its process has had resident during three steps, less what
-it had resident before it built the model. See docs/estimating.md.
+it had resident before it built the model. See docs/guides/estimating.md.
 """
 
 import argparse
@@ -23,11 +23,11 @@ from tabulate import tabulate
 import zeroimpl
 from benchmarks.launch import swap_directory
 from zeroimpl.cli import estimate
-from zeroimpl.device.heap import trim_heap
-from zeroimpl.estimate.configs import config_for
-from zeroimpl.estimate.job import Setting
-from zeroimpl.estimate.models import checkpoint_blocks, from_transformers, loss_of
+from zeroimpl.device.memory import trim_heap
 from zeroimpl.testing import run
+from zeroimpl.tools.estimate.configs import config_for
+from zeroimpl.tools.estimate.job import Setting
+from zeroimpl.tools.estimate.models import checkpoint_blocks, from_transformers, loss_of
 
 RANKS, STEPS, TOLERANCE = 2, 3, 0.1
 RETURN_AT_ONCE = {"MALLOC_MMAP_THRESHOLD_": "65536"}

@@ -46,7 +46,7 @@ LEGEND = (
 
 def with_zeroimpl(model: nn.Module, workload: Workload) -> Step:
     """On a fake group zeroimpl skips torch's collectives. Here it calls them, as its peers must."""
-    from zeroimpl.comm.collectives import FakeCollectives, Transfer
+    from zeroimpl.distributed.collectives import FakeCollectives, Transfer
 
     class ThroughTorch(FakeCollectives):
         def all_gather(self, full: torch.Tensor) -> Transfer:
@@ -57,7 +57,7 @@ def with_zeroimpl(model: nn.Module, workload: Workload) -> Step:
             dist.reduce_scatter_single(self.own_slice(full), full, async_op=True).wait()
             return super().reduce_scatter(full, scratch)
 
-    with mock.patch("zeroimpl.comm.mesh.FakeCollectives", ThroughTorch):
+    with mock.patch("zeroimpl.distributed.context.FakeCollectives", ThroughTorch):
         return contestants.with_zeroimpl(model, workload, stage=3, min_unit_size=BLOCK // 2)
 
 

@@ -62,7 +62,7 @@ def simulation(device: str, contestant: Contestant) -> AbstractContextManager[An
     """Only zeroimpl knows the simulated device. In a rehearsal, its peers run on the CPU."""
     if device != "simulated" or contestant.package != "zeroimpl":
         return nullcontext()
-    sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+    sys.path.append(str(Path(__file__).resolve().parent.parent / "tests/support"))
     from simulated import simulated
 
     return simulated()

@@ -13,8 +13,8 @@ import zeroimpl
 from benchmarks import report
 from benchmarks.contestants import engine_config
 from benchmarks.workloads import WORKLOADS
-from zeroimpl.comm.mesh import Mesh
-from zeroimpl.observe.timeline import UNWATCHED, Timeline
+from zeroimpl.distributed.context import CommContext
+from zeroimpl.metrics.timeline import UNWATCHED, Timeline
 from zeroimpl.testing import run
 
 ROUNDS, STEPS = 40, 4
@@ -25,7 +25,9 @@ def without_timeline(stack: ExitStack) -> None:
         (Timeline, "is_watched"): False,
         (Timeline, "span"): lambda *_: UNWATCHED,
         (Timeline, "wait"): lambda *args: args[-1](),
-        (Mesh, "launch"): lambda _mesh, _kind, _name, _sent, collective, *args: collective(*args),
+        (CommContext, "launch"): lambda _mesh, _kind, _name, _sent, collective, *args: collective(
+            *args
+        ),
     }
     for (owner, name), value in stand_ins.items():
         stack.enter_context(mock.patch.object(owner, name, value))

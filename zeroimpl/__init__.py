@@ -47,18 +47,18 @@ _HOMES = {
     "CheckpointError": "checkpoint.contents",
     "ConfigError": "config",
     "ConfigWarning": "config",
-    "FusedAdam": "optim.fused_adam",
-    "FusedLion": "optim.fused_lion",
-    "Lamb": "optim.lamb",
-    "MuonWithAuxAdam": "optim.muon_optimizer",
-    "mark_for_muon": "optim.muon_optimizer",
+    "FusedAdam": "optim.optimizers.fused",
+    "FusedLion": "optim.optimizers.fused",
+    "Lamb": "optim.optimizers.lamb",
+    "MuonWithAuxAdam": "optim.optimizers.muon",
+    "mark_for_muon": "optim.optimizers.muon",
     "OneBitAdam": "optim.onebit",
     "OneBitLamb": "optim.onebit",
     "ZeroOneAdam": "optim.onebit",
     "OffloadError": "storage.stores",
-    "OffloadStateTypeEnum": "runtime.offloading",
-    "OutOfStepError": "runtime.schedule",
-    "PeerError": "comm.link",
+    "OffloadStateTypeEnum": "sharding.offloading",
+    "OutOfStepError": "schedule.schedule",
+    "PeerError": "distributed.control_group",
     "RepeatingLoader": "compat.initialize",
     "ZeroEngine": "engine.engine",
     "add_config_arguments": "compat.initialize",
@@ -70,7 +70,6 @@ _HOMES = {
 if TYPE_CHECKING:
     from zeroimpl import checkpoint, checkpointing, compat, extend, testing, utils, zero
     from zeroimpl.checkpoint.contents import CheckpointError
-    from zeroimpl.comm.link import PeerError
     from zeroimpl.compat.estimators import (
         estimate_zero2_model_states_mem_needs,
         estimate_zero2_model_states_mem_needs_all_cold,
@@ -81,15 +80,15 @@ if TYPE_CHECKING:
     )
     from zeroimpl.compat.initialize import RepeatingLoader, add_config_arguments, initialize
     from zeroimpl.config import ConfigError, ConfigWarning
+    from zeroimpl.distributed.control_group import PeerError
     from zeroimpl.engine.engine import ZeroEngine
     from zeroimpl.engine.forecast import forecast
-    from zeroimpl.optim.fused_adam import FusedAdam
-    from zeroimpl.optim.fused_lion import FusedLion
-    from zeroimpl.optim.lamb import Lamb
-    from zeroimpl.optim.muon_optimizer import MuonWithAuxAdam, mark_for_muon
     from zeroimpl.optim.onebit import OneBitAdam, OneBitLamb, ZeroOneAdam
-    from zeroimpl.runtime.offloading import OffloadStateTypeEnum
-    from zeroimpl.runtime.schedule import OutOfStepError
+    from zeroimpl.optim.optimizers.fused import FusedAdam, FusedLion
+    from zeroimpl.optim.optimizers.lamb import Lamb
+    from zeroimpl.optim.optimizers.muon import MuonWithAuxAdam, mark_for_muon
+    from zeroimpl.schedule.schedule import OutOfStepError
+    from zeroimpl.sharding.offloading import OffloadStateTypeEnum
     from zeroimpl.storage.stores import OffloadError
 
     __version__: str

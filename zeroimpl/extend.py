@@ -1,8 +1,8 @@
-"""The extension points. See docs/extending.md."""
+"""The extension points. See docs/guides/extending.md."""
 
-from zeroimpl.comm.own_codec import Codec
-from zeroimpl.optim.pieces import Piece, PieceOptimizer
-from zeroimpl.runtime.extensions import Extensions
-from zeroimpl.storage.own_store import Store
+from zeroimpl.distributed.codecs import Codec
+from zeroimpl.optim.optimizers.custom import Piece, PieceOptimizer
+from zeroimpl.sharding.extensions import Extensions
+from zeroimpl.storage.custom_store import Store
 
 __all__ = ["Codec", "Extensions", "Piece", "PieceOptimizer", "Store"]

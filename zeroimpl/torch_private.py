@@ -6,12 +6,13 @@ from datetime import timedelta
 from functools import cache, partial, wraps
 from operator import attrgetter
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 from torch.utils._python_dispatch import (
     _disable_current_modes,
     _get_current_dispatch_mode,
@@ -40,6 +41,10 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 
 without_overrides: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 """Switch off the `__torch_function__` of tensor subclasses."""
+
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+"""torch's walk over nested lists, tuples, dicts and registered classes, such as a ModelOutput."""
 
 NO_OVERRIDE: Any = torch._C._disabled_torch_function_impl
 """The `__torch_function__` of a subclass that torch is to treat as a plain tensor."""
@@ -378,6 +383,28 @@ def skip_frames(function: Callable[..., Any], callees: bool) -> None:
 def break_graph_at(function: Callable[..., Any], reason: str) -> None:
     """Keep dynamo from tracing into a function from a caller that it compiles."""
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_REASON = (
+    "zeroimpl gathers weights and reduces gradients here, which cannot be part of a graph. "
+    "Compile each block instead, or leave out fullgraph=True."
+)
+
+
+def uncompiled(function: Function) -> Function:
+    """Like `torch.compiler.disable`, but with no wrapper to pay for, and no import of dynamo."""
+    break_graph_at(function, _REASON)
+    skip_frames(function, callees=True)
+    return function
+
+
+def uncompiled_itself(function: Function) -> Function:
+    """The same, for a function whose callees are the user's, and are to be compiled."""
+    break_graph_at(function, _REASON)
+    skip_frames(function, callees=False)
+    return function
 
 
 def break_graph(reason: str, remedy: str) -> None:

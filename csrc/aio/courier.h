@@ -1,4 +1,4 @@
-// Reading other processes' memory in the background. zeroimpl/comm/courier.py has the protocol.
+// Reading other processes' memory in the background. zeroimpl/distributed/courier.py has the protocol.
 #pragma once
 
 #include <poll.h>

@@ -35,7 +35,9 @@ def _script(world, ending):
 
 
 def _run(variables, arguments, folder, seconds):
-    path = os.pathsep.join(filter(None, [str(SCRIPT.parents[1]), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [str(SCRIPT.parents[1] / "support"), os.environ.get("PYTHONPATH")])
+    )
     common = os.environ | {"PYTHONPATH": path, "PYTHONFAULTHANDLER": "1", "OMP_NUM_THREADS": "1"}
     logs = [folder / f"{index}.log" for index in range(len(variables))]
     deadline, processes = time.monotonic() + seconds, []

@@ -9,7 +9,7 @@ from models import LanguageModel, language_loss
 from oracle import DEVICE, Twins, batch
 
 from zeroimpl import ZeroEngine
-from zeroimpl.comm.codecs import BlockCodec
+from zeroimpl.distributed.codecs import BlockCodec
 
 
 def on_two_nodes(zero, precision="fp32", stage=3, **top):

@@ -4,10 +4,10 @@ import os
 
 import psutil
 import torch
+from forking import in_child
 from layouts import config, needs_a_card, on_gpus, train
 from models import square_loss, stack
 from oracle import Twins, adamw
-from test_fork import in_child
 
 from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.device.host import Host

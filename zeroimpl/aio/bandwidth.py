@@ -12,7 +12,7 @@ from torch import Tensor
 from zeroimpl.aio.request import Request
 from zeroimpl.aio.swap_file import SwapFile
 from zeroimpl.config.offload import Aio
-from zeroimpl.device.pages import aligned_buffer
+from zeroimpl.device.memory import aligned_buffer
 
 _REQUEST = 2**22
 _LARGEST_BUFFER = 2**28
@@ -42,7 +42,7 @@ def random_buffer(nbytes: int) -> Tensor:
     return buffer
 
 
-class Meter:
+class BandwidthMeter:
     """Streams through a file of `size` bytes, round and round, for a given time."""
 
     def __init__(self, file: SwapFile, size: int) -> None:

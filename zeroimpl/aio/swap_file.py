@@ -7,11 +7,14 @@ Note [Forks]: a DataLoader forks its workers from the training process. Three th
 2. A child with the descriptor would keep the file's space after the parent's death. So it closes
    its copy at once.
 3. The child has none of the engine's threads. So it never stops, uses or frees the engine.
+
+The directory of a swap file: making a file in it, and what its file system is and has free.
 """
 
 import contextlib
 import errno
 import os
+import tempfile
 import threading
 import weakref
 from collections import deque
@@ -21,12 +24,63 @@ from typing import NamedTuple
 from torch import Tensor
 
 from zeroimpl.aio import _native
-from zeroimpl.aio.alignment import check_buffer, check_range
-from zeroimpl.aio.backend import Backend, bypass_page_cache, start_engine
-from zeroimpl.aio.directory import free_bytes, open_nameless, warn_if_in_memory
+from zeroimpl.aio.backend import (
+    Backend,
+    bypass_page_cache,
+    check_buffer,
+    check_range,
+    start_engine,
+    warn_once,
+)
 from zeroimpl.aio.request import Request, check_process, size_limit_note
 from zeroimpl.config.offload import Aio
-from zeroimpl.device.pages import aligned_buffer
+from zeroimpl.device.memory import aligned_buffer
+
+_MOUNTS = "/proc/self/mountinfo"
+
+
+def open_nameless(directory: str) -> FileIO:
+    """A file that no name leads to, so that it vanishes with its process, however that ends."""
+    try:
+        os.makedirs(directory, exist_ok=True)
+        # This uses O_TMPFILE, or else creates a unique name and unlinks it.
+        return tempfile.TemporaryFile(buffering=0, prefix="zeroimpl-swap-", dir=directory)
+    except OSError as error:
+        code = errno.ENOTDIR if error.errno == errno.EEXIST else error.errno or errno.EIO
+        remedy = (
+            "Raise `ulimit -n`."
+            if code == errno.EMFILE
+            else "Name a writable directory on a local disk."
+        )
+        message = f"Cannot make a swap file in {directory}: {os.strerror(code)}. {remedy}"
+        raise OSError(code, message) from None
+
+
+def free_bytes(fd: int) -> int | None:
+    """The room on the file's file system, if that keeps count."""
+    status = os.fstatvfs(fd)
+    return status.f_bavail * status.f_frsize if status.f_blocks else None
+
+
+def warn_if_in_memory(fd: int, directory: str) -> None:
+    if (kind := _file_system(fd)) in ("tmpfs", "ramfs", "devtmpfs"):
+        warn_once(
+            f"{directory} is on {kind}, which is RAM, so swapping there saves no host memory. "
+            "Name a directory on a disk."
+        )
+
+
+def _file_system(fd: int) -> str | None:
+    device = os.fstat(fd).st_dev
+    try:
+        with open(_MOUNTS, errors="replace") as mounts:
+            for line in mounts:  # 36 35 0:24 / /dev/shm rw,nosuid - tmpfs tmpfs rw
+                if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                    return line.partition(" - ")[2].split()[0]
+    except OSError:
+        pass  # Only Linux has the list.
+    return None
+
 
 _ZEROS_AT_ONCE = 2**24
 

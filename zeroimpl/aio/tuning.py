@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from zeroimpl.aio.bandwidth import Meter, Speed, bytes_in_flight
+from zeroimpl.aio.bandwidth import BandwidthMeter, Speed, bytes_in_flight
 from zeroimpl.config.offload import Aio
 
 _BLOCK_SIZES = (2**17, 2**18, 2**20, 2**22)
@@ -27,14 +27,14 @@ _LEAST_NOISE, _MOST_NOISE = 0.03, 0.10
 _FILLED, _SWEPT, _VARIED = 0.15, 0.55, 0.60
 
 
-class Trial(NamedTuple):
+class SweepTrial(NamedTuple):
     settings: Aio
     speed: Speed
 
 
-class Outcome(NamedTuple):
-    sweep: list[Trial]  # Fastest first.
-    finalists: list[Trial]  # Medians, fastest first.
+class SweepOutcome(NamedTuple):
+    sweep: list[SweepTrial]  # Fastest first.
+    finalists: list[SweepTrial]  # Medians, fastest first.
     noise: float  # Speeds that differ by less than this share count as equal.
     chosen: Aio
 
@@ -45,20 +45,22 @@ def cost(settings: Aio) -> tuple[int, ...]:
     return settings.intra_op_parallelism, unusual, bytes_in_flight(settings), settings.queue_depth
 
 
-def tune(meter: Meter, seconds: float, show: Callable[[float, Aio], None]) -> Outcome:
+def tune(meter: BandwidthMeter, seconds: float, show: Callable[[float, Aio], None]) -> SweepOutcome:
     """Search for about `seconds`. `show` gets the time spent and the settings to be tried."""
     began = time.perf_counter()
 
-    def race(entrants: Sequence[Aio], until: float, at_least: int) -> list[Trial]:
+    def race(entrants: Sequence[Aio], until: float, at_least: int) -> list[SweepTrial]:
         """Share the time among the entrants. If it runs out, the last ones are left out."""
-        trials: list[Trial] = []
+        trials: list[SweepTrial] = []
         for index, settings in enumerate(entrants):
             spent = time.perf_counter() - began
             left = max(until * seconds - spent, 0)
             if not left and index >= at_least:
                 break
             show(spent, settings)
-            trials.append(Trial(settings, meter.measure(settings, left / (len(entrants) - index))))
+            trials.append(
+                SweepTrial(settings, meter.measure(settings, left / (len(entrants) - index)))
+            )
         return trials
 
     # A queue that the disk cannot empty within a trial would break the time limit.
@@ -88,26 +90,26 @@ def _variants(settings: Aio) -> list[Aio]:
     ]
 
 
-def _fast(sweep: Sequence[Trial]) -> list[Aio]:
+def _fast(sweep: Sequence[SweepTrial]) -> list[Aio]:
     """The three fastest settings, and then those that came close to the third."""
     ranked = _fastest_first(sweep)
     floor = (1 - _MOST_NOISE) * ranked[:3][-1].speed.both
     return [settings for settings, speed in ranked if speed.both >= floor]
 
 
-def _decide(sweep: list[Trial], rounds: Sequence[Trial]) -> Outcome:
+def _decide(sweep: list[SweepTrial], rounds: Sequence[SweepTrial]) -> SweepOutcome:
     medians, deviations = [], []
     for settings in dict.fromkeys(trial.settings for trial in rounds):
         speeds = [trial.speed for trial in rounds if trial.settings == settings]
         median = Speed(*map(statistics.median, zip(*speeds, strict=True)))
-        medians.append(Trial(settings, median))
+        medians.append(SweepTrial(settings, median))
         deviations += [abs(speed.both / median.both - 1) for speed in speeds]
     finalists = _fastest_first(medians)
     noise = min(max(statistics.mean(deviations), _LEAST_NOISE), _MOST_NOISE)
     floor = (1 - noise) * finalists[0].speed.both
     chosen = min((settings for settings, speed in finalists if speed.both >= floor), key=cost)
-    return Outcome(sweep, finalists, noise, chosen)
+    return SweepOutcome(sweep, finalists, noise, chosen)
 
 
-def _fastest_first(trials: Sequence[Trial]) -> list[Trial]:
+def _fastest_first(trials: Sequence[SweepTrial]) -> list[SweepTrial]:
     return sorted(trials, key=lambda trial: -trial.speed.both)

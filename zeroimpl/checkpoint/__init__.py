@@ -5,7 +5,7 @@ and a load through `opening`, `matching` and `filling`.
 """
 
 from zeroimpl.checkpoint.contents import CheckpointError
-from zeroimpl.checkpoint.export import (
+from zeroimpl.checkpoint.export.offline import (
     convert_zero_checkpoint_to_fp32_state_dict,
     get_fp32_state_dict_from_zero_checkpoint,
     load_state_dict_from_zero_checkpoint,

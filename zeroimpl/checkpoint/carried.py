@@ -4,23 +4,94 @@ A rank saves it as one record, in the order of its units. An index says whose er
 that record, so that an engine with other units finds them. A compressed optimizer's errors belong
 to single parameters. Those of quantized gradients belong to a whole unit, since the unit decides
 which rank rounds which element.
+
+The units of the engine that saved a checkpoint at stage 0, inferred from its manifest.
+
+The manifest lists no units. But the ranks split the writing of each unit evenly, so the places at
+which its parameters are cut give it away:
+
+    parameters   a a a a a a b b | c c c d      a unit is neighbours in the model's order,
+    written by   0 0 0 0 1 1 1 1 | 0 0 1 1      or the small leftovers from between them
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
-from zeroimpl.checkpoint.contents import Checkpoint, CheckpointError, Run, Series, chunks
-from zeroimpl.checkpoint.job import Job, plain_name
-from zeroimpl.checkpoint.rank_file import Record
-from zeroimpl.checkpoint.saved_units import possible_units
+from zeroimpl.checkpoint.contents import (
+    Checkpoint,
+    CheckpointError,
+    ElementRange,
+    Entry,
+    Series,
+    chunks,
+)
+from zeroimpl.checkpoint.format.rank_file import Record
+from zeroimpl.checkpoint.job import EngineState, plain_name
 from zeroimpl.optim.onebit.exchange import SERVER_ERROR, WORKER_ERROR, error_spans
 from zeroimpl.sharding.layout import Layout
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Shard
+
+_MOST_TRIES = 20_000
+_MOST_ANSWERS = 100
+"""The search ends at either. A single rank cuts nothing, so it leaves all divisions possible."""
+
+Names = tuple[str, ...]
+
+
+def possible_units(
+    checkpoint: Checkpoint, trained: Collection[str], layout_of: Callable[[Sequence[int]], Layout]
+) -> Iterator[list[Names]]:
+    """Yield the divisions of the `trained` parameters that would have been cut as these are."""
+    entries, ranks = checkpoint.entries, checkpoint.world_size or 1
+    written = {name: _writers(e) for name, e in entries.items() if name in trained and e.numel}
+
+    def fits(names: Names) -> bool:
+        layout = layout_of([entries[name].numel for name in names])
+        for name, start, numel in zip(names, layout.offsets, layout.numels, strict=True):
+            for rank, count in written[name]:
+                end = min(layout.numel * (rank + 1) // ranks, start + numel)
+                if start < layout.numel * rank // ranks or end - start != count:
+                    return False
+                start, numel = end, numel - count
+        return True
+
+    def may_follow(names: Names, name: str) -> bool:
+        return not names or written[names[-1]][-1][0] <= written[name][0][0]
+
+    # Depth first: the units so far, the leftovers so far, and the parameters still to place.
+    stack: list[tuple[list[Names], Names, Names]] = [([], (), tuple(written))]
+    answers = 0
+    for _ in range(_MOST_TRIES):
+        if not stack or answers == _MOST_ANSWERS:
+            return
+        units, leftovers, rest = stack.pop()
+        if not rest:
+            if not leftovers or fits(leftovers):
+                answers += 1
+                yield [*units, leftovers] if leftovers else units
+            continue
+        if may_follow(leftovers, rest[0]):
+            stack.append((units, (*leftovers, rest[0]), rest[1:]))
+        for count, name in enumerate(rest):
+            if not may_follow(rest[:count], name):
+                break
+            if fits(unit := rest[: count + 1]):
+                stack.append(([*units, unit], leftovers, rest[count + 1 :]))
+
+
+def _writers(entry: Entry) -> list[tuple[int, int]]:
+    """Return the ranks that wrote a parameter, in order, each with its number of elements."""
+    size, writers = entry.values.dtype.itemsize, []
+    for run in entry.values.runs:
+        rank = run.file.removesuffix(".safetensors").rpartition("rank")[2]
+        writers.append((int(rank), run.nbytes // size))
+    return writers
+
 
 Member = tuple[str, tuple[int, ...], tuple[int, ...]]
 """A parameter's name, shape and strides."""
@@ -42,15 +113,15 @@ class _Buffer(NamedTuple):
         return self.unit, self.key, self.numel, str(self.dtype)
 
 
-class Copy(NamedTuple):
+class CarriedCopy(NamedTuple):
     saved: Series
     shard: Shard
     start: int
 
 
 class Carried:
-    def __init__(self, job: Job) -> None:
-        self._topology = topology = job.runtime.resources.mesh.topology
+    def __init__(self, job: EngineState) -> None:
+        self._topology = topology = job.runtime.resources.comm.topology
         optimizer = job.stepper and job.stepper.updater.optimizer
         groups = topology.everyone, topology.shard, topology.within
         self._setting = *(group.size for group in groups), type(optimizer).__name__
@@ -91,7 +162,7 @@ class Carried:
 
     # Loading
 
-    def find(self, checkpoint: Checkpoint, rank: int) -> tuple[list[Copy], bool]:
+    def find(self, checkpoint: Checkpoint, rank: int) -> tuple[list[CarriedCopy], bool]:
         """Return what to copy, and whether the rank saved errors that must be left out."""
         if not self._shards or (saved := checkpoint.carried(rank)) is None:
             return [], False
@@ -106,11 +177,11 @@ class Carried:
                     continue
                 if not 0 <= offset <= run.nbytes - (nbytes := numel * shard.dtype.itemsize):
                     raise CheckpointError("Its carried_index points outside the errors.")
-                series = Series(shard.dtype, (Run(run.file, run.offset + offset, nbytes),))
-                copies.append(Copy(series, shard, span.start))
+                series = Series(shard.dtype, (ElementRange(run.file, run.offset + offset, nbytes),))
+                copies.append(CarriedCopy(series, shard, span.start))
         return copies, bool(offsets) or not copies
 
-    def fill(self, checkpoint: Checkpoint, copies: Sequence[Copy]) -> None:
+    def fill(self, checkpoint: Checkpoint, copies: Sequence[CarriedCopy]) -> None:
         """All other errors start from zero."""
         for shard in self._shards:
             for span in chunks(slice(0, shard.numel)):

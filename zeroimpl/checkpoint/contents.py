@@ -33,7 +33,7 @@ class CheckpointError(RuntimeError):
     """A checkpoint could not be saved, is damaged, or does not fit the engine."""
 
 
-class Run(NamedTuple):
+class ElementRange(NamedTuple):
     """Bytes that lie side by side in a file."""
 
     file: str
@@ -47,7 +47,7 @@ class Series:
     """A flat tensor: the bytes of its runs, one after another."""
 
     dtype: torch.dtype
-    runs: tuple[Run, ...]
+    runs: tuple[ElementRange, ...]
 
     @property
     def numel(self) -> int:
@@ -57,12 +57,12 @@ class Series:
         """Return the elements from `span.start` to `span.stop`."""
         return Series(self.dtype, tuple(self._intersect(span)))
 
-    def _intersect(self, span: slice) -> Iterator[Run]:
+    def _intersect(self, span: slice) -> Iterator[ElementRange]:
         start, stop, position = span.start * self.dtype.itemsize, span.stop * self.dtype.itemsize, 0
         for run in self.runs:
             first, last = max(start, position), min(stop, position + run.nbytes)
             if first < last:
-                yield Run(run.file, run.offset + first - position, last - first)
+                yield ElementRange(run.file, run.offset + first - position, last - first)
             position += run.nbytes
 
 
@@ -170,7 +170,7 @@ class Checkpoint(ABC):
         """Read what one rank saved of its own, such as its random state."""
         return None
 
-    def carried(self, rank: int) -> tuple[str, Run] | None:
+    def carried(self, rank: int) -> tuple[str, ElementRange] | None:
         """Return what one rank carried from step to step, after the checksum of its layout."""
         return None
 
@@ -178,19 +178,19 @@ class Checkpoint(ABC):
         """Read what says whose errors lie where in that record, if there is such an index."""
         return None
 
-    def all_runs(self) -> list[Run]:
+    def all_runs(self) -> list[ElementRange]:
         return [run for e in self.entries.values() for s in e.all_series() for run in s.runs]
 
-    def has_checksum(self, run: Run) -> bool:
+    def has_checksum(self, run: ElementRange) -> bool:
         """Say whether `verify` would notice a changed byte in this run."""
         return True
 
     @abstractmethod
-    def verify(self, runs: Iterable[Run]) -> None:
+    def verify(self, runs: Iterable[ElementRange]) -> None:
         """Raise unless these runs can be read, and are as they were written."""
 
     @abstractmethod
-    def read_into(self, run: Run, out: Tensor) -> None:
+    def read_into(self, run: ElementRange, out: Tensor) -> None:
         """Fill a flat `uint8` tensor on the host, of `run.nbytes` elements."""
 
     @abstractmethod

@@ -4,6 +4,8 @@
 
 All ranks compare notes after each arrow. Nothing changes before the fourth stage, and that one
 can be undone, so a checkpoint that is damaged or does not fit leaves the engine as it was.
+
+From a checkpoint's series into this rank's shards.
 """
 
 import logging
@@ -19,21 +21,68 @@ import torch
 from torch import Tensor
 
 from zeroimpl.checkpoint import matching
-from zeroimpl.checkpoint.borrowing import borrow
-from zeroimpl.checkpoint.carried import Carried, Copy
-from zeroimpl.checkpoint.contents import OUTSIDE, Checkpoint, CheckpointError, Progress, Run
-from zeroimpl.checkpoint.filling import Source
-from zeroimpl.checkpoint.job import Inventory, Item, Job, plain_name
+from zeroimpl.checkpoint.carried import Carried, CarriedCopy
+from zeroimpl.checkpoint.contents import (
+    OUTSIDE,
+    Checkpoint,
+    CheckpointError,
+    ElementRange,
+    Entry,
+    Progress,
+    Series,
+    chunks,
+)
+from zeroimpl.checkpoint.format.reader import Reader
+from zeroimpl.checkpoint.job import EngineState, Inventory, Item, order_of, plain_name
 from zeroimpl.checkpoint.matching import OptimizerMatch
 from zeroimpl.checkpoint.opening import open_together
-from zeroimpl.checkpoint.reader import Reader
+from zeroimpl.checkpoint.remote_files import borrow
 from zeroimpl.checkpoint.together import everywhere
-from zeroimpl.device.generators import generators
+from zeroimpl.device.device import generators
 from zeroimpl.optim.local import LocalUpdater
 from zeroimpl.optim.onebit import thaw
-from zeroimpl.runtime.runtime import runtime_of
-from zeroimpl.sharding.home import Home
+from zeroimpl.sharding.parameters.info import ParamInfo
 from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.shard import Shard
+
+
+@dataclass
+class SeriesSource:
+    """The part of one series that belongs to this rank's piece of a parameter."""
+
+    info: ParamInfo
+    entry: Entry
+    series: Series
+
+    def needed(self) -> Series:
+        piece = self.info.unit.pieces[self.info.position]
+        if piece.length and not self._lies_alike():
+            return self.series
+        return self.series.cut(piece.in_parameter)
+
+    def read(self, checkpoint: Checkpoint) -> Iterator[tuple[slice, Tensor]]:
+        """Yield spans of the shard, with their elements."""
+        unit, index = self.info
+        piece = unit.pieces[index]
+        if piece.length and not self._lies_alike():  # the piece is scattered over the saved tensor
+            whole = self.entry.shaped(checkpoint.read(self.series))
+            yield piece.in_shard, unit.flatten(index, whole)[piece.in_parameter]
+            return
+        shift = piece.in_shard.start - piece.in_parameter.start
+        for span in chunks(piece.in_parameter):
+            yield (
+                slice(span.start + shift, span.stop + shift),
+                checkpoint.read(self.series.cut(span)),
+            )
+
+    def copy_to(self, checkpoint: Checkpoint, *shards: Shard, factor: float = 1.0) -> None:
+        for span, values in self.read(checkpoint):
+            for shard in shards:
+                shard.write(values if factor == 1 else values * factor, span)
+
+    def _lies_alike(self) -> bool:
+        return self.entry.lies_in(order_of(self.info))
+
 
 logger = logging.getLogger("zeroimpl")
 
@@ -58,14 +107,14 @@ class Loaded(NamedTuple):
     """Gradients have been restored, so the accumulation goes on where it was."""
 
 
-def load(job: Job, path: str | os.PathLike[str], tag: Any, wanted: Wanted) -> Loaded | None:
+def load(job: EngineState, path: str | os.PathLike[str], tag: Any, wanted: Wanted) -> Loaded | None:
     """Return None if there is no `latest` file."""
     passes = job.runtime.passes
     flags = (wanted.strict, wanted.optimizer, wanted.scheduler, wanted.module_only)
     options = tuple(map(bool, (*flags, wanted.custom_load)))
     checkpoint = open_together(job, path, tag, options)
     if checkpoint is None:
-        if passes.link.rank == 0:
+        if passes.control.rank == 0:
             logger.warning("%s has no 'latest' file, so no checkpoint is loaded.", path)
         return None
     with closing(checkpoint), torch.no_grad():
@@ -73,16 +122,16 @@ def load(job: Job, path: str | os.PathLike[str], tag: Any, wanted: Wanted) -> Lo
 
 
 class _Load:
-    def __init__(self, job: Job, checkpoint: Checkpoint, wanted: Wanted) -> None:
+    def __init__(self, job: EngineState, checkpoint: Checkpoint, wanted: Wanted) -> None:
         self._job, self._checkpoint, self._wanted = job, checkpoint, wanted
         self._passes, self._entries = job.runtime.passes, checkpoint.entries
         self._doing = f"Loading {checkpoint.directory}"
         self._optimizer: OptimizerMatch | None = None
         self._accumulation: dict[str, Any] | None = None
-        self._errors: list[Copy] = []
+        self._errors: list[CarriedCopy] = []
 
     def run(self) -> Loaded:
-        checkpoint, rank = self._checkpoint, self._passes.link.rank
+        checkpoint, rank = self._checkpoint, self._passes.control.rank
         if isinstance(checkpoint, Reader):
             checkpoint.spare_client_state = self._wanted.module_only
             self._borrow(checkpoint.object_runs(0) + checkpoint.object_runs(rank))
@@ -109,9 +158,9 @@ class _Load:
     def _everywhere(self, action: Callable[[], None]) -> None:
         everywhere(self._passes.exchange, self._doing, action)
 
-    def _borrow(self, runs: list[Run]) -> None:
+    def _borrow(self, runs: list[ElementRange]) -> None:
         if isinstance(self._checkpoint, Reader):
-            borrow(self._passes.link, self._checkpoint, runs, self._doing)
+            borrow(self._passes.control, self._checkpoint, runs, self._doing)
 
     # Before anything changes
 
@@ -119,8 +168,8 @@ class _Load:
         job, wanted, checkpoint = self._job, self._wanted, self._checkpoint
         job.runtime.resources.stores.check()
         self._training = training = checkpoint.training()
-        self._own = checkpoint.own_state(self._passes.link.rank) or {}
-        if checkpoint.world_size != self._passes.link.size:  # each of them went with a share
+        self._own = checkpoint.own_state(self._passes.control.rank) or {}
+        if checkpoint.world_size != self._passes.control.size:  # each of them went with a share
             self._own = {"random": self._own.get("random", {})}
         self._inventory = Inventory(job)
         self._found = matching.match(self._inventory, self._entries, not wanted.custom_load)
@@ -167,15 +216,15 @@ class _Load:
         """The saved run may have unfrozen parameters that this one has yet to."""
         stepper, pairs = self._job.stepper, self._optimizer.pairs if self._optimizer else []
         frozen = [
-            _home(item).unit.params[_home(item).position]
+            _info(item).unit.params[_info(item).position]
             for item, name in pairs
-            if self._has_state(name) and _home(item).unit not in self._job.runtime.reducer.gradients
+            if self._has_state(name) and _info(item).unit not in self._job.runtime.reducer.gradients
         ]
         if stepper is not None and frozen:
             stepper.train_as_well(frozen)
 
     def _find_errors(self) -> None:
-        self._errors, left_out = self._carried.find(self._checkpoint, self._passes.link.rank)
+        self._errors, left_out = self._carried.find(self._checkpoint, self._passes.control.rank)
         if left_out:
             self._warn(
                 "Errors of compression that it holds for other ranks, another optimizer or other "
@@ -187,7 +236,7 @@ class _Load:
         entry = self._entries[name]
         return bool(entry.state or entry.gradient or self._optimizer.scalars[name])
 
-    def _runs(self) -> Iterator[Run]:
+    def _runs(self) -> Iterator[ElementRange]:
         names = self._entries if self._wanted.custom_load else self._whole_entries().values()
         for name in names:
             yield from self._entries[name].values.runs
@@ -200,30 +249,30 @@ class _Load:
     def _whole_entries(self) -> dict[str, str]:
         """Return the entries that `load_state_dict` gets, by the keys that it gets them under."""
         keys, found = self._inventory.keys, self._found
-        whole = {keys[n]: name for item, name in found.pairs if not item.home for n in item.names}
+        whole = {keys[n]: name for item, name in found.pairs if not item.info for n in item.names}
         return whole | {n: n for n in found.left_over if self._entries[n].kind == "buffer"}
 
-    def _weights(self) -> Iterator[Source]:
+    def _weights(self) -> Iterator[SeriesSource]:
         for item, name in self._found.pairs:
-            if item.home is not None:
-                yield Source(item.home, entry := self._entries[name], entry.values)
+            if item.info is not None:
+                yield SeriesSource(item.info, entry := self._entries[name], entry.values)
 
-    def _states(self) -> Iterator[tuple[str, Source]]:
+    def _states(self) -> Iterator[tuple[str, SeriesSource]]:
         for item, name in self._optimizer.pairs if self._optimizer else ():
             for key, series in self._entries[name].state.items():
-                yield key, Source(_home(item), self._entries[name], series)
+                yield key, SeriesSource(_info(item), self._entries[name], series)
 
-    def _gradients(self) -> Iterator[Source]:
+    def _gradients(self) -> Iterator[SeriesSource]:
         for item, name in self._found.pairs if self._optimizer and self._accumulation else ():
-            if item.home and (series := self._entries[name].gradient) is not None:
-                yield Source(_home(item), self._entries[name], series)
+            if item.info and (series := self._entries[name].gradient) is not None:
+                yield SeriesSource(_info(item), self._entries[name], series)
 
     # Buffers and the scheduler, whose own code may refuse what it is given
 
     @contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
         job, inventory = self._job, self._inventory
-        whole = (item for item in inventory.items.values() if item.home is None)
+        whole = (item for item in inventory.items.values() if item.info is None)
         state = {inventory.keys[n]: i.tensor.detach().clone() for i in whole for n in i.names}
         state |= {inventory.keys[name]: deepcopy(value) for name, value in inventory.extras.items()}
         with ExitStack() as undo:
@@ -273,7 +322,7 @@ class _Load:
 
         self._everywhere(read)
         everywhere(  # a rank that has finished must serve the gathers of one that has not
-            lambda message: self._passes.meet("load_checkpoint", message)[1],
+            lambda message: self._passes.barrier("load_checkpoint", message)[1],
             self._doing,
             lambda: function(src=state, dst=self._job.model) and None,
         )
@@ -282,13 +331,13 @@ class _Load:
 
     def _fill_shards(self) -> None:
         changed: dict[Unit, list[int]] = {}
-        for unit, position in (source.home for source in self._weights()):
+        for unit, position in (source.info for source in self._weights()):
             changed.setdefault(unit, []).append(position)
-        runtimes = {runtime_of(Home(unit, 0)): None for unit in changed} | {self._job.runtime: None}
-        held = {runtime: runtime.coordinator.release_all() for runtime in runtimes}
+        runtimes = {unit.owner: None for unit in changed} | {self._job.runtime: None}
+        held = {runtime: runtime.gatherer.release_all() for runtime in runtimes}
         for unit in changed:
             unit.wait()
-            unit.absorb_edits()
+            unit.sync_master()
 
         def fill() -> None:
             self._fill_weights()
@@ -301,13 +350,13 @@ class _Load:
         doing = f"{self._doing} has left the engine half loaded, so load again or stop. It"
         everywhere(self._passes.exchange, doing, fill)
         for unit, positions in changed.items():
-            unit.publish(positions, wait=True)
+            unit.finish_update(positions, wait=True)
         for runtime, units in held.items():
-            runtime.coordinator.refresh(units)
+            runtime.gatherer.refresh(units)
 
     def _fill_weights(self) -> None:
         for source in self._weights():
-            (unit, index), entry = source.home, source.entry
+            (unit, index), entry = source.info, source.entry
             untrained = entry.kind == "frozen" or self._training.optimizer is None
             if untrained and entry.values.dtype != entry.dtype:
                 unit.keep_master()  # as an average of weights has
@@ -316,8 +365,8 @@ class _Load:
             elif unit.has_master and (saved := [v for _, v in source.read(self._checkpoint)]):
                 unit.restore_precision(index, torch.cat(saved).to(unit.master.dtype))
 
-    def _is_outside(self, source: Source) -> bool:
-        unit, index = source.home
+    def _is_outside(self, source: SeriesSource) -> bool:
+        unit, index = source.info
         return self._inventory.items[unit.params[index]].name.startswith(OUTSIDE)
 
     def _fill_optimizer(self) -> None:
@@ -332,7 +381,7 @@ class _Load:
             if self._has_state(name):
                 optimizer.state[item.tensor].update(match.scalars[name])
         for key, source in self._states():
-            (unit, index), dtype = source.home, source.series.dtype
+            (unit, index), dtype = source.info, source.series.dtype
             if dtype.is_floating_point and source.entry.values.dtype != unit.master.dtype:
                 dtype = unit.master.dtype
             source.copy_to(self._checkpoint, state.shard(unit, key, dtype))
@@ -357,27 +406,27 @@ class _Load:
 
     def _fill_gradients(self) -> None:
         """Gradients of the weights as they were have no place after any load."""
-        runtime, saved, link = self._job.runtime, self._accumulation, self._passes.link
+        runtime, saved, control = self._job.runtime, self._accumulation, self._passes.control
         runtime.access.discard()
         runtime.access.untrained.discard()
         runtime.access.accumulating = saved is not None
         if saved is None:
             return
-        reducer, weights = runtime.reducer, saved["weights"]
+        reducer, weights, mine = runtime.reducer, saved["weights"], None
         factor = reducer.loss_scale / saved["loss_scale"]
         if any(weight is not None for weight in weights):
             factor *= reducer.share / saved["share"]
-            reducer.weight = float(sum(w or 0.0 for w in weights[link.rank :: link.size]))
+            mine = float(sum(w or 0.0 for w in weights[control.rank :: control.size]))
         for source in self._gradients():
-            gradient = reducer.gradient_of(source.home.unit)
+            gradient = reducer.gradient_of(source.info.unit)
             if not gradient.filled:
                 gradient.prepare_for_checkpoint()
                 gradient.write(0)
             source.copy_to(self._checkpoint, gradient.shard, factor=factor)
-            gradient.filled, gradient.used = True, gradient.used | 1 << source.home.position
-            if not source.home.unit.plan.trainable:
-                runtime.access.untrained.note_assignment(source.home, exists=True)
-        reducer.has_reduced = runtime.access.had_backward = runtime.access.had_loss = True
+            gradient.filled, gradient.used = True, gradient.used | 1 << source.info.position
+            if not source.info.unit.plan.trainable:
+                runtime.access.untrained.note_assignment(source.info, exists=True)
+        runtime.resume_step(mine)
 
     def _restore_generators(self) -> None:
         states = self._own.get("random", {})
@@ -386,14 +435,14 @@ class _Load:
                 generator.set_state(states[name])
 
     def _warn(self, message: str) -> None:
-        if self._passes.link.rank == 0:
+        if self._passes.control.rank == 0:
             logger.warning("%s: %s", self._doing, message)
 
 
-def _home(item: Item) -> Home:
-    if (home := item.home) is None:
+def _info(item: Item) -> ParamInfo:
+    if (info := item.info) is None:
         raise CheckpointError(f"{item.name} has left its engine during the load.")
-    return home
+    return info
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from zeroimpl.checkpoint.contents import OUTSIDE, CheckpointError, Entry, SavedOptimizer, Training
-from zeroimpl.checkpoint.job import Inventory, Item, Job, plain_name
-from zeroimpl.optim.elementwise import sample_state
-from zeroimpl.optim.fused import FusedUpdater
+from zeroimpl.checkpoint.job import EngineState, Inventory, Item, plain_name
+from zeroimpl.optim.foreign.elementwise import sample_state
+from zeroimpl.optim.optimizers.fused_updater import FusedUpdater
 
 _MOST_SHOWN = 8
 _WITHOUT_OPTIMIZER = "pass load_optimizer_states=False to start the optimizer afresh"
@@ -40,7 +40,7 @@ def match(inventory: Inventory, entries: dict[str, Entry], check_shapes: bool) -
         name = next((name for name in names if entries[name].state), names[0])
         found.untied += dict.fromkeys(other for other in names if other != name)
         saved, shape = entries[name].shape, tuple(item.tensor.shape)
-        if saved == shape or item.home is None:  # a module may resize its buffers as it loads
+        if saved == shape or item.info is None:  # a module may resize its buffers as it loads
             found.pairs.append((item, name))
         else:
             wrong.append(f"{item.name} has shape {saved} there and {shape} here")
@@ -78,7 +78,7 @@ class OptimizerMatch:
 
 
 def match_optimizer(
-    job: Job, found: Match, entries: dict[str, Entry], saved: SavedOptimizer | None
+    job: EngineState, found: Match, entries: dict[str, Entry], saved: SavedOptimizer | None
 ) -> OptimizerMatch:
     assert job.stepper is not None
     if saved is None:
@@ -88,7 +88,7 @@ def match_optimizer(
     updater, device = job.stepper.updater, job.runtime.resources.device.where
     same_class = saved.name == type(updater.optimizer).__name__
     optional = updater.optional_keys if isinstance(updater, FusedUpdater) else set()
-    pair_of = {item.tensor: (item, name) for item, name in found.pairs if item.home}
+    pair_of = {item.tensor: (item, name) for item, name in found.pairs if item.info}
     result = OptimizerMatch([], [], {})
     for number, group in enumerate(job.groups):
         pairs = [pair_of[param] for param in group["params"] if param in pair_of]
@@ -125,7 +125,7 @@ def unused_state(
     ]
 
 
-def check_accumulation(job: Job, training: Training) -> None:
+def check_accumulation(job: EngineState, training: Training) -> None:
     """Gradients that were saved between two updates are a share of a step of that length."""
     steps = training.accumulation["steps"] if training.accumulation else job.accumulation_steps
     if steps != job.accumulation_steps:
@@ -137,7 +137,7 @@ def check_accumulation(job: Job, training: Training) -> None:
         )
 
 
-def check_scheduler(job: Job, training: Training) -> None:
+def check_scheduler(job: EngineState, training: Training) -> None:
     """torch's schedulers would take any other's state without a word."""
     if training.scheduler is None:
         raise CheckpointError(

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from zeroimpl.checkpoint import background, manifest, tags
 from zeroimpl.checkpoint.contents import Checkpoint
 from zeroimpl.checkpoint.deepspeed import is_deepspeed, open_deepspeed
-from zeroimpl.checkpoint.job import Job
-from zeroimpl.checkpoint.reader import Reader
+from zeroimpl.checkpoint.format import manifest, publishing, tags
+from zeroimpl.checkpoint.format.reader import Reader
+from zeroimpl.checkpoint.job import EngineState
 from zeroimpl.checkpoint.together import everywhere, on_each, require_same
 
 LOADING = "Loading the checkpoint"
@@ -24,7 +24,7 @@ def open_alone(path: str | os.PathLike[str], tag: Any = None) -> Checkpoint:
 
 
 def open_together(
-    job: Job, path: str | os.PathLike[str], tag: Any, options: Any
+    job: EngineState, path: str | os.PathLike[str], tag: Any, options: Any
 ) -> Checkpoint | None:
     """Open the same checkpoint on all ranks, or return None if there is no `latest` file.
 
@@ -38,8 +38,8 @@ def open_together(
             return asked, None, None, False
         return asked, found, manifest.saved_at(root / found), _is_foreign(root / found)
 
-    passes, link = job.runtime.passes, job.runtime.passes.link
-    seen = everywhere(lambda message: passes.meet("load_checkpoint", message)[1], LOADING, look)
+    passes, control = job.runtime.passes, job.runtime.passes.control
+    seen = everywhere(lambda message: passes.barrier("load_checkpoint", message)[1], LOADING, look)
     asked, found, times, foreign = zip(*seen, strict=True)
     require_same("the tag and the options to load", list(asked), "Pass the same on every rank.")
     root = tags.as_directory(path)
@@ -50,16 +50,20 @@ def open_together(
     source = max(candidates, key=lambda rank: times[rank] or 0)
     directory = root / found[source]
     if foreign[source]:
-        return on_each(link.exchange, LOADING, lambda: open_deepspeed(directory, job.named_groups))
+        return on_each(
+            control.exchange, LOADING, lambda: open_deepspeed(directory, job.named_groups)
+        )
     text = on_each(
-        link.exchange, LOADING, lambda: manifest.read(directory) if link.rank == source else b""
+        control.exchange,
+        LOADING,
+        lambda: manifest.read(directory) if control.rank == source else b"",
     )
-    text = link.broadcast(text, source)
-    return on_each(link.exchange, LOADING, lambda: Reader(directory, text))
+    text = control.broadcast(text, source)
+    return on_each(control.exchange, LOADING, lambda: Reader(directory, text))
 
 
 def _find(root: Path, tag: Any, universal: bool = False) -> str | None:
-    background.wait_for_saves(root)
+    publishing.wait_for_saves(root)
     found = tags.find_tag(root, tag, universal)
     return "" if found is None and tag is None and root.is_dir() and is_deepspeed(root) else found
 

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 import zeroimpl
-from zeroimpl.checkpoint import background, manifest, tags
 from zeroimpl.checkpoint.contents import CheckpointError, Progress
-from zeroimpl.checkpoint.interrupted import refuse_half_an_update
-from zeroimpl.checkpoint.job import Job
-from zeroimpl.checkpoint.manifest import Manifest
+from zeroimpl.checkpoint.format import manifest, publishing, tags
+from zeroimpl.checkpoint.format.manifest import Manifest
+from zeroimpl.checkpoint.format.publishing import Destination, Publication, writing
+from zeroimpl.checkpoint.format.rank_file import BUFFER, WRITERS, Buffer, RankFile
+from zeroimpl.checkpoint.job import EngineState, refuse_half_an_update
 from zeroimpl.checkpoint.paths import sync_directory
-from zeroimpl.checkpoint.publishing import Destination, Publication, writing
-from zeroimpl.checkpoint.rank_file import BUFFER, WRITERS, Buffer, RankFile
 from zeroimpl.checkpoint.snapshot import (
     CARRIED,
     GRADIENT,
@@ -31,9 +30,9 @@ from zeroimpl.checkpoint.snapshot import (
     Snapshot,
 )
 from zeroimpl.checkpoint.together import everywhere, require_same
-from zeroimpl.comm.link import Link
 from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.host import Host
+from zeroimpl.distributed.control_group import ControlGroup
 from zeroimpl.storage.stores import OffloadError
 
 logger = logging.getLogger("zeroimpl")
@@ -42,7 +41,7 @@ _SAVING = "Saving the checkpoint"
 
 
 @dataclass
-class Request:
+class SaveRequest:
     """The arguments of `save_checkpoint`, and what only the engine knows."""
 
     directory: str | os.PathLike[str]
@@ -71,17 +70,17 @@ class Saver:
         self._failure: CheckpointError | None = None
         self._raised = threading.Event()
         """Set once the script has been told of the failure."""
-        self._side_link: Link | None = None
+        self._side_link: ControlGroup | None = None
         self._buffers: list[Buffer] = []
         """Those of the last snapshot. New memory would take longer to fault in than to fill."""
 
     @torch.no_grad()
-    def save(self, job: Job, request: Request) -> None:
+    def save(self, job: EngineState, request: SaveRequest) -> None:
         self.wait()
-        link = job.runtime.passes.link
+        control = job.runtime.passes.control
         collector, destination, greetings = _agree(job, request)
         if request.in_background and self._side_link is None:
-            self._side_link = link.for_another_thread()
+            self._side_link = control.for_another_thread()
         save = _Save(job, request, destination, greetings[0].save_id)
         buffers = self._buffers if request.in_background else self._buffers[: WRITERS + 2]
         save.copy(lambda: collector.snapshot(greetings, request.loaders), buffers)
@@ -89,9 +88,9 @@ class Saver:
             with suppress(OffloadError):  # `finish` raises. Left to a vote, it could hit any engine
                 job.runtime.passes.exchange(None)
         if request.in_background:
-            self._thread = background.start(lambda: self._finish(save), destination.root)
+            self._thread = publishing.start(lambda: self._finish(save), destination.root)
         else:
-            save.finish(link)
+            save.finish(control)
 
     def wait(self) -> None:
         """Finish a save that runs in the background, and raise if it has failed."""
@@ -112,15 +111,15 @@ class Saver:
             self._failure.__cause__ = error
             logger.error("%s", self._failure)
             self._raised = threading.Event()
-            background.fail_at_exit(unless=self._raised)
+            publishing.fail_at_exit(unless=self._raised)
 
 
-def _agree(job: Job, request: Request) -> tuple[Collector, Destination, list[Greeting]]:
+def _agree(job: EngineState, request: SaveRequest) -> tuple[Collector, Destination, list[Greeting]]:
     runtime, made = job.runtime, []
 
     def greet() -> tuple[Any, Greeting]:
         root, tag = tags.as_directory(request.directory), tags.checked_tag(request.tag)
-        background.wait_for_saves(root)
+        publishing.wait_for_saves(root)
         runtime.resources.stores.check()
         refuse_half_an_update(job.stepper)
         collector = Collector(job, request.client_state, request.without_frozen)
@@ -134,8 +133,8 @@ def _agree(job: Job, request: Request) -> tuple[Collector, Destination, list[Gre
         runtime.access.untrained.agree()
         if job.stepper is not None and runtime.access.untrained.existing:
             job.stepper.take_in_newcomers()
-        runtime.access.settle()
-    runtime.passes.meet("save_checkpoint")
+        runtime.access.write_back()
+    runtime.passes.barrier("save_checkpoint")
     asked, greetings = zip(*everywhere(runtime.passes.exchange, _SAVING, greet), strict=True)
     require_same("the tag", [tag for tag, _ in asked], "Pass the same tag on every rank.")
     require_same("the options of the save", [rest for _, rest in asked], "Pass the same on all.")
@@ -145,10 +144,15 @@ def _agree(job: Job, request: Request) -> tuple[Collector, Destination, list[Gre
 class _Save:
     """One save on one rank."""
 
-    def __init__(self, job: Job, request: Request, destination: Destination, save_id: str) -> None:
+    def __init__(
+        self, job: EngineState, request: SaveRequest, destination: Destination, save_id: str
+    ) -> None:
         self._resources, self._request, self._to = job.runtime.resources, request, destination
-        self._stage, self._rank = job.config.zero_optimization.stage, job.runtime.passes.link.rank
-        self._ranks, self._saved_at = job.runtime.passes.link.size, time.time_ns()
+        self._stage, self._rank = (
+            job.config.zero_optimization.stage,
+            job.runtime.passes.control.rank,
+        )
+        self._ranks, self._saved_at = job.runtime.passes.control.size, time.time_ns()
         self.directory = destination.directory
         self._path = self.directory / f"{save_id}-rank{self._rank:05}.safetensors"
         self._file: RankFile | None = None
@@ -172,28 +176,28 @@ class _Save:
             self._remove_file()
             raise
 
-    def finish(self, link: Link) -> None:
+    def finish(self, control: ControlGroup) -> None:
         publication = Publication(self._to, self._rank)
         try:
-            written = everywhere(link.exchange, _SAVING, self._write)
+            written = everywhere(control.exchange, _SAVING, self._write)
             made: list[Manifest] = []
 
             def stage() -> None:
                 made.append(self._manifest(written))
                 publication.stage(made[0])
 
-            everywhere(link.exchange, _SAVING, stage)
-            everywhere(link.exchange, _SAVING, lambda: publication.confirm(self._path))
+            everywhere(control.exchange, _SAVING, stage)
+            everywhere(control.exchange, _SAVING, lambda: publication.confirm(self._path))
         except CheckpointError:  # every rank knows that nothing will be renamed
             publication.abandon()
             self._remove_file()
             raise
         try:
-            everywhere(link.exchange, "Publishing the checkpoint", publication.commit)
+            everywhere(control.exchange, "Publishing the checkpoint", publication.commit)
         finally:
             publication.abandon()
         publication.tidy(made[0])
-        link.exchange(None)
+        control.exchange(None)
 
     def _add_buffers(self, buffers: list[Buffer], file: RankFile) -> None:
         """A snapshot takes at most half of the free memory, and none for what lies on disk."""
@@ -222,7 +226,7 @@ class _Save:
             "objects": {name: (file.offsets[name], sizes[name]) for name in self._snapshot.objects},
         }
         if layout := self._snapshot.carried_layout:
-            listed["carried"] = manifest.Carried(
+            listed["carried"] = manifest.CarriedModel(
                 layout=layout, offset=file.offsets[CARRIED], nbytes=sizes[CARRIED]
             )
         runs = [
@@ -249,7 +253,7 @@ class _Save:
             saved_at=self._saved_at,
             saved_by=f"zeroimpl {zeroimpl.__version__}, torch {torch.__version__}",
             stage=self._stage,
-            progress=manifest.Progress(**asdict(self._request.progress)),
+            progress=manifest.ProgressModel(**asdict(self._request.progress)),
             files=[manifest.File(**one.file) for one in written],
             tensors={name: manifest.Tensor(**fields) for name, fields in tensors.items()},
         )

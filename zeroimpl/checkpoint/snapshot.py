@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from zeroimpl.checkpoint import objects
 from zeroimpl.checkpoint.carried import Carried
 from zeroimpl.checkpoint.contents import CheckpointError, chunks
-from zeroimpl.checkpoint.job import Inventory, Item, Job, model_config, order_of
-from zeroimpl.checkpoint.rank_file import Record
-from zeroimpl.checkpoint.safetensors import flat_on_host
-from zeroimpl.device.generators import generators
-from zeroimpl.runtime.gradient import Gradient
-from zeroimpl.sharding.home import Home
+from zeroimpl.checkpoint.format.rank_file import Record
+from zeroimpl.checkpoint.job import EngineState, Inventory, Item, model_config, order_of
+from zeroimpl.checkpoint.safetensors.header import flat_on_host
+from zeroimpl.device.device import generators
+from zeroimpl.sharding.gradients.gradient import Gradient
+from zeroimpl.sharding.parameters.info import ParamInfo
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Shard
 
@@ -50,7 +50,7 @@ class Greeting(NamedTuple):
     weight: float | None
 
 
-class Part(NamedTuple):
+class SnapshotPart(NamedTuple):
     """The elements of one series that are in one record."""
 
     name: str
@@ -65,13 +65,13 @@ class Snapshot:
     tensors: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The manifest's fields for each, apart from its series."""
     records: dict[str, Record] = field(default_factory=dict)
-    parts: list[Part] = field(default_factory=list)
+    parts: list[SnapshotPart] = field(default_factory=list)
     objects: list[str] = field(default_factory=list)
     carried_layout: str | None = None
 
     def add_part(self, name: str, series: str, first: int, record: Record) -> None:
         self.records[key := f"{series}/{name}"] = record
-        self.parts.append(Part(name, series, _name(record.dtype), first, key))
+        self.parts.append(SnapshotPart(name, series, _name(record.dtype), first, key))
 
     def add_object(self, name: str, data: bytes) -> None:
         self.records[name] = Record.of(torch.frombuffer(bytearray(data), dtype=torch.uint8))
@@ -79,21 +79,21 @@ class Snapshot:
 
 
 class Collector:
-    def __init__(self, job: Job, client_state: Any, without_frozen: bool) -> None:
+    def __init__(self, job: EngineState, client_state: Any, without_frozen: bool) -> None:
         if not isinstance(client_state, dict | None):
             raise CheckpointError(f"client_state must be a dict, not {type(client_state)}.")
-        self._job, self._rank = job, job.runtime.passes.link.rank
+        self._job, self._rank = job, job.runtime.passes.control.rank
         self._inventory = inventory = Inventory(job)
         self._items = [
             item for item in inventory.items.values() if not without_frozen or not _is_frozen(item)
         ]
         self._client_state = self._encode("client_state", client_state or {})
-        self._sharded = [(item, home) for item in self._items if (home := item.home)]
+        self._sharded = [(item, info) for item in self._items if (info := item.info)]
         self._whole = {
-            item.name: flat_on_host(item.tensor) for item in self._items if not item.home
+            item.name: flat_on_host(item.tensor) for item in self._items if not item.info
         }
-        for unit in dict.fromkeys(home.unit for _, home in self._sharded):
-            unit.absorb_edits()  # a gather in flight only reads this rank's slice
+        for unit in dict.fromkeys(info.unit for _, info in self._sharded):
+            unit.sync_master()  # a gather in flight only reads this rank's slice
 
     def greeting(self) -> Greeting:
         runtime = self._job.runtime
@@ -126,11 +126,11 @@ class Collector:
             if unit.number in used:
                 gradient.prepare_for_checkpoint()
         for item in self._items:
-            if (home := item.home) is None:
+            if (info := item.info) is None:
                 self._add_whole(snapshot, item)
             else:
-                has_gradient = bool(used.get(home.unit.number, 0) >> home.position & 1)
-                self._add_sharded(snapshot, item, home, has_gradient)
+                has_gradient = bool(used.get(info.unit.number, 0) >> info.position & 1)
+                self._add_sharded(snapshot, item, info, has_gradient)
         if self._rank == 0:
             training = self._training(greetings, loaders, bool(used))
             snapshot.add_object("training", objects.encode(training))
@@ -152,15 +152,17 @@ class Collector:
         if self._rank == 0:
             snapshot.add_part(item.name, VALUES, 0, Record.of(self._whole[item.name]))
 
-    def _add_sharded(self, snapshot: Snapshot, item: Item, home: Home, has_gradient: bool) -> None:
-        unit = home.unit
+    def _add_sharded(
+        self, snapshot: Snapshot, item: Item, info: ParamInfo, has_gradient: bool
+    ) -> None:
+        unit = info.unit
         kind = "frozen" if _is_frozen(item) else "trained"
-        snapshot.tensors[item.name] = _fields(item, kind, order_of(home))
-        first, span = _share(home)
+        snapshot.tensors[item.name] = _fields(item, kind, order_of(info))
+        first, span = _share(info)
         if span.start >= span.stop:
             return
         shards = {VALUES: unit.master}
-        shards.update({STATE + key: shard for key, shard in self._elementwise(home).items()})
+        shards.update({STATE + key: shard for key, shard in self._elementwise(info).items()})
         for series, shard in shards.items():
             snapshot.add_part(item.name, series, first, _record(shard, span))
         if has_gradient:
@@ -217,25 +219,25 @@ class Collector:
 
     def _scalars(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """A rank that owns no part of a parameter may never have counted its steps."""
-        for item, home in self._sharded:
-            if self._job.stepper is None or not self._is_optimized(home):
+        for item, info in self._sharded:
+            if self._job.stepper is None or not self._is_optimized(info):
                 continue
-            first, span = _share(home)
+            first, span = _share(info)
             if first == 0 and span.start < span.stop:
-                flat, state = self._elementwise(home), self._job.stepper.updater.state.of(*home)
+                flat, state = self._elementwise(info), self._job.stepper.updater.state.of(*info)
                 scalars = {key: _on_host(v) for key, v in state.items() if key not in flat}
                 if not _is_plain(scalars):
                     self._encode(f"optimizer's state for {item.name}", scalars)
                 yield item.name, scalars
 
-    def _elementwise(self, home: Home) -> dict[str, Shard]:
+    def _elementwise(self, info: ParamInfo) -> dict[str, Shard]:
         stepper = self._job.stepper
         return (
-            stepper.updater.state.elementwise(*home) if stepper and self._is_optimized(home) else {}
+            stepper.updater.state.elementwise(*info) if stepper and self._is_optimized(info) else {}
         )
 
-    def _is_optimized(self, home: Home) -> bool:
-        stepper, (unit, index) = self._job.stepper, home
+    def _is_optimized(self, info: ParamInfo) -> bool:
+        stepper, (unit, index) = self._job.stepper, info
         has_state = stepper is not None and stepper.updater.optimizer.state.get(unit.params[index])
         return bool(has_state) and unit in self._job.runtime.reducer.gradients
 
@@ -283,15 +285,15 @@ def _is_plain(values: dict[str, Any]) -> bool:
 
 def _is_frozen(item: Item) -> bool:
     """A parameter that has been trained, and frozen since, counts as trained."""
-    if (home := item.home) is not None and home.unit.plan.trainable:
+    if (info := item.info) is not None and info.unit.plan.trainable:
         return False
     return isinstance(item.tensor, nn.Parameter) and not item.tensor.requires_grad
 
 
-def _share(home: Home) -> tuple[int, slice]:
+def _share(info: ParamInfo) -> tuple[int, slice]:
     """Return the first element of a parameter that this rank saves, and their span in its shard."""
-    unit, index = home
-    piece, replicas, numel = unit.pieces[index], unit.resources.mesh.replicate, unit.shard.numel
+    unit, index = info
+    piece, replicas, numel = unit.pieces[index], unit.resources.comm.replicate, unit.shard.numel
     start = max(piece.in_shard.start, numel * replicas.rank // replicas.size)
     stop = min(piece.in_shard.stop, numel * (replicas.rank + 1) // replicas.size)
     return piece.in_parameter.start + start - piece.in_shard.start, slice(start, stop)

@@ -77,14 +77,14 @@ def _inspect(checkpoint: "Checkpoint", options: argparse.Namespace) -> None:
 
 def _verify(checkpoint: "Checkpoint", options: argparse.Namespace) -> None:
     """Read all of a checkpoint, and compare it with its checksums."""
-    from zeroimpl.checkpoint.contents import Run
+    from zeroimpl.checkpoint.contents import ElementRange
 
     runs = checkpoint.all_runs()
     with _bar(total := sum(run.nbytes for run in runs)) as bar:
         for file, offset, nbytes in runs:
             for start in range(0, nbytes, _STRIDE):
                 checkpoint.verify(
-                    [Run(file, offset + start, count := min(_STRIDE, nbytes - start))]
+                    [ElementRange(file, offset + start, count := min(_STRIDE, nbytes - start))]
                 )
                 bar.update(count)
     if not (unchecked := [run for run in runs if not checkpoint.has_checksum(run)]):
@@ -105,7 +105,7 @@ def _export(checkpoint: "Checkpoint", options: argparse.Namespace) -> None:
     import torch
 
     from zeroimpl.checkpoint.contents import CheckpointError
-    from zeroimpl.checkpoint.export import WEIGHT_FILES, export, weights_of
+    from zeroimpl.checkpoint.export.offline import WEIGHT_FILES, export, weights_of
 
     output = options.output
     there = os.listdir(output) if output.exists() else []

@@ -104,7 +104,7 @@ def _review(config: "Config", findings: "Findings", ranks: int) -> None:
         except ConfigError as error:
             findings.problems += error.problems
         return
-    from zeroimpl.engine.review import review
+    from zeroimpl.engine.validation import validate_config
 
     scheduler = config.scheduler
     if scheduler and (path := "scheduler.params.total_num_steps") in findings.automatic:
@@ -112,7 +112,7 @@ def _review(config: "Config", findings: "Findings", ranks: int) -> None:
         findings.warn(path, f'is "auto", {remedy}')
         params = {**scheduler.params, "total_num_steps": 2**52}
         scheduler = scheduler.model_copy(update={"params": params})
-    review(config, findings, ranks, config.optimizer, scheduler)
+    validate_config(config, findings, ranks, config.optimizer, scheduler)
 
 
 def _implied_ranks(config: "Config") -> int:

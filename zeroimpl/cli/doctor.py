@@ -2,8 +2,8 @@
 
 import argparse
 
-from zeroimpl import doctor
 from zeroimpl.cli.arguments import duration, existing_directory
+from zeroimpl.tools import doctor
 
 NAME = "doctor"
 
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if options.self_test:  # A path may be missing on one host only, which all ranks must hear of.
-        from zeroimpl.doctor import self_test
+        from zeroimpl.tools.doctor import self_test
 
         return self_test.run(options.nvme_path, options.timeout)
     try:

@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from zeroimpl.estimate.job import Cluster, Job
+from zeroimpl.tools.estimate.job import Cluster, EstimateJob
 
 if TYPE_CHECKING:
-    from zeroimpl.estimate.rows import Estimator
+    from zeroimpl.tools.estimate.rows import Estimator
 
 NAME = "estimate"
 
@@ -65,9 +65,9 @@ def run(options: argparse.Namespace) -> None:
 
 def _estimate(options: argparse.Namespace) -> None:
     from zeroimpl.config import ConfigError
-    from zeroimpl.estimate.advice import advise
-    from zeroimpl.estimate.configs import config_for, write_config
-    from zeroimpl.estimate.output import as_json, as_text
+    from zeroimpl.tools.estimate.advice import advise
+    from zeroimpl.tools.estimate.configs import config_for, write_config
+    from zeroimpl.tools.estimate.output import as_json, as_text
 
     estimator = estimator_for(options)
     advice = advise(estimator)
@@ -84,7 +84,7 @@ def _estimate(options: argparse.Namespace) -> None:
 
 
 def estimator_for(options: argparse.Namespace) -> "Estimator":
-    from zeroimpl.estimate import configs
+    from zeroimpl.tools.estimate import configs
 
     cluster = _cluster(options)
     base, warnings = configs.read_base(options.config, options.precision, options.nvme_path)
@@ -93,11 +93,13 @@ def estimator_for(options: argparse.Namespace) -> "Estimator":
     sizes = {configs.MICRO_BATCH: options.micro_batch, configs.ACCUMULATION: options.accumulation}
     base |= {key: size for key, size in sizes.items() if size}
 
-    from zeroimpl.estimate.models import from_transformers, stand_in
-    from zeroimpl.estimate.rows import Estimator
+    from zeroimpl.tools.estimate.models import from_transformers, stand_in
+    from zeroimpl.tools.estimate.rows import Estimator
 
     model = stand_in(options.params) if options.params else from_transformers(options.model)
-    return Estimator(model, Job(cluster, base, options.sequence_length, options.checkpointing))
+    return Estimator(
+        model, EstimateJob(cluster, base, options.sequence_length, options.checkpointing)
+    )
 
 
 def _check_flags(options: argparse.Namespace) -> None:

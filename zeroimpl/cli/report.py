@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from zeroimpl.report.trace import ReportError
+    from zeroimpl.tools.report.trace import ReportError
 
     collects = gc.isenabled()
     gc.disable()  # it would double the time, by walking a large trace's events again and again
@@ -44,11 +44,11 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _write(options: argparse.Namespace) -> Path:
-    from zeroimpl.report import files
-    from zeroimpl.report.page import render_page
-    from zeroimpl.report.picture import render_picture
-    from zeroimpl.report.steps import Run
-    from zeroimpl.report.trace import read_trace
+    from zeroimpl.tools.report import files
+    from zeroimpl.tools.report.page import render_page
+    from zeroimpl.tools.report.picture import render_picture
+    from zeroimpl.tools.report.steps import Run
+    from zeroimpl.tools.report.trace import read_trace
 
     paths = [path for path in (options.trace, options.other) if path is not None]
     suffixes = (".svg",) if options.picture else (".html", ".htm")

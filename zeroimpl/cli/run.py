@@ -12,9 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from zeroimpl.launch import agent, log, plan, program, ssh
+    from zeroimpl.launch import agent, plan, program, ssh
+    from zeroimpl.launch.job import start_logging
 
-    log.start_logging(options.log_level)
+    start_logging(options.log_level)
     match plan.plan(options):
         case plan.Here(job):
             return agent.run_here(job)

@@ -30,10 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from zeroimpl.launch import log
-    from zeroimpl.tune.tuner import Tuner
+    from zeroimpl.launch import job
+    from zeroimpl.tools.tune.tuner import Tuner
 
-    log.start_logging(options.log_level, "zeroimpl tune")
+    job.start_logging(options.log_level, "zeroimpl tune")
     return Tuner(options).tune()
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from zeroimpl.cli.arguments import byte_count, duration, existing_directory
 
 if TYPE_CHECKING:
-    from zeroimpl.aio.tuning import Trial
+    from zeroimpl.aio.tuning import SweepTrial
     from zeroimpl.config.offload import Aio
 
 NAME = "tune-nvme"
@@ -34,13 +34,13 @@ def run(options: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from zeroimpl.aio import SwapFile
-    from zeroimpl.aio.bandwidth import Meter
+    from zeroimpl.aio.bandwidth import BandwidthMeter
     from zeroimpl.aio.tuning import tune
     from zeroimpl.config.offload import Aio
 
     with SwapFile(options.path, Aio()) as file:
         backend = f"{file.backend}, {'direct' if file.direct else 'through the page cache'}"
-        meter = Meter(file, options.size)
+        meter = BandwidthMeter(file, options.size)
         with tqdm(total=options.seconds, bar_format=_BAR, desc="writing the file") as bar:
 
             def show(elapsed: float, settings: Aio) -> None:
@@ -74,7 +74,7 @@ def _brief(settings: "Aio") -> str:
     )
 
 
-def _print_table(title: str, trials: Sequence["Trial"], chosen: "Aio | None") -> None:
+def _print_table(title: str, trials: Sequence["SweepTrial"], chosen: "Aio | None") -> None:
     lines = [
         f"\n{title}:",
         "  block KiB  depth  threads  single submit  overlap  read GB/s  write GB/s",

@@ -10,7 +10,7 @@ import torch
 from zeroimpl.compat.names import lacking
 from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.choice import device_for_this_rank
-from zeroimpl.device.heap import trim_heap
+from zeroimpl.device.memory import trim_heap
 
 _TORCHS = """
     Event Stream current_device current_stream default_stream device_count empty_cache get_rng_state
@@ -21,7 +21,7 @@ _TORCHS = """
 """The names that mean what they mean in `torch.cuda`."""
 
 
-class Accelerator:
+class AcceleratorFacade:
     def __init__(self, where: torch.device) -> None:
         self._where = where
 
@@ -57,7 +57,7 @@ class Accelerator:
         return torch.cuda.mem_get_info(device_index)[0]
 
 
-class Processor(Accelerator):
+class Processor(AcceleratorFacade):
     """The CPU. It has no allocator to ask, so its memory is the process's."""
 
     def device_name(self, device_index: int | str | None = None) -> str:
@@ -94,6 +94,6 @@ class Processor(Accelerator):
     memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 
 
-def get_accelerator() -> Accelerator:
+def get_accelerator() -> AcceleratorFacade:
     device = device_for_this_rank()
-    return (Processor if device.is_cpu else Accelerator)(device.where)
+    return (Processor if device.is_cpu else AcceleratorFacade)(device.where)

@@ -3,12 +3,24 @@
 Clients look for a package and for its metadata. Both lie in `site/`, which no installation puts on
 the path. This process finds them through a finder, which goes before every entry of `sys.path`.
 A child finds them through PYTHONPATH. The submodules have no files: they are made from `NAMES`.
+
+Acting on a module once the script has imported it.
+
+To import it sooner would change the script, which may set variables for torch in its first lines.
+
+Letting Accelerate, and so `Trainer`, open every config file that zeroimpl can.
+
+Accelerate parses the file itself, as strict JSON, long before it calls `deepspeed.initialize`. A
+comment would end the job there, with a `JSONDecodeError` that names neither the file nor a remedy.
+So under the alias, such a file is read by zeroimpl, and Accelerate gets the resulting dict.
 """
 
+import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, wraps
 from importlib import import_module
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
@@ -19,9 +31,71 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-from zeroimpl.compat.config_files import extend_reader
-from zeroimpl.compat.imports import after_import
 from zeroimpl.compat.names import MODULES, NAMES, lacking
+
+Action = Callable[[Any], None]
+
+
+class AfterImport:
+    """A finder for `sys.meta_path`, which leaves the finding to the others."""
+
+    def __init__(self) -> None:
+        self._actions: dict[str, list[Action]] = defaultdict(list)
+
+    def add(self, name: str, action: Action) -> None:
+        if name in sys.modules:
+            action(sys.modules[name])
+        else:
+            self._actions[name].append(action)
+            if self not in sys.meta_path:
+                sys.meta_path.insert(0, self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._actions:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (one.find_spec(name, path, target) for one in others)), None)
+        if spec is not None and spec.loader is not None:
+            load = spec.loader.exec_module
+
+            def load_and_act(module: ModuleType) -> None:
+                load(module)
+                for action in self._actions.pop(module.__name__, ()):
+                    action(module)
+
+            spec.loader.exec_module = load_and_act  # type: ignore[method-assign]
+        return spec
+
+
+after_import = AfterImport()
+"""The only one, since two that wait for the same module would ask each other without end."""
+
+
+def extend_reader(module: ModuleType) -> None:
+    """Wrap the constructor of the class that all of Accelerate's and Transformers' configs use."""
+    original = module.HfDeepSpeedConfig.__init__
+
+    @wraps(original)
+    def read(self: Any, config_file_or_dict: Any) -> None:
+        original(self, _readable(config_file_or_dict))
+
+    module.HfDeepSpeedConfig.__init__ = read
+
+
+def _readable(source: Any) -> Any:
+    if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
+        return source
+    try:
+        json.loads(Path(source).read_text(encoding="utf-8"))
+    except ValueError:
+        from zeroimpl.config import read_config  # here, since every process imports this module
+        from zeroimpl.config.tidy import tidy
+
+        return tidy(read_config(source))
+    return source
+
 
 SITE = str(Path(__file__).with_name("site"))
 

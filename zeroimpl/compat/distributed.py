@@ -1,15 +1,21 @@
-"""Where `deepspeed.comm` is not simply `torch.distributed`."""
+"""Where `deepspeed.comm` is not simply `torch.distributed`.
 
+The logger that DeepSpeed's scripts write their own messages to.
+"""
+
+import logging
 import os
+import sys
+from collections.abc import Container
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from zeroimpl.comm import timeouts
-from zeroimpl.comm.world import make_default_group, make_default_group_at
 from zeroimpl.compat.accelerator import get_accelerator
 from zeroimpl.device.choice import device_for_this_rank
+from zeroimpl.distributed import default_group
+from zeroimpl.distributed.default_group import make_default_group, make_default_group_at
 
 
 def init_distributed(
@@ -30,7 +36,7 @@ def init_distributed(
     `auto_mpi_discovery` and `verbose` have nothing to decide. The engine reads `config` itself.
     `timeout` is the new group's, and also that of every engine whose config sets none.
     """
-    chosen = timeouts.from_argument(timeout)
+    chosen = default_group.from_argument(timeout)
     if not dist.is_initialized():
         if dist_init_required is False:
             raise RuntimeError(
@@ -39,7 +45,9 @@ def init_distributed(
             )
         usual = get_accelerator().communication_backend_name()
         backend = dist_backend or usual
-        wait = timeouts.as_timedelta(chosen or timeouts.of_the_script() or timeouts.DEFAULT)
+        wait = default_group.as_timedelta(
+            chosen or default_group.of_the_script() or default_group.DEFAULT
+        )
         if backend == "mpi":  # It finds its ranks by itself, and needs no store.
             dist.init_process_group(backend, init_method, wait, world_size, rank)
         elif init_method is None or init_method == "env://":
@@ -49,7 +57,7 @@ def init_distributed(
         else:
             make_default_group_at(init_method, backend, wait, rank, world_size)
     if chosen is not None:
-        timeouts.choose_for_default_group(chosen)
+        default_group.choose_for_default_group(chosen)
 
 
 def get_world_group() -> dist.ProcessGroup:
@@ -68,3 +76,26 @@ def get_world_size(group: dist.ProcessGroup | None = None) -> int:
 
 def get_local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", "0"))
+
+
+logger = logging.getLogger("DeepSpeed")  # the name by which scripts set its level
+logger.addHandler(logging.StreamHandler(sys.stdout))
+logger.propagate = False
+
+
+def log_dist(message: str, ranks: Container[int] | None = None, level: int = logging.INFO) -> None:
+    """Log on the given ranks. A -1 among them stands for all."""
+    if not dist.is_initialized() or any(rank in (ranks or ()) for rank in (-1, _rank())):
+        logger.log(level, "[Rank %d] %s", _rank(), message)
+
+
+def see_memory_usage(message: str, force: bool = False) -> None:
+    """With `force`, print on rank 0 how much of its device's memory is in use."""
+    if force and _rank() == 0:
+        device = get_accelerator()
+        now, peak = device.memory_allocated() / 2**30, device.max_memory_allocated() / 2**30
+        print(f"{message}: {now:.2f} GiB on {device.current_device_name()}, at most {peak:.2f} GiB")
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))

@@ -110,11 +110,11 @@ def estimate_zero3_model_states_mem_needs_all_live(
 
 def _count(params: Iterable["nn.Parameter"]) -> int:
     """Count shared memory once. Addresses cannot tell: meta and released weights have none."""
-    from zeroimpl.sharding.home import home_of
+    from zeroimpl.sharding.parameters.info import param_info
 
     sizes: dict[Hashable, int] = {}
     for param in params:
-        place = home_of(param) or (param.untyped_storage(), param.storage_offset())
+        place = param_info(param) or (param.untyped_storage(), param.storage_offset())
         sizes[place] = max(sizes.get(place, 0), param.numel())
     return sum(sizes.values())
 

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from zeroimpl.config import Config, ConfigSource, load_config
 from zeroimpl.device.choice import device_for_this_rank
+from zeroimpl.engine.data import check_loadable
 from zeroimpl.engine.engine import ZeroEngine
-from zeroimpl.engine.inputs import check_loadable
 from zeroimpl.engine.ranks import choose_ranks, join_default_group
 from zeroimpl.engine.startup import OptimizerArgument
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer

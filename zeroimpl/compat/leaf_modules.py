@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import nn
 
-from zeroimpl.engine.survey import LEAF_MARK
+from zeroimpl.sharding.model_plan import LEAF_MARK
 
 
 def set_z3_leaf_modules(

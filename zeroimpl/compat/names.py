@@ -1,4 +1,13 @@
-"""What the alias has: each of DeepSpeed's modules, and where zeroimpl keeps its names."""
+"""What the alias has: each of DeepSpeed's modules, and where zeroimpl keeps its names.
+
+What `accelerate launch` asks of DeepSpeed's launcher, even on one node.
+"""
+
+import os
+
+DEEPSPEED_ENVIRONMENT_NAME = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
+"""The file of variables that the ranks on other nodes are to get."""
+
 
 VERSION = "0.20.3+zeroimpl"
 """The release whose behaviour zeroimpl follows. The metadata in `site/` says the same."""
@@ -27,10 +36,10 @@ _COMM = _from(
     isend monitored_barrier new_group recv reduce reduce_scatter reduce_scatter_tensor scatter
     send""",
 )
-_COMM |= _from("zeroimpl.observe.traffic", "log_summary")
+_COMM |= _from("zeroimpl.monitor.timers", "log_summary")
 _CONFIG_ERROR = _from("zeroimpl.config", DeepSpeedConfigError="ConfigError")
 _ENGINE = _from("zeroimpl.engine.engine", DeepSpeedEngine="ZeroEngine")
-_LOGGING = _from("zeroimpl.compat.log", "log_dist logger")
+_LOGGING = _from("zeroimpl.compat.distributed", "log_dist logger")
 _OPTIMIZER = _from("zeroimpl.optim.sharded_optimizer", DeepSpeedOptimizer="ShardedOptimizer")
 _CPU_ADAM = _from("zeroimpl.compat.optimizers", "DeepSpeedCPUAdam")
 _FUSED_ADAM = _from("zeroimpl.compat.optimizers", "FusedAdam")
@@ -46,17 +55,21 @@ _ACCESSORS = {
     for name in (f"safe_{verb}_{extent}_{x}" for x in ("fp32_param", "grad", "optimizer_state"))
 }
 _ACCESSORS |= _from("zeroimpl.zero.accessors", "safe_update_full_grad_vectorized")
-_ACCESSORS |= _from("zeroimpl.compat.masters", "safe_get_full_fp32_param safe_get_local_fp32_param")
+_ACCESSORS |= _from(
+    "zeroimpl.compat.zero_utils", "safe_get_full_fp32_param safe_get_local_fp32_param"
+)
 _LOADER = _from("zeroimpl.compat.initialize", "RepeatingLoader")
 _TILING = _from("zeroimpl.zero", "TiledLinear TiledLinearReturnBias")
 _PARTITIONING = (
     _from("zeroimpl.zero", "GatheredParameters Init")
-    | _from("zeroimpl.sharding.parameter", "ZeroParamStatus")
-    | _from("zeroimpl.compat.stage3", "register_external_parameter unregister_external_parameter")
+    | _from("zeroimpl.sharding.parameters.classes", "ZeroParamStatus")
+    | _from(
+        "zeroimpl.compat.zero_utils", "register_external_parameter unregister_external_parameter"
+    )
 )
 _MICS = _from("zeroimpl.zero", MiCS_Init="Init")
-_GENERATION = _from("zeroimpl.compat.stage3", "unwrap_model_for_generation")
-_CLONING = _from("zeroimpl.compat.tensors", "clone_tensors_for_torch_save")
+_GENERATION = _from("zeroimpl.compat.zero_utils", "unwrap_model_for_generation")
+_CLONING = _from("zeroimpl.compat.zero_utils", "clone_tensors_for_torch_save")
 _ESTIMATORS = {
     stage: _from("zeroimpl.compat.estimators", f"{name} {name}_all_cold {name}_all_live")
     for stage in (2, 3)
@@ -79,17 +92,17 @@ NAMES: dict[str, dict[str, str]] = {
     "deepspeed.checkpointing": _CHECKPOINTING,
     "deepspeed.comm": _COMM,
     "deepspeed.comm.comm": _COMM,
-    "deepspeed.env_report": _from("zeroimpl.doctor", main="report", cli_main="report"),
+    "deepspeed.env_report": _from("zeroimpl.tools.doctor", main="report", cli_main="report"),
     "deepspeed.git_version_info": _from(
         __name__, version="VERSION", git_hash="NO_GIT", git_branch="NO_GIT"
     ),
-    "deepspeed.launcher.runner": _from("zeroimpl.compat.environment", "DEEPSPEED_ENVIRONMENT_NAME")
+    "deepspeed.launcher.runner": _from("zeroimpl.compat.names", "DEEPSPEED_ENVIRONMENT_NAME")
     | {"main": "zeroimpl.cli.as_deepspeed:deepspeed_main"},
     "deepspeed.ops.adagrad": _from("zeroimpl.compat.optimizers", "DeepSpeedCPUAdagrad"),
     "deepspeed.ops.adam": _CPU_ADAM | _FUSED_ADAM,
     "deepspeed.ops.adam.cpu_adam": _CPU_ADAM,
     "deepspeed.ops.adam.fused_adam": _FUSED_ADAM,
-    "deepspeed.ops.lamb": _from("zeroimpl.optim.lamb", FusedLamb="Lamb"),
+    "deepspeed.ops.lamb": _from("zeroimpl.optim.optimizers.lamb", FusedLamb="Lamb"),
     "deepspeed.ops.lion": _from("zeroimpl.compat.optimizers", "DeepSpeedCPULion FusedLion"),
     "deepspeed.runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
     "deepspeed.runtime.base_optimizer": _OPTIMIZER,
@@ -100,16 +113,16 @@ NAMES: dict[str, dict[str, str]] = {
         "zeroimpl.optim.lr_schedules",
         "LRRangeTest OneCycle VALID_LR_SCHEDULES WarmupCosineLR WarmupDecayLR WarmupLR",
     ),
-    "deepspeed.runtime.utils": _from("zeroimpl.compat.log", "see_memory_usage"),
+    "deepspeed.runtime.utils": _from("zeroimpl.compat.distributed", "see_memory_usage"),
     "deepspeed.runtime.zero": _PARTITIONING | _MICS | _TILING | _GENERATION,
     "deepspeed.runtime.zero.mics": _MICS,
     "deepspeed.runtime.zero.offload_config": _from(
-        "zeroimpl.runtime.offloading", "OffloadStateTypeEnum"
+        "zeroimpl.sharding.offloading", "OffloadStateTypeEnum"
     )
-    | _from("zeroimpl.compat.stage3", "OffloadDeviceEnum"),
+    | _from("zeroimpl.compat.zero_utils", "OffloadDeviceEnum"),
     "deepspeed.runtime.zero.partition_parameters": {
         **(_PARTITIONING | _ACCELERATOR),
-        **_from("zeroimpl.compat.stage3", "zero_wrapper_for_fp_tensor_constructor"),
+        **_from("zeroimpl.compat.zero_utils", "zero_wrapper_for_fp_tensor_constructor"),
         **_from("torch", _orig_torch_arange="arange"),
     },
     "deepspeed.runtime.zero.stage3": _GENERATION | _ESTIMATORS[3],
@@ -123,7 +136,7 @@ NAMES: dict[str, dict[str, str]] = {
         """convert_zero_checkpoint_to_fp32_state_dict get_fp32_state_dict_from_zero_checkpoint
         load_state_dict_from_zero_checkpoint""",
     )
-    | _from("zeroimpl.compat.state_files", "get_model_state_file get_optim_files"),
+    | _from("zeroimpl.compat.zero_utils", "get_model_state_file get_optim_files"),
     "deepspeed.zero": _PARTITIONING | _MICS | _TILING | _GENERATION,
 }
 

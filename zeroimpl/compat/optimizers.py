@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from zeroimpl.kernels import Buffers
-from zeroimpl.optim import fused_adam, fused_lion
-from zeroimpl.optim.fused import fusable
-from zeroimpl.optim.fused_optimizer import FusedOptimizer
-from zeroimpl.optim.fused_torch import ADAGRAD
+from zeroimpl.optim.optimizers import fused
+from zeroimpl.optim.optimizers.fused import ADAGRAD, FusedOptimizer
+from zeroimpl.optim.optimizers.fused_updater import fusable
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 
 
@@ -39,7 +38,7 @@ class _SetsGradNone(FusedOptimizer, metaclass=_CoversBuilt):
 
 
 @fusable
-class FusedAdam(fused_adam.FusedAdam, _SetsGradNone):
+class FusedAdam(fused.FusedAdam, _SetsGradNone):
     def __init__(
         self,
         params: ParamsT,
@@ -117,7 +116,7 @@ class DeepSpeedCPUAdagrad(FusedOptimizer):
 
 
 @fusable
-class FusedLion(fused_lion.FusedLion, _SetsGradNone):
+class FusedLion(fused.FusedLion, _SetsGradNone):
     def __init__(
         self,
         params: ParamsT,
@@ -148,4 +147,4 @@ class DeepSpeedCPULion(FusedLion):
         self.fp32_optimizer_states = fp32_optimizer_states
 
 
-_BUILT: dict[type, type] = {FusedAdam: fused_adam.FusedAdam, FusedLion: fused_lion.FusedLion}
+_BUILT: dict[type, type] = {FusedAdam: fused.FusedAdam, FusedLion: fused.FusedLion}

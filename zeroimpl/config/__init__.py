@@ -4,10 +4,9 @@ A config passes through three steps. `source` reads it, `screening` settles ever
 `schema` types every value. `load` runs them and reports all that they find at once.
 """
 
-from zeroimpl.config.batch import BatchSizes
 from zeroimpl.config.findings import ConfigError, ConfigWarning
 from zeroimpl.config.load import ConfigSource, load_config, read_config
-from zeroimpl.config.schema import Config
+from zeroimpl.config.schema import BatchSizes, Config
 
 __all__ = [
     "BatchSizes",

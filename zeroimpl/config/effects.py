@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from zeroimpl.config.block import Block
 from zeroimpl.config.offload import Offload
 from zeroimpl.config.schema import Config
 from zeroimpl.config.screening import join
+from zeroimpl.config.values import ConfigBlock
 
 _STAGE_3_ONLY = (
     *("prefetch_bucket_size", "max_live_parameters", "max_reuse_distance", "offload_param"),
@@ -33,17 +33,17 @@ def effects(config: Config) -> Iterator[Effect]:
     return _effects(config, config, "", None)
 
 
-def _effects(config: Config, block: Block, path: str, idle: str | None) -> Iterator[Effect]:
+def _effects(config: Config, block: ConfigBlock, path: str, idle: str | None) -> Iterator[Effect]:
     for name, field in type(block).model_fields.items():
         value, why = getattr(block, name), idle or _idle(config, block, path, name)
-        if isinstance(value, Block):
+        if isinstance(value, ConfigBlock):
             yield from _effects(config, value, join(path, name), why)
         else:
             given = name in block.model_fields_set
             yield Effect(join(path, name), value, given, field.description or "", why)
 
 
-def _idle(config: Config, block: Block, path: str, name: str) -> str | None:
+def _idle(config: Config, block: ConfigBlock, path: str, name: str) -> str | None:
     zero, autocast = config.zero_optimization, config.torch_autocast
     scales_for_autocast = path == "fp16" and autocast.enabled and autocast.dtype != "bfloat16"
     if name in _STAGE_3_ONLY and zero.stage < 3:

@@ -2,7 +2,7 @@
 
 A `Lacking` key turns on a feature that zeroimpl does not have, so it is refused unless it is off.
 An `Inert` key tunes something that does not exist here, so it earns a warning unless it asks for
-what zeroimpl does anyway. A `Group` is a block of such keys.
+what zeroimpl does anyway. A `KeyGroup` is a block of such keys.
 """
 
 import sys
@@ -64,20 +64,20 @@ class Inert:
 
 
 @dataclass(frozen=True)
-class Group:
+class KeyGroup:
     keys: Mapping[str, "Rule"]
     others: Literal["refuse", "warn", "accept"] = "warn"
     """What becomes of keys that are neither listed nor near misses."""
 
 
 # None is a key that only matters once another key, which is refused, turns its feature on.
-Rule = Lacking | Inert | Group | None
+Rule = Lacking | Inert | KeyGroup | None
 
 _ON, _OFF, _EITHER = (True,), (False,), (True, False)
 
 
-def _switched(feature: str) -> Group:
-    return Group({"enabled": Lacking(feature)}, others="accept")
+def _switched(feature: str) -> KeyGroup:
+    return KeyGroup({"enabled": Lacking(feature)}, others="accept")
 
 
 def _with_stage3_prefix(rules: dict[str, Rule]) -> dict[str, Rule]:
@@ -95,9 +95,9 @@ _TOP: dict[str, Rule] = {
     "disable_allgather": Inert("shards are always all-gathered", _OFF),
     "seq_parallel_communication_data_type": None,
     "log_level": Inert('set the level of the Python logger "zeroimpl"', (), Any),
-    "timers": Group(
+    "timers": KeyGroup(
         {
-            "throughput": Group(
+            "throughput": KeyGroup(
                 {
                     "enabled": Inert("progress lines always give the throughput", _ON),
                     "synchronized": None,
@@ -108,11 +108,11 @@ _TOP: dict[str, Rule] = {
     "comet": _switched("the Comet monitor"),
     "disable_python_gc": Lacking("control of Python's garbage collector"),
     "deterministic_mode": Lacking("a deterministic mode"),
-    "tensor_parallel": Group(
+    "tensor_parallel": KeyGroup(
         {
             "autotp_size": _TENSOR_PARALLEL,
             "tp_size": _TENSOR_PARALLEL,
-            "tp": Group({"tp_size": _TENSOR_PARALLEL}, others="accept"),
+            "tp": KeyGroup({"tp_size": _TENSOR_PARALLEL}, others="accept"),
         },
         others="accept",
     ),
@@ -120,7 +120,7 @@ _TOP: dict[str, Rule] = {
     "pipeline": Lacking("pipeline parallelism", _is_given),
     "sequence_parallel_size": Lacking("sequence parallelism", _is_above_one),
     "data_parallel_size": Lacking("meshes by config, only `device_mesh=`", _is_above_one),
-    "compile": Group(
+    "compile": KeyGroup(
         {"deepcompile": Lacking("DeepCompile"), "enabled": Lacking("compilation by config")}
     ),
     "hybrid_engine": _switched("the hybrid engine"),
@@ -196,7 +196,7 @@ FOREIGN_KEYS: dict[str, dict[str, Rule]] = {
             "different tags are always an error", ("fail", "Fail", "FAIL"), Any
         ),
         "checkpoint_serialization": Inert("there is one format of checkpoints", _ON),
-        "parallel_write": Group({"pipeline_stage": Lacking("pipeline parallelism")}),
+        "parallel_write": KeyGroup({"pipeline_stage": Lacking("pipeline parallelism")}),
         "writer": Lacking("checkpoint writers", _is_given),
     },
     "flops_profiler": {

@@ -6,12 +6,12 @@ It describes the plain spelling of each value. The loader takes more, such as qu
 from collections.abc import Mapping
 from typing import Any
 
-from zeroimpl.config.block import Block
-from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Group, Inert, Lacking, Rule
+from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Inert, KeyGroup, Lacking, Rule
 from zeroimpl.config.offload import AIO_IN_OFFLOAD, Aio, Offload
 from zeroimpl.config.schema import Config
 from zeroimpl.config.screening import inner_block, join
 from zeroimpl.config.source import COMMENT_KEY
+from zeroimpl.config.values import ConfigBlock
 
 Schema = dict[str, Any]
 
@@ -27,7 +27,7 @@ def json_schema() -> Schema:
     }
 
 
-def _block(block: type[Block], path: str) -> Schema:
+def _block(block: type[ConfigBlock], path: str) -> Schema:
     keys = _fields(block, path)
     keys |= {old: _alias(old, keys[new]) for old, new in block.aliases.items()}
     if issubclass(block, Offload):
@@ -42,7 +42,7 @@ def _block(block: type[Block], path: str) -> Schema:
     return schema
 
 
-def _fields(block: type[Block], path: str) -> dict[str, Schema]:
+def _fields(block: type[ConfigBlock], path: str) -> dict[str, Schema]:
     typed, keys = block.model_json_schema()["properties"], {}
     for name, field in block.model_fields.items():
         if inner := inner_block(block, name):
@@ -80,6 +80,6 @@ def _rule(rule: Rule) -> Schema:
             return {"description": f"Refused if it is on: zeroimpl does not have {rule.feature}."}
         case Inert():
             return {"description": f"No effect: {rule.reason}."}
-        case Group():
+        case KeyGroup():
             return {"properties": _rules(rule.keys)}
     return {"description": "No effect: it tunes a feature that zeroimpl does not have."}

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from zeroimpl.config.block import Block
 from zeroimpl.config.values import (
+    ConfigBlock,
     Count,
     Flag,
     Names,
@@ -29,7 +29,7 @@ COLLECTIVES = {
 """The engine's collectives, by the names that `prof_ops` may use."""
 
 
-class FileMonitor(Block):
+class FileMonitor(ConfigBlock):
     enabled: Flag = False
     """Write the loss, the learning rate and the other scalars of each step."""
     output_path: OptionalPath = ""
@@ -38,7 +38,7 @@ class FileMonitor(Block):
     """The name of this job's directory."""
 
 
-class Wandb(Block):
+class Wandb(ConfigBlock):
     enabled: Flag = False
     """Log the scalars of each step to Weights & Biases, in the script's run if it has one."""
     project: Text = "deepspeed"
@@ -49,7 +49,7 @@ class Wandb(Block):
     """The entity that owns a new run."""
 
 
-class CommsLogger(Block):
+class CommsLogger(ConfigBlock):
     enabled: Flag = False
     """Count and time the engine's collectives, and print a summary at the end."""
     verbose: Flag = False
@@ -75,7 +75,7 @@ class CommsLogger(Block):
                 yield "is empty and prof_all is false, so nothing is logged"
 
 
-class Trace(Block):
+class TraceConfig(ConfigBlock):
     path: OptionalPath = ""
     """The file that the first rank writes; empty records nothing."""
     skip_steps: Count = 3
@@ -84,7 +84,7 @@ class Trace(Block):
     """The updates that it covers, with their micro-batches."""
 
 
-class FlopsProfiler(Block):
+class FlopsProfiler(ConfigBlock):
     strict = False
 
     enabled: Flag = False

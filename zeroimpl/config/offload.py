@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from zeroimpl.config.block import Block
 from zeroimpl.config.values import (
     AnyCase,
+    ConfigBlock,
     Flag,
     Folder,
     NonNegative,
@@ -22,7 +22,7 @@ AIO_IN_OFFLOAD = ("block_size", "queue_depth", "single_submit", "overlap_events"
 """Keys of the `aio` block that Oumi writes into an offload block."""
 
 
-class Offload(Block):
+class Offload(ConfigBlock):
     device: Annotated[Literal["none", "cpu", "nvme"], AnyCase] = "none"
     """The store: "none" is the compute device, "cpu" host memory, and "nvme" a swap file."""
     nvme_path: Folder | None = Field(default=None, validate_default=True)
@@ -58,7 +58,7 @@ class OffloadOptimizer(Offload):
     """The share of the elements that is offloaded, in whole units. The device updates the rest."""
 
 
-class Aio(Block):
+class Aio(ConfigBlock):
     strict = False
     aliases: ClassVar[dict[str, str]] = {"thread_count": "intra_op_parallelism"}
 
@@ -74,7 +74,7 @@ class Aio(Block):
     """Refill the queue as requests finish, and not only once it is empty."""
 
 
-class ActivationCheckpointing(Block):
+class ActivationCheckpointing(ConfigBlock):
     strict = False
     aliases: ClassVar[dict[str, str]] = {
         "checkpoint_in_cpu": "cpu_checkpointing",

@@ -1,17 +1,19 @@
 """Every key that zeroimpl acts on: its type, its default and what it does.
 
 DeepSpeed's other keys are in `foreign_keys`. To implement one, move it from there to here.
+
+The batch arithmetic: total = micro x accumulation x ranks.
+
+The block of the schema that says how checkpoints are saved and loaded.
 """
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, PrivateAttr, StringConstraints, field_validator
 
-from zeroimpl.config.batch import BatchSizes, resolve_batch_sizes
-from zeroimpl.config.block import Block
-from zeroimpl.config.checkpoint import Checkpoints
-from zeroimpl.config.monitoring import CommsLogger, FileMonitor, FlopsProfiler, Trace, Wandb
+from zeroimpl.config.findings import ConfigError
+from zeroimpl.config.monitoring import CommsLogger, FileMonitor, FlopsProfiler, TraceConfig, Wandb
 from zeroimpl.config.offload import (
     NVME_PATH_VARIABLE,
     ActivationCheckpointing,
@@ -22,6 +24,7 @@ from zeroimpl.config.offload import (
 from zeroimpl.config.values import (
     AnyCase,
     AutoOrNames,
+    ConfigBlock,
     Count,
     Dtype,
     Flag,
@@ -38,13 +41,64 @@ from zeroimpl.config.values import (
     unquote,
 )
 
+
+class BatchSizes(NamedTuple):
+    total: int | None
+    """Samples in one optimizer step over all ranks; None if the config gives no size."""
+    micro: int | None
+    """Samples in one forward on one rank; None if the config gives no size."""
+    accumulation: int
+    """Micro-batches in one optimizer step."""
+
+
+def resolve_batch_sizes(
+    total: int | None, micro: int | None, accumulation: int | None, world_size: int
+) -> BatchSizes:
+    """Derive the sizes that are missing, and check those that are given."""
+    if total is None:
+        accumulation = accumulation or 1
+        return BatchSizes(micro and micro * accumulation * world_size, micro, accumulation)
+
+    factors = {"train_micro_batch_size_per_gpu": micro, "gradient_accumulation_steps": accumulation}
+    given = [f"{key} ({value})" for key, value in factors.items() if value is not None]
+    formula = " x ".join([*given, f"ranks ({world_size})"])
+    product = (micro or 1) * (accumulation or 1) * world_size
+    if micro and accumulation and total != product:
+        raise ConfigError(
+            f"train_batch_size: {total} is not {formula}; set it to {product} or leave it out"
+        )
+    if total % product:
+        raise ConfigError(
+            f"train_batch_size: {total} is not a multiple of {formula}; "
+            f"use a multiple of {product}, such as {total - total % product + product}"
+        )
+    if micro is None:
+        return BatchSizes(total, total // product, accumulation or 1)
+    return BatchSizes(total, micro, total // (micro * world_size))
+
+
+class CheckpointConfig(ConfigBlock):
+    strict = False
+
+    use_node_local_storage: Flag = False
+    """Each host saves to a disk of its own. Without it, all ranks must see the same directory."""
+    load_universal: Flag = False
+    """With no tag given, load DeepSpeed's `latest_universal`, until zeroimpl has saved there."""
+    async_save: Flag = False
+    """`save_checkpoint` returns after a snapshot in host memory, and a thread writes it."""
+    resume_loaders: Flag | None = None
+    """A load skips the used batches of the engine's loaders; unset does, except under the alias."""
+    keep_last: PositiveCount | None = None
+    """After a save, delete all but so many of the tags that differ from it only in their digits."""
+
+
 _REPORTS = (
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
     *("tensorboard", "csv_monitor", "wandb", "comms_logger", "flops_profiler"),
 )
 
 
-class Constructor(Block):
+class Constructor(ConfigBlock):
     """A class by name, with its arguments. They are checked when the class is built."""
 
     type: Annotated[str, StringConstraints(strip_whitespace=True)]
@@ -58,7 +112,7 @@ class Constructor(Block):
         return {key: unquote(value) for key, value in params.items() if not is_unset(value)}
 
 
-class Fp16(Block):
+class Fp16(ConfigBlock):
     enabled: Flag = False
     """Train in float16, with float32 masters and a loss scale."""
     loss_scale: NonNegative = 0.0
@@ -77,7 +131,7 @@ class Fp16(Block):
     """Cast floating-point inputs to float16."""
 
 
-class Bf16(Block):
+class Bf16(ConfigBlock):
     enabled: Flag = False
     """Train in bfloat16, with float32 masters."""
     check_grad_overflow: Flag = True
@@ -86,7 +140,7 @@ class Bf16(Block):
     """Keep the fused optimizers' state in bfloat16. The masters stay in float32."""
 
 
-class TorchAutocast(Block):
+class TorchAutocast(ConfigBlock):
     strict = False
 
     enabled: Flag = False
@@ -95,7 +149,7 @@ class TorchAutocast(Block):
     """The dtype of autocast; unset is torch's choice for the device."""
 
 
-class DataTypes(Block):
+class DataTypes(ConfigBlock):
     strict = False
 
     grad_accum_dtype: Dtype | None = None
@@ -108,7 +162,7 @@ class DataTypes(Block):
     """Only checked: it must agree with the `fp16` and `bf16` blocks."""
 
 
-class LeafModule(Block):
+class LeafModule(ConfigBlock):
     classes: Names = []
     """Modules of these classes, by plain or qualified name, each become one unit."""
     names: Names = []
@@ -117,14 +171,14 @@ class LeafModule(Block):
     """Modules whose names end in one of these each become one unit."""
 
 
-class ErrorFeedback(Block):
+class ErrorFeedback(ConfigBlock):
     err_beta: Fraction = 0.8
     """How much of the earlier error stays in its running mean; 0 keeps only the last one."""
     reset_T: PositiveCount = 1024
     """Steps after which the error is forgotten."""
 
 
-class ZeroOptimization(Block):
+class ZeroOptimization(ConfigBlock):
     aliases: ClassVar[dict[str, str]] = {
         "stage3_prefetch_bucket_size": "prefetch_bucket_size",
         "stage3_max_live_parameters": "max_live_parameters",
@@ -178,7 +232,7 @@ class ZeroOptimization(Block):
     """Add the error of quantizing to the next gradient."""
 
 
-class Zeroimpl(Block):
+class Zeroimpl(ConfigBlock):
     min_unit_size: Size | None = None
     """Smaller neighbouring units merge; unset is 2**20 or, if less, a sixteenth of the model."""
     max_unit_size: PositiveSize = 2**28
@@ -195,11 +249,11 @@ class Zeroimpl(Block):
     """Seconds that a rank waits for its peers. Unset, the script's own timeout comes first."""
     broadcast_buffers: Flag = False
     """Copy buffers to all ranks after every step too, from the first rank that is not idle."""
-    trace: Trace = Trace()
+    trace: TraceConfig = TraceConfig()
     """A trace of all ranks, for Perfetto and `zeroimpl report`."""
 
 
-class Config(Block):
+class Config(ConfigBlock):
     """A whole configuration. Get one from `load_config`."""
 
     strict = False
@@ -247,7 +301,7 @@ class Config(Block):
     """How swap files are read and written."""
     activation_checkpointing: ActivationCheckpointing = ActivationCheckpointing()
     """How `zeroimpl.checkpointing.checkpoint` keeps its inputs. It turns nothing on by itself."""
-    checkpoint: Checkpoints = Checkpoints()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     """How `save_checkpoint` and `load_checkpoint` work."""
     tensorboard: FileMonitor = FileMonitor()
     """Scalars as TensorBoard's event files."""

@@ -7,13 +7,19 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from zeroimpl.config.block import Block
 from zeroimpl.config.findings import Findings, explain, near_miss
-from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Group, Inert, Lacking, Rule, is_switched_off
+from zeroimpl.config.foreign_keys import (
+    FOREIGN_KEYS,
+    Inert,
+    KeyGroup,
+    Lacking,
+    Rule,
+    is_switched_off,
+)
 from zeroimpl.config.offload import AIO_IN_OFFLOAD, Aio, Offload
 from zeroimpl.config.schema import Config, ErrorFeedback, ZeroOptimization
 from zeroimpl.config.source import is_comment
-from zeroimpl.config.values import fold, is_unset, unquote
+from zeroimpl.config.values import ConfigBlock, fold, is_unset, unquote
 
 _LAUNCH_FILE = (
     "this is Accelerate's launch file, not a config; give it to `accelerate launch --config_file`"
@@ -27,16 +33,18 @@ _ADDED_BY_TRL = (
 
 
 @functools.cache
-def inner_block(block: type[Block], field: str) -> type[Block] | None:
+def inner_block(block: type[ConfigBlock], field: str) -> type[ConfigBlock] | None:
     """The block that a field holds, or None if it holds a plain value."""
     annotation = block.model_fields[field].annotation
     for option in (annotation, *get_args(annotation)):
-        if not get_args(option) and isinstance(option, type) and issubclass(option, Block):
+        if not get_args(option) and isinstance(option, type) and issubclass(option, ConfigBlock):
             return option
     return None
 
 
-def walk_blocks(block: type[Block] = Config, path: str = "") -> Iterator[tuple[str, type[Block]]]:
+def walk_blocks(
+    block: type[ConfigBlock] = Config, path: str = ""
+) -> Iterator[tuple[str, type[ConfigBlock]]]:
     """Every block of the schema with its key path, outermost first."""
     yield path, block
     for field in block.model_fields:
@@ -48,7 +56,7 @@ def join(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-def spelled_out(value: Any, block: type[Block]) -> Any:
+def spelled_out(value: Any, block: type[ConfigBlock]) -> Any:
     """The block that a mere switch stands for, or None if it is off. Other values stay."""
     switch = unquote(value) if isinstance(value, str) else value
     if switch is False:
@@ -95,7 +103,9 @@ class Screening:
                 self.findings.warn(self.written[path], f'has no "{switch}" key, so it is off')
         return fields
 
-    def _screen(self, raw: Mapping[Any, Any], block: type[Block], path: str) -> dict[str, Any]:
+    def _screen(
+        self, raw: Mapping[Any, Any], block: type[ConfigBlock], path: str
+    ) -> dict[str, Any]:
         foreign = FOREIGN_KEYS.get(path, {})
         strays = AIO_IN_OFFLOAD if issubclass(block, Offload) else ()
         switch = next((key for key in ("enabled", "device") if key in block.model_fields), None)
@@ -123,7 +133,13 @@ class Screening:
         return kept
 
     def _set(
-        self, kept: dict[str, Any], block: type[Block], path: str, key: str, value: Any, where: str
+        self,
+        kept: dict[str, Any],
+        block: type[ConfigBlock],
+        path: str,
+        key: str,
+        value: Any,
+        where: str,
     ) -> None:
         if is_unset(value):
             self.findings.automatic += [] if value is None else [where]
@@ -146,7 +162,9 @@ class Screening:
             elif isinstance(value, dict):
                 kept[field] = {**value, **kept[field]}
 
-    def _screen_inner(self, value: Any, block: type[Block], path: str) -> dict[str, Any] | None:
+    def _screen_inner(
+        self, value: Any, block: type[ConfigBlock], path: str
+    ) -> dict[str, Any] | None:
         if (spelt := spelled_out(value, block)) is not value:
             return spelt
         if not self._is_block(value, block.model_fields, self.written[path]):
@@ -163,7 +181,7 @@ class Screening:
                 self.findings.refuse(where, f"zeroimpl does not have {rule.feature}; {remedy}")
             case Inert():
                 self._apply_inert(rule, value, where)
-            case Group() if unquote(value) is not False:
+            case KeyGroup() if unquote(value) is not False:
                 self._apply_group(rule, value, where)
             case _:
                 self.findings.let_pass(where, "its feature is off")
@@ -179,7 +197,7 @@ class Screening:
             else:
                 self.findings.warn(where, f"has no effect: {rule.reason}")
 
-    def _apply_group(self, group: Group, value: Any, where: str) -> None:
+    def _apply_group(self, group: KeyGroup, value: Any, where: str) -> None:
         if not self._is_block(value, group.keys, where):
             return
         if group.others == "accept" and is_switched_off(value):

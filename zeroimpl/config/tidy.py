@@ -8,13 +8,12 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from zeroimpl.config.block import Block
 from zeroimpl.config.schema import Config
 from zeroimpl.config.screening import inner_block, spelled_out
-from zeroimpl.config.values import is_unset, unquote
+from zeroimpl.config.values import ConfigBlock, is_unset, unquote
 
 
-def tidy(raw: Mapping[Any, Any], block: type[Block] = Config) -> dict[Any, Any]:
+def tidy(raw: Mapping[Any, Any], block: type[ConfigBlock] = Config) -> dict[Any, Any]:
     """Respell the keys that zeroimpl acts on. All else stays as it is, mistakes too."""
     result = {}
     for key, value in raw.items():
@@ -27,11 +26,11 @@ def tidy(raw: Mapping[Any, Any], block: type[Block] = Config) -> dict[Any, Any]:
     return result
 
 
-def _usual_name(block: type[Block], field: str) -> str:
+def _usual_name(block: type[ConfigBlock], field: str) -> str:
     return f"stage3_{field}" if f"stage3_{field}" in block.aliases else field
 
 
-def _value(value: Any, block: type[Block], field: str) -> Any:
+def _value(value: Any, block: type[ConfigBlock], field: str) -> Any:
     if is_unset(value):
         return value and "auto"
     if inner := inner_block(block, field):

@@ -1,4 +1,7 @@
-"""The types of config values, each with the spellings that people and tools write."""
+"""The types of config values, each with the spellings that people and tools write.
+
+What all levels of the config have in common.
+"""
 
 import contextlib
 import math
@@ -6,9 +9,9 @@ import numbers
 import os
 import re
 import sys
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True}
 _FLAGS |= {"false": False, "no": False, "off": False, "0": False}
@@ -168,3 +171,14 @@ OptionalPath = Annotated[str, BeforeValidator(_optional_path)]
 Text = Annotated[str, BeforeValidator(_text)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 AutoOrNames = Annotated[Literal["auto"] | list[str], BeforeValidator(_auto_or_names)]
+
+
+class ConfigBlock(BaseModel):
+    """One level of the config."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    # Whether a key that resembles no known one is an error, or only a warning.
+    strict: ClassVar[bool] = True
+    # Other spellings of keys, each with the field that it sets.
+    aliases: ClassVar[dict[str, str]] = {}

@@ -14,19 +14,30 @@ Note [Fork and join]
 
     The host runs ahead of all streams. It waits for an event only to use host memory that a copy
     has read or written.
+
+The global random generators that a training script draws from.
 """
 
+import random
 import resource
 import sys
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 import torch
 
-from zeroimpl.device.heap import heap_in_use
-from zeroimpl.device.pages import HUGE_PAGE, aligned_buffer, mapped_bytes, outside_inference_mode
+from zeroimpl.device.memory import (
+    HUGE_PAGE,
+    HeapGuard,
+    aligned_buffer,
+    heap_in_use,
+    mapped_bytes,
+    outside_inference_mode,
+)
 
 Event = torch.cuda.Event | None
 Stream = torch.cuda.Stream | None
@@ -59,6 +70,7 @@ class Device:
 
     def __init__(self, where: torch.device) -> None:
         self.where, self.is_cpu = where, where.type == "cpu"
+        self._heap = HeapGuard()
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         if self.is_cpu and numel * dtype.itemsize >= HUGE_PAGE:
@@ -69,6 +81,10 @@ class Device:
     def zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         with outside_inference_mode():
             return torch.zeros(numel, dtype=dtype, device=self.where)
+
+    def return_free_memory(self) -> None:
+        """Give the system the host memory that freed tensors have left with the C allocator."""
+        self._heap.check()
 
     def is_offloaded(self, tensor: torch.Tensor) -> bool:
         """Tell whether a tensor lies in host memory, and that is not this device's own."""
@@ -127,3 +143,28 @@ class Device:
 
     def unpin(self, address: int) -> None:
         pass
+
+
+class Generator(NamedTuple):
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+
+
+def generators(device: Device) -> dict[str, Generator]:
+    found = {
+        "python": Generator(random.getstate, random.setstate),
+        "numpy": Generator(np.random.get_state, np.random.set_state),
+        "torch": _of_torch(torch.default_generator),
+    }
+    if not device.is_cpu:
+        module = torch.get_device_module(device.where)
+        found[device.type] = _of_torch(module.default_generators[device.where.index])
+    return found
+
+
+def _of_torch(generator: torch.Generator) -> Generator:
+    """Equal tensors do not pickle alike, but equal bytes do."""
+    return Generator(
+        lambda: generator.get_state().numpy().tobytes(),
+        lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+    )

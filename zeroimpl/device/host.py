@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 import torch
 
 from zeroimpl.device.device import Device
-from zeroimpl.device.pages import keep_from_children, map_pages
+from zeroimpl.device.memory import keep_from_children, map_pages
 
 NOT_INHERITED = (
     "This training state lies in pinned host memory, which a forked process, such as a DataLoader "

@@ -1,15 +1,20 @@
-"""A module's buffers. They are never sharded: each rank starts from rank 0's and keeps its own."""
+"""A module's buffers. They are never sharded: each rank starts from rank 0's and keeps its own.
+
+`SyncBatchNorm` runs collectives of its own inside a pass, so it gets a fence before them.
+"""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from zeroimpl.config import Config
 from zeroimpl.device.device import Device
-from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.home import home_of
+from zeroimpl.sharding.call_scope import Hook
+from zeroimpl.sharding.parameters.info import param_info
 from zeroimpl.sharding.precision import Precision
+from zeroimpl.sharding.runtime import Runtime
 
 
 def buffer_facts(model: nn.Module) -> Iterator[tuple[str, str]]:
@@ -28,7 +33,7 @@ def place_the_rest(model: nn.Module, config: Config, device: Device) -> None:
     for name, buffer in model.named_buffers():
         buffer.data = buffer.data.to(device.where, precision.of_buffer(name, buffer))
     for name, param in model.named_parameters():
-        if home_of(param) is None:
+        if param_info(param) is None:
             param.data = param.data.to(device.where, precision.of_parameter(name, param))
     for norm in (module for module in model.modules() if hasattr(module, "track_running_stats")):
         for name in ("running_mean", "running_var"):  # torch's kernels want the weight's dtype
@@ -40,13 +45,31 @@ def place_the_rest(model: nn.Module, config: Config, device: Device) -> None:
 @torch.no_grad()
 def broadcast_buffers(model: nn.Module, runtime: Runtime, source: int = 0) -> None:
     """Copy one rank's buffers to all ranks, which must have just met."""
-    mesh = runtime.resources.mesh
+    comm = runtime.resources.comm
     buffers = [b for b in model.buffers() if b.numel() and b.layout is torch.strided]
-    for buffer in buffers if mesh.everyone.size > 1 else ():
+    for buffer in buffers if comm.everyone.size > 1 else ():
         flat = buffer.clone(memory_format=torch.contiguous_format).view(-1)
-        mesh.broadcast(flat, source)
+        comm.broadcast(flat, source)
         received = flat.view(buffer.shape)
         if 0 in buffer.stride():  # an expanded buffer cannot be written
             buffer.data = received
         else:
             buffer.copy_(received)
+
+
+def fence_sync_batch_norms(model: nn.Module, runtime: Runtime) -> None:
+    def fence(*_: Any) -> None:
+        runtime.passes.barrier("SyncBatchNorm")
+
+    def before(module: nn.Module, args: Any) -> None:
+        if module.training:
+            fence()
+
+    def after(module: nn.Module, args: Any, output: Tensor) -> None:
+        if module.training and output.requires_grad:
+            output.register_hook(fence)
+
+    for module in model.modules():
+        if isinstance(module, nn.SyncBatchNorm):
+            runtime.other_hooks[module, "before"] = module.register_forward_pre_hook(Hook(before))
+            runtime.other_hooks[module, "after"] = module.register_forward_hook(Hook(after))

@@ -9,25 +9,24 @@ from dataclasses import asdict, fields
 from typing import Any, NoReturn
 
 from zeroimpl.checkpoint.contents import CheckpointError, Progress
-from zeroimpl.checkpoint.interrupted import unguarded
-from zeroimpl.checkpoint.job import Job
-from zeroimpl.checkpoint.leaving import Reasons
-from zeroimpl.checkpoint.live_export import save_weights
+from zeroimpl.checkpoint.export.live import save_weights
+from zeroimpl.checkpoint.format.tags import as_directory
+from zeroimpl.checkpoint.job import EngineState, unguarded
 from zeroimpl.checkpoint.load import Wanted, load
-from zeroimpl.checkpoint.save import Request, Saver
-from zeroimpl.checkpoint.tags import as_directory
+from zeroimpl.checkpoint.preemption import Reasons
+from zeroimpl.checkpoint.save import Saver, SaveRequest
 from zeroimpl.engine.base import Base
-from zeroimpl.engine.loader import Loaders
-from zeroimpl.runtime import hooks
-from zeroimpl.runtime.agreement import Facts, agree
-from zeroimpl.sharding.compiling import uncompiled
+from zeroimpl.engine.data import Loaders
+from zeroimpl.schedule.agreement import Facts, agree
+from zeroimpl.sharding import call_scope
+from zeroimpl.torch_private import uncompiled
 
 logger = logging.getLogger("zeroimpl")
 
 Directory = str | os.PathLike[str]
 
 
-class Checkpoints(Base):
+class CheckpointMethods(Base):
     """Make these calls on every rank. A failure on any rank is a `CheckpointError` on all."""
 
     def __init__(self) -> None:
@@ -56,7 +55,7 @@ class Checkpoints(Base):
             async_save: return after a snapshot. By default, as the config's `checkpoint` block.
         """
         count, job = self._count, self._job()
-        request = Request(
+        request = SaveRequest(
             self._of_this_part(save_dir),
             f"global_step{count.global_steps}" if tag is None else tag,
             client_state,
@@ -164,7 +163,7 @@ class Checkpoints(Base):
             with suppress(CheckpointError):  # it has been logged, and must not prevent this save
                 self._saver.wait()
             self.save_checkpoint(save_dir, None, client_state and client_state(), async_save=False)
-            if passes.link.rank == 0:
+            if passes.control.rank == 0:
                 step = self._count.global_steps
                 logger.warning("Step %d is saved, and the job leaves for %s.", step, reason)
             raise SystemExit(exit_code)
@@ -185,7 +184,7 @@ class Checkpoints(Base):
                 yield
             finally:
                 stepper.reason_to_leave = stepper.leaving_for = self._leave = None
-            _, late = passes.meet("the end of save_before_leaving()", reasons.signal)
+            _, late = passes.barrier("the end of save_before_leaving()", reasons.signal)
             if any(late):  # a signal after the last update is not swallowed
                 leave(next(filter(None, late)))
 
@@ -197,19 +196,21 @@ class Checkpoints(Base):
         """Each part of a model that an `mpu` splits has checkpoints of its own."""
         if (parallel := self._parts.model_parallel) is None:
             return directory
-        return as_directory(directory) / f"mp_rank_{parallel.passes.link.rank:02}"
+        return as_directory(directory) / f"mp_rank_{parallel.passes.control.rank:02}"
 
     def _check_parts(self, step: int | None) -> None:
         if (parallel := self._parts.model_parallel) is not None:
-            _, steps = parallel.passes.meet("load_checkpoint of a split model", step)
+            _, steps = parallel.passes.barrier("load_checkpoint of a split model", step)
             if len(set(steps)) > 1:
                 raise CheckpointError(
                     f"The parts of the model have loaded different steps, {steps}, as after a "
                     "save that was cut short. Load again, with a tag that all of them have."
                 )
 
-    def _job(self) -> Job:
+    def _job(self) -> EngineState:
         parts, runtime = self._parts, self._live_runtime()
-        hooks.unwind()
+        call_scope.unwind()
         steps = self._count.sizes.accumulation
-        return Job(self.module, parts.config, runtime, parts.stepper, self.lr_scheduler, steps)
+        return EngineState(
+            self.module, parts.config, runtime, parts.stepper, self.lr_scheduler, steps
+        )

@@ -14,35 +14,33 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from zeroimpl.checkpoint.interrupted import guard_state_dicts, refuse_half_an_update
-from zeroimpl.checkpointing.settings import hook_checkpointing
+from zeroimpl.activations.settings import hook_checkpointing
+from zeroimpl.checkpoint.job import guard_state_dicts, refuse_half_an_update
 from zeroimpl.config import ConfigSource, read_config
 from zeroimpl.engine import weights
-from zeroimpl.engine.accumulation import Accumulation
-from zeroimpl.engine.buffers import broadcast_buffers
-from zeroimpl.engine.checkpoints import Checkpoints
-from zeroimpl.engine.getters import Getters
-from zeroimpl.engine.growth import Growth
-from zeroimpl.engine.inputs import cast_inputs, check_loadable
-from zeroimpl.engine.loader import ROUTES, Loader
+from zeroimpl.engine.base import Getters
+from zeroimpl.engine.buffers import broadcast_buffers, fence_sync_batch_norms
+from zeroimpl.engine.checkpoints import CheckpointMethods
+from zeroimpl.engine.data import ROUTES, Loader, cast_inputs, check_loadable
+from zeroimpl.engine.new_parameters import NewParameters
 from zeroimpl.engine.ranks import choose_ranks
-from zeroimpl.engine.scheduler import step_scheduler
-from zeroimpl.engine.startup import OptimizerArgument, Request, start
+from zeroimpl.engine.startup import EngineArguments, OptimizerArgument, start
+from zeroimpl.optim.accumulation import Accumulation
+from zeroimpl.optim.factory import step_scheduler
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Arrival
-from zeroimpl.runtime import hooks, offloading
-from zeroimpl.runtime.extensions import NONE, Extensions
-from zeroimpl.runtime.passes import LossFactors, Passes
-from zeroimpl.runtime.schedule import IDLE, Kind
-from zeroimpl.runtime.sync_batch_norm import fence_sync_batch_norms
-from zeroimpl.sharding.compiling import uncompiled, uncompiled_itself
+from zeroimpl.schedule.passes import PassManager
+from zeroimpl.schedule.schedule import IDLE
+from zeroimpl.sharding import call_scope, offloading
+from zeroimpl.sharding.extensions import NONE, Extensions
+from zeroimpl.torch_private import uncompiled, uncompiled_itself
 
-_engines: weakref.WeakValueDictionary[tuple[Passes, str], "ZeroEngine"]
+_engines: weakref.WeakValueDictionary[tuple[PassManager, str], "ZeroEngine"]
 _engines = weakref.WeakValueDictionary()
 """By the purpose of their step's meeting, so that an idle rank can take part in any of them."""
 
 
-class ZeroEngine(Getters, Checkpoints):
+class ZeroEngine(Getters, CheckpointMethods):
     """Trains `model` with its optimizer state, gradients and parameters split over ranks.
 
         engine = ZeroEngine(model, {"zero_optimization": {"stage": 3}}, optimizer=optimizer)
@@ -56,7 +54,7 @@ class ZeroEngine(Getters, Checkpoints):
     Args:
         model: any module. It is changed in place, and its parameters keep their identity.
         config: a dict or the path of a JSON file, with DeepSpeed's keys.
-        optimizer: any that docs/optimizers.md lists, or a function of the parameters to build it.
+        optimizer: any in docs/guides/optimizers.md, or a function of the parameters to build it.
             It wins over the config's block. With neither, `model_parameters` get fused AdamW; with
             none of the three, the engine only runs the model.
         lr_scheduler: a scheduler, or a function that builds one from the optimizer. The engine
@@ -66,7 +64,7 @@ class ZeroEngine(Getters, Checkpoints):
             group, makes one under `torchrun`, or runs alone.
         device_mesh: those ranks as a mesh. With two dimensions, they are (replicate, shard).
         mpu: those ranks as Megatron's `get_data_parallel_group()` gives them.
-        extensions: your own plan, prefetch policy, codecs or store; see docs/extending.md.
+        extensions: your own plan, prefetch policy, codecs or store; see docs/guides/extending.md.
     """
 
     def __init__(
@@ -84,7 +82,9 @@ class ZeroEngine(Getters, Checkpoints):
     ) -> None:
         super().__init__()
         extensions = NONE if extensions is None else extensions
-        request = Request(model, config, optimizer, lr_scheduler, model_parameters, extensions)
+        request = EngineArguments(
+            model, config, optimizer, lr_scheduler, model_parameters, extensions
+        )
         self._parts = parts = start(request, choose_ranks(process_group, device_mesh, mpu))
         self._count = Accumulation(parts.sizes, parts.config.managed_gradient_accumulation)
         self.module, self.training = model, model.training
@@ -96,7 +96,7 @@ class ZeroEngine(Getters, Checkpoints):
         if parts.stepper is not None:
             _engines[parts.runtime.passes, parts.stepper.purpose] = self
             guard_state_dicts(parts.stepper, model)
-        self._growth = Growth(model, parts.runtime.resources.device.where)
+        self._growth = NewParameters(model, parts.runtime.resources.device.where)
         fence_sync_batch_norms(model, parts.runtime)
         hook_checkpointing(model, parts.config.activation_checkpointing, parts.runtime)
         parts.runtime.after_dropped_step = weakref.WeakMethod(self._restart_step)
@@ -121,7 +121,7 @@ class ZeroEngine(Getters, Checkpoints):
     @uncompiled_itself
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model. Hooks on its modules gather and release the weights."""
-        parts, depth = self._parts, len(hooks.running)
+        parts, depth = self._parts, len(call_scope.running)
         self._live_runtime()
         self._follow_growth(after_forward=False, shard=torch.is_grad_enabled())
         if parts.config.fp16.enabled and parts.config.fp16.auto_cast:
@@ -134,7 +134,7 @@ class ZeroEngine(Getters, Checkpoints):
             ):
                 return parts.monitor.runner(self.module)(*args, **kwargs)
         finally:
-            hooks.unwind(depth)
+            call_scope.unwind(depth)
             self._follow_growth(after_forward=True, shard=False)
 
     @uncompiled
@@ -154,34 +154,18 @@ class ZeroEngine(Getters, Checkpoints):
                 the weighted mean over all ranks and micro-batches.
         """
         runtime = self._stepper().runtime
-        reducer = runtime.reducer
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = (
                 f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             )
             raise ValueError(f"backward needs a tensor of one element, but got {found}.")
         self._follow_growth(after_forward=True, shard=True)
-        terms = LossFactors(
-            weight=self._checked_weight(weight), divided=scale_wrt_gas, by_engine=True
-        )
-        terms.is_scaled = reducer.has_loss_scale
-        terms.factor = factor = reducer.factor_for(terms)
-        self._parts.monitor.note_loss(loss, terms)
-        runtime.access.follow_given()
-        runtime.access.note_backward()
-        with (
-            self._parts.monitor.backward,
-            runtime.passes.during(Kind.BACKWARD, (runtime.number,), runtime.backward_needs_peers()),
-        ):
-            runtime.passes.loss = terms
-            if reducer.inner.waiting or reducer.inner.counted_with is not None:
-                reducer.count_inner(terms)
-            reducer.count_weight()
-            if factor:  # the mean of no tokens is NaN, and must count for nothing
-                scaled = loss if factor == 1 else _widened(loss) * factor
-                scaled.backward(retain_graph=retain_graph)
-        divided = scale_wrt_gas and weight is None and reducer.batch_factor != 1
-        return loss * reducer.batch_factor if divided else loss
+        factors = runtime.loss_factors(self._checked_weight(weight), scale_wrt_gas)
+        self._parts.monitor.note_loss(loss, factors)
+        with self._parts.monitor.backward:
+            runtime.backward(loss, factors, retain_graph)
+        batches = self._count.sizes.accumulation
+        return loss * (1 / batches) if scale_wrt_gas and weight is None and batches > 1 else loss
 
     @uncompiled
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -192,8 +176,7 @@ class ZeroEngine(Getters, Checkpoints):
             with self._parts.monitor.step:
                 stepper.step(count.micro_steps)
             self._after_update(lr_kwargs)
-        stepper.runtime.access.accumulating = not count.at_boundary
-        stepper.runtime.access.uncounted = False
+        stepper.runtime.access.end_micro_batch(updated=count.at_boundary)
         count.micro_steps += 1
         self._prepare_micro_batch()
         self._leave_if_asked()
@@ -206,20 +189,7 @@ class ZeroEngine(Getters, Checkpoints):
     @uncompiled
     def scale(self, loss: Tensor) -> Tensor:
         """Multiply a loss by the loss scale, for `engine.scale(loss).backward()` in fp16."""
-        runtime = self._stepper().runtime
-        passes, scale = runtime.passes, runtime.reducer.loss_scale
-        has_loss_scale = runtime.reducer.has_loss_scale
-
-        @uncompiled
-        def announce(_: Tensor) -> None:
-            passes.notice_backward()
-            passes.loss.prescale = scale
-            passes.loss.is_scaled |= has_loss_scale
-
-        scaled = _widened(loss) * scale
-        if scaled.requires_grad:
-            scaled.register_hook(announce)
-        return scaled
+        return self._stepper().runtime.scaled(loss)
 
     # Accumulation
 
@@ -229,12 +199,8 @@ class ZeroEngine(Getters, Checkpoints):
 
         At stages 1 to 3, a sum of 16-bit gradients is still reduced in every 8th backward.
         """
-        reducer = self._live_runtime().reducer
-        before, reducer.no_sync = reducer.no_sync, True
-        try:
+        with self._live_runtime().no_sync():
             yield
-        finally:
-            reducer.no_sync = before
 
     @contextmanager
     def coalesce_grad_reduction(self) -> Iterator[None]:
@@ -265,7 +231,7 @@ class ZeroEngine(Getters, Checkpoints):
     @uncompiled
     def fence(self) -> None:
         """Serve the other ranks until all are here. Call it before a collective of your own."""
-        self._live_runtime().passes.meet("engine.fence()")
+        self._live_runtime().passes.barrier("engine.fence()")
 
     @contextmanager
     def join(self) -> Iterator[None]:
@@ -276,10 +242,10 @@ class ZeroEngine(Getters, Checkpoints):
         """
         passes = self._live_runtime().passes
         yield
-        while (meeting := passes.meet(IDLE))[0] != IDLE:
+        while (meeting := passes.barrier(IDLE))[0] != IDLE:
             purpose, messages = meeting
             _engines[passes, purpose]._follow(messages)
-        self._count.micro_steps = max(passes.link.exchange(self._count.micro_steps))
+        self._count.micro_steps = max(passes.control.exchange(self._count.micro_steps))
         self._prepare_micro_batch()
 
     # Whole weights
@@ -298,7 +264,7 @@ class ZeroEngine(Getters, Checkpoints):
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
         self._prepare_export()
-        first = self._parts.runtime.passes.link.rank == 0
+        first = self._parts.runtime.passes.control.rank == 0
         state = weights.full_state_dict(self.module, first, exclude_frozen_parameters)
         return state if first else None
 
@@ -368,7 +334,7 @@ class ZeroEngine(Getters, Checkpoints):
             raise ValueError(
                 f"route must be one of {ROUTES}, not {route!r}. Pass collate_fn by keyword."
             )
-        link, training = self._parts.runtime.passes.link, self.training_dataloader
+        control, training = self._parts.runtime.passes.control, self.training_dataloader
         options: dict[str, Any] = {
             "batch_size": check_loadable(dataset, batch_size or self._count.sizes.micro),
             "collate_fn": collate_fn or (None if training is None else training.collate_fn),
@@ -377,24 +343,23 @@ class ZeroEngine(Getters, Checkpoints):
             "pin_memory": pin_memory and self.device.type != "cpu",
         }
         if data_sampler is None and route in ("eval", "predict"):
-            data_sampler = DistributedSampler(dataset, link.size, link.rank, shuffle=False)
+            data_sampler = DistributedSampler(dataset, control.size, control.rank, shuffle=False)
         if data_sampler is not None:
             return DataLoader(dataset, sampler=data_sampler, **options)
-        return self._loaders.add(Loader(dataset, link.rank, link.size, **options))
+        return self._loaders.add(Loader(dataset, control.rank, control.size, **options))
 
     def empty_partition_cache(self) -> None:
         """Release the units that are kept for reuse, and free the idle buffers."""
         runtime = self._live_runtime()
-        runtime.coordinator.release_all()
-        runtime.resources.pool.clear()
-        runtime.resources.mesh.free_buffers()
+        runtime.gatherer.release_all()
+        runtime.free_buffers()
 
     def destroy(self) -> None:
         """Give the model back, whole and plain, in its training dtype. Call it on every rank."""
         self.wait_for_checkpoint()
         runtime = self._parts.runtime
         if not runtime.closed:
-            hooks.unwind()
+            call_scope.unwind()
             runtime.passes.recover()
             runtime.access.discard()
             if not runtime.weights_lost:
@@ -445,7 +410,7 @@ class ZeroEngine(Getters, Checkpoints):
         if self.lr_scheduler is not None and not stepper.overflow:
             step_scheduler(self.lr_scheduler, lr_kwargs, count.sizes.total)
         if parts.config.zeroimpl.broadcast_buffers:
-            parts.runtime.passes.meet(stepper.purpose)
+            parts.runtime.passes.barrier(stepper.purpose)
             broadcast_buffers(self.module, parts.runtime, stepper.first_active_rank)
         parts.monitor.note_update(stepper, count)
         parts.tracer.follow_config()
@@ -464,7 +429,3 @@ class ZeroEngine(Getters, Checkpoints):
             self._count.micro_steps = micro_steps + 1
             self._prepare_micro_batch()
             self._leave_if_asked()
-
-
-def _widened(loss: Tensor) -> Tensor:
-    return loss.to(torch.promote_types(loss.dtype, torch.float32))

@@ -8,13 +8,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from zeroimpl.comm.codecs import is_quantizable
-from zeroimpl.comm.topology import Route, Sent, Topology
 from zeroimpl.config import Config, ConfigSource
+from zeroimpl.distributed.codecs import is_quantizable
+from zeroimpl.distributed.topology import Route, Sent, Topology
 from zeroimpl.engine.ranks import choose_ranks, connect
-from zeroimpl.engine.startup import OptimizerArgument, Request, lay_out
-from zeroimpl.runtime.accumulation import early_reductions, gradient_storage
-from zeroimpl.runtime.extensions import NONE, Extensions
+from zeroimpl.engine.startup import EngineArguments, OptimizerArgument, lay_out
+from zeroimpl.sharding.extensions import NONE, Extensions
+from zeroimpl.sharding.gradients.gradient import early_reductions, gradient_storage
 from zeroimpl.sharding.plan import Plan, UnitPlan
 from zeroimpl.sharding.precision import gradient_dtypes
 from zeroimpl.storage.shard import Content
@@ -54,11 +54,11 @@ def forecast(
     ranks = choose_ranks(process_group, device_mesh, mpu)
     device, passes, config_of = connect(config, ranks.group)
     settings, extensions = config_of(), NONE if extensions is None else extensions
-    request = Request(model, config, optimizer, None, model.parameters(), extensions)
-    laid = lay_out(request, settings, passes.link, device, ranks.grid, needs_values=False)
-    plan, topology = laid.survey.plan, laid.topology
+    request = EngineArguments(model, config, optimizer, None, model.parameters(), extensions)
+    laid = lay_out(request, settings, passes.control, device, ranks.grid, needs_values=False)
+    plan, topology = laid.model_plan.plan, laid.topology
     stored = sum(laid.footprint.values(), Counter[Content]())
-    batches = settings.batch_sizes(passes.link.size).accumulation
+    batches = settings.batch_sizes(passes.control.size).accumulation
 
     gathered = reduced = Sent()
     trained = (gradient_storage(settings, u.dtype, topology) for u in plan.units if u.trainable)

@@ -8,20 +8,20 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from zeroimpl.cluster import DEFAULT_PORT
-from zeroimpl.comm import timeouts
-from zeroimpl.comm.topology import Grid
-from zeroimpl.comm.world import default_group, prepare_beside_the_script
 from zeroimpl.config import Config, ConfigError, ConfigSource, load_config
 from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.device.device import Device
+from zeroimpl.distributed import default_group
+from zeroimpl.distributed.default_group import join_or_make, prepare_beside_the_script
+from zeroimpl.distributed.topology import Grid
 from zeroimpl.optim.norm import ModelParallel
-from zeroimpl.runtime.passes import Passes, passes_for
+from zeroimpl.schedule.passes import PassManager, passes_for
 
-_configured: weakref.WeakSet[Passes] = weakref.WeakSet()
+_configured: weakref.WeakSet[PassManager] = weakref.WeakSet()
 """The sets of ranks whose timeout a config has set. Only another config changes it again."""
 
 
-class Ranks(NamedTuple):
+class EngineRanks(NamedTuple):
     group: dist.ProcessGroup | None = None
     """The data-parallel ranks. None is torch's default group."""
     grid: Grid | None = None
@@ -37,17 +37,17 @@ class Ranks(NamedTuple):
 
 def choose_ranks(
     group: dist.ProcessGroup | None, mesh: DeviceMesh | None = None, mpu: Any = None
-) -> Ranks:
+) -> EngineRanks:
     if sum(given is not None for given in (group, mesh, mpu)) > 1:
         raise ValueError("A process group, a device mesh and an mpu each name the ranks; pass one.")
     if mesh is not None:
         return _of_mesh(mesh)
-    return Ranks(group) if mpu is None else _of_mpu(mpu)
+    return EngineRanks(group) if mpu is None else _of_mpu(mpu)
 
 
 def connect(
     source: ConfigSource, group: dist.ProcessGroup | None
-) -> tuple[Device, Passes, Callable[[], Config]]:
+) -> tuple[Device, PassManager, Callable[[], Config]]:
     """Find the other ranks. A bad config raises only when it is asked for, so that they hear."""
     config: Config | Exception
     try:
@@ -72,25 +72,25 @@ def join_default_group(
     device: Device, config: Config, port: int = DEFAULT_PORT
 ) -> dist.ProcessGroup:
     """Adopt torch's default group, or make it with the timeout that the engine will have."""
-    timeout = _of_config(config) or timeouts.of_the_script() or timeouts.DEFAULT
-    return default_group(device, timeout, port)
+    timeout = _of_config(config) or default_group.of_the_script() or default_group.DEFAULT
+    return join_or_make(device, timeout, port)
 
 
 def _passes_of(
     group: dist.ProcessGroup, config: Config, related: dist.ProcessGroup | None = None
-) -> Passes:
+) -> PassManager:
     """Connect a group's ranks, or update the timeout of the connections that they have.
 
     The config's timeout comes first, then the one that the script chose for `group`, and then that
     of `related`.
     """
-    configured, scripts = _of_config(config), timeouts.of_the_script(group, related)
-    passes = passes_for(group, configured or scripts or timeouts.DEFAULT)
+    configured, scripts = _of_config(config), default_group.of_the_script(group, related)
+    passes = passes_for(group, configured or scripts or default_group.DEFAULT)
     if configured:
         _configured.add(passes)
-        passes.link.set_timeout(configured)
+        passes.control.set_timeout(configured)
     elif scripts and passes not in _configured:
-        passes.link.set_timeout(scripts)
+        passes.control.set_timeout(scripts)
     return passes
 
 
@@ -98,7 +98,7 @@ def _of_config(config: Config) -> float | None:
     return config.zeroimpl.timeout if "timeout" in config.zeroimpl.model_fields_set else None
 
 
-def _of_mesh(mesh: DeviceMesh) -> Ranks:
+def _of_mesh(mesh: DeviceMesh) -> EngineRanks:
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"The device mesh must be a DeviceMesh, not a {type(mesh).__name__}.")
     if mesh.ndim > 2 or mesh.get_coordinate() is None:
@@ -107,25 +107,25 @@ def _of_mesh(mesh: DeviceMesh) -> Ranks:
             'shard). Pass its data-parallel part, such as mesh["replicate", "shard"].'
         )
     if mesh.ndim == 1:
-        return Ranks(mesh.get_group())
+        return EngineRanks(mesh.get_group())
     rows = mesh.mesh.tolist()
     members = sorted(rank for row in rows for rank in row)
     place = {rank: index for index, rank in enumerate(members)}
     group = dist.group.WORLD
     if len(members) < dist.get_world_size():
         prepare_beside_the_script()
-        seconds = timeouts.of_the_script()
-        timeout = None if seconds is None else timeouts.as_timedelta(seconds)
+        seconds = default_group.of_the_script()
+        timeout = None if seconds is None else default_group.as_timedelta(seconds)
         group = dist.new_group(members, timeout, use_local_synchronization=True)
-    return Ranks(group, [[place[rank] for rank in row] for row in rows])
+    return EngineRanks(group, [[place[rank] for rank in row] for row in rows])
 
 
-def _of_mpu(mpu: Any) -> Ranks:
+def _of_mpu(mpu: Any) -> EngineRanks:
     if not hasattr(mpu, "get_data_parallel_group"):
         raise TypeError("mpu needs a method get_data_parallel_group. Without one, pass None.")
     group = mpu.get_data_parallel_group()
     if dist.get_world_size(group) == dist.get_world_size():
-        return Ranks(group)
+        return EngineRanks(group)
     names = ("get_model_parallel_group", "get_tensor_model_parallel_group")
     getter = next((getattr(mpu, name) for name in names if hasattr(mpu, name)), None)
     if getter is None:
@@ -135,6 +135,6 @@ def _of_mpu(mpu: Any) -> Ranks:
         )
     model_group = getter()
     if dist.get_world_size(model_group) == 1:
-        return Ranks(group)
+        return EngineRanks(group)
     tensor_rank = getattr(mpu, "get_tensor_model_parallel_rank", model_group.rank)()
-    return Ranks(group, None, model_group, tensor_rank)
+    return EngineRanks(group, None, model_group, tensor_rank)

@@ -9,49 +9,47 @@ import torch
 from torch import nn
 from torch.optim import Adam, AdamW, Optimizer
 
-from zeroimpl.comm.codecs import Codecs
-from zeroimpl.comm.link import Link
-from zeroimpl.comm.mesh import topology_of
-from zeroimpl.comm.topology import Grid, Topology
 from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource
 from zeroimpl.config.findings import Findings
 from zeroimpl.config.load import examine
 from zeroimpl.device.device import Device
+from zeroimpl.distributed.codecs import Codecs
+from zeroimpl.distributed.context import topology_of
+from zeroimpl.distributed.control_group import ControlGroup
+from zeroimpl.distributed.topology import Grid, Topology
 from zeroimpl.engine.buffers import broadcast_buffers, buffer_facts, place_the_rest
-from zeroimpl.engine.capacity import Footprint, footprint, make_room
-from zeroimpl.engine.holdings import Stock
-from zeroimpl.engine.monitoring import Monitor, Phase
-from zeroimpl.engine.ranks import Ranks, connect
-from zeroimpl.engine.reporter import Outlets, Reporter, open_outlets
-from zeroimpl.engine.review import all_problems_at_once
-from zeroimpl.engine.scheduler import choose_scheduler
-from zeroimpl.engine.survey import LEAF_MARK, Survey, leaves, survey
-from zeroimpl.engine.tracer import Tracer, check_writable
-from zeroimpl.optim.catalogue import updater_for
-from zeroimpl.optim.elementwise import count_state_tensors
-from zeroimpl.optim.factory import build_optimizer
+from zeroimpl.engine.cpu_gradients import hook_short_cuts
+from zeroimpl.engine.ranks import EngineRanks, connect
+from zeroimpl.engine.state_dict_hooks import hook_loading
+from zeroimpl.engine.validation import all_problems_at_once
+from zeroimpl.monitor.capacity import Footprint, footprint, make_room
+from zeroimpl.monitor.memory import MemoryTracker
+from zeroimpl.monitor.monitor import Monitor, Phase
+from zeroimpl.monitor.reporter import Outlets, Reporter, open_outlets
+from zeroimpl.monitor.tracer import Tracer, check_writable
+from zeroimpl.optim.factory import build_optimizer, choose_scheduler, updater_for
+from zeroimpl.optim.foreign.elementwise import count_state_tensors
 from zeroimpl.optim.local import LocalUpdater
 from zeroimpl.optim.loss_scale import LossScale
-from zeroimpl.optim.muon import mark_for_muon
 from zeroimpl.optim.norm import ModelParallel
+from zeroimpl.optim.optimizers.muon_updater import mark_for_muon
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.ties import refuse_ties
 from zeroimpl.optim.updaters import Updater
-from zeroimpl.runtime.agreement import Facts, agree, flattened
-from zeroimpl.runtime.extensions import NONE, Extensions, check_extensions, codecs_of, given_in
-from zeroimpl.runtime.loading import hook_loading
-from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.runtime.short_cuts import hook_short_cuts
-from zeroimpl.sharding.home import home_of
+from zeroimpl.schedule.agreement import Facts, agree, flattened
+from zeroimpl.sharding.extensions import NONE, Extensions, check_extensions, codecs_of, given_in
+from zeroimpl.sharding.model_plan import LEAF_MARK, ModelPlan, leaves, plan_model
+from zeroimpl.sharding.parameters.info import param_info
 from zeroimpl.sharding.precision import named_dtype
+from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 
 OptimizerArgument = Optimizer | Callable[[Any], Optimizer] | None
 
 
 @dataclass
-class Request:
+class EngineArguments:
     """The arguments of `ZeroEngine`."""
 
     model: nn.Module
@@ -81,7 +79,7 @@ class LaidOut:
     """What follows from the arguments, before any weight is looked at."""
 
     topology: Topology
-    survey: Survey
+    model_plan: ModelPlan
     updater: Updater | None
     footprint: Footprint
     codecs: Codecs
@@ -96,31 +94,31 @@ class _Checked:
     outlets: Outlets | None
 
 
-def start(request: Request, ranks: Ranks) -> Parts:
+def start(request: EngineArguments, ranks: EngineRanks) -> Parts:
     device, passes, config_of = connect(request.config, ranks.group)
 
     def check() -> tuple[_Checked, Facts]:
         own = request.optimizer is not None, request.lr_scheduler is not None
-        with all_problems_at_once(request.config, passes.link.size, *own):
-            return _check(request, config_of(), passes.link, device, ranks)
+        with all_problems_at_once(request.config, passes.control.size, *own):
+            return _check(request, config_of(), passes.control, device, ranks)
 
     checked = agree(passes, "building the engine", check)
     model, config, laid = request.model, checked.config, checked.laid
     updater, model_parallel = laid.updater, ranks.model_parallel(config)
     tensors = (*model.parameters(), *model.buffers())
-    devices = {t: torch.device("cpu") if home_of(t) else t.device for t in tensors}
+    devices = {t: torch.device("cpu") if param_info(t) else t.device for t in tensors}
 
     runtime = Runtime(passes, device, config, laid.topology, None, request.extensions, laid.codecs)
-    make_room(runtime, laid.footprint, laid.survey.named.values())
-    stock = Stock(runtime, config, laid.footprint)
-    with Phase("start-up", stock):
-        runtime.adopt(model, laid.survey.plan, laid.survey.named)
+    make_room(runtime, laid.footprint, laid.model_plan.named.values())
+    tracker = MemoryTracker(runtime, config, laid.footprint)
+    with Phase("start-up", tracker):
+        runtime.adopt(model, laid.model_plan.plan, laid.model_plan.named)
         place_the_rest(model, config, device)
     hook_loading(runtime, model)
     hook_short_cuts(model, runtime)
     for module in leaves(model, config).values():
         vars(module)[LEAF_MARK] = True  # for `z3_leaf_module`
-    passes.meet("building the engine")
+    passes.barrier("building the engine")
     broadcast_buffers(model, runtime)
 
     autocast_dtype = None
@@ -134,7 +132,9 @@ def start(request: Request, ranks: Ranks) -> Parts:
         adopt = _LateAdoption(runtime, model, config, updater.optimizer)
         stepper = Stepper(runtime, updater, config, scale, adopt)
         stepper.norm.model_parallel = model_parallel
-    monitor = Monitor(stock, checked.outlets and Reporter(config, checked.outlets, runtime, stock))
+    monitor = Monitor(
+        tracker, checked.outlets and Reporter(config, checked.outlets, runtime, tracker)
+    )
     scheduler = checked.lr_scheduler
     return Parts(
         config,
@@ -151,9 +151,9 @@ def start(request: Request, ranks: Ranks) -> Parts:
 
 
 def lay_out(
-    request: Request,
+    request: EngineArguments,
     config: Config,
-    link: Link,
+    control: ControlGroup,
     device: Device,
     grid: Grid | None,
     needs_values: bool = True,
@@ -163,10 +163,10 @@ def lay_out(
         raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
     check_extensions(extensions := request.extensions, config)
     codecs = codecs_of(extensions, device.where)
-    topology = topology_of(link, device, config, grid, codecs)
+    topology = topology_of(control, device, config, grid, codecs)
     Findings(warnings=list(topology.notes)).report()
     optimizer = _optimizer(request, config)
-    if link.size > 1:
+    if control.size > 1:
         _refuse_max_norm(model, optimizer)
     updater, state_tensors = None, 0
     if optimizer is not None:
@@ -174,7 +174,7 @@ def lay_out(
         as_given = request.optimizer is None and type(optimizer) in (Adam, AdamW)
         updater = updater_for(optimizer, config, device.where, as_given)
         state_tensors = count_state_tensors(updater, device.where)
-    found = survey(model, config, _optimized(optimizer), None, needs_values, extensions)
+    found = plan_model(model, config, _optimized(optimizer), None, needs_values, extensions)
     if isinstance(updater, LocalUpdater):
         refuse_ties(updater.optimizer, found.ties)
     stored = footprint(found.plan, config, topology, updater, state_tensors)
@@ -187,10 +187,14 @@ def lay_out(
 
 
 def _check(
-    request: Request, config: Config, link: Link, device: Device, ranks: Ranks
+    request: EngineArguments,
+    config: Config,
+    control: ControlGroup,
+    device: Device,
+    ranks: EngineRanks,
 ) -> tuple[_Checked, Facts]:
-    sizes = config.batch_sizes(link.size)
-    laid, model = lay_out(request, config, link, device, ranks.grid), request.model
+    sizes = config.batch_sizes(control.size)
+    laid, model = lay_out(request, config, control, device, ranks.grid), request.model
     optimizer = laid.updater.optimizer if laid.updater else None
     if request.optimizer is None and optimizer is not None:
         _refuse_automatic_rate(request.config)
@@ -201,15 +205,15 @@ def _check(
         "the codecs": str(laid.codecs.packings()),
         "the optimizer": type(optimizer).__name__,
         **dict(buffer_facts(model)),
-        **dict(laid.survey.facts()),
+        **dict(laid.model_plan.facts()),
     }
-    names = {param: name for name, param in laid.survey.named.items()}
+    names = {param: name for name, param in laid.model_plan.named.items()}
     for number, group in enumerate(optimizer.param_groups if optimizer else ()):
         facts[f"optimizer group {number}"] = str(sorted(names[p] for p in group["params"]))
     scheduler = choose_scheduler(request.lr_scheduler, config, optimizer)
-    reports = link.rank == 0 and (ranks.model_group is None or ranks.model_group.rank() == 0)
+    reports = control.rank == 0 and (ranks.model_group is None or ranks.model_group.rank() == 0)
     outlets = open_outlets(config, model, optimizer is not None) if reports else None
-    if link.rank == 0 and config.zeroimpl.trace.path:
+    if control.rank == 0 and config.zeroimpl.trace.path:
         check_writable(Path(config.zeroimpl.trace.path))
     return _Checked(config, sizes, laid, scheduler, outlets), facts
 
@@ -239,7 +243,7 @@ def _refuse_max_norm(model: nn.Module, optimizer: Optimizer | None) -> None:
             )
 
 
-def _optimizer(request: Request, config: Config) -> Optimizer | None:
+def _optimizer(request: EngineArguments, config: Config) -> Optimizer | None:
     given = request.optimizer
     if isinstance(given, ShardedOptimizer) or "zero_grad" in getattr(given, "__dict__", ()):
         raise ValueError(
@@ -279,13 +283,13 @@ class _LateAdoption:
     optimizer: Optimizer
 
     def __call__(self, newcomers: Sequence[nn.Parameter]) -> list[Unit]:
-        def check() -> tuple[Survey, Facts]:
+        def check() -> tuple[ModelPlan, Facts]:
             moving = set(newcomers)
             for param in newcomers:
-                if (home := home_of(param)) is not None:
-                    moving.update(home.unit.params)
+                if (info := param_info(param)) is not None:
+                    moving.update(info.unit.params)
             trained, extensions = _optimized(self.optimizer), self.runtime.extensions
-            found = survey(self.model, self.config, trained, only=moving, extensions=extensions)
+            found = plan_model(self.model, self.config, trained, only=moving, extensions=extensions)
             return found, dict(found.facts())
 
         found = agree(self.runtime.passes, "sharding newly trainable parameters", check)

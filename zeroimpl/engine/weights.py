@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zeroimpl.runtime.access import assemble, shaped
-from zeroimpl.runtime.runtime import Runtime, runtime_of
-from zeroimpl.sharding.home import Home, home_of
+from zeroimpl.sharding.gradients.access import assemble, shaped
+from zeroimpl.sharding.parameters.info import ParamInfo, param_info
+from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.stores import OffloadError
 from zeroimpl.torch_private import without_overrides
@@ -19,15 +19,15 @@ def named_full_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The tensors are copies, so they stay as they are whatever happens to the model."""
     by_unit: dict[Unit | None, list[tuple[str, nn.Parameter]]] = defaultdict(list)
     for name, param in model.named_parameters():
-        home = home_of(param)
-        by_unit[home.unit if home else None].append((name, param))
+        info = param_info(param)
+        by_unit[info.unit if info else None].append((name, param))
     for unit, members in by_unit.items():
         if unit is None:
             yield from ((name, param.detach().clone()) for name, param in members)
             continue
-        with unit.keeper.touch([unit]):
+        with unit.owner.gather_on_demand([unit]):
             copies = [(name, param.detach().clone()) for name, param in members]
-        runtime_of(Home(unit, 0)).coordinator.release_touched()
+        unit.owner.gatherer.release_on_demand()
         yield from copies
 
 
@@ -53,10 +53,10 @@ def full_state_dict(model: nn.Module, keep: bool, without_frozen: bool = False) 
 def gather_trainable_until_next_pass(runtime: Runtime) -> None:
     """Make the trainable parameters ordinary tensors, which one rank can read without its peers."""
     units = [u for u in runtime.units.values() if any(p.requires_grad for p in u.params)]
-    with runtime.touch(units):
+    with runtime.gather_on_demand(units):
         pass
     for unit in units:  # they are still gathered, and the next pass releases them
-        unit.expose()
+        unit.to_gathered()
 
 
 @torch.no_grad()
@@ -68,28 +68,26 @@ def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) 
             raise ValueError(
                 f"The two models differ in {name}; they must have the same parameters."
             )
-    homes = {name: (home_of(ours[name]), home_of(theirs[name])) for name in ours}
-    runtime.passes.meet("engine.lerp_()")
-    owners = {runtime_of(home) for pair in homes.values() for home in pair if home}
+    infos = {name: (param_info(ours[name]), param_info(theirs[name])) for name in ours}
+    runtime.passes.barrier("engine.lerp_()")
+    owners = {info.unit.owner for pair in infos.values() for info in pair if info}
     for owner in owners:
         if owner.failure is not None:
             raise OffloadError(owner.failure)
-    held = [
-        unit for owner in owners for unit in owner.coordinator.release_all() if owner is runtime
-    ]
+    held = [unit for owner in owners for unit in owner.gatherer.release_all() if owner is runtime]
     changed: dict[Unit, None] = {}
-    for name, (home, source_home) in homes.items():
-        if home is None:
+    for name, (info, source_home) in infos.items():
+        if info is None:
             _blend(ours[name], theirs[name], weight)
             continue
-        unit, index = home
+        unit, index = info
         if unit not in changed:
             unit.wait()
-            unit.absorb_edits()
+            unit.sync_master()
             if 0 < weight < 1:
                 unit.keep_master()  # small steps would vanish in 16 bits
             changed[unit] = None
-        value = _piece_like(home, source_home, theirs[name])
+        value = _piece_like(info, source_home, theirs[name])
         with unit.master.editing(unit.pieces[index].in_shard) as mine:
             if _intact(owners):
                 _blend(mine, value, weight)
@@ -98,11 +96,11 @@ def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) 
             with unit.master.viewing() as master:
                 if _intact(owners):
                     unit.shard.write(master)
-        unit.publish(range(len(unit.params)), wait=True)
+        unit.finish_update(range(len(unit.params)), wait=True)
     if any(owner.resources.stores.disks for owner in owners):
         runtime.resources.stores.settle()
         runtime.passes.exchange(None)  # that every transfer has arrived
-    runtime.coordinator.refresh(held)
+    runtime.gatherer.refresh(held)
     buffers = dict(source.named_buffers())
     for name, buffer in target.named_buffers():
         if name in buffers:
@@ -114,25 +112,25 @@ def _intact(owners: Iterable[Runtime]) -> bool:
     return all(owner.resources.stores.failure is None for owner in owners)
 
 
-def _piece_like(home: Home, source: Home | None, param: nn.Parameter) -> Tensor:
+def _piece_like(info: ParamInfo, source: ParamInfo | None, param: nn.Parameter) -> Tensor:
     """Return the part of `param` that this rank would own if it lay where `home` does."""
-    unit, index = home
+    unit, index = info
     whole: Tensor = param
     if source is not None:
         other, position = source
-        other.absorb_edits(other.pieces[position].in_shard)
+        other.sync_master(other.pieces[position].in_shard)
         piece = other.master.peek(other.pieces[position].in_shard)
-        if _placement(home) == _placement(source):
+        if _placement(info) == _placement(source):
             return piece
-        whole = shaped(source, assemble(runtime_of(source).passes, source, piece))
+        whole = shaped(source, assemble(source.unit.owner.passes, source, piece))
     with without_overrides():
         return unit.flatten(index, whole)[unit.pieces[index].in_parameter]
 
 
-def _placement(home: Home) -> tuple[Any, ...]:
+def _placement(info: ParamInfo) -> tuple[Any, ...]:
     """What decides a parameter's pieces on all ranks."""
-    unit, index = home
-    layout, grid = unit.layout, unit.resources.mesh.topology.grid
+    unit, index = info
+    layout, grid = unit.layout, unit.resources.comm.topology.grid
     return grid, layout.shard_numel, layout.offsets[index], unit.strides[index]
 
 

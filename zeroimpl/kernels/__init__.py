@@ -8,10 +8,8 @@ from zeroimpl.kernels.coefficients import (
     Settings,
     SgdSettings,
 )
-from zeroimpl.kernels.cuda import cuda_obstacle
-from zeroimpl.kernels.norm import squared_norm
-from zeroimpl.kernels.paths import force_vector_path, vector_path, vector_paths
-from zeroimpl.kernels.update import Segment, fused_step, fused_step_many
+from zeroimpl.kernels.dispatch import cuda_obstacle, force_vector_path, vector_path, vector_paths
+from zeroimpl.kernels.ops import Segment, fused_step, fused_step_many, squared_norm
 
 __all__ = [
     "AdagradSettings",

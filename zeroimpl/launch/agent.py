@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from zeroimpl.comm import network
+from zeroimpl.distributed import network
 from zeroimpl.launch import program, rank, resources
 from zeroimpl.launch.job import LOOPBACK_RENDEZVOUS, Job, LaunchError, exit_status
 from zeroimpl.launch.signals import Relay

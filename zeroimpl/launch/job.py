@@ -1,5 +1,10 @@
-"""What one host is to run."""
+"""What one host is to run.
 
+The launcher's own messages.
+"""
+
+import logging
+import sys
 from dataclasses import dataclass
 
 LOOPBACK_RENDEZVOUS = "zeroimpl-loopback"
@@ -42,3 +47,11 @@ class Job:
 def exit_status(returncode: int) -> int:
     """A process that a signal has ended gets the status that a shell would give it."""
     return 128 - returncode if returncode < 0 else returncode
+
+
+def start_logging(level: str, prefix: str = "zeroimpl run") -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter(f"{prefix}: %(message)s"))
+    logger = logging.getLogger("zeroimpl.launch")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(level.upper())

@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from zeroimpl.cluster import DEFAULT_PORT, LOOPBACK, Task, this_task
-from zeroimpl.comm.network import is_this_node
+from zeroimpl.distributed.network import is_this_node
 from zeroimpl.launch import hosts, resources
 from zeroimpl.launch.flags import TORCHRUN_SWITCHES, TORCHRUN_VALUES
 from zeroimpl.launch.hosts import Hosts

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from zeroimpl.cluster import Task
-from zeroimpl.comm import environment
-from zeroimpl.comm.network import choose_interface
+from zeroimpl.distributed import environment
+from zeroimpl.distributed.network import choose_interface
 from zeroimpl.launch import rank, resources
 from zeroimpl.launch.job import Job, LaunchError
 

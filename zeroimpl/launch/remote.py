@@ -9,8 +9,7 @@ import threading
 from typing import BinaryIO
 
 from zeroimpl.launch.agent import run_here
-from zeroimpl.launch.job import Job, LaunchError, exit_status
-from zeroimpl.launch.log import start_logging
+from zeroimpl.launch.job import Job, LaunchError, exit_status, start_logging
 from zeroimpl.launch.signals import kill_ranks
 
 

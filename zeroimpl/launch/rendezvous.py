@@ -19,8 +19,8 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from zeroimpl.cluster import LOOPBACK
-from zeroimpl.comm.rendezvous import serve_store
-from zeroimpl.comm.world import serving_on_loopback
+from zeroimpl.distributed.default_group import serving_on_loopback
+from zeroimpl.distributed.rendezvous import serve_store
 from zeroimpl.launch.job import LOOPBACK_RENDEZVOUS, Job
 
 

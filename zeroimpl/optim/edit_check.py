@@ -8,8 +8,8 @@ parameter that it has written back (`Unit.edit_checksums`), and the step compare
 from collections import Counter
 from collections.abc import Sequence
 
-from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.raw import checksum
+from zeroimpl.sharding.parameters.raw import checksum
+from zeroimpl.sharding.runtime import Runtime
 
 Checksums = dict[tuple[int, int], int]
 """By the unit's number and the parameter's position."""
@@ -37,10 +37,10 @@ def check_edits(runtime: Runtime) -> None:
     for number, index in disputed:
         unit = units[number]
         pieces[number, index] = int(checksum(unit.shard.read(unit.pieces[index].in_shard)))
-    stored, replicas = passes.all_reduce(pieces, _added), runtime.resources.mesh.replicate.size
+    stored, replicas = passes.all_reduce(pieces, _added), runtime.resources.comm.replicate.size
     for number, index in sorted(disputed):
         plan = units[number].plan
-        for rank, theirs in zip(passes.link.global_ranks, everyone, strict=True):
+        for rank, theirs in zip(passes.control.global_ranks, everyone, strict=True):
             if (number, index) in theirs and replicas * theirs[number, index] != stored[
                 number, index
             ]:

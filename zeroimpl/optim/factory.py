@@ -1,4 +1,9 @@
-"""Build the optimizer and the scheduler that a config names."""
+"""Build the optimizer and the scheduler that a config names.
+
+The optimizers that zeroimpl has of its own, and the updater for any optimizer.
+
+Choosing and stepping the learning-rate scheduler.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -7,14 +12,41 @@ from typing import Any, TypeVar, get_type_hints
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from zeroimpl.config import Config
 from zeroimpl.config.findings import ConfigError, Findings, explain, near_miss
 from zeroimpl.config.schema import Constructor
 from zeroimpl.config.values import Flag, Fraction, NonNegative
-from zeroimpl.optim.catalogue import OFFERED
-from zeroimpl.optim.fused_adam import FusedAdam
+from zeroimpl.optim import onebit
+from zeroimpl.optim.foreign.elementwise import elementwise_updater
 from zeroimpl.optim.lr_schedules import LR_SCHEDULES, LRSchedule
+from zeroimpl.optim.optimizers import custom, fused_updater, lamb, muon_updater
+from zeroimpl.optim.optimizers.fused import FusedAdam
+from zeroimpl.optim.updaters import Updater
+
+_FAMILIES = (onebit, lamb, muon_updater, custom, fused_updater)
+"""The first that knows an optimizer updates it. A 1-bit one is also an Adam or a LAMB."""
+
+OFFERED = {name: kind for family in _FAMILIES for name, kind in family.OFFERED.items()}
+"""By the name that a config gives them."""
+
+
+def updater_for(
+    optimizer: Optimizer, config: Config, device: torch.device, as_given: bool = False
+) -> Updater:
+    """With `as_given`, one of torch's optimizers runs its own code."""
+    found = (family.updater_for(optimizer, config) for family in _FAMILIES)
+    updater = None if as_given else next(filter(None, found), None)
+    if updater is None:
+        updater = elementwise_updater(optimizer, device)
+    if config.bf16.bf16_optimizer_states and updater.state_dtype is None:
+        raise ConfigError(
+            f"bf16.bf16_optimizer_states: {type(optimizer).__name__} does not run on the fused "
+            "kernel here; remove this key, or use Adam, AdamW, Lion, Adagrad or SGD"
+        )
+    return updater
+
 
 T = TypeVar("T")
 
@@ -203,3 +235,46 @@ def _remedy(key: str, accepted: Iterable[str]) -> str:
     switches = _ADAM_SWITCHES if "betas" in accepted else ()
     meant = near_miss(key, {*accepted, *switches} - {key})
     return f'did you mean "{meant}"?' if meant else f"it takes {', '.join(accepted)}"
+
+
+def choose_scheduler(given: Any, config: Config, optimizer: Optimizer | None) -> Any:
+    if optimizer is None:
+        if given is not None:
+            raise ValueError("An lr_scheduler needs an optimizer, and this engine has none.")
+        return None
+    if given is None:
+        return build_scheduler(config.scheduler, optimizer)
+    scheduler = given(optimizer) if callable(given) and not _is_scheduler(given) else given
+    if not _is_scheduler(scheduler):
+        raise TypeError(
+            "lr_scheduler must have a step() method, or be a function that builds such an object "
+            f"from the optimizer, not a {type(scheduler).__name__}."
+        )
+    driven = getattr(scheduler, "optimizer", optimizer)
+    if getattr(driven, "param_groups", None) is not optimizer.param_groups:
+        raise ValueError(
+            "lr_scheduler was built on another optimizer than the engine's. Pass that one as "
+            "optimizer, or pass a function that builds the scheduler from the engine's."
+        )
+    return scheduler
+
+
+def step_scheduler(scheduler: Any, arguments: dict[str, Any] | None, samples: int | None) -> None:
+    if arguments:
+        scheduler.step(**arguments)
+    elif isinstance(scheduler, ReduceLROnPlateau):
+        return  # only the user has its metric
+    elif _counts_samples(scheduler):
+        scheduler.step(samples)
+    else:
+        scheduler.step()
+
+
+def _counts_samples(scheduler: Any) -> bool:
+    """Megatron's schedulers must be told how many samples a step had."""
+    first = next(iter(inspect.signature(scheduler.step).parameters.values()), None)
+    return first is not None and first.default is first.empty and first.kind < first.VAR_POSITIONAL
+
+
+def _is_scheduler(candidate: Any) -> bool:
+    return hasattr(candidate, "step") and not isinstance(candidate, type)

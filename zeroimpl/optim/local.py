@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroimpl.optim.updaters import Updater
-from zeroimpl.runtime.runtime import Runtime
+from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 
 BUCKETS = 512
@@ -52,9 +52,9 @@ class Sketcher:
 
         It is 1 for unrelated gradients and N for equal ones. Call it on all ranks.
         """
-        mesh, sketch = self._runtime.resources.mesh, self._sketch()
+        comm, sketch = self._runtime.resources.comm, self._sketch()
         sums = torch.cat([sketch, sketch.square().sum().view(1)])
-        mesh.for_optimizer(mesh.replicate).all_reduce(sums)
+        comm.for_optimizer(comm.replicate).all_reduce(sums)
         together, apart = torch.stack([sums[:-1].square().sum(), sums[-1]]).tolist()
         return together / apart if apart else 1.0
 

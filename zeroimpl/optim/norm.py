@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from zeroimpl.kernels import squared_norm
-from zeroimpl.runtime.gradient import Culprit, Gradient, Norm, not_finite
-from zeroimpl.runtime.passes import Passes
-from zeroimpl.runtime.runtime import Runtime
+from zeroimpl.schedule.passes import PassManager
+from zeroimpl.sharding.gradients.gradient import Culprit, Gradient, Norm, not_finite
+from zeroimpl.sharding.runtime import Runtime
 
 
 class ModelParallel(NamedTuple):
     """The ranks over which the script itself has split the model, as Megatron does."""
 
-    passes: Passes
+    passes: PassManager
     tensor_rank: int
 
     def counts(self, param: nn.Parameter) -> bool:
@@ -37,7 +37,7 @@ class GlobalNorm:
         Replicas hold the same shards, so only the first has a part, unless `whatever_the_replica`.
         """
         runtime = self._runtime
-        counted = whatever_the_replica or runtime.resources.mesh.replicate.rank == 0
+        counted = whatever_the_replica or runtime.resources.comm.replicate.rank == 0
         filled = [g for g in runtime.reducer.gradients.values() if g.filled and counted]
         total = _total([norm for gradient in filled for norm in self._squares(gradient)])
         return total, None if math.isfinite(total) else next(not_finite(filled), None)
@@ -47,7 +47,7 @@ class GlobalNorm:
         norm = math.sqrt(square) * unscale
         if self.model_parallel is None:
             return norm
-        return math.hypot(*self.model_parallel.passes.meet("the step of a split model", norm)[1])
+        return math.hypot(*self.model_parallel.passes.barrier("the step of a split model", norm)[1])
 
     def _squares(self, gradient: Gradient) -> Iterator[Norm]:
         unit, parallel = gradient.unit, self.model_parallel

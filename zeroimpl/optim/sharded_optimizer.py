@@ -7,14 +7,14 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from zeroimpl.optim.elementwise import elementwise_updater
+from zeroimpl.optim.foreign.elementwise import elementwise_updater
+from zeroimpl.optim.foreign.weight_edits import rerouted_methods
 from zeroimpl.optim.state import OnDisk
 from zeroimpl.optim.state_views import guarded
 from zeroimpl.optim.step import Stepper, refuse_step
 from zeroimpl.optim.updaters import Updater
-from zeroimpl.optim.weight_edits import rerouted_methods
-from zeroimpl.runtime import offloading
-from zeroimpl.sharding.home import Home, home_of
+from zeroimpl.sharding import offloading
+from zeroimpl.sharding.parameters.info import ParamInfo, param_info
 from zeroimpl.torch_private import note_step
 
 _REROUTED = ("add_param_group", "zero_grad", "state_dict", "load_state_dict")
@@ -109,9 +109,9 @@ class ShardedOptimizer(Optimizer):
             for number, values in state["state"].items()
         }
         masters = {}
-        for number, (unit, index) in self._homes():
+        for number, (unit, index) in self._infos():
             if unit.has_master:
-                unit.absorb_edits(unit.pieces[index].in_shard)
+                unit.sync_master(unit.pieces[index].in_shard)
                 piece = unit.master.peek(unit.pieces[index].in_shard)
                 masters[number] = guarded(piece, unit.master)
         self._stepper.runtime.resources.stores.check()
@@ -135,7 +135,7 @@ class ShardedOptimizer(Optimizer):
         stepper = self._stepper
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update({key: value for key, value in saved.items() if key != "params"})
-        for number, (unit, index) in self._homes():
+        for number, (unit, index) in self._infos():
             if state := state_dict["state"].get(number):
                 stepper.updater.state.load(unit, index, state)
             else:
@@ -158,22 +158,22 @@ class ShardedOptimizer(Optimizer):
         self.state.clear()
         self._stepper.updater.state.clear()
 
-    def _homes(self) -> Iterator[tuple[int, Home]]:
+    def _infos(self) -> Iterator[tuple[int, ParamInfo]]:
         params = (param for group in self.param_groups for param in group["params"])
         for number, param in enumerate(params):
-            if (home := home_of(param)) is not None and home.unit.plan.trainable:
-                yield number, home
+            if (info := param_info(param)) is not None and info.unit.plan.trainable:
+                yield number, info
 
     def _fits(self, state_dict: dict[str, Any]) -> bool:
         if "pieces" in state_dict:
             return state_dict["pieces"] == self._pieces()
         return all(
             value.shape in ((), unit.plan.parameters[index].shape)
-            for number, (unit, index) in self._homes()
+            for number, (unit, index) in self._infos()
             for value in state_dict["state"].get(number, {}).values()
             if torch.is_tensor(value)
         )
 
     def _pieces(self) -> dict[int, tuple[int, int]]:
-        spans = {number: unit.pieces[index].in_parameter for number, (unit, index) in self._homes()}
+        spans = {number: unit.pieces[index].in_parameter for number, (unit, index) in self._infos()}
         return {number: (span.start, span.stop) for number, span in spans.items()}

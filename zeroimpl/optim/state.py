@@ -113,7 +113,7 @@ class OptimizerState:
         """Return what stands in `optimizer.state` for a parameter's part of a shard."""
         shard, span = self.shards[unit][key], unit.pieces[index].in_shard
         notice = partial(_report_rebinding, weakref.ref(self), weakref.ref(unit), index, key)
-        whole = unit.resources.mesh.shard.size == 1 == len(unit.plan.parameters[index].shape)
+        whole = unit.resources.comm.shard.size == 1 == len(unit.plan.parameters[index].shape)
         value = (
             watched(shard, span, whole, notice) if shard.store.in_memory else OnDisk(shard, span)
         )

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from zeroimpl.device.host import NOT_INHERITED
-from zeroimpl.sharding.raw import point_at
+from zeroimpl.sharding.parameters.raw import point_at
 from zeroimpl.storage.shard import Shard
 
 _INDEXING = """

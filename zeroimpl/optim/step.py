@@ -20,16 +20,16 @@ from zeroimpl.config import Config
 from zeroimpl.optim.edit_check import check_edits, has_edits
 from zeroimpl.optim.local import LocalUpdater, Sketcher, keeps_own_gradients
 from zeroimpl.optim.loss_scale import LossScale
-from zeroimpl.optim.newcomers import moving_gradients
 from zeroimpl.optim.norm import GlobalNorm
 from zeroimpl.optim.ties import in_rounds, refuse_ties
 from zeroimpl.optim.tiles import Tensors, Tile, cut
+from zeroimpl.optim.unfreezing import moving_gradients
 from zeroimpl.optim.updaters import Updater, Work
-from zeroimpl.runtime import hooks
-from zeroimpl.runtime.gradient import Culprit, Gradient
-from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.home import home_of
-from zeroimpl.sharding.ties import find_ties
+from zeroimpl.sharding import call_scope
+from zeroimpl.sharding.gradients.gradient import Culprit, Gradient
+from zeroimpl.sharding.parameters.aliasing import find_ties
+from zeroimpl.sharding.parameters.info import param_info
+from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.stores import OffloadError
 from zeroimpl.storage.window import WHOLE
@@ -126,7 +126,7 @@ class Stepper:
         runtime.optimizer_state = updater.state
 
     def step(self, micro_steps: int | None = None) -> None:
-        hooks.unwind()
+        call_scope.unwind()
         with self.runtime.timeline.span("phase", "step"):
             self._meet_and_carry_out(micro_steps)
 
@@ -147,7 +147,7 @@ class Stepper:
         news = len(self._newcomers()), self.runtime.access.untrained.has_news
         backwards = self.runtime.reducer.backwards
         arrival = tuple(Arrival(checksum, *news, micro_steps, leaving, backwards))
-        self.carry_out(self.runtime.passes.meet(self.purpose, arrival, idle_may_join=True)[1])
+        self.carry_out(self.runtime.passes.barrier(self.purpose, arrival, idle_may_join=True)[1])
         for hook in () if self.overflow else after:
             hook(optimizer, (optimizer,), {})
 
@@ -161,7 +161,7 @@ class Stepper:
         self.leaving_for = next((a.leaving for a in distinct if a and a.leaving), None)
         if None in distinct and not keeps_own_gradients(runtime):
             runtime.flush()  # an idle rank may hold gradients from before it ran out of batches
-            runtime.passes.meet(self.purpose)
+            runtime.passes.barrier(self.purpose)
         if len({arrival and arrival.settings for arrival in distinct}) > 1:
             self._agree_on_settings(messages)
         untrained = runtime.access.untrained
@@ -170,8 +170,8 @@ class Stepper:
         untrained.outdated = False
         if any(a and a.newcomers for a in distinct) or (untrained.existing and self._newcomers()):
             self.take_in_newcomers()
-        runtime.access.settle()
-        staying = runtime.coordinator.release_all()
+        runtime.access.write_back()
+        staying = runtime.gatherer.release_all()
         report = runtime.passes.all_reduce(self._report(bool(staying)), _combined)
         if report.edited:
             check_edits(runtime)
@@ -191,36 +191,33 @@ class Stepper:
                 clip = min(1.0, limit / (norm + 1e-6)) if limit else 1.0
                 self._update(report.unused, unscale * clip)
                 if report.gathered:
-                    runtime.coordinator.refresh(staying)
+                    runtime.gatherer.refresh(staying)
             self.loss_scale.update(self.overflow)
             self.configure_reducer()
         finally:
-            untrained.carry_over(unscale * runtime.reducer.loss_scale)
-            runtime.reducer.weight = None
-            runtime.access.discard()
+            runtime.end_step(unscale)
         if not self.overflow and any(a and a.micro_steps is None for a in distinct):
             runtime.access.note_spent(report.unused)
 
     def configure_reducer(self) -> None:
         """Tell the reducer what the next step wants."""
-        reducer = self.runtime.reducer
-        reducer.loss_scale = self.loss_scale.value
-        reducer.has_loss_scale = self.loss_scale.dynamic or self.loss_scale.value != 1
-        reducer.stays_local = self._local is not None and self._local.wants_own_gradients()
+        scale = self.loss_scale
+        stays_local = self._local is not None and self._local.wants_own_gradients()
+        self.runtime.begin_step(scale.value, scale.dynamic or scale.value != 1, stays_local)
 
     @torch.no_grad()
     def reconcile(self) -> None:
         """End any local steps, so that all ranks have the same weights. Call it on all ranks."""
         if self._local is None or not (apart := self._local.apart()):
             return
-        self.runtime.passes.meet("making the ranks' weights equal after local steps")
+        self.runtime.passes.barrier("making the ranks' weights equal after local steps")
         for unit in apart:
             unit.wait()
-            unit.absorb_edits()
+            unit.sync_master()
         self.updater.state.take_back_rebound()
         self._local.reconcile(self.runtime)
         for unit, positions in apart.items():
-            unit.publish(positions, wait=True)
+            unit.finish_update(positions, wait=True)
         self._await_writes()
 
     def zero_grad(self) -> None:
@@ -235,13 +232,13 @@ class Stepper:
         The others stay where they are until the step, since a graph may have saved them.
         """
         params = self.updater.optimizer.param_groups[-1]["params"]
-        for param in () if self.runtime.access.had_backward else filter(home_of, params):
+        for param in () if self.runtime.access.had_backward else filter(param_info, params):
             param.grad = None  # the engine's earlier steps had no reason to clear it
         self.take_in_unknown(params)
 
     def take_in_unknown(self, params: Iterable[nn.Parameter]) -> None:
         """Shard those that are in no unit, with rank 0's values. Call it on all ranks."""
-        if unknown := [param for param in params if home_of(param) is None and param.numel()]:
+        if unknown := [param for param in params if param_info(param) is None and param.numel()]:
             self._shard_anew(unknown)
 
     def take_in_newcomers(self) -> None:
@@ -290,7 +287,7 @@ class Stepper:
                 f"skipped. The first such parameter is {culprit}. Look for an inf or NaN in the "
                 f"data, the weights and the loss, with torch.autograd.detect_anomaly().{scaled}"
             )
-        if self.runtime.passes.link.rank == 0:
+        if self.runtime.passes.control.rank == 0:
             level = logging.INFO if scale.dynamic else logging.WARNING
             logger.log(level, "Skipping a step: the gradient of %s is not finite.", culprit)
 
@@ -308,7 +305,7 @@ class Stepper:
             self.updater.begin(work := whole._replace(groups=part))
             for item in work.read_ahead(self._tiles(work)):
                 if isinstance(item, _Updated):
-                    item.unit.publish(item.positions, wait=not zero.overlap_comm)
+                    item.unit.finish_update(item.positions, wait=not zero.overlap_comm)
                 else:
                     work.use(item, update)
         self.updater.finish(whole)
@@ -327,7 +324,7 @@ class Stepper:
         for unit, gradient in self.runtime.reducer.gradients.items():
             if groups := self._used(unit, unused.get(unit.number, 0)):
                 unit.wait()
-                unit.absorb_edits(None if updater.keeps_edits else WHOLE)
+                unit.sync_master(None if updater.keeps_edits else WHOLE)
                 updater.prepare(unit, groups)
                 yield gradient, groups
 
@@ -357,7 +354,7 @@ class Stepper:
 
     def _agree_on_settings(self, arrivals: Sequence[tuple | None]) -> None:
         """Each rank updates its own slice, so ranks with different rates would mix two runs."""
-        everyone = self.runtime.passes.link.exchange(self._settings())
+        everyone = self.runtime.passes.control.exchange(self._settings())
         active = [rank for rank, arrival in enumerate(arrivals) if arrival]
         first = everyone[active[0]]
         for rank in active:
@@ -387,7 +384,7 @@ class Stepper:
                 param
                 for param in self._untrained
                 if (param.requires_grad and param.numel())
-                or ((home := home_of(param)) and existing.get(home.unit, 0) >> home.position & 1)
+                or ((info := param_info(param)) and existing.get(info.unit, 0) >> info.position & 1)
             ]
 
     def _shard_anew(self, params: Sequence[nn.Parameter]) -> None:
@@ -396,7 +393,7 @@ class Stepper:
                 if unit.plan.trainable:
                     self.updater.add(unit)
         self._read_groups()
-        self.runtime.passes.meet(self.purpose)
+        self.runtime.passes.barrier(self.purpose)
 
 
 def refuse_step(*_: Any) -> None:

@@ -11,21 +11,20 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroimpl.runtime.access import assemble, name_of, shaped
-from zeroimpl.runtime.gradient import Gradient
-from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.aliasing import laid_out_alike
-from zeroimpl.sharding.home import Home, home_of
-from zeroimpl.sharding.ties import find_ties
+from zeroimpl.sharding.gradients.access import assemble, shaped
+from zeroimpl.sharding.gradients.gradient import Gradient
+from zeroimpl.sharding.parameters.aliasing import find_ties, laid_out_alike
+from zeroimpl.sharding.parameters.info import ParamInfo, name_of, param_info
+from zeroimpl.sharding.runtime import Runtime
 
 Groups = dict[Gradient, dict[int, int]]
 """For each unit's gradient, the optimizer's group of each position that is to be updated."""
 
 
 class _Tie(NamedTuple):
-    views: dict[Home, Tensor]
+    views: dict[ParamInfo, Tensor]
     """Of scratch memory at the masters' precision. They overlap as the parameters do."""
-    updated: list[Home]
+    updated: list[ParamInfo]
     """In the optimizer's order."""
 
 
@@ -35,10 +34,12 @@ def in_rounds(runtime: Runtime, optimizer: Optimizer, groups: Groups) -> Iterato
         yield groups
         return
     ties = list(_ties(runtime, optimizer, groups))
-    turns = {home: turn for tie in ties for turn, home in enumerate(tie.updated)}
+    turns = {info: turn for tie in ties for turn, info in enumerate(tie.updated)}
     for turn in range(1 + max(turns.values(), default=0)):
         part = {
-            gradient: {i: g for i, g in at.items() if turns.get(Home(gradient.unit, i), 0) == turn}
+            gradient: {
+                i: g for i, g in at.items() if turns.get(ParamInfo(gradient.unit, i), 0) == turn
+            }
             for gradient, at in groups.items()
         }
         yield {gradient: positions for gradient, positions in part.items() if positions}
@@ -62,22 +63,22 @@ def refuse_ties(optimizer: Optimizer, ties: Sized) -> None:
 def _ties(runtime: Runtime, optimizer: Optimizer, groups: Groups) -> Iterator[_Tie]:
     optimized = [param for group in optimizer.param_groups for param in group["params"]]
     params = dict.fromkeys([*optimized, *runtime.exclusive_parameters()])
-    homes = {param: home for param in params if (home := home_of(param))}
-    moving = {Home(gradient.unit, index) for gradient, at in groups.items() for index in at}
-    for tied in find_ties(homes):
-        members = [homes[param] for param in tied]
-        if updated := [home for home in members if home in moving]:
+    infos = {param: info for param in params if (info := param_info(param))}
+    moving = {ParamInfo(gradient.unit, index) for gradient, at in groups.items() for index in at}
+    for tied in find_ties(infos):
+        members = [infos[param] for param in tied]
+        if updated := [info for info in members if info in moving]:
             for unit, index in members:
-                unit.absorb_edits()
+                unit.sync_master()
                 unit.make_external(index)
             precision = torch.promote_types(tied[0].dtype, torch.float32)
             views = laid_out_alike(tied, runtime.resources.device.empty(0, precision))
             yield _Tie(dict(zip(members, views, strict=True)), updated)
 
 
-def _read_masters(runtime: Runtime, tie: _Tie, updated: Home) -> None:
+def _read_masters(runtime: Runtime, tie: _Tie, updated: ParamInfo) -> None:
     """Fill a tie's scratch memory. Where they overlap, the one just `updated` wins."""
-    runtime.passes.meet(f"the update of the weights that share the memory of {name_of(updated)}")
-    for home in sorted(tie.views, key=lambda home: home == updated):
-        piece = home.unit.master.read(home.unit.pieces[home.position].in_shard)
-        tie.views[home].copy_(shaped(home, assemble(runtime.passes, home, piece)))
+    runtime.passes.barrier(f"the update of the weights that share the memory of {name_of(updated)}")
+    for info in sorted(tie.views, key=lambda info: info == updated):
+        piece = info.unit.master.read(info.unit.pieces[info.position].in_shard)
+        tie.views[info].copy_(shaped(info, assemble(runtime.passes, info, piece)))

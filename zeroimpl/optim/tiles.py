@@ -6,6 +6,8 @@
 
 A tile is a run of one unit's shards. In memory on the side of the update its windows are views,
 and the same walk copies nothing.
+
+Blocks: the runs of a tile on which LAMB and Muon do their arithmetic.
 """
 
 from collections import deque
@@ -14,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from zeroimpl.runtime.gradient import Gradient
+from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.storage.placement import CROSSING_TILE, TILE, TILE_ALIGNMENT
 from zeroimpl.storage.shard import Shard
 from zeroimpl.storage.window import WHOLE
@@ -22,7 +24,7 @@ from zeroimpl.storage.window import WHOLE
 T = TypeVar("T")
 
 
-class Part(NamedTuple):
+class TilePart(NamedTuple):
     """What a tile holds of one parameter that is to be updated."""
 
     position: int
@@ -38,7 +40,7 @@ class Tile:
         gradient: Gradient,
         state: Mapping[str, Shard],
         span: slice,
-        parts: list[Part],
+        parts: list[TilePart],
         changes_weights: bool = True,
     ) -> None:
         """Start to read."""
@@ -99,13 +101,13 @@ def cut(
         size = CROSSING_TILE if all(shard.store.in_memory for shard in shards) else TILE
     if limit:
         size = min(size, -(-limit // TILE_ALIGNMENT) * TILE_ALIGNMENT)
-    tiles: dict[int, list[Part]] = {}
+    tiles: dict[int, list[TilePart]] = {}
     for position, group in groups.items():
         piece = unit.pieces[position].in_shard
         for start in range(piece.start - piece.start % size, piece.stop, size):
             here = slice(max(piece.start - start, 0), min(piece.stop - start, size))
             last = piece.stop <= start + size
-            tiles.setdefault(start, []).append(Part(position, group, here, last))
+            tiles.setdefault(start, []).append(TilePart(position, group, here, last))
     for start, parts in tiles.items():
         span = WHOLE if size >= numel else slice(start, min(start + size, numel))
         yield Tile(gradient, state, span, parts, changes_weights)
@@ -120,3 +122,34 @@ def ahead(items: Iterable[T], distance: int) -> Iterator[T]:
             yield made.popleft()
     while made:
         yield made.popleft()
+
+
+HOST_BLOCK = 2**18
+"""The most elements in a block on the host, so that it stays in the cache."""
+DEVICE_BLOCK = 2**24
+"""The same on a GPU, where it only bounds the temporaries."""
+
+
+class TileBlock(NamedTuple):
+    """A run of a tile with one group's settings. Between its members lies only padding."""
+
+    group: int
+    in_tile: slice
+    members: list[tuple[int, slice]]
+    """The positions of its parameters, and where they lie in the block."""
+
+
+def blocks(parts: Iterable[TilePart], on_host: bool) -> list[TileBlock]:
+    """Join small parts and cut large ones, for arithmetic that takes several operations."""
+    size = HOST_BLOCK if on_host else DEVICE_BLOCK
+    made: list[TileBlock] = []
+    for position, group, span, _ in parts:
+        for start in range(span.start, span.stop, size):
+            stop = min(start + size, span.stop)
+            first, members = start, []
+            follows = made and (made[-1].group, made[-1].members[-1][0]) == (group, position - 1)
+            if follows and stop - made[-1].in_tile.start <= size:
+                first, members = made[-1].in_tile.start, made.pop().members
+            members.append((position, slice(start - first, stop - first)))
+            made.append(TileBlock(group, slice(first, stop), members))
+    return made

@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.optim.piece_calls import FlatPiece, Method, PieceCalls, class_step
 from zeroimpl.optim.state import OptimizerState
-from zeroimpl.optim.tiles import Part, Tensors, Tile, ahead, cut
-from zeroimpl.runtime.gradient import Gradient
-from zeroimpl.runtime.runtime import Runtime
+from zeroimpl.optim.tiles import Tensors, Tile, TilePart, ahead, cut
+from zeroimpl.sharding.gradients.gradient import Gradient
+from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Shard
 from zeroimpl.torch_private import note_step
@@ -133,7 +133,7 @@ class Updater:
             tensors.weights.copy_(tensors.master)
         return result
 
-    def _state_in(self, tile: Tile, tensors: Tensors, part: Part) -> dict[str, Any]:
+    def _state_in(self, tile: Tile, tensors: Tensors, part: TilePart) -> dict[str, Any]:
         """Every part of a parameter starts from the same counters, and the last one keeps them."""
         flat = self.state.elementwise(tile.unit, part.position)
         state = self.optimizer.state[tile.unit.params[part.position]]
@@ -141,7 +141,9 @@ class Updater:
         views = {key: tensors.state[key][part.in_tile] for key in flat}
         return {**(rest if part.last else deepcopy(rest)), **views}
 
-    def _state_out(self, tile: Tile, tensors: Tensors, part: Part, state: dict[str, Any]) -> None:
+    def _state_out(
+        self, tile: Tile, tensors: Tensors, part: TilePart, state: dict[str, Any]
+    ) -> None:
         """Store the tensors that the optimizer has made, and not updated in place."""
         unit, start, stop = tile.unit, part.in_tile.start, part.in_tile.stop
         for key, value in state.items():
@@ -161,7 +163,7 @@ class Updater:
 
     def finish(self, work: Work) -> None:
         """End a step. A counter that the optimizer keeps in its groups moves once, not per tile."""
-        if self.shares_changes and work.runtime.resources.mesh.shard.size > 1:
+        if self.shares_changes and work.runtime.resources.comm.shard.size > 1:
             self.calls.share(work.runtime.passes.exchange)
         self.calls.commit()
         note_step(self.optimizer)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from zeroimpl.device.pages import outside_inference_mode, with_own_storage
-from zeroimpl.sharding.aliasing import Claim, is_in_shared_memory
+from zeroimpl.device.memory import outside_inference_mode, with_own_storage
+from zeroimpl.sharding.parameters.aliasing import Claim, is_in_shared_memory
+from zeroimpl.sharding.parameters.raw import memory_of, point_at
 from zeroimpl.sharding.plan import UnitPlan
-from zeroimpl.sharding.raw import memory_of, point_at
-from zeroimpl.sharding.shards import Resources, Shards
+from zeroimpl.sharding.shards import Resources, UnitShards
 from zeroimpl.torch_private import storage_address, storage_users, without_overrides
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ unit_at: dict[int, weakref.ref["Unit"]] = {}
 """The gathered units that will be released again, by the address of their buffer's storage."""
 
 
-class Binding(Shards):
+class BoundUnit(UnitShards):
     """The part of a `Unit` that owns its full buffer, and knows what else points into that."""
 
     def __init__(

@@ -17,7 +17,7 @@ ALIGNMENT = 32
 """In elements: a cache line of 16-bit weights."""
 
 
-class Piece(NamedTuple):
+class ShardPiece(NamedTuple):
     """The part of one parameter that one rank owns."""
 
     in_parameter: slice
@@ -47,14 +47,14 @@ class Layout:
         self.numel = _round_up(end, alignment * shards * parts)
         self.shard_numel = self.numel // shards
 
-    def piece(self, index: int, rank: int) -> Piece:
+    def piece(self, index: int, rank: int) -> ShardPiece:
         """Intersect a parameter with a rank's shard. The piece may be empty."""
         offset, first = self.offsets[index], rank * self.shard_numel
         start = max(offset, first)
         stop = min(offset + self.numels[index], first + self.shard_numel)
         if start >= stop:
-            return Piece(slice(0, 0), slice(0, 0))
-        return Piece(slice(start - offset, stop - offset), slice(start - first, stop - first))
+            return ShardPiece(slice(0, 0), slice(0, 0))
+        return ShardPiece(slice(start - offset, stop - offset), slice(start - first, stop - first))
 
     def index_at(self, position: int) -> int:
         """Return the parameter that a position of the full buffer belongs to."""

@@ -20,7 +20,7 @@ from itertools import count
 import torch
 from torch import nn
 
-from zeroimpl.comm.topology import Topology
+from zeroimpl.distributed.topology import Topology
 from zeroimpl.sharding.layout import Layout
 from zeroimpl.torch_private import unwrapped
 

@@ -3,29 +3,74 @@
 shard       its slice of the weights. A persistent unit's is a view of the whole buffer
 master      that slice in fp32, if the weights have 16 bits
 secondary   a larger slice, under ZeRO++: see Note [Secondary]
+
+The secondary shard: gathered weights, kept split over a few near ranks to gather again.
+
+Note [Secondary]
+    Which shard a gather reads must be the same on all ranks, so `valid` changes only with what
+    all ranks do together. A gather from the primary shards sets it. A step or a load clears it.
+
+    An edit is known to one rank. That rank writes it to both of its shards, which serves for the
+    rest of the pass. It tells its peers in the first vote of the next one, and all clear `valid`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from zeroimpl.comm.codecs import is_quantizable
-from zeroimpl.comm.collectives import Transfer
-from zeroimpl.comm.mesh import Mesh
-from zeroimpl.comm.topology import Route
 from zeroimpl.device.device import Device
-from zeroimpl.observe.counters import Stats
+from zeroimpl.distributed.codecs import is_quantizable
+from zeroimpl.distributed.collectives import Transfer
+from zeroimpl.distributed.context import CommContext
+from zeroimpl.metrics.counters import Stats
+from zeroimpl.sharding.parameters.raw import dense_strides
 from zeroimpl.sharding.plan import UnitPlan
 from zeroimpl.sharding.precision import master_dtype
-from zeroimpl.sharding.raw import dense_strides
-from zeroimpl.sharding.secondary import Secondary
 from zeroimpl.storage.placement import DEVICE
 from zeroimpl.storage.pool import BufferPool
-from zeroimpl.storage.shard import Content, Shard, Store
+from zeroimpl.storage.shard import Content, Shard, ShardStore
 from zeroimpl.storage.stores import Stores
 from zeroimpl.storage.window import WHOLE
+
+
+class SecondaryShard:
+    def __init__(self, shard: Shard, span: slice) -> None:
+        """`span` is where it lies in the full buffer."""
+        self.shard, self._span = shard, span
+        self.valid = False
+        self._filling = Transfer()
+
+    def fill_after(self, gather: Transfer, full: Tensor) -> Transfer:
+        """Return a transfer that also keeps this rank's part of what a gather brings."""
+        self._filling.wait()
+        self._filling = Transfer([gather.wait, partial(self._write, full, 0)])
+        self.valid = True
+        return self._filling
+
+    @contextmanager
+    def copying_to(self, full: Tensor) -> Iterator[None]:
+        """See `Shard.copying_to`."""
+        self._filling.wait()
+        self.shard.store.copy_engine.settle()
+        with self.shard.copying_to(full[self._span]):
+            yield
+
+    def follow(self, values: Tensor, offset: int = 0) -> None:
+        """Take this rank's part of an edit, which begins at an offset of the full buffer."""
+        self._filling.wait()
+        self._write(values, offset)
+
+    def _write(self, values: Tensor, offset: int) -> None:
+        first = self._span.start
+        start, stop = max(offset, first), min(offset + len(values), self._span.stop)
+        if start < stop:
+            window = self.shard.open(slice(start - first, stop - first), on_host=False, read=False)
+            window.wait().copy_(values[start - offset : stop - offset])
+            window.close(changed=True)
 
 
 @dataclass
@@ -33,12 +78,12 @@ class Resources:
     """What all units of one engine share."""
 
     device: Device
-    mesh: Mesh
+    comm: CommContext
     stores: Stores
     pool: BufferPool
     stats: Stats
     edited: set[tuple[int, bool]] = field(default_factory=set)
-    """For `Unit.hear_of_edit` on all ranks: the unit's number, and the argument."""
+    """For `Unit.note_edit_on_any_rank` on all ranks: the unit's number, and the argument."""
 
     def add_live(self, elements: int) -> None:
         stats = self.stats
@@ -46,21 +91,21 @@ class Resources:
         stats.peak_live_parameters = max(stats.peak_live_parameters, stats.live_parameters)
 
 
-class Shards:
+class UnitShards:
     def __init__(
         self, number: int, plan: UnitPlan, params: Sequence[nn.Parameter], resources: Resources
     ) -> None:
         self.number, self.plan, self.numel = number, plan, plan.numel
         self.resources = resources
-        group, stores = resources.mesh.shard, resources.stores
-        self.layout = plan.layout(resources.mesh.topology)
+        group, stores = resources.comm.shard, resources.stores
+        self.layout = plan.layout(resources.comm.topology)
         self.pieces = [self.layout.piece(index, group.rank) for index in range(len(params))]
         self.strides = [dense_strides(param) for param in params]
         shapes = (parameter.shape for parameter in plan.parameters)
         self.geometry = list(zip(shapes, self.strides, self.layout.offsets, strict=True))
 
         numel = self.layout.shard_numel
-        again = plan.secondary_numel(resources.mesh.topology)
+        again = plan.secondary_numel(resources.comm.topology)
         self.locations = stores.placement.place(numel, plan.persistent, plan.trainable, again)
         self.optimizer_store = stores[self.locations.optimizer]
         if plan.persistent:
@@ -72,11 +117,11 @@ class Shards:
         """The shard has edits that the master lacks. It takes them only when it is used, so that
         weights that are swapped out and back in, as for an EMA's evaluation, keep their precision.
         """
-        self.secondary: Secondary | None = None
-        if again and (near := resources.mesh.secondary):
+        self.secondary: SecondaryShard | None = None
+        if again and (near := resources.comm.secondary):
             second = stores[self.locations.weights].allocate(Content.WEIGHTS, again, plan.dtype)
-            self.secondary = Secondary(second, near.own_span(self.layout.numel))
-        self._quantized = resources.mesh.topology.quantizes_weights and is_quantizable(plan.dtype)
+            self.secondary = SecondaryShard(second, near.own_span(self.layout.numel))
+        self._quantized = resources.comm.topology.quantizes_weights and is_quantizable(plan.dtype)
 
     @property
     def master(self) -> Shard:
@@ -94,7 +139,7 @@ class Shards:
         return self._master is not None
 
     @property
-    def weights_store(self) -> Store:
+    def weights_store(self) -> ShardStore:
         """Where this rank's weights lie now."""
         return (self._whole if self.plan.persistent else self.shard).store
 
@@ -112,17 +157,6 @@ class Shards:
         """Order the elements of a whole tensor as the parameter's are in the buffer."""
         strides = self.strides[index]
         return value.permute(sorted(range(len(strides)), key=lambda d: -strides[d])).reshape(-1)
-
-    def gather_into(self, full: Tensor, exact: bool) -> Transfer:
-        mesh, secondary = self.resources.mesh, None if exact else self.secondary
-        self.resources.stats.gathers[self.plan.name] += 1
-        if secondary is not None and secondary.valid:
-            with secondary.copying_to(full):
-                return mesh.gather(full, Route.SECONDARY, self.plan.name)
-        route = Route.QUANTIZED if self._quantized and not exact else Route.EXACT
-        with self.shard.copying_to(mesh.shard.own_slice(full)):
-            transfer = mesh.gather(full, route, self.plan.name)
-        return transfer if secondary is None else secondary.fill_after(transfer, full)
 
     def prefetch(self) -> None:
         """Start to read the shard that the next gather will."""
@@ -154,7 +188,7 @@ class Shards:
     def _allocate_whole(self) -> Tensor:
         resources, numel = self.resources, self.layout.numel
         self._whole = resources.stores[DEVICE].allocate(Content.WEIGHTS, numel, self.plan.dtype)
-        self.shard = self._whole.part(resources.mesh.shard.own_span(numel))
+        self.shard = self._whole.part(resources.comm.shard.own_span(numel))
         return self._whole.at_home()
 
     def _allocate_master(self) -> Shard | None:

@@ -14,33 +14,38 @@ import os
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from zeroimpl.comm.collectives import Transfer
-from zeroimpl.sharding import parameter as managed
-from zeroimpl.sharding.aliasing import Claim
-from zeroimpl.sharding.binding import Binding, unit_at
-from zeroimpl.sharding.home import Home, Keeper
-from zeroimpl.sharding.merging import Merges
-from zeroimpl.sharding.placeholder import Source, placeholder
+from zeroimpl.distributed.collectives import Transfer
+from zeroimpl.distributed.topology import Route
+from zeroimpl.sharding.binding import BoundUnit, unit_at
+from zeroimpl.sharding.parameters import classes as managed
+from zeroimpl.sharding.parameters.aliasing import Claim
+from zeroimpl.sharding.parameters.info import ParamInfo
+from zeroimpl.sharding.parameters.merging import Merges
+from zeroimpl.sharding.parameters.placeholder import Source, placeholder
+from zeroimpl.sharding.parameters.raw import checksum, memory_of, point_at, version_alias
 from zeroimpl.sharding.plan import UnitPlan
-from zeroimpl.sharding.raw import checksum, memory_of, point_at, version_alias
 from zeroimpl.sharding.shards import Resources
-from zeroimpl.storage.shard import Store
+from zeroimpl.storage.shard import ShardStore
 from zeroimpl.storage.window import WHOLE
 from zeroimpl.torch_private import storage_address, version, without_overrides
 
+if TYPE_CHECKING:
+    from zeroimpl.sharding.runtime import Runtime
 
-class State(enum.Enum):
+
+class UnitState(enum.Enum):
     RELEASED = enum.auto()
     ARRIVING = enum.auto()
     GATHERED = enum.auto()
     OUTDATED = enum.auto()
 
 
-class Unit(Binding):
+class Unit(BoundUnit):
     """The runtime owns it, and the coordinator decides when it is gathered and released."""
 
     def __init__(
@@ -48,17 +53,17 @@ class Unit(Binding):
         number: int,
         plan: UnitPlan,
         params: Sequence[nn.Parameter],
-        keeper: Keeper,
+        owner: "Runtime",
         resources: Resources,
     ) -> None:
         """Lay out a unit of zeros. The parameters are unchanged until `take_over`."""
         super().__init__(number, plan, params, resources)
-        self.keeper, self.residents = keeper, len(params)
+        self.owner, self.residents = owner, len(params)
         self.is_rounded = False
         """`full` holds quantized weights, which are good for computing with and nothing else."""
         self._as_gathered: Tensor | None = None
 
-        self.state = State.GATHERED if plan.persistent else State.RELEASED
+        self.state = UnitState.GATHERED if plan.persistent else UnitState.RELEASED
         self.maybe_edited = False
         """Set when someone gets at the weights in a way that moves no version counter."""
         self.edit_checksums: dict[int, Tensor] = {}
@@ -69,7 +74,7 @@ class Unit(Binding):
         """The positions of the parameters that the script has moved to the host so far."""
         self._transfer = Transfer()
         self._at_exit: weakref.finalize | None = None
-        self._exposed = False
+        self._is_readable = False
         self.version_aliases: list[Tensor] = []
         """Plain tensors that share the parameters' version counters, which are quick to read."""
         self._versions = 0
@@ -86,27 +91,27 @@ class Unit(Binding):
     @torch.no_grad()
     def copy_in(self) -> None:
         """Take rank 0's values of the parameters."""
-        pool, mesh = self.resources.pool, self.resources.mesh
+        pool, comm = self.resources.pool, self.resources.comm
         full = self.full
         if full is None:
             full = pool.take(self.layout.numel, self.plan.dtype).zero_()
         for index, param in enumerate(self.params):
             self.view(full, index).copy_(param)
-        mesh.broadcast(full, source=0)
+        comm.broadcast(full, source=0)
         if self._master is not None:
-            self._master.write(mesh.shard.own_slice(full))
+            self._master.write(comm.shard.own_slice(full))
         if self.full is None:
-            self.shard.write(mesh.shard.own_slice(full))
+            self.shard.write(comm.shard.own_slice(full))
             pool.give(full)
 
     def take_over(self) -> None:
         """Make this unit the home of its parameters, which frees their own memory."""
         for index, param in enumerate(self.params):
-            managed.move_in(param, Home(self, index), self.placeholders[index])
+            managed.move_in(param, ParamInfo(self, index), self.placeholders[index])
         self._guards = {index: weakref.ref(param) for index, param in enumerate(self.params)}
         self.version_aliases = [version_alias(param) for param in self.params]
         if self.plan.persistent:
-            self.expose()
+            self.to_gathered()
         self.note_versions()
 
     def vacate(self, index: int, value: Tensor) -> None:
@@ -131,45 +136,58 @@ class Unit(Binding):
 
     # Gather and release
 
-    def gather(self, exact: bool) -> None:
-        """Launch the all-gather. Until `wait`, any use of a parameter is a touch."""
-        resources = self.resources
-        if self.full is None:
-            self.full = resources.pool.take(self.layout.numel, self.plan.dtype)
-            resources.add_live(self.numel)
-            unit_at[storage_address(self.full)] = weakref.ref(self)
-        self._unbind()
-        self._transfer = self.gather_into(self.full, exact)
-        self.state, self.is_rounded = State.ARRIVING, self._quantized and not exact
+    def gather(self, exact: bool, into: Tensor | None = None) -> Transfer:
+        """Launch the all-gather of the weights. Until `wait`, the parameters stay sharded.
+
+        Args:
+            exact: read the primary shards, and do not quantize them, whatever ZeRO++ is set to.
+            into: a scratch buffer, for a gather that only peers need. The unit stays as it is.
+        """
+        comm, name = self.resources.comm, self.plan.name
+        full = self._buffer_to_fill() if into is None else into
+        secondary, quantized = None if exact else self.secondary, self._quantized and not exact
+        self.resources.stats.gathers[name] += 1
+        if secondary is not None and secondary.valid:
+            with secondary.copying_to(full):
+                transfer = comm.all_gather(full, Route.SECONDARY, name)
+        else:
+            with self.shard.copying_to(comm.shard.own_slice(full)):
+                transfer = comm.all_gather(
+                    full, Route.QUANTIZED if quantized else Route.EXACT, name
+                )
+            transfer = transfer if secondary is None else secondary.fill_after(transfer, full)
+        if into is None:
+            self._transfer, self.state, self.is_rounded = transfer, UnitState.ARRIVING, quantized
+        return transfer
 
     def wait(self) -> None:
         """Complete `full`, if the unit is to have one."""
-        if self.state is State.ARRIVING:
+        if self.state is UnitState.ARRIVING:
             self._transfer.wait()
-            self.state = State.GATHERED
+            self.state = UnitState.GATHERED
             if self._at_exit is not None:
                 self._at_exit.detach()
         elif self.full is None and self.plan.persistent:
             self.full = self._whole.at_home()
 
-    def expose(self) -> None:
+    def to_gathered(self) -> None:
         """Make the parameters ordinary tensors."""
-        if not self._exposed:
+        if not self._is_readable:
             self.wait()
             if not self._bound:
                 self._bind()
                 if self.is_rounded and self.full is not None:
-                    self._as_gathered = self.resources.mesh.shard.own_slice(self.full).clone()
+                    self._as_gathered = self.resources.comm.shard.own_slice(self.full).clone()
             for param, classes in zip(self.params, self._classes, strict=True):
-                param.__class__ = classes.exposed
-            self._exposed = True
+                param.__class__ = classes.gathered
+            self._is_readable = True
 
-    def hide(self) -> None:
+    def to_sharded(self) -> None:
         """Make every use of the parameters a touch. The buffer stays."""
-        if self._exposed:
+        if self._is_readable:
             for param, classes in zip(self.params, self._classes, strict=True):
-                param.__class__ = classes.hidden
-            self._exposed = False
+                param.__class__ = classes.sharded
+            self._is_readable = False
 
     def release(self) -> None:
         """Give up the buffer."""
@@ -180,20 +198,20 @@ class Unit(Binding):
         del unit_at[storage_address(self.full)]
         self.resources.pool.give(self.full)
         self.resources.add_live(-self.numel)
-        self.full, self.state, self.maybe_edited = None, State.RELEASED, False
+        self.full, self.state, self.maybe_edited = None, UnitState.RELEASED, False
         self.is_rounded, self._as_gathered = False, None
 
     def outdate(self) -> None:
         """Have the next use gather into the same buffer. Edits must have been written back."""
         self._unbind()
-        self.state, self.is_rounded, self._as_gathered = State.OUTDATED, False, None
+        self.state, self.is_rounded, self._as_gathered = UnitState.OUTDATED, False, None
 
     @property
     def is_in_memory(self) -> bool:
         """Whether `full` has the weights, or a gather is bringing them."""
-        return self.state is State.GATHERED or self.state is State.ARRIVING
+        return self.state is UnitState.GATHERED or self.state is UnitState.ARRIVING
 
-    def publish(self, changed: Iterable[int], wait: bool) -> None:
+    def finish_update(self, changed: Iterable[int], wait: bool) -> None:
         """Make a shard that all ranks have just updated the one that the next forward sees."""
         self._count_edit(changed)
         self.edit_checksums.clear()
@@ -202,13 +220,13 @@ class Unit(Binding):
         if not self.plan.persistent:
             if self.full is not None:
                 self.outdate()
-        elif self.resources.mesh.shard.size > 1:
+        elif self.resources.comm.shard.size > 1:
             wait = wait or self.is_aliased()  # otherwise the first use waits
             self.gather(exact=True)
             # Peers need this rank's part even if the script now drops the model, or ends.
             self._at_exit = weakref.finalize(self, _finish, self._transfer, os.getpid())
             if wait:
-                self.expose()
+                self.to_gathered()
         else:
             self._copy_out(self.external)
 
@@ -216,12 +234,12 @@ class Unit(Binding):
         """Give all ranks the gathered weights of one, as an edit."""
         self._follow_assignments()
         assert self.full is not None
-        self.resources.mesh.broadcast(self.full, source)
+        self.resources.comm.broadcast(self.full, source)
         self._copy_out(self.external)
         self.maybe_edited = True
         self.write_back_edits()
 
-    def move_weights(self, store: Store, non_blocking: bool) -> None:
+    def move_weights(self, store: ShardStore, non_blocking: bool) -> None:
         """Take the weights off the device, or back. Persistent ones return at their next use."""
         if self.shard.home.on_host or self.weights_store.on_host == store.on_host:
             return
@@ -239,7 +257,7 @@ class Unit(Binding):
 
     # Edits
 
-    def hear_of_edit(self, of_rounded: bool) -> None:
+    def note_edit_on_any_rank(self, of_rounded: bool) -> None:
         """Some rank has edited the unit, and all learn of it in the same vote.
 
         A module that rewrote rounded weights in each pass would undo every small update.
@@ -267,14 +285,14 @@ class Unit(Binding):
             return
         self._follow_assignments()
         assert self.full is not None
-        mine = self.resources.mesh.shard.own_slice(self.full)
+        mine = self.resources.comm.shard.own_slice(self.full)
         self.master_is_behind |= self.plan.persistent or self._update_shard(mine)
         self._update_secondary(self.full)
         for index, start in enumerate(self.layout.offsets):
             self._note_edit(index, self.full[start : start + self.plan.parameters[index].numel])
         self.maybe_edited = self.is_aliased() and (self.maybe_edited or bool(self.external))
 
-    def absorb_edits(self, search: slice | None = WHOLE) -> None:
+    def sync_master(self, search: slice | None = WHOLE) -> None:
         """Carry edits over to the master as well, which is about to be used.
 
         Persistent weights are always within reach, even of a collective that moves no version
@@ -311,7 +329,7 @@ class Unit(Binding):
         """Set a parameter, without communication, to a value that every rank has."""
         piece = self.pieces[index]
         self.wait()
-        self.absorb_edits(piece.in_shard)
+        self.sync_master(piece.in_shard)
         flat = self.flatten(index, value)
         self.write_piece(index, flat[piece.in_parameter])
         self._note_edit(index, flat)
@@ -324,7 +342,7 @@ class Unit(Binding):
     def restore_precision(self, index: int, saved: Tensor) -> None:
         """Take a saved piece of the master, wherever it still rounds to the weight."""
         where = self.pieces[index].in_shard
-        self.absorb_edits(where)
+        self.sync_master(where)
         with self.master.editing(where) as master:
             saved, weights = saved.to(master.device), self.shard.read(where).to(master.device)
             master.copy_(torch.where(saved.to(self.plan.dtype) == weights, saved, master))
@@ -362,8 +380,16 @@ class Unit(Binding):
         device = self.resources.device.where
         return placeholder(shape, strides, self.plan.dtype, device, self.sources[index])
 
+    def _buffer_to_fill(self) -> Tensor:
+        if self.full is None:
+            self.full = self.resources.pool.take(self.layout.numel, self.plan.dtype)
+            self.resources.add_live(self.numel)
+            unit_at[storage_address(self.full)] = weakref.ref(self)
+        self._unbind()
+        return self.full
+
     def _unbind(self) -> None:
-        self.hide()
+        self.to_sharded()
         if self._bound:
             self._point_at(self.placeholders)
             self._bound = False

@@ -21,11 +21,11 @@ from torch import Tensor
 
 from zeroimpl.aio import ALIGNMENT, Request, SwapFile
 from zeroimpl.device.device import Event
-from zeroimpl.observe.counters import Stats
-from zeroimpl.observe.timeline import Flight
-from zeroimpl.storage.own_store import OwnFile, OwnRequest
-from zeroimpl.storage.shard import Content, Store
-from zeroimpl.storage.window import WHOLE, Bridge, Extent, Window
+from zeroimpl.metrics.counters import Stats
+from zeroimpl.metrics.timeline import Flight
+from zeroimpl.storage.custom_store import OwnFile, OwnRequest
+from zeroimpl.storage.shard import Content, ShardStore
+from zeroimpl.storage.window import WHOLE, CopyEngine, Extent, Window
 
 
 def whole_blocks(nbytes: int) -> int:
@@ -47,20 +47,20 @@ class _Write(NamedTuple):
     buffer: Tensor
 
 
-class DiskStore(Store):
+class DiskStore(ShardStore):
     on_host = True
     in_memory = False
 
     def __init__(
         self,
-        bridge: Bridge,
+        copy_engine: CopyEngine,
         file: SwapFile | OwnFile,
         write_behind: int,
         stats: Stats,
         report: Callable[[OSError, bool], None],
     ) -> None:
         """`write_behind` is how many bytes may be on their way out when one more write starts."""
-        super().__init__(bridge)
+        super().__init__(copy_engine)
         self._file, self._write_behind, self._stats = file, write_behind, stats
         self._report, self._failed = report, False
         self._used = self._reserved = 0
@@ -112,9 +112,9 @@ class DiskStore(Store):
     def _start(self, kind: str, name: str, start: int, buffer: Tensor) -> _Transfer | None:
         if self._failed:
             return None
-        flight = self.bridge.flights(kind, name, len(buffer))
+        flight = self.copy_engine.flights(kind, name, len(buffer))
         move: Any = self._file.read if kind == "read" else self._file.write
-        return _Transfer(flight.launch(move, start, buffer), flight)
+        return _Transfer(flight.recorded(move)(start, buffer), flight)
 
     def _finish_writes(self, start: int, stop: int) -> None:
         """The disk keeps no order among transfers, so those of the same blocks must wait."""
@@ -127,7 +127,7 @@ class DiskStore(Store):
     def _finish_oldest_write(self) -> None:
         if (transfer := self._writes[0].transfer) is not None:
             self._attempt(transfer.wait)
-        self.bridge.staging.give(self._writes.popleft().buffer)
+        self.copy_engine.staging.give(self._writes.popleft().buffer)
 
     def _attempt(self, operation: Callable[..., None], *args: int) -> None:
         """See Note [Failures]."""
@@ -164,7 +164,7 @@ class _Staged(Window):
         start, stop = first * blocks.dtype.itemsize, last * blocks.dtype.itemsize
         head, tail = start % ALIGNMENT, -stop % ALIGNMENT
         self._offset = blocks.offset + start - head
-        self._buffer = self._store.bridge.staging.take(head + stop - start + tail, torch.uint8)
+        self._buffer = self._store.copy_engine.staging.take(head + stop - start + tail, torch.uint8)
         super().__init__(self._buffer[head : head + stop - start].view(blocks.dtype))
         shares_blocks = head or (tail and last < blocks.numel)  # with elements outside the span
         self._copied: Event = None
@@ -187,9 +187,9 @@ class _Staged(Window):
         store = self._store
         if not changed:
             self.wait()
-            store.bridge.staging.give(self._buffer, busy_until=self._copied)
+            store.copy_engine.staging.give(self._buffer, busy_until=self._copied)
             return
-        store.bridge.device.synchronize(self._copied)  # the disk knows nothing of streams
+        store.copy_engine.device.synchronize(self._copied)  # the disk knows nothing of streams
         if (stale := store._ahead.pop(self._blocks.offset, None)) is not None:
             stale.close(changed=False)
         store._start_write(self._offset, self._buffer, self._blocks.name)

@@ -14,7 +14,7 @@ import torch
 
 from zeroimpl.device.device import Device, Event
 from zeroimpl.device.host import Host
-from zeroimpl.device.pages import outside_inference_mode
+from zeroimpl.device.memory import outside_inference_mode
 from zeroimpl.torch_private import storage_address, storage_users
 
 SPARE_BLOCKS = 16

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from zeroimpl.storage.window import WHOLE, Bridge, Crossing, Extent, Window
+from zeroimpl.storage.window import WHOLE, CopyEngine, Extent, StagedCopy, Window
 
 
 class Content(enum.Enum):
@@ -20,7 +20,7 @@ class Content(enum.Enum):
     OPTIMIZER_STATE = enum.auto()
 
 
-class Store(ABC):
+class ShardStore(ABC):
     """A kind of memory. It counts the bytes of its shards."""
 
     on_host = False
@@ -29,8 +29,8 @@ class Store(ABC):
     is_inherited = True
     """Whether a forked child may use views of it. See Note [Pinned memory and fork]."""
 
-    def __init__(self, bridge: Bridge) -> None:
-        self.bridge = bridge
+    def __init__(self, copy_engine: CopyEngine) -> None:
+        self.copy_engine = copy_engine
         self.bytes: Counter[Content] = Counter()
 
     def allocate(self, content: Content, numel: int, dtype: torch.dtype) -> "Shard":
@@ -48,29 +48,29 @@ class Store(ABC):
 
 class Shard:
     def __init__(
-        self, store: Store, content: Content, numel: int, dtype: torch.dtype, extent: Extent
+        self, store: ShardStore, content: Content, numel: int, dtype: torch.dtype, extent: Extent
     ) -> None:
         self.store = self.home = store
         """Where it lies now, and where it belongs. They differ after `move`."""
         self.content, self.numel, self.dtype = content, numel, dtype
-        self._extent, self._bridge = extent, store.bridge
+        self._extent, self._copy_engine = extent, store.copy_engine
 
     def needs_copy(self, on_host: bool) -> bool:
         return not self.store.in_memory or self._crosses(on_host)
 
     def open(self, span: slice = WHOLE, on_host: bool | None = None, read: bool = True) -> Window:
         """None is the store's own side. Unless `read`, write every element."""
-        bridge = self._bridge
+        copy_engine = self._copy_engine
         if span is not WHOLE and span.start == span.stop:  # as a piece may be
-            return Window(bridge.device.empty(0, self.dtype))
-        bridge.settle(self._extent)
+            return Window(copy_engine.device.empty(0, self.dtype))
+        copy_engine.settle(self._extent)
         window = self._extent.open(span, read)
         if on_host is None or not self._crosses(on_host):
             window.await_copies()
             return window
-        pool = bridge.staging if on_host else bridge.pool
+        pool = copy_engine.staging if on_host else copy_engine.pool
         tensor = pool.take(len(range(self.numel)[span]), self.dtype)
-        crossing = Crossing(bridge, self._extent, window, tensor, on_host)
+        crossing = StagedCopy(copy_engine, self._extent, window, tensor, on_host)
         if read:
             crossing.start_reading()
         return crossing
@@ -101,7 +101,7 @@ class Shard:
     def read(self, span: slice = WHOLE) -> Tensor:
         """Return a copy on the device."""
         with self.viewing(span) as tensor:
-            return tensor.to(self._bridge.device.where, copy=True)
+            return tensor.to(self._copy_engine.device.where, copy=True)
 
     def peek(self, span: slice = WHOLE) -> Tensor:
         """Return a view where there can be one, or else a copy on the host."""
@@ -122,7 +122,7 @@ class Shard:
 
         That stream is current inside the block, and the caller must join it.
         """
-        device, window = self._bridge.device, self._extent.open(WHOLE, read=True)
+        device, window = self._copy_engine.device, self._extent.open(WHOLE, read=True)
         tensor = window.wait()
         with device.fork(device.inbound):
             if tensor.data_ptr() != out.data_ptr():
@@ -142,20 +142,20 @@ class Shard:
         self.move(self.home)
         return self.open().tensor
 
-    def move(self, store: Store, keep: bool = True, non_blocking: bool = False) -> None:
+    def move(self, store: ShardStore, keep: bool = True, non_blocking: bool = False) -> None:
         """Go from one store in memory to another. Unless `keep`, the elements become zero."""
         if store is not self.store:
             extent = store.extent(self.content, self.numel, self.dtype)
             if keep:
                 window = extent.open(WHOLE, read=False)
                 window.tensor.copy_(self._extent.open(WHOLE, read=True).tensor, non_blocking)
-                window.busy_until(self._bridge.device.mark())
+                window.busy_until(self._copy_engine.device.mark())
                 if non_blocking and self.store.on_host:
-                    self._bridge.vacated.append(self._extent)
+                    self._copy_engine.vacated.append(self._extent)
             self.store, self._extent = store, extent
 
     def _crosses(self, on_host: bool) -> bool:
-        return on_host != self.store.on_host and not self._bridge.device.is_host
+        return on_host != self.store.on_host and not self._copy_engine.device.is_host
 
 
 class _Part:

@@ -8,15 +8,15 @@ from zeroimpl.aio import SwapFile
 from zeroimpl.config import Config
 from zeroimpl.device.device import Device
 from zeroimpl.device.host import Host
-from zeroimpl.observe.counters import Stats
-from zeroimpl.observe.timeline import Flights
+from zeroimpl.metrics.counters import Stats
+from zeroimpl.metrics.timeline import Flights
+from zeroimpl.storage.custom_store import OwnFile
 from zeroimpl.storage.disk import DiskStore
-from zeroimpl.storage.memory import MemoryStore
-from zeroimpl.storage.own_store import OwnFile
+from zeroimpl.storage.in_memory import MemoryStore
 from zeroimpl.storage.placement import DEVICE, TILE, Location, Placement
 from zeroimpl.storage.pool import BufferPool, StagingPool
-from zeroimpl.storage.shard import Content, Store
-from zeroimpl.storage.window import Bridge
+from zeroimpl.storage.shard import Content, ShardStore
+from zeroimpl.storage.window import CopyEngine
 
 _WRITTEN_PER_ELEMENT = 12  # bytes that Adam writes back: the master and two moments
 
@@ -47,13 +47,13 @@ class Stores:
         pinned = all(block.pin_memory for block in blocks if block.device != "none")
         self.staging = StagingPool(Host(device, pinned))
         self.placement = Placement(zero)
-        self.bridge = Bridge(device, pool, self.staging, flights)
+        self.copy_engine = CopyEngine(device, pool, self.staging, flights)
         self._config, self._stats, self._own_store = config, stats, own_store
         self._health = _Health(report)
-        self._stores: dict[Location, Store] = {}
+        self._stores: dict[Location, ShardStore] = {}
         self.disks: list[DiskStore] = []
 
-    def __getitem__(self, location: Location) -> Store:
+    def __getitem__(self, location: Location) -> ShardStore:
         """A disk that is asked for the first time opens its swap file, which may raise."""
         if location not in self._stores:
             self._stores[location] = self._make(location)
@@ -79,8 +79,8 @@ class Stores:
 
     def settle(self) -> None:
         """Join all copies, and finish all writes."""
-        self.bridge.settle()
-        self.bridge.vacated.clear()
+        self.copy_engine.settle()
+        self.copy_engine.vacated.clear()
         for disk in self.disks:
             disk.settle()
 
@@ -89,16 +89,22 @@ class Stores:
             disk.close()
         self.staging.clear()
 
-    def _make(self, location: Location) -> Store:
-        bridge, config = self.bridge, self._config
+    def _make(self, location: Location) -> ShardStore:
+        copy_engine, config = self.copy_engine, self._config
         if location.directory is None:
-            memory = bridge.device if location == DEVICE else Host(bridge.device, location.pinned)
-            return MemoryStore(bridge, memory)
+            memory = (
+                copy_engine.device
+                if location == DEVICE
+                else Host(copy_engine.device, location.pinned)
+            )
+            return MemoryStore(copy_engine, memory)
         own, path = self._own_store, location.directory
         file = SwapFile(path, config.aio) if own is None else OwnFile(own(path))
-        bridge.pool.lean = self.staging.lean = bridge.device.is_host  # on a GPU, pinning is slow
+        copy_engine.pool.lean = self.staging.lean = (
+            copy_engine.device.is_host
+        )  # on a GPU, pinning is slow
         behind = write_behind_bytes(config)
-        self.disks.append(DiskStore(bridge, file, behind, self._stats, self._health.note))
+        self.disks.append(DiskStore(copy_engine, file, behind, self._stats, self._health.note))
         return self.disks[-1]
 
 

@@ -21,7 +21,7 @@ from typing import Protocol
 from torch import Tensor
 
 from zeroimpl.device.device import Device, Event
-from zeroimpl.observe.timeline import Flight, Flights
+from zeroimpl.metrics.timeline import Flight, Flights
 from zeroimpl.storage.pool import BufferPool, StagingPool
 
 WHOLE = slice(None)
@@ -60,18 +60,18 @@ class Extent(Protocol):
     def prefetch(self) -> None: ...
 
 
-class Bridge:
+class CopyEngine:
     """What it takes to copy between the device and the host: a pool on each side."""
 
     def __init__(
         self, device: Device, pool: BufferPool, staging: StagingPool, flights: Flights
     ) -> None:
         self.device, self.pool, self.staging, self.flights = device, pool, staging, flights
-        self._leaving: deque[Crossing] = deque()
+        self._leaving: deque[StagedCopy] = deque()
         self.vacated: list[Extent] = []
         """Host memory that a copy may still read. To free it now, the host would have to wait."""
 
-    def see_off(self, crossing: "Crossing") -> None:
+    def see_off(self, crossing: "StagedCopy") -> None:
         self._leaving.append(crossing)
         if len(self._leaving) > MOST_LEAVING:
             self._leaving.popleft().finish()
@@ -82,17 +82,22 @@ class Bridge:
             self._leaving.popleft().finish()
 
 
-class Crossing(Window):
+class StagedCopy(Window):
     """A copy of the store's own window, on the other side."""
 
     is_copy = True
 
     def __init__(
-        self, bridge: Bridge, extent: Extent, inner: Window, tensor: Tensor, to_host: bool
+        self, copy_engine: CopyEngine, extent: Extent, inner: Window, tensor: Tensor, to_host: bool
     ) -> None:
         """`tensor` is from the pool of the other side."""
         super().__init__(tensor)
-        self._bridge, self.extent, self._inner, self._to_host = bridge, extent, inner, to_host
+        self._copy_engine, self.extent, self._inner, self._to_host = (
+            copy_engine,
+            extent,
+            inner,
+            to_host,
+        )
         self._unread = self._changed = False
         self._copied: Event = None
         self._flight: Flight | None = None
@@ -104,7 +109,7 @@ class Crossing(Window):
 
     def wait(self) -> Tensor:
         self._fetch()
-        device = self._bridge.device
+        device = self._copy_engine.device
         self._await_copy(device.synchronize if self._to_host else device.join)
         return self.tensor
 
@@ -112,17 +117,17 @@ class Crossing(Window):
         self._changed = changed
         if changed:
             self._copy(self._inner.wait(), self.tensor, to_host=not self._to_host)
-            self._bridge.see_off(self)
+            self._copy_engine.see_off(self)
         else:
             self.finish()
 
     def finish(self) -> None:
-        self._await_copy(self._bridge.device.join)
+        self._await_copy(self._copy_engine.device.join)
         self._inner.close(self._changed)
         if self._to_host:
-            self._bridge.staging.give(self.tensor, busy_until=self._copied)
+            self._copy_engine.staging.give(self.tensor, busy_until=self._copied)
         else:
-            self._bridge.pool.give(self.tensor)
+            self._copy_engine.pool.give(self.tensor)
 
     def _await_copy(self, wait: Callable[[Event], None]) -> None:
         flight, self._flight = self._flight, None
@@ -137,9 +142,9 @@ class Crossing(Window):
             self._copy(self.tensor, self._inner.wait(), self._to_host)
 
     def _copy(self, target: Tensor, source: Tensor, to_host: bool) -> None:
-        device = self._bridge.device
+        device = self._copy_engine.device
         stream = device.outbound if to_host else device.inbound
         name = "to the host" if to_host else "to the device"
-        self._flight = self._bridge.flights("copy", name, source.nbytes)
-        self._copied = self._flight.launch(device.start_copy, target, source, stream)
+        self._flight = self._copy_engine.flights("copy", name, source.nbytes)
+        self._copied = self._flight.recorded(device.start_copy)(target, source, stream)
         self._inner.busy_until(self._copied)

@@ -108,8 +108,8 @@ class Twins:
         if (lower := engine._parts.autocast_dtype) is not None:
             autocast = torch.autocast(engine.device.type, lower)
             self.plain.model.forward = autocast(self.plain.model.forward)
-        link = engine._parts.runtime.passes.link
-        self.model, self.rank, self.ranks = model, link.rank, link.size
+        control = engine._parts.runtime.passes.control
+        self.model, self.rank, self.ranks = model, control.rank, control.size
         self.tolerance = _TOLERANCES[dtype] if tolerance is None else tolerance
         self.start = {name: p.detach().clone() for name, p in self.plain.masters.items()}
         self.micro_step = 0

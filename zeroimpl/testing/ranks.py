@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from zeroimpl.comm import environment
-from zeroimpl.device.sharing import share_gpus
+from zeroimpl.device.choice import share_gpus
+from zeroimpl.distributed import environment
 
 T = TypeVar("T")
 

@@ -24,20 +24,19 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-from zeroimpl.comm.link import PeerError
 from zeroimpl.config import Config
 from zeroimpl.device.available import available_host_bytes
-from zeroimpl.engine.capacity import gigabytes
-from zeroimpl.runtime.agreement import Facts, agree
-from zeroimpl.runtime.schedule import OutOfStepError
-from zeroimpl.sharding.aliasing import laid_out_alike
-from zeroimpl.sharding.home import home_of
-from zeroimpl.sharding.parameter import move_out
+from zeroimpl.distributed.control_group import PeerError
+from zeroimpl.monitor.capacity import gigabytes
+from zeroimpl.schedule.agreement import Facts, agree
+from zeroimpl.schedule.schedule import OutOfStepError
+from zeroimpl.sharding.parameters.aliasing import find_ties, laid_out_alike
+from zeroimpl.sharding.parameters.classes import move_out
+from zeroimpl.sharding.parameters.info import param_info
+from zeroimpl.sharding.parameters.raw import memory_of
 from zeroimpl.sharding.precision import Precision
-from zeroimpl.sharding.raw import memory_of
-from zeroimpl.sharding.ties import find_ties
 from zeroimpl.torch_private import storage_users
-from zeroimpl.zero.depot import Depot, can_shard, describe
+from zeroimpl.zero.init_runtime import InitRuntime, can_shard, describe
 
 PURPOSE = "building a model under zero.Init"
 _HEADROOM = 2**29  # bytes of host memory that a construction leaves alone
@@ -62,7 +61,7 @@ class Cast(NamedTuple):
 class Construction:
     """An outermost `Init` block, together with the blocks nested in it on the same ranks."""
 
-    def __init__(self, depot: Depot, cast: Cast | None) -> None:
+    def __init__(self, depot: InitRuntime, cast: Cast | None) -> None:
         self.depot, self._cast = depot, cast
         self._waiting: dict[int, nn.Module] = {}
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -111,7 +110,7 @@ class Construction:
     def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter) -> None:
         if current.get() is self:
             old = dict(module.named_parameters(recurse=False)).get(name)
-            self._displaced |= old is not None and old is not param and home_of(old) is not None
+            self._displaced |= old is not None and old is not param and param_info(old) is not None
             self._waiting.pop(id(module), None)
             self._shard_waiting()
             self._waiting[id(module)] = self._seen[id(module)] = module
@@ -141,7 +140,7 @@ class Construction:
             self._agree(names, last)
             # An edit through an older view would be lost, so such a parameter waits for its end.
             aliased = [not last and storage_users(p.untyped_storage()) > 2 for p in names]
-            everyone = self.depot.passes.link.exchange(aliased)
+            everyone = self.depot.passes.control.exchange(aliased)
             for (param, name), *flags in zip(names.items(), *everyone, strict=True):
                 if not any(flags):
                     self._shard(name, param)
@@ -224,9 +223,9 @@ class Construction:
         """Only now do parameters have the full names by which some are kept in fp32."""
         precisions: dict[int, Precision] = {}
         for name, param in root.named_parameters():
-            home = home_of(param)
+            info = param_info(param)
             empty = not nn.parameter.is_lazy(param) and not param.is_meta and not param.numel()
-            cast = self._casts.pop(home.unit.number, None) if home else empty and self._cast
+            cast = self._casts.pop(info.unit.number, None) if info else empty and self._cast
             if not cast:
                 continue
             if id(cast) not in precisions:
@@ -239,4 +238,4 @@ class Construction:
 
 
 def _is_whole(param: nn.Parameter) -> bool:
-    return home_of(param) is None and can_shard(param) and not param.is_meta
+    return param_info(param) is None and can_shard(param) and not param.is_meta

@@ -7,9 +7,9 @@ from types import TracebackType
 import torch
 from torch import Tensor, nn
 
-from zeroimpl.runtime.runtime import Runtime, runtime_of
-from zeroimpl.sharding.home import home_of
-from zeroimpl.sharding.merging import Adapters, Merges
+from zeroimpl.sharding.parameters.info import param_info
+from zeroimpl.sharding.parameters.merging import Adapters, Merges
+from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 
 
@@ -42,21 +42,21 @@ class GatheredParameters:
         self._entered: list[ExitStack] = []
 
     def __enter__(self) -> None:
-        homes = [home for param in self._params if (home := home_of(param)) is not None]
+        infos = [info for param in self._params if (info := param_info(param)) is not None]
         by_runtime: dict[Runtime, dict[Unit, None]] = {}
-        for home in sorted(homes, key=lambda home: home.unit.number):
-            by_runtime.setdefault(runtime_of(home), {})[home.unit] = None
+        for info in sorted(infos, key=lambda info: info.unit.number):
+            by_runtime.setdefault(info.unit.owner, {})[info.unit] = None
         adapters, whole = Adapters(self._params), self._modifier_rank is not None
         with ExitStack() as stack:
             for runtime, units in by_runtime.items():
-                ranks = runtime.passes.link.global_ranks
+                ranks = runtime.passes.control.global_ranks
                 if self._modifier_rank is not None and self._modifier_rank not in ranks:
                     raise ValueError(
                         f"modifier_rank must be None or one of the ranks {ranks[0]} to "
                         f"{ranks[-1]}, not {self._modifier_rank}."
                     )
-                stack.callback(runtime.coordinator.release_touched)
-                stack.enter_context(runtime.touch(list(units)))
+                stack.callback(runtime.gatherer.release_on_demand)
+                stack.enter_context(runtime.gather_on_demand(list(units)))
                 stack.enter_context(_undoing_merges(units, whole, adapters))
                 if self._modifier_rank is not None:
                     stack.callback(
@@ -80,7 +80,7 @@ def _broadcast(runtime: Runtime, units: list[Unit], source: int) -> None:
         return
     first = units[0].plan.parameters[0].name
     numbers = hash(tuple(unit.number for unit in units)) % 10**6
-    runtime.passes.meet(f"GatheredParameters with a modifier_rank, for {first} (set {numbers})")
+    runtime.passes.barrier(f"GatheredParameters with a modifier_rank, for {first} (set {numbers})")
     for unit in units:
         unit.broadcast(source)
 

@@ -1,5 +1,12 @@
-"""`Init`: build a model that no single rank could hold."""
+"""`Init`: build a model that no single rank could hold.
 
+Drawing the same random numbers on all ranks, for the length of a `with` block.
+
+Each rank keeps its own slice of what an initialiser writes. Slices of different draws would not
+make up rank 0's tensor, nor an orthogonal one.
+"""
+
+import pickle
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ContextDecorator, contextmanager, nullcontext
 from types import TracebackType
@@ -12,12 +19,32 @@ from torch import nn
 from zeroimpl.config import Config, ConfigError, ConfigSource
 from zeroimpl.config.load import examine
 from zeroimpl.config.offload import OffloadParam
-from zeroimpl.device.device import Device
+from zeroimpl.device.device import Device, generators
+from zeroimpl.distributed.control_group import ControlGroup
 from zeroimpl.engine.ranks import choose_ranks, connect
-from zeroimpl.runtime.agreement import Facts, agree
+from zeroimpl.schedule.agreement import Facts, agree
 from zeroimpl.zero.construction import PURPOSE, Cast, Construction, current
-from zeroimpl.zero.depot import Depot, depot_config
-from zeroimpl.zero.randomness import drawing_like_rank_0
+from zeroimpl.zero.init_runtime import InitRuntime, depot_config
+
+
+@contextmanager
+def drawing_like_rank_0(control: ControlGroup, device: Device) -> Iterator[None]:
+    """A generator that differed from rank 0's gets its own state back at the end.
+
+    One that agreed goes on, as it would without the block. The ranks must have just met.
+    """
+    every = list(generators(device).values())
+    own = [pickle.dumps(generator.get_state()) for generator in every]
+    first = control.broadcast(own, source=0)
+    differing = [(g, a, b) for g, a, b in zip(every, own, first, strict=True) if a != b]
+    for generator, _, state in differing:
+        generator.set_state(pickle.loads(state))
+    try:
+        yield
+    finally:
+        for generator, state, _ in differing:
+            generator.set_state(pickle.loads(state))
+
 
 _LACKING: dict[str, bool | None] = {
     "mem_efficient_linear": True,
@@ -108,7 +135,7 @@ class Init(ContextDecorator):
     def _block(self) -> Iterator[Construction]:
         outer, group = current.get(), self._group
         if outer is not None and group is None:
-            group = outer.depot.passes.link.group
+            group = outer.depot.passes.control.group
         device, passes, config_of = connect(self._config, group)
 
         def check() -> tuple[tuple[Cast | None, Config], Facts]:
@@ -135,8 +162,8 @@ class Init(ContextDecorator):
                 yield outer
             return
         cast, settings = agree(passes, PURPOSE, check)
-        construction = Construction(Depot(passes, device, settings), cast)
-        with drawing_like_rank_0(passes.link, device), construction.running():
+        construction = Construction(InitRuntime(passes, device, settings), cast)
+        with drawing_like_rank_0(passes.control, device), construction.running():
             yield construction
 
     def _cast(self, config: Config) -> Cast | None:

@@ -8,17 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from zeroimpl.checkpoint.safetensors.reading import Stored, find_tensors
 from zeroimpl.config import Config, ConfigSource, load_config
 from zeroimpl.device.device import Device
 from zeroimpl.engine.startup import connect
-from zeroimpl.runtime.agreement import Facts, agree
-from zeroimpl.runtime.passes import Passes
-from zeroimpl.runtime.runtime import runtime_of
-from zeroimpl.sharding.home import Home, home_of
+from zeroimpl.schedule.agreement import Facts, agree
+from zeroimpl.schedule.passes import PassManager
+from zeroimpl.sharding.parameters.info import ParamInfo, param_info
 from zeroimpl.sharding.unit import Unit
-from zeroimpl.zero.depot import Depot, can_shard, depot_config, describe, leave_meta
-from zeroimpl.zero.matching import Match, Rename, match
-from zeroimpl.zero.safetensors_files import Stored, find_tensors
+from zeroimpl.zero.init_runtime import InitRuntime, can_shard, depot_config, describe, leave_meta
+from zeroimpl.zero.matching import KeyMatch, Rename, match
 
 _PURPOSE = "load_safetensors"
 
@@ -57,7 +56,7 @@ def load_safetensors(
         raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
     device, passes = _ranks(model, process_group)
 
-    def check() -> tuple[tuple[Match, Config], Facts]:
+    def check() -> tuple[tuple[KeyMatch, Config], Facts]:
         given = load_config(config)
         settings = depot_config(given.zero_optimization.offload_param, given.aio)
         found = match(model, find_tensors(path), strict, rename)
@@ -68,15 +67,15 @@ def load_safetensors(
 
     found, settings = agree(passes, _PURPOSE, check)
     with torch.no_grad():
-        _fill(model, found, Depot(passes, device, settings))
+        _fill(model, found, InitRuntime(passes, device, settings))
     return Skipped(found.missing, found.unexpected)
 
 
-def _ranks(model: nn.Module, group: dist.ProcessGroup | None) -> tuple[Device, Passes]:
-    runtimes = [runtime_of(home) for param in model.parameters() if (home := home_of(param))]
+def _ranks(model: nn.Module, group: dist.ProcessGroup | None) -> tuple[Device, PassManager]:
+    runtimes = [info.unit.owner for param in model.parameters() if (info := param_info(param))]
     if not runtimes:
         return connect(None, group)[:2]
-    sets = {tuple(runtime.passes.link.global_ranks) for runtime in runtimes}
+    sets = {tuple(runtime.passes.control.global_ranks) for runtime in runtimes}
     if group is not None:
         sets.add(tuple(dist.get_process_group_ranks(group)))
     if len(sets) > 1:
@@ -109,31 +108,31 @@ def _check(name: str, tensor: Tensor, stored: Stored) -> str:
                 f"{name} cannot leave the meta device while there is a weak reference to it. "
                 "Load before compiling or wrapping the model."
             )
-    state = "sharded" if home_of(tensor) else "not sharded"
+    state = "sharded" if param_info(tensor) else "not sharded"
     return f"{describe(tensor)}, {state}, stored as {stored.dtype}"
 
 
-def _fill(model: nn.Module, found: Match, depot: Depot) -> None:
-    homes: dict[Home, Stored] = {}
+def _fill(model: nn.Module, found: KeyMatch, depot: InitRuntime) -> None:
+    infos: dict[ParamInfo, Stored] = {}
     unsharded: dict[Tensor, Stored] = {}
     for tensor, (name, stored) in found.sources.items():
         if isinstance(tensor, nn.Parameter) and can_shard(tensor):
-            homes[home_of(tensor) or Home(depot.admit(name, tensor, tensor), 0)] = stored
+            infos[param_info(tensor) or ParamInfo(depot.admit(name, tensor, tensor), 0)] = stored
         else:
             unsharded[tensor] = stored
 
-    runtimes = dict.fromkeys(map(runtime_of, homes))
-    held = {runtime: runtime.coordinator.release_all() for runtime in runtimes}
+    runtimes = dict.fromkeys(info.unit.owner for info in infos)
+    held = {runtime: runtime.gatherer.release_all() for runtime in runtimes}
     changed: dict[Unit, list[int]] = {}
-    for unit, position in homes:
+    for unit, position in infos:
         changed.setdefault(unit, []).append(position)
     for unit in changed:
         unit.wait()
-        unit.absorb_edits()
+        unit.sync_master()
 
     def read() -> tuple[None, Facts]:
-        for home, stored in homes.items():
-            _read_piece(home, stored)
+        for info, stored in infos.items():
+            _read_piece(info, stored)
             depot.tidy()
         for runtime in runtimes:
             runtime.resources.stores.settle()
@@ -142,13 +141,13 @@ def _fill(model: nn.Module, found: Match, depot: Depot) -> None:
 
     agree(depot.passes, _PURPOSE, read)  # a disk may fail on one rank alone
     for unit, positions in changed.items():
-        unit.publish(positions, wait=True)
+        unit.finish_update(positions, wait=True)
     for runtime, units in held.items():
-        runtime.coordinator.refresh(units)
+        runtime.gatherer.refresh(units)
 
 
-def _read_piece(home: Home, stored: Stored) -> None:
-    unit, index = home
+def _read_piece(info: ParamInfo, stored: Stored) -> None:
+    unit, index = info
     piece = unit.pieces[index]
     if torch.empty_strided(stored.shape, unit.strides[index], device="meta").is_contiguous():
         mine = stored.read_run(piece.in_parameter)

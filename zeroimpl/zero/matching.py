@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from zeroimpl.zero.safetensors_files import Stored
+from zeroimpl.checkpoint.safetensors.reading import Stored
 
 Rename = Callable[[str], str | None]
 
@@ -15,7 +15,7 @@ _MOST_SHOWN = 5
 
 
 @dataclass
-class Match:
+class KeyMatch:
     sources: dict[Tensor, tuple[str, Stored]] = field(default_factory=dict)
     """The name in the model and the place in the checkpoint, for each tensor to fill."""
     missing: list[str] = field(default_factory=list)
@@ -24,14 +24,14 @@ class Match:
 
 def match(
     model: nn.Module, checkpoint: Mapping[str, Stored], strict: bool, rename: Rename | None
-) -> Match:
+) -> KeyMatch:
     """Raise one error for everything that stands in the way of loading."""
     saved = _saved_names(model)
     names = {**{buffer: [name] for name, buffer in model.named_buffers()}, **saved}
     known = {name for spellings in names.values() for name in spellings}
     stored = _with_fitting_prefix(model, _renamed(checkpoint, rename), known)
 
-    found = Match()
+    found = KeyMatch()
     unfilled: list[str] = []
     unsaved: list[str] = []
     for tensor, spellings in names.items():
@@ -124,7 +124,7 @@ def _obsolete(model: nn.Module, key: str) -> bool:
     return any(re.search(pattern, key) for pattern in patterns)
 
 
-def _misfits(found: Match) -> Iterator[str]:
+def _misfits(found: KeyMatch) -> Iterator[str]:
     for tensor, (name, stored) in found.sources.items():
         kinds = {
             (dtype.is_floating_point, dtype.is_complex) for dtype in (tensor.dtype, stored.dtype)

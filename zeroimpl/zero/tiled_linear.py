@@ -16,9 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zeroimpl.engine.survey import APART_MARK
-from zeroimpl.runtime.runtime import runtime_of
-from zeroimpl.sharding.home import home_of
+from zeroimpl.sharding.model_plan import APART_MARK
+from zeroimpl.sharding.parameters.info import param_info
 from zeroimpl.torch_private import top_saved_tensor_hooks
 from zeroimpl.zero.gathered import GatheredParameters
 
@@ -179,8 +178,8 @@ def _widths(boundaries: Sequence[int]) -> list[int]:
 
 
 def _first_rank(param: Tensor) -> int | None:
-    home = home_of(param)
-    return None if home is None else runtime_of(home).passes.link.global_ranks[0]
+    info = param_info(param)
+    return None if info is None else info.unit.owner.passes.control.global_ranks[0]
 
 
 def _weights_unseen_by_checkpoints() -> AbstractContextManager[Any]:

@@ -11,9 +11,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from zeroimpl.checkpoint.contents import CheckpointError, Run, Series
+from zeroimpl.checkpoint.contents import CheckpointError, ElementRange, Series
 from zeroimpl.checkpoint.deepspeed.located import Located
-from zeroimpl.checkpoint.deepspeed.torch_file import Record, parse
+from zeroimpl.checkpoint.deepspeed.torch_file import ZipRecord, parse
 from zeroimpl.checkpoint.paths import damaged, open_inside, read_exactly
 
 _CHUNK = 1 << 22
@@ -24,9 +24,9 @@ class Files:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._records: dict[str, list[Record]] = {}
+        self._records: dict[str, list[ZipRecord]] = {}
         self._versions: dict[str, tuple[int, int]] = {}
-        self._verified: set[tuple[str, Record]] = set()
+        self._verified: set[tuple[str, ZipRecord]] = set()
 
     def load(self, name: str) -> Any:
         """Return what `torch.save` wrote, with each tensor located and not read."""
@@ -40,8 +40,8 @@ class Files:
             size = os.fstat(file.fileno()).st_size
         if size < numel * dtype.itemsize:
             raise damaged(self.directory / name, f"it ends before byte {numel * dtype.itemsize:,}")
-        self._records[name] = [Record(0, size, None)]
-        return Series(dtype, (Run(name, 0, numel * dtype.itemsize),))
+        self._records[name] = [ZipRecord(0, size, None)]
+        return Series(dtype, (ElementRange(name, 0, numel * dtype.itemsize),))
 
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:
@@ -54,13 +54,13 @@ class Files:
             how = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or repr(error)
             raise damaged(self.directory / name, how[:200].rstrip(".")) from error
 
-    def record_of(self, run: Run) -> Record:
+    def record_of(self, run: ElementRange) -> ZipRecord:
         records = self._records[run.file]
         return records[bisect.bisect_right(records, run.offset, key=lambda one: one.offset) - 1]
 
-    def verify(self, runs: Iterable[Run]) -> None:
+    def verify(self, runs: Iterable[ElementRange]) -> None:
         """A checksum covers a whole record, so each one that a run touches is read once."""
-        touched: dict[str, set[Record]] = {}
+        touched: dict[str, set[ZipRecord]] = {}
         for run in runs:
             touched.setdefault(run.file, set()).add(self.record_of(run))
         for name, some in touched.items():
@@ -69,7 +69,7 @@ class Files:
                     if record.crc is not None and (name, record) not in self._verified:
                         self._check(file, name, record)
 
-    def read_into(self, run: Run, out: Tensor) -> None:
+    def read_into(self, run: ElementRange, out: Tensor) -> None:
         with self._opened(run.file) as file:
             read_exactly(file.fileno(), out.numpy().data, run.offset, self.directory / run.file)
 
@@ -80,12 +80,12 @@ class Files:
             return torch.empty(located.shape, dtype=located.dtype, device="cpu")
         size = located.dtype.itemsize
         reach = sum((n - 1) * step for n, step in zip(located.shape, located.strides, strict=True))
-        run = Run(file, offset + located.start * size, (reach + 1) * size)
+        run = ElementRange(file, offset + located.start * size, (reach + 1) * size)
         self.verify([run])
         self.read_into(run, data := torch.empty(run.nbytes, dtype=torch.uint8, device="cpu"))
         return data.view(located.dtype).as_strided(located.shape, located.strides)
 
-    def _check(self, file: IO[bytes], name: str, record: Record) -> None:
+    def _check(self, file: IO[bytes], name: str, record: ZipRecord) -> None:
         buffer, crc = memoryview(bytearray(min(_CHUNK, record.nbytes))), 0
         for done in range(0, record.nbytes, _CHUNK):
             chunk = buffer[: record.nbytes - done]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from zeroimpl.checkpoint.contents import Run, Series
+from zeroimpl.checkpoint.contents import ElementRange, Series
 
 MOST_RUNS = 1 << 20
 
@@ -49,7 +49,7 @@ class Located(NamedTuple):
         steps = [[i * self.strides[dim] for i in range(self.shape[dim])] for dim in outer]
         starts = (self.start + sum(index) for index in itertools.product(*steps))
         file, offset, size = self.storage.file, self.storage.offset, self.dtype.itemsize
-        runs = tuple(Run(file, offset + start * size, length * size) for start in starts)
+        runs = tuple(ElementRange(file, offset + start * size, length * size) for start in starts)
         return Series(self.dtype, runs)
 
     def _rows(self, order: range | tuple[int, ...]) -> tuple[list[int], int]:

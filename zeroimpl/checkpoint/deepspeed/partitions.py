@@ -5,6 +5,8 @@ Two parameters, of 5 and 4 elements, on two ranks; a dot is padding:
                      rank 0         rank 1
     stages 1, 2    |a a a a a b|  |b b b . . .|     a group is joined, and then cut
     stage 3        |a a a b b|    |a a . b b|       each parameter of a sub-group is cut
+
+Universal checkpoints, which `ds_to_universal` makes: a file for each whole tensor.
 """
 
 import math
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 
 from zeroimpl.checkpoint.contents import CheckpointError, Series
 from zeroimpl.checkpoint.deepspeed.files import Files
-from zeroimpl.checkpoint.deepspeed.listing import Listing, unsupported
+from zeroimpl.checkpoint.deepspeed.listing import UNIVERSAL_OPTIMIZER, Listing, unsupported
 from zeroimpl.checkpoint.deepspeed.located import Located, joined
 from zeroimpl.checkpoint.deepspeed.trained import (
     Trained,
@@ -161,3 +163,40 @@ def _from_another_save(files: Files, name: str) -> CheckpointError:
         f"{files.directory / name} is not from the same save as the files beside it. Restore them, "
         "or load an older tag."
     )
+
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def read_universal(files: Files, shapes: list[Any]) -> Trained:
+    with files.blaming(UNIVERSAL_OPTIMIZER):
+        wrapper = files.load(UNIVERSAL_OPTIMIZER)
+        trained = Trained(UNIVERSAL_OPTIMIZER, stage_of(wrapper), loss_scale=loss_scale_of(wrapper))
+        for number, group in enumerate(shapes):
+            for name, shape in group.items():
+                master = _tensor(files, name, "fp32", shape)
+                state = {key: _tensor(files, name, key, shape) for key in _MOMENTS}
+                scalars = _step(files, wrapper, number, name)
+                trained.weights[name] = Weight(shape, master, state, scalars)
+        add_groups(trained, wrapper, shapes)
+    return trained
+
+
+def _tensor(files: Files, name: str, key: str, shape: tuple[int, ...]) -> Series:
+    with files.blaming(file := f"zero/{name}/{key}.pt"):
+        saved = files.load(file)
+        tensor = saved["param"] if isinstance(saved, dict) else saved  # bare and flat from stage 3
+        if tensor.numel != math.prod(shape):
+            raise ValueError(f"it has {tensor.numel:,} elements for a weight of shape {shape}")
+        return tensor.series()
+
+
+def _step(files: Files, wrapper: Any, number: int, name: str) -> dict[str, Any]:
+    if stage_of(wrapper) == 3:
+        state = inner_optimizer(wrapper)["state"][number]
+        return {"step": state["step"]} if "step" in state else {}
+    file = f"zero/{name}/step.pt"
+    counted_by_group = all(group.get("step") for group in wrapper["param_groups"])
+    if counted_by_group and not (files.directory / file).exists():
+        return {}
+    return {"step": files.load(file)}

@@ -12,19 +12,18 @@ from torch import Tensor
 from zeroimpl.checkpoint.contents import (
     Checkpoint,
     CheckpointError,
+    ElementRange,
     Entry,
     Progress,
-    Run,
     SavedOptimizer,
     Training,
 )
 from zeroimpl.checkpoint.deepspeed.files import Files
 from zeroimpl.checkpoint.deepspeed.listing import WHOLE_MODEL, Listing, unsupported
 from zeroimpl.checkpoint.deepspeed.located import Located, sizes
-from zeroimpl.checkpoint.deepspeed.partitions import chunks, read_partitions
+from zeroimpl.checkpoint.deepspeed.partitions import chunks, read_partitions, read_universal
 from zeroimpl.checkpoint.deepspeed.revival import revive
 from zeroimpl.checkpoint.deepspeed.trained import Trained, Weight, shapes_by_group
-from zeroimpl.checkpoint.deepspeed.universal import read_universal
 from zeroimpl.checkpoint.deepspeed.unsharded import LiveGroups, read_unsharded
 
 # DeepSpeed merges `client_state` into the top level of the model's file, beside these.
@@ -79,13 +78,13 @@ class DeepSpeedCheckpoint(Checkpoint):
                 extras=revive(self._files, self._file, "state_dict", extras),
             )
 
-    def has_checksum(self, run: Run) -> bool:
+    def has_checksum(self, run: ElementRange) -> bool:
         return self._files.record_of(run).crc is not None
 
-    def verify(self, runs: Iterable[Run]) -> None:
+    def verify(self, runs: Iterable[ElementRange]) -> None:
         self._files.verify(runs)
 
-    def read_into(self, run: Run, out: Tensor) -> None:
+    def read_into(self, run: ElementRange, out: Tensor) -> None:
         self._files.read_into(run, out)
 
     def close(self) -> None:

@@ -22,13 +22,13 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, length of the name, leng
 _SIGNATURE = b"PK\x03\x04"
 
 
-class Record(NamedTuple):
+class ZipRecord(NamedTuple):
     offset: int
     nbytes: int
     crc: int | None
 
 
-def parse(file: IO[bytes], name: str) -> tuple[Any, list[Record]]:
+def parse(file: IO[bytes], name: str) -> tuple[Any, list[ZipRecord]]:
     """Return the saved object, with `Located` for tensors, and the records of its storages."""
     zipped = file.read(len(_SIGNATURE)) == _SIGNATURE
     file.seek(0)
@@ -45,7 +45,7 @@ def parse(file: IO[bytes], name: str) -> tuple[Any, list[Record]]:
     return unpickle(data, find), sorted(records.values(), key=lambda record: record.offset)
 
 
-def _zipped(file: IO[bytes]) -> tuple[bytes, dict[str, Record]]:
+def _zipped(file: IO[bytes]) -> tuple[bytes, dict[str, ZipRecord]]:
     with zipfile.ZipFile(file) as archive:
         infos = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     checksummed = infos["data.pkl"].CRC != 0  # torch.serialization.set_crc32_options turns them off
@@ -56,7 +56,7 @@ def _zipped(file: IO[bytes]) -> tuple[bytes, dict[str, Record]]:
     return next_pickle(io.BytesIO(_read(file, records["data.pkl"]))), storages
 
 
-def _record(file: IO[bytes], info: zipfile.ZipInfo, checksummed: bool) -> Record:
+def _record(file: IO[bytes], info: zipfile.ZipInfo, checksummed: bool) -> ZipRecord:
     if info.compress_type != zipfile.ZIP_STORED:
         raise ValueError("its records are compressed, and torch.save's are not")
     file.seek(info.header_offset)
@@ -64,10 +64,10 @@ def _record(file: IO[bytes], info: zipfile.ZipInfo, checksummed: bool) -> Record
     if signature != _SIGNATURE:
         raise ValueError("a record has no header")
     offset = info.header_offset + _LOCAL_HEADER.size + name + extras
-    return Record(offset, info.file_size, info.CRC if checksummed else None)
+    return ZipRecord(offset, info.file_size, info.CRC if checksummed else None)
 
 
-def _read(file: IO[bytes], record: Record) -> bytes:
+def _read(file: IO[bytes], record: ZipRecord) -> bytes:
     if record.nbytes > MOST_BYTES:
         raise ValueError(f"its pickle is larger than {MOST_BYTES:,} bytes")
     file.seek(record.offset)
@@ -77,7 +77,7 @@ def _read(file: IO[bytes], record: Record) -> bytes:
     return data
 
 
-def _unzipped(file: IO[bytes]) -> tuple[bytes, dict[str, Record]]:
+def _unzipped(file: IO[bytes]) -> tuple[bytes, dict[str, ZipRecord]]:
     """The data follow the pickle, which must be read once to learn their lengths."""
     lengths: dict[str, int] = {}
 
@@ -91,6 +91,6 @@ def _unzipped(file: IO[bytes]) -> tuple[bytes, dict[str, Record]]:
     unpickle(data, note)
     records, offset = {}, file.tell()
     for key in unpickle(keys, note):
-        records[key] = Record(offset + 8, lengths[key], None)
+        records[key] = ZipRecord(offset + 8, lengths[key], None)
         offset += 8 + lengths[key]
     return data, records

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zeroimpl.checkpoint.contents import Run, Series
+from zeroimpl.checkpoint.contents import ElementRange, Series
 from zeroimpl.checkpoint.deepspeed.files import Files
 from zeroimpl.checkpoint.deepspeed.located import Located, Storage
 from zeroimpl.checkpoint.deepspeed.trained import Trained, Weight, is_elementwise, loss_scale_of
@@ -172,7 +172,7 @@ def _add_weight(trained: Trained, name: str, param: Located, position: Position)
 
 
 def _whole(storage: Storage) -> Series:
-    return Series(storage.dtype, (Run(storage.file, storage.offset, storage.nbytes),))
+    return Series(storage.dtype, (ElementRange(storage.file, storage.offset, storage.nbytes),))
 
 
 def _rounds_to(files: Files, master: Series, weight: Series) -> bool:

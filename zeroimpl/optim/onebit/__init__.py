@@ -1,4 +1,4 @@
-"""1-bit Adam, 0/1 Adam and 1-bit LAMB. See docs/compressed-optimizers.md."""
+"""1-bit Adam, 0/1 Adam and 1-bit LAMB. See docs/guides/compressed-optimizers.md."""
 
 import logging
 from typing import Any
@@ -7,12 +7,12 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from zeroimpl.config import Config
-from zeroimpl.optim.fused import FusedUpdater
-from zeroimpl.optim.lamb import LambUpdater
 from zeroimpl.optim.onebit.adam import OneBitAdam, OneBitAdamUpdater
 from zeroimpl.optim.onebit.lamb import COEFF, FACTOR, FRESH, OneBitLamb, OneBitLambUpdater
 from zeroimpl.optim.onebit.member import VARIANCE_STEPS
 from zeroimpl.optim.onebit.zero_one import ZeroOneAdam, ZeroOneAdamUpdater
+from zeroimpl.optim.optimizers.fused_updater import FusedUpdater
+from zeroimpl.optim.optimizers.lamb import LambUpdater
 from zeroimpl.optim.updaters import Updater, steps_like
 
 __all__ = ["OFFERED", "OneBitAdam", "OneBitLamb", "ZeroOneAdam", "thaw", "updater_for"]

@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from zeroimpl.config.values import Flag, PositiveCount
-from zeroimpl.optim.fused_adam import FusedAdam
-from zeroimpl.optim.onebit.member import Member, variance_steps
-from zeroimpl.optim.onebit.options import MoreOptions, require_counts
+from zeroimpl.optim.onebit.member import MoreOptions, ParamStep, require_counts, variance_steps
 from zeroimpl.optim.onebit.updater import CompressedUpdater
+from zeroimpl.optim.optimizers.fused import FusedAdam
 
 
 class OneBitAdam(MoreOptions, FusedAdam):
@@ -47,6 +46,6 @@ class OneBitAdamUpdater(CompressedUpdater):
     def is_exact(self, state: dict[str, Any], group: dict[str, Any]) -> bool:
         return variance_steps(state) < group["freeze_step"]
 
-    def accept(self, member: Member, mean: Tensor) -> None:
+    def accept(self, member: ParamStep, mean: Tensor) -> None:
         member.momentum.copy_(mean)
         member.adam_update()

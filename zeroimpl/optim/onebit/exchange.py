@@ -6,8 +6,16 @@ A parameter is cut into N rows. One all-to-all and one all-gather carry all para
     server   the mean of N rows + its error --encode--> goes to every rank      all-gather
 
 What an encoding fails to say is its error, which is added to the next. So nothing is lost for good.
+
+The codec: a row of numbers as one scale, and one bit for each sign.
+
+    | scale, 4 bytes | 8 signs | 8 signs | ... |
+
+A sign cannot say zero. So both sides know which elements are `live`, and the others are zero.
+That mask is of floats, on which a CPU is several times as fast as on booleans.
 """
 
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -15,13 +23,51 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zeroimpl.optim.onebit import signs
-from zeroimpl.runtime.gradient import Gradient
-from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.home import Home
+from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.layout import Layout
+from zeroimpl.sharding.parameters.info import ParamInfo
+from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Content
+
+SCALE_BYTES = 4
+
+
+def encoded_bytes(length: int) -> int:
+    return SCALE_BYTES + length // 8
+
+
+def encode(rows: Tensor, live: Tensor) -> Tensor:
+    """Return a row of bytes for each row, and leave in `rows` what those fail to say.
+
+    The scale keeps the norm of a row. Its length must be a multiple of 8.
+    """
+    rows.mul_(live)
+    count = live.sum(dim=1, keepdim=True).clamp_(min=1)
+    scales = (torch.linalg.vector_norm(rows, dim=1, keepdim=True) / count.sqrt()).float()
+    signs = torch.copysign(live, rows)
+    rows.addcmul_(signs, scales, value=-1)
+    bits = signs.clamp_(min=0).float().view(-1, 8) @ _place_values(rows.device)
+    return torch.cat([scales.view(torch.uint8), bits.view(len(rows), -1).to(torch.uint8)], dim=1)
+
+
+def decode(code: Tensor) -> Tensor:
+    """Return the rows in fp32, with the elements that are not live yet to be set to zero."""
+    scales = code[:, :SCALE_BYTES].flatten().clone().view(torch.float32).view(-1, 1)
+    signs = _signs_of_bytes(code.device).index_select(0, code[:, SCALE_BYTES:].flatten().int())
+    return signs.view(len(code), -1).mul_(scales)
+
+
+@cache
+def _place_values(device: torch.device) -> Tensor:
+    return torch.tensor([2.0**place for place in range(8)], dtype=torch.float32, device=device)
+
+
+@cache
+def _signs_of_bytes(device: torch.device) -> Tensor:
+    table = [[1 if byte >> place & 1 else -1 for place in range(8)] for byte in range(256)]
+    return torch.tensor(table, dtype=torch.float32, device=device)
+
 
 WORKER_ERROR, SERVER_ERROR = "worker_error", "server_error"
 
@@ -51,20 +97,20 @@ class Exchange:
     """One compressed all-reduce. All ranks `post` the same parameters in the same order."""
 
     def __init__(self, runtime: Runtime) -> None:
-        mesh = runtime.resources.mesh
-        self._gradients, self._peers = runtime.reducer.gradients, mesh.for_optimizer(mesh.replicate)
+        comm = runtime.resources.comm
+        self._gradients, self._peers = runtime.reducer.gradients, comm.for_optimizer(comm.replicate)
         self.posted: dict[Unit, dict[int, _Posted]] = {}
         self._codes: list[Tensor] = []
         self._width = 0
 
-    def post(self, home: Home, values: Tensor, live: Tensor, error: Tensor) -> None:
+    def post(self, info: ParamInfo, values: Tensor, live: Tensor, error: Tensor) -> None:
         live, rows = self._rows(live), self._rows(error.add_(values))
-        self._codes.append(code := signs.encode(rows, live))
+        self._codes.append(code := encode(rows, live))
         if rows.data_ptr() != error.data_ptr():
             error.copy_(rows.flatten()[: len(error)])
         columns = slice(self._width, self._width + code.shape[1])
         posted = _Posted(columns, live[self._peers.rank, None].clone())
-        self.posted.setdefault(home.unit, {})[home.position], self._width = posted, columns.stop
+        self.posted.setdefault(info.unit, {})[info.position], self._width = posted, columns.stop
 
     def run(self) -> None:
         self._messages = outgoing = torch.cat(self._codes, dim=1)
@@ -75,10 +121,10 @@ class Exchange:
             self._serve(unit, incoming, answer=self._messages[self._peers.rank])
         self._peers.all_gather(self._messages.view(-1))
 
-    def mean(self, home: Home, live: Tensor) -> Tensor:
+    def mean(self, info: ParamInfo, live: Tensor) -> Tensor:
         """Return what stands for the mean of the posted values. It is the same on all ranks."""
-        columns = self.posted[home.unit][home.position].columns
-        return signs.decode(self._messages[:, columns]).flatten()[: len(live)].mul_(live)
+        columns = self.posted[info.unit][info.position].columns
+        return decode(self._messages[:, columns]).flatten()[: len(live)].mul_(live)
 
     def _serve(self, unit: Unit, incoming: Tensor, answer: Tensor) -> None:
         starts = _served(unit)
@@ -86,8 +132,8 @@ class Exchange:
         errors = window.wait()
         for position, (columns, live) in self.posted[unit].items():
             row = errors[None, starts[position] : starts[position + 1]]
-            row.add_(signs.decode(incoming[:, columns]).mean(dim=0))
-            answer[columns] = signs.encode(row, live)[0]
+            row.add_(decode(incoming[:, columns]).mean(dim=0))
+            answer[columns] = encode(row, live)[0]
         window.close(changed=True)
 
     def _rows(self, flat: Tensor) -> Tensor:
@@ -101,7 +147,7 @@ def _row_length(numel: int, ranks: int) -> int:
 
 
 def _served(unit: Unit) -> list[int]:
-    return _row_starts(unit.layout, unit.resources.mesh.replicate.size)
+    return _row_starts(unit.layout, unit.resources.comm.replicate.size)
 
 
 def _row_starts(layout: Layout, ranks: int) -> list[int]:

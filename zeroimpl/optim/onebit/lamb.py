@@ -15,10 +15,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from zeroimpl.config.values import Flag, Fraction, NonNegative, PositiveCount
-from zeroimpl.optim.lamb import Lamb
-from zeroimpl.optim.onebit.member import Member, variance_steps
-from zeroimpl.optim.onebit.options import MoreOptions, require_counts
+from zeroimpl.optim.onebit.member import MoreOptions, ParamStep, require_counts, variance_steps
 from zeroimpl.optim.onebit.updater import CompressedUpdater
+from zeroimpl.optim.optimizers.lamb import Lamb
 from zeroimpl.optim.updaters import Work
 from zeroimpl.sharding.unit import Unit
 
@@ -103,7 +102,7 @@ class OneBitLambUpdater(CompressedUpdater):
     def is_exact(self, state: dict[str, Any], group: dict[str, Any]) -> bool:
         return COEFF not in state or variance_steps(state) < group["freeze_step"]
 
-    def exact_step(self, member: Member, grad: Tensor) -> None:
+    def exact_step(self, member: ParamStep, grad: Tensor) -> None:
         group, state = member.group, member.state
         member.update_moments(grad)
         member.tensors[FRESH].copy_(member.variance)
@@ -115,7 +114,7 @@ class OneBitLambUpdater(CompressedUpdater):
         beta, average = group["coeff_beta"], state.get(COEFF, ratio * group["bias_correction"])
         self._scalars.append((state, COEFF, beta * average + (1 - beta) * ratio))
 
-    def accept(self, member: Member, mean: Tensor) -> None:
+    def accept(self, member: ParamStep, mean: Tensor) -> None:
         group, state, beta = member.group, member.state, member.betas[0]
         fresh = member.tensors[FRESH]
         member.add_square(fresh, (mean - beta * member.momentum) / (1 - beta))
@@ -136,7 +135,7 @@ class OneBitLambUpdater(CompressedUpdater):
         super().finish(work)
 
 
-def _update(member: Member) -> Tensor:
+def _update(member: ParamStep) -> Tensor:
     variance, eps = member.variance, member.group["eps"]
     root = (variance + eps).sqrt_() if member.group["eps_inside_sqrt"] else variance.sqrt() + eps
     return member.over(member.momentum, root).add_(
@@ -144,7 +143,7 @@ def _update(member: Member) -> Tensor:
     )
 
 
-def _rate(member: Member) -> float:
+def _rate(member: ParamStep) -> float:
     """As in `Lamb`, the bias correction is in the rate, where the trust ratio cannot cancel it."""
     return (
         member.lr * member.bias(member.betas[1], member.state["step"]) ** 0.5 / member.momentum_bias

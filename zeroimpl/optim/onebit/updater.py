@@ -16,11 +16,11 @@ from torch import Tensor
 
 from zeroimpl.optim.local import LocalUpdater, keeps_own_gradients
 from zeroimpl.optim.onebit.exchange import WORKER_ERROR, Exchange, add_errors
-from zeroimpl.optim.onebit.member import VARIANCE_STEPS, Member, variance_steps
+from zeroimpl.optim.onebit.member import VARIANCE_STEPS, ParamStep, variance_steps
 from zeroimpl.optim.updaters import Work
-from zeroimpl.runtime.gradient import Gradient
-from zeroimpl.runtime.runtime import Runtime, runtime_of
-from zeroimpl.sharding.home import Home
+from zeroimpl.sharding.gradients.gradient import Gradient
+from zeroimpl.sharding.parameters.info import ParamInfo
+from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Shard
 
@@ -34,11 +34,11 @@ class CompressedUpdater(LocalUpdater):
     def is_exact(self, state: dict[str, Any], group: dict[str, Any]) -> bool:
         """Tell from a parameter's state whether its next step is exact."""
 
-    def exact_step(self, member: Member, grad: Tensor) -> None:
+    def exact_step(self, member: ParamStep, grad: Tensor) -> None:
         member.update_moments(grad)
         member.adam_update()
 
-    def offer(self, member: Member, grad: Tensor) -> Tensor | None:
+    def offer(self, member: ParamStep, grad: Tensor) -> Tensor | None:
         """Return what to average over the ranks, if anything."""
         return member.next_momentum(grad)
 
@@ -46,7 +46,7 @@ class CompressedUpdater(LocalUpdater):
         """All offers have been made."""
 
     @abstractmethod
-    def accept(self, member: Member, mean: Tensor) -> None: ...
+    def accept(self, member: ParamStep, mean: Tensor) -> None: ...
 
     # As an updater
 
@@ -60,7 +60,7 @@ class CompressedUpdater(LocalUpdater):
     def add(self, unit: Unit) -> None:
         for key in MOMENTS:
             self.state.shard(unit, key, unit.master.dtype)
-        add_errors(runtime_of(Home(unit, 0)).reducer.gradients[unit])
+        add_errors(unit.owner.reducer.gradients[unit])
         super().add(unit)
 
     def wants_own_gradients(self) -> bool:
@@ -78,11 +78,11 @@ class CompressedUpdater(LocalUpdater):
 
     # The rest
 
-    def _offers(self, work: Work) -> Iterator[tuple[Member, Tensor]]:
+    def _offers(self, work: Work) -> Iterator[tuple[ParamStep, Tensor]]:
         """Take the exact steps on the way."""
         runtime, groups = work.runtime, self.optimizer.param_groups
         own = keeps_own_gradients(runtime)
-        ranks = runtime.resources.mesh.replicate.size if own else 1
+        ranks = runtime.resources.comm.replicate.size if own else 1
         for gradient, numbers in work.groups.items():
             unit, states = gradient.unit, self.optimizer.state
             exact = [
@@ -93,7 +93,7 @@ class CompressedUpdater(LocalUpdater):
             if own and exact:
                 _add_up(runtime, [grads[index] for index in exact])
             for member in self._open(gradient, {index: groups[n] for index, n in numbers.items()}):
-                index = member.home.position
+                index = member.info.position
                 scale = -work.grad_scale if member.group.get("maximize") else work.grad_scale
                 grad = grads[index].to(member.master.dtype)
                 member.state["step"] += 1
@@ -102,11 +102,11 @@ class CompressedUpdater(LocalUpdater):
                 elif (values := self.offer(member, grad * (scale * ranks))) is not None:
                     yield member, values
 
-    def _exchange(self, runtime: Runtime, offers: Iterable[tuple[Member, Tensor]]) -> None:
+    def _exchange(self, runtime: Runtime, offers: Iterable[tuple[ParamStep, Tensor]]) -> None:
         exchange, groups = Exchange(runtime), {}
         for member, values in offers:
-            exchange.post(member.home, values, member.live(), member.tensors[WORKER_ERROR])
-            groups[member.home] = member.group
+            exchange.post(member.info, values, member.live(), member.tensors[WORKER_ERROR])
+            groups[member.info] = member.group
         if runtime.resources.stores.disks:
             runtime.resources.stores.settle()
             runtime.passes.exchange(None)  # that every rank could read all that it has to post
@@ -115,16 +115,18 @@ class CompressedUpdater(LocalUpdater):
         exchange.run()
         self.before_accepting(runtime)
         for unit, positions in exchange.posted.items():
-            members = {index: groups[Home(unit, index)] for index in positions}
+            members = {index: groups[ParamInfo(unit, index)] for index in positions}
             for member in self._open(runtime.reducer.gradients[unit], members):
-                mean = exchange.mean(member.home, member.live())
+                mean = exchange.mean(member.info, member.live())
                 self.accept(member, mean.to(member.master.dtype))
 
     def _shards(self, gradient: Gradient) -> dict[str, Shard]:
         unit, error = gradient.unit, gradient.carried[WORKER_ERROR]
         return {"master": unit.master, WORKER_ERROR: error, **self.state.shards[unit]}
 
-    def _open(self, gradient: Gradient, groups: Mapping[int, dict[str, Any]]) -> Iterator[Member]:
+    def _open(
+        self, gradient: Gradient, groups: Mapping[int, dict[str, Any]]
+    ) -> Iterator[ParamStep]:
         """Yield some parameters of a unit, and then write back whatever was done to them."""
         unit = gradient.unit
         windows = {key: shard.open(on_host=False) for key, shard in self._shards(gradient).items()}
@@ -132,8 +134,8 @@ class CompressedUpdater(LocalUpdater):
         if intact := unit.resources.stores.failure is None:
             for index, group in groups.items():
                 span, state = unit.pieces[index].in_shard, self.optimizer.state[unit.params[index]]
-                yield Member(
-                    Home(unit, index), group, state, {k: t[span] for k, t in whole.items()}
+                yield ParamStep(
+                    ParamInfo(unit, index), group, state, {k: t[span] for k, t in whole.items()}
                 )
             if unit.has_master:
                 unit.shard.write(whole["master"])
@@ -143,7 +145,7 @@ class CompressedUpdater(LocalUpdater):
 
 def _add_up(runtime: Runtime, grads: list[Tensor]) -> None:
     """Sum some gradients over the ranks, in place."""
-    mesh, joined = runtime.resources.mesh, torch.cat(grads)
-    mesh.for_optimizer(mesh.replicate).all_reduce(joined)
+    comm, joined = runtime.resources.comm, torch.cat(grads)
+    comm.for_optimizer(comm.replicate).all_reduce(joined)
     for grad, total in zip(grads, joined.split([len(grad) for grad in grads]), strict=True):
         grad.copy_(total)

@@ -19,13 +19,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from zeroimpl.config.values import Flag, PositiveCount
-from zeroimpl.optim.fused_adam import FusedAdam
-from zeroimpl.optim.onebit.member import Member, variance_steps
-from zeroimpl.optim.onebit.options import MoreOptions, require_counts
+from zeroimpl.optim.onebit.member import MoreOptions, ParamStep, require_counts, variance_steps
 from zeroimpl.optim.onebit.updater import CompressedUpdater
-from zeroimpl.runtime.gradient import Gradient
-from zeroimpl.runtime.runtime import Runtime
-from zeroimpl.sharding.home import Home
+from zeroimpl.optim.optimizers.fused import FusedAdam
+from zeroimpl.sharding.gradients.gradient import Gradient
+from zeroimpl.sharding.parameters.info import ParamInfo
+from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Content, Shard
 
@@ -96,8 +95,8 @@ class _Trip:
 class ZeroOneAdamUpdater(CompressedUpdater):
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
-        self._trips: dict[Home, _Trip] = {}
-        self._edited: dict[Home, Tensor] = {}
+        self._trips: dict[ParamInfo, _Trip] = {}
+        self._edited: dict[ParamInfo, Tensor] = {}
         self._own: dict[Unit, dict[str, Shard]] = {}
         """They mean something only during a trip, and a save ends all trips."""
 
@@ -115,12 +114,12 @@ class ZeroOneAdamUpdater(CompressedUpdater):
     def is_exact(self, state: dict[str, Any], group: dict[str, Any]) -> bool:
         return not variance_steps(state) or updates_variance(int(state["step"]) + 1, group)
 
-    def offer(self, member: Member, grad: Tensor) -> Tensor | None:
+    def offer(self, member: ParamStep, grad: Tensor) -> Tensor | None:
         anchor, travel = member.tensors["anchor"], member.tensors["travel"]
-        if member.home not in self._trips:
+        if member.info not in self._trips:
             anchor.copy_(member.master)
             travel.zero_()
-        trip = self._trips.setdefault(member.home, _Trip(member.group))
+        trip = self._trips.setdefault(member.info, _Trip(member.group))
         edits, rate = member.master - _position(member), member.lr / member.momentum_bias
         member.momentum.copy_(member.next_momentum(grad).mul_(member.live()))
         travel.add_(member.momentum, alpha=rate)
@@ -130,16 +129,16 @@ class ZeroOneAdamUpdater(CompressedUpdater):
         if trip.steps < exchange_gap(member.state["step"], member.group):
             return None
         if trip.steps > 1:
-            self._edited[member.home] = edits.any()
+            self._edited[member.info] = edits.any()
         return travel
 
-    def accept(self, member: Member, mean: Tensor) -> None:
-        trip = self._trips.pop(member.home)
+    def accept(self, member: ParamStep, mean: Tensor) -> None:
+        trip = self._trips.pop(member.info)
         member.momentum.copy_(mean / trip.rates if trip.rates else torch.zeros_like(mean))
         if trip.edited:  # the anchor knows nothing of an edit, so the weights themselves travel
-            mesh = member.home.unit.resources.mesh
-            mesh.for_optimizer(mesh.replicate).all_reduce(member.master)
-            member.master.div_(mesh.replicate.size)
+            comm = member.info.unit.resources.comm
+            comm.for_optimizer(comm.replicate).all_reduce(member.master)
+            member.master.div_(comm.replicate.size)
         else:
             member.tensors["travel"].copy_(mean)
             member.master.copy_(_position(member))
@@ -151,11 +150,11 @@ class ZeroOneAdamUpdater(CompressedUpdater):
         return positions
 
     def reconcile(self, runtime: Runtime) -> None:
-        def offers() -> Iterator[tuple[Member, Tensor]]:
+        def offers() -> Iterator[tuple[ParamStep, Tensor]]:
             for unit, positions in self.apart().items():
-                groups = {index: self._trips[Home(unit, index)].group for index in positions}
+                groups = {index: self._trips[ParamInfo(unit, index)].group for index in positions}
                 for member in self._open(runtime.reducer.gradients[unit], groups):
-                    self._edited[member.home] = (member.master != _position(member)).any()
+                    self._edited[member.info] = (member.master != _position(member)).any()
                     yield member, member.tensors["travel"]
 
         self._exchange(runtime, offers())
@@ -163,16 +162,16 @@ class ZeroOneAdamUpdater(CompressedUpdater):
     def before_accepting(self, runtime: Runtime) -> None:
         """Agree on which trips have seen an edit."""
         if self._edited:
-            mesh, flags = runtime.resources.mesh, torch.stack([*self._edited.values()]).float()
-            mesh.for_optimizer(mesh.replicate).all_reduce(flags)
-            for home, flag in zip(self._edited, flags.tolist(), strict=True):
-                self._trips[home].edited = bool(flag)
+            comm, flags = runtime.resources.comm, torch.stack([*self._edited.values()]).float()
+            comm.for_optimizer(comm.replicate).all_reduce(flags)
+            for info, flag in zip(self._edited, flags.tolist(), strict=True):
+                self._trips[info].edited = bool(flag)
             self._edited.clear()
 
     def _shards(self, gradient: Gradient) -> dict[str, Shard]:
         return super()._shards(gradient) | self._own[gradient.unit]
 
 
-def _position(member: Member) -> Tensor:
+def _position(member: ParamStep) -> Tensor:
     tensors = member.tensors
     return tensors["anchor"] - member.over(tensors["travel"], member.denominator())

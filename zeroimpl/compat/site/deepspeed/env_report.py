@@ -4,7 +4,7 @@ import sys
 from typing import NoReturn
 
 from zeroimpl import cli
-from zeroimpl.doctor import report
+from zeroimpl.tools.doctor import report
 
 main = report
 

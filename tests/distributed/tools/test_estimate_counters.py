@@ -1,0 +1,110 @@
+"""The rows of `zeroimpl estimate` equal the counters of real ranks that train the same model."""
+
+import json
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from clusters import FEEDBACK, HYBRID, ZEROPP, traffic
+from estimating import LLAMA, estimator_for, with_weights, write_model
+from ranks import run
+from simulated import simulated
+
+from zeroimpl import initialize
+from zeroimpl.tools.estimate.configs import config_for
+from zeroimpl.tools.estimate.job import Setting
+from zeroimpl.tools.estimate.models import loss_of
+
+LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+STAGES = [Setting(stage) for stage in range(4)]
+ALL_ON_DISK = Setting(3, "disk", "disk")
+SPLIT_BLOCKS = {"zeroimpl": {"max_unit_size": 1500, "min_unit_size": 300}}
+DEEPSPEEDS_BUDGETS = {
+    "stage3_max_reuse_distance": 12000,
+    "stage3_prefetch_bucket_size": 9000,
+    "stage3_param_persistence_threshold": 30,
+    "reduce_bucket_size": 9000,
+}
+
+
+def train(path, config, checkpointing, on_gpu):
+    """Return the memory, and the traffic of a step once the scripts are learnt."""
+    with simulated() if on_gpu else nullcontext():
+        model = with_weights(path, checkpointing)
+        engine, *_ = initialize(model=model, model_parameters=model.parameters(), config=config)
+        generator = torch.Generator().manual_seed(dist.get_rank())
+
+        def step():
+            for _ in range(engine.gradient_accumulation_steps()):
+                engine.backward(loss_of(model, torch.randint(101, (2, 7), generator=generator)))
+                engine.step()
+            assert engine.was_step_applied()
+
+        for _ in range(1 + ("stage3_max_reuse_distance" in config["zero_optimization"])):
+            step()
+        counted, memory = traffic(engine, step), engine.memory()
+        engine.destroy()
+    return memory, counted
+
+
+# The model, the flags, a base config, and the settings that are trained.
+CASES = [
+    ("gpt2", "--cpu-ranks 1 --precision fp32", {}, [Setting(0), ALL_ON_DISK]),
+    (
+        "gpt2",
+        "--cpu-ranks 2 --precision fp32",
+        {},
+        [*STAGES, Setting(2, "disk"), Setting(3, "disk")],
+    ),
+    ("llama", "--cpu-ranks 2 --checkpointing", SPLIT_BLOCKS, [Setting(2), Setting(3), ALL_ON_DISK]),
+    (
+        "llama",
+        "--gpus 2 --nodes 2",
+        {},
+        [Setting(1, "host"), Setting(3, "host", "host"), Setting(3, "disk", "host")],
+    ),
+    (
+        "untied gpt2",
+        "--cpu-ranks 3 --nodes 3 --accumulation 4",
+        {},
+        [Setting(1, "disk"), ALL_ON_DISK],
+    ),
+    ("gpt2", "--cpu-ranks 2 --accumulation 9", {}, STAGES[:2]),
+    ("tied llama", "--cpu-ranks 3 --checkpointing --precision fp32", {}, [Setting(1), Setting(3)]),
+    ("llama", "--cpu-ranks 3", {"zero_optimization": DEEPSPEEDS_BUDGETS}, [Setting(2), Setting(3)]),
+    (
+        "tied llama",
+        "--cpu-ranks 4 --nodes 2 --accumulation 2",
+        {"zero_optimization": ZEROPP | FEEDBACK},
+        [Setting(3)],
+    ),
+    (
+        "gpt2",
+        "--cpu-ranks 4 --nodes 2 --accumulation 2",
+        {"zero_optimization": HYBRID, "optimizer": {"type": "Lion"}},
+        [Setting(2)],
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "flags", "base", "settings"), CASES)
+def test_state_and_traffic_equal_the_counters(name, flags, base, settings, tmp_path):
+    path, base = write_model(tmp_path, name), json.dumps({"bf16": {"enabled": True}} | base)
+    more = "--sequence-length", 7, "--micro-batch", 2, "--nvme-path", tmp_path, "--config", base
+    estimator = estimator_for(path, *flags.split(), *more)
+    job, cluster = estimator.job, estimator.job.cluster
+    for setting in settings:
+        row, config = estimator.row(setting), config_for(job.base, setting)
+        config.setdefault("zeroimpl", {})["ranks_per_node"] = cluster.per_node
+        arguments = {"checkpointing": job.checkpointing, "on_gpu": cluster.on_gpus}
+        ranks = run(cluster.ranks, train, path=path, config=config, **arguments)
+
+        memory, counted = ranks[0]
+        on_device = memory.model_state - memory.on_host - memory.on_disk
+        assert [*vars(row.state).values()] == [on_device, memory.on_host, memory.on_disk], setting
+        counted["internode_bytes"] = sum(c["internode_bytes"] for _, c in ranks[: cluster.per_node])
+        assert counted.pop("optimizer_bytes") == 0
+        assert {key: getattr(row.traffic, key) for key in counted} == counted, setting
+        if cluster.ranks < 4:  # the others have lanes, of which the estimate knows only a bound
+            assert row.peak_buffers == memory.peak_buffers, setting

@@ -1,0 +1,69 @@
+"""Train over a process group of any back end, and compare with plain PyTorch.
+
+mpirun -n 4 python tests/support/backend_job.py mpi
+"""
+
+import sys
+import tempfile
+from unittest import mock
+
+import clusters
+import onebit_pair as onebit
+import torch
+import torch.distributed as dist
+from models import LanguageModel, language_loss
+from oracle import Twins, adamw, config, sgd
+
+from zeroimpl import ZeroEngine
+from zeroimpl.distributed.control_group import ControlGroup
+
+
+def compare(stage, precision="fp32", zero=None):
+    torch.manual_seed(0)
+    twins = Twins(LanguageModel(), clusters.config(stage, zero or {}, precision), adamw)
+    return twins.train(language_loss, steps=2)
+
+
+def compare_quantized():
+    """The codec rounds, so the oracle is near and no more."""
+    torch.manual_seed(0)
+    twins = Twins(LanguageModel(), clusters.config(3, clusters.ZEROPP), sgd, tolerance=0.3)
+    twins.train(language_loss, steps=1, check_gradients=False, check_weights=False)
+
+
+def compare_compressed():
+    for name in onebit.OPTIONS:
+        torch.manual_seed(0)
+        onebit.Pair(onebit.Branching(), onebit.settings_for(name)).train(7)
+
+
+def resume(folder):
+    twins = compare(3)
+    twins.engine.save_checkpoint(folder, async_save=True)
+    other = ZeroEngine(LanguageModel(), config(2), optimizer=adamw)
+    other.load_checkpoint(folder)
+    torch.testing.assert_close(other.full_state_dict(), twins.engine.full_state_dict())
+
+
+def main(folder):
+    """Call it on four ranks. Any use of gloo is an error."""
+    with mock.patch.object(
+        ControlGroup, "_new_gloo", side_effect=AssertionError("it has used gloo")
+    ):
+        compare(0)
+        compare(1, "fp16")
+        compare(2, "bf16", clusters.HYBRID)
+        compare(3, "bf16", clusters.TWO_HOPS | clusters.SECONDARY)
+        compare_quantized()
+        compare_compressed()
+        resume(folder)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    dist.init_process_group(sys.argv[1])
+    with tempfile.TemporaryDirectory() as scratch:
+        dist.broadcast_object_list(first := [scratch])
+        main(first[0])
+        dist.barrier()
+    print(f"rank {dist.get_rank()} matches plain PyTorch over {dist.get_backend()}")

@@ -1,0 +1,1 @@
+"""Checking the manual: its links, its names and its programs."""

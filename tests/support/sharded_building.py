@@ -1,0 +1,53 @@
+"""Models and checks for building under `zero.Init`."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from oracle import Twins, config, sgd
+from torch import nn
+
+from zeroimpl import ZeroEngine
+from zeroimpl.sharding.parameters.aliasing import find_ties
+from zeroimpl.sharding.parameters.info import param_info
+
+
+def assert_sharded(model):
+    """Each parameter is released and this rank has about its share, unless it is empty or tied."""
+    tied = {param for tie in find_ties(model.parameters()) for param in tie}
+    for name, param in model.named_parameters():
+        if param.numel() and param not in tied:
+            unit = param_info(param).unit
+            assert unit.full is None, name
+            assert unit.shard.numel <= param.numel() / dist.get_world_size() + 64, name
+
+
+def assert_same(model, plain):
+    actual = {key: value.clone() for key, value in model.state_dict().items()}
+    torch.testing.assert_close(actual, plain.state_dict(), rtol=0, atol=0)
+    for param, twin in zip(model.parameters(), plain.parameters(), strict=True):
+        assert (param.stride(), param.requires_grad) == (twin.stride(), twin.requires_grad)
+
+
+def train_beside(model, plain, loss, stage=3):
+    """Train `model` in an engine, with `plain` as the source of the oracle."""
+    twins = Twins(copy.deepcopy(plain), config(stage))
+    twins.model, twins.engine = model, ZeroEngine(model, config(stage), optimizer=sgd)
+    twins.train(loss, steps=2)
+
+
+class Oddities(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.empty = nn.Parameter(torch.zeros(9, 0))
+        self.scalar = nn.Parameter(torch.rand(()))
+        self.codes = nn.Parameter(torch.randint(9, (70,), dtype=torch.uint8), requires_grad=False)
+        self.phase = nn.Parameter(torch.randn(9, dtype=torch.complex64))
+        self.transposed = nn.Parameter(torch.randn(9, 20).t())
+        self.listed = nn.ParameterList(torch.randn(40) for _ in range(2))
+        self.conv = nn.Conv2d(3, 5, 4).to(memory_format=torch.channels_last)
+        self.frozen = nn.Linear(5, 3).requires_grad_(False)
+        self.skipped = nn.utils.skip_init(nn.Linear, 5, 3, bias=False)
+        nn.init.eye_(self.skipped.weight)
+        self.rnn, self.norm = nn.LSTM(5, 7), nn.BatchNorm1d(7)
+        self.add_module("nothing", None)

@@ -1,0 +1,225 @@
+"""A simulated GPU, on which a missing wait is an error and not a slightly wrong loss.
+
+    with simulated() as simulator:
+        engine = ZeroEngine(model, config)
+        ...  # train inside the block
+
+It stands in for `torch.cuda` and NCCL, so the engine's own CUDA path runs, on CPU tensors. It
+
+- fails on two uses of a buffer, one of them a write, that no event orders;
+- finishes copies and collectives as late as the events allow;
+- fills fresh, recycled and freed memory with NaN;
+- keeps device, pinned and pageable memory apart;
+- fails on a fork that would copy pinned memory, and on a forked child's calls of CUDA;
+- gives each operation a modelled time.
+
+It knows the side of the engine's own allocations only. Any other tensor may be on either.
+"""
+
+import os
+from contextlib import ExitStack, contextmanager, nullcontext
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from simulated.memory import POISON, DeviceFault, Region
+from simulated.nccl import backend_class
+from simulated.simulator import Simulator, Speeds, unseen
+from simulated.streams import Agent
+from zeroimpl import kernels
+from zeroimpl.aio import SwapFile
+from zeroimpl.device import choice
+from zeroimpl.device.accelerators import Cuda
+from zeroimpl.device.memory import outside_inference_mode
+from zeroimpl.storage.pool import BufferPool, StagingPool
+
+__all__ = ["DeviceFault", "Speeds", "simulated"]
+
+CPU = torch.device("cpu")
+
+
+class TimingEvent:
+    """Never passed until the host has waited for it."""
+
+    def __init__(self, enable_timing):
+        self._passed = False
+
+    def record(self, stream):
+        self._event = stream.record_event()
+
+    def query(self):
+        return self._passed
+
+    def synchronize(self):
+        self._event.synchronize()
+        self._passed = True
+
+    def elapsed_time(self, end):
+        if not (self._passed and end._passed):
+            raise DeviceFault("The time between two events was read before both were complete.")
+        return (end._event.time - self._event.time) * 1e3
+
+
+class Driver:
+    """As much of `torch.cuda` as the engine uses."""
+
+    def __init__(self, simulator):
+        self._simulator, self._memory = simulator, simulator.memory
+        self.stream, self.Event = self._streams.using, TimingEvent
+
+    @property
+    def _streams(self):
+        self._simulator.require_context()
+        return self._simulator.streams
+
+    def Stream(self, device):
+        return self._streams.new("a side stream")
+
+    def current_stream(self, device):
+        return self._streams.current
+
+    def synchronize(self, device):
+        self._streams.synchronize()
+
+    def device(self, device):
+        return nullcontext()
+
+    def empty_cache(self):
+        pass
+
+    def memory_allocated(self, device):
+        return self._memory.bytes("device")
+
+    max_memory_allocated = memory_allocated
+
+    def cudart(self):
+        self._simulator.require_context()
+        return self
+
+    def cudaHostRegister(self, address, nbytes, flags):
+        self._memory.at(address).kind = "pinned"
+        return 0
+
+    def cudaHostUnregister(self, address):
+        self._memory.at(address).kind = "pageable"
+
+
+class SimulatedCuda(Cuda):
+    def __init__(self, simulator):
+        super().__init__(CPU, Driver(simulator))
+        self._memory = simulator.memory
+
+    def empty(self, numel, dtype, fill=POISON):
+        """It counts as a write, since torch's allocator may give out what a kernel still uses."""
+        with outside_inference_mode():
+            if not numel:
+                return torch.empty(0, dtype=dtype)
+            raw, _ = self._memory.allocate(numel * dtype.itemsize, "device")
+            self._memory.of(raw).stream = self._driver.current_stream(CPU)
+            return raw.fill_(fill).view(dtype).data
+
+    def zeros(self, numel, dtype):
+        return self.empty(numel, dtype, fill=0)
+
+    def is_offloaded(self, tensor):
+        return self._memory.kind_of(tensor) in ("pinned", "pageable")
+
+
+class DiskRequest:
+    """Never done until it is waited for."""
+
+    def __init__(self, simulator, file, writes, offset, buffer, start):
+        self._regions = file, simulator.memory.of(buffer)
+        if self._regions[1] and not self._regions[1].on_host:
+            simulator.fail("A disk cannot reach device memory.")
+        self._agent, what = Agent("the disk"), "a write" if writes else "a read"
+        simulator.run(self._agent, what, [buffer] * writes, [buffer] * (not writes), 0)
+        simulator.use(file, self._agent, offset, offset + buffer.nbytes, writes, what)
+        self._request = start()
+
+    def done(self):
+        return False
+
+    def wait(self):
+        for region in filter(None, self._regions):
+            region.forget(self._agent)
+        self._request.wait()
+
+
+def _replacements(simulator, communicators):
+    start, files = SwapFile._start, {}
+
+    def start_on_disk(file, writes, offset, buffer):
+        region = files.setdefault(file._file, Region("file"))
+        return DiskRequest(
+            simulator, region, writes, offset, buffer, lambda: start(file, writes, offset, buffer)
+        )
+
+    def host_pages(nbytes):
+        with outside_inference_mode():
+            return simulator.memory.allocate(nbytes, "pageable")
+
+    def poisoning(take, kind):
+        def poisoned(pool, numel, dtype):
+            buffer = take(pool, numel, dtype)
+            if isinstance(pool, StagingPool) == (kind is StagingPool):
+                with outside_inference_mode():
+                    buffer.data.view(torch.uint8).fill_(POISON)
+            return buffer
+
+        return poisoned
+
+    def fused_step(master, grad, exp_avg, exp_avg_sq, weight, *rest, **options):
+        written = [t for t in (master, exp_avg, exp_avg_sq, weight) if t is not None]
+        simulator.compute("Adam", [grad], written)
+        with unseen():
+            kernels.fused_step(master, grad, exp_avg, exp_avg_sq, weight, *rest, **options)
+
+    def squared_norm(tensor):
+        simulator.compute("a norm", [tensor], [])
+        with unseen():
+            return kernels.squared_norm(tensor)
+
+    def waiting(read):
+        def read_by_the_host(tensor, *args, **kwargs):
+            simulator.streams.host_waits += 1
+            return read(tensor, *args, **kwargs)
+
+        return read_by_the_host
+
+    return [
+        mock.patch.object(torch.Tensor, "tolist", waiting(torch.Tensor.tolist)),
+        mock.patch.dict(choice._devices, {CPU: simulator.device}),
+        mock.patch.object(dist, "get_backend_config", lambda group: "cpu:gloo,cuda:nccl"),
+        mock.patch.object(
+            dist, "ProcessGroupNCCL", backend_class(simulator, communicators), create=True
+        ),
+        mock.patch.object(SwapFile, "_start", start_on_disk),
+        mock.patch("zeroimpl.device.host.map_pages", host_pages),
+        mock.patch("zeroimpl.optim.optimizers.fused_updater.fused_step", fused_step),
+        mock.patch("zeroimpl.sharding.gradients.gradient.squared_norm", squared_norm),
+        *(mock.patch.object(k, "take", poisoning(k.take, k)) for k in (BufferPool, StagingPool)),
+    ]
+
+
+_running = []
+os.register_at_fork(before=lambda: [simulator.check_fork() for simulator in _running])
+
+
+@contextmanager
+def simulated(speeds=None):
+    simulator = Simulator(speeds or Speeds())
+    simulator.device, simulator.communicators = SimulatedCuda(simulator), []
+    with ExitStack() as stack:
+        for replacement in _replacements(simulator, simulator.communicators):
+            stack.enter_context(replacement)
+        _running.append(simulator)
+        stack.callback(_running.remove, simulator)
+        with simulator:
+            yield simulator
+    simulator.streams.synchronize()
+    for communicator in simulator.communicators:
+        communicator.close()
+    if simulator.faults:
+        raise simulator.faults[0]

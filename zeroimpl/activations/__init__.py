@@ -1,0 +1,1 @@
+"""Activation checkpointing. torch does the recompute, and this package keeps its inputs."""

@@ -1,0 +1,1 @@
+"""Whole weights, out of a checkpoint or a running engine."""

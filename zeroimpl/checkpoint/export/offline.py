@@ -1,0 +1,211 @@
+"""Whole weights out of a checkpoint, in one process and with no model."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zeroimpl.checkpoint.contents import OUTSIDE, Checkpoint, CheckpointError, Entry, chunks
+from zeroimpl.checkpoint.export.files import Batch, SafetensorsFile, refuse_extras, write_config
+from zeroimpl.checkpoint.matching import listed
+from zeroimpl.checkpoint.opening import open_alone
+from zeroimpl.checkpoint.safetensors.header import Described
+
+WEIGHT_FILES = re.compile(
+    r"(pytorch_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
+)
+_UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
+
+
+@dataclass
+class ExportedWeight:
+    """A tensor that is still in its checkpoint. `contiguous()` reads it."""
+
+    _checkpoint: Checkpoint
+    _entry: Entry
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._entry.shape)
+
+    def contiguous(self) -> Tensor:
+        whole, done = torch.empty(self._entry.numel, dtype=self.dtype, device="cpu"), 0
+        try:
+            for chunk in self._chunks():
+                whole[done : (done := done + len(chunk))] = chunk
+        finally:
+            self._checkpoint.close()
+        return whole.view(self.shape)
+
+    def _chunks(self) -> Iterator[Tensor]:
+        checkpoint, entry = self._checkpoint, self._entry
+        if not entry.lies_in(range(len(entry.shape))):
+            checkpoint.verify(entry.values.runs)
+            yield entry.shaped(checkpoint.read(entry.values)).reshape(-1).to(self.dtype)
+            return
+        for series in map(entry.values.cut, chunks(slice(0, entry.numel))):
+            checkpoint.verify(series.runs)
+            yield checkpoint.read(series).to(self.dtype)
+
+
+def weights_of(
+    checkpoint: Checkpoint, dtype: torch.dtype | None, without_frozen: bool
+) -> dict[str, ExportedWeight]:
+    """Tied weights are listed once. Without a `dtype`, each is as the model held it."""
+
+    def dtype_of(entry: Entry) -> torch.dtype:
+        packed = not entry.dtype.is_floating_point or entry.dtype.itemsize < 2
+        return entry.dtype if dtype is None or packed or entry.kind == "buffer" else dtype
+
+    return {
+        name: ExportedWeight(checkpoint, entry, dtype_of(entry))
+        for name, entry in checkpoint.entries.items()
+        if not name.startswith(OUTSIDE) and not (without_frozen and entry.kind == "frozen")
+    }
+
+
+def export(
+    checkpoint: Checkpoint,
+    weights: Mapping[str, ExportedWeight],
+    output: Path,
+    shard_bytes: int,
+    safe: bool = True,
+    progress: Callable[[int], object] = lambda nbytes: None,
+    without_extras: bool = False,
+) -> list[Path]:
+    """Write the files that `from_pretrained` opens, in the place of any that are there."""
+    described = {name: Described(tuple(w.shape), w.dtype) for name, w in weights.items()}
+    ties = {alias: name for name in weights for alias in checkpoint.entries[name].aliases}
+    extras, model_config = checkpoint.model_extras()
+    if safe and not without_extras:
+        refuse_extras(
+            extras,
+            "convert_zero_checkpoint_to_fp32_state_dict keeps them in .bin files, and "
+            "`zeroimpl checkpoint export --exclude-extra-state` leaves them out.",
+        )
+    stem, suffix = ("model", "safetensors") if safe else ("pytorch_model", "bin")
+    shards = _shards(described, shard_bytes)
+    files = {f"{stem}-{n:05}-of-{len(shards):05}.{suffix}": s for n, s in enumerate(shards, 1)}
+    files = files if len(shards) > 1 else {f"{stem}.{suffix}": shards[0]}
+    places: dict[str, str] = {}
+    with Batch() as batch:
+        for file, shard in files.items():
+            if safe:
+                _stream(
+                    batch, output / file, SafetensorsFile(shard, ties), shard, weights, progress
+                )
+                places.update(dict.fromkeys(shard, file))
+            else:
+                state = _with_ties({name: weights[name].contiguous() for name in shard}, ties)
+                batch.write_pickle(output / file, state := state | ({} if places else extras))
+                places.update(dict.fromkeys(state, file))
+                progress(sum(tensor.nbytes for tensor in shard.values()))
+        written = list(files)
+        if len(files) > 1:
+            total = sum(tensor.nbytes for tensor in described.values())
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            written.append(f"{stem}.{suffix}.index.json")
+            batch.write_text(output / written[-1], json.dumps(index, indent=2) + "\n")
+        if model_config is not None:
+            written.append("config.json")
+            write_config(batch, output / written[-1], model_config, described)
+    for name in os.listdir(output):  # a single file of an earlier export would win over an index
+        if WEIGHT_FILES.fullmatch(name) and name.startswith(stem) and name not in written:
+            os.unlink(output / name)
+    return [output / name for name in written]
+
+
+def _stream(
+    batch: Batch,
+    path: Path,
+    file: SafetensorsFile,
+    names: Mapping[str, Described],
+    weights: Mapping[str, ExportedWeight],
+    progress: Callable[[int], object],
+) -> None:
+    with batch.create(path, file.size) as descriptor:
+        file.begin(descriptor)
+        for name in names:
+            for chunk in weights[name]._chunks():
+                file.append(name, chunk)
+                progress(chunk.nbytes)
+
+
+def _shards(tensors: Mapping[str, Described], limit: int) -> list[dict[str, Described]]:
+    shards: list[dict[str, Described]] = [{}]
+    used = 0
+    for name, tensor in tensors.items():
+        if shards[-1] and used + tensor.nbytes > limit:
+            shards.append({})
+            used = 0
+        shards[-1][name] = tensor
+        used += tensor.nbytes
+    return shards
+
+
+def _with_ties(state: dict[str, Any], ties: Mapping[str, str]) -> dict[str, Any]:
+    return state | {alias: state[name] for alias, name in ties.items() if name in state}
+
+
+# DeepSpeed's zero_to_fp32, by its names
+
+
+def get_fp32_state_dict_from_zero_checkpoint(
+    checkpoint_dir: str | os.PathLike[str],
+    tag: Any = None,
+    exclude_frozen_parameters: bool = False,
+    lazy_mode: bool = False,
+) -> dict[str, Any]:
+    """Return the whole state dict of a checkpoint of zeroimpl's or DeepSpeed's, on the CPU.
+
+    Args:
+        lazy_mode: in the place of each tensor, return an object whose `contiguous()` reads it.
+    """
+    with closing(open_alone(checkpoint_dir, tag)) as checkpoint:
+        weights = weights_of(checkpoint, torch.float32, exclude_frozen_parameters)
+        ties = {alias: name for name in weights for alias in checkpoint.entries[name].aliases}
+        state = {name: w if lazy_mode else w.contiguous() for name, w in weights.items()}
+        return _with_ties(state, ties) | checkpoint.model_extras()[0]
+
+
+def convert_zero_checkpoint_to_fp32_state_dict(
+    checkpoint_dir: str | os.PathLike[str],
+    output_dir: str | os.PathLike[str],
+    max_shard_size: str | int | None = "5GB",
+    safe_serialization: bool = False,
+    tag: Any = None,
+    exclude_frozen_parameters: bool = False,
+) -> None:
+    """Write a checkpoint's weights as `pytorch_model.bin` files, or as safetensors."""
+    shard_bytes = _bytes(max_shard_size)
+    with closing(open_alone(checkpoint_dir, tag)) as checkpoint:
+        weights = weights_of(checkpoint, torch.float32, exclude_frozen_parameters)
+        export(checkpoint, weights, Path(output_dir), shard_bytes, safe_serialization)
+
+
+def load_state_dict_from_zero_checkpoint(
+    model: nn.Module, checkpoint_dir: str | os.PathLike[str], tag: Any = None
+) -> nn.Module:
+    """Move a plain model to the CPU, and give it those of a checkpoint's weights that it has."""
+    state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
+    if state.keys().isdisjoint(model.state_dict()):
+        raise CheckpointError(f"The model has none of the checkpoint's {listed(list(state))}.")
+    model.cpu().load_state_dict(state, strict=False)
+    return model
+
+
+def _bytes(size: str | int | None) -> int:
+    """As on the Hugging Face hub, GB is a power of 1000 and GiB one of 1024."""
+    if size is None or isinstance(size, int):
+        return 2**63 if size is None else size
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([KMGT]?)(I?)B?", size.strip().upper())):
+        raise ValueError(f'max_shard_size must be a size such as "5GB", not {size!r}.')
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])

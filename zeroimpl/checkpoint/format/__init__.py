@@ -1,0 +1,1 @@
+"""zeroimpl's own checkpoint format."""

@@ -1,0 +1,199 @@
+"""Reading zeroimpl's own format."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from zeroimpl.checkpoint import objects
+from zeroimpl.checkpoint.contents import (
+    Checkpoint,
+    CheckpointError,
+    ElementRange,
+    Entry,
+    Progress,
+    SavedOptimizer,
+    Series,
+    Training,
+)
+from zeroimpl.checkpoint.format import manifest
+from zeroimpl.checkpoint.format.rank_file import BLOCK, DIGEST, table_bytes
+from zeroimpl.checkpoint.paths import damaged, open_inside, read_exactly
+
+logger = logging.getLogger("zeroimpl")
+
+_MOST_OPEN = 128
+
+
+@dataclass
+class _File:
+    listed: manifest.File
+    table: bytes | None = None
+    verified: set[int] = field(default_factory=set)
+
+
+class Reader(Checkpoint):
+    def __init__(self, directory: Path, text: bytes) -> None:
+        """`text` is the manifest's. The files are opened as they are needed."""
+        self.directory, self.format = directory, f"zeroimpl {manifest.VERSION}"
+        self.manifest = listed = manifest.decode(text, directory / manifest.NAME)
+        self.world_size, self.stage = len(listed.files), listed.stage
+        self.progress = Progress(**listed.progress.model_dump())
+        self.entries = {name: self._entry(tensor) for name, tensor in listed.tensors.items()}
+        self._files = {file.name: _File(file) for file in listed.files}
+        self._descriptors: dict[str, int] = {}
+        self.copies: dict[str, IO[bytes]] = {}
+        """Temporary files that stand in for those of other hosts: see `borrowing`."""
+        self.spare_client_state = False
+        """Give an empty one, and a warning, for a `client_state` that may not be loaded."""
+        self._block = memoryview(bytearray(BLOCK))
+
+    def training(self) -> Training:
+        fields, (extras, model_config) = self._object(0, "training"), self.model_extras()
+        try:
+            optimizer = fields.pop("optimizer")
+            return Training(
+                optimizer=optimizer and SavedOptimizer(**optimizer),
+                client_state=self._object(0, "client_state"),
+                extras=extras,
+                model_config=model_config,
+                **fields,
+            )
+        except (AttributeError, KeyError, TypeError) as error:
+            raise damaged(self._path_of(0), f"its training state is wrong ({error})") from error
+
+    def model_extras(self) -> tuple[dict[str, Any], str | None]:
+        return self._object(0, "extras"), self._object(0, "model_config")
+
+    def own_state(self, rank: int) -> dict[str, Any] | None:
+        if rank >= len(self.manifest.files):
+            return None
+        names = self.manifest.files[rank].objects.keys() & {"random", "buffers", "client_state"}
+        return {name: self._object(rank, name) for name in names}
+
+    def carried(self, rank: int) -> tuple[str, ElementRange] | None:
+        for file in self.manifest.files[rank : rank + 1]:
+            if (carried := file.carried) is not None:
+                return carried.layout, ElementRange(file.name, carried.offset, carried.nbytes)
+        return None
+
+    def carried_index(self) -> Any:
+        listed = "carried_index" in self.manifest.files[0].objects
+        return self._object(0, "carried_index") if listed else None
+
+    def object_runs(self, rank: int) -> list[ElementRange]:
+        files = self.manifest.files[rank : rank + 1]
+        return [ElementRange(file.name, *span) for file in files for span in file.objects.values()]
+
+    def all_runs(self) -> list[ElementRange]:
+        return [ElementRange(file.name, 0, file.checked_bytes) for file in self.manifest.files]
+
+    def table_run(self, name: str) -> ElementRange:
+        checked = self._files[name].listed.checked_bytes
+        return ElementRange(name, checked, table_bytes(checked))
+
+    def verify(self, runs: Iterable[ElementRange]) -> None:
+        for name, offset, nbytes in (block for run in runs for block in self._unverified(run)):
+            table, place = self._table(name), offset // BLOCK * DIGEST
+            self._read(name, offset, data := self._block[:nbytes])
+            if xxhash.xxh3_64_digest(data) != table[place : place + DIGEST]:
+                span = f"bytes {offset:,} to {offset + nbytes:,}"
+                raise damaged(self.directory / name, f"{span} do not match their checksum")
+            self._files[name].verified.add(offset // BLOCK)
+
+    def whole_blocks(self, run: ElementRange) -> ElementRange:
+        """Widen a run to what its checksums cover."""
+        start, end = run.offset - run.offset % BLOCK, run.offset + run.nbytes
+        stop = min(end + -end % BLOCK, self._files[run.file].listed.checked_bytes)
+        return ElementRange(run.file, start, stop - start)
+
+    def read_into(self, run: ElementRange, out: Tensor) -> None:
+        self._read(run.file, run.offset, out.numpy().data)
+
+    def close(self) -> None:
+        self._close_descriptors()
+        while self.copies:
+            self.copies.popitem()[1].close()
+
+    def _entry(self, tensor: manifest.Tensor) -> Entry:
+        def series(listed: manifest.SeriesModel) -> Series:
+            runs = (
+                ElementRange(self.manifest.files[n].name, at, nbytes)
+                for n, at, nbytes in listed.runs
+            )
+            return Series(manifest.DTYPES[listed.dtype], tuple(runs))
+
+        return Entry(
+            tensor.kind,
+            tuple(tensor.shape),
+            manifest.DTYPES[tensor.dtype],
+            tuple(tensor.order),
+            series(tensor.values),
+            tuple(tensor.aliases),
+            {key: series(listed) for key, listed in tensor.state.items()},
+            series(tensor.gradient) if tensor.gradient else None,
+        )
+
+    def _object(self, rank: int, name: str) -> Any:
+        file, path = self.manifest.files[rank], self._path_of(rank)
+        if name not in file.objects:
+            raise damaged(self.directory / manifest.NAME, f"it lists no {name}")
+        self.verify([run := ElementRange(file.name, *file.objects[name])])
+        try:
+            return objects.decode(self.read(Series(torch.uint8, (run,))).numpy().tobytes())
+        except objects.UnsafeObjectError as error:
+            message = f"The {name} in {path} was not loaded: {error}."
+            if name != "client_state" or not self.spare_client_state:
+                raise CheckpointError(message) from None
+            logger.warning("%s", message)
+            return {}
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise damaged(path, f"its {name} cannot be read ({error})") from error
+
+    def _path_of(self, rank: int) -> Path:
+        return self.directory / self.manifest.files[rank].name
+
+    def _unverified(self, run: ElementRange) -> Iterator[ElementRange]:
+        name, first, nbytes = self.whole_blocks(run)
+        for start in range(first, first + nbytes, BLOCK):
+            if start // BLOCK not in self._files[name].verified:
+                yield ElementRange(name, start, min(BLOCK, first + nbytes - start))
+
+    def _table(self, name: str) -> bytes:
+        file = self._files[name]
+        if file.table is None:
+            self._descriptor(name)
+            _, offset, nbytes = self.table_run(name)
+            self._read(name, offset, table := memoryview(bytearray(nbytes)))
+            if xxhash.xxh3_64_hexdigest(table) != file.listed.checksum:
+                raise damaged(self.directory / name, "its checksums are not the manifest's")
+            file.table = bytes(table)
+        return file.table
+
+    def _read(self, name: str, offset: int, into: memoryview) -> None:
+        read_exactly(self._descriptor(name), into, offset, self.directory / name)
+
+    def _descriptor(self, name: str) -> int:
+        if name in self.copies:
+            return self.copies[name].fileno()
+        if name not in self._descriptors:
+            if len(self._descriptors) >= _MOST_OPEN:
+                self._close_descriptors()
+            descriptor, expected = open_inside(self.directory, name), sum(self.table_run(name)[1:])
+            if (size := os.fstat(descriptor).st_size) != expected:
+                os.close(descriptor)
+                raise damaged(self.directory / name, f"it has {size:,} bytes, not {expected:,}")
+            self._descriptors[name] = descriptor
+        return self._descriptors[name]
+
+    def _close_descriptors(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])

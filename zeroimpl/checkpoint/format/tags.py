@@ -1,0 +1,78 @@
+"""Tags: the directories of single saves, and the `latest` file that names one."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from zeroimpl.checkpoint.contents import CheckpointError
+from zeroimpl.checkpoint.format import manifest
+from zeroimpl.checkpoint.paths import damaged, open_inside
+
+LATEST = "latest"
+LATEST_UNIVERSAL = "latest_universal"
+_MOST_BYTES = 4096
+
+
+def as_directory(path: str | os.PathLike[str]) -> Path:
+    """It is made absolute, since a save may outlast the working directory."""
+    if not (text := os.fspath(path)) or re.match(r"\w+://", text):
+        raise CheckpointError(f"{text!r} is not a directory's path. Name a local or mounted one.")
+    return Path(text).expanduser().absolute()
+
+
+def checked_tag(tag: Any) -> str:
+    if not _is_valid(text := str(tag)):
+        raise CheckpointError(
+            f"{text!r} cannot be a tag. Use the name of a directory inside the checkpoint "
+            f"directory, other than {LATEST!r}, such as 'global_step100'."
+        )
+    return text
+
+
+def find_tag(root: Path, tag: Any, universal: bool = False) -> str | None:
+    """Return None if there is no checkpoint. A tag's own directory may be given as `root`."""
+    if tag is not None:
+        return checked_tag(tag) if os.path.isdir(root / checked_tag(tag)) else None
+    if universal and os.path.lexists(root / LATEST):  # a save of zeroimpl's is the later one
+        with suppress(CheckpointError):
+            universal = manifest.saved_at(root / read_latest(root)) is None
+    for name in (LATEST_UNIVERSAL, LATEST) if universal else (LATEST, LATEST_UNIVERSAL):
+        if os.path.lexists(root / name):
+            return read_latest(root, name)
+    return "" if os.path.lexists(root / manifest.NAME) else None
+
+
+def read_latest(root: Path, name: str = LATEST) -> str:
+    with os.fdopen(open_inside(root, name), "rb") as file:
+        tag = file.read(_MOST_BYTES).decode("utf-8-sig", errors="replace").strip()
+    if not _is_valid(tag):
+        raise damaged(root / name, f"{tag[:80]!r} is not a tag inside {root}")
+    if not (root / tag).resolve().is_relative_to(root.resolve()):
+        raise CheckpointError(
+            f"{root / name} names a link that leads out of {root}, and is not followed. If it is "
+            f"a link of your own, pass {tag!r} as the tag."
+        )
+    if not (root / tag).is_dir():
+        raise CheckpointError(f"{root / name} names {root / tag}, which is missing. {_tags(root)}")
+    return tag
+
+
+def no_such_tag(root: Path, tag: Any) -> CheckpointError:
+    missing = root / (LATEST if tag is None else str(tag))
+    return CheckpointError(f"{missing} does not exist. {_tags(root)}")
+
+
+def _tags(root: Path) -> str:
+    found = [path for path in root.glob("*") if path.is_dir()]
+    if not found:
+        return "Name the directory that was given to save_checkpoint."
+    newest = sorted(found, key=lambda path: -(manifest.saved_at(path) or 0))[:10]
+    return f"Pass one of these as the tag: {', '.join(path.name for path in newest)}."
+
+
+def _is_valid(tag: str) -> bool:
+    path = PurePosixPath(tag)
+    inside = bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+    return inside and tag.isprintable() and tag == tag.strip() and path.parts[0] != LATEST

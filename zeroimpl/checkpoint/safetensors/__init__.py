@@ -1,0 +1,1 @@
+"""Reading safetensors files in parts, and writing their headers."""

@@ -1,0 +1,9 @@
+"""Activation checkpointing: keep a function's inputs, and compute the rest again in backward.
+
+Torch's checkpoint does the recompute. This room decides where the inputs wait for it.
+"""
+
+from zeroimpl.activations.checkpoint import checkpoint, non_reentrant_checkpoint
+from zeroimpl.activations.settings import configure, is_configured, reset
+
+__all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]

@@ -1,0 +1,1 @@
+"""Noticing a long wait, and explaining where every rank is."""

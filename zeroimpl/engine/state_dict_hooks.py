@@ -1,0 +1,39 @@
+"""`load_state_dict` on a sharded model: each rank takes its own slice, at full precision.
+
+Torch then copies the value into the parameter. That changes no weight any more, so the masters keep
+their precision.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from zeroimpl.sharding.call_scope import Hook
+from zeroimpl.sharding.parameters.classes import DeferredTensor
+from zeroimpl.sharding.parameters.info import name_of, param_info
+from zeroimpl.sharding.runtime import Runtime
+from zeroimpl.torch_private import hook_before_loading
+
+
+def hook_loading(runtime: Runtime, model: nn.Module) -> None:
+    for module in model.modules():
+        if module not in runtime.load_hooks and any(map(param_info, module.parameters(False))):
+            runtime.load_hooks[module] = hook_before_loading(module, Hook(_load))
+
+
+def _load(
+    module: nn.Module, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any], *_: Any
+) -> None:
+    for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+        value, info = state.get(prefix + name), param_info(param)
+        if info is None or not isinstance(value, torch.Tensor) or value.shape != param.shape:
+            continue
+        if metadata.get("assign_to_params_buffers"):
+            raise RuntimeError(
+                f"assign=True would replace {name_of(info)} with a parameter that is neither "
+                "sharded nor trained. Load with assign=False, or before building the engine."
+            )
+        if info.unit.has_master and not isinstance(value, DeferredTensor):
+            info.unit.owner.write(info, value.detach())

@@ -1,0 +1,120 @@
+"""Which instruction set the native kernels use. Every path gives the same bits.
+
+The CUDA kernels: whether a GPU can run them, and their launch on torch's current stream.
+
+The native module is imported at the first GPU tensor. It changes the thread's current device, so
+each call is inside `torch.cuda.device`, which puts the old one back without starting a context.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from zeroimpl.kernels import _native
+from zeroimpl.kernels.buffers import DTYPE_CODES, Row
+
+_current = _native.vector_paths()[0]
+
+
+def vector_paths() -> tuple[str, ...]:
+    """Those of "avx512", "avx2", "neon" and "scalar" that this processor runs, fastest first."""
+    return tuple(_native.vector_paths())
+
+
+def vector_path() -> str:
+    """The path in use: the fastest, unless another is forced."""
+    return _current
+
+
+@contextmanager
+def force_vector_path(name: str) -> Iterator[None]:
+    """Use the named path, in every thread, until the block ends."""
+    global _current
+    if name not in vector_paths():
+        raise ValueError(f"This processor has no vector path {name!r}; it has {vector_paths()}.")
+    previous, _current = _current, name
+    try:
+        yield
+    finally:
+        _current = previous
+
+
+logger = logging.getLogger("zeroimpl")
+
+_REINSTALL = "reinstall zeroimpl with `pip install --no-cache-dir --force-reinstall --no-deps`"
+
+
+def cuda_obstacle(device: int) -> str | None:
+    """Why the CUDA kernels cannot run on this GPU, and the remedy; None if they can."""
+    if torch.version.hip:
+        return "They need an NVIDIA GPU, and this torch is built for ROCm."
+    try:
+        from zeroimpl.kernels import _cuda
+    except ImportError as error:
+        return (
+            f"This install lacks them: {error}. Point CUDA_HOME at a CUDA toolkit that suits the "
+            f"C++ compiler, unset ZEROIMPL_CUDA_ARCHS, and {_REINSTALL}."
+        )
+    try:
+        with torch.cuda.device(device):
+            _cuda.check_device(device)
+    except RuntimeError as error:
+        major, minor = torch.cuda.get_device_capability(device)
+        return (
+            f"This card or its driver cannot run them ({error}). Update the driver, or set "
+            f"ZEROIMPL_CUDA_ARCHS={major}{minor}, point CUDA_HOME at a CUDA {torch.version.cuda} "
+            f"toolkit and {_REINSTALL}."
+        )
+    return None
+
+
+def covers(tensor: Tensor) -> bool:
+    """Whether the tensor is on a GPU that runs the kernels. A GPU that does not is reported."""
+    return tensor.is_cuda and _runs_kernels(tensor.get_device())
+
+
+def update(rows: Sequence[Row], device: int) -> None:
+    from zeroimpl.kernels import _cuda
+
+    with torch.cuda.device(device):
+        _cuda.update(rows, device, torch.cuda.current_stream(device).cuda_stream)
+
+
+def squared_norm(tensor: Tensor) -> Tensor:
+    from zeroimpl.kernels import _cuda
+
+    # torch reuses freed memory only on the stream that allocated it, so `scratch` may go at once.
+    scratch = tensor.new_empty(_cuda.NORM_SCRATCH, dtype=torch.float64)
+    total = tensor.new_empty((), dtype=torch.float64)
+    device = tensor.get_device()
+    with torch.cuda.device(device):
+        _cuda.squared_norm(
+            tensor.data_ptr(),
+            DTYPE_CODES[tensor.dtype],
+            tensor.numel(),
+            scratch.data_ptr(),
+            total.data_ptr(),
+            device,
+            torch.cuda.current_stream(device).cuda_stream,
+        )
+    return total
+
+
+@cache
+def _runs_kernels(device: int) -> bool:
+    if obstacle := cuda_obstacle(device):
+        _warn_once(obstacle)
+    return obstacle is None
+
+
+@cache
+def _warn_once(obstacle: str) -> None:
+    logger.warning(
+        "On the GPU, the update and the gradient norm fall back to torch's operations, which are "
+        "slower than zeroimpl's CUDA kernels. %s",
+        obstacle,
+    )

@@ -1,0 +1,236 @@
+"""Adam, Lion, Adagrad and SGD in one pass over memory.
+
+    grad        ----> x grad_scale --+
+    master      <--------------------+--> rounded --> weight
+    exp_avg     <--------------------+    all but Adagrad and SGD without momentum
+    exp_avg_sq  <--------------------+    Adam and Adagrad
+
+Both entry points check every argument first and then update, so a refusal changes nothing.
+
+The squared norm, which doubles as the overflow check.
+
+Filling a snapshot at the speed of memory; csrc/cpu/copy.h says how.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zeroimpl.kernels import _native, dispatch, fallback
+from zeroimpl.kernels.buffers import (
+    DTYPE_CODES,
+    Buffers,
+    Row,
+    checked,
+    is_native,
+    is_plain,
+    require_one_run,
+)
+from zeroimpl.kernels.coefficients import Coefficients, Rule, Settings, coefficients
+from zeroimpl.kernels.dispatch import vector_path
+
+# 2^32 over the golden ratio, whose multiples spread the counters of the steps most evenly.
+_STEP_STRIDE = 0x9E3779B9
+
+
+class Segment(NamedTuple):
+    """A run of elements that share a parameter group and a step count."""
+
+    offset: int
+    length: int
+    group: int  # an index into the groups
+    step: int  # the number of this update, counted from 1
+    in_parameter: int = 0  # the index of its first element there, which seeds bf16 state's rounding
+
+
+# Offset and length in real elements, the first one's counter, and what to do with them.
+_Range = tuple[int, int, int, Rule, Coefficients]
+
+
+def fused_step(
+    master: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    weight: Tensor | None,
+    segments: Sequence[Segment],
+    groups: Sequence[Settings],
+    grad_scale: float = 1.0,
+    *,
+    keep_edits: bool = False,
+) -> None:
+    """Update the `segments` of flat tensors of one length, with the gradient `grad * grad_scale`.
+
+    `weight`, if given, receives the new master rounded to its dtype. `grad` and the elements
+    outside the segments stay as they are. `keep_edits` is as in `fused_step_many`.
+    """
+    if master.dim() != 1:
+        raise ValueError(f"master must be 1-D, but has shape {tuple(master.shape)}.")
+    _check_segments(segments, master.numel(), len(groups))
+    updates = {
+        (group, step): (groups[group].rule, coefficients(groups[group], step, grad_scale))
+        for group, step in {(segment.group, segment.step) for segment in segments}
+    }
+    rules = {rule for rule, _ in updates.values()}
+    buffers = _checked_buffers(Buffers(master, grad, exp_avg, exp_avg_sq, weight), rules)
+    reals = 2 if master.is_complex() else 1
+    ranges = [
+        (offset * reals, length * reals, _counter(step, first), *updates[group, step])
+        for offset, length, group, step, first in segments
+    ]
+    _run([(buffers, ranges)], keep_edits)
+
+
+def fused_step_many(
+    updates: Iterable[tuple[Buffers, Settings, int]], *, keep_edits: bool = False
+) -> None:
+    """Update whole tensors, given as (buffers, settings, step), which share threads or launches.
+
+    With `keep_edits`, an element of a weight that is no longer its master rounded has been edited
+    from outside, and the update starts from the weight instead.
+    """
+    cached = lru_cache(maxsize=None, typed=True)(coefficients)  # Settings compare as tuples.
+    work = []
+    for given, settings, step in updates:
+        rule, numbers = settings.rule, cached(settings, step, 1.0)
+        buffers = _checked_buffers(given, [rule])
+        work.append((buffers, [(0, buffers.master.numel(), _counter(step, 0), rule, numbers)]))
+    _run(work, keep_edits)
+
+
+def _counter(step: int, in_parameter: int) -> int:
+    """See Note [Stochastic rounding] in csrc/update.h."""
+    return (step * _STEP_STRIDE + in_parameter) % 2**32
+
+
+def _checked_buffers(buffers: Buffers, rules: Iterable[Rule]) -> Buffers:
+    """The same tensors as reals, once they are known to agree."""
+    master = buffers.master
+    shape, device, dtype = master.shape, master.device, master.dtype
+    if dtype.to_real() not in (torch.float32, torch.float64):
+        raise TypeError(f"master must have single or double precision, not {dtype}.")
+    state = {tensor.dtype for tensor in buffers.state if tensor is not None}
+    if len(state) > 1 or not state <= {dtype, torch.bfloat16}:
+        raise TypeError(
+            f"exp_avg and exp_avg_sq must both have the master's dtype, {dtype}, or both bfloat16."
+        )
+    for rule in rules:
+        for name, needed in zip(("exp_avg", "exp_avg_sq"), rule.has, strict=True):
+            if needed and getattr(buffers, name) is None:
+                raise ValueError(f"The rule {rule.name} needs {name}, which is None.")
+    tensors = []
+    for name, tensor in zip(buffers._fields, buffers, strict=True):
+        if tensor is not None:
+            if tensor.shape != shape:
+                raise ValueError(f"{name} has shape {tuple(tensor.shape)}, master {tuple(shape)}.")
+            if tensor.device != device:
+                raise ValueError(f"{name} is on {tensor.device}, master on {device}.")
+            if tensor.is_complex() != dtype.is_complex:
+                raise TypeError(
+                    f"{name} is {tensor.dtype}, which does not go with a {dtype} master."
+                )
+        tensors.append(None if tensor is None else checked(name, tensor))
+    return Buffers._make(tensors)
+
+
+def _check_segments(segments: Sequence[Segment], size: int, group_count: int) -> None:
+    end = 0
+    for segment in sorted(segments):
+        offset, length, group, _, _ = segment
+        if offset < 0 or length < 0 or offset + length > size:
+            raise ValueError(f"{segment} does not lie within {size} elements.")
+        if not 0 <= group < group_count:
+            raise ValueError(f"{segment} names none of the {group_count} groups.")
+        if length:
+            if offset < end:
+                raise ValueError(f"{segment} overlaps another segment.")
+            end = offset + length
+
+
+def _run(work: Sequence[tuple[Buffers, list[_Range]]], keep_edits: bool) -> None:
+    cpu_rows: list[Row] = []
+    gpu_rows: dict[int, list[Row]] = defaultdict(list)
+    written: list[Tensor] = []
+    for buffers, ranges in work:
+        tensors = [tensor for tensor in buffers if tensor is not None]
+        master, native = buffers.master, all(map(is_native, tensors))
+        if native and dispatch.covers(master):
+            gpu_rows[master.get_device()] += _rows(buffers, ranges, keep_edits)
+        elif native and master.is_cpu:
+            cpu_rows += _rows(buffers, ranges, keep_edits)
+        else:
+            _run_fallback(buffers, ranges, keep_edits)
+            continue
+        written += [master, *tensors[2:]]
+    for device, rows in gpu_rows.items():
+        dispatch.update(rows, device)
+    if cpu_rows:
+        _native.update(vector_path(), cpu_rows, torch.get_num_threads())
+    torch.autograd.graph.increment_version(written)
+
+
+def _rows(buffers: Buffers, ranges: list[_Range], keep_edits: bool) -> list[Row]:
+    master, grad, exp_avg, exp_avg_sq, weight = (0 if t is None else t.data_ptr() for t in buffers)
+    grad_dtype = buffers.grad.dtype
+    weight_dtype = torch.float32 if buffers.weight is None else buffers.weight.dtype
+    state_dtype = next((t.dtype for t in buffers.state if t is not None), torch.float32)
+    return [
+        (
+            master + offset * 4,
+            grad + offset * grad_dtype.itemsize,
+            exp_avg and exp_avg + offset * state_dtype.itemsize,
+            exp_avg_sq and exp_avg_sq + offset * state_dtype.itemsize,
+            weight and weight + offset * weight_dtype.itemsize,
+            length,
+            DTYPE_CODES[grad_dtype],
+            DTYPE_CODES[weight_dtype],
+            DTYPE_CODES[state_dtype],
+            rule,
+            keep_edits and bool(weight),
+            counter,
+            numbers,
+        )
+        for offset, length, counter, rule, numbers in ranges
+    ]
+
+
+@torch.no_grad()
+def _run_fallback(buffers: Buffers, ranges: list[_Range], keep_edits: bool) -> None:
+    for offset, length, counter, rule, numbers in ranges:
+        for done in range(0, length, fallback.CHUNK):
+            span = slice(offset + done, offset + min(done + fallback.CHUNK, length))
+            chunk = Buffers._make(None if t is None else t.view(-1)[span] for t in buffers)
+            fallback.update(rule, numbers, chunk, counter + done, keep_edits)
+
+
+def squared_norm(tensor: Tensor) -> Tensor:
+    """The sum of squares of a contiguous tensor, as a 0-d float64 tensor on the same device.
+
+    The sum runs in float64 over fixed blocks, so the thread count does not change it. For
+    elements of up to 32 bits it is finite exactly when they all are.
+    """
+    tensor = checked("tensor", tensor)
+    if is_native(tensor) and dispatch.covers(tensor):
+        return dispatch.squared_norm(tensor)
+    if not (is_native(tensor) and tensor.is_cpu):
+        return fallback.squared_norm(tensor.detach().view(-1))
+    total = _native.squared_norm(
+        vector_path(),
+        tensor.data_ptr(),
+        DTYPE_CODES[tensor.dtype],
+        tensor.numel(),
+        torch.get_num_threads(),
+    )
+    return torch.scalar_tensor(total, dtype=torch.float64, device=tensor.device)
+
+
+def copy_past_cache(target: memoryview, source: Tensor) -> None:
+    """Copy the bytes of a contiguous CPU tensor to a separate buffer of the same size."""
+    require_one_run("source", source)
+    if not (is_plain(source) and source.is_cpu and source.nbytes == target.nbytes):
+        raise ValueError(f"source must be a plain CPU tensor of {target.nbytes} bytes.")
+    _native.copy_past_cache(target, source.data_ptr(), torch.get_num_threads())

@@ -1,0 +1,1 @@
+"""What a run reports about itself: timers, memory, FLOPs, traces and scalar writers."""

@@ -1,0 +1,138 @@
+"""Whether a plan fits: in host memory, and on the disks. Asked before anything is allocated."""
+
+import socket
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+from torch import nn
+
+from zeroimpl.config import Config
+from zeroimpl.device.available import available_host_bytes
+from zeroimpl.device.device import Device
+from zeroimpl.distributed.topology import Topology
+from zeroimpl.optim.updaters import Updater
+from zeroimpl.schedule.agreement import Facts, agree
+from zeroimpl.sharding.gradients.gradient import ERROR_DTYPE, error_numel, gradient_storage
+from zeroimpl.sharding.parameters.info import param_info
+from zeroimpl.sharding.plan import Plan
+from zeroimpl.sharding.precision import master_dtype
+from zeroimpl.sharding.runtime import Runtime
+from zeroimpl.storage.disk import DiskStore, whole_blocks
+from zeroimpl.storage.placement import Location, Placement
+from zeroimpl.storage.shard import Content
+
+PURPOSE = "making room for the model state"
+
+Footprint = Mapping[Location, Counter[Content]]
+
+
+def footprint(
+    plan: Plan,
+    config: Config,
+    topology: Topology,
+    updater: Updater | None,
+    state_tensors: int,
+    in_blocks: bool = True,
+) -> Footprint:
+    """Return the bytes that one rank keeps in each store. `in_blocks` rounds up those on disk."""
+    zero = config.zero_optimization
+    placement, stored = Placement(zero), defaultdict[Location, Counter[Content]](Counter)
+
+    def add(location: Location, content: Content, nbytes: int) -> None:
+        rounded = in_blocks and location.kind == "disk"
+        stored[location][content] += whole_blocks(nbytes) if rounded else nbytes
+
+    for unit in plan.units:
+        layout = unit.layout(topology)
+        whole, part, again = layout.numel, layout.shard_numel, unit.secondary_numel(topology)
+        where = placement.place(part, unit.persistent, unit.trainable, again)
+        add(
+            where.weights,
+            Content.WEIGHTS,
+            (whole if unit.persistent else part) * unit.dtype.itemsize,
+        )
+        add(where.weights, Content.WEIGHTS, again * unit.dtype.itemsize)
+        if unit.trainable and updater is not None:
+            gradient = gradient_storage(config, unit.dtype, topology)
+            master = master_dtype(unit.dtype)
+            if zero.stage < 2:
+                add(where.gradients, Content.GRADIENTS, whole * gradient.full.itemsize)
+            if gradient.shard is not None:
+                add(where.gradients, Content.GRADIENTS, part * gradient.shard.itemsize)
+            errors = error_numel(config, unit, topology)
+            add(where.gradients, Content.GRADIENTS, errors * ERROR_DTYPE.itemsize)
+            if master != unit.dtype:
+                add(where.optimizer, Content.MASTERS, part * master.itemsize)
+            for _ in range(state_tensors):
+                itemsize = (updater.state_dtype or master).itemsize
+                add(where.optimizer, Content.OPTIMIZER_STATE, part * itemsize)
+            hidden = round(part * updater.hidden_state(topology.replicate.size))
+            add(where.optimizer, Content.OPTIMIZER_STATE, hidden * master.itemsize)
+    return stored
+
+
+def make_room(runtime: Runtime, stored: Footprint, params: Iterable[nn.Parameter]) -> None:
+    """Reserve the swap files, or raise on every rank. `params` are about to be sharded."""
+    device, host = runtime.resources.device, socket.gethostname()
+    facts = host, _freed(params, device), available_host_bytes()
+    neighbours = [other for other in runtime.passes.control.exchange(facts) if other[0] == host]
+    neighbours = [facts] if runtime.passes.control.is_fake else neighbours
+
+    def check() -> tuple[None, Facts]:
+        _, freed, available = zip(*neighbours, strict=True)
+        _check_host(stored, device, len(neighbours), sum(freed) + min(available))
+        for location, contents in stored.items():
+            if location.kind == "disk":
+                _reserve(runtime, location, contents.total(), len(neighbours))
+        return None, {}
+
+    try:
+        agree(runtime.passes, PURPOSE, check)
+    except BaseException:
+        runtime.close()
+        raise
+
+
+def is_host_memory(location: Location, device: Device) -> bool:
+    return location.kind == "host" or (location.kind == "device" and device.is_cpu)
+
+
+def gigabytes(nbytes: int) -> str:
+    return f"{nbytes / 1e9:.3g} GB" if nbytes < 999e9 else f"{nbytes / 1e9:,.0f} GB"
+
+
+def _freed(params: Iterable[nn.Parameter], device: Device) -> int:
+    """Count the host memory that the parameters give up as they are sharded."""
+    infos = {param: param_info(param) for param in params}
+    plain = sum(param.nbytes for param, info in infos.items() if info is None and param.is_cpu)
+    return plain + sum(
+        (unit.layout.numel if unit.plan.persistent else unit.shard.numel) * unit.plan.dtype.itemsize
+        for unit in {info.unit for info in infos.values() if info}
+        if is_host_memory(unit.locations.weights, device)
+    )
+
+
+def _check_host(stored: Footprint, device: Device, ranks: int, available: int) -> None:
+    in_memory = (contents for where, contents in stored.items() if is_host_memory(where, device))
+    terms = sum(in_memory, Counter[Content]())
+    if (needed := ranks * terms.total()) > available:
+        names = (f"{gigabytes(n)} of {c.name.lower().replace('_', ' ')}" for c, n in terms.items())
+        raise MemoryError(
+            f"This configuration needs {gigabytes(needed)} of host memory, but "
+            f"{gigabytes(available)} is available: {ranks} rank(s) on this host x "
+            f'({" + ".join(names)}). Offload to "nvme", lower offload_param.max_in_cpu, use a '
+            "higher stage, or spread the job over more hosts."
+        )
+
+
+def _reserve(runtime: Runtime, location: Location, nbytes: int, ranks: int) -> None:
+    store = runtime.resources.stores[location]
+    assert isinstance(store, DiskStore)
+    try:
+        store.reserve(nbytes)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Offload needs {nbytes:,} bytes for each rank, or {ranks * nbytes:,} for the {ranks} "
+            f"on this host. {error.strerror}",
+        ) from None

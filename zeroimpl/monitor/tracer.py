@@ -1,0 +1,201 @@
+"""Recording a trace of all ranks, for `engine.trace` or because the config asks for one."""
+
+import errno
+import logging
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from zeroimpl.config import Config
+from zeroimpl.metrics.timeline import Levels, Recording
+from zeroimpl.monitor.trace_file import Json, trace_events, write_trace
+from zeroimpl.monitor.writers import writable_folder
+from zeroimpl.schedule.agreement import Facts, agree
+from zeroimpl.sharding.runtime import Runtime
+from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.shard import Content
+
+logger = logging.getLogger("zeroimpl")
+
+_SETTINGS = {
+    *("zero_optimization", "zeroimpl", "aio", "activation_checkpointing"),
+    *("fp16", "bf16", "torch_autocast", "data_types", "communication_data_type"),
+    *("train_batch_size", "train_micro_batch_size_per_gpu"),
+}
+
+
+class Tracer:
+    def __init__(self, runtime: Runtime, config: Config, trains: bool) -> None:
+        self._runtime, self._config, self._trains = runtime, config, trains
+        self._timeline = runtime.passes.control.timeline
+        self._updates = -1
+        self._running: tuple[Recording, Any, float] | None = None
+
+    @contextmanager
+    def recording(self, path: Path) -> Iterator[None]:
+        self._start(path)
+        try:
+            yield
+        except BaseException:  # the other ranks may never come
+            self._timeline.recording = self._running = None
+            raise
+        self._write(path)
+
+    def follow_config(self) -> None:
+        """Call it on all ranks after start-up, and after each update."""
+        settings, self._updates = self._config.zeroimpl.trace, self._updates + 1
+        if not settings.path:
+            return
+        passes, last = self._runtime.passes, settings.skip_steps + settings.steps
+        if not self._trains:
+            _skipped(passes.control.rank, "this engine has no optimizer. Use engine.trace")
+            return
+        if self._updates == 0:
+            why = f"it needs {last} updates through engine.step(). Lower its skip_steps or steps"
+            self._unwritten = weakref.finalize(self, _skipped, passes.control.rank, why)
+        if self._updates == settings.skip_steps:
+            if any(passes.barrier("starting a trace", self._timeline.recording is not None)[1]):
+                self._unwritten.detach()
+                _skipped(
+                    passes.control.rank, "another trace of these ranks is running, and shows it"
+                )
+            else:
+                self._start(self._configured_path())
+        elif self._updates == last and self._running is not None:
+            self._unwritten.detach()
+            self._write(self._configured_path())
+
+    def close(self) -> None:
+        if self._running is not None and self._timeline.recording is self._running[0]:
+            self._timeline.recording = None
+
+    __del__ = close
+
+    def _configured_path(self) -> Path:
+        """Each group of ranks has a file of its own."""
+        path, control = Path(self._config.zeroimpl.trace.path), self._runtime.passes.control
+        if control.size == dist.get_world_size():
+            return path
+        return path.with_stem(f"{path.stem}-from-rank-{control.global_ranks[0]}")
+
+    def _start(self, path: Path) -> None:
+        control, device = self._runtime.passes.control, self._runtime.resources.device
+
+        def check() -> tuple[None, Facts]:
+            if self._timeline.recording is not None:
+                raise RuntimeError(
+                    "These ranks are already being traced, with all their engines. Use either "
+                    "engine.trace or the config's zeroimpl.trace, and for one engine."
+                )
+            if control.rank == 0:
+                check_writable(path)
+            return None, {}
+
+        agree(self._runtime.passes, "starting a trace", check)
+        device.drain()
+        control.exchange(None)
+        # Ranks on one node share a clock. Nodes are lined up by their leaving that exchange.
+        origin, now = device.stamp(), time.perf_counter()
+        times = zip(control.exchange(now), control.nodes, strict=True)
+        first = min(theirs for theirs, node in times if node == control.nodes[control.rank])
+        self._timeline.recording = recording = Recording(device, partial(_levels, self._runtime))
+        self._running = recording, origin, now - first
+        recording.sample()
+
+    def _write(self, path: Path) -> None:
+        assert self._running is not None
+        (recording, origin, offset), self._running = self._running, None
+        self._timeline.recording = None
+        passes, control = self._runtime.passes, self._runtime.passes.control
+        _separate_activations(recording)
+        events = trace_events(recording, origin, offset, control.rank)
+        passes.barrier("ending a trace")
+        everyone = control.collect(events)
+
+        def write() -> tuple[None, Facts]:
+            if control.rank == 0:
+                write_trace(path, everyone, self._facts())
+            return None, {}
+
+        agree(passes, "writing the trace", write)
+
+    def _facts(self) -> Json:
+        runtime, control = self._runtime, self._runtime.passes.control
+        topology = runtime.resources.comm.topology
+        nodes = {node: number for number, node in enumerate(dict.fromkeys(topology.nodes))}
+        return {
+            "device": runtime.resources.device.where.type,
+            "nodes": [nodes[node] for node in topology.nodes],
+            "shard_groups": [list(row) for row in topology.grid],
+            "accumulation": self._config.batch_sizes(control.size).accumulation,
+            "config": self._config.model_dump(mode="json", include=_SETTINGS),
+            "units": [_describe(unit) for unit in runtime.units.values()],
+        }
+
+
+def check_writable(path: Path) -> None:
+    try:
+        if path.is_dir():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        writable_folder(path.parent)
+    except OSError as error:
+        cause = f"Cannot write a trace to {path}: {error.strerror}. Name a file that can be."
+        raise OSError(error.errno, cause) from None
+
+
+def _skipped(rank: int, why: str) -> None:
+    if rank == 0:
+        logger.warning("zeroimpl.trace has written no trace of an engine: %s.", why)
+
+
+def _describe(unit: Unit) -> Json:
+    plan, layout = unit.plan, unit.layout
+    places = zip(plan.parameters, layout.offsets, strict=True)
+    return {
+        "name": plan.name,
+        "modules": plan.modules,
+        "dtype": str(plan.dtype).removeprefix("torch."),
+        "itemsize": plan.dtype.itemsize,
+        "trainable": plan.trainable,
+        "tied": plan.tied,
+        "persistent": plan.persistent,
+        "shard_numel": layout.shard_numel,
+        "stores": {what: where.kind for what, where in unit.locations._asdict().items()},
+        "parameters": [{"name": p.name, "shape": p.shape, "offset": at} for p, at in places],
+    }
+
+
+def _levels(runtime: Runtime) -> Levels:
+    resources = runtime.resources
+    stores, stored = resources.stores, resources.stores.bytes("device")
+    units = (unit for unit in runtime.units.values() if not unit.plan.persistent)
+    gathered = sum(unit.full.nbytes for unit in units if unit.full is not None)
+    pool, idle = resources.pool.bytes + resources.comm.buffer_bytes, resources.pool.idle_bytes
+    memory = {
+        "weights": stored[Content.WEIGHTS],
+        "gradients": stored[Content.GRADIENTS],
+        "optimizer": stored[Content.MASTERS] + stored[Content.OPTIMIZER_STATE],
+        "gathered": gathered,
+        "buffers": pool - idle - gathered,
+        "idle": idle,
+    }
+    offloaded = {kind: stores.bytes(kind).total() for kind in ("host", "disk")}
+    offloaded["staging"] = stores.staging.bytes
+    beside = offloaded["host"] + offloaded["staging"] if resources.device.is_host else 0
+    memory["other"] = max(0, resources.device.allocated() - sum(memory.values()) - beside)
+    return {"memory": memory, "offloaded": offloaded}
+
+
+def _separate_activations(recording: Recording) -> None:
+    """What the engine does not hold, and is not there all the time, counts as activations."""
+    memories = [levels["memory"] for _, levels in recording.samples]
+    least = min(memory["other"] for memory in memories)
+    for memory in memories:
+        memory["activations"], memory["other"] = memory["other"] - least, least

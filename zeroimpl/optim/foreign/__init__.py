@@ -1,0 +1,1 @@
+"""Running other libraries' optimizers on shards."""

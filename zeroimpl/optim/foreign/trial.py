@@ -1,0 +1,212 @@
+"""Two replicas of an optimizer side by side: one on whole tensors, and one on flat pieces.
+
+The first is plain PyTorch. The second is called as an engine calls it, a few pieces at a time and
+with new tensor objects in each call. They must agree on weights, state and group options.
+
+A copy of an optimizer with other tensors for parameters, on which to try what it does.
+
+`copy.deepcopy` will not do: it would copy the weights and their state, and `Optimizer` leaves its
+attributes out of a copy.
+"""
+
+import random
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy, deepcopy
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from zeroimpl.optim.piece_calls import FlatPiece, Method, PieceCalls
+
+_LARGEST_COPIED = 2**16
+"""In elements. A larger tensor in an attribute belongs to the real parameters."""
+
+
+def replicate(optimizer: Optimizer, members: Mapping[int, list[Tensor]]) -> Optimizer:
+    """Return a copy without state or hooks. `members` has the parameters of some of its groups."""
+    copies = {id(g["params"]): members.get(n, []) for n, g in enumerate(optimizer.param_groups)}
+    return _copy(optimizer, {key: list(params) for key, params in copies.items()}, owned=True)
+
+
+@contextmanager
+def trying(device: torch.device) -> Iterator[None]:
+    """Keep a trial from moving the random generators, and from spending minutes on compiling."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
+        with forked, torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _copy(value: Any, copies: dict[int, Any], owned: bool) -> Any:
+    """Copy what a step may change. Other objects are followed only if an optimizer `owned` them."""
+    if isinstance(value, int | float | str | None):
+        return value
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, Tensor):
+        small = not isinstance(value, nn.Parameter) and value.numel() <= _LARGEST_COPIED
+        return copies.setdefault(id(value), value.detach().clone() if small else torch.empty(0))
+    if isinstance(value, torch.Generator | random.Random | np.random.Generator):
+        return deepcopy(value)
+    if isinstance(value, MethodType) and id(value.__self__) in copies:
+        return MethodType(value.__func__, copies[id(value.__self__)])
+    if type(value) in (tuple, set):
+        return type(value)(_copy(item, copies, owned) for item in value)
+    if type(value) in (list, deque):
+        copies[id(value)] = items = copy(value)
+        items.clear()
+        items.extend([_copy(item, copies, owned) for item in value])
+        return items
+    if type(value) in (dict, OrderedDict, defaultdict):
+        copies[id(value)] = entries = copy(value)
+        entries.update({key: _copy(item, copies, owned) for key, item in value.items()})
+        return entries
+    if isinstance(value, Optimizer):
+        copies[id(value.state)] = defaultdict(dict)
+        return _copy_object(value, copies, owned=True)
+    if isinstance(value, nn.Module):  # through which a trial could reach the real weights
+        return nn.Module()
+    is_ordinary = type(value).__new__ is object.__new__ and not hasattr(value, "__del__")
+    if owned and is_ordinary and hasattr(value, "__dict__"):
+        return _copy_object(value, copies, owned=False)
+    return value
+
+
+def _copy_object(value: Any, copies: dict[int, Any], owned: bool) -> Any:
+    copies[id(value)] = twin = object.__new__(type(value))
+    for name, item in vars(value).items():
+        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+            vars(twin)[name] = OrderedDict()
+        # A method that a scheduler or an engine has wrapped would lead back to the original.
+        elif not (callable(item) and callable(getattr(type(value), name, None))):
+            vars(twin)[name] = _copy(item, copies, owned)
+    return twin
+
+
+_TOLERANCE = 1e-4
+
+
+@dataclass
+class TrialSample:
+    """A parameter to try an optimizer on. It has more than one element."""
+
+    group: int
+    weights: Tensor
+    state: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    """Those that the script has set on the real parameter, which pieces do not have."""
+
+
+class WholeRun:
+    def __init__(self, optimizer: Optimizer, samples: Sequence[TrialSample]) -> None:
+        self.params = [nn.Parameter(sample.weights.clone()) for sample in samples]
+        members: dict[int, list[Tensor]] = {}
+        for sample, param in zip(samples, self.params, strict=True):
+            vars(param).update(sample.attributes)
+            members.setdefault(sample.group, []).append(param)
+        self.optimizer = replicate(optimizer, members)
+        for sample, param in zip(samples, self.params, strict=True):
+            if sample.state:
+                self.optimizer.state[param] = deepcopy(sample.state)
+
+    def call(self, method: Method, grads: Sequence[Tensor] | None = None) -> None:
+        for index, param in enumerate(self.params):
+            param.grad = None if grads is None else grads[index].clone()
+        method(self.optimizer)
+
+
+class PiecesRun:
+    def __init__(self, optimizer: Optimizer, samples: Sequence[TrialSample]) -> None:
+        self.optimizer = replicate(optimizer, {})
+        self.pieces = [_cut_sample(sample) for sample in samples]
+        self.changed: set[tuple[int | None, str]] = set()
+        """The group options and attributes that the calls have changed."""
+
+    def call(self, method: Method, grads: Sequence[Tensor] | None = None) -> None:
+        calls = PieceCalls(self.optimizer)
+        tiles: list[list[FlatPiece]] = [[], [], []]
+        for index, pieces in enumerate(self.pieces):
+            parts = (None, None) if grads is None else _cut(grads[index])
+            first, second = (p._replace(grad=g) for p, g in zip(pieces, parts, strict=True))
+            tiles[0].append(first)
+            tiles[2 if index else 1].append(second)  # a tile need not hold a piece of each group
+        for tile in filter(None, tiles):
+            calls.call(method, tile)
+        self.changed |= calls.changes.keys()
+        calls.commit()
+
+
+def difference(whole: WholeRun, cut: PiecesRun, samples: Sequence[TrialSample]) -> str | None:
+    """Say what the two runs disagree on, if anything."""
+    for sample, param, pieces in zip(samples, whole.params, cut.pieces, strict=True):
+        where = f"for a parameter of shape {tuple(param.shape)}"
+        state = whole.optimizer.state.get(param, {})
+        for key in {**state, **pieces[0].state, **pieces[1].state}:
+            value, parts = state.get(key), [piece.state.get(key) for piece in pieces]
+            if is_elementwise(value, param):
+                pairs = zip(_cut(value), parts, strict=True)
+                if not all(alike(expected, part) for expected, part in pairs):
+                    return f"its state {key!r} {where} depends on more than each element's own past"
+            elif not all(alike(value, part) for part in parts):
+                return f"its state {key!r} {where} is neither of that shape nor alike on all pieces"
+        error = (torch.cat([piece.weights for piece in pieces]) - param.flatten()).norm()
+        rounding = 4 * torch.finfo(param.dtype).eps * param.norm()
+        if not error <= _TOLERANCE * (param - sample.weights).norm() + rounding:
+            return f"its update {where} depends on more than each element's gradient and state"
+    for one, other in zip(whole.optimizer.param_groups, cut.optimizer.param_groups, strict=True):
+        for key in {**one, **other}:
+            if key != "params" and not alike(one.get(key), other.get(key)):
+                return f"the value {key!r} in its groups depends on which tensors it is given"
+    return None
+
+
+def is_elementwise(value: Any, param: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape == param.shape
+
+
+def alike(one: Any, other: Any) -> bool:
+    """Compare numbers and tensors up to rounding, also inside containers and other objects."""
+    if one is other:
+        return True
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        if (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        one, other = (t if t.is_complex() else t.float() for t in (one, other))
+        return torch.equal(one, other) or bool((one - other).norm() <= 1e-3 * one.norm())
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, dict):
+        return alike(list(one.values()), list(other.values()))
+    if isinstance(one, Sequence) and not isinstance(one, str):
+        return len(one) == len(other) and all(map(alike, one, other))
+    if isinstance(one, float):
+        return one == other or abs(one - other) <= _TOLERANCE * abs(one)
+    if isinstance(one, int | str):
+        return one == other
+    return alike(getattr(one, "__dict__", None), getattr(other, "__dict__", None))
+
+
+def _cut(tensor: Tensor) -> list[Tensor]:
+    """Return copies of two unequal pieces. The cut lies inside a row."""
+    return [part.clone() for part in tensor.flatten().tensor_split([tensor.numel() // 3 + 1])]
+
+
+def _cut_sample(sample: TrialSample) -> list[FlatPiece]:
+    pieces = [FlatPiece(sample.group, part, None, {}) for part in _cut(sample.weights)]
+    for key, value in sample.state.items():
+        elementwise = is_elementwise(value, sample.weights)
+        parts = _cut(value) if elementwise else [deepcopy(value), deepcopy(value)]
+        for piece, part in zip(pieces, parts, strict=True):
+            piece.state[key] = part
+    return pieces

@@ -1,0 +1,213 @@
+"""An optimizer's methods, other than `step`, that edit the weights or their state.
+
+A schedule-free optimizer's `eval()` computes the averaged weights from the weights and its state.
+An engine has cut that state into pieces, so the method must run on this rank's pieces of the
+masters, a tile at a time, and the result must be gathered, just as in a step.
+
+Nothing tells such a method from one that only reads. So each call is first tried on a replica
+with tiny parameters, and goes to the shards only if it uses the state and changes something.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import wraps
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from zeroimpl.config.schema import ZeroOptimization
+from zeroimpl.device.memory import outside_inference_mode
+from zeroimpl.optim.foreign.elementwise import sample_state
+from zeroimpl.optim.foreign.trial import PiecesRun, TrialSample, WholeRun, alike, difference, trying
+from zeroimpl.optim.piece_calls import Method, is_plain
+from zeroimpl.optim.step import Stepper
+from zeroimpl.optim.ties import in_rounds
+from zeroimpl.optim.tiles import Tensors, Tile, cut
+from zeroimpl.optim.updaters import Work
+from zeroimpl.sharding import call_scope
+from zeroimpl.sharding.gradients.gradient import Gradient
+from zeroimpl.sharding.parameters.info import param_info
+
+_SHAPE = (2, 5)
+
+
+def rerouted_methods(stepper: Stepper, settings: ZeroOptimization) -> dict[str, Callable[..., Any]]:
+    """Return what replaces the methods that the optimizer's library has added."""
+    kind = type(stepper.updater.optimizer)
+    names = {
+        name
+        for base in kind.__mro__
+        if base.__module__.partition(".")[0] not in ("torch", "zeroimpl")
+        for name in vars(base)
+        if not name.startswith("__")
+        and not hasattr(Optimizer, name)
+        and inspect.isfunction(inspect.getattr_static(kind, name))
+    }
+    editor = _Editor(stepper, settings)
+    return {name: editor.wrap(name, getattr(kind, name)) for name in sorted(names)}
+
+
+class _WatchedState(defaultdict):
+    """`optimizer.state`, which notices that a parameter's state is looked up."""
+
+    used = False
+
+    def __getitem__(self, param: Any) -> Any:
+        self.used = True
+        return super().__getitem__(param)
+
+    def get(self, *args: Any) -> Any:
+        self.used = True
+        return super().get(*args)
+
+    def items(self) -> Any:
+        self.used = True
+        return super().items()
+
+    def values(self) -> Any:
+        self.used = True
+        return super().values()
+
+
+class _Editor:
+    def __init__(self, stepper: Stepper, settings: ZeroOptimization) -> None:
+        self._stepper, self._settings = stepper, settings
+        self._runtime, self._updater = stepper.runtime, stepper.updater
+        self._optimizer = stepper.updater.optimizer
+        self._device = stepper.runtime.resources.device.where
+        self._usual_states: dict[int, dict[str, Any]] = {}
+
+    def wrap(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function.__get__(self._optimizer))
+        def rerouted(*args: Any, **kwargs: Any) -> Any:
+            def method(optimizer: Optimizer) -> Any:
+                return function(optimizer, *args, **kwargs)
+
+            if not self._updater.calls.running and all(
+                map(self._is_switch, (*args, *kwargs.values()))
+            ):
+                with outside_inference_mode(), torch.no_grad():
+                    if self._edits_with_state(name, method):
+                        return self._run_on_shards(name, method)
+            return method(self._optimizer)
+
+        return rerouted
+
+    # The trial
+
+    def _is_switch(self, argument: Any) -> bool:
+        """With a tensor, a path or another object for an argument, a trial could change that."""
+        if isinstance(argument, str):
+            return any(argument in sample.state for sample in self._samples())
+        return is_plain(argument)
+
+    def _edits_with_state(self, name: str, method: Method) -> bool:
+        samples = list(self._samples())
+        whole = WholeRun(self._optimizer, samples)
+        whole.optimizer.state = state = _WatchedState(dict, whole.optimizer.state)
+        with trying(self._device):
+            try:
+                whole.call(method)
+            except Exception:
+                return False  # the real call says what is wrong
+            if not state.used or all(
+                torch.equal(param, sample.weights) and alike(state[param], sample.state)
+                for param, sample in zip(whole.params, samples, strict=True)
+            ):
+                return False
+            (pieces := PiecesRun(self._optimizer, samples)).call(method)
+        if (cause := difference(whole, pieces, samples)) is None:
+            return True
+        raise RuntimeError(
+            f"{type(self._optimizer).__name__}.{name}() is not element-wise, so it cannot run on "
+            f"the flat pieces that ranks own: {cause}. Nothing has changed. Make the edit "
+            "yourself, with zeroimpl.utils.safe_get_full_optimizer_state and "
+            "safe_set_full_fp32_param."
+        )
+
+    def _samples(self) -> Iterator[TrialSample]:
+        """Yield a parameter for each group, with state of the kind that its members have now."""
+        weights = torch.linspace(-1, 2, 10, device=self._device).view(_SHAPE)
+        for number, group in enumerate(self._optimizer.param_groups):
+            values, flat = self._state_of_a_member(number, group)
+            state = {key: deepcopy(value) for key, value in values.items() if key not in flat}
+            for index, (key, dtype) in enumerate(flat.items()):
+                state[key] = (weights.square() + index + 1).to(dtype)
+            yield TrialSample(number, weights, state)
+
+    def _state_of_a_member(
+        self, number: int, group: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, torch.dtype]]:
+        """Return a parameter's state, and the dtypes of its element-wise keys."""
+        for param in group["params"]:
+            if (values := self._optimizer.state.get(param)) and (info := param_info(param)):
+                unit, index = info
+                if unit in self._runtime.reducer.gradients and unit.pieces[index].length:
+                    shards = self._updater.state.elementwise(unit, index)
+                    return values, {key: shard.dtype for key, shard in shards.items()}
+        # This rank holds no state of the group, but must come to the same verdict as its peers.
+        if number not in self._usual_states:
+            self._usual_states[number] = sample_state(self._updater, group, self._device)
+        values, scalars = self._usual_states[number], self._updater.state.scalar_keys
+        return values, {
+            key: value.dtype
+            for key, value in values.items()
+            if torch.is_tensor(value) and value.dim() and key not in scalars
+        }
+
+    # The real call
+
+    def _run_on_shards(self, name: str, method: Method) -> Any:
+        runtime, updater, results = self._runtime, self._updater, []
+
+        def edit(tile: Tile, tensors: Tensors) -> None:
+            results.append(updater.call_on_tile(method, tile, tensors, grads=None))
+
+        call_scope.unwind()
+        alone = runtime.stage == 0  # as under DDP, one rank may evaluate by itself
+        if not alone:
+            runtime.passes.barrier(f"optimizer.{name}()")
+        runtime.resources.stores.check()
+        held = runtime.gatherer.release_all()
+        work = Work(runtime, self._members(), 1.0, self._settings)
+        for gradient, groups in work.groups.items():
+            gradient.unit.wait()
+            gradient.unit.sync_master()
+            for index in groups:
+                updater.state.of(gradient.unit, index)
+        self._stepper.half_updated = True
+        for part in in_rounds(runtime, self._optimizer, work.groups):
+            tiles = (
+                tile
+                for gradient, groups in part.items()
+                for state in [updater.state.shards.get(gradient.unit, {})]
+                for tile in cut(gradient, state, groups, self._settings.sub_group_size)
+            )
+            for tile in work.read_ahead(tiles):
+                work.use(tile, edit)
+        if not results:  # this rank holds only padding
+            results.append(updater.calls.call(method, []))
+        runtime.resources.stores.settle()
+        updater.state.await_copies()
+        if not alone:  # which also raises on all ranks if a disk has failed
+            updater.calls.share(runtime.passes.exchange)
+        runtime.resources.stores.check()
+        updater.calls.commit()
+        for gradient, groups in work.groups.items():
+            gradient.unit.finish_update(groups, wait=True)
+        self._stepper.half_updated = False
+        if not alone:
+            runtime.gatherer.refresh(held)
+        return results[0]
+
+    def _members(self) -> dict[Gradient, dict[int, int]]:
+        """Return, for each trained unit, the optimizer's group of each position."""
+        groups = enumerate(self._optimizer.param_groups)
+        group_of = {id(param): number for number, group in groups for param in group["params"]}
+        return {
+            gradient: {i: group_of[id(p)] for i, p in enumerate(unit.params) if id(p) in group_of}
+            for unit, gradient in self._runtime.reducer.gradients.items()
+        }

@@ -1,0 +1,1 @@
+"""The optimizers that zeroimpl has of its own, each with its updater."""

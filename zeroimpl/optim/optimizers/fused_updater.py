@@ -1,0 +1,135 @@
+"""The updater of the optimizers that run on the one-pass kernel."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zeroimpl.config import Config
+from zeroimpl.kernels import Segment, fused_step
+from zeroimpl.optim.optimizers.fused import (
+    SGD,
+    TORCH_KINDS,
+    FusedAdam,
+    FusedLion,
+    FusedOptimizer,
+    initial_state,
+    require_real,
+)
+from zeroimpl.optim.tiles import Tensors, Tile, TilePart
+from zeroimpl.optim.updaters import Updater, Work
+from zeroimpl.sharding.unit import Unit
+
+T = TypeVar("T")
+
+OFFERED: dict[str, type[Optimizer]] = {"Lion": FusedLion}
+
+
+class FusedUpdater(Updater):
+    """Runs Adam, Lion, Adagrad and SGD on the one-pass kernel."""
+
+    keeps_edits = True
+
+    def __init__(self, optimizer: Optimizer, state_dtype: torch.dtype | None = None) -> None:
+        super().__init__(optimizer)
+        self._kind = (
+            optimizer._kind
+            if isinstance(optimizer, FusedOptimizer)
+            else TORCH_KINDS[type(optimizer)]
+        )
+        self.state_dtype = self.state.dtype = state_dtype
+        # torch's SGD keeps no count of its steps, but the rounding of bf16 state needs one.
+        self._keeps_count = self._kind is not SGD or state_dtype is not None
+        self._steps: dict[tuple[Unit, int], int] = {}
+
+    @property
+    def optional_keys(self) -> set[str]:
+        """Those that a checkpoint may have or lack, whatever `sample_state` says."""
+        if self._kind is SGD:
+            return {"step", "momentum_buffer"}
+        return {"step"} if self._kind is FusedLion._kind else set()
+
+    def sample_state(self, group: Mapping[str, Any], ones: Tensor) -> dict[str, Any]:
+        state = dict.fromkeys(self._kind.keys(group), ones)
+        return {"step": 1, **state} if state and self._keeps_count else state
+
+    def add(self, unit: Unit) -> None:
+        if self._kind is not SGD:  # whose groups decide at each step whether it has any state
+            for key in self._kind.keys(self.optimizer.param_groups[0]):
+                self.state.shard(unit, key, unit.master.dtype)
+        super().add(unit)
+
+    def prepare(self, unit: Unit, positions: Mapping[int, int]) -> None:
+        groups = self.optimizer.param_groups
+        keys_of = {number: self._kind.keys(groups[number]) for number in set(positions.values())}
+        for index, number in positions.items():
+            state, group, keys = self.state.of(unit, index), groups[number], keys_of[number]
+            fresh = [key for key in keys if state.get(key) is None]
+            # State without a count has had its first step, which is all that SGD needs to know.
+            self._steps[unit, index] = step = int(state.pop("step", 0 if fresh else 1)) + 1
+            if keys and self._keeps_count:
+                state["step"] = step
+            for key in fresh:
+                value = initial_state(self.optimizer, group, unit.master.dtype)
+                state[key] = self.state.filled(unit, index, key, value)
+
+    def update(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
+        grad, master, state, weights = tensors
+        fused_step(
+            master,
+            grad,
+            *self._kind.arrays(state),
+            weights,
+            [self._segment(tile, part) for part in tile.parts],
+            [self._kind.settings(group) for group in self.optimizer.param_groups],
+            grad_scale,
+            keep_edits=tile.unit.plan.persistent,
+        )
+        if weights is not None and tile.weights_are_blank:  # the kernel wrote only the segments
+            starts = [0, *(part.in_tile.stop for part in tile.parts)]
+            stops = [*(part.in_tile.start for part in tile.parts), len(weights)]
+            for gap in map(slice, starts, stops):
+                weights[gap] = master[gap]
+
+    def finish(self, work: Work) -> None:
+        self._steps.clear()
+        super().finish(work)
+
+    def _segment(self, tile: Tile, part: TilePart) -> Segment:
+        piece, span = tile.unit.pieces[part.position], part.in_tile
+        in_parameter = piece.in_parameter.start + tile.start + span.start - piece.in_shard.start
+        step = self._steps[tile.unit, part.position]
+        return Segment(span.start, span.stop - span.start, part.group, step, in_parameter)
+
+
+_FUSABLE: set[type] = {FusedAdam, FusedLion, *TORCH_KINDS}
+"""Exact classes, since a subclass may step differently."""
+
+
+def fusable(subclass: type[T]) -> type[T]:
+    """Declare that a subclass of `FusedOptimizer` has kept its arithmetic."""
+    _FUSABLE.add(subclass)
+    return subclass
+
+
+def updater_for(optimizer: Optimizer, config: Config) -> Updater | None:
+    """Use the fused kernel wherever it gives the optimizer's result."""
+    groups = optimizer.param_groups
+    asks_for_bf16 = not getattr(optimizer, "fp32_optimizer_states", True)
+    if type(optimizer) not in _FUSABLE or any(
+        group.get("amsgrad") or group.get("differentiable") for group in groups
+    ):
+        if asks_for_bf16:
+            raise ValueError(
+                f"This {type(optimizer).__name__} does not run on the fused kernel, which bf16 "
+                "optimizer state needs: it is a subclass, or has amsgrad or differentiable set. "
+                "Leave fp32_optimizer_states out."
+            )
+        return None
+    if not (asks_for_bf16 or config.bf16.bf16_optimizer_states):
+        return FusedUpdater(optimizer)
+    for param in (param for group in groups for param in group["params"] if param.requires_grad):
+        require_real(param)
+    return FusedUpdater(optimizer, torch.bfloat16)

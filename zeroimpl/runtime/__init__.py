@@ -1,1 +1,0 @@
-"""What happens during forward and backward: gathers, releases and reductions, in one order."""

@@ -1,0 +1,1 @@
+"""The protocol by which all ranks launch the same collectives in the same order."""

@@ -1,0 +1,1 @@
+"""Where gradients are kept, and how a script reads and edits them."""

@@ -1,0 +1,1 @@
+"""What a user's `Parameter` becomes while an engine has it."""

@@ -1,0 +1,65 @@
+"""A tensor's memory and gradient as torch has them, past the overrides of `parameter.py`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeroimpl.device.memory import outside_inference_mode
+from zeroimpl.torch_private import not_intercepted, outside_transforms, without_overrides
+
+DATA: Any = vars(Tensor.__mro__[1])["data"]
+_GRAD: Any = vars(Tensor.__mro__[1])["grad"]
+
+
+def dense_strides(param: Tensor) -> tuple[int, ...]:
+    """Return strides without gaps that keep the parameter's memory format."""
+    twin = torch.empty_strided(param.shape, param.stride(), device="meta")
+    return torch.empty_like(twin).stride()
+
+
+def checksum(flat: Tensor) -> Tensor:
+    """Add up the elements' bits as integers, so that the checksums of pieces add up too."""
+    integers = {1: torch.int8, 2: torch.int16}.get(flat.itemsize, torch.int32)
+    chunks = flat.detach().contiguous().view(integers).split(2**20)  # each is widened to 64 bits
+    return torch.stack([chunk.sum() for chunk in chunks]).sum()
+
+
+def local_grad(param: Tensor) -> Tensor | None:
+    """Return what autograd has accumulated on this rank, and nobody has taken yet."""
+    with without_overrides():
+        return _GRAD.__get__(param)
+
+
+def take_local_grad(param: Tensor) -> Tensor | None:
+    with without_overrides():
+        grad = _GRAD.__get__(param)
+        _GRAD.__set__(param, None)
+    return grad
+
+
+def set_local_grad(param: Tensor, value: Tensor | None) -> None:
+    with without_overrides():
+        _GRAD.__set__(param, value)
+
+
+def point_at(params: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    """Change the memory of parameters. Their version counters do not move."""
+    with without_overrides():
+        for param, tensor in zip(params, tensors, strict=True):
+            DATA.__set__(param, tensor)
+
+
+def memory_of(param: Tensor) -> Tensor:
+    """Return `param.data` as torch would. The parameter's unit must be bound."""
+    with without_overrides():
+        return DATA.__get__(param)
+
+
+def version_alias(tensor: Tensor) -> Tensor:
+    """Return a plain tensor without elements that shares another's version counter."""
+    with not_intercepted(), outside_transforms(), outside_inference_mode():
+        alias = Tensor.detach(tensor)
+        DATA.__set__(alias, torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+    return alias

@@ -1,0 +1,130 @@
+"""What fits, which of that to take, and what would fit if nothing does."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from zeroimpl.config import ConfigError
+from zeroimpl.metrics.text import amount
+from zeroimpl.optim.local import LocalUpdater
+from zeroimpl.tools.estimate.configs import MICRO_BATCH
+from zeroimpl.tools.estimate.job import Cluster, Setting, settings_for
+from zeroimpl.tools.estimate.rows import Estimator, Needs, Row
+
+USABLE = 0.9
+"""The rest is for the process itself, the allocator's holes, and the buffers of NCCL."""
+_MOST_RANKS = 2**14
+
+
+class Demand(NamedTuple):
+    """A row's need of one kind of memory, and the cluster's supply."""
+
+    store: str
+    need: int
+    limit: int | None
+
+    @property
+    def load(self) -> float:
+        return self.need / (USABLE * self.limit) if self.limit else 0
+
+    def __str__(self) -> str:
+        what = {"device": "on each GPU", "host": "of memory a node", "disk": "of disk a node"}
+        enough = math.ceil(self.need / USABLE)
+        enough += -enough % 10 ** max(len(str(enough)) - 3, 0)  # up to the digits that are shown
+        return f"{amount(enough, 'B')} {what[self.store]}"
+
+
+@dataclass
+class Advice:
+    rows: list[Row]
+    choice: Row | None
+    remedies: list[str]
+    """What would fit, where the cluster has limits and nothing does."""
+
+
+def demands(needs: Needs, cluster: Cluster) -> list[Demand]:
+    limits = cluster.device_memory, cluster.host_memory, cluster.disk_space
+    paired = zip(vars(needs).items(), limits, strict=True)
+    return [Demand(store, need, limit) for (store, need), limit in paired if need]
+
+
+def fits(needs: Needs, cluster: Cluster) -> bool | None:
+    """None where that depends on a limit that was not given."""
+    found = demands(needs, cluster)
+    if any(demand.load > 1 for demand in found):
+        return False
+    return True if all(demand.limit for demand in found) else None
+
+
+def advise(estimator: Estimator) -> Advice:
+    cluster = estimator.job.cluster
+    rows = [estimator.row(setting) for setting in settings_for(cluster)]
+    # Stage 1 sends what stage 0 does and holds less, but a 1-bit optimizer needs stage 0.
+    compresses = isinstance(estimator.optimizer(0).updater, LocalUpdater)
+    candidates = rows if cluster.ranks == 1 or compresses else rows[1:]
+    choice = next((row for row in (*candidates, rows[0]) if fits(row.needs, cluster)), None)
+    if choice is not None or not cluster.has_limits:
+        return Advice(rows, choice, [])
+    remedies = *_fewer_activations(estimator, candidates), *_more_nodes(estimator, candidates)
+    return Advice(rows, None, [*remedies, *_more_memory(cluster, candidates)])
+
+
+def _more_memory(cluster: Cluster, rows: list[Row]) -> Iterator[str]:
+    """Name the fastest row that a limit not given may allow, and the row that comes closest."""
+    undecided = [row for row in rows if fits(row.needs, cluster) is None]
+    closest = min(rows, key=lambda row: max(d.load for d in demands(row.needs, cluster)))
+    for row in undecided[:1] or [closest]:
+        lacking = (d for d in demands(row.needs, cluster) if d.load > 1 or not d.limit)
+        yield f"{row.setting}, with {' and '.join(map(str, lacking))}"
+
+
+def _fewer_activations(estimator: Estimator, rows: list[Row]) -> Iterator[str]:
+    job, cluster = estimator.job, estimator.job.cluster
+    hopeful = [row for row in rows if row.activations and fits(_without(row, cluster), cluster)]
+    flags = []
+    if hopeful and not job.checkpointing and estimator.model.can_checkpoint:
+        job = replace(job, checkpointing=True)
+        flags.append("--checkpointing")
+        if setting := _first_fit(estimator.of(job), hopeful):
+            yield f"{setting}, with --checkpointing"
+            return
+    if hopeful and estimator.micro_batch > 1:
+        job = replace(job, base={**job.base, MICRO_BATCH: 1, "train_batch_size": None})
+        if setting := _first_fit(estimator.of(job), hopeful):
+            yield f"{setting}, with {' '.join([*flags, '--micro-batch 1'])}"
+
+
+def _first_fit(estimator: Estimator, rows: list[Row]) -> Setting | None:
+    settings = (row.setting for row in rows)
+    return next((s for s in settings if fits(estimator.row(s).needs, estimator.job.cluster)), None)
+
+
+def _without(row: Row, cluster: Cluster) -> Needs:
+    """Return the needs less the activations."""
+    activations = row.activations or 0
+    if cluster.on_gpus:
+        return replace(row.needs, device=row.needs.device - activations)
+    return replace(row.needs, host=row.needs.host - activations * cluster.per_node)
+
+
+def _more_nodes(estimator: Estimator, rows: list[Row]) -> Iterator[str]:
+    """Double them until stage 3 fits. Only its model state shrinks."""
+    cluster, setting = estimator.job.cluster, Setting(3)
+    row = next(row for row in rows if row.setting == setting)
+    rest = row.buffers + (row.activations or 0)
+
+    def has_room(nbytes: int) -> bool | None:
+        needs = Needs(nbytes, 0, 0) if cluster.on_gpus else Needs(0, nbytes * cluster.per_node, 0)
+        return fits(needs, cluster)
+
+    while has_room(rest) and 2 * cluster.ranks <= _MOST_RANKS:
+        cluster = replace(cluster, ranks=2 * cluster.ranks, nodes=2 * cluster.nodes)
+        larger = estimator.on(cluster)
+        try:
+            may_fit = has_room(larger.state(setting).device + rest)
+            if may_fit and fits(larger.row(setting).needs, cluster):
+                yield f"{setting}, on {cluster}"
+                return
+        except ConfigError:  # the size of one of the config's groups may not divide them
+            return

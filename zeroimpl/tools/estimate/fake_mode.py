@@ -1,0 +1,91 @@
+"""Running a model without its values, on torch's fake tensors, which pick the real kernels."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from zeroimpl.sharding.precision import Precision
+from zeroimpl.tools.estimate.recording import tensors_in
+from zeroimpl.tools.estimate.repeats import RepeatedBlocks, husk
+
+MOST_REAL = 2**22
+"""The elements of the largest tensor that gets values."""
+
+
+class Hollow(TorchDispatchMode):
+    """Whatever depends on a weight is fake. The rest is real, if it is small.
+
+    Models look at positions and masks to choose a kernel, and take the slow way if they cannot.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+    def copy_of(
+        self, model: nn.Module, precision: Precision, runs: list[RepeatedBlocks]
+    ) -> nn.Module:
+        """Return a model like one on the meta device, in the dtypes of training."""
+        skipped = [model.get_submodule(path) for run in runs for path in run.skipped]
+        made: dict[int, Any] = {id(block): husk(block) for block in skipped}
+        unused = {param for block in skipped for param in block.parameters()}
+        with self._fake:
+            for name, param in model.named_parameters():
+                if param not in unused:
+                    empty = torch.empty(param.shape, dtype=precision.of_parameter(name, param))
+                    made[id(param)] = nn.Parameter(empty, param.requires_grad)
+        with self:
+            for name, buffer in model.named_buffers():
+                made[id(buffer)] = torch.zeros(
+                    buffer.shape, dtype=precision.of_buffer(name, buffer)
+                )
+        return deepcopy(model, made)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, inputs = kwargs or {}, list(tensors_in([args, kwargs]))
+        if any(isinstance(tensor, FakeTensor) for tensor in inputs):
+            return func(*args, **kwargs)
+        looks = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
+        if not (looks or func._schema.is_mutable or func.is_view):
+            with self._fake:
+                result = func(*args, **kwargs)
+            if any(tensor.numel() > MOST_REAL for tensor in tensors_in(result)):
+                return result
+        return func(*args, **kwargs)
+
+
+class AsOnGpu(TorchFunctionMode):
+    """A GPU's dropout keeps a byte for each element, and that of its attention keeps nothing."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.dropout:
+            return _dropout(*args, **kwargs)
+        if func is F.scaled_dot_product_attention:
+            return _attention(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return torch.native_dropout(input, p, True)[0] if p and training else input
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, *args, **kwargs)

@@ -1,0 +1,234 @@
+"""Models without weights: a Transformers config's, or a stand-in for a number of parameters."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zeroimpl.config import Config, ConfigError
+from zeroimpl.config.source import read_file
+from zeroimpl.sharding.precision import Precision, gradient_dtypes, named_dtype
+from zeroimpl.tools.estimate.job import EstimateJob
+from zeroimpl.tools.estimate.op_trace import Tape
+from zeroimpl.tools.estimate.repeats import RepeatedBlocks, fill_in, find_runs, skip
+
+_WIDTH_PER_LAYER = 128
+_TWELFTHS = (3, 1, 4, 4)
+"""Of a transformer's block: the attention's input and output, and the two of its MLP."""
+_PREDICT_TOKENS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")
+
+
+class UnknownActivations(Exception):
+    """The model cannot be run. The message says why."""
+
+
+@dataclass
+class Model:
+    name: str
+    module: nn.Module
+    """On the meta device."""
+    runs: bool = False
+    """It is a Transformers model, and not only a set of shapes."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def parameters(self) -> int:
+        return sum(param.numel() for param in self.module.parameters())
+
+    @property
+    def can_checkpoint(self) -> bool:
+        return getattr(self.module, "supports_gradient_checkpointing", False)
+
+
+def stand_in(parameters: int) -> Model:
+    """Spread the parameters over blocks, as many as a transformer of this size tends to have."""
+    layers = max(1, round((parameters / 12 / _WIDTH_PER_LAYER**2) ** (1 / 3)))
+    sizes = [parameters * share // (12 * layers) for _ in range(layers) for share in _TWELFTHS]
+    sizes[-1] += parameters - sum(sizes)
+    matrices = [nn.Linear(1, size, bias=False, device="meta") for size in sizes if size]
+    step = len(_TWELFTHS)
+    blocks = (nn.Sequential(*matrices[i : i + step]) for i in range(0, len(matrices), step))
+    note = f"Buffers are those of a transformer of this size with {layers} equal blocks."
+    return Model("A model", nn.Sequential(*blocks), notes=[note])
+
+
+def from_transformers(source: str) -> Model:
+    """`source` is a config.json, a folder that has one, or a name on the hub."""
+    try:
+        transformers = import_module("transformers")
+    except ImportError:
+        remedy = "run `pip install transformers`, or give --params"
+        raise ConfigError(f"{source}: reading a model needs Transformers; {remedy}") from None
+    try:
+        with quietly():
+            config = _config(transformers, source)
+            kind = _class_for(transformers, config)
+            with torch.device("meta"):
+                module = kind(config)
+    except ConfigError:
+        raise
+    except Exception as error:  # a config is checked by whatever code first uses its values
+        cause = f"Transformers cannot build this model ({_brief(error)})"
+        raise ConfigError(f"{source}: {cause}; correct it, or give --params") from None
+    notes = []
+    if getattr(config, "quantization_config", None):
+        notes.append("The model's config is quantized. These figures are for training it whole.")
+    return Model(kind.__name__, module.float(), True, notes)
+
+
+def loss_of(module: Any, tokens: Tensor) -> Tensor:
+    """Run a Transformers model as a training script does that keeps only the loss."""
+    for part in module.modules():
+        if hasattr(getattr(part, "config", None), "use_cache"):
+            part.config.use_cache = False
+    if type(module).__name__.endswith(_PREDICT_TOKENS):
+        return module(input_ids=tokens, labels=tokens).loss
+    return module(input_ids=tokens)[0].mean()
+
+
+def checkpoint_blocks(module: Any, **options: Any) -> None:
+    newer = getattr(module, "activation_checkpointing_enable", None)
+    (newer or module.gradient_checkpointing_enable)({"use_reentrant": False, **options})
+
+
+def record(model: Model, job: EstimateJob, config: Config, micro_batch: int) -> Tape:
+    """Raises `UnknownActivations`, or a ConfigError for a job that the model cannot do."""
+    if not model.runs:
+        raise UnknownActivations("a number of parameters does not tell them; give a model's config")
+    if job.sequence_length is None:
+        raise UnknownActivations("give --sequence-length")
+    module: Any = model.module
+    if module.main_input_name != "input_ids":
+        raise UnknownActivations(f"the model takes {module.main_input_name}, and not tokens")
+    if job.checkpointing and not model.can_checkpoint:
+        raise ConfigError(f"--checkpointing: {model.name} does not support it; leave it out")
+    _check_length(module, job.sequence_length)
+    shape, runs = (micro_batch, job.sequence_length), find_runs(module)
+    try:
+        with quietly():
+            try:
+                return _record(module, job, config, shape, runs)
+            except Exception:
+                if not runs:
+                    raise
+            return _record(module, job, config, shape, [])  # its blocks may not form a chain
+    except Exception as error:
+        raise UnknownActivations(f"the model cannot run without values ({_brief(error)})") from None
+
+
+def _record(
+    module: nn.Module,
+    job: EstimateJob,
+    config: Config,
+    shape: tuple[int, int],
+    runs: list[RepeatedBlocks],
+) -> Tape:
+    from zeroimpl.tools.estimate.fake_mode import AsOnGpu, Hollow
+    from zeroimpl.tools.estimate.recording import Recorder
+
+    hollow, precision = Hollow(), Precision(config, module)
+    copy: Any = hollow.copy_of(module, precision, runs).train()
+    kernels = AsOnGpu if job.cluster.on_gpus else nullcontext
+    if job.checkpointing:
+        checkpoint_blocks(copy, context_fn=lambda: (nullcontext(), kernels()))
+    dtype = precision.dtype or torch.float32
+    in_fp32 = {dtype, *gradient_dtypes(config, dtype)} == {torch.float32}
+    recorder = Recorder(copy, runs, short_cuts=in_fp32 and not job.cluster.on_gpus)
+    for run in runs:
+        skip(copy, run)
+
+    def forward() -> Tensor:
+        with ExitStack() as stack:
+            if config.torch_autocast.enabled:
+                stack.enter_context(torch.autocast("cpu", named_dtype(config.torch_autocast.dtype)))
+            stack.enter_context(kernels())
+            return loss_of(copy, torch.ones(shape, dtype=torch.long))
+
+    with hollow, torch.random.fork_rng(devices=[]):
+        tape = recorder.record(forward)
+    for run in runs:
+        tape = fill_in(tape, run)
+    return tape
+
+
+def _check_length(module: Any, length: int) -> None:
+    """A learnt table of positions has an end, which a run without values would not notice."""
+    most = getattr(module.config, "max_position_embeddings", None) or length
+    tables = (m for m in module.modules() if isinstance(m, nn.Embedding))
+    others = (m for m in tables if m.weight is not module.get_input_embeddings().weight)
+    if length > most and any(0 <= table.num_embeddings - most <= 2 for table in others):
+        raise ConfigError(
+            f"--sequence-length: the model has only {most} positions; use at most that"
+        )
+
+
+def _config(transformers: Any, source: str) -> Any:
+    path = Path(source).expanduser()
+    if os.path.exists(path):
+        values = _from_file(transformers, path := path / "config.json" if path.is_dir() else path)
+    elif path.suffix == ".json" or source.startswith((".", "/", "~")):
+        raise ConfigError(f"{source}: no such file or folder")
+    else:
+        values, path = _from_hub(transformers, source), Path(source)
+    if not isinstance(kind := values.pop("model_type", None), str):
+        remedy = "give the model's config.json here, and a training config with --config"
+        raise ConfigError(f'{path}: has no "model_type"; {remedy}')
+    if kind not in transformers.CONFIG_MAPPING:
+        remedy = "a model's own code is never run here, so update Transformers or give --params"
+        raise ConfigError(f'{path}: Transformers does not know the type "{kind}"; {remedy}')
+    values.pop("attn_implementation", None)  # it may name a package for GPUs
+    config = transformers.CONFIG_MAPPING[kind].from_dict(dict(values))
+    if values.get("tie_word_embeddings") is False:  # T5's class ties them until weights are loaded
+        config.tie_word_embeddings = False
+    return config
+
+
+def _from_file(transformers: Any, path: Path) -> dict[str, Any]:
+    """Transformers knows its own encodings, but refuses a file with no word on what is wrong."""
+    with suppress(OSError, TypeError, ValueError, AttributeError):
+        if path.is_file():
+            return transformers.PretrainedConfig.get_config_dict(str(path.absolute()))[0]
+    return read_file(path)
+
+
+def _from_hub(transformers: Any, name: str) -> dict[str, Any]:
+    try:
+        return transformers.PretrainedConfig.get_config_dict(name)[0]
+    except Exception as error:
+        cause = f"is no file or folder, and the hub did not give its config ({_brief(error)})"
+        raise ConfigError(f"{name}: {cause}; for a number of parameters, use --params") from None
+
+
+def _class_for(transformers: Any, config: Any) -> Any:
+    for name in config.architectures or ():
+        kind = getattr(transformers, name, None)
+        if isinstance(config, getattr(kind, "config_class", None) or ()):
+            return kind
+    for task in ("FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_MASKED_LM_", "FOR_CAUSAL_LM_", ""):
+        if type(config) in (classes := getattr(transformers, f"MODEL_{task}MAPPING")):
+            return classes[type(config)]
+    raise LookupError('its "architectures" names no known class')
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

@@ -1,0 +1,158 @@
+"""An estimate as text, and as JSON."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from zeroimpl.metrics.text import amount, table
+from zeroimpl.optim.optimizers.fused_updater import FusedUpdater
+from zeroimpl.optim.updaters import Updater
+from zeroimpl.tools.estimate.advice import USABLE, Advice, demands, fits
+from zeroimpl.tools.estimate.job import Cluster
+from zeroimpl.tools.estimate.rows import Estimator, Row
+
+_FLAGS = {"device": "--gpu-memory", "host": "--host-memory", "disk": "--disk-space"}
+
+
+def as_json(estimator: Estimator, advice: Advice, config: dict[str, Any] | None) -> dict[str, Any]:
+    job = estimator.job
+    rows = [
+        {**asdict(row), "setting": row.setting._asdict(), "fits": fits(row.needs, job.cluster)}
+        for row in advice.rows
+    ]
+    return {
+        "model": {"name": estimator.model.name, "parameters": estimator.model.parameters},
+        "cluster": asdict(job.cluster),
+        "training": {
+            "precision": _precision(estimator),
+            "optimizer": _optimizer(estimator),
+            "micro_batch": estimator.micro_batch,
+            "accumulation": estimator.sizes.accumulation,
+            "sequence_length": job.sequence_length,
+            "checkpointing": job.checkpointing,
+        },
+        "rows": rows,
+        "recommended": advice.choice and advice.choice.setting._asdict(),
+        "config": config,
+        "remedies": advice.remedies,
+        "notes": list(_notes(estimator, advice)),
+    }
+
+
+def as_text(estimator: Estimator, advice: Advice) -> str:
+    cluster = estimator.job.cluster
+    memory = [_memory(row, cluster) for row in advice.rows]
+    traffic = [_traffic(row, cluster) for row in advice.rows]
+    whose = "GPU" if cluster.on_gpus else "rank"
+    parts = [
+        _heading(estimator),
+        f"Memory of each {whose} at its peak, and of each node:\n{_table(memory)}",
+        f"Traffic of each {whose} in a step:\n{_table(traffic)}",
+        "\n".join(_verdict(advice, cluster)),
+        "\n".join(_notes(estimator, advice)),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _heading(estimator: Estimator) -> str:
+    model, job = estimator.model, estimator.job
+    step = f"A step is {estimator.sizes.accumulation} micro-batch(es)"
+    if not estimator.unknown:
+        step += f" of {estimator.micro_batch} x {job.sequence_length} tokens"
+        step += ", with activation checkpointing" * job.checkpointing
+    training = f"in {_precision(estimator)} with {_optimizer(estimator)}"
+    return (
+        f"{model.name} of {model.parameters:,} parameters, {training}, on {job.cluster}.\n{step}."
+    )
+
+
+def _memory(row: Row, cluster: Cluster) -> dict[str, Any]:
+    peak = row.needs.device or row.needs.host // cluster.per_node
+    cells = {
+        "setting": row.setting,
+        "model state": row.state.device,
+        "buffers": row.buffers,
+        "activations": "unknown" if row.activations is None else row.activations,
+        "peak": peak,
+        "host a node": row.needs.host,
+        "disk a node": row.needs.disk,
+    }
+    return cells | {"fits": _fit(row, cluster)} if cluster.has_limits else cells
+
+
+def _fit(row: Row, cluster: Cluster) -> str:
+    found = demands(row.needs, cluster)
+    if over := [demand.store for demand in found if demand.load > 1]:
+        return f"no: {', '.join(over)}"
+    unknown = [demand.store for demand in found if not demand.limit]
+    return f"{', '.join(unknown)}?" if unknown else "yes"
+
+
+def _traffic(row: Row, cluster: Cluster) -> dict[str, Any]:
+    traffic = row.traffic
+    cells = {"setting": row.setting, "gathers": traffic.gather_bytes}
+    cells["reductions"] = traffic.reduce_bytes
+    if cluster.nodes > 1:
+        cells["out of a node"] = traffic.internode_bytes
+    if cluster.on_gpus:
+        cells["to and from host"] = traffic.host_bytes
+    return cells | {
+        "disk reads": traffic.disk_read_bytes,
+        "disk writes": traffic.disk_written_bytes,
+    }
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:.1f} GB" if 0.9995e9 <= nbytes < 9.95e9 else amount(nbytes, "B")
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    def cell(value: Any) -> str:
+        return (_size(value) if value else "-") if isinstance(value, int) else str(value)
+
+    return table(list(rows[0]), ([cell(value) for value in row.values()] for row in rows))
+
+
+def _verdict(advice: Advice, cluster: Cluster) -> Iterator[str]:
+    if advice.choice is not None:
+        caveat = " Leave room for the activations." * (advice.choice.activations is None)
+        yield f"Recommended: {advice.choice.setting}.{caveat}"
+    elif not cluster.has_limits:
+        yield f"Give {_FLAGS['device' if cluster.on_gpus else 'host']} to see what fits."
+    else:
+        undecided = [row for row in advice.rows if fits(row.needs, cluster) is None]
+        lacking = [d for row in undecided[:1] for d in demands(row.needs, cluster) if not d.limit]
+        flags = " and ".join(_FLAGS[demand.store] for demand in lacking)
+        yield f"Nothing {f'is known to fit without {flags}' if flags else 'fits'}. These would:"
+        yield from (f"  {remedy}" for remedy in advice.remedies)
+
+
+def _notes(estimator: Estimator, advice: Advice) -> Iterator[str]:
+    job, model, cluster = estimator.job, estimator.model, estimator.job.cluster
+    if estimator.unknown:
+        yield f"Activations are not known, and the peaks leave them out: {estimator.unknown}."
+    yield from model.notes
+    if type(estimator.optimizer(0).updater) not in (FusedUpdater, Updater):
+        yield f"What {_optimizer(estimator)} itself sends, reads or compresses is left out."
+    if cluster.has_limits:
+        yield f"A setting fits if it takes at most {USABLE:.0%} of each limit."
+    if advice.choice is not None:
+        if job.checkpointing:
+            yield "No config turns checkpointing on. Do that in the script."
+        whole = 4 * model.parameters * cluster.per_node
+        limit = cluster.host_memory
+        if advice.choice.setting.stage == 3 and (limit is None or whole > USABLE * limit):
+            yield (
+                f"Build the model under zeroimpl.zero.Init: whole, in fp32, it takes "
+                f"{_size(whole)} of each node's memory."
+            )
+
+
+def _precision(estimator: Estimator) -> str:
+    config = estimator.config
+    name = "bf16" if config.bf16.enabled else "fp16" if config.fp16.enabled else "fp32"
+    return f"{name} under autocast" if config.torch_autocast.enabled else name
+
+
+def _optimizer(estimator: Estimator) -> str:
+    return estimator.config.optimizer.type if estimator.config.optimizer else "Adam"

@@ -1,0 +1,203 @@
+"""One row of the estimate for each setting, from the engine's own plan and footprint."""
+
+from collections import Counter
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch.optim import Adam, AdamW
+
+from zeroimpl.config import Config, load_config
+from zeroimpl.distributed.topology import Topology
+from zeroimpl.monitor.capacity import footprint
+from zeroimpl.optim.factory import build_optimizer, updater_for
+from zeroimpl.optim.foreign.elementwise import count_state_tensors
+from zeroimpl.optim.optimizers.muon_updater import mark_for_muon
+from zeroimpl.sharding.model_plan import plan_model
+from zeroimpl.sharding.plan import Plan
+from zeroimpl.tools.estimate.configs import ACCUMULATION, config_for
+from zeroimpl.tools.estimate.cost_model import CostModel
+from zeroimpl.tools.estimate.fakes import Logged
+from zeroimpl.tools.estimate.job import Cluster, EstimateJob, Setting
+from zeroimpl.tools.estimate.models import Model, UnknownActivations, quietly, record
+from zeroimpl.tools.estimate.op_trace import Tape, assumed_tape
+from zeroimpl.tools.estimate.shards import Gather, Optimizer
+from zeroimpl.tools.estimate.simulator import Simulator
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """A rank's model state in each store."""
+
+    device: int
+    host: int
+    disk: int
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What a rank moves in a step. The names are those of `engine.stats()`, where it has them."""
+
+    gather_bytes: int
+    reduce_bytes: int
+    internode_bytes: int
+    """The sum over the ranks of a node, since a ring leaves it through only one."""
+    host_bytes: int
+    """Copied between the device and the host, both ways."""
+    disk_read_bytes: int
+    disk_written_bytes: int
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The peaks: of each GPU, of each node's memory, and of each node's disk."""
+
+    device: int
+    host: int
+    disk: int
+
+
+@dataclass(frozen=True)
+class Row:
+    setting: Setting
+    state: ModelState
+    buffers: int
+    activations: int | None
+    """Both are a rank's, at the moment when their sum is largest."""
+    peak_buffers: int
+    """The most that the buffers ever take, as in `engine.memory()`."""
+    needs: Needs
+    traffic: Traffic
+
+
+class Estimator:
+    def __init__(self, model: Model, job: EstimateJob) -> None:
+        self.model, self.job = model, job
+        self._plans: dict[bool, Plan] = {}
+        self._optimizers: dict[bool, Optimizer] = {}
+        self._topologies: dict[tuple[Cluster, int, int], Topology] = {}
+        self._logs: dict[tuple[int, bool], list[Logged]] = {}
+        self._batches: dict[str, int | None] = {}
+        self.config = self._config(Setting(0))
+        self.sizes = self.config.batch_sizes(job.cluster.ranks)
+        # `on` keeps the accumulation steps, which the total would change with the number of ranks.
+        self._batches = {"train_batch_size": None, ACCUMULATION: self.sizes.accumulation}
+        self.micro_batch = self.sizes.micro or 1
+
+    def on(self, cluster: Cluster) -> "Estimator":
+        """Return one for the same micro-batches on another cluster, with the same tape."""
+        other = copy(self)
+        other.job = replace(self.job, cluster=cluster)
+        return other
+
+    def of(self, job: EstimateJob) -> "Estimator":
+        """Return one for other micro-batches, with the same plans."""
+        other = Estimator(self.model, job)
+        other._plans, other._optimizers = self._plans, self._optimizers
+        other._topologies = self._topologies
+        return other
+
+    @property
+    def unknown(self) -> str | None:
+        """Why the activations are not known, if they are not."""
+        return self._recorded[1]
+
+    def optimizer(self, stage: int) -> Optimizer:
+        """Adam, unless the config names another. A 1-bit one has more state at stage 0."""
+        if (shards := stage > 0) not in self._optimizers:
+            config, module = self._config(Setting(stage)), self.model.module
+            if config.optimizer is not None and config.optimizer.type.lower() == "muon":
+                mark_for_muon(module)
+            with quietly():
+                built = build_optimizer(config.optimizer, module.parameters())
+                updater = updater_for(built, config, _CPU, as_given=type(built) in (Adam, AdamW))
+            self._optimizers[shards] = Optimizer(updater, count_state_tensors(updater, _CPU))
+        return self._optimizers[shards]
+
+    def state(self, setting: Setting) -> ModelState:
+        config, stored = self._config(setting), Counter[str]()
+        plan, topology = self._plan(config), self._topology(config, 0)
+        held = footprint(plan, config, topology, *self.optimizer(setting.stage), in_blocks=False)
+        for where, contents in held.items():
+            stored[where.kind] += contents.total()
+        return ModelState(stored["device"], stored["host"], stored["disk"])
+
+    def row(self, setting: Setting) -> Row:
+        config, cluster, state = self._config(setting), self.job.cluster, self.state(setting)
+        plan, topology = self._plan(config), self._topology(config, 0)
+        ledger = CostModel(plan, config, topology, self.optimizer(setting.stage), cluster.on_gpus)
+        ledger.follow(self._moves(config, has_replicas=topology.replicate.size > 1))
+        lanes = _lane_bytes(plan, topology)
+        buffers, activations = ledger.buffers + lanes, ledger.activations
+        device, host = state.device + buffers + activations, state.host + ledger.staging.peak
+        if not cluster.on_gpus:
+            device, host = 0, device + state.host
+        return Row(
+            setting,
+            state,
+            buffers,
+            None if self.unknown else activations,
+            ledger.pool.peak + lanes,
+            Needs(device, host * cluster.per_node, state.disk * cluster.per_node),
+            self._traffic(config, ledger),
+        )
+
+    @cached_property
+    def _recorded(self) -> tuple[Tape, str | None]:
+        try:
+            return record(self.model, self.job, self.config, self.micro_batch), None
+        except UnknownActivations as reason:
+            return assumed_tape(self.model.module), str(reason)
+
+    def _moves(self, config: Config, has_replicas: bool) -> list[Logged]:
+        """One rehearsal serves all rows of a stage: only a disk heeds the moves that read ahead."""
+        stage = config.zero_optimization.stage
+        if (key := (max(stage, 1), has_replicas and stage >= 2)) not in self._logs:
+            on_disk = self._config(Setting(stage, "disk", "disk")).zero_optimization
+            rehearsal = Simulator(self._plan(config), on_disk, self._recorded[0])
+            self._logs[key] = rehearsal.run(self.sizes.accumulation, has_replicas)
+        return self._logs[key]
+
+    def _config(self, setting: Setting) -> Config:
+        with quietly():  # about keys that are meant for another stage
+            return load_config(config_for(self.job.base, setting, "swap") | self._batches)
+
+    def _plan(self, config: Config) -> Plan:
+        if (releases := config.zero_optimization.stage == 3) not in self._plans:
+            module = self.model.module
+            found = plan_model(module, config, module.parameters(), needs_values=False)
+            self._plans[releases] = found.plan
+        return self._plans[releases]
+
+    def _topology(self, config: Config, rank: int) -> Topology:
+        cluster = self.job.cluster
+        if (key := (cluster, config.zero_optimization.stage, rank)) not in self._topologies:
+            nodes = [other // cluster.per_node for other in range(cluster.ranks)]
+            ring = cluster.on_gpus or config.zeroimpl.collectives == "stock"
+            self._topologies[key] = Topology(config, rank, nodes, ring)
+        return self._topologies[key]
+
+    def _traffic(self, config: Config, ledger: CostModel) -> Traffic:
+        sent, moved, cluster = Counter[str](), ledger.moved, self.job.cluster
+        for rank in range(cluster.per_node):
+            topology = self._topology(config, rank)
+            for collective, times in ledger.collectives.items():
+                price = collective.price(topology) * times
+                sent["internode"] += price.internode
+                if rank == 0:
+                    sent["gather" if isinstance(collective, Gather) else "reduce"] += price.total
+        network = sent["gather"], sent["reduce"], sent["internode"]
+        return Traffic(*network, moved["host"], moved["disk_read"], moved["disk_written"])
+
+
+def _lane_bytes(plan: Plan, topology: Topology) -> int:
+    """At most one unit for gathers of several hops, and about two for such reductions."""
+    gathers = topology.two_hops or topology.quantizes_weights
+    reductions = topology.two_hops or topology.quantizes_across or topology.quantizes_replicas
+    hybrid = topology.shard.size > 1 and topology.replicate.size > 1 and not topology.shard.ring
+    if not (units := gathers + max(2 * reductions, hybrid)):
+        return 0
+    return units * max(unit.layout(topology).numel * unit.dtype.itemsize for unit in plan.units)

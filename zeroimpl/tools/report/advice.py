@@ -1,0 +1,212 @@
+"""What to change: each cost that is a fair share of the step, with its evidence and remedies."""
+
+from collections.abc import Iterable, Iterator
+from statistics import median
+from typing import NamedTuple
+
+from zeroimpl.tools.report import remedies, words
+from zeroimpl.tools.report.remedies import ZERO, Remedy, waits
+from zeroimpl.tools.report.steps import HELD, WORK, Run, Share
+
+WORTHWHILE = 0.05
+"""The share of a step from which a cost is named. A remedy must bear on half of that."""
+
+_LOADER = "Load batches ahead, as a `DataLoader` with `num_workers` does, and log less often."
+_OF_A_SLOW_RANK = {
+    "outside": f"Its script is slow between the engine's calls. {_LOADER}",
+    "disk": "Its disk is slower, or shared with more ranks. Measure it with `zeroimpl tune-nvme`.",
+    "link": "Its transfers take longer than the others', so check its link.",
+    "compute": "Give it batches as large as the others', and check that its processor is not "
+    "shared or throttled.",
+}
+
+
+class Recommendation(NamedTuple):
+    topic: str
+    title: str
+    seconds: float
+    evidence: str
+    remedies: Iterable[Remedy]
+
+
+def advise(run: Run) -> list[Recommendation]:
+    """The costliest first."""
+    least = WORTHWHILE * run.seconds
+    found = [*_ranks(run, least), *_links(run), *_stores(run), *_votes(run), *_work(run)]
+    return [
+        finding._replace(remedies=[one for one in finding.remedies if one.seconds >= least / 2])
+        for finding in sorted(found, key=lambda finding: -finding.seconds)
+        if finding.seconds >= least
+    ]
+
+
+def to_save_memory(run: Run) -> tuple[int, Remedy] | None:
+    """The one change that frees most of the peak, and how many bytes at most."""
+    savings = (saving for saving in _savings(run) if saving[0] > 0)
+    return max(savings, key=lambda saving: saving[0], default=None)
+
+
+def _ranks(run: Run, least: float) -> Iterator[Recommendation]:
+    ranks = range(len(run.trace.ranks))
+    if len(ranks) == 1:
+        return
+    late = [run.spent("late", rank=rank) for rank in ranks]
+    slowest = late.index(min(late))
+    lead = median(late[rank] for rank in ranks if rank != slowest) - late[slowest]
+    awaited = sum(_is_awaited(step.shares, slowest) for step in run.steps)
+    is_slow = lead >= least and awaited >= 0.75 * len(run.steps)
+    if is_slow:
+        slow = [rank for rank in ranks if late[rank] <= late[slowest] + lead / 4]
+        yield _slow_rank(run, slowest, slow, lead, awaited)
+    seconds = late[slowest] if is_slow else run.spent("late")
+    evidence = "In this time another rank had not yet come to a collective or a vote, so a "
+    evidence += "faster link would not save it. It is not always the same rank that comes last."
+    text = "Give all ranks batches of the same size and length, and each a processor of its own."
+    yield Recommendation(
+        "turns", "Ranks wait for each other", seconds, evidence, [Remedy(seconds, text, {})]
+    )
+
+
+def _is_awaited(shares: list[Share], rank: int) -> bool:
+    others = median(share.seconds["late"] for share in shares if share.rank != rank)
+    return shares[rank].seconds["late"] < others
+
+
+def _slow_rank(
+    run: Run, slowest: int, slow: list[int], lead: float, awaited: int
+) -> Recommendation:
+    others = [rank for rank in range(len(run.trace.ranks)) if rank not in slow]
+    excess = {
+        activity: run.spent(activity, rank=slowest)
+        - median(run.spent(activity, rank=rank) for rank in others)
+        for activity in WORK + HELD
+    }
+    where = max(excess, key=excess.__getitem__)
+    place = f"{'' if where == 'outside' else 'on '}{words.ACTIVITIES[where]}"
+    when = f"in {awaited} of {len(run.steps)} steps" if len(run.steps) > 1 else "in this trace"
+    evidence = f"The others wait for rank {slowest} {when}. It spends "
+    evidence += f"{words.duration(excess[where])} more than they do {place}."
+    who = f"Ranks {words.listed(slow, 8)} are" if len(slow) > 1 else f"Rank {slowest} is"
+    title = f"{who} slower than the others"
+    remedy = Remedy(lead, _OF_A_SLOW_RANK[_blamed(run, slowest, where)], {})
+    return Recommendation("slow-rank", title, lead, evidence, [remedy])
+
+
+def _blamed(run: Run, rank: int, activity: str) -> str:
+    """Slow launches are the processor's, and so are slow transfers between CPU ranks on a node."""
+    if activity in WORK:
+        return "outside" if activity == "outside" else "compute"
+    if activity in ("read", "write"):
+        return "disk"
+    stalled = (pair for step in run.steps for pair in step.shares[rank].stalled)
+    waited = sum(m.seconds for m, s in stalled if (m.activity, s.event.kind) == (activity, "wait"))
+    mostly_waits = 2 * waited / len(run.steps) > run.spent(activity, rank=rank)
+    return "link" if mostly_waits and _has_links(run) else "compute"
+
+
+def _has_links(run: Run) -> bool:
+    return run.trace.device != "cpu" or len(set(run.trace.nodes)) > 1
+
+
+def _links(run: Run) -> Iterator[Recommendation]:
+    for kind, title, helps in (
+        ("gather", "Gathers are not hidden behind compute", remedies.for_gathers(run)),
+        ("reduce", "Reductions are not hidden behind compute", remedies.for_reductions(run)),
+        ("optimizer", "The optimizer waits for its own collectives", []),
+    ):
+        if run.count(kind):
+            if 2 * waits(run, kind) < run.spent(kind):
+                title = f"Launching the {words.ACTIVITIES[kind]} takes time"
+            yield Recommendation(kind, title, run.spent(kind), _traffic(run, kind), helps)
+
+
+def _traffic(run: Run, kind: str) -> str:
+    count, waited = words.several(run.count(kind), words.TRANSFER[kind]), waits(run, kind)
+    text = f"A rank sends {words.size(run.moved(kind))} in {count}. Launching takes "
+    text += f"{words.duration(run.spent(kind) - waited)}, and waiting {words.duration(waited)}."
+    if len(run.trace.ranks) > 1:
+        text += " The last rank waited too, so that wait is for the link, and not for a rank."
+        if not _has_links(run):
+            text += " Between CPU ranks on one node, the link is a thread that needs a free core."
+    return text
+
+
+def _stores(run: Run) -> Iterator[Recommendation]:
+    read, written = (words.size(run.moved(kind)) for kind in ("read", "write"))
+    in_step = run.held(lambda m, _: m.activity in ("read", "write") and m.phase == "step")
+    evidence = f"A rank reads {read} and writes {written}."
+    evidence += f" {words.duration(in_step)} of the waiting is in the update." * run.trains
+    seconds = run.spent("read", "write")
+    yield Recommendation(
+        "disk", "Ranks wait for the disk", seconds, evidence, remedies.for_disks(run)
+    )
+
+    title = "Ranks wait for copies to and from the host"
+    evidence = f"A rank copies {words.size(run.moved('copy'))}."
+    yield Recommendation("copy", title, run.spent("copy"), evidence, remedies.for_copies(run))
+
+
+def _votes(run: Run) -> Iterator[Recommendation]:
+    def misses(share: Share) -> int:
+        """A learnt pass takes two votes, and a step up to three."""
+        return max(share.votes - 2 * len(share.by_kind["phase"]) - 1, 0)
+
+    seconds, count = run.spent("vote"), run.mean(lambda share: share.votes)
+    evidence = f"Ranks vote {words.several(count, 'time')}"
+    if (extra := run.mean(misses)) < count / 4:
+        title = "Votes are slow"
+        evidence += ", as a learnt schedule does. A vote is a small message, and this time passed "
+        evidence += "after all ranks had come: it queued behind a transfer, or for a free core."
+        text = "The number of votes is fixed, so a larger micro-batch makes them count for less."
+    else:
+        title = "The schedule misses"
+        evidence += f", {words.number(extra)} more than a learnt schedule needs. A unit that it "
+        evidence += "does not expect costs a vote, and is not prefetched."
+        text = "Trace after three steps or more, since the schedule learns from the first ones."
+        if misses(run.shares[-1]) and len(run.steps) > 3:
+            text = "The model's path keeps changing. Name the class that chooses, such as a layer "
+            text += f"of experts, in `{ZERO}leaf_module.classes`, so that it is one unit."
+    yield Recommendation("vote", title, seconds, evidence, [Remedy(seconds, text, {})])
+
+
+def _work(run: Run) -> Iterator[Recommendation]:
+    seconds = min(run.spent("outside", rank=rank) for rank in range(len(run.trace.ranks)))
+    evidence = "This is the script's own time on every rank: loading data, the loss, or logging."
+    title = "Time passes outside the engine"
+    yield Recommendation("outside", title, seconds, evidence, [Remedy(seconds, _LOADER, {})])
+
+    seconds = run.spent("recompute")
+    evidence = "Activation checkpointing runs parts of the forward again, to save memory."
+    text = "If there is memory to spare, checkpoint fewer modules."
+    yield Recommendation(
+        "recompute", "Backward recomputes", seconds, evidence, [Remedy(seconds, text, {})]
+    )
+
+    if run.trace.device != "cpu" and run.trace.zero.offload_optimizer.device != "none":
+        seconds = run.spent("update")
+        text = "The update uses torch's threads. Set `OMP_NUM_THREADS` to the cores for each rank."
+        helps = [Remedy(seconds, text, {}), *remedies.less_offload(run, seconds)]
+        evidence = "An offloaded optimizer runs on the CPU, and the GPU waits for it."
+        yield Recommendation("update", "The update is on the host", seconds, evidence, helps)
+
+
+def _savings(run: Run) -> Iterator[tuple[int, Remedy]]:
+    trace, zero, peak = run.trace, run.trace.zero, run.fullest.peak.levels
+    ranks = trace.shards if zero.stage else len(trace.ranks)
+    if zero.stage < 3 and ranks > 1 and (zero.stage or not run.count("optimizer")):
+        stage = zero.stage + 1 if run.trains else 3
+        kind = ("optimizer", "gradients", "weights")[stage - 1]
+        text = f"Shards the {words.KINDS[kind]} over {ranks} ranks."
+        yield peak.get(kind, 0) * (ranks - 1) // ranks, Remedy(0, text, {f"{ZERO}stage": stage})
+    if run.trains and not run.spent("recompute"):
+        text = "Checkpoint the blocks' activations, at the cost of a second forward, or use a "
+        yield peak.get("activations", 0), Remedy(0, f"{text}smaller micro-batch.", {})
+    for name, kind, stage in (("optimizer", "optimizer", 1), ("param", "weights", 3)):
+        if getattr(zero, f"offload_{name}").device == "none" and zero.stage >= stage:
+            text, store = f"Moves the {words.KINDS[kind]} to host memory.", "cpu"
+            if trace.device == "cpu":
+                text, store = f"Moves the {words.KINDS[kind]} to the disk at `nvme_path`.", "nvme"
+            changes: dict[str, str | int] = {f"{ZERO}offload_{name}.device": store}
+            if (name, store) == ("param", "nvme"):
+                changes[f"{ZERO}offload_param.max_in_cpu"] = 0
+            yield peak.get(kind, 0), Remedy(0, text, changes)

@@ -1,0 +1,105 @@
+"""Why a rank was held up. All ranks launch the same collectives, so theirs can be paired.
+
+    rank 0   |launch| compute |---------- wait ----------|
+    rank 1        compute     |launch| compute |- wait --|
+                              |----- late -----|- link --|
+
+Rank 1 launched last. Until it needs the result too, it sets the pace, and a faster link would only
+move rank 0's wait to the next collective. So that part is a wait for rank 1.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from zeroimpl.tools.report.trace import COLLECTIVES, TRANSFERS, Trace, TraceEvent
+
+Key = tuple[str, str]
+"""The kind and the name of a transfer."""
+
+_ROUNDING = 2e-9
+
+
+@dataclass(slots=True)
+class Stall:
+    """An event of the `held up` track."""
+
+    rank: int
+    event: TraceEvent
+    transfer: TraceEvent | None = None
+    """None for a launch, and for a transfer that began before the trace did."""
+    number: int = -1
+    """Which of the transfers of that kind and name it is."""
+    last_rank: int | None = None
+    ready: float = float("-inf")
+    """When the last rank came, if that is known and it is another."""
+
+    @property
+    def key(self) -> Key:
+        return self.event.cause, self.event.name
+
+    @property
+    def is_shared(self) -> bool:
+        return self.transfer is not None and self.event.cause in (*COLLECTIVES, "vote")
+
+
+def find_stalls(trace: Trace) -> list[dict[TraceEvent, Stall]]:
+    transfers = [_by_key(rank.events) for rank in trace.ranks]
+    stalls = [list(_matched(n, rank.events, transfers[n])) for n, rank in enumerate(trace.ranks)]
+    groups = {rank: tuple(group) for group in trace.shard_groups for rank in group}
+    everyone = tuple(range(len(trace.ranks)))
+    together = defaultdict(list)
+    for stall in (stall for of_rank in stalls for stall in of_rank if stall.is_shared):
+        within = _is_within_group(stall, transfers[stall.rank][stall.key], trace.accumulation)
+        together[stall.key, stall.number, groups[stall.rank][0] if within else None].append(stall)
+    for (key, number, first), waits in together.items():
+        peers = everyone if first is None else groups[first]
+        launches = {peer: transfers[peer].get(key, []) for peer in peers}
+        if len({len(alike) for alike in launches.values()}) == 1:
+            _blame(waits, *max((alike[number].start, peer) for peer, alike in launches.items()))
+    return [{stall.event: stall for stall in of_rank} for of_rank in stalls]
+
+
+def _by_key(events: Sequence[TraceEvent]) -> dict[Key, list[TraceEvent]]:
+    """A vote stands for its own transfer."""
+    transfers = defaultdict(list)
+    for event in events:
+        if event.kind in TRANSFERS:
+            transfers[event.kind, event.name].append(event)
+        elif event.cause == "vote":
+            transfers["vote", event.name].append(event)
+    return dict(transfers)
+
+
+def _matched(
+    rank: int, events: Sequence[TraceEvent], transfers: dict[Key, list[TraceEvent]]
+) -> Iterator[Stall]:
+    """A transfer ends right after the wait for it."""
+    ends = {
+        key: sorted((transfer.end, number) for number, transfer in enumerate(alike))
+        for key, alike in transfers.items()
+    }
+    for event in (event for event in events if event.kind in ("launch", "wait")):
+        stall = Stall(rank, event)
+        ended = ends.get(stall.key, []) if event.kind == "wait" else []
+        if (at := bisect_left(ended, (event.end - _ROUNDING,))) < len(ended):
+            transfer = transfers[stall.key][number := ended[at][1]]
+            if transfer.start <= event.start:
+                stall.transfer, stall.number = transfer, number
+        yield stall
+
+
+def _is_within_group(stall: Stall, alike: Sequence[TraceEvent], accumulation: int) -> bool:
+    """Of a unit's reductions in a step, those that leave the replicas out are the smaller ones."""
+    if stall.event.cause != "reduce":
+        return stall.event.cause == "gather"
+    ahead = alike[stall.number : stall.number + accumulation]
+    return ahead[0].nbytes < max(transfer.nbytes for transfer in ahead)
+
+
+def _blame(waits: Sequence[Stall], launched: float, last: int) -> None:
+    ready = next((wait.event.start for wait in waits if wait.rank == last), launched)
+    for wait in waits:
+        if wait.rank != last:
+            wait.last_rank, wait.ready = last, ready

@@ -1,0 +1,202 @@
+"""The page's figures as rows of text."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from heapq import nlargest
+from typing import Any, NamedTuple
+
+from zeroimpl.metrics.text import amount
+from zeroimpl.tools.report import words
+from zeroimpl.tools.report.stalls import Stall
+from zeroimpl.tools.report.steps import HELD, Moment, Run, Step
+from zeroimpl.tools.report.trace import COLLECTIVES, MEMORY, OFFLOADED, Trace
+
+MOST_STALLS = 8
+_OFFLOADED = {"host": "offloaded to the host", "disk": "offloaded to disk", "staging": "staging"}
+_MOVED = {
+    "gather": "sent in gathers",
+    "reduce": "sent in reductions",
+    "optimizer": "sent by the optimizer",
+    "read": "read from disk",
+    "write": "written to disk",
+    "copy": "copied",
+}
+_PRECISIONS = {"fp16.enabled": "fp16", "bf16.enabled": "bf16", "torch_autocast.enabled": "autocast"}
+
+
+class Figure(NamedTuple):
+    key: str
+    name: str
+    values: Sequence[float]
+    """One for each run."""
+    write: Callable[[float], str]
+    style: str = ""
+
+    @property
+    def change(self) -> str:
+        first, last = self.values[0], self.values[-1]
+        if abs(last - first) <= 1e-9 * abs(first):
+            return "the same"
+        sign = "+" if last > first else "\N{MINUS SIGN}"
+        share = f" ({sign}{words.percent(abs(last / first - 1))})" if first else ""
+        return f"{sign}{self.write(abs(last - first))}{share}"
+
+
+class LongStall(NamedTuple):
+    step: int
+    rank: int
+    start: float
+    """From the start of its step."""
+    seconds: float
+    what: str
+    during: str
+    why: str
+    style: str
+
+
+def headlines(runs: Sequence[Run]) -> list[Figure]:
+    figure = partial(_figure, runs)
+    whole = "a step" if any(run.trains for run in runs) else "the trace"
+    return [
+        figure("time", f"time of {whole}", lambda run: run.seconds, words.duration),
+        figure("held", "held up", lambda run: run.spent(*HELD), words.duration),
+        figure("sent", "sent by a rank", lambda run: run.moved(*COLLECTIVES), words.size),
+        figure("peak", "peak memory", lambda run: run.fullest.peak.total, words.size),
+    ]
+
+
+def times(runs: Sequence[Run], activities: Sequence[str]) -> list[Figure]:
+    return _present(
+        Figure(key, words.ACTIVITIES[key], [run.spent(key) for run in runs], words.duration, key)
+        for key in activities
+    )
+
+
+def traffic(runs: Sequence[Run]) -> list[Figure]:
+    moved = (
+        Figure(f"{kind}-bytes", name, [run.moved(kind) for run in runs], words.size)
+        for kind, name in _MOVED.items()
+    )
+    counts = (
+        Figure(f"{kind}-count", words.ACTIVITIES[kind], [r.count(kind) for r in runs], words.number)
+        for kind in COLLECTIVES
+    )
+    votes = _figure(runs, "votes", "votes", lambda r: r.mean(lambda s: s.votes), words.number)
+    return _present([*moved, *counts, votes])
+
+
+def peaks(runs: Sequence[Run]) -> list[Figure]:
+    levels = [run.fullest.peak.levels for run in runs]
+    return _present(
+        Figure(kind, words.KINDS[kind], [at.get(kind, 0) for at in levels], words.size, f"m-{kind}")
+        for kind in MEMORY
+    )
+
+
+def undrawn(runs: Sequence[Run]) -> list[Figure]:
+    other = [run.fullest.peak.levels.get("other", 0) for run in runs]
+    stored = (
+        Figure(store, _OFFLOADED[store], [run.offloaded(store) for run in runs], words.size)
+        for store in OFFLOADED
+    )
+    return _present([Figure("other", "constant, and not the engine's", other, words.size), *stored])
+
+
+def describe(trace: Trace) -> list[str]:
+    ranks = words.several(len(trace.ranks), f"{'CPU' if trace.device == 'cpu' else 'GPU'} rank")
+    nodes, replicas = len(set(trace.nodes)), len(trace.shard_groups)
+    numel = amount(sum(unit.numel for unit in trace.units))
+    facts = [f"stage {trace.zero.stage}", ranks + f" on {nodes} nodes" * (nodes > 1)]
+    facts += [f"{numel} parameters in {words.several(len(trace.units), 'unit')}"]
+    facts += [name for key, name in _PRECISIONS.items() if trace.settings.get(key)]
+    facts += [f"{replicas} shard groups of {trace.shards}"] * (replicas > 1 and trace.shards > 1)
+    facts += [f"{trace.accumulation} micro-batches a step"] * (trace.accumulation > 1)
+    for state in ("weights", "optimizer"):
+        stores = {getattr(unit.stores, state) for unit in trace.units} - {"device"}
+        facts += [f"{words.KINDS[state]} {words.STORES[store]}" for store in sorted(stores)]
+    return facts
+
+
+def settings(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """Each key with its value in each run. How a run was traced is no setting of the run."""
+    everything = [_settings(run.trace) for run in runs]
+    keys = dict.fromkeys(key for one in everything for key in one)
+    return {
+        key: [written(one[key]) if key in one else "unset" for one in everything]
+        for key in keys
+        if not key.startswith("zeroimpl.trace.")
+    }
+
+
+def written(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def longest_stalls(run: Run) -> list[LongStall]:
+    """A collective that held up several ranks is listed once, for the one that waited longest."""
+    longest: dict[Any, tuple[float, Step, list[Moment], Stall]] = {}
+    for step in run.steps:
+        for stall, moments in _by_stall(step):
+            seconds = sum(moment.seconds for moment in moments)
+            key = (stall.key, stall.number) if stall.is_shared else id(stall)
+            if key not in longest or seconds > longest[key][0]:
+                longest[key] = seconds, step, moments, stall
+    found = nlargest(MOST_STALLS, longest.values(), key=lambda one: one[0])
+    return [_explained(*one) for one in found]
+
+
+def _by_stall(step: Step) -> Iterator[tuple[Stall, list[Moment]]]:
+    parts: dict[int, tuple[Stall, list[Moment]]] = {}
+    for moment in (moment for share in step.shares for moment in share.moments):
+        if moment.stall is not None:
+            parts.setdefault(id(moment.stall), (moment.stall, []))[1].append(moment)
+    return iter(parts.values())
+
+
+def _explained(seconds: float, step: Step, moments: list[Moment], stall: Stall) -> LongStall:
+    event, first = stall.event, moments[0]
+    late = sum(moment.seconds for moment in moments if moment.activity == "late")
+    style = "late" if late > seconds / 2 else event.cause
+    if style == "late":
+        why = f"rank {stall.last_rank} came {words.duration(late)} later"
+    elif event.kind == "launch":
+        why = "the launch itself took that long"
+    elif event.cause == "vote":
+        why = "the message was slow, though all ranks had come"
+    elif (transfer := stall.transfer) is None:
+        why = "it was launched before the trace began"
+    else:
+        lead = words.duration(event.start - transfer.start)
+        why = f"{words.size(transfer.nbytes)}, launched {lead} before it was awaited"
+    during = f"{first.phase} of {first.module}" if first.phase and first.module else first.phase
+    what, start = words.transfer(event.cause, event.name), event.start - step.start
+    return LongStall(
+        step.number, stall.rank, start, seconds, what, during or "between passes", why, style
+    )
+
+
+def _settings(trace: Trace) -> dict[str, Any]:
+    return {
+        "ranks": len(trace.ranks),
+        "nodes": len(set(trace.nodes)),
+        "device": trace.device,
+        "parameters": sum(unit.numel for unit in trace.units),
+        "units": len(trace.units),
+        **trace.settings,
+        "gradient_accumulation_steps": trace.accumulation,
+    }
+
+
+def _figure(
+    runs: Sequence[Run],
+    key: str,
+    name: str,
+    value: Callable[[Run], float],
+    write: Callable[[float], str],
+) -> Figure:
+    return Figure(key, name, [value(run) for run in runs], write)
+
+
+def _present(figures: Iterable[Figure]) -> list[Figure]:
+    return [figure for figure in figures if any(figure.values)]

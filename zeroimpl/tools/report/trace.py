@@ -1,0 +1,288 @@
+"""Reading and checking a trace, whose format is in docs/guides/traces.md. Times become seconds."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, field_validator
+from typing_extensions import NotRequired, TypedDict  # pydantic refuses typing's before 3.12
+
+from zeroimpl.config.schema import ZeroOptimization
+
+VERSION = 1
+"""The latest that this module reads."""
+
+TRANSFERS = ("gather", "reduce", "optimizer", "read", "write", "copy")
+COLLECTIVES = TRANSFERS[:3]
+MEMORY = ("weights", "gradients", "optimizer", "gathered", "buffers", "idle", "activations")
+OFFLOADED = ("host", "disk", "staging")
+
+_RECORD = 'Record one with `with engine.trace("trace.json"):`.'
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Microseconds = Annotated[float, Field(ge=-1e15, le=1e15)]
+Store = Literal["device", "host", "disk"]
+
+
+class ReportError(Exception):
+    """The message is one line, with the cause and the remedy."""
+
+
+class Parameter(BaseModel):
+    name: str
+    shape: list[Count]
+    offset: Count
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+class TraceStores(BaseModel):
+    weights: Store
+    gradients: Store
+    optimizer: Store
+
+
+class TraceUnit(BaseModel):
+    name: str
+    dtype: str
+    itemsize: Annotated[Count, Field(gt=0)]
+    trainable: bool
+    tied: bool
+    persistent: bool
+    shard_numel: Annotated[Count, Field(gt=0)]
+    stores: TraceStores
+    parameters: list[Parameter]
+
+    @cached_property
+    def numel(self) -> int:
+        """Without padding."""
+        return sum(parameter.numel for parameter in self.parameters)
+
+
+class _Config(BaseModel):
+    zero_optimization: ZeroOptimization
+
+    @field_validator("zero_optimization", mode="before")
+    @classmethod
+    def _known_keys(cls, block: Any) -> Any:
+        return _known(block, ZeroOptimization())
+
+
+class _Facts(BaseModel):
+    device: str
+    nodes: Annotated[list[Count], Field(min_length=1)]
+    shard_groups: list[Annotated[list[Count], Field(min_length=1)]]
+    accumulation: Annotated[Count, Field(gt=0)]
+    config: _Config
+    units: list[TraceUnit]
+
+
+class _Details(TypedDict, total=False):
+    cause: str
+    bytes: Count
+
+
+class _Span(TypedDict):
+    ph: Literal["X"]
+    pid: Count
+    cat: str
+    name: str
+    ts: Microseconds
+    dur: Annotated[Microseconds, Field(ge=0)]
+    args: NotRequired[_Details]
+
+
+class _Counter(TypedDict):
+    ph: Literal["C"]
+    pid: Count
+    name: str
+    ts: Microseconds
+    args: dict[str, Annotated[int, Field(gt=-(2**63), lt=2**63)]]
+
+
+_SPAN, _COUNTER = TypeAdapter(_Span), TypeAdapter(_Counter)
+
+
+class TraceEvent(NamedTuple):
+    start: float
+    end: float
+    kind: str
+    name: str
+    cause: str = ""
+    nbytes: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+
+class Sample(NamedTuple):
+    time: float
+    levels: dict[str, int]
+
+    @property
+    def total(self) -> int:
+        """Without `other`, which never changes."""
+        return sum(self.levels.get(kind, 0) for kind in MEMORY)
+
+
+@dataclass
+class Rank:
+    events: list[TraceEvent] = field(default_factory=list)
+    """By start, the outer ones first."""
+    memory: list[Sample] = field(default_factory=list)
+    offloaded: list[Sample] = field(default_factory=list)
+
+
+@dataclass
+class Trace:
+    name: str
+    device: str
+    nodes: list[int]
+    shard_groups: list[list[int]]
+    accumulation: int
+    zero: ZeroOptimization
+    settings: dict[str, Any]
+    """The whole config, by dotted key."""
+    units: list[TraceUnit]
+    ranks: list[Rank]
+
+    @property
+    def shards(self) -> int:
+        return len(self.shard_groups[0])
+
+    @property
+    def ranks_per_node(self) -> int | None:
+        """Only if a shard group spans nodes that each have the same run of its ranks."""
+        nodes = [self.nodes[rank] for rank in self.shard_groups[0]]
+        runs = [len(list(alike)) for _, alike in groupby(nodes)]
+        regular = len(runs) == len(set(nodes)) > 1 and len(set(runs)) == 1
+        return runs[0] if regular else None
+
+    def group_of(self, rank: int) -> list[int]:
+        return next(group for group in self.shard_groups if rank in group)
+
+
+def read_trace(path: Path, name: str) -> Trace:
+    document = _parse(path)
+    _check_origin(path, document)
+    try:
+        return _build(name, document)
+    except ValueError as error:
+        raise ReportError(f"{path} is damaged: {error}. Record the trace again.") from None
+
+
+def _parse(path: Path) -> Any:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ReportError(f"Cannot read {path}: {error.strerror}. Name a trace's file.") from None
+    if not data.strip():
+        raise ReportError(f"{path} is empty. {_RECORD}")
+    if data.startswith(b"\x1f\x8b"):
+        raise ReportError(f"{path} is compressed. Unpack it with gunzip.")
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        if b'"zeroimpl"' not in data[:100]:
+            raise ReportError(f"{path} is not JSON, so it is not a trace. {_RECORD}") from None
+        remedy = "Copy it again, or record the trace again."
+        raise ReportError(f"{path} is cut short or damaged ({error}). {remedy}") from None
+
+
+def _check_origin(path: Path, document: Any) -> None:
+    if not isinstance(document, dict) or "traceEvents" not in document:
+        raise ReportError(f"{path} is not a trace: it has no traceEvents. {_RECORD}")
+    if "zeroimpl" not in document:
+        cause = "is a trace of another tool, such as torch.profiler, so open it in Perfetto"
+        raise ReportError(f"{path} {cause}. A report needs zeroimpl's own. {_RECORD}")
+    facts = document["zeroimpl"]
+    version = facts.get("version") if isinstance(facts, dict) else None
+    if type(version) is not int or version < 1:
+        raise ReportError(f"{path} is damaged: it has no valid version. Record the trace again.")
+    if version > VERSION:
+        cause = f"has format version {version}, and this zeroimpl reads up to {VERSION}"
+        raise ReportError(f"{path} {cause}. Upgrade zeroimpl.")
+
+
+def _build(name: str, document: dict[str, Any]) -> Trace:
+    try:
+        facts = _Facts.model_validate(document["zeroimpl"])
+    except ValidationError as error:
+        raise ValueError(_first_fault("zeroimpl", error)) from None
+    groups, size = facts.shard_groups, len(facts.nodes)
+    members = sorted(rank for group in groups for rank in group)
+    if members != list(range(size)) or len({len(group) for group in groups}) > 1:
+        raise ValueError(f"zeroimpl.shard_groups do not divide its {size} ranks evenly")
+    return Trace(
+        name,
+        facts.device,
+        facts.nodes,
+        groups,
+        facts.accumulation,
+        facts.config.zero_optimization,
+        dict(_flattened(document["zeroimpl"]["config"])),
+        facts.units,
+        _ranks(document["traceEvents"], size),
+    )
+
+
+def _ranks(events: Any, size: int) -> list[Rank]:
+    if not isinstance(events, list):
+        raise ValueError("traceEvents is not a list")
+    ranks = [Rank() for _ in range(size)]
+    for index, event in enumerate(events):
+        try:
+            _add(event, ranks)
+        except ValidationError as error:
+            raise ValueError(_first_fault(f"traceEvents.{index}", error)) from None
+        except IndexError:
+            raise ValueError(f"traceEvents.{index}.pid is none of its {size} ranks") from None
+    for rank in ranks:
+        rank.events.sort(key=lambda event: (event.start, -event.end))
+        rank.memory.sort(key=lambda sample: sample.time)
+        rank.offloaded.sort(key=lambda sample: sample.time)
+    return ranks
+
+
+def _add(event: Any, ranks: list[Rank]) -> None:
+    form = event.get("ph", "X") if isinstance(event, dict) else "X"
+    if form == "X":
+        span = _SPAN.validate_python(event)
+        start, end, details = span["ts"], span["ts"] + span["dur"], span.get("args", {})
+        more = details.get("cause", ""), details.get("bytes", 0)
+        ranks[span["pid"]].events.append(
+            TraceEvent(start / 1e6, end / 1e6, span["cat"], span["name"], *more)
+        )
+    elif form == "C" and event.get("name") in ("memory", "offloaded"):
+        counter = _COUNTER.validate_python(event)
+        samples = getattr(ranks[counter["pid"]], counter["name"])
+        samples.append(Sample(counter["ts"] / 1e6, counter["args"]))
+
+
+def _first_fault(within: str, error: ValidationError) -> str:
+    fault = error.errors()[0]
+    return f"{'.'.join(map(str, (within, *fault['loc'])))}: {fault['msg']}"
+
+
+def _known(block: Any, defaults: Any) -> Any:
+    """Another release may have more keys, and a path may name another machine's variables."""
+    if not isinstance(block, dict) or not isinstance(defaults, BaseModel):
+        return block
+    keys = block.keys() & type(defaults).model_fields.keys() - {"nvme_path"}
+    return {key: _known(block[key], getattr(defaults, key)) for key in keys}
+
+
+def _flattened(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in block.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

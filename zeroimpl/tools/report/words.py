@@ -1,0 +1,75 @@
+"""What things are called on the page, and how figures are written."""
+
+from collections.abc import Sequence
+
+from zeroimpl.metrics.text import amount
+
+ACTIVITIES = {
+    "forward": "forward",
+    "recompute": "recompute",
+    "backward": "backward",
+    "update": "update",
+    "outside": "outside the engine",
+    "gather": "gathers",
+    "reduce": "reductions",
+    "optimizer": "optimizer's collectives",
+    "read": "disk reads",
+    "write": "disk writes",
+    "copy": "copies",
+    "vote": "votes",
+    "late": "a later rank",
+}
+TRANSFER = {
+    "gather": "gather",
+    "reduce": "reduction",
+    "optimizer": "collective",
+    "read": "disk read",
+    "write": "disk write",
+    "copy": "copy",
+}
+KINDS = {
+    "weights": "weights",
+    "gradients": "gradients",
+    "optimizer": "optimizer state",
+    "gathered": "gathered weights",
+    "buffers": "buffers",
+    "idle": "idle buffers",
+    "activations": "activations",
+}
+STORES = {"device": "on the device", "host": "in host memory", "disk": "on disk"}
+
+
+def duration(seconds: float) -> str:
+    if abs(seconds) >= 99.95:
+        return f"{seconds:,.0f} s"
+    if abs(seconds) >= 0.9995:
+        return f"{seconds:.3g} s"
+    if abs(seconds) >= 0.9995e-4:
+        return f"{seconds * 1e3:.3g} ms"
+    return f"{seconds * 1e6:.0f} µs" if seconds else "0 ms"
+
+
+def size(nbytes: float) -> str:
+    return amount(nbytes, "B")
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}".replace(".0%", "%") if share < 0.0995 else f"{share:.0%}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.1f}".removesuffix(".0")
+
+
+def several(count: float, noun: str, plural: str = "") -> str:
+    return f"{number(count)} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(ranks: Sequence[int], most: int) -> str:
+    return ", ".join(map(str, ranks[:most])) + ", …" * (len(ranks) > most)
+
+
+def transfer(kind: str, name: str) -> str:
+    if kind == "vote":
+        return "a vote"
+    return f"the {TRANSFER[kind]} {'of ' * (kind not in ('optimizer', 'copy'))}{name}"

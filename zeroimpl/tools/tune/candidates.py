@@ -1,0 +1,139 @@
+"""The settings that are worth a trial, and whether their model state can fit. Pure logic."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from zeroimpl.tools.tune import changes as keys
+from zeroimpl.tools.tune.changes import Changes
+
+STORES = ("none", "cpu", "nvme")
+DEFAULT_BUDGETS = dict.fromkeys(
+    (keys.REDUCE_BUCKET, keys.PREFETCH, keys.REUSE, keys.LIVE, keys.PERSISTENCE)
+)
+
+
+class CandidateLayout(NamedTuple):
+    """A stage, with the stores of the optimizer and of the weights."""
+
+    stage: int
+    optimizer: str = "none"
+    weights: str = "none"
+
+    @classmethod
+    def of(cls, values: Changes) -> "CandidateLayout":
+        stage = values[keys.STAGE]
+        weights = values[keys.WEIGHT_STORE] if stage == 3 else "none"
+        return cls(stage, values[keys.OPTIMIZER_STORE], weights)
+
+    @property
+    def name(self) -> str:
+        return "/".join(map(str, self))
+
+    def changes(self, nvme_path: str | None) -> dict[str, Any]:
+        stores = {keys.OPTIMIZER_STORE: self.optimizer, keys.WEIGHT_STORE: self.weights}
+        changes: dict[str, Any] = {keys.STAGE: self.stage, **stores}
+        if self.optimizer == "nvme":
+            changes[keys.OPTIMIZER_PATH] = nvme_path
+        if self.weights == "nvme":
+            changes |= {keys.WEIGHT_PATH: nvme_path, keys.WEIGHTS_IN_CPU: 0}
+        return changes
+
+
+LAYOUTS = [
+    CandidateLayout(stage, optimizer, weights)
+    for depth, optimizer in enumerate(STORES)
+    for stage in (3, 2, 1, 0)
+    for weights in (STORES[depth::-1] if stage == 3 else STORES[:1])
+]
+"""By the optimizer's store, and for each of those from the least on the device to the most."""
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a trial has found out about the model and the ranks."""
+
+    ranks: int
+    gpu_bytes: int | None
+    """The memory of a rank's GPU, if it has one."""
+    elements: int
+    units: int
+    unit_size: int
+    """The elements of a typical one."""
+    lossy: bool
+    """Whether something is quantized or compressed, so that stage and units shape the result."""
+    needs: dict[str, dict[str, int]]
+    """The planner's bytes of model state for one rank, by the layout's name and the store."""
+
+    def on_device(self, layout: CandidateLayout) -> int:
+        need = self.needs.get(layout.name, {"device": 0, "host": 0})
+        return need["device"] + (0 if self.gpu_bytes else need["host"])
+
+
+@dataclass(frozen=True)
+class Room:
+    """In bytes."""
+
+    limit: int | None
+    """The user's, for a rank's device."""
+    host: int
+    disk: int
+
+    def lacks(self, scene: Scene, layout: CandidateLayout) -> str | None:
+        """Say why the model state alone does not fit, if that is so."""
+        if (need := scene.needs.get(layout.name)) is None:
+            return None
+        device = scene.on_device(layout)
+        host = need["host"] if scene.gpu_bytes else device
+        for nbytes, room, whose in (
+            (device, self.limit, "the limit"),
+            (device, scene.gpu_bytes, "the GPU's"),
+            (host * scene.ranks, self.host, "the host's free"),
+            (need["disk"] * scene.ranks, self.disk, "the disk's free"),
+        ):
+            if room is not None and nbytes > room:
+                return f"{mebibytes(nbytes)} of model state exceed {whose} {mebibytes(room)}"
+        return None
+
+
+def mebibytes(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.0f} MiB"
+
+
+def layouts(scene: Scene, own: CandidateLayout, store: str) -> list[CandidateLayout]:
+    """Those with the optimizer in `store`."""
+    if scene.lossy:
+        stages = {own.stage}
+    elif store != "none":
+        stages = {2, 3}  # the others keep the gradients on the device
+    else:
+        stages = {0, 1, 2, 3} if scene.ranks > 1 else {0}
+    return [
+        layout
+        for layout in LAYOUTS
+        if layout.optimizer == store and layout.stage in stages
+        if scene.gpu_bytes or "cpu" not in layout  # a CPU rank's device is the host
+    ]
+
+
+def budgets(scene: Scene, values: Changes) -> Iterator[list[Changes]]:
+    """Yield moves, the likeliest gain first. Each has smaller forms, for if it does not fit."""
+    layout, unit = CandidateLayout.of(values), scene.unit_size
+    gathers = layout.stage == 3 and (scene.ranks > 1 or layout.weights != "none")
+    if gathers:
+        yield [{keys.REUSE: scene.elements * 2 // part, keys.LIVE: None} for part in (1, 2, 4)]
+    if scene.gpu_bytes and layout.optimizer != "none":
+        yield [{keys.OPTIMIZER_RATIO: ratio} for ratio in (0.5, 0.75)]
+    if not scene.lossy:
+        unset = (keys.REDUCE_BUCKET, keys.PREFETCH, keys.PERSISTENCE)
+        yield [dict.fromkeys(unset if layout.stage == 3 else unset[:1])]
+    if scene.ranks > 1:
+        yield [{keys.REDUCE_BUCKET: 4 * unit}]
+    if gathers:
+        yield [{keys.PREFETCH: 4 * unit, keys.OVERLAP: True}]
+    if not scene.lossy and scene.units >= 6 and 3 * unit <= values[keys.MAX_UNIT]:
+        yield [{keys.MIN_UNIT: 3 * unit}]
+    if layout.optimizer == "nvme":
+        yield [{keys.OPTIMIZER_BUFFERS: 2 * values[keys.OPTIMIZER_BUFFERS]}]
+    if scene.ranks > 1:
+        yield [{keys.OVERLAP: not values[keys.OVERLAP]}]
