@@ -1,6 +1,6 @@
-"""A module's buffers. They are never sharded: each rank starts from rank 0's and keeps its own.
+"""A model's buffers, and the batch norms that have most of them.
 
-`SyncBatchNorm` runs collectives of its own inside a pass, so it gets a fence before them.
+Buffers are never sharded: each rank starts from rank 0's, and then keeps its own.
 """
 
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from zeroimpl.sharding.runtime import Runtime
 
 
 def buffer_facts(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """Describe the buffers, for the check that all ranks have built the same model."""
     for name, buffer in model.named_buffers():
         if buffer.is_meta:
             raise ValueError(
@@ -44,7 +45,7 @@ def place_the_rest(model: nn.Module, config: Config, device: Device) -> None:
 
 @torch.no_grad()
 def broadcast_buffers(model: nn.Module, runtime: Runtime, source: int = 0) -> None:
-    """Copy one rank's buffers to all ranks, which must have just met."""
+    """Copy one rank's buffers to all ranks. Call it right after a barrier."""
     comm = runtime.resources.comm
     buffers = [b for b in model.buffers() if b.numel() and b.layout is torch.strided]
     for buffer in buffers if comm.everyone.size > 1 else ():
@@ -58,6 +59,8 @@ def broadcast_buffers(model: nn.Module, runtime: Runtime, source: int = 0) -> No
 
 
 def fence_sync_batch_norms(model: nn.Module, runtime: Runtime) -> None:
+    """Put a barrier before the collectives that `SyncBatchNorm` runs inside a pass."""
+
     def fence(*_: Any) -> None:
         runtime.passes.barrier("SyncBatchNorm")
 

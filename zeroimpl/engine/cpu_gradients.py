@@ -1,8 +1,11 @@
-"""Short cuts for the largest gradients, on CPU ranks. Nothing else depends on them.
+"""Computing the largest gradients straight into the reducer's buffer, on CPU ranks.
 
-Autograd makes each gradient in fresh memory. For an embedding and a language model's head, the
-page faults of that cost more than the optimizer. So what their gradients are made of goes straight
-to the reducer, unless a hook on the weight or the kind of backward asks for the real tensor.
+Autograd allocates each gradient afresh. For an embedding table and a language model's head, the
+page faults of that cost more than the optimizer does. So hooks take what such a gradient is made
+of (rows and their indices, or the two factors of a product) and compute it in its place. They leave
+the work to autograd if a hook on the weight, `autograd.grad` or `create_graph` needs the tensor.
+
+This is an optimisation only. Nothing in `sharding/` knows of it.
 """
 
 import sys
@@ -44,12 +47,12 @@ class Product(NamedTuple):
         place.addmm_(self.left, self.right, beta=add, alpha=factor)
 
 
-def hook_short_cuts(model: nn.Module, runtime: Runtime) -> None:
+def hook_cpu_gradients(model: nn.Module, runtime: Runtime) -> None:
     for module in model.modules() if runtime.resources.device.is_host else ():
         if is_plain(module, nn.Embedding) or is_large_linear(module):
             hook: Any = _after_lookup if isinstance(module, nn.Embedding) else _after_linear
             handle = module.register_forward_hook(hook, prepend=True)
-            runtime.other_hooks[module, "short cut"] = handle
+            runtime.other_hooks[module, "cpu gradient"] = handle
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -66,8 +69,8 @@ def is_large_linear(module: nn.Module) -> bool:
     return is_plain(module, nn.Linear) and weight is not None and weight.numel() >= LARGE_LINEAR
 
 
-def _taker(weight: Tensor) -> ParamInfo | None:
-    """Return the weight's home, if the running backward may bypass autograd for it."""
+def _bypassable(weight: Tensor) -> ParamInfo | None:
+    """Return the weight's info, if the running backward may bypass autograd for it."""
     info = param_info(weight)
     if info is None or not in_plain_backward() or not weight.requires_grad:
         return None
@@ -91,23 +94,23 @@ def _deliver(info: ParamInfo, grad: Rows | Product) -> None:
 
 
 def _after_lookup(module: nn.Embedding, args: Any, output: Tensor) -> None:
-    """Not a `Hook`, which would break a compiled graph."""
+    """Intercept the lookup's gradient. A `Hook` here would break a compiled graph."""
     if torch.compiler.is_compiling() or not args or module.scale_grad_by_freq:
         return
     node = output.grad_fn
     if node is not None and node.name() == "EmbeddingBackward0":
         weight = getattr(node.next_functions[0][0], "variable", None)
         if weight is not None and param_info(weight):
-            node.register_prehook(partial(_divert, weight, args[0].clone(), module.padding_idx))
+            node.register_prehook(partial(_take_rows, weight, args[0].clone(), module.padding_idx))
 
 
 @uncompiled
-def _divert(
+def _take_rows(
     weight: nn.Parameter, indices: Tensor, padding: int | None, grads: tuple[Tensor | None]
 ) -> tuple[None] | None:
     """Return no gradient to autograd, or None to leave it as it is."""
     (values,) = grads
-    if values is None or (info := _taker(weight)) is None:
+    if values is None or (info := _bypassable(weight)) is None:
         return None
     indices, values = indices.reshape(-1), values.reshape(indices.numel(), weight.shape[1])
     if padding is not None:
@@ -117,7 +120,7 @@ def _divert(
 
 
 def _after_linear(module: nn.Linear, args: Any, output: Tensor) -> Tensor | None:
-    """Give the output another history."""
+    """Give the output a backward function that can leave the weight's gradient uncomputed."""
     if torch.compiler.is_compiling() or not args or not _is_bare_product(module):
         return None
     x, weight = args[0], module.weight
@@ -127,7 +130,7 @@ def _after_linear(module: nn.Linear, args: Any, output: Tensor) -> Tensor | None
     in_fp32 = x.dtype == output.dtype == weight.dtype == torch.float32
     if not (in_fp32 and output.requires_grad and weight.requires_grad):
         return None
-    return LinearHistory.apply(x, weight, module.bias, [output.detach()], partial(_offer, weight))
+    return LinearBackward.apply(x, weight, module.bias, [output.detach()], partial(_offer, weight))
 
 
 def _is_bare_product(module: nn.Linear) -> bool:
@@ -140,13 +143,13 @@ def _is_bare_product(module: nn.Linear) -> bool:
 
 
 def _offer(weight: Tensor, product: Product) -> bool:
-    if (info := _taker(weight)) is not None:
+    if (info := _bypassable(weight)) is not None:
         _deliver(info, product)
     return info is not None
 
 
-class LinearHistory(torch.autograd.Function):
-    """The history of a linear layer's output. `offer` may take the weight's gradient, unmade."""
+class LinearBackward(torch.autograd.Function):
+    """A linear layer's backward. `offer` may take the factors of the weight's gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, output: Any, offer: Any) -> Tensor:

@@ -1,6 +1,6 @@
-"""The loader of `training_data`. It shuffles anew in each epoch, and can resume in the middle.
+"""Getting batches to the model: the loader of `training_data`, and `fp16.auto_cast`.
 
-Getting batches to the model.
+The loader shuffles anew in each epoch, and a checkpoint can resume it in the middle of one.
 """
 
 import weakref
@@ -10,6 +10,8 @@ from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from zeroimpl.torch_private import tree_map
 
 ROUTES = ("train", "eval", "predict", "encode")
 
@@ -35,6 +37,8 @@ class _Sampler(DistributedSampler):
 
 
 class Loader(DataLoader):
+    """A `DataLoader` of one rank's share, which knows its `position` and can move to another."""
+
     sampler: _Sampler
     generator: torch.Generator
 
@@ -96,7 +100,7 @@ class Loader(DataLoader):
 
 
 class Loaders:
-    """One engine's. After a load, each takes the next saved position for a dataset of its size."""
+    """An engine's loaders. After a load, each takes the next saved position that fits its size."""
 
     def __init__(self) -> None:
         self._made: list[weakref.ref[Loader]] = []
@@ -136,20 +140,19 @@ class Loaders:
 
 def cast_inputs(value: Any, dtype: torch.dtype) -> Any:
     """Cast the floating-point tensors in nested tuples, lists and dicts."""
-    if isinstance(value, torch.Tensor):
-        return value.to(dtype) if value.is_floating_point() else value
-    if isinstance(value, Mapping):
-        cast: Any = copy(value)
-        cast.update({key: cast_inputs(item, dtype) for key, item in value.items()})
-        return cast
-    if isinstance(value, list | tuple):
-        items = [cast_inputs(item, dtype) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+
+    def cast_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Mapping):  # one that torch does not know, such as a `BatchEncoding`
+            changed: Any = copy(leaf)
+            changed.update(cast_inputs(dict(leaf), dtype))
+            return changed
+        return leaf.to(dtype) if torch.is_tensor(leaf) and leaf.is_floating_point() else leaf
+
+    return tree_map(cast_leaf, value)
 
 
 def check_loadable(dataset: Dataset, batch_size: int | None) -> int:
-    """Return the batch size."""
+    """Raise unless a loader can be built, and return the batch size."""
     if batch_size is None:
         raise ValueError("To build a data loader, set train_micro_batch_size_per_gpu.")
     if isinstance(dataset, IterableDataset):

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader
 
 from zeroimpl.activations.settings import hook_checkpointing
-from zeroimpl.checkpoint.job import guard_state_dicts, refuse_half_an_update
+from zeroimpl.checkpoint.job import guard_state_dicts
 from zeroimpl.config import ConfigSource, read_config
 from zeroimpl.engine import weights
-from zeroimpl.engine.base import Getters
 from zeroimpl.engine.buffers import broadcast_buffers, fence_sync_batch_norms
 from zeroimpl.engine.checkpoints import CheckpointMethods
-from zeroimpl.engine.data import ROUTES, Loader, cast_inputs, check_loadable
+from zeroimpl.engine.data import cast_inputs
+from zeroimpl.engine.deepspeed_api import DeepSpeedMethods
 from zeroimpl.engine.new_parameters import NewParameters
 from zeroimpl.engine.ranks import choose_ranks
 from zeroimpl.engine.startup import EngineArguments, OptimizerArgument, start
+from zeroimpl.metrics.counters import Memory, Stats
 from zeroimpl.optim.accumulation import Accumulation
 from zeroimpl.optim.factory import step_scheduler
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
@@ -33,14 +35,16 @@ from zeroimpl.schedule.passes import PassManager
 from zeroimpl.schedule.schedule import IDLE
 from zeroimpl.sharding import call_scope, offloading
 from zeroimpl.sharding.extensions import NONE, Extensions
+from zeroimpl.sharding.plan import Plan
+from zeroimpl.storage.shard import Content
 from zeroimpl.torch_private import uncompiled, uncompiled_itself
 
 _engines: weakref.WeakValueDictionary[tuple[PassManager, str], "ZeroEngine"]
 _engines = weakref.WeakValueDictionary()
-"""By the purpose of their step's meeting, so that an idle rank can take part in any of them."""
+"""By the purpose of their step's barrier, so that a rank that is idle in `join` finds them."""
 
 
-class ZeroEngine(Getters, CheckpointMethods):
+class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
     """Trains `model` with its optimizer state, gradients and parameters split over ranks.
 
         engine = ZeroEngine(model, {"zero_optimization": {"stage": 3}}, optimizer=optimizer)
@@ -96,7 +100,7 @@ class ZeroEngine(Getters, CheckpointMethods):
         if parts.stepper is not None:
             _engines[parts.runtime.passes, parts.stepper.purpose] = self
             guard_state_dicts(parts.stepper, model)
-        self._growth = NewParameters(model, parts.runtime.resources.device.where)
+        self._new_parameters = NewParameters(model, parts.runtime.resources.device.where)
         fence_sync_batch_norms(model, parts.runtime)
         hook_checkpointing(model, parts.config.activation_checkpointing, parts.runtime)
         parts.runtime.after_dropped_step = weakref.WeakMethod(self._restart_step)
@@ -123,7 +127,7 @@ class ZeroEngine(Getters, CheckpointMethods):
         """Call the model. Hooks on its modules gather and release the weights."""
         parts, depth = self._parts, len(call_scope.running)
         self._live_runtime()
-        self._follow_growth(after_forward=False, shard=torch.is_grad_enabled())
+        self._shard_new_parameters(after_forward=False, shard=torch.is_grad_enabled())
         if parts.config.fp16.enabled and parts.config.fp16.auto_cast:
             args, kwargs = cast_inputs((args, kwargs), torch.float16)
         dtype = parts.autocast_dtype
@@ -135,7 +139,7 @@ class ZeroEngine(Getters, CheckpointMethods):
                 return parts.monitor.runner(self.module)(*args, **kwargs)
         finally:
             call_scope.unwind(depth)
-            self._follow_growth(after_forward=True, shard=False)
+            self._shard_new_parameters(after_forward=True, shard=False)
 
     @uncompiled
     def backward(
@@ -159,7 +163,7 @@ class ZeroEngine(Getters, CheckpointMethods):
                 f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             )
             raise ValueError(f"backward needs a tensor of one element, but got {found}.")
-        self._follow_growth(after_forward=True, shard=True)
+        self._shard_new_parameters(after_forward=True, shard=True)
         factors = runtime.loss_factors(self._checked_weight(weight), scale_wrt_gas)
         self._parts.monitor.note_loss(loss, factors)
         with self._parts.monitor.backward:
@@ -220,17 +224,11 @@ class ZeroEngine(Getters, CheckpointMethods):
         self._count.forced_boundary = bool(is_boundary)
         self._prepare_micro_batch()
 
-    def set_train_batch_size(self, train_batch_size: int) -> None:
-        """Change the number of accumulation steps, so that they make up this batch size."""
-        self._count.sizes = self._sizes_for(train_batch_size)
-        self._count.window_start = self._count.micro_steps
-        self._prepare_micro_batch()
-
     # Ranks that differ
 
     @uncompiled
     def fence(self) -> None:
-        """Serve the other ranks until all are here. Call it before a collective of your own."""
+        """Wait for all ranks, serving their gathers. Call it before a collective of your own."""
         self._live_runtime().passes.barrier("engine.fence()")
 
     @contextmanager
@@ -242,9 +240,9 @@ class ZeroEngine(Getters, CheckpointMethods):
         """
         passes = self._live_runtime().passes
         yield
-        while (meeting := passes.barrier(IDLE))[0] != IDLE:
-            purpose, messages = meeting
-            _engines[passes, purpose]._follow(messages)
+        while (barrier := passes.barrier(IDLE))[0] != IDLE:
+            purpose, messages = barrier
+            _engines[passes, purpose]._step_while_idle(messages)
         self._count.micro_steps = max(passes.control.exchange(self._count.micro_steps))
         self._prepare_micro_batch()
 
@@ -259,23 +257,6 @@ class ZeroEngine(Getters, CheckpointMethods):
         """Return the model's whole state dict, in host memory. Call it on every rank."""
         self._prepare_export()
         return weights.full_state_dict(self.module, keep=True)
-
-    def _zero3_consolidated_16bit_state_dict(
-        self, exclude_frozen_parameters: bool = False
-    ) -> dict[str, Any] | None:
-        self._prepare_export()
-        first = self._parts.runtime.passes.control.rank == 0
-        state = weights.full_state_dict(self.module, first, exclude_frozen_parameters)
-        return state if first else None
-
-    def _consolidated_16bit_state_dict(
-        self, exclude_frozen_parameters: bool = False
-    ) -> dict[str, Any] | None:
-        state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
-        if hasattr(self.module, "peft_config"):
-            # OpenRLHF goes on to save the adapters on rank 0, while the others wait in a barrier.
-            weights.gather_trainable_until_next_pass(self._parts.runtime)
-        return state
 
     def lerp_(self, source: "ZeroEngine", weight: float) -> None:
         """Move these weights towards `source`'s by `weight`, for an EMA or a reference model."""
@@ -303,50 +284,40 @@ class ZeroEngine(Getters, CheckpointMethods):
         """Bring back to the device all that `offload_states` has moved."""
         offloading.reload_states(self._live_runtime(), non_blocking)
 
-    # The rest
+    # Watching and ending
+
+    @property
+    def plan(self) -> Plan:
+        """The units. Print it to see them."""
+        return Plan(tuple(unit.plan for unit in self._parts.runtime.units.values()))
+
+    def stats(self) -> Stats:
+        """Return this rank's counts of collectives, bytes, gathered elements and seconds waited."""
+        stats = deepcopy(self._parts.runtime.resources.stats)
+        stats.votes = self._parts.runtime.passes.schedule.votes
+        stats.wait_seconds.update(self._parts.runtime.passes.waited)
+        return stats
+
+    def memory(self) -> Memory:
+        """Return the bytes of model state and of buffers that this rank holds."""
+        resources = self._parts.runtime.resources
+        stores, pool, stored = resources.stores, resources.pool, resources.stores.bytes()
+        return Memory(
+            weights=stored[Content.WEIGHTS],
+            gradients=stored[Content.GRADIENTS],
+            optimizer=stored[Content.MASTERS] + stored[Content.OPTIMIZER_STATE],
+            buffers=pool.bytes + resources.comm.buffer_bytes,
+            peak_buffers=pool.peak_bytes + resources.comm.buffer_bytes,
+            on_host=stores.bytes("host").total(),
+            on_disk=stores.bytes("disk").total(),
+            staging=stores.staging.bytes,
+            peak_staging=stores.staging.peak_bytes,
+        )
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Record what all ranks do inside the block, into one file. Use it on every rank."""
         self._live_runtime()
         return self._parts.tracer.recording(Path(path))
-
-    def deepspeed_io(
-        self,
-        dataset: Dataset,
-        batch_size: int | None = None,
-        route: str = "train",
-        pin_memory: bool = True,
-        data_sampler: Iterable[int] | None = None,
-        collate_fn: Any = None,
-        num_local_io_workers: int | None = None,
-    ) -> DataLoader:
-        """Return a loader of this rank's share of a dataset.
-
-        Args:
-            route: "train" and "encode" shuffle anew in each epoch, and checkpoints keep the
-                position. "eval" and "predict" go through the dataset in order.
-            pin_memory: pin the batches, if the engine is on an accelerator.
-            data_sampler: this rank's indices, in place of the route's. Its position is not saved.
-            collate_fn: by default, the one that `initialize` was given.
-            num_local_io_workers: worker processes; by default none.
-        """
-        if route not in ROUTES:
-            raise ValueError(
-                f"route must be one of {ROUTES}, not {route!r}. Pass collate_fn by keyword."
-            )
-        control, training = self._parts.runtime.passes.control, self.training_dataloader
-        options: dict[str, Any] = {
-            "batch_size": check_loadable(dataset, batch_size or self._count.sizes.micro),
-            "collate_fn": collate_fn or (None if training is None else training.collate_fn),
-            "drop_last": self._parts.config.dataloader_drop_last,
-            "num_workers": num_local_io_workers or 0,
-            "pin_memory": pin_memory and self.device.type != "cpu",
-        }
-        if data_sampler is None and route in ("eval", "predict"):
-            data_sampler = DistributedSampler(dataset, control.size, control.rank, shuffle=False)
-        if data_sampler is not None:
-            return DataLoader(dataset, sampler=data_sampler, **options)
-        return self._loaders.add(Loader(dataset, control.rank, control.size, **options))
 
     def empty_partition_cache(self) -> None:
         """Release the units that are kept for reuse, and free the idle buffers."""
@@ -374,22 +345,16 @@ class ZeroEngine(Getters, CheckpointMethods):
             self.optimizer._detach()
         self._parts.stepper = self.optimizer = self.lr_scheduler = self._parts.lr_scheduler = None
 
-    def _prepare_export(self) -> None:
-        refuse_half_an_update(self._parts.stepper)
-        self._reconcile()
-
     @uncompiled
-    def _follow_growth(self, after_forward: bool, shard: bool) -> None:
-        """One rank may evaluate alone, so only a call that trains may `shard`."""
-        if (stepper := self._parts.stepper) is not None and not stepper.runtime.in_pass():
-            self._growth.scan(after_forward)
-            if shard:
-                stepper.take_in_unknown(self._growth.take())
+    def _shard_new_parameters(self, after_forward: bool, shard: bool) -> None:
+        """Look for parameters that have been added to the model, and perhaps `shard` them.
 
-    def _reconcile(self) -> None:
-        """An optimizer that takes local steps leaves each rank with weights of its own."""
-        if self._parts.stepper is not None and self._parts.runtime.failure is None:
-            self._parts.stepper.reconcile()
+        Sharding needs all ranks. One rank may evaluate alone, so only a call that trains does it.
+        """
+        if (stepper := self._parts.stepper) is not None and not stepper.runtime.in_pass():
+            self._new_parameters.scan(after_forward)
+            if shard:
+                stepper.take_in_unknown(self._new_parameters.take())
 
     def _checked_weight(self, weight: float | Tensor | None) -> float | None:
         runtime = self._parts.runtime
@@ -400,6 +365,7 @@ class ZeroEngine(Getters, CheckpointMethods):
         return None if weight is None else float(weight)
 
     def _after_update(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Count the update, step the learning-rate scheduler, and report."""
         parts, stepper, count = self._parts, self._stepper(), self._count
         count.count_update(stepper.overflow, stepper.backwards)
         loco = parts.config.zero_optimization.zeropp_loco_param
@@ -416,12 +382,13 @@ class ZeroEngine(Getters, CheckpointMethods):
         parts.tracer.follow_config()
 
     def _restart_step(self) -> None:
+        """Go back to the first micro-batch, since an error has dropped the gradients."""
         self._count.rewind()
         self._parts.runtime.access.accumulating = False
         self._prepare_micro_batch()
 
-    def _follow(self, messages: list[Any]) -> None:
-        """Take part, as an idle rank, in a step that the others have come to."""
+    def _step_while_idle(self, messages: list[Any]) -> None:
+        """Update this rank's shards in a step of the others, after it has run out of batches."""
         self._stepper().carry_out(messages)
         micro_steps = next(Arrival(*message) for message in messages if message).micro_steps
         if micro_steps is not None:

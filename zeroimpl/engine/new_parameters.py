@@ -1,6 +1,6 @@
 """Noticing parameters that a script adds to the model after the engine has been built.
 
-Outside a unit, each rank would give one its own gradient, and whatever trains it would go wrong.
+A parameter that is in no unit gets only its own rank's gradient, so the ranks would drift apart.
 """
 
 from itertools import chain
@@ -13,7 +13,7 @@ from zeroimpl.torch_private import member_tables
 
 
 class NewParameters:
-    """A model may also make parameters in each forward, as weight dropout does. Those are left."""
+    """Scans the model around each forward. Parameters that a forward itself makes are ignored."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device = model, device
@@ -26,7 +26,7 @@ class NewParameters:
         return [param for param in self._model.parameters() if param in found] if found else []
 
     def scan(self, after_forward: bool) -> None:
-        """Find the parameters that are new, and that something could train. It is local."""
+        """Find the new parameters that require a gradient. This does not communicate."""
         if self._members() == self._seen:
             return
         before, modules = set(self._seen), list(self._model.modules())
@@ -44,5 +44,5 @@ class NewParameters:
         self._alive = [member for table in self._tables for member in table.values()]  # for `id`
 
     def _members(self) -> list[int]:
-        """This takes a tenth of the time of `model.parameters()`."""
+        """List all submodules and parameters by id, in a tenth of the time of `parameters()`."""
         return list(map(id, chain.from_iterable(map(dict.values, self._tables))))

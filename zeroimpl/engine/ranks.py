@@ -48,7 +48,10 @@ def choose_ranks(
 def connect(
     source: ConfigSource, group: dist.ProcessGroup | None
 ) -> tuple[Device, PassManager, Callable[[], Config]]:
-    """Find the other ranks. A bad config raises only when it is asked for, so that they hear."""
+    """Connect to the other ranks, and return the device, their passes and the config's getter.
+
+    A bad config raises only from the getter, which the caller runs where all ranks fail together.
+    """
     config: Config | Exception
     try:
         config = load_config(source)

@@ -1,7 +1,14 @@
-"""Building an engine's parts. Every check comes before the first change to the model."""
+"""Building an engine's parts.
+
+    connect     find the other ranks
+    check       plan the model and the optimizer, and compare the result across ranks
+    shard       `Runtime.adopt` moves each parameter into a unit
+
+Every check comes before the first change to the model, and an error on one rank is one on all.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +25,7 @@ from zeroimpl.distributed.context import topology_of
 from zeroimpl.distributed.control_group import ControlGroup
 from zeroimpl.distributed.topology import Grid, Topology
 from zeroimpl.engine.buffers import broadcast_buffers, buffer_facts, place_the_rest
-from zeroimpl.engine.cpu_gradients import hook_short_cuts
+from zeroimpl.engine.cpu_gradients import hook_cpu_gradients
 from zeroimpl.engine.ranks import EngineRanks, connect
 from zeroimpl.engine.state_dict_hooks import hook_loading
 from zeroimpl.engine.validation import all_problems_at_once
@@ -62,6 +69,8 @@ class EngineArguments:
 
 @dataclass
 class Parts:
+    """What `start` has built, and `ZeroEngine` owns."""
+
     config: Config
     sizes: BatchSizes
     runtime: Runtime
@@ -76,7 +85,7 @@ class Parts:
 
 @dataclass
 class LaidOut:
-    """What follows from the arguments, before any weight is looked at."""
+    """What follows from the arguments, before the value of any weight is read."""
 
     topology: Topology
     model_plan: ModelPlan
@@ -94,7 +103,25 @@ class _Checked:
     outlets: Outlets | None
 
 
+class StartupObserver:
+    """Sees every engine of this process being built. `zeroimpl tune` sets `observer` to its own."""
+
+    def edit_arguments(self, arguments: EngineArguments) -> EngineArguments:
+        return arguments
+
+    def planned(self, config: Config, laid: LaidOut, plan: Callable[[Config], LaidOut]) -> None:
+        """Called before any memory is allocated. `plan` plans the model for another config."""
+
+    def started(self, parts: Parts) -> None:
+        """Called once the model is sharded."""
+
+
+observer = StartupObserver()
+
+
 def start(request: EngineArguments, ranks: EngineRanks) -> Parts:
+    """Check, plan and shard. Call it on all ranks."""
+    request = observer.edit_arguments(request)
     device, passes, config_of = connect(request.config, ranks.group)
 
     def check() -> tuple[_Checked, Facts]:
@@ -115,7 +142,7 @@ def start(request: EngineArguments, ranks: EngineRanks) -> Parts:
         runtime.adopt(model, laid.model_plan.plan, laid.model_plan.named)
         place_the_rest(model, config, device)
     hook_loading(runtime, model)
-    hook_short_cuts(model, runtime)
+    hook_cpu_gradients(model, runtime)
     for module in leaves(model, config).values():
         vars(module)[LEAF_MARK] = True  # for `z3_leaf_module`
     passes.barrier("building the engine")
@@ -135,19 +162,20 @@ def start(request: EngineArguments, ranks: EngineRanks) -> Parts:
     monitor = Monitor(
         tracker, checked.outlets and Reporter(config, checked.outlets, runtime, tracker)
     )
-    scheduler = checked.lr_scheduler
-    return Parts(
+    parts = Parts(
         config,
         checked.sizes,
         runtime,
         stepper,
-        scheduler,
+        checked.lr_scheduler,
         autocast_dtype,
         devices,
         monitor,
         Tracer(runtime, config, trains=stepper is not None),
         model_parallel,
     )
+    observer.started(parts)
+    return parts
 
 
 def lay_out(
@@ -158,6 +186,7 @@ def lay_out(
     grid: Grid | None,
     needs_values: bool = True,
 ) -> LaidOut:
+    """Work out the groups of ranks, the units, the optimizer and the memory that they need."""
     model = request.model
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
@@ -193,9 +222,12 @@ def _check(
     device: Device,
     ranks: EngineRanks,
 ) -> tuple[_Checked, Facts]:
+    """Run this rank's checks, and return the facts that must be the same on all ranks."""
     sizes = config.batch_sizes(control.size)
     laid, model = lay_out(request, config, control, device, ranks.grid), request.model
     optimizer = laid.updater.optimizer if laid.updater else None
+    built = replace(request, optimizer=optimizer)
+    observer.planned(config, laid, lambda other: lay_out(built, other, control, device, ranks.grid))
     if request.optimizer is None and optimizer is not None:
         _refuse_automatic_rate(request.config)
     facts = {
@@ -228,9 +260,9 @@ def _refuse_automatic_rate(source: ConfigSource) -> None:
 
 
 def _refuse_max_norm(model: nn.Module, optimizer: Optimizer | None) -> None:
-    """The forward edits the rows of this rank's data, which may lie in another rank's shard.
+    """Refuse a trained table whose forward edits the rows that this rank's data looks up.
 
-    A frozen table gives the same outputs whether or not those edits last.
+    A frozen one is allowed: the plan keeps it whole on every rank.
     """
     trained = {id(param) for param in _optimized(optimizer) if param.requires_grad}
     for name, module in model.named_modules():
@@ -244,6 +276,7 @@ def _refuse_max_norm(model: nn.Module, optimizer: Optimizer | None) -> None:
 
 
 def _optimizer(request: EngineArguments, config: Config) -> Optimizer | None:
+    """Return the optimizer that was passed, or build one from a function or from the config."""
     given = request.optimizer
     if isinstance(given, ShardedOptimizer) or "zero_grad" in getattr(given, "__dict__", ()):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""All that is wrong with a config, found without a model.
+"""Finding all the problems of a config at once, without a model.
 
 `load_config` cannot check the batch sizes, which need the number of ranks, or the `optimizer` and
 `scheduler` blocks, which need torch and may be overruled by the caller's own objects.

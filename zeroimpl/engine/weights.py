@@ -16,7 +16,7 @@ from zeroimpl.torch_private import without_overrides
 
 
 def named_full_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The tensors are copies, so they stay as they are whatever happens to the model."""
+    """Yield a whole copy of each parameter, gathering one unit at a time."""
     by_unit: dict[Unit | None, list[tuple[str, nn.Parameter]]] = defaultdict(list)
     for name, param in model.named_parameters():
         info = param_info(param)
@@ -32,7 +32,7 @@ def named_full_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def full_state_dict(model: nn.Module, keep: bool, without_frozen: bool = False) -> dict[str, Any]:
-    """Tied weights share one tensor. A rank that does not `keep` them only serves the others."""
+    """Return the whole state dict on the host. A rank that does not `keep` it only takes part."""
     named: dict[str, Tensor] = dict(model.named_parameters())
     whole = {named[name]: value.cpu() for name, value in named_full_parameters(model) if keep}
     if not keep:
@@ -61,7 +61,7 @@ def gather_trainable_until_next_pass(runtime: Runtime) -> None:
 
 @torch.no_grad()
 def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) -> None:
-    """Blend masters. Parameters that lie alike in both models need no communication."""
+    """Move `target`'s masters towards `source`'s. Parameters sharded alike need no traffic."""
     ours, theirs = dict(target.named_parameters()), dict(source.named_parameters())
     for name in {**ours, **theirs}:
         if name not in ours or name not in theirs or ours[name].shape != theirs[name].shape:
@@ -76,7 +76,7 @@ def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) 
             raise OffloadError(owner.failure)
     held = [unit for owner in owners for unit in owner.gatherer.release_all() if owner is runtime]
     changed: dict[Unit, None] = {}
-    for name, (info, source_home) in infos.items():
+    for name, (info, source_info) in infos.items():
         if info is None:
             _blend(ours[name], theirs[name], weight)
             continue
@@ -87,7 +87,7 @@ def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) 
             if 0 < weight < 1:
                 unit.keep_master()  # small steps would vanish in 16 bits
             changed[unit] = None
-        value = _piece_like(info, source_home, theirs[name])
+        value = _piece_like(info, source_info, theirs[name])
         with unit.master.editing(unit.pieces[index].in_shard) as mine:
             if _intact(owners):
                 _blend(mine, value, weight)
@@ -99,7 +99,7 @@ def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) 
         unit.finish_update(range(len(unit.params)), wait=True)
     if any(owner.resources.stores.disks for owner in owners):
         runtime.resources.stores.settle()
-        runtime.passes.exchange(None)  # that every transfer has arrived
+        runtime.passes.exchange(None)  # so that a failed transfer raises on all ranks
     runtime.gatherer.refresh(held)
     buffers = dict(source.named_buffers())
     for name, buffer in target.named_buffers():
@@ -108,12 +108,12 @@ def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) 
 
 
 def _intact(owners: Iterable[Runtime]) -> bool:
-    """A disk that has failed reads as zeros: see Note [Failures]."""
+    """Tell whether no disk has failed, after which it reads as zeros: see Note [Failures]."""
     return all(owner.resources.stores.failure is None for owner in owners)
 
 
 def _piece_like(info: ParamInfo, source: ParamInfo | None, param: nn.Parameter) -> Tensor:
-    """Return the part of `param` that this rank would own if it lay where `home` does."""
+    """Return the part of `param` that this rank would own if it lay where `info` says."""
     unit, index = info
     whole: Tensor = param
     if source is not None:
@@ -128,7 +128,7 @@ def _piece_like(info: ParamInfo, source: ParamInfo | None, param: nn.Parameter) 
 
 
 def _placement(info: ParamInfo) -> tuple[Any, ...]:
-    """What decides a parameter's pieces on all ranks."""
+    """Return what decides a parameter's pieces on all ranks."""
     unit, index = info
     layout, grid = unit.layout, unit.resources.comm.topology.grid
     return grid, layout.shard_numel, layout.offsets[index], unit.strides[index]

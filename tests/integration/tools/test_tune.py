@@ -9,7 +9,7 @@ from launching import PRELUDE, Bench, is_gone, until
 
 from zeroimpl.cli import main
 from zeroimpl.config import load_config
-from zeroimpl.tools.tune.candidates import Scene
+from zeroimpl.tools.tune.candidates import JobProfile
 from zeroimpl.tools.tune.changes import values_of
 from zeroimpl.tools.tune.trial import Trial
 from zeroimpl.tools.tune.verdict import Ending
@@ -83,7 +83,7 @@ def test_it_gets_past_a_config_that_runs_out_of_memory_and_saves_nothing(bench):
     command = tune(bench, TRAINING, "--trials 2 --warmup 1 --steps 9")
     assert command.wait() == 0, command.output
     assert "01  your config: out of memory" in command.output
-    assert bench.notes("stage", 2) == [3, 3]
+    assert bench.records("stage", 2) == [3, 3]
     zero = {"stage": 3, "allgather_partitions": "auto"}
     assert json.loads((bench.folder / "tuned.json").read_text()) == {
         "zero_optimization": zero | {"stage3_gather_16bit_weights_on_model_save": True},
@@ -92,12 +92,12 @@ def test_it_gets_past_a_config_that_runs_out_of_memory_and_saves_nothing(bench):
     }
     assert (bench.folder / "model.pt").read_text() == "mine"
     assert not [*bench.folder.glob("finally*"), *bench.folder.glob("curves")]
-    assert all(map(is_gone, bench.notes("child", 2)))
+    assert all(map(is_gone, bench.records("child", 2)))
 
     (first,) = bench.folder.glob("tune-logs/*/01")
     assert "DefaultCPUAllocator" in (first / "output.log").read_text()
-    notes = map(json.loads, (first / "rank0.jsonl").read_text().splitlines())
-    (needs,) = (note["scene"]["needs"] for note in notes if note["kind"] == "scene")
+    records = map(json.loads, (first / "rank0.jsonl").read_text().splitlines())
+    (needs,) = (record["profile"]["needs"] for record in records if record["kind"] == "profile")
     state = 16 * 3 * 31 * 32
     assert needs["0/none/none"]["device"] == pytest.approx(state, rel=0.1)
     assert needs["3/none/none"]["device"] == pytest.approx(state / 2, rel=0.1)
@@ -110,13 +110,13 @@ def test_a_client_gets_the_candidate_after_a_killed_rank_and_ctrl_c_ends_it(benc
     bench.write("accelerate/__init__.py", "")
     bench.write("accelerate/utils/deepspeed.py", STAND_IN)
     command = tune(bench, CLIENT, "", *arguments)
-    for words, found, _ in (notes := bench.notes("stage3_", 2)):
+    for words, found, _ in (records := bench.records("stage3_", 2)):
         assert found["train_batch_size"] == "auto"
         assert not arguments or words[1].endswith("02/config.json")
     command.signal(signal.SIGINT)
     assert command.wait() == 130, command.output
     assert "out of memory: a rank was ended by SIGKILL" in command.output
-    assert all(is_gone(pid) for *_, pid in notes)
+    assert all(is_gone(pid) for *_, pid in records)
     assert json.loads((bench.folder / "ds.json").read_text()) == config
     assert not (bench.folder / "tuned.json").exists()
 
@@ -143,9 +143,11 @@ def test_ctrl_c_writes_the_best_so_far(tmp_path, monkeypatch, capsys):
         if not (stage := config.zero_optimization.stage):
             signal.raise_signal(signal.SIGINT)
         trial.check_interrupt()
-        scene = {"kind": "scene", "scene": asdict(Scene(2, None, 99, 1, 99, False, {}))}
+        profile = {"kind": "profile", "profile": asdict(JobProfile(2, None, 99, 1, 99, False, {}))}
         engine = {"kind": "engine", "values": values_of(config), "work": {}}
-        return {0: [scene, engine, *[{"kind": "step", "seconds": stage, "peak": 1}] * 8]}, Ending()
+        return {
+            0: [profile, engine, *[{"kind": "step", "seconds": stage, "peak": 1}] * 8]
+        }, Ending()
 
     monkeypatch.setattr(Trial, "run", run)
     monkeypatch.chdir(tmp_path)
@@ -160,7 +162,7 @@ def test_ctrl_c_writes_the_best_so_far(tmp_path, monkeypatch, capsys):
 
 def test_the_ranks_die_with_a_killed_tuner(bench):
     command = tune(bench, "note('pid', os.getpid()); time.sleep(600)")
-    pids = bench.notes("pid", 2)
+    pids = bench.records("pid", 2)
     command.signal(signal.SIGKILL)
     until(lambda: all(map(is_gone, pids)))
 

@@ -16,12 +16,12 @@ from zeroimpl.compat.alias import AfterImport
 from zeroimpl.config import ConfigError, load_config, read_config
 from zeroimpl.tools.tune import changes as keys
 from zeroimpl.tools.tune.changes import changed, values_of
+from zeroimpl.tools.tune.config_file import find_config_file, write_config
 from zeroimpl.tools.tune.guards import _SAVERS, _WRITERS, Guards, exhausted, facts_of
-from zeroimpl.tools.tune.notes import Notebook, read_notes
-from zeroimpl.tools.tune.origin import find_config_file, write_config
-from zeroimpl.tools.tune.verdict import Ending, Outcome, Terms, judge
+from zeroimpl.tools.tune.messages import RecordWriter, read_records
+from zeroimpl.tools.tune.verdict import Ending, Outcome, TrialSettings, judge
 
-TERMS = Terms(warmup=2, steps=4)
+TERMS = TrialSettings(warmup=2, steps=4)
 ENGINE = {"kind": "engine", "values": {keys.STAGE: 2}, "work": {}}
 
 
@@ -101,12 +101,12 @@ def raised(error):
 
 
 def test_the_time_is_the_slowest_ranks_median_after_the_warm_up():
-    notes = {0: steps(None, 50, 1, 9, 1, 1), 1: steps(None, 50, 2, 2, 2, 2, peak=300)}
-    result = judge(notes, Ending(), TERMS, {keys.STAGE: 2})
+    records = {0: steps(None, 50, 1, 9, 1, 1), 1: steps(None, 50, 2, 2, 2, 2, peak=300)}
+    result = judge(records, Ending(), TERMS, {keys.STAGE: 2})
     assert (result.outcome, result.seconds, result.peak) == (Outcome.TIMED, 2, 300)
-    assert judge(notes, Ending(), Terms(2, 4, 300), {}).outcome is Outcome.TIMED
-    assert judge(notes, Ending(), Terms(2, 4, 299), {}).outcome is Outcome.OVER_LIMIT
-    assert judge(notes, Ending(), TERMS, {keys.STAGE: 1}).outcome is Outcome.IGNORED
+    assert judge(records, Ending(), TrialSettings(2, 4, 300), {}).outcome is Outcome.TIMED
+    assert judge(records, Ending(), TrialSettings(2, 4, 299), {}).outcome is Outcome.OVER_LIMIT
+    assert judge(records, Ending(), TERMS, {keys.STAGE: 1}).outcome is Outcome.IGNORED
 
 
 PEER = raised(RuntimeError("Rank 1 failed in building the engine. KeyError"))
@@ -116,9 +116,9 @@ SAVES = {"kind": "saves", "what": "writes model.pt"}
 @pytest.mark.parametrize(
     "first, second, ending, outcome, words",
     [
-        (steps(), [raised(torch.OutOfMemoryError())], Ending(), Outcome.NO_ROOM, ""),
-        ([PEER], [raised(MemoryError())], Ending(), Outcome.NO_ROOM, ""),
-        ([PEER], steps(), Ending(status=137), Outcome.NO_ROOM, "SIGKILL"),
+        (steps(), [raised(torch.OutOfMemoryError())], Ending(), Outcome.OUT_OF_MEMORY, ""),
+        ([PEER], [raised(MemoryError())], Ending(), Outcome.OUT_OF_MEMORY, ""),
+        ([PEER], steps(), Ending(status=137), Outcome.OUT_OF_MEMORY, "SIGKILL"),
         ([PEER], steps(), Ending(status=139), Outcome.FAILED, "SIGSEGV"),
         (steps(), steps(), Ending(status=3), Outcome.FAILED, "status 3"),
         ([PEER], [raised(KeyError("x"))], Ending(), Outcome.FAILED, "KeyError: 'x'"),
@@ -138,8 +138,8 @@ def test_verdicts(first, second, ending, outcome, words):
 
 def test_the_config_is_taken_from_before_a_client_has_filled_it_in():
     readers = ("init", "client", "client", "engine")
-    notes = [{"kind": "config", "reader": one, "config": n} for n, one in enumerate(readers)]
-    assert judge({0: notes}, Ending(), TERMS, {}).config == 1
+    records = [{"kind": "config", "reader": one, "config": n} for n, one in enumerate(readers)]
+    assert judge({0: records}, Ending(), TERMS, {}).config == 1
 
 
 def test_what_has_run_out():
@@ -155,11 +155,11 @@ def test_what_has_run_out():
     assert exhausted(RuntimeError("size mismatch")) is exhausted(KeyError("out of memory")) is None
 
 
-def test_half_a_note_is_not_read(tmp_path):
-    Notebook(tmp_path, 11).write("step", seconds=1)
+def test_half_a_record_is_not_read(tmp_path):
+    RecordWriter(tmp_path, 11).write("step", seconds=1)
     with (tmp_path / "rank11.jsonl").open("a") as file:
         file.write('{"kind": "st')
-    assert read_notes(tmp_path) == {11: [{"kind": "step", "seconds": 1}]}
+    assert read_records(tmp_path) == {11: [{"kind": "step", "seconds": 1}]}
 
 
 # Guards
@@ -181,22 +181,22 @@ def guarded(tmp_path, monkeypatch):
     for name in ("run/model.pt", "train.log"):
         Path(name).touch()
         os.utime(name, (1, 1))
-    notebook = types.SimpleNamespace(stop=stop, trains=False, pid=os.getpid())
+    writer = types.SimpleNamespace(stop=stop, trains=False, pid=os.getpid())
     modules = {name: types.SimpleNamespace() for name in (*_SAVERS, *_WRITERS)}
     modules["torch.serialization"].save = lambda obj, f: "saved"
     hooks = []
     monkeypatch.setattr(sys, "addaudithook", hooks.append)
     imports = types.SimpleNamespace(add=lambda name, action: action(modules[name]))
-    Guards(notebook, began=2).install(imports)
-    return notebook, modules["torch.serialization"].save, hooks[0]
+    Guards(writer, began=2).install(imports)
+    return writer, modules["torch.serialization"].save, hooks[0]
 
 
 def test_a_script_may_write_a_cache_but_no_file_of_the_users_and_none_in_training(guarded):
-    notebook, save, _ = guarded
+    writer, save, _ = guarded
     assert save({}, "cache.pt") == "saved"
     with pytest.raises(Stopped, match=r"writes run/model\.pt"):
         save({}, f=Path("run/model.pt"))
-    notebook.trains = True
+    writer.trains = True
     assert save({}, sys.stdout) == "saved"  # pickling a tensor saves it to a buffer
     with pytest.raises(Stopped):
         save({}, "new.pt")

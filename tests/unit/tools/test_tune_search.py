@@ -7,13 +7,13 @@ import pytest
 from zeroimpl.config import load_config
 from zeroimpl.tools.tune import changes as keys
 from zeroimpl.tools.tune import summary
-from zeroimpl.tools.tune.candidates import LAYOUTS, CandidateLayout, Room, Scene
+from zeroimpl.tools.tune.candidates import LAYOUTS, CandidateLayout, Capacity, JobProfile
 from zeroimpl.tools.tune.changes import changed, describe, values_of
 from zeroimpl.tools.tune.search import ROUNDS, Search
 from zeroimpl.tools.tune.verdict import Outcome, Result
 
 MIB = 2**20
-PLENTY = Room(None, 10**6 * MIB, 10**6 * MIB)
+PLENTY = Capacity(None, 10**6 * MIB, 10**6 * MIB)
 STORE = {"none": "device", "cpu": "host", "nvme": "disk"}
 
 
@@ -32,23 +32,23 @@ class Machine:
         self.config = {"zero_optimization": {"stage": stage, **zero}}
         self.seconds, self.fits = seconds or (lambda values: 1.0), fits * MIB
         needs = {layout.name: need(layout, ranks) for layout in LAYOUTS}
-        self.scene = Scene(ranks, gpu and gpu * MIB, MIB, 10, 1000, lossy, needs)
+        self.profile = JobProfile(ranks, gpu and gpu * MIB, MIB, 10, 1000, lossy, needs)
         self.tried = []
 
     def run(self, changes):
         self.tried.append(changes)
         values = values_of(load_config(changed(self.config, changes)))
-        facts = {"config": self.config, "values": values, "scene": self.scene}
-        peak = self.scene.on_device(CandidateLayout.of(values)) + (values[keys.REUSE] or 0)
+        facts = {"config": self.config, "values": values, "profile": self.profile}
+        peak = self.profile.on_device(CandidateLayout.of(values)) + (values[keys.REUSE] or 0)
         if peak > self.fits:
-            return Result(Outcome.NO_ROOM, exhausted="device", **facts)
+            return Result(Outcome.OUT_OF_MEMORY, exhausted="device", **facts)
         found = self.seconds(values)
         if isinstance(found, Result):
             return found
         return Result(Outcome.TIMED, seconds=found, peak=peak, work={"the batch": 8}, **facts)
 
-    def search(self, most=12, room=PLENTY, nvme_path=None):
-        search = Search(self.run, most, lambda path: room, nvme_path)
+    def search(self, max_trials=12, capacity=PLENTY, nvme_path=None):
+        search = Search(self.run, max_trials, lambda path: capacity, nvme_path)
         search.start()
         search.explore()
         search.confirm()
@@ -104,17 +104,17 @@ def test_a_leader_that_fails_when_it_is_timed_again_gives_way_to_the_next():
 
     def seconds(values):
         if values[keys.STAGE] == 0:
-            return next(runs, Result(Outcome.NO_ROOM, exhausted="device"))
+            return next(runs, Result(Outcome.OUT_OF_MEMORY, exhausted="device"))
         return 0.7 if values[keys.STAGE] == 1 else 1.0
 
-    assert Machine(3, seconds).search(most=4).winner().changes == {keys.STAGE: 1}
+    assert Machine(3, seconds).search(max_trials=4).winner().changes == {keys.STAGE: 1}
 
 
 def test_a_config_that_does_not_fit_is_replaced_and_larger_ones_are_not_run():
     search = Machine(1, fits=8.5).search()
     assert search.winner().changes == {keys.STAGE: 3, keys.GATHER_ON_SAVE: True}
     found = outcomes(search)
-    assert found["your config"] is found["stage 2"] is Outcome.NO_ROOM
+    assert found["your config"] is found["stage 2"] is Outcome.OUT_OF_MEMORY
     assert found["stage 0"] is Outcome.SKIPPED
     assert "all ranks must take part" in " ".join(summary.conclusion(search, search.winner()))
 
@@ -145,7 +145,7 @@ def test_it_offloads_as_far_as_it_must(fits, gpu, layout):
 
 def test_the_last_resort_is_to_overlap_nothing():
     def seconds(values):
-        return Result(Outcome.NO_ROOM, exhausted="host") if values[keys.OVERLAP] else 1.0
+        return Result(Outcome.OUT_OF_MEMORY, exhausted="host") if values[keys.OVERLAP] else 1.0
 
     winner = Machine(2, seconds, fits=8, gpu=None).search().winner()
     assert (winner.changes[keys.STAGE], winner.changes[keys.OVERLAP]) == (3, False)
@@ -161,13 +161,13 @@ def test_without_a_directory_nothing_goes_to_a_disk():
     "room, gpu, reason",
     [
         (PLENTY, 12, "16 MiB of model state exceed the GPU's 12 MiB"),
-        (Room(11 * MIB, 99 * MIB, 0), 80, "16 MiB of model state exceed the limit 11 MiB"),
-        (Room(None, 30 * MIB, 0), None, "32 MiB of model state exceed the host's free 30 MiB"),
+        (Capacity(11 * MIB, 99 * MIB, 0), 80, "16 MiB of model state exceed the limit 11 MiB"),
+        (Capacity(None, 30 * MIB, 0), None, "32 MiB of model state exceed the host's free 30 MiB"),
     ],
 )
-def test_what_the_planner_rules_out_is_not_run(room, gpu, reason):
+def test_what_the_planner_rules_out_is_not_run(capacity, gpu, reason):
     machine = Machine(3, gpu=gpu)
-    table = summary.table_of(machine.search(room=room))
+    table = summary.table_of(machine.search(capacity=capacity))
     assert any("stage 0" in line and f"skipped: {reason}" in line for line in table.splitlines())
     assert {changes.get(keys.STAGE) for changes in machine.tried} == {None, 1, 2}
 
@@ -175,14 +175,14 @@ def test_what_the_planner_rules_out_is_not_run(room, gpu, reason):
 def test_a_full_host_does_not_rule_out_what_keeps_more_on_the_gpu():
     def seconds(values):
         full = values[keys.WEIGHT_STORE] == "cpu"
-        return Result(Outcome.NO_ROOM, exhausted="host") if full else 1.0
+        return Result(Outcome.OUT_OF_MEMORY, exhausted="host") if full else 1.0
 
     assert outcomes(Machine(3, seconds, fits=1).search())["offload_optimizer cpu"] is Outcome.TIMED
 
 
 def test_the_number_of_candidates_is_bounded():
     machine = Machine(3)
-    search = machine.search(most=3)
+    search = machine.search(max_trials=3)
     assert len(machine.tried) == 3 and search.ran_out_of_trials
     assert not Machine(3).search().ran_out_of_trials
 
@@ -199,7 +199,7 @@ def test_compression_keeps_its_stage_and_its_units(stage):
 def test_a_model_that_can_be_built_only_at_stage_3(lossy):
     machine = Machine(2, lossy=lossy)
     run = machine.run
-    too_large = Result(Outcome.NO_ROOM, exhausted="host", config=machine.config)
+    too_large = Result(Outcome.OUT_OF_MEMORY, exhausted="host", config=machine.config)
     machine.run = lambda changes: run(changes) if changes.get(keys.STAGE) == 3 else too_large
     winner = machine.search().winner()
     assert winner is None if lossy else winner.changes[keys.STAGE] == 3

@@ -50,7 +50,7 @@ LAYOUTS = [
 
 
 @dataclass(frozen=True)
-class Scene:
+class JobProfile:
     """What a trial has found out about the model and the ranks."""
 
     ranks: int
@@ -71,28 +71,28 @@ class Scene:
 
 
 @dataclass(frozen=True)
-class Room:
-    """In bytes."""
+class Capacity:
+    """The bytes that are available to a job."""
 
     limit: int | None
     """The user's, for a rank's device."""
     host: int
     disk: int
 
-    def lacks(self, scene: Scene, layout: CandidateLayout) -> str | None:
+    def lacks(self, profile: JobProfile, layout: CandidateLayout) -> str | None:
         """Say why the model state alone does not fit, if that is so."""
-        if (need := scene.needs.get(layout.name)) is None:
+        if (need := profile.needs.get(layout.name)) is None:
             return None
-        device = scene.on_device(layout)
-        host = need["host"] if scene.gpu_bytes else device
-        for nbytes, room, whose in (
+        device = profile.on_device(layout)
+        host = need["host"] if profile.gpu_bytes else device
+        for nbytes, capacity, whose in (
             (device, self.limit, "the limit"),
-            (device, scene.gpu_bytes, "the GPU's"),
-            (host * scene.ranks, self.host, "the host's free"),
-            (need["disk"] * scene.ranks, self.disk, "the disk's free"),
+            (device, profile.gpu_bytes, "the GPU's"),
+            (host * profile.ranks, self.host, "the host's free"),
+            (need["disk"] * profile.ranks, self.disk, "the disk's free"),
         ):
-            if room is not None and nbytes > room:
-                return f"{mebibytes(nbytes)} of model state exceed {whose} {mebibytes(room)}"
+            if capacity is not None and nbytes > capacity:
+                return f"{mebibytes(nbytes)} of model state exceed {whose} {mebibytes(capacity)}"
         return None
 
 
@@ -100,40 +100,40 @@ def mebibytes(nbytes: int) -> str:
     return f"{nbytes / 2**20:,.0f} MiB"
 
 
-def layouts(scene: Scene, own: CandidateLayout, store: str) -> list[CandidateLayout]:
-    """Those with the optimizer in `store`."""
-    if scene.lossy:
+def layouts(profile: JobProfile, own: CandidateLayout, store: str) -> list[CandidateLayout]:
+    """Return the layouts worth trying that have the optimizer in `store`."""
+    if profile.lossy:
         stages = {own.stage}
     elif store != "none":
         stages = {2, 3}  # the others keep the gradients on the device
     else:
-        stages = {0, 1, 2, 3} if scene.ranks > 1 else {0}
+        stages = {0, 1, 2, 3} if profile.ranks > 1 else {0}
     return [
         layout
         for layout in LAYOUTS
         if layout.optimizer == store and layout.stage in stages
-        if scene.gpu_bytes or "cpu" not in layout  # a CPU rank's device is the host
+        if profile.gpu_bytes or "cpu" not in layout  # a CPU rank's device is the host
     ]
 
 
-def budgets(scene: Scene, values: Changes) -> Iterator[list[Changes]]:
-    """Yield moves, the likeliest gain first. Each has smaller forms, for if it does not fit."""
-    layout, unit = CandidateLayout.of(values), scene.unit_size
-    gathers = layout.stage == 3 and (scene.ranks > 1 or layout.weights != "none")
+def budgets(profile: JobProfile, values: Changes) -> Iterator[list[Changes]]:
+    """Yield changes of the buffer sizes, likeliest gain first, each with smaller fallbacks."""
+    layout, unit = CandidateLayout.of(values), profile.unit_size
+    gathers = layout.stage == 3 and (profile.ranks > 1 or layout.weights != "none")
     if gathers:
-        yield [{keys.REUSE: scene.elements * 2 // part, keys.LIVE: None} for part in (1, 2, 4)]
-    if scene.gpu_bytes and layout.optimizer != "none":
+        yield [{keys.REUSE: profile.elements * 2 // part, keys.LIVE: None} for part in (1, 2, 4)]
+    if profile.gpu_bytes and layout.optimizer != "none":
         yield [{keys.OPTIMIZER_RATIO: ratio} for ratio in (0.5, 0.75)]
-    if not scene.lossy:
+    if not profile.lossy:
         unset = (keys.REDUCE_BUCKET, keys.PREFETCH, keys.PERSISTENCE)
         yield [dict.fromkeys(unset if layout.stage == 3 else unset[:1])]
-    if scene.ranks > 1:
+    if profile.ranks > 1:
         yield [{keys.REDUCE_BUCKET: 4 * unit}]
     if gathers:
         yield [{keys.PREFETCH: 4 * unit, keys.OVERLAP: True}]
-    if not scene.lossy and scene.units >= 6 and 3 * unit <= values[keys.MAX_UNIT]:
+    if not profile.lossy and profile.units >= 6 and 3 * unit <= values[keys.MAX_UNIT]:
         yield [{keys.MIN_UNIT: 3 * unit}]
     if layout.optimizer == "nvme":
         yield [{keys.OPTIMIZER_BUFFERS: 2 * values[keys.OPTIMIZER_BUFFERS]}]
-    if scene.ranks > 1:
+    if profile.ranks > 1:
         yield [{keys.OVERLAP: not values[keys.OVERLAP]}]

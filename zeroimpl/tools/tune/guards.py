@@ -1,28 +1,22 @@
 """Stopping a trial's script where it comes to save.
 
 Skipping the save would be less safe: the script might go on to delete its older checkpoints.
-
-Sorting the exception that has ended a rank.
 """
 
-import errno
 import os
-import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 from zeroimpl.compat.alias import AfterImport
-from zeroimpl.config import ConfigError
-from zeroimpl.tools.tune.notes import Notebook
+from zeroimpl.tools.tune.messages import RecordWriter
 
 _SAVERS = {
-    "zeroimpl.engine.checkpoints": "CheckpointMethods.save_checkpoint "
-    "CheckpointMethods.save_16bit_model "
-    "CheckpointMethods.save_fp16_model",
+    "zeroimpl.engine.checkpoints": """CheckpointMethods.save_checkpoint
+        CheckpointMethods.save_16bit_model CheckpointMethods.save_fp16_model""",
     "transformers.trainer": "Trainer._save_checkpoint Trainer.save_model Trainer.save_state "
     "Trainer.push_to_hub",
     "transformers.modeling_utils": "PreTrainedModel.save_pretrained",
@@ -39,8 +33,10 @@ _WEIGHTS = (".bin", ".ckpt", ".distcp", ".pt", ".pth", ".safetensors")
 
 
 class Guards:
-    def __init__(self, notebook: Notebook, began: float) -> None:
-        self._notebook, self._began = notebook, began
+    """Wraps the libraries' functions that save, and audits deletions of the user's weights."""
+
+    def __init__(self, writer: RecordWriter, began: float) -> None:
+        self._writer, self._began = writer, began
 
     def install(self, imports: AfterImport) -> None:
         for module, names in _SAVERS.items():
@@ -60,7 +56,7 @@ class Guards:
         @wraps(original)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             if argument is None:
-                self._notebook.stop("saves", what=f"calls {path}")
+                self._writer.stop("saves", what=f"calls {path}")
             self._check_write(args[1] if len(args) > 1 else kwargs.get(argument))
             return original(*args, **kwargs)
 
@@ -68,12 +64,12 @@ class Guards:
 
     def _check_write(self, file: Any) -> None:
         if isinstance(file, str | os.PathLike):
-            in_training = self._notebook.trains and os.getpid() == self._notebook.pid
+            in_training = self._writer.trains and os.getpid() == self._writer.pid
             if in_training or self._is_the_users(file):
-                self._notebook.stop("saves", what=f"writes {file}")
+                self._writer.stop("saves", what=f"writes {file}")
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """For a script that clears the way first, or opens the file itself."""
+        """Catch a script that deletes or moves old weights first, or opens the file itself."""
         if event == "open" and arguments[2] & os.O_TRUNC:
             self._keep("overwrites", arguments[0])
         elif event == "os.remove" and arguments[1] == -1:  # or the name is within another folder
@@ -90,54 +86,9 @@ class Guards:
         path = Path(os.fsdecode(name))
         for file in path.rglob("*") if with_contents and os.path.isdir(path) else [path]:
             if file.suffix in _WEIGHTS and self._is_the_users(file):
-                self._notebook.stop("saves", what=f"{verb} {path}")
+                self._writer.stop("saves", what=f"{verb} {path}")
 
     def _is_the_users(self, file: str | os.PathLike[str]) -> bool:
         with suppress(OSError):
             return os.path.getmtime(file) < self._began
         return False
-
-
-_OF_A_DEVICE = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
-_OF_NCCL = re.compile(r"Cuda failure.*out of memory")
-_OF_THE_HOST = ("DefaultCPUAllocator", "std::bad_alloc", "Cannot allocate memory")
-
-
-def exhausted(error: BaseException) -> str | None:
-    """Say what has run out: "device", "host" or "disk"."""
-    torch = sys.modules.get("torch")
-    for control in _chain(error):
-        # Only the first line, since a PeerError goes on to guess that its peer ran out of memory.
-        text = _first_line(control) if isinstance(control, RuntimeError) else ""
-        code = getattr(control, "errno", None)
-        if code in (errno.ENOSPC, errno.EDQUOT):
-            return "disk"
-        if isinstance(control, MemoryError) or code == errno.ENOMEM:
-            return "host"
-        if any(words in text for words in _OF_THE_HOST):
-            return "host"
-        if isinstance(control, getattr(torch, "OutOfMemoryError", ())):
-            return "device"
-        if any(words in text for words in _OF_A_DEVICE) or _OF_NCCL.search(str(control)):
-            return "device"
-    return None
-
-
-def facts_of(error: BaseException) -> dict[str, Any]:
-    message = _first_line(error)
-    if refused := isinstance(error, ConfigError):
-        message = "; ".join(error.problems)
-    text = f"{type(error).__name__}: {message}".removesuffix(": ")
-    return {"text": text, "exhausted": exhausted(error), "refused": refused}
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__

@@ -10,39 +10,39 @@ from typing import Any
 
 from zeroimpl.compat.alias import after_import
 from zeroimpl.tools.tune.changes import changed
-from zeroimpl.tools.tune.guards import Guards, facts_of
-from zeroimpl.tools.tune.notes import Notebook, Orders
+from zeroimpl.tools.tune.guards import Guards
+from zeroimpl.tools.tune.messages import Orders, RecordWriter, facts_of
 
 
 def main(folder: str, script: str, *arguments: str) -> None:
     orders = Orders.read(Path(folder))
-    notebook = Notebook(Path(folder), int(os.environ["RANK"]))
-    notebook.write("started", pid=notebook.pid, ranks=int(os.environ["WORLD_SIZE"]))
+    writer = RecordWriter(Path(folder), int(os.environ["RANK"]))
+    writer.write("started", pid=writer.pid, ranks=int(os.environ["WORLD_SIZE"]))
     os.environ["WANDB_MODE"] = "disabled"
-    _prepare(orders, notebook)
+    _prepare(orders, writer)
     sys.argv = [script, *arguments]
     try:
         _run(script, orders.is_module)
     except BaseException as error:
-        if os.getpid() != notebook.pid:  # a child that the script has forked
+        if os.getpid() != writer.pid:  # a child that the script has forked
             raise
         if not isinstance(error, SystemExit) or error.code:
             traceback.print_exc()
-            notebook.stop("error", **facts_of(error))
-    if os.getpid() == notebook.pid:
-        notebook.stop("ended")
+            writer.stop("error", **facts_of(error))
+    if os.getpid() == writer.pid:
+        writer.stop("ended")
 
 
-def _prepare(orders: Orders, notebook: Notebook) -> None:
+def _prepare(orders: Orders, writer: RecordWriter) -> None:
     def watch_engines(_: Any) -> None:
-        from zeroimpl.tools.tune.watch import Watch
+        from zeroimpl.tools.tune.observer import TrialObserver
 
-        Watch(orders, notebook).install()
+        TrialObserver(orders, writer).install()
 
-    Guards(notebook, orders.began).install(after_import)
+    Guards(writer, orders.began).install(after_import)
     after_import.add("zeroimpl.engine.engine", watch_engines)
-    after_import.add("zeroimpl.zero.init", partial(_reach_init, orders, notebook))
-    after_import.add("accelerate.utils.deepspeed", partial(_reach_accelerate, orders, notebook))
+    after_import.add("zeroimpl.zero.init", partial(_patch_init, orders, writer))
+    after_import.add("accelerate.utils.deepspeed", partial(_patch_accelerate, orders, writer))
 
 
 def _run(script: str, is_module: bool) -> None:
@@ -54,21 +54,21 @@ def _run(script: str, is_module: bool) -> None:
     runpy.run_path(os.path.abspath(script), run_name="__main__")
 
 
-def _reach_init(orders: Orders, notebook: Notebook, module: Any) -> None:
+def _patch_init(orders: Orders, writer: RecordWriter, module: Any) -> None:
     from zeroimpl.config import read_config
 
     connect = module.connect
 
     def connect_changed(source: Any, group: Any) -> Any:
         if source is not None:
-            notebook.write("config", reader="init", config=(config := read_config(source)))
+            writer.write("config", reader="init", config=(config := read_config(source)))
             source = changed(config, orders.changes)
         return connect(source, group)
 
     module.connect = connect_changed
 
 
-def _reach_accelerate(orders: Orders, notebook: Notebook, module: Any) -> None:
+def _patch_accelerate(orders: Orders, writer: RecordWriter, module: Any) -> None:
     """Trainer and Accelerate act on the stage long before there is an engine.
 
     All their configs pass through this class, with the "auto"s still in them.
@@ -78,7 +78,7 @@ def _reach_accelerate(orders: Orders, notebook: Notebook, module: Any) -> None:
     @wraps(read)
     def read_changed(self: Any, *args: Any, **kwargs: Any) -> None:
         read(self, *args, **kwargs)
-        notebook.write("config", reader="client", config=self.config)
+        writer.write("config", reader="client", config=self.config)
         self.config = changed(self.config, orders.changes)
         self.set_stage_and_offload()
 

@@ -17,8 +17,8 @@ from zeroimpl.tools.tune.candidates import (
     DEFAULT_BUDGETS,
     STORES,
     CandidateLayout,
-    Room,
-    Scene,
+    Capacity,
+    JobProfile,
     budgets,
     layouts,
 )
@@ -36,7 +36,7 @@ class Candidate:
 
     @property
     def last(self) -> Result:
-        """One that has failed is not run again."""
+        """The latest result. A candidate that has failed is not run again."""
         return self.results[-1]
 
     @property
@@ -52,7 +52,7 @@ class Candidate:
         return statistics.median(self.times)
 
     def beats(self, other: "Candidate") -> bool:
-        """Once this is false, no further run can make it true."""
+        """Tell whether all its runs were clearly faster. Once false, that stays false."""
         return max(self.times) < min(other.times) * (1 - MARGIN)
 
 
@@ -62,16 +62,18 @@ class _OutOfTrials(Exception):
 
 @dataclass
 class Search:
+    """`Tuner` calls `start`, `explore` and `confirm`, and `run` carries out each trial."""
+
     run: Callable[[Changes], Result]
-    most: int
+    max_trials: int
     """Candidates to run. The leaders' further runs come on top."""
-    room_at: Callable[[str | None], Room]
+    capacity_at: Callable[[str | None], Capacity]
     """Given the directory of the swap files."""
     nvme_path: str | None = None
     config: dict[str, Any] | None = None
     """The user's. If it is in no file, the first trial brings it."""
     candidates: list[Candidate] = field(default_factory=list)
-    scene: Scene | None = None
+    profile: JobProfile | None = None
     ran_out_of_trials: bool = False
     _own: dict[str, Any] = field(default_factory=dict)
     _work: dict[str, Any] = field(default_factory=dict)
@@ -87,11 +89,11 @@ class Search:
 
     def explore(self) -> None:
         try:
-            self._find_the_scene()
-            if self.scene is not None:
-                self._try_layouts(self.scene)
-                self._try_last_resort(self.scene)
-                self._try_budgets(self.scene)
+            self._find_the_profile()
+            if self.profile is not None:
+                self._try_layouts(self.profile)
+                self._try_last_resort(self.profile)
+                self._try_budgets(self.profile)
         except _OutOfTrials:
             self.ran_out_of_trials = True
 
@@ -113,7 +115,7 @@ class Search:
     # The leaders
 
     def _leaders(self) -> list[Candidate]:
-        """From the fewest changes to the most, where each clearly beats the one before."""
+        """Return candidates with ever more changes, where each clearly beats the one before."""
         working = [candidate for candidate in self.candidates if candidate.works]
         working.sort(key=lambda candidate: candidate.times[0])
         chosen = working[:1]
@@ -131,36 +133,36 @@ class Search:
 
     # Exploring
 
-    def _find_the_scene(self) -> None:
-        """A script that ran out of memory while it built its model may not do so at stage 3."""
+    def _find_the_profile(self) -> None:
+        """If memory ran out before the engine was planned, try stage 3 with more offload."""
         for store in STORES[: 3 if self.nvme_path else 2]:
-            if self.scene is not None or self.config is None:
+            if self.profile is not None or self.config is None:
                 return
             found = self._try(self._for_layout(CandidateLayout(3, store, store)))
-            if self.scene is not None and self.scene.lossy and keys.STAGE in found.changes:
+            if self.profile is not None and self.profile.lossy and keys.STAGE in found.changes:
                 found.results.append(
                     Result(Outcome.DIFFERS, "another stage compresses differently")
                 )
 
-    def _try_layouts(self, scene: Scene) -> None:
-        own, room = CandidateLayout.of(self._own), self.room_at(self.nvme_path)
+    def _try_layouts(self, profile: JobProfile) -> None:
+        own, capacity = CandidateLayout.of(self._own), self.capacity_at(self.nvme_path)
         crowded: CandidateLayout | None = None
         for store in STORES[: 3 if self.nvme_path else 2]:
-            for layout in self._in_order(layouts(scene, own, store)):
-                changes, reason = self._for_layout(layout), room.lacks(scene, layout)
-                if crowded and scene.on_device(layout) >= scene.on_device(crowded):
+            for layout in self._in_order(layouts(profile, own, store)):
+                changes, reason = self._for_layout(layout), capacity.lacks(profile, layout)
+                if crowded and profile.on_device(layout) >= profile.on_device(crowded):
                     reason = reason or "it has no less model state than one that did not fit"
                 result = self._try(changes, skip=reason).last
                 fills = result.exhausted == "device" or (
-                    result.exhausted == "host" and not scene.gpu_bytes
+                    result.exhausted == "host" and not profile.gpu_bytes
                 )
-                if fills and layout.name in scene.needs:
-                    crowded = min(layout, crowded or layout, key=scene.on_device)
+                if fills and layout.name in profile.needs:
+                    crowded = min(layout, crowded or layout, key=profile.on_device)
             if any(self._layout(one).optimizer == store for one in self._working()):
                 return
 
     def _in_order(self, found: list[CandidateLayout]) -> list[CandidateLayout]:
-        """Stage 3 is the likeliest to fit, and the least likely to be fastest."""
+        """Put stage 3 last once something fits: it needs least, and is seldom the fastest."""
         return sorted(found, key=lambda one: one.stage == 3) if self._working() else found
 
     def _for_layout(self, layout: CandidateLayout) -> Changes:
@@ -169,22 +171,22 @@ class Search:
             changes[keys.GATHER_ON_SAVE] = True  # or Trainer would stop saving whole weights
         if self.candidates[0].last.is_too_large:
             changes |= DEFAULT_BUDGETS
-            if self.scene is None or self.scene.lossy:  # what stays gathered is never quantized
+            if self.profile is None or self.profile.lossy:  # what stays gathered is never quantized
                 del changes[keys.PERSISTENCE]
         return changes
 
-    def _try_last_resort(self, scene: Scene) -> None:
-        """Without overlap, no unit is gathered ahead and no reduction stays in flight."""
+    def _try_last_resort(self, profile: JobProfile) -> None:
+        """If nothing fits, turn off overlap, which frees prefetched units and reductions."""
         failed = [candidate for candidate in self.candidates if candidate.last.is_too_large]
         if failed and not self._working():
-            least = min(reversed(failed), key=lambda one: scene.on_device(self._layout(one)))
+            least = min(reversed(failed), key=lambda one: profile.on_device(self._layout(one)))
             self._try({**least.changes, keys.OVERLAP: False})
 
-    def _try_budgets(self, scene: Scene) -> None:
+    def _try_budgets(self, profile: JobProfile) -> None:
         if not (working := self._working()):
             return
         best = min(working, key=lambda candidate: candidate.seconds)
-        for forms in budgets(scene, {**self._own, **best.changes}):
+        for forms in budgets(profile, {**self._own, **best.changes}):
             for move in forms:
                 candidate = self._try({**best.changes, **move})
                 if candidate.works and candidate.beats(best):
@@ -201,7 +203,10 @@ class Search:
         candidate = Candidate(changes)
         if skip:
             candidate.results.append(Result(Outcome.SKIPPED, skip))
-        elif sum(one.last.outcome is not Outcome.SKIPPED for one in self.candidates) >= self.most:
+        elif (
+            sum(one.last.outcome is not Outcome.SKIPPED for one in self.candidates)
+            >= self.max_trials
+        ):
             raise _OutOfTrials
         else:
             self._run(candidate)
@@ -210,7 +215,7 @@ class Search:
 
     def _run(self, candidate: Candidate) -> None:
         result = self.run(candidate.changes)
-        self.scene, self._work = self.scene or result.scene, self._work or result.work
+        self.profile, self._work = self.profile or result.profile, self._work or result.work
         if result.outcome is Outcome.TIMED and (what := next(self._differences(result), None)):
             reason = f"it changes {what} from {self._work[what]} to {result.work[what]}"
             result = replace(result, outcome=Outcome.DIFFERS, reason=reason, seconds=None)

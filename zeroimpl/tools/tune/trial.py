@@ -16,8 +16,8 @@ import psutil
 
 from zeroimpl.launch import agent, job, rank
 from zeroimpl.launch.job import Job, LaunchError, exit_status
-from zeroimpl.tools.tune.notes import LAST, Note, of_kind, read_notes
-from zeroimpl.tools.tune.verdict import Ending, Terms, is_over_limit
+from zeroimpl.tools.tune.messages import LAST, TrialRecord, of_kind, read_records
+from zeroimpl.tools.tune.verdict import Ending, TrialSettings, is_over_limit
 
 LOG = "output.log"
 
@@ -32,27 +32,27 @@ _TIME_TO_DIE = 60.0
 class Trial:
     job: Job
     folder: Path
-    terms: Terms
-    patience: float
-    """The most seconds without a note."""
+    settings: TrialSettings
+    timeout: float
+    """The most seconds without a record."""
     check_interrupt: Callable[[], None]
     longest_silence: float = 0.0
 
-    def run(self) -> tuple[dict[int, list[Note]], Ending]:
+    def run(self) -> tuple[dict[int, list[TrialRecord]], Ending]:
         _adopt_orphans()
         others = set(psutil.Process().children(recursive=True))
         # A forked agent need not import torch again.
         process = multiprocessing.get_context("fork").Process(
-            target=self._be_the_agent, args=(os.getpid(),)
+            target=self._run_agent, args=(os.getpid(),)
         )
         process.start()
         try:
             ending = self._wait(process)
-            return read_notes(self.folder), ending
+            return read_records(self.folder), ending
         finally:
             _kill_all_but(others, process)
 
-    def _be_the_agent(self, tuner: int) -> None:
+    def _run_agent(self, tuner: int) -> None:
         rank.die_with(tuner)
         os.setsid()  # so that Ctrl-C reaches only the tuner
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -72,43 +72,43 @@ class Trial:
         while (code := process.exitcode) is None:
             time.sleep(_POLL)
             self.check_interrupt()
-            notes, now = read_notes(self.folder), time.monotonic()
-            if count != (count := sum(map(len, notes.values()))):
+            records, now = read_records(self.folder), time.monotonic()
+            if count != (count := sum(map(len, records.values()))):
                 self.longest_silence, heard = max(self.longest_silence, now - heard), now
-            if is_over_limit(notes, self.terms) or _all_have_stopped(notes):
+            if is_over_limit(records, self.settings) or _all_have_stopped(records):
                 return Ending()
-            if stopping is None and of_kind(notes, "ended", "error", "saves", "second engine"):
+            if stopping is None and of_kind(records, "ended", "error", "saves", "second engine"):
                 stopping = now
             if stopping is not None and now - stopping > _GRACE:
-                if not _has_a_dead_rank(notes) or now - stopping > _TIME_TO_REPORT:
+                if not _has_a_dead_rank(records) or now - stopping > _TIME_TO_REPORT:
                     return Ending()
-                _terminate_the_stopped(notes)
-            elif stopping is None and now - heard > self.patience:
+                _terminate_the_stopped(records)
+            elif stopping is None and now - heard > self.timeout:
                 return Ending(silence=now - heard)
         return Ending(status=exit_status(code))
 
 
-def _has_stopped(written: list[Note]) -> bool:
-    return any(note["kind"] in LAST for note in written)
+def _has_stopped(written: list[TrialRecord]) -> bool:
+    return any(record["kind"] in LAST for record in written)
 
 
-def _all_have_stopped(notes: dict[int, list[Note]]) -> bool:
-    started = of_kind(notes, "started")
-    return bool(started) and sum(map(_has_stopped, notes.values())) == started[0]["ranks"]
+def _all_have_stopped(records: dict[int, list[TrialRecord]]) -> bool:
+    started = of_kind(records, "started")
+    return bool(started) and sum(map(_has_stopped, records.values())) == started[0]["ranks"]
 
 
-def _has_a_dead_rank(notes: dict[int, list[Note]]) -> bool:
-    """Only the agent learns how it died."""
+def _has_a_dead_rank(records: dict[int, list[TrialRecord]]) -> bool:
+    """Tell whether a rank has died, in which case only the agent can say how."""
     try:
-        ranks = (psutil.Process(note["pid"]) for note in of_kind(notes, "started"))
+        ranks = (psutil.Process(record["pid"]) for record in of_kind(records, "started"))
         return any(one.status() == psutil.STATUS_ZOMBIE for one in ranks)
     except psutil.NoSuchProcess:
         return True
 
 
-def _terminate_the_stopped(notes: dict[int, list[Note]]) -> None:
-    """The agent waits for them, and the script may have swallowed its SIGTERM."""
-    stopped = {written[0]["pid"] for written in notes.values() if _has_stopped(written)}
+def _terminate_the_stopped(records: dict[int, list[TrialRecord]]) -> None:
+    """End the ranks that have stopped. The agent waits for them, and they may ignore it."""
+    stopped = {written[0]["pid"] for written in records.values() if _has_stopped(written)}
     for process in psutil.Process().children(recursive=True):
         if process.pid in stopped:
             with suppress(psutil.Error):
@@ -116,13 +116,13 @@ def _terminate_the_stopped(notes: dict[int, list[Note]]) -> None:
 
 
 def _adopt_orphans() -> None:
-    """What a rank has started then stays a descendant of this process when the rank dies."""
+    """Become the parent of any process whose rank dies, so that it can be found and killed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def _kill_all_but(others: set[psutil.Process], first: multiprocessing.process.BaseProcess) -> None:
-    """Wait for them too, since the next trial needs their memory."""
+    """Kill a trial's processes, and wait for them, since the next trial needs their memory."""
     deadline = time.monotonic() + _TIME_TO_DIE
     while time.monotonic() < deadline:
         if not (left := set(psutil.Process().children(recursive=True)) - others):

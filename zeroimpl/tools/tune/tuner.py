@@ -1,4 +1,4 @@
-"""The course of `zeroimpl tune`."""
+"""The `zeroimpl tune` command: run the trials that the search asks for, and write the winner."""
 
 import os
 import shutil
@@ -20,16 +20,16 @@ from zeroimpl.launch import plan, program
 from zeroimpl.launch.job import Job, LaunchError, exit_status
 from zeroimpl.launch.signals import signals_of
 from zeroimpl.tools.tune import summary
-from zeroimpl.tools.tune.candidates import Room
+from zeroimpl.tools.tune.candidates import Capacity
 from zeroimpl.tools.tune.changes import Changes, changed, describe
-from zeroimpl.tools.tune.notes import Orders
-from zeroimpl.tools.tune.origin import find_config_file, write_config
+from zeroimpl.tools.tune.config_file import find_config_file, write_config
+from zeroimpl.tools.tune.messages import Orders
 from zeroimpl.tools.tune.search import Search
 from zeroimpl.tools.tune.trial import LOG, Trial
-from zeroimpl.tools.tune.verdict import Outcome, Result, Terms, judge
+from zeroimpl.tools.tune.verdict import Outcome, Result, TrialSettings, judge
 
-_PATIENCE = 900.0
-_LEAST_PATIENCE = 60.0
+_TIMEOUT = 900.0
+_MIN_TIMEOUT = 60.0
 _LINES_SHOWN = 15
 
 
@@ -40,7 +40,7 @@ class _Interrupted(Exception):
 class Tuner:
     def __init__(self, options: Namespace) -> None:
         self._options, self._job = options, _job(options)
-        self._terms = Terms(options.warmup, options.steps, options.max_memory)
+        self._settings = TrialSettings(options.warmup, options.steps, options.max_memory)
         self._file = find_config_file(self._job.arguments)
         self._suffix = self._file.path.suffix if self._file else ".json"
         self._output = Path(options.output or f"tuned{self._suffix}")
@@ -51,7 +51,7 @@ class Tuner:
         self._search = Search(
             self._try,
             options.trials,
-            self._room,
+            self._capacity,
             os.path.abspath(nvme_path) if nvme_path else None,
             self._file.config if self._file else None,
         )
@@ -73,9 +73,9 @@ class Tuner:
         (folder := self._logs.absolute() / f"{self._trials:02}").mkdir()
         self._say(f"{folder.name}  {describe(changes)}: ", end="")
         job = self._prepare(folder, changes)
-        trial = Trial(job, folder, self._terms, self._patience(), self._check_interrupt)
+        trial = Trial(job, folder, self._settings, self._timeout(), self._check_interrupt)
         try:
-            result = replace(judge(*trial.run(), self._terms, changes), trial=folder.name)
+            result = replace(judge(*trial.run(), self._settings, changes), trial=folder.name)
         except _Interrupted:
             self._say("interrupted")
             raise
@@ -85,31 +85,31 @@ class Tuner:
         return result
 
     def _prepare(self, folder: Path, changes: Changes) -> Job:
-        """A script that is given a file gets another, just as it will in the real run."""
+        """Return a trial's job. A script that takes a config file is given a changed copy."""
         job, arguments = self._job, self._job.arguments
         if self._file and changes:
             path = folder / f"config{self._suffix}"
             write_config(path, changed(self._file.config, changes))
             arguments, changes = self._file.replaced(arguments, path), {}
-        steps = self._terms.warmup + self._terms.steps
-        wants_scene, is_module = self._search.scene is None, self._options.module
-        Orders(dict(changes), steps, wants_scene, is_module, self._began).write(folder)
+        steps = self._settings.warmup + self._settings.steps
+        wants_profile, is_module = self._search.profile is None, self._options.module
+        Orders(dict(changes), steps, wants_profile, is_module, self._began).write(folder)
         wrapper = ["-u", "-m", "zeroimpl.tools.tune.rank", str(folder)]
         return replace(job, interpreter=wrapper, arguments=arguments)
 
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         """A candidate that is ten times as slow as one that works need not be waited for."""
-        learnt = max(_LEAST_PATIENCE, 10 * self._longest_silence)
-        return self._options.timeout or (learnt if self._longest_silence else _PATIENCE)
+        learnt = max(_MIN_TIMEOUT, 10 * self._longest_silence)
+        return self._options.timeout or (learnt if self._longest_silence else _TIMEOUT)
 
-    def _room(self, nvme_path: str | None) -> Room:
+    def _capacity(self, nvme_path: str | None) -> Capacity:
         path = Path(nvme_path or ".").expanduser().absolute()
         existing = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
         disk = shutil.disk_usage(existing).free
-        return Room(self._terms.max_memory, available_host_bytes(), disk)
+        return Capacity(self._settings.max_memory, available_host_bytes(), disk)
 
     def _check_own(self, result: Result) -> None:
-        """Other settings can cure a lack of memory, and nothing else."""
+        """Raise if the user's own config has failed for any reason but a lack of memory."""
         if result.outcome is Outcome.TIMED or result.is_too_large:
             return
         log = self._logs / result.trial / LOG
@@ -142,7 +142,7 @@ class Tuner:
     def _remedy(self) -> str:
         if self._search.ran_out_of_trials:
             return "Raise --trials."
-        if self._search.scene is None:
+        if self._search.profile is None:
             return "Memory ran out before the engine was built; build the model in zero.Init."
         disk = "" if self._search.nvme_path else ", or allow offload to a disk with --nvme-path"
         return f"Lower the micro-batch size, checkpoint the activations, or use more ranks{disk}."
@@ -194,7 +194,7 @@ def _job(options: Namespace) -> Job:
 
 
 def _check_output(path: Path, force: bool) -> None:
-    """Now, and not after the trials."""
+    """Raise now if the result could not be written after the trials."""
     if path.is_dir():
         raise LaunchError(f"{path} is a directory. Give --output the name of a file.")
     if os.path.lexists(path) and not force:

@@ -1,4 +1,4 @@
-"""What has come of a trial, from its ranks' notes and the way that it ended. Pure logic."""
+"""What has come of a trial, from its ranks' records and the way that it ended. Pure logic."""
 
 import signal
 import statistics
@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
-from zeroimpl.tools.tune.candidates import Scene, mebibytes
+from zeroimpl.tools.tune.candidates import JobProfile, mebibytes
 from zeroimpl.tools.tune.changes import Changes
-from zeroimpl.tools.tune.notes import LAST, Note, of_kind
+from zeroimpl.tools.tune.messages import LAST, TrialRecord, of_kind
 
 FEWEST_STEPS = 3
 """A script that ends early has been timed all the same, if it has got so far past the warm-up."""
@@ -18,7 +18,7 @@ _READERS = ("client", "engine", "init")  # The first sees the config before it i
 
 class Outcome(Enum):
     TIMED = "timed"
-    NO_ROOM = "out of memory"
+    OUT_OF_MEMORY = "out of memory"
     OVER_LIMIT = "over the limit"
     REFUSED = "refused"
     IGNORED = "without effect"
@@ -30,7 +30,7 @@ class Outcome(Enum):
 
 
 @dataclass(frozen=True)
-class Terms:
+class TrialSettings:
     warmup: int
     steps: int
     max_memory: int | None = None
@@ -41,7 +41,7 @@ class Ending:
     status: int | None = None
     """The launcher's, if it has ended by itself."""
     silence: float | None = None
-    """The seconds without a note, if those have ended the trial."""
+    """The seconds without a record, if those have ended the trial."""
 
 
 @dataclass(frozen=True)
@@ -60,64 +60,77 @@ class Result:
     values: dict[str, Any] | None = None
     """As the engine took them."""
     work: dict[str, Any] = field(default_factory=dict)
-    scene: Scene | None = None
+    profile: JobProfile | None = None
 
     @property
     def is_too_large(self) -> bool:
-        return self.outcome in (Outcome.NO_ROOM, Outcome.OVER_LIMIT)
+        return self.outcome in (Outcome.OUT_OF_MEMORY, Outcome.OVER_LIMIT)
 
 
-def judge(notes: dict[int, list[Note]], ending: Ending, terms: Terms, changes: Changes) -> Result:
-    configs = sorted(of_kind(notes, "config"), key=lambda note: _READERS.index(note["reader"]))
-    engine = next(iter(of_kind(notes, "engine")), {})
-    result = _failure(notes, ending, terms) or _ignored(engine, changes) or _timed(notes, terms)
+def judge(
+    records: dict[int, list[TrialRecord]], ending: Ending, settings: TrialSettings, changes: Changes
+) -> Result:
+    """Decide whether a trial has failed, was without effect, or has been timed."""
+    configs = sorted(
+        of_kind(records, "config"), key=lambda record: _READERS.index(record["reader"])
+    )
+    engine = next(iter(of_kind(records, "engine")), {})
+    result = (
+        _failure(records, ending, settings)
+        or _ignored(engine, changes)
+        or _timed(records, settings)
+    )
     return replace(
         result,
-        peak=peak_of(notes) if result.outcome in (Outcome.TIMED, Outcome.OVER_LIMIT) else None,
+        peak=peak_of(records) if result.outcome in (Outcome.TIMED, Outcome.OVER_LIMIT) else None,
         config=configs[0]["config"] if configs else None,
         values=engine.get("values"),
         work=engine.get("work", {}),
-        scene=next((Scene(**note["scene"]) for note in of_kind(notes, "scene")), None),
+        profile=next(
+            (JobProfile(**record["profile"]) for record in of_kind(records, "profile")), None
+        ),
     )
 
 
-def peak_of(notes: dict[int, list[Note]]) -> int:
-    return max((note["peak"] for note in of_kind(notes, "step")), default=0)
+def peak_of(records: dict[int, list[TrialRecord]]) -> int:
+    return max((record["peak"] for record in of_kind(records, "step")), default=0)
 
 
-def is_over_limit(notes: dict[int, list[Note]], terms: Terms) -> bool:
-    return terms.max_memory is not None and peak_of(notes) > terms.max_memory
+def is_over_limit(records: dict[int, list[TrialRecord]], settings: TrialSettings) -> bool:
+    return settings.max_memory is not None and peak_of(records) > settings.max_memory
 
 
-def _failure(notes: dict[int, list[Note]], ending: Ending, terms: Terms) -> Result | None:
-    """Causes come before their effects: the peers of a rank that dies raise errors too."""
-    errors = of_kind(notes, "error")
+def _failure(
+    records: dict[int, list[TrialRecord]], ending: Ending, settings: TrialSettings
+) -> Result | None:
+    """Return the root cause of a failure. The peers of a rank that dies raise errors too."""
+    errors = of_kind(records, "error")
     if error := next((error for error in errors if error["exhausted"]), None):
         reason = "the disk is full" if error["exhausted"] == "disk" else ""
-        return Result(Outcome.NO_ROOM, reason, exhausted=error["exhausted"])
+        return Result(Outcome.OUT_OF_MEMORY, reason, exhausted=error["exhausted"])
     if ending.status == 128 + signal.SIGKILL:
-        return Result(Outcome.NO_ROOM, "a rank was ended by SIGKILL", exhausted="host")
-    if is_over_limit(notes, terms):
-        assert terms.max_memory is not None
-        reason = f"{mebibytes(peak_of(notes))} exceed {mebibytes(terms.max_memory)}"
+        return Result(Outcome.OUT_OF_MEMORY, "a rank was ended by SIGKILL", exhausted="host")
+    if is_over_limit(records, settings):
+        assert settings.max_memory is not None
+        reason = f"{mebibytes(peak_of(records))} exceed {mebibytes(settings.max_memory)}"
         return Result(Outcome.OVER_LIMIT, reason, exhausted="device")
     if ending.status and (not errors or ending.status != 128 + signal.SIGTERM):
-        return Result(Outcome.FAILED, _death(ending.status, started=bool(notes)))
+        return Result(Outcome.FAILED, _death(ending.status, started=bool(records)))
     if error := next((error for error in errors if error["refused"]), None):
         return Result(Outcome.REFUSED, error["text"].removeprefix("ConfigError: "))
     if errors:
         first_hand = (one for one in errors if not one["text"].startswith("RuntimeError: Rank "))
         return Result(Outcome.FAILED, next(first_hand, errors[0])["text"])
-    if of_kind(notes, "second engine"):
+    if of_kind(records, "second engine"):
         return Result(
             Outcome.UNSUITED,
             "it builds a second engine with an optimizer, and only one can be tuned. Engines "
             "without an optimizer, such as a reference model's, do no harm",
         )
     if ending.silence is not None:
-        place = f"after step {_steps(notes)}" if of_kind(notes, "engine") else "and no engine"
+        place = f"after step {_steps(records)}" if of_kind(records, "engine") else "and no engine"
         return Result(Outcome.HUNG, f"no step for {ending.silence:.0f} s, {place}")
-    return _too_short(notes, terms)
+    return _too_short(records, settings)
 
 
 def _death(status: int, started: bool) -> str:
@@ -128,13 +141,13 @@ def _death(status: int, started: bool) -> str:
     return f"a rank exited with status {status}"
 
 
-def _too_short(notes: dict[int, list[Note]], terms: Terms) -> Result | None:
-    steps, needed = _steps(notes), terms.warmup + min(terms.steps, FEWEST_STEPS)
+def _too_short(records: dict[int, list[TrialRecord]], settings: TrialSettings) -> Result | None:
+    steps, needed = _steps(records), settings.warmup + min(settings.steps, FEWEST_STEPS)
     if steps >= needed:
         return None
-    saves = [note["what"] for note in of_kind(notes, *LAST) if note["kind"] == "saves"]
+    saves = [record["what"] for record in of_kind(records, *LAST) if record["kind"] == "saves"]
     end = saves[0] if saves else "ends"
-    if not of_kind(notes, "engine"):
+    if not of_kind(records, "engine"):
         reason = (
             f"it {end} before it has built an engine with an optimizer. A script for DeepSpeed or "
             "Trainer needs --as-deepspeed, and its own flag for the config"
@@ -148,24 +161,26 @@ def _too_short(notes: dict[int, list[Note]], terms: Terms) -> Result | None:
     return Result(Outcome.UNSUITED, reason)
 
 
-def _ignored(engine: Note, changes: Changes) -> Result | None:
+def _ignored(engine: TrialRecord, changes: Changes) -> Result | None:
     for path, value in changes.items():
         if (found := engine["values"][path]) != value:
             return Result(Outcome.IGNORED, f"the script sets {path} to {found} itself")
     return None
 
 
-def _timed(notes: dict[int, list[Note]], terms: Terms) -> Result:
-    count = _steps(notes)
-    medians = (statistics.median(seconds[terms.warmup : count]) for seconds in _times(notes))
+def _timed(records: dict[int, list[TrialRecord]], settings: TrialSettings) -> Result:
+    count = _steps(records)
+    medians = (statistics.median(seconds[settings.warmup : count]) for seconds in _times(records))
     return Result(Outcome.TIMED, seconds=max(medians))
 
 
-def _times(notes: dict[int, list[Note]]) -> list[list[float]]:
-    """For each rank that trains."""
-    training = (one for one in notes.values() if any(note["kind"] == "engine" for note in one))
-    return [[note["seconds"] for note in one if note["kind"] == "step"] for one in training]
+def _times(records: dict[int, list[TrialRecord]]) -> list[list[float]]:
+    """Return the seconds of each step, for each rank that trains."""
+    training = (
+        one for one in records.values() if any(record["kind"] == "engine" for record in one)
+    )
+    return [[record["seconds"] for record in one if record["kind"] == "step"] for one in training]
 
 
-def _steps(notes: dict[int, list[Note]]) -> int:
-    return min(map(len, _times(notes)), default=0)
+def _steps(records: dict[int, list[TrialRecord]]) -> int:
+    return min(map(len, _times(records)), default=0)
