@@ -60,6 +60,8 @@ def explain(error: ErrorDetails) -> str:
     if error["type"] == "missing":
         return 'is required; give it a value other than "auto" or null'
     demand = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if error["type"].startswith("bool_"):
+        demand = "must be true or false"
     if not demand.startswith("must"):
         return demand
     return f"{demand}, not {reprlib.repr(error['input'])}"

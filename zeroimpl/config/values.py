@@ -13,9 +13,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
-_FLAGS = {"true": True, "yes": True, "on": True, "1": True}
-_FLAGS |= {"false": False, "no": False, "off": False, "0": False}
-
 _DTYPES = {"float32": "float32", "fp32": "float32", "float": "float32"}
 _DTYPES |= {"float16": "float16", "fp16": "float16", "half": "float16"}
 _DTYPES |= {"bfloat16": "bfloat16", "bf16": "bfloat16", "bfp16": "bfloat16"}
@@ -53,13 +50,6 @@ def expand_variables(path: str, strict: bool) -> str:
         return os.environ.get(name) or match[0]
 
     return re.sub(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})", value, path)
-
-
-def _flag(value: Any) -> bool:
-    word = fold(str(value)).removesuffix(".0")
-    if word not in _FLAGS:
-        raise ValueError("must be true or false")
-    return _FLAGS[word]
 
 
 def _number(value: Any) -> float:
@@ -145,7 +135,7 @@ def _any_number(**bounds: int) -> WithJsonSchema:
 
 AnyCase = BeforeValidator(fold)
 
-Flag = Annotated[bool, BeforeValidator(_flag)]
+Flag = Annotated[bool, AnyCase, BeforeValidator(unquote)]
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_whole)]

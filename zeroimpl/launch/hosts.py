@@ -1,5 +1,6 @@
 """Hostfiles, and DeepSpeed's filters on them. A slot is the number of a GPU, or room for a rank."""
 
+import json
 import re
 import socket
 from pathlib import Path
@@ -17,8 +18,15 @@ _LINE = re.compile(
 
 
 def read_hostfile(path: str) -> Hosts:
+    """Read lines like `worker-1 slots=8`, in order. Hosts with no slots are left out."""
+    try:
+        lines = read_text(Path(path)).splitlines()
+    except OSError as error:
+        raise LaunchError(
+            f"--hostfile {path}: {error.strerror}. Leave the flag out to run on this host alone."
+        ) from None
     hosts: Hosts = {}
-    for number, line in enumerate(_text_of(path).splitlines(), start=1):
+    for number, line in enumerate(lines, start=1):
         if not (line := line.partition("#")[0].strip()):
             continue
         if not (match := _LINE.fullmatch(line)):
@@ -69,19 +77,9 @@ def is_this_host(name: str) -> bool:
 
 
 def read_text(path: Path) -> str:
-    """Notepad writes a byte order mark, and PowerShell's `>` writes UTF-16."""
+    """Read a text file in UTF-8, or in UTF-16 as PowerShell's `>` writes it, or in UTF-32."""
     data = path.read_bytes()
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return data.decode(encoding, errors="replace")
-
-
-def _text_of(path: str) -> str:
-    try:
-        return read_text(Path(path))
-    except OSError as error:
-        raise LaunchError(
-            f"--hostfile {path}: {error.strerror}. Leave the flag out to run on this host alone."
-        ) from None
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _check_known(flag: str, hosts: Hosts, named: Hosts) -> None:

@@ -6,7 +6,7 @@ from collections import UserDict, UserList
 
 import pytest
 
-from zeroimpl.config import ConfigError, load_config, read_config
+from zeroimpl.config import ConfigError, ConfigWarning, load_config, read_config
 
 RAW = {"gradient_clipping": 0.5, "zero_optimization": {"stage": 3, "sub_group_size": 1e9}}
 CLEAN = json.dumps(RAW, indent=2)
@@ -19,7 +19,7 @@ RELAXED = """// Größe
 
 
 @pytest.mark.parametrize("text", [CLEAN, RELAXED], ids=["json", "hjson"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(tmp_path, text, encoding, newline):
     path = tmp_path / "config.json"
@@ -28,11 +28,20 @@ def test_encodings_and_line_ends(tmp_path, text, encoding, newline):
     assert load_config(str(path)).zero_optimization.stage == 3
 
 
-@pytest.mark.parametrize("end", ["", ",", ", // why", " # why", " ,# why"])
-@pytest.mark.parametrize("name", ["run1", "/data/run-1", "s3://runs/1", "nullable"])
-def test_a_bare_name_ends_before_a_comma_or_a_comment(name, end):
-    text = f'{{"tensorboard": {{\n"job_name": {name}{end}\n"enabled": true, // on\n}}}}'
-    assert read_config(text) == {"tensorboard": {"job_name": name, "enabled": True}}
+@pytest.mark.parametrize("end", [",", ", // why", " # why", " ,# why"])
+@pytest.mark.parametrize("name", ["run1", "/data/${USER}", "s3://runs/1", "nullable", "Nonesuch"])
+def test_an_unquoted_name_must_end_its_line(name, end):
+    text = '{"tensorboard": {\n"job_name": NAME\n"enabled": true, // on\n}}'
+    expected = {"tensorboard": {"job_name": name, "enabled": True}}
+    assert read_config(text.replace("NAME", name)) == expected
+    assert read_config(text.replace("NAME", f'"{name}"{end}')) == expected
+    with pytest.raises(ConfigError, match=r"line 2: .* in quotes"):
+        read_config(text.replace("NAME", name + end))
+
+
+def test_a_comment_does_not_change_the_type_of_a_number():
+    text = '{"optimizer": {"type": "Adam", "params": {"betas": [0.0, 0.99], "steps": 5 }}}'
+    assert repr(read_config(f"{text} // why")) == repr(json.loads(text))
 
 
 def test_infinity_as_python_writes_it(tmp_path):
@@ -91,13 +100,18 @@ def test_yaml(tmp_path, name, encoding):
 def test_yaml_scalars_mean_what_they_seem_to(tmp_path):
     path = tmp_path / "config.yaml"
     path.write_text(
-        "train_batch_size: 010\nsteps_per_print: .inf\ngradient_clipping:\noptimizer: None\n"
-        "csv_monitor: {enabled: yes, job_name: 2024-01-02}\nwandb: {enabled: no, group: 7}\n"
+        "train_batch_size: 1_000\nsteps_per_print: .inf\ngradient_clipping:\nfp16: off\n"
+        "csv_monitor: {enabled: yes, job_name: '2024-01-02'}\nwandb: {enabled: no, group: 7}\n"
+        "optimizer: {type: SGD, params: {lr: 1e-4, nesterov: no, momentum: 0}}\n"
+        "scheduler: None\n_comment: one\n_comment: two\nwords: [no, 'no', None, 'None']\n"
     )
-    config = load_config(path)
-    assert (config.train_batch_size, config.steps_per_print, config.optimizer) == (10, None, None)
+    assert read_config(path)["words"] == [False, "no", None, "None"]
+    with pytest.warns(ConfigWarning, match="words"):
+        config = load_config(path)
+    assert (config.train_batch_size, config.steps_per_print, config.scheduler) == (1000, None, None)
     assert (config.gradient_clipping, config.csv_monitor.enabled) == (1, True)
     assert (config.csv_monitor.job_name, config.wandb.group) == ("2024-01-02", "7")
+    assert config.optimizer.params == {"lr": 1e-4, "nesterov": False, "momentum": 0}
 
 
 def doubling(levels, form):
@@ -109,6 +123,11 @@ def doubling(levels, form):
     ("text", "cause"),
     [
         ("fp16:\n  enabled: true\n  enabled: false", '"enabled" appears twice'),
+        ("fp16: {<<: {}, enabled: true, enabled: false}", '"enabled" appears twice'),
+        ("wandb:\n  group: 007", "line 2: .*007.*in quotes"),
+        ("wandb:\n  group: 2024-01-02", "line 2: .*2024-01-02.*in quotes"),
+        ("gradient_clipping: {{ clip }}", "line 1: .*in quotes"),
+        ("%YAML 1.9\n---\na: 1", "is not YAML"),
         ("fp16:\n\tenabled: true", "line 2, column 1"),
         ("a: 1\n---\nb: 2", "another document"),
         ("a: !!python/name:os.getcwd", "could not determine a constructor"),
@@ -117,8 +136,8 @@ def doubling(levels, form):
         ("a: &a [*a]", "nested too deeply"),
         ("# nothing", "one block of keys"),
         pytest.param("[" * 200_000, "nested too deeply", id="deep"),
-        pytest.param(doubling(30, "[X, X]"), "aliases", id="lists that double"),
-        pytest.param(doubling(30, "{<<: [X, X]}"), "aliases", id="merges that double"),
+        pytest.param(doubling(30, "[X, X]"), "10,000 values", id="lists that double"),
+        pytest.param(doubling(30, "{<<: [X, X]}"), "10,000 values", id="merges that double"),
     ],
 )
 def test_broken_yaml(tmp_path, text, cause):
@@ -133,13 +152,16 @@ def test_a_dict_pasted_from_python():
         'amp': {'enabled': False, 'level': None},  # it's old
         "words": [True, auto, Infinity], 'quoted': ['a: True,', "b: None}"],
         name: True story
+        bare: None, strict: null, // and Hjson's own spellings
         'last': True
     }"""
     assert read_config(text) == {
         "amp": {"enabled": False, "level": None},
-        "words": [True, "auto", "inf"],
+        "words": [True, "auto", float("inf")],
         "quoted": ["a: True,", "b: None}"],
         "name": "True story",
+        "bare": None,
+        "strict": None,
         "last": True,
     }
 

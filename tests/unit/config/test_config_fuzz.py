@@ -3,15 +3,16 @@
 Set ZEROIMPL_FUZZ_EXAMPLES for a longer search.
 """
 
+import io
 import json
 import os
 import tempfile
 from pathlib import Path
 
 import pytest
-import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from ruamel.yaml import YAML
 
 from zeroimpl.config import Config, ConfigError, load_config, read_config
 from zeroimpl.config.effects import effects
@@ -98,6 +99,13 @@ def loads_or_is_refused(source):
         assert repr(load_config(config.model_dump()).model_dump()) == repr(config.model_dump())
 
 
+def as_yaml(value, flow_style=False):
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = flow_style
+    yaml.dump(value, text := io.StringIO())
+    return text.getvalue()
+
+
 def saved(data, suffix, use):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, f"config{suffix}")).write_bytes(data)
@@ -140,7 +148,7 @@ edits = st.tuples(
 @fuzz
 @given(st.lists(edits, min_size=1, max_size=4))
 def test_damaged_files(suffix, changes):
-    data = (json.dumps(CLEAN, indent=1) if suffix == ".json" else yaml.safe_dump(CLEAN)).encode()
+    data = (json.dumps(CLEAN, indent=1) if suffix == ".json" else as_yaml(CLEAN)).encode()
     for place, length, piece in changes:
         place %= len(data) + 1
         data = data[:place] + piece + data[place + length :]
@@ -173,7 +181,7 @@ def test_every_way_of_saving_gives_the_clean_result(random, encoding, newline, s
     if suffix == ".json":
         text = "// a comment\n" + json.dumps(raw, indent=1)[:-2] + ",\n}"
     else:
-        text = yaml.safe_dump(raw, default_flow_style=random.choice([None, False]))
+        text = as_yaml(raw, flow_style=random.choice([None, False]))
     config = saved(text.replace("\n", newline).encode(encoding), suffix, load_config)
     assert config.model_dump() == load_config(CLEAN).model_dump()
     assert load_config(tidy(read_config(config))).model_dump() == config.model_dump()

@@ -253,6 +253,7 @@ def test_a_task_that_is_one_rank_cannot_be_restarted():
     [
         HOSTFILE.replace("\n", "\r\n").encode("utf-8-sig"),
         HOSTFILE.encode("utf-16"),
+        HOSTFILE.encode("utf-16-le"),
         "# café\n\n a\tSlots = 4 # new\nb slots=2 max_slots=4\nd slots=0\nc slots=2".encode(
             "cp1252"
         ),
