@@ -9,6 +9,7 @@ from zeroimpl.tools.estimate.models import checkpoint_blocks, from_transformers
 GPT2 = {"model_type": "gpt2", "n_layer": 5, "n_embd": 18, "n_head": 2, "n_positions": 23}
 
 LLAMA = {"model_type": "llama", "num_hidden_layers": 5, "hidden_size": 24, "intermediate_size": 37}
+LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 MODELS = {
     "gpt2": GPT2,

@@ -1,4 +1,9 @@
-"""Asynchronous disk I/O: a nameless swap file, on libaio with O_DIRECT or else on threads."""
+"""Asynchronous disk I/O for offloading, on libaio with O_DIRECT or else on threads.
+
+Start with `SwapFile` in `swap_file.py`. Its reads and writes return a `Request`, from `request.py`.
+`backend.py` chooses the native engine that runs them, whose source is in `csrc/`. `bandwidth.py`
+and `tuning.py` measure a disk and search for its best settings, for `zeroimpl tune-nvme`.
+"""
 
 from zeroimpl.aio.backend import ALIGNMENT
 from zeroimpl.aio.request import Request

@@ -1,6 +1,7 @@
-"""The choice between libaio and threads, and the warnings about a choice that is second best.
+"""How a swap file does its I/O: the alignment that direct I/O needs, and the choice of an engine.
 
-What direct I/O demands of a range of the file, and of the memory at its other end.
+The best engine is libaio on a file with O_DIRECT. Where either is unavailable, threads make
+blocking calls instead, and a warning says why.
 """
 
 import errno
@@ -20,6 +21,10 @@ from torch import Tensor
 from zeroimpl.aio import _native
 from zeroimpl.config.offload import Aio
 
+logger = logging.getLogger("zeroimpl")
+
+Backend = Literal["libaio", "threads"]
+
 ALIGNMENT: int = _native.ALIGNMENT
 _LARGEST_FILE = 2**63 - 1
 
@@ -35,7 +40,7 @@ def check_range(offset: int, nbytes: int) -> None:
 
 
 def check_buffer(buffer: Tensor) -> None:
-    """Make sure that `buffer` is one aligned run of host memory."""
+    """Raise unless `buffer` is contiguous, aligned host memory."""
     if type(buffer) not in (Tensor, torch.nn.Parameter):  # A subclass may have no memory.
         raise TypeError(f"The buffer must be a plain tensor, not {type(buffer).__name__}.")
     if not buffer.is_cpu:
@@ -51,11 +56,6 @@ def check_buffer(buffer: Tensor) -> None:
         raise ValueError(
             f"The buffer's address must be a multiple of {ALIGNMENT}, not {buffer.data_ptr():#x}."
         )
-
-
-logger = logging.getLogger("zeroimpl")
-
-Backend = Literal["libaio", "threads"]
 
 
 @functools.cache
@@ -87,7 +87,7 @@ def bypass_page_cache(fd: int, directory: str) -> bool:
 
 
 def start_engine(fd: int, settings: Aio, direct: bool) -> tuple[_native.Engine, Backend]:
-    """Start libaio if it can run. Without direct I/O it would block, a request at a time."""
+    """Start libaio, or else threads. Without direct I/O, libaio would block on each request."""
     start = functools.partial(
         _native.Engine,
         fd,

@@ -36,14 +36,14 @@ def bytes_in_flight(settings: Aio) -> int:
 
 
 def random_buffer(nbytes: int) -> Tensor:
-    """Bytes that no disk can compress, on pages that are all in memory."""
+    """Return random bytes, which no disk can compress. All their pages are resident."""
     buffer = aligned_buffer(nbytes)
     buffer.view(torch.int64).random_(-(2**63), None, generator=torch.Generator())
     return buffer
 
 
 class BandwidthMeter:
-    """Streams through a file of `size` bytes, round and round, for a given time."""
+    """Reads or writes a file of `size` bytes in order, wrapping around, for a given time."""
 
     def __init__(self, file: SwapFile, size: int) -> None:
         self._file = file
@@ -53,11 +53,11 @@ class BandwidthMeter:
         self._position = 0
 
     def fill(self, seconds: float) -> float:
-        """Write the file once, and return the speed. It shrinks to what `seconds` allow.
+        """Write the file once, and return the speed. `size` shrinks to what `seconds` allow.
 
-        Space that was never written is read without the disk, and written with extra bookkeeping.
+        Unwritten space would skew a measurement: reading it skips the disk, and writing is slower.
         """
-        self.size, speed = self._stream(self._file.write, SMALLEST_FILE, seconds, most=self.size)
+        self.size, speed = self._stream(self._file.write, SMALLEST_FILE, seconds, limit=self.size)
         return speed
 
     def measure(self, settings: Aio, seconds: float) -> Speed:
@@ -72,12 +72,12 @@ class BandwidthMeter:
         start: Callable[[int, Tensor], Request],
         ahead: int,
         seconds: float,
-        most: float = math.inf,
+        limit: float = math.inf,
     ) -> tuple[int, float]:
-        """Keep `ahead` bytes submitted for `seconds`. Returns the bytes moved, and their speed."""
+        """Keep `ahead` bytes submitted for `seconds`. Return the bytes moved, and their speed."""
         requests: deque[Request] = deque()
         moved, began = 0, time.perf_counter()
-        while moved < most and (moved < ahead or time.perf_counter() - began < seconds):
+        while moved < limit and (moved < ahead or time.perf_counter() - began < seconds):
             offset = self._position % self.size
             requests.append(start(offset, self._buffer[offset % len(self._buffer) :][:_REQUEST]))
             self._position += _REQUEST

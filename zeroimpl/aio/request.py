@@ -9,12 +9,12 @@ from torch import Tensor
 from zeroimpl.aio import _native
 from zeroimpl.aio.backend import warn_once
 
-# Python runs signal handlers between two sleeps of this length.
-_NAP_MILLISECONDS = 50
+# A wait returns to Python this often, so that signal handlers can run.
+_POLL_MILLISECONDS = 50
 
 
 class Request:
-    """A transfer between a tensor and a swap file. It holds the memory until it is seen to end."""
+    """A transfer between a tensor and a swap file. It keeps the tensor alive until it is `done`."""
 
     def __init__(self, write: bool, offset: int, buffer: Tensor, directory: str) -> None:
         self._write, self._offset, self._nbytes = write, offset, buffer.nbytes
@@ -26,7 +26,7 @@ class Request:
         self._transfer = _native.Transfer(write, offset, buffer.data_ptr(), buffer.nbytes)
 
     def done(self) -> bool:
-        """Whether the transfer has ended, well or badly. Only `wait` tells which."""
+        """Return whether the transfer has ended. If it has failed, only `wait` raises."""
         check_process(self._process)
         if self._memory is not None and self._transfer.done():
             self._memory = None
@@ -57,7 +57,7 @@ class Request:
 
     def _join(self) -> None:
         while not self.done():
-            self._transfer.wait(_NAP_MILLISECONDS)
+            self._transfer.wait(_POLL_MILLISECONDS)
 
     def _cause(self, error: int) -> str:
         if not self._write:
@@ -76,7 +76,7 @@ def check_process(owner: int) -> None:
 
 
 def size_limit_note(end: int) -> str:
-    """Words to add to an error if the process may not have a file of `end` bytes."""
+    """Return a note for an error message, if `ulimit -f` forbids a file of `end` bytes."""
     limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     if limit == resource.RLIM_INFINITY or end <= limit:
         return ""

@@ -1,14 +1,13 @@
-"""A nameless file with asynchronous reads and writes.
+"""`SwapFile`: a file without a name, with asynchronous reads and writes.
 
-Note [Forks]: a DataLoader forks its workers from the training process. Three things follow.
+Note [Forks]
+    A DataLoader forks its workers from the training process. That has three consequences:
 
-1. A fork makes private pages copy-on-write, and older kernels may then finish a direct read in the
-   child's copy. So a fork first waits for the transfers in flight.
-2. A child with the descriptor would keep the file's space after the parent's death. So it closes
-   its copy at once.
-3. The child has none of the engine's threads. So it never stops, uses or frees the engine.
-
-The directory of a swap file: making a file in it, and what its file system is and has free.
+    1. A fork makes private pages copy-on-write, and older kernels may then finish a direct read in
+       the child's copy. So a fork first waits for the transfers in flight.
+    2. A child that had the descriptor would keep the file's space after the parent's death. So it
+       closes its copy at once.
+    3. The child has none of the I/O engine's threads. So it never stops, uses or frees the engine.
 """
 
 import contextlib
@@ -37,10 +36,11 @@ from zeroimpl.config.offload import Aio
 from zeroimpl.device.memory import aligned_buffer
 
 _MOUNTS = "/proc/self/mountinfo"
+_ZEROS_AT_ONCE = 2**24
 
 
 def open_nameless(directory: str) -> FileIO:
-    """A file that no name leads to, so that it vanishes with its process, however that ends."""
+    """Create a file without a name, so that it vanishes with its process, however that ends."""
     try:
         os.makedirs(directory, exist_ok=True)
         # This uses O_TMPFILE, or else creates a unique name and unlinks it.
@@ -57,7 +57,7 @@ def open_nameless(directory: str) -> FileIO:
 
 
 def free_bytes(fd: int) -> int | None:
-    """The room on the file's file system, if that keeps count."""
+    """Return the free space of the file's file system, or None if that reports no sizes."""
     status = os.fstatvfs(fd)
     return status.f_bavail * status.f_frsize if status.f_blocks else None
 
@@ -82,9 +82,6 @@ def _file_system(fd: int) -> str | None:
     return None
 
 
-_ZEROS_AT_ONCE = 2**24
-
-
 class ThreadCounters(NamedTuple):
     """What one submitting thread has done."""
 
@@ -96,6 +93,9 @@ class ThreadCounters(NamedTuple):
 
 class SwapFile:
     """Scratch space on a disk, which vanishes with this object or its process.
+
+    It owns the file, the native I/O engine and the requests in flight, until `close`. The disk
+    store calls `reserve` for space, and then `read` and `write`.
 
     Transfers start in the order of the calls and may end in any order, so the caller waits between
     two that overlap. Offsets, lengths and addresses are multiples of `ALIGNMENT`.
@@ -146,7 +146,7 @@ class SwapFile:
                 raise
 
     def discard(self, offset: int, nbytes: int) -> None:
-        """Give a range's space back, if the file system can. A closed file has none to give."""
+        """Free a range's space, if the file system can. It does nothing once the file is closed."""
         check_range(offset, nbytes)
         if self._close.alive:
             with self._lock:
@@ -162,12 +162,12 @@ class SwapFile:
             old_engine.close()
 
     def counters(self) -> list[ThreadCounters]:
-        """What each thread has done under the present settings."""
+        """Return what each thread has done since the settings were last changed."""
         check_process(self._process)
         return [ThreadCounters(*row) for row in self._engine.counters()]
 
     def close(self) -> None:
-        """Wait for the transfers in flight, and free the file. Their errors stay with `wait`."""
+        """Wait for the transfers in flight, and free the file. Only `wait` raises their errors."""
         if self._close.alive:
             with self._lock:
                 self._close()
@@ -187,7 +187,7 @@ class SwapFile:
                 f"Cannot start I/O on a swap file in {self.directory}: {error.strerror}. Lower "
                 "aio.intra_op_parallelism or aio.queue_depth, or raise `ulimit -n` and `-u`.",
             ) from None
-        self._close = weakref.finalize(self, _shut, self._engine, self._requests, self._file)
+        self._close = weakref.finalize(self, _close_all, self._engine, self._requests, self._file)
 
     def _start(self, write: bool, offset: int, buffer: Tensor) -> Request:
         check_buffer(buffer)
@@ -204,10 +204,11 @@ class SwapFile:
         return request
 
     def _allocate(self, fd: int, offset: int, nbytes: int, size: int) -> None:
+        """Allocate a range of a file of `size` bytes. Write zeros if there is no cheaper way."""
         is_clear = offset >= size or _native.punch_hole(fd, offset, nbytes) == 0
         free = free_bytes(fd)
         if free is not None and (nbytes if is_clear else offset + nbytes - size) > free:
-            error = errno.ENOSPC  # Trying would fill the disk for a while, for everybody.
+            error = errno.ENOSPC  # Trying would briefly fill the disk for all its users.
         else:
             while (error := _native.allocate(fd, offset, nbytes)) == errno.EINTR:
                 pass
@@ -220,7 +221,7 @@ class SwapFile:
                 try:
                     request.wait()
                 finally:
-                    request._join()  # After Ctrl-C, it must not land behind the clean-up.
+                    request._join()  # After Ctrl-C, the write must end before the clean-up.
 
     def _no_room(self, error: int, offset: int, nbytes: int) -> OSError:
         free = free_bytes(self._file.fileno())
@@ -239,13 +240,13 @@ class SwapFile:
             raise ValueError(f"The swap file in {self.directory} is closed.")
 
 
-def _shut(engine: _native.Engine, requests: deque[Request], file: FileIO) -> None:
+def _close_all(engine: _native.Engine, requests: deque[Request], file: FileIO) -> None:
     try:
         engine.close()
     finally:
         file.close()
     while requests:
-        requests.popleft().done()  # It lets go of its memory.
+        requests.popleft().done()  # This drops its reference to its buffer.
 
 
 # See Note [Forks].

@@ -18,12 +18,12 @@ from zeroimpl.config.offload import Aio
 _BLOCK_SIZES = (2**17, 2**18, 2**20, 2**22)
 _QUEUE_DEPTHS = (2, 8, 32, 128)
 _THREADS = (1, 2, 4, 8)
-_MOST_IN_FLIGHT = 2**27
+_MAX_IN_FLIGHT = 2**27
 
 _ROUNDS = 5
-_LEAST_NOISE, _MOST_NOISE = 0.03, 0.10
+_MIN_NOISE, _MAX_NOISE = 0.03, 0.10
 
-# Shares of the time by which each part is to be over.
+# The fractions of the time limit by which filling the file, the sweep and the variants must end.
 _FILLED, _SWEPT, _VARIED = 0.15, 0.55, 0.60
 
 
@@ -40,7 +40,10 @@ class SweepOutcome(NamedTuple):
 
 
 def cost(settings: Aio) -> tuple[int, ...]:
-    """Threads take cores from compute, and an urgent read waits behind the bytes in flight."""
+    """Return a key that sorts settings from the cheapest to the dearest.
+
+    Threads take cores from the model, and an urgent read waits behind the bytes in flight.
+    """
     unusual = settings.single_submit + (not settings.overlap_events)
     return settings.intra_op_parallelism, unusual, bytes_in_flight(settings), settings.queue_depth
 
@@ -65,7 +68,7 @@ def tune(meter: BandwidthMeter, seconds: float, show: Callable[[float, Aio], Non
 
     # A queue that the disk cannot empty within a trial would break the time limit.
     bytes_a_trial = meter.fill(_FILLED * seconds) * seconds / 200
-    sweep = race(_grid(min(_MOST_IN_FLIGHT, meter.size, bytes_a_trial)), _SWEPT, at_least=1)
+    sweep = race(_grid(min(_MAX_IN_FLIGHT, meter.size, bytes_a_trial)), _SWEPT, at_least=1)
     sweep += race(_variants(min(_fast(sweep), key=cost)), _VARIED, at_least=0)
     fast = _fast(sweep)
     finalists = list(dict.fromkeys([*fast[:3], *sorted(fast, key=cost)[:3], Aio()]))
@@ -73,12 +76,12 @@ def tune(meter: BandwidthMeter, seconds: float, show: Callable[[float, Aio], Non
     return _decide(_fastest_first(sweep), rounds)
 
 
-def _grid(most_in_flight: float) -> list[Aio]:
-    """The default, and then the cheapest first."""
+def _grid(max_in_flight: float) -> list[Aio]:
+    """List the settings to sweep: the default, and then the others from the cheapest on."""
     grid = [
         Aio(block_size=block_size, queue_depth=depth, intra_op_parallelism=threads)
         for block_size, depth, threads in itertools.product(_BLOCK_SIZES, _QUEUE_DEPTHS, _THREADS)
-        if block_size * depth * threads <= most_in_flight
+        if block_size * depth * threads <= max_in_flight
     ]
     return list(dict.fromkeys([Aio(), *sorted(grid, key=cost)]))
 
@@ -91,9 +94,9 @@ def _variants(settings: Aio) -> list[Aio]:
 
 
 def _fast(sweep: Sequence[SweepTrial]) -> list[Aio]:
-    """The three fastest settings, and then those that came close to the third."""
+    """Return the three fastest settings, and then those that came close to the third."""
     ranked = _fastest_first(sweep)
-    floor = (1 - _MOST_NOISE) * ranked[:3][-1].speed.both
+    floor = (1 - _MAX_NOISE) * ranked[:3][-1].speed.both
     return [settings for settings, speed in ranked if speed.both >= floor]
 
 
@@ -105,7 +108,7 @@ def _decide(sweep: list[SweepTrial], rounds: Sequence[SweepTrial]) -> SweepOutco
         medians.append(SweepTrial(settings, median))
         deviations += [abs(speed.both / median.both - 1) for speed in speeds]
     finalists = _fastest_first(medians)
-    noise = min(max(statistics.mean(deviations), _LEAST_NOISE), _MOST_NOISE)
+    noise = min(max(statistics.mean(deviations), _MIN_NOISE), _MAX_NOISE)
     floor = (1 - noise) * finalists[0].speed.both
     chosen = min((settings for settings, speed in finalists if speed.both >= floor), key=cost)
     return SweepOutcome(sweep, finalists, noise, chosen)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 NAME = "estimate"
 
-_PER_NODE, _MOST_PER_NODE, _MOST_RANKS = 8, 256, 2**17
+_PER_NODE, _MAX_PER_NODE, _MAX_RANKS = 8, 256, 2**17
 _COUNTS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:E\+?\d{1,2})?) ?"
 
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     _check_flags(options)
     collects = gc.isenabled()
-    gc.disable()  # it would take a fifth of the time, for walks over all of torch's objects
+    gc.disable()  # its walks over all of torch's objects would take a fifth of the time
     try:
         _estimate(options)
     finally:
@@ -138,9 +138,9 @@ def _cluster(options: argparse.Namespace) -> Cluster:
             f"--nodes: {ranks} rank(s) do not spread evenly over {nodes} nodes; give a number of "
             "nodes that divides the ranks of the whole job"
         )
-    if ranks // nodes > _MOST_PER_NODE:
+    if ranks // nodes > _MAX_PER_NODE:
         raise ConfigError(
-            f"--nodes: a node can have at most {_MOST_PER_NODE} ranks; give more nodes"
+            f"--nodes: a node can have at most {_MAX_PER_NODE} ranks; give more nodes"
         )
     limits = options.gpu_memory, options.host_memory, options.disk_space
     return Cluster(ranks, nodes, not options.cpu_ranks, *limits)
@@ -153,8 +153,8 @@ def _positive(text: str) -> int:
 
 
 def _ranks(text: str) -> int:
-    if (count := _positive(text)) > _MOST_RANKS:
-        raise argparse.ArgumentTypeError(f"at most {_MOST_RANKS} ranks can be estimated")
+    if (count := _positive(text)) > _MAX_RANKS:
+        raise argparse.ArgumentTypeError(f"at most {_MAX_RANKS} ranks can be estimated")
     return count
 
 
@@ -169,7 +169,7 @@ def _parameters(text: str) -> int:
 
 
 def _capacity(text: str) -> int:
-    """GB is 10^9 bytes, as in the tables. GiB and a bare G are 2^30."""
+    """Parse a size. GB is 10^9 bytes, as in the tables. GiB and a bare G are 2^30."""
     match = re.fullmatch(rf"{_NUMBER}([KMGTP])(IB|I|B|)", text.strip().upper())
     base = 1000 if match and match[3] == "B" else 1024
     if not match or not (size := round(float(match[1]) * base ** ("KMGTP".index(match[2]) + 1))):

@@ -1,4 +1,4 @@
-"""What an engine would hold and send, from the plan alone. The model may be on the meta device."""
+"""`forecast`: what an engine would hold and send. The model may be on the meta device."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,15 +8,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from zeroimpl.config import Config, ConfigSource
-from zeroimpl.distributed.codecs import is_quantizable
-from zeroimpl.distributed.topology import Route, Sent, Topology
+from zeroimpl.config import ConfigSource
 from zeroimpl.engine.ranks import choose_ranks, connect
+from zeroimpl.engine.simulation.events import assumed_events
+from zeroimpl.engine.simulation.simulator import Simulator
 from zeroimpl.engine.startup import EngineArguments, OptimizerArgument, lay_out
 from zeroimpl.sharding.extensions import NONE, Extensions
-from zeroimpl.sharding.gradients.gradient import early_reductions, gradient_storage
-from zeroimpl.sharding.plan import Plan, UnitPlan
-from zeroimpl.sharding.precision import gradient_dtypes
+from zeroimpl.sharding.plan import Plan
 from zeroimpl.storage.shard import Content
 
 
@@ -47,9 +45,9 @@ def forecast(
 ) -> Forecast:
     """Plan as `ZeroEngine` would on this rank, and shard nothing. Call it on every rank.
 
-    Without an optimizer here or in the config, it assumes Adam. The traffic is that of a model
-    that calls each module once, in the order of their definition, and it leaves out what an
-    optimizer sends itself.
+    Without an optimizer here or in the config, it assumes Adam. The traffic is counted in a
+    simulated step of a model that calls each module once, in the order of their definition. It
+    leaves out what an optimizer sends itself.
     """
     ranks = choose_ranks(process_group, device_mesh, mpu)
     device, passes, config_of = connect(config, ranks.group)
@@ -58,16 +56,8 @@ def forecast(
     laid = lay_out(request, settings, passes.control, device, ranks.grid, needs_values=False)
     plan, topology = laid.model_plan.plan, laid.topology
     stored = sum(laid.footprint.values(), Counter[Content]())
-    batches = settings.batch_sizes(passes.control.size).accumulation
-
-    gathered = reduced = Sent()
-    trained = (gradient_storage(settings, u.dtype, topology) for u in plan.units if u.trainable)
-    early = settings.zero_optimization.stage < 2 and any(s.reduces_early for s in trained)
-    complete = 1 + early * early_reductions(batches)
-    for unit in plan.units:
-        gathers = batches * _gathers_per_batch(unit, plan, model)
-        gathered += _gather_traffic(unit, topology, gathers)
-        reduced += _reduce_traffic(unit, topology, settings, batches, complete)
+    simulator = Simulator(laid.model_plan, settings, topology, on_gpu=not device.is_host)
+    gathered, reduced = simulator.run(assumed_events(model, laid.model_plan.named)).sent(topology)
     return Forecast(
         plan,
         shards={unit.name: unit.layout(topology).shard_numel for unit in plan.units},
@@ -78,35 +68,3 @@ def forecast(
         reduce_bytes=reduced.total,
         internode_bytes=gathered.internode + reduced.internode,
     )
-
-
-def _gathers_per_batch(unit: UnitPlan, plan: Plan, model: nn.Module) -> int:
-    """Backward gathers a unit again, unless it has stayed or is only looked up in."""
-    stays = unit.tied or (unit is plan.units[-1] and not any(other.tied for other in plan.units))
-    modules = (model.get_submodule(path) for path in unit.modules)
-    return 1 if stays or all(isinstance(module, nn.Embedding) for module in modules) else 2
-
-
-def _gather_traffic(unit: UnitPlan, topology: Topology, gathers: int) -> Sent:
-    numel, itemsize = unit.layout(topology).numel, unit.dtype.itemsize
-    if unit.persistent:
-        return topology.gather(numel, itemsize, Route.EXACT) * unit.trainable
-    quantized = topology.quantizes_weights and is_quantizable(unit.dtype)
-    first = topology.gather(numel, itemsize, Route.QUANTIZED if quantized else Route.EXACT)
-    if topology.secondary is None:
-        return first * gathers
-    again = topology.gather(numel, itemsize, Route.SECONDARY)
-    return first + again * (gathers - 1) if unit.trainable else again * gathers
-
-
-def _reduce_traffic(
-    unit: UnitPlan, topology: Topology, config: Config, batches: int, complete: int
-) -> Sent:
-    """`complete` is the number of reductions in a step that include the replicas."""
-    if not unit.trainable:
-        return Sent()
-    wire = gradient_dtypes(config, unit.dtype)[1]
-    shape = unit.layout(topology).numel, wire.itemsize, is_quantizable(wire)
-    early = batches - 1 if config.zero_optimization.stage >= 2 else 0
-    within = topology.reduce(*shape, replicas=False) * early
-    return within + topology.reduce(*shape, replicas=True) * complete

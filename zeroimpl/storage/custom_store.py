@@ -1,4 +1,4 @@
-"""A researcher's store, in place of a swap file."""
+"""The `store` extension: a user's `Store`, and the adapter that makes it look like a swap file."""
 
 import errno
 from abc import ABC, abstractmethod
@@ -11,15 +11,15 @@ from torch import Tensor
 
 
 class Store(ABC):
-    """One rank's bytes, by offset. Offsets and lengths are multiples of 4096.
+    """Holds one rank's offloaded bytes, by offset. Offsets and lengths are multiples of 4096.
 
-    One thread makes all calls, in order and beside the model. A read need not match the ranges
-    of earlier writes. An error ends training on all ranks, with an `OffloadError`.
+    One background thread makes all calls, in order. A read need not match the ranges of earlier
+    writes. An error ends training on all ranks, with an `OffloadError`.
     """
 
     @abstractmethod
     def read(self, offset: int, into: memoryview) -> None:
-        """Fill in what has been written. `into` comes as zeros, which is right for the rest."""
+        """Fill `into`. It starts as zeros, which is right for ranges that were never written."""
 
     @abstractmethod
     def write(self, offset: int, data: memoryview) -> None:
@@ -32,7 +32,7 @@ class Store(ABC):
         """The engine has been destroyed."""
 
 
-class OwnRequest:
+class CustomRequest:
     def __init__(self, future: Future[None], name: str) -> None:
         self._future, self._name = future, name
 
@@ -44,28 +44,28 @@ class OwnRequest:
             raise OSError(errno.EIO, f"The store {self._name} has raised {error!r}.") from error
 
 
-class OwnFile:
-    """What the disk store needs of a `SwapFile`."""
+class CustomFile:
+    """Gives a `Store` the interface of a `SwapFile`, by running its calls on a thread."""
 
     def __init__(self, store: Store) -> None:
         if not isinstance(store, Store):
             raise TypeError(f"The store extension must return a Store, not {store!r}.")
         self._store: Store | None = store
         self._thread = ThreadPoolExecutor(1, "zeroimpl-store")
-        self._dead: deque[tuple[int, int]] = deque()
+        self._discarded: deque[tuple[int, int]] = deque()
 
-    def read(self, offset: int, buffer: Tensor) -> OwnRequest:
+    def read(self, offset: int, buffer: Tensor) -> CustomRequest:
         return self._start(lambda store: store.read(offset, _bytes(buffer.zero_())))
 
-    def write(self, offset: int, buffer: Tensor) -> OwnRequest:
+    def write(self, offset: int, buffer: Tensor) -> CustomRequest:
         return self._start(lambda store: store.write(offset, _bytes(buffer).toreadonly()))
 
     def reserve(self, offset: int, nbytes: int) -> None:
-        """A store says that it is full when a write fails."""
+        """Do nothing: a `Store` reports that it is full by raising from `write`."""
 
     def discard(self, offset: int, nbytes: int) -> None:
-        """The collector calls this anywhere, so it takes no lock."""
-        self._dead.append((offset, nbytes))
+        """Queue the range for the next transfer. The garbage collector calls this, so no locks."""
+        self._discarded.append((offset, nbytes))
 
     def close(self) -> None:
         store, self._store = self._store, None
@@ -74,17 +74,18 @@ class OwnFile:
             self._thread.shutdown()
             closed.result()
 
-    def _start(self, transfer: Callable[[Store], Any]) -> OwnRequest:
+    def _start(self, transfer: Callable[[Store], Any]) -> CustomRequest:
         if (store := self._store) is None:
             raise RuntimeError("This store has been closed, with its engine.")
-        jobs, dead = [transfer], [self._dead.popleft() for _ in range(len(self._dead))]
+        jobs = [transfer]
+        discarded = [self._discarded.popleft() for _ in range(len(self._discarded))]
 
         def run() -> None:
-            for offset, nbytes in dead:
+            for offset, nbytes in discarded:
                 store.discard(offset, nbytes)
-            jobs.pop()(store)  # or the buffer would seem to be in use after the wait
+            jobs.pop()(store)  # drops the closure, or the pool would see its buffer as in use
 
-        return OwnRequest(self._thread.submit(run), type(store).__name__)
+        return CustomRequest(self._thread.submit(run), type(store).__name__)
 
 
 def _bytes(buffer: Tensor) -> memoryview:

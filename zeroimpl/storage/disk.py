@@ -1,4 +1,4 @@
-"""The NVMe store: shards lie in one swap file, and a window is a staging buffer.
+"""The disk store: all shards are in one swap file, and a window is a staging buffer.
 
     | shard 0 . . | shard 1 . | (hole)    | shard 3 . . . |   reserved   |
 
@@ -7,8 +7,9 @@ used twice, so a new shard reads as zeros without having been written.
 
 Note [Failures]
     A rank that raised in the middle of a pass would leave its peers waiting in a collective. So a
-    failed transfer raises nothing here. The store reports it, stops, and reads as zeros from then
-    on. The next vote carries the report, and all ranks raise before any result gets out.
+    failed transfer raises nothing here. The store reports the error, stops all I/O, and reads as
+    zeros from then on. The next vote carries the report to all ranks, and they raise together
+    before any result reaches the script.
 """
 
 import weakref
@@ -23,7 +24,7 @@ from zeroimpl.aio import ALIGNMENT, Request, SwapFile
 from zeroimpl.device.device import Event
 from zeroimpl.metrics.counters import Stats
 from zeroimpl.metrics.timeline import Flight
-from zeroimpl.storage.custom_store import OwnFile, OwnRequest
+from zeroimpl.storage.custom_store import CustomFile, CustomRequest
 from zeroimpl.storage.shard import Content, ShardStore
 from zeroimpl.storage.window import WHOLE, CopyEngine, Extent, Window
 
@@ -33,7 +34,7 @@ def whole_blocks(nbytes: int) -> int:
 
 
 class _Transfer(NamedTuple):
-    request: Request | OwnRequest
+    request: Request | CustomRequest
     flight: Flight
 
     def wait(self) -> None:
@@ -48,33 +49,42 @@ class _Write(NamedTuple):
 
 
 class DiskStore(ShardStore):
+    """Owns a swap file, the writes in flight, and the windows that have been read ahead.
+
+    Writes are not waited for until their blocks are needed again, too many bytes are in flight, or
+    `settle` is called. The store works until a transfer fails: see Note [Failures].
+    """
+
     on_host = True
     in_memory = False
 
     def __init__(
         self,
         copy_engine: CopyEngine,
-        file: SwapFile | OwnFile,
+        file: SwapFile | CustomFile,
         write_behind: int,
         stats: Stats,
         report: Callable[[OSError, bool], None],
     ) -> None:
-        """`write_behind` is how many bytes may be on their way out when one more write starts."""
+        """`write_behind` is how many bytes may still be in flight when another write starts."""
         super().__init__(copy_engine)
         self._file, self._write_behind, self._stats = file, write_behind, stats
         self._report, self._failed = report, False
         self._used = self._reserved = 0
         self._writes: deque[_Write] = deque()
-        self._ahead: dict[int, _Staged] = {}  # by the offset of the shard
+        self._ahead: dict[int, _DiskWindow] = {}  # by the offset of the shard
 
     def reserve(self, nbytes: int) -> None:
-        """Make sure of the space for shards that are still to come, or raise."""
+        """Reserve disk space for shards that are still to be allocated, or raise an OSError."""
         if (missing := self._used + nbytes - self._reserved) > 0:
             self._file.reserve(self._reserved, missing)
             self._reserved += missing
 
     def extent(self, content: Content, numel: int, dtype: torch.dtype) -> Extent:
-        extent, nbytes = _Blocks(self, content, self._used, numel, dtype), numel * dtype.itemsize
+        extent, nbytes = (
+            _DiskExtent(self, content, self._used, numel, dtype),
+            numel * dtype.itemsize,
+        )
         self.count(extent, content, nbytes)
         self._attempt(self.reserve, size := whole_blocks(nbytes))
         self._used += size
@@ -96,28 +106,28 @@ class DiskStore(ShardStore):
         self._file.close()
 
     def _start_read(self, start: int, buffer: Tensor, name: str) -> _Transfer | None:
-        self._finish_writes(start, start + len(buffer))
-        self._stats.disk_read_bytes += len(buffer)
+        self._finish_writes(start, start + buffer.nbytes)
+        self._stats.disk_read_bytes += buffer.nbytes
         return self._start("read", name, start, buffer)
 
     def _start_write(self, start: int, buffer: Tensor, name: str) -> None:
-        """Take over a staging buffer until it has been written."""
-        stop, writes = start + len(buffer), self._writes
+        """Start to write a staging buffer. It goes back to its pool when the write has ended."""
+        stop, writes = start + buffer.nbytes, self._writes
         self._finish_writes(start, stop)
         while writes and sum(write.stop - write.start for write in writes) > self._write_behind:
             self._finish_oldest_write()
-        self._stats.disk_written_bytes += len(buffer)
+        self._stats.disk_written_bytes += buffer.nbytes
         writes.append(_Write(start, stop, self._start("write", name, start, buffer), buffer))
 
     def _start(self, kind: str, name: str, start: int, buffer: Tensor) -> _Transfer | None:
         if self._failed:
             return None
-        flight = self.copy_engine.flights(kind, name, len(buffer))
+        flight = self.copy_engine.flights(kind, name, buffer.nbytes)
         move: Any = self._file.read if kind == "read" else self._file.write
         return _Transfer(flight.recorded(move)(start, buffer), flight)
 
     def _finish_writes(self, start: int, stop: int) -> None:
-        """The disk keeps no order among transfers, so those of the same blocks must wait."""
+        """Wait for the writes that overlap a range, since the disk may reorder transfers."""
         writes = self._writes
         while any(write.start < stop and start < write.stop for write in writes):
             self._finish_oldest_write()
@@ -130,7 +140,7 @@ class DiskStore(ShardStore):
         self.copy_engine.staging.give(self._writes.popleft().buffer)
 
     def _attempt(self, operation: Callable[..., None], *args: int) -> None:
-        """See Note [Failures]."""
+        """Run an operation, and report its error instead of raising: see Note [Failures]."""
         try:
             operation(*args)
         except OSError as error:
@@ -138,7 +148,7 @@ class DiskStore(ShardStore):
             self._report(error, self.bytes[Content.WEIGHTS] > 0)
 
 
-class _Blocks:
+class _DiskExtent:
     def __init__(
         self, store: DiskStore, content: Content, offset: int, numel: int, dtype: torch.dtype
     ) -> None:
@@ -148,29 +158,31 @@ class _Blocks:
     def open(self, span: slice, read: bool) -> Window:
         if span is WHOLE and self.offset in self.store._ahead:
             return self.store._ahead.pop(self.offset)
-        return _Staged(self, span, read)
+        return _DiskWindow(self, span, read)
 
     def prefetch(self) -> None:
         if self.offset not in self.store._ahead:
-            self.store._ahead[self.offset] = _Staged(self, WHOLE, read=True)
+            self.store._ahead[self.offset] = _DiskWindow(self, WHOLE, read=True)
 
 
-class _Staged(Window):
+class _DiskWindow(Window):
+    """A staging buffer that holds the whole blocks around a span. `tensor` is the span's part."""
+
     is_copy = True
 
-    def __init__(self, blocks: _Blocks, span: slice, read: bool) -> None:
-        self._store, self._blocks = blocks.store, blocks
-        first, last, _ = span.indices(blocks.numel)
-        start, stop = first * blocks.dtype.itemsize, last * blocks.dtype.itemsize
+    def __init__(self, extent: _DiskExtent, span: slice, read: bool) -> None:
+        self._store, self._extent = extent.store, extent
+        first, last, _ = span.indices(extent.numel)
+        start, stop = first * extent.dtype.itemsize, last * extent.dtype.itemsize
         head, tail = start % ALIGNMENT, -stop % ALIGNMENT
-        self._offset = blocks.offset + start - head
+        self._offset = extent.offset + start - head
         self._buffer = self._store.copy_engine.staging.take(head + stop - start + tail, torch.uint8)
-        super().__init__(self._buffer[head : head + stop - start].view(blocks.dtype))
-        shares_blocks = head or (tail and last < blocks.numel)  # with elements outside the span
+        super().__init__(self._buffer[head : head + stop - start].view(extent.dtype))
+        shares_blocks = head or (tail and last < extent.numel)  # with elements outside the span
         self._copied: Event = None
         self._request = None
         if read or shares_blocks:
-            self._request = self._store._start_read(self._offset, self._buffer, blocks.name)
+            self._request = self._store._start_read(self._offset, self._buffer, extent.name)
 
     def wait(self) -> Tensor:
         if self._request is not None:
@@ -190,6 +202,6 @@ class _Staged(Window):
             store.copy_engine.staging.give(self._buffer, busy_until=self._copied)
             return
         store.copy_engine.device.synchronize(self._copied)  # the disk knows nothing of streams
-        if (stale := store._ahead.pop(self._blocks.offset, None)) is not None:
+        if (stale := store._ahead.pop(self._extent.offset, None)) is not None:
             stale.close(changed=False)
-        store._start_write(self._offset, self._buffer, self._blocks.name)
+        store._start_write(self._offset, self._buffer, self._extent.name)

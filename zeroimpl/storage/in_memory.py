@@ -34,7 +34,10 @@ class _Tensor:
 
 
 class _HostTensor(_Tensor):
-    """Every copy is joined before one in the other direction starts, so the last covers all."""
+    """Host memory, which remembers its last asynchronous copy so that the host can wait for it.
+
+    Every copy is joined before one in the other direction starts, so the last one ends last.
+    """
 
     def __init__(self, tensor: Tensor, host: Host) -> None:
         super().__init__(tensor)

@@ -1,4 +1,4 @@
-"""Which store each shard goes to. Pure logic, with the same answer on every rank."""
+"""Decides which store each shard goes to. It uses no torch, and all ranks decide alike."""
 
 from typing import Literal, NamedTuple
 
@@ -6,11 +6,11 @@ from zeroimpl.config.offload import Offload
 from zeroimpl.config.schema import ZeroOptimization
 
 TILE = 2**20
-"""The most elements in a tile that comes from a disk."""
+"""The most elements in a tile of the update, if any of its shards is on disk."""
 CROSSING_TILE = 2**23
-"""The same for one that is only copied between device and host, which is far faster."""
+"""The same for a tile that is only copied between the device and the host, which is far faster."""
 TILE_ALIGNMENT = 4096
-"""Tiles start on multiples of so many elements, so that no two share a block on disk."""
+"""Tiles start on multiples of this many elements, so that no two share a block on disk."""
 
 
 class Location(NamedTuple):
@@ -32,7 +32,7 @@ class Locations(NamedTuple):
 
 
 class Placement:
-    """Decides unit by unit, as they come."""
+    """Places units one after the other, and keeps the totals for `max_in_cpu` and `ratio`."""
 
     def __init__(self, settings: ZeroOptimization) -> None:
         self._settings = settings
@@ -43,8 +43,10 @@ class Placement:
     ) -> Locations:
         weights = DEVICE if persistent else self._for_weights(shard_numel + secondary)
         rest = self._for_optimizer(shard_numel) if trainable else weights
-        gradients = rest if self._settings.stage >= 2 else DEVICE  # a view of the full buffer
-        return Locations(weights, gradients, rest._replace(pinned=False))  # these never cross
+        # Below stage 2, the gradient shard is a view of a full buffer on the device.
+        gradients = rest if self._settings.stage >= 2 else DEVICE
+        # The update runs where the optimizer's state is, so that is never copied, nor pinned.
+        return Locations(weights, gradients, rest._replace(pinned=False))
 
     def _for_weights(self, numel: int) -> Location:
         offload = self._settings.offload_param
@@ -54,7 +56,7 @@ class Placement:
         return _location(offload)
 
     def _for_optimizer(self, numel: int) -> Location:
-        """Offload a unit if that comes closer to the ratio, so that the two kinds take turns."""
+        """Offload a unit if that comes closer to `ratio`. Offloaded and other units alternate."""
         offload = self._settings.offload_optimizer
         self._trained += numel
         if self._offloaded + numel / 2 > offload.ratio * self._trained:

@@ -1,11 +1,11 @@
-"""Recycled buffers.
+"""Pools of reusable buffers: for gathered weights, for full gradients, and for staging copies.
 
-A fresh large allocation page-faults on a CPU, which costs more than the copy that fills it. So
-pools lend the buffers for gathered weights, for gradients on their way to a shard, and for staging.
+On a CPU, a fresh large allocation page-faults, which costs more than the copy that fills it.
+Pinning host memory for a GPU is slower still. So a pool keeps the blocks that it has allocated.
 
 Note [Letting go]
-    Giving a buffer back never frees or overwrites it. A transfer or a kernel's result may still
-    point into it, so the pool lends a block again only once no tensor does.
+    Giving a buffer back never frees or overwrites it. A transfer, or a view that autograd or the
+    script has kept, may still point into it. The pool reuses a block only once no tensor does.
 """
 
 from dataclasses import dataclass
@@ -17,25 +17,25 @@ from zeroimpl.device.host import Host
 from zeroimpl.device.memory import outside_inference_mode
 from zeroimpl.torch_private import storage_address, storage_users
 
-SPARE_BLOCKS = 16
-"""The most blocks that wait for reuse."""
+MAX_SPARE_BLOCKS = 16
+"""The most blocks that a pool keeps for reuse."""
 SPARE_FACTOR = 6
-"""Their bytes are at most this many times those of the largest block."""
-LARGE, PATIENCE = 2**25, 16
-"""A lean pool frees a block of so many bytes, once it has lent so many others in its place."""
-MOST_VIEWS = 1024
-"""The most that a block keeps from one loan to the next."""
+"""Together they take at most this many times the bytes of the largest block."""
+LARGE_BLOCK, MAX_IDLE_TAKES = 2**25, 16
+"""A lean pool frees a spare block of this many bytes once it has been passed over this often."""
+_MAX_VIEWS = 1024
+"""The most views that a block keeps from one use to the next."""
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 """The shape, strides and offset of a view."""
 
 
 class Views(dict[Geometry, torch.Tensor]):
-    """A flat tensor and its views, each made when it is first looked up.
+    """A flat tensor and a cache of its views, each made when it is first looked up.
 
-    Making a view takes longer than all else that is done for a parameter. Alike units take turns
-    in the same blocks, so a block keeps its views. They do not count as its users, so hand out
-    only aliases, such as `view.data`.
+    Making a view takes longer than all other work that is done for a parameter. Units with the
+    same layout take turns in the same blocks, so a block keeps its views. Cached views do not count
+    as users of the block, so hand out only aliases of them, such as `view.data`.
     """
 
     def __init__(self, flat: torch.Tensor) -> None:
@@ -56,66 +56,68 @@ class _Block:
     views: Views | None = None
 
     def users(self) -> int:
-        own = 2 if self.views is None else 3 + len(self.views)  # with `memory` and the handle
+        """Count the tensors that point into the block, apart from the pool's own."""
+        own = 2 if self.views is None else 3 + len(self.views)  # `memory` and the storage object
         return storage_users(self.memory.untyped_storage()) - own
 
 
 class BufferPool:
+    """Owns blocks of device or host memory, and hands them out as flat tensors.
+
+    Units, the reducer and windows call `take` and `give`. A block is in use from `take` to `give`,
+    and then spare until it is reused or freed. `bytes` counts the blocks in both states.
+    """
+
     def __init__(self, memory: Device | Host) -> None:
         self._memory = memory
-        self._lent: dict[int, _Block] = {}  # by storage, whose memory `share_memory_` may move
+        self._in_use: dict[int, _Block] = {}  # by storage, whose memory `share_memory_` may move
         self._spare: list[_Block] = []  # oldest first
-        self._largest = self._spare_bytes = self._loans = 0
+        self._largest = self._takes = 0
         self.lean = False
-        """Whether memory counts for more than the time that it takes to get it back."""
-        self.bytes = 0
-        self.peak_bytes = 0
-
-    @property
-    def idle_bytes(self) -> int:
-        return self._spare_bytes
+        """Whether to free large spare blocks early, which saves memory and costs page faults."""
+        self.bytes = self.peak_bytes = self.idle_bytes = 0
 
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        """Lend a flat tensor with arbitrary contents."""
+        """Return a flat tensor with arbitrary contents."""
         nbytes = numel * dtype.itemsize
         block = self._reuse(nbytes) or self._allocate(nbytes)
-        self._loans += 1
+        self._takes += 1
         if self.lean:
             self._drop_idle()
-        self._lent[storage_address(block.memory)] = block
+        self._in_use[storage_address(block.memory)] = block
         with outside_inference_mode():
             memory = block.memory if block.size == nbytes else block.memory[:nbytes]
             return memory.view(dtype).data  # with a version counter of its own
 
     def give(self, buffer: torch.Tensor) -> None:
-        """Take back what `take` lent. See Note [Letting go]."""
-        block = self._lent.pop(storage_address(buffer))
-        block.idle_since = self._loans
+        """Take back a buffer from `take`. See Note [Letting go]."""
+        block = self._in_use.pop(storage_address(buffer))
+        block.idle_since = self._takes
         self._spare.append(block)
-        self._spare_bytes += block.size
+        self.idle_bytes += block.size
         while self._has_too_many_spares():
             self._drop(self._spare[0])
 
     def abandon(self, buffer: torch.Tensor) -> None:
-        """Leave a lent buffer to the tensors that point into it."""
-        self.bytes -= self._lent.pop(storage_address(buffer)).size
+        """Stop owning a buffer that is in use. It lives on while tensors point into it."""
+        self.bytes -= self._in_use.pop(storage_address(buffer)).size
 
     def view_cache(self, buffer: torch.Tensor) -> Views:
-        """Return those of a lent buffer."""
-        block = self._lent[storage_address(buffer)]
+        """Return the cached views of a buffer that is in use."""
+        block = self._in_use[storage_address(buffer)]
         views = block.views
-        if views is None or len(views) > MOST_VIEWS or views.flat.dtype != buffer.dtype:
+        if views is None or len(views) > _MAX_VIEWS or views.flat.dtype != buffer.dtype:
             with outside_inference_mode():
                 whole = block.memory[: block.size - block.size % buffer.itemsize]
                 block.views = views = Views(whole.view(buffer.dtype).data)
         return views
 
     def users(self, buffer: torch.Tensor) -> int:
-        """Count the tensors that point into a lent buffer, `buffer` included."""
-        return self._lent[storage_address(buffer)].users()
+        """Count the tensors that point into a buffer that is in use, `buffer` included."""
+        return self._in_use[storage_address(buffer)].users()
 
     def clear(self) -> None:
-        """Free the blocks that wait for reuse."""
+        """Free the spare blocks."""
         while self._spare:
             self._drop(self._spare[0])
 
@@ -125,7 +127,7 @@ class BufferPool:
         for block in sorted(fitting, key=lambda b: b.size):
             if not block.users():
                 self._spare.remove(block)
-                self._spare_bytes -= block.size
+                self.idle_bytes -= block.size
                 return block
         return None
 
@@ -137,38 +139,41 @@ class BufferPool:
         return block
 
     def _has_too_many_spares(self) -> bool:
-        return len(self._spare) > SPARE_BLOCKS or self._spare_bytes > SPARE_FACTOR * self._largest
+        return len(self._spare) > MAX_SPARE_BLOCKS or self.idle_bytes > SPARE_FACTOR * self._largest
 
     def _drop_idle(self) -> None:
-        """An embedding's buffers would otherwise lie idle while autograd makes its gradient."""
+        """Free large unused blocks. An embedding's would stay while autograd makes its gradient."""
         for block in list(self._spare):
-            if block.size >= LARGE and self._loans - block.idle_since > PATIENCE:
+            if block.size >= LARGE_BLOCK and self._takes - block.idle_since > MAX_IDLE_TAKES:
                 self._drop(block)
 
     def _drop(self, block: _Block) -> None:
         self._spare.remove(block)
         self.bytes -= block.size
-        self._spare_bytes -= block.size
+        self.idle_bytes -= block.size
 
 
 class StagingPool(BufferPool):
-    """Host buffers. Pinning is slow, so it keeps as much as it has ever had to lend at once."""
+    """A pool of host buffers, through which offloaded shards are copied.
+
+    Pinning is slow, so it keeps enough spare blocks for the most that was ever in use at once.
+    """
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._host, self._device, self._most_lent = host, host.device, 0
+        self._host, self._device, self._peak_in_use = host, host.device, 0
 
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         self._host.require_memory()
         buffer = super().take(numel, dtype)
-        self._device.synchronize(self._lent[storage_address(buffer)].busy_until)
-        self._most_lent = max(self._most_lent, self.bytes - self._spare_bytes)
+        self._device.synchronize(self._in_use[storage_address(buffer)].busy_until)
+        self._peak_in_use = max(self._peak_in_use, self.bytes - self.idle_bytes)
         return buffer
 
     def give(self, buffer: torch.Tensor, busy_until: Event = None) -> None:
-        """`busy_until` is the end of a copy that uses the buffer."""
-        self._lent[storage_address(buffer)].busy_until = busy_until
+        """`busy_until` ends a copy that still uses the buffer. Its next `take` waits for that."""
+        self._in_use[storage_address(buffer)].busy_until = busy_until
         super().give(buffer)
 
     def _has_too_many_spares(self) -> bool:
-        return self._spare_bytes > 2 * self._most_lent  # buffers of other sizes take turns
+        return self.idle_bytes > 2 * self._peak_in_use  # buffers of other sizes take turns

@@ -1,4 +1,4 @@
-"""A shard: a flat run of elements in a store. It is used through windows: see Note [Windows]."""
+"""`Shard`: a flat array in a store. All access goes through windows: see Note [Windows]."""
 
 import enum
 import weakref
@@ -21,7 +21,10 @@ class Content(enum.Enum):
 
 
 class ShardStore(ABC):
-    """A kind of memory. It counts the bytes of its shards."""
+    """One kind of memory that holds shards, and counts their bytes.
+
+    A new kind implements `extent`, and gets a `Location` for which `Stores` creates it.
+    """
 
     on_host = False
     """Whether its own windows are in host memory, and not on the device."""
@@ -39,19 +42,26 @@ class ShardStore(ABC):
 
     @abstractmethod
     def extent(self, content: Content, numel: int, dtype: torch.dtype) -> Extent:
-        """Return space that reads as zeros, and `count` it."""
+        """Allocate space that reads as zeros. An implementation must pass it to `count`."""
 
     def count(self, extent: Extent, content: Content, nbytes: int) -> None:
+        """Add an extent to `bytes` for as long as it lives."""
         self.bytes[content] += nbytes
         weakref.finalize(extent, self.bytes.subtract, {content: nbytes})
 
 
 class Shard:
+    """A rank's part of a unit's weights, gradient, master or optimizer state. It owns its extent.
+
+    The gather, the reducer and the step call `open`, or `copying_to`, and overlap the transfer with
+    other work. The methods from `viewing` to `copy_from` wait at once, and serve everything else.
+    """
+
     def __init__(
         self, store: ShardStore, content: Content, numel: int, dtype: torch.dtype, extent: Extent
     ) -> None:
         self.store = self.home = store
-        """Where it lies now, and where it belongs. They differ after `move`."""
+        """Where it is now, and where the config places it. They differ after `move`."""
         self.content, self.numel, self.dtype = content, numel, dtype
         self._extent, self._copy_engine = extent, store.copy_engine
 
@@ -59,9 +69,14 @@ class Shard:
         return not self.store.in_memory or self._crosses(on_host)
 
     def open(self, span: slice = WHOLE, on_host: bool | None = None, read: bool = True) -> Window:
-        """None is the store's own side. Unless `read`, write every element."""
+        """Open a window, and start to read into it.
+
+        Args:
+            on_host: the side on which the tensor is wanted. None is the store's own side.
+            read: whether the old values are needed. If not, the caller must write every element.
+        """
         copy_engine = self._copy_engine
-        if span is not WHOLE and span.start == span.stop:  # as a piece may be
+        if span is not WHOLE and span.start == span.stop:  # a parameter's piece may be empty
             return Window(copy_engine.device.empty(0, self.dtype))
         copy_engine.settle(self._extent)
         window = self._extent.open(span, read)
@@ -70,16 +85,16 @@ class Shard:
             return window
         pool = copy_engine.staging if on_host else copy_engine.pool
         tensor = pool.take(len(range(self.numel)[span]), self.dtype)
-        crossing = StagedCopy(copy_engine, self._extent, window, tensor, on_host)
+        copy = StagedCopy(copy_engine, self._extent, window, tensor, on_host)
         if read:
-            crossing.start_reading()
-        return crossing
+            copy.start_reading()
+        return copy
 
     def prefetch(self) -> None:
         """Start reading, since all of the shard will soon be opened."""
         self._extent.prefetch()
 
-    # Windows that are used at once
+    # Blocking access
 
     @contextmanager
     def viewing(self, span: slice = WHOLE, on_host: bool | None = None) -> Iterator[Tensor]:
@@ -120,10 +135,13 @@ class Shard:
     def copying_to(self, out: Tensor) -> Iterator[None]:
         """Fill a tensor on the device, which may be the shard's own memory, on a side stream.
 
-        That stream is current inside the block, and the caller must join it.
+        That stream is current inside the `with` block, so that a gather launched there follows the
+        copy. The caller must join it.
         """
         device, window = self._copy_engine.device, self._extent.open(WHOLE, read=True)
         tensor = window.wait()
+        if self._crosses(on_host=False):
+            self._copy_engine.copied_bytes += tensor.nbytes
         with device.fork(device.inbound):
             if tensor.data_ptr() != out.data_ptr():
                 out.copy_(tensor, non_blocking=True)
@@ -131,19 +149,19 @@ class Shard:
             window.close(changed=False)
             yield
 
-    # Shards in memory
+    # Only for shards in device or host memory
 
     def part(self, span: slice) -> "Shard":
-        """Return a shard that is a view of this one. Any use of it brings this one home."""
+        """Return a shard that is a view of this one. Using it moves this one back to `home`."""
         return Shard(self.home, self.content, span.stop - span.start, self.dtype, _Part(self, span))
 
     def at_home(self) -> Tensor:
-        """Return the shard's own memory, back where it belongs."""
+        """Move the shard back to `home` if it has been moved away, and return its memory."""
         self.move(self.home)
         return self.open().tensor
 
     def move(self, store: ShardStore, keep: bool = True, non_blocking: bool = False) -> None:
-        """Go from one store in memory to another. Unless `keep`, the elements become zero."""
+        """Move to another store in memory. Unless `keep`, the elements become zero."""
         if store is not self.store:
             extent = store.extent(self.content, self.numel, self.dtype)
             if keep:
@@ -159,6 +177,8 @@ class Shard:
 
 
 class _Part:
+    """The extent of `Shard.part`: a range of another shard."""
+
     def __init__(self, whole: Shard, span: slice) -> None:
         self._whole, self._span = whole, span
 

@@ -1,4 +1,4 @@
-"""The stores of one engine."""
+"""`Stores`: the stores of one engine, and what happens when one of them fails."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from zeroimpl.device.device import Device
 from zeroimpl.device.host import Host
 from zeroimpl.metrics.counters import Stats
 from zeroimpl.metrics.timeline import Flights
-from zeroimpl.storage.custom_store import OwnFile
+from zeroimpl.storage.custom_store import CustomFile
 from zeroimpl.storage.disk import DiskStore
 from zeroimpl.storage.in_memory import MemoryStore
 from zeroimpl.storage.placement import DEVICE, TILE, Location, Placement
@@ -31,6 +31,15 @@ class Failure(NamedTuple):
 
 
 class Stores:
+    """Owns one engine's stores, its staging pool and its `CopyEngine`. `Runtime` owns it.
+
+    A unit asks `placement` where its shards belong, and indexes this object with the answer. Each
+    store is created when it is first asked for.
+    """
+
+    host_type = Host
+    """The simulator replaces this and `open_file`, to run without memory and without a disk."""
+
     def __init__(
         self,
         device: Device,
@@ -39,28 +48,28 @@ class Stores:
         stats: Stats,
         flights: Flights,
         report: Callable[[Failure], None],
-        own_store: Callable[[str], Any] | None = None,
+        custom_store: Callable[[str], Any] | None = None,
     ) -> None:
         """`report` must pass a failure on to all ranks: see Note [Failures]."""
         zero = config.zero_optimization
         blocks = zero.offload_param, zero.offload_optimizer
         pinned = all(block.pin_memory for block in blocks if block.device != "none")
-        self.staging = StagingPool(Host(device, pinned))
+        self.staging = StagingPool(self.host_type(device, pinned))
         self.placement = Placement(zero)
         self.copy_engine = CopyEngine(device, pool, self.staging, flights)
-        self._config, self._stats, self._own_store = config, stats, own_store
+        self._config, self._stats, self._custom_store = config, stats, custom_store
         self._health = _Health(report)
         self._stores: dict[Location, ShardStore] = {}
         self.disks: list[DiskStore] = []
 
     def __getitem__(self, location: Location) -> ShardStore:
-        """A disk that is asked for the first time opens its swap file, which may raise."""
+        """Return a store. The first use of a disk opens its swap file, which may raise."""
         if location not in self._stores:
             self._stores[location] = self._make(location)
         return self._stores[location]
 
     def bytes(self, *kinds: str) -> Counter[Content]:
-        """Count what lies in the stores of these kinds, or in all."""
+        """Count the bytes in the stores of these kinds, or by default in all stores."""
         chosen = (s for where, s in self._stores.items() if where.kind in kinds or not kinds)
         return sum((store.bytes for store in chosen), Counter())
 
@@ -69,11 +78,11 @@ class Stores:
         return self._health.failure
 
     def fail(self, message: str) -> None:
-        """Take note that a rank's swap file has failed."""
+        """Record that the swap file of some rank has failed."""
         self._health.failure = message
 
     def check(self) -> None:
-        """Raise on this rank alone. For calls that hand out a shard's values without a vote."""
+        """Raise a failure on this rank alone, for calls that return values without a vote."""
         if self.failure is not None:
             raise OffloadError(self.failure)
 
@@ -89,37 +98,34 @@ class Stores:
             disk.close()
         self.staging.clear()
 
+    def open_file(self, directory: str) -> SwapFile | CustomFile:
+        if self._custom_store is None:
+            return SwapFile(directory, self._config.aio)
+        return CustomFile(self._custom_store(directory))
+
     def _make(self, location: Location) -> ShardStore:
-        copy_engine, config = self.copy_engine, self._config
+        copy_engine, device = self.copy_engine, self.copy_engine.device
         if location.directory is None:
-            memory = (
-                copy_engine.device
-                if location == DEVICE
-                else Host(copy_engine.device, location.pinned)
-            )
+            memory = device if location == DEVICE else self.host_type(device, location.pinned)
             return MemoryStore(copy_engine, memory)
-        own, path = self._own_store, location.directory
-        file = SwapFile(path, config.aio) if own is None else OwnFile(own(path))
-        copy_engine.pool.lean = self.staging.lean = (
-            copy_engine.device.is_host
-        )  # on a GPU, pinning is slow
-        behind = write_behind_bytes(config)
+        file = self.open_file(location.directory)
+        # A CPU rank that swaps is short of memory. On a GPU, pinning again would be too slow.
+        copy_engine.pool.lean = self.staging.lean = device.is_host
+        tiles = self._config.zero_optimization.offload_optimizer.buffer_count
+        behind = tiles * TILE * _WRITTEN_PER_ELEMENT
         self.disks.append(DiskStore(copy_engine, file, behind, self._stats, self._health.note))
         return self.disks[-1]
 
 
-def write_behind_bytes(config: Config) -> int:
-    return config.zero_optimization.offload_optimizer.buffer_count * TILE * _WRITTEN_PER_ELEMENT
-
-
 class _Health:
-    """Apart from `Stores`, so that a disk keeps no cycle alive."""
+    """The failure of any disk. It is apart from `Stores`, so that disks form no reference cycle."""
 
     def __init__(self, report: Callable[[Failure], None]) -> None:
         self._report, self._weights_lost = report, False
         self.failure: str | None = None
 
     def note(self, error: OSError, holds_weights: bool) -> None:
+        """Report the first failure, and a later one only if it is the first to lose weights."""
         if self.failure is None or holds_weights > self._weights_lost:
             self._weights_lost = holds_weights
             self.failure = (

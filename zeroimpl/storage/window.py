@@ -1,16 +1,17 @@
-"""Windows: a run of a shard, opened for use on the device or on the host.
+"""Windows: a range of a shard, opened for use on the device or on the host.
 
 Note [Windows]
-    Nothing above this room knows where a shard lies. It opens a window, says on which side it
-    wants to work, and gets a tensor:
+    No code above this package knows where a shard is stored. It opens a window, says on which side
+    it wants to work, and gets a tensor:
 
-        the shard lies   window on the device         window on the host
+        the shard is     window on the device         window on the host
         on the device    a view                       a copy in a staging buffer
         on the host      a copy in a device buffer    a view
         on disk          read, then copied            read into a staging buffer
 
-    Opening starts the transfer and returns, `wait` gives the tensor, and `close` starts the way
-    back. On a CPU the device is the host, so only the disk needs a copy.
+    Opening a window starts the transfer and returns at once. `wait` returns the tensor, and `close`
+    starts to write any changes back. On a CPU rank the device is the host, so only the disk needs
+    a copy.
 """
 
 from collections import deque
@@ -26,34 +27,34 @@ from zeroimpl.storage.pool import BufferPool, StagingPool
 
 WHOLE = slice(None)
 
-MOST_LEAVING = 2
-"""So many closed windows may be on their way back before the oldest is joined."""
+_MAX_WRITING_BACK = 2
+"""How many closed windows may be copying their changes back before the oldest is joined."""
 
 
 class Window:
-    """A view. Subclasses stand for copies."""
+    """A window that is a plain view of the shard. Subclasses implement those that are copies."""
 
     is_copy = False
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
-        """Unless it is a view, `wait` for it."""
+        """If the window is a copy, its contents are valid only after `wait`."""
 
     def wait(self) -> Tensor:
         return self.tensor
 
     def close(self, changed: bool) -> None:
-        """End the use of the tensor. Only a window that has been waited for can be `changed`."""
+        """End the use of the tensor, and write it back if `changed`, which requires a `wait`."""
 
     def busy_until(self, event: Event) -> None:
-        """Take note of a copy that reads or writes the tensor. Only host memory needs to."""
+        """Record the end of an asynchronous copy to or from the tensor, if that is host memory."""
 
     def await_copies(self) -> None:
         """Make the host wait for those copies, also of earlier windows on the same memory."""
 
 
 class Extent(Protocol):
-    """The space that a store has given to a shard. It goes back when this object dies."""
+    """The space that a store has allocated for a shard. It is freed with this object."""
 
     def open(self, span: slice, read: bool) -> Window: ...
 
@@ -61,50 +62,56 @@ class Extent(Protocol):
 
 
 class CopyEngine:
-    """What it takes to copy between the device and the host: a pool on each side."""
+    """Holds what one engine needs for copies between the device and the host: a pool on each side.
+
+    It also owns the closed windows whose changes are still being copied back, until it joins them.
+    """
 
     def __init__(
         self, device: Device, pool: BufferPool, staging: StagingPool, flights: Flights
     ) -> None:
         self.device, self.pool, self.staging, self.flights = device, pool, staging, flights
-        self._leaving: deque[StagedCopy] = deque()
+        self.copied_bytes = 0
+        """The bytes that windows and gathers have copied between the two sides, both ways."""
+        self._writing_back: deque[StagedCopy] = deque()
         self.vacated: list[Extent] = []
-        """Host memory that a copy may still read. To free it now, the host would have to wait."""
+        """Host memory of shards that have moved. A copy may still read it, so it is freed later."""
 
-    def see_off(self, crossing: "StagedCopy") -> None:
-        self._leaving.append(crossing)
-        if len(self._leaving) > MOST_LEAVING:
-            self._leaving.popleft().finish()
+    def finish_later(self, copy: "StagedCopy") -> None:
+        self._writing_back.append(copy)
+        if len(self._writing_back) > _MAX_WRITING_BACK:
+            self._writing_back.popleft().finish()
 
     def settle(self, extent: Extent | None = None) -> None:
-        """Join the copies back into one extent, or into all."""
-        while self._leaving and any(extent in (None, c.extent) for c in self._leaving):
-            self._leaving.popleft().finish()
+        """Join the copies that write back to one extent, or by default to any."""
+        while self._writing_back and any(extent in (None, c.extent) for c in self._writing_back):
+            self._writing_back.popleft().finish()
 
 
 class StagedCopy(Window):
-    """A copy of the store's own window, on the other side."""
+    """A window on the other side from its store: on the host for device memory, or the reverse.
+
+    It wraps the store's own window, `inner`, and copies to and from that on a side stream:
+
+        start_reading -> wait -> close, which starts the copy back if it has changed -> finish
+    """
 
     is_copy = True
 
     def __init__(
         self, copy_engine: CopyEngine, extent: Extent, inner: Window, tensor: Tensor, to_host: bool
     ) -> None:
-        """`tensor` is from the pool of the other side."""
+        """`tensor` is from the pool of the window's side, and `finish` gives it back."""
         super().__init__(tensor)
-        self._copy_engine, self.extent, self._inner, self._to_host = (
-            copy_engine,
-            extent,
-            inner,
-            to_host,
-        )
+        self._copy_engine, self.extent = copy_engine, extent
+        self._inner, self._to_host = inner, to_host
         self._unread = self._changed = False
         self._copied: Event = None
         self._flight: Flight | None = None
 
     def start_reading(self) -> None:
         self._unread = True
-        if not self._inner.is_copy:  # or else the disk comes first
+        if not self._inner.is_copy:  # a disk must be read first, so then `wait` starts the copy
             self._fetch()
 
     def wait(self) -> Tensor:
@@ -117,7 +124,7 @@ class StagedCopy(Window):
         self._changed = changed
         if changed:
             self._copy(self._inner.wait(), self.tensor, to_host=not self._to_host)
-            self._copy_engine.see_off(self)
+            self._copy_engine.finish_later(self)
         else:
             self.finish()
 
@@ -145,6 +152,7 @@ class StagedCopy(Window):
         device = self._copy_engine.device
         stream = device.outbound if to_host else device.inbound
         name = "to the host" if to_host else "to the device"
+        self._copy_engine.copied_bytes += source.nbytes
         self._flight = self._copy_engine.flights("copy", name, source.nbytes)
         self._copied = self._flight.recorded(device.start_copy)(target, source, stream)
         self._inner.busy_until(self._copied)

@@ -18,7 +18,7 @@ from zeroimpl.distributed.control_group import ControlGroup
 
 
 def compare(settings, tied):
-    """Return the traffic of a step, once the scripts have been learnt."""
+    """Check the forecast against a learnt step. Return the engine, and a function that steps."""
     with torch.device("meta"):
         expected = forecast(LanguageModel(tied=tied), settings)
     engine = ZeroEngine(LanguageModel(tied=tied), settings, optimizer=adamw)
@@ -57,12 +57,12 @@ def test_forecast_counters_and_wire_agree(stage, zero, tied):
     engine, step = compare(config(stage, zero, "bf16", gradient_accumulation_steps=2), tied)
     sent, start = [], ControlGroup.start
 
-    def spying(link, operation, *args):
+    def spying(control, operation, *args):
         if getattr(operation, "__name__", "") == "send":
             sent.append(args[0][0].nbytes)
-        elif link.size > 1 and getattr(operation, "func", None) is backend_all_reduce:  # a ring
-            sent.append(2 * args[0].nbytes * (link.size - 1) // link.size)
-        return start(link, operation, *args)
+        elif control.size > 1 and getattr(operation, "func", None) is backend_all_reduce:  # a ring
+            sent.append(2 * args[0].nbytes * (control.size - 1) // control.size)
+        return start(control, operation, *args)
 
     engine.full_state_dict()  # which waits for the gathers of the last step
     with mock.patch.object(ControlGroup, "start", spying):
@@ -70,6 +70,40 @@ def test_forecast_counters_and_wire_agree(stage, zero, tied):
         if stage < 3:
             engine.full_state_dict()
     assert sum(sent) == counted["gather_bytes"] + counted["reduce_bytes"]
+
+
+@on_ranks(2)
+def test_the_forecast_follows_the_reuse_distance():
+    settings = config(3, {"stage3_max_reuse_distance": 3000})
+    model = LanguageModel(tied=False)
+    expected, engine = forecast(model, settings), ZeroEngine(model, settings, optimizer=adamw)
+
+    def step():
+        engine.backward(language_loss(engine, dist.get_rank(), 0))
+        engine.step()
+
+    step()
+    assert traffic(engine, step)["gather_bytes"] == expected.gather_bytes
+    assert expected.gather_bytes < forecast(LanguageModel(tied=False), config(3, {})).gather_bytes
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(2)
+def test_frozen_weights_and_a_parameter_outside_the_model(stage):
+    model, scale = LanguageModel(), torch.nn.Parameter(torch.ones(1))
+    model.blocks[1].requires_grad_(False)
+    settings, params = config(stage, {}), [*model.parameters(), scale]
+    expected = forecast(model, settings, optimizer=adamw(params))
+    engine = ZeroEngine(model, settings, optimizer=adamw(params))
+
+    def step():
+        engine.backward(language_loss(engine, dist.get_rank(), 0) * scale.sum())
+        engine.step()
+
+    step()
+    counted = traffic(engine, step)
+    assert counted["gather_bytes"] == expected.gather_bytes
+    assert counted["reduce_bytes"] == expected.reduce_bytes
 
 
 def in_a_process_of_its_own(function, *args):

@@ -1,4 +1,4 @@
-"""A store is all that changes: same path, same bits."""
+"""Offloading: every store gives the same bits, and holds and moves the bytes that it should."""
 
 import copy
 import gc
@@ -151,7 +151,7 @@ def test_the_pool_cannot_run_out():
     twins.train(lambda model, rank, step: square_loss(model, rank, step, 45))
 
 
-# Where the bytes lie, and how many move
+# Where the bytes are, and how many move
 
 
 def disk_traffic(engine, action):
@@ -242,7 +242,7 @@ def test_max_in_cpu_keeps_so_many_elements_off_the_disk():
 
 @pytest.mark.parametrize("pin", [True, False])
 @on_ranks(2)
-def test_only_what_crosses_is_pinned_and_pinned_buffers_are_reused(pin):
+def test_only_what_is_copied_is_pinned_and_pinned_buffers_are_reused(pin):
     settings = offloaded(config(2, "bf16"), "host", pin_memory=pin)
     settings["zero_optimization"]["offload_param"] = {"device": "none", "pin_memory": False}
     with simulated() as simulator:

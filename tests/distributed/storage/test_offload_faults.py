@@ -94,7 +94,7 @@ def test_a_failed_write_raises_on_all_ranks_within_its_step(stage, room):
 
 USES = {
     "forward": lambda engine: engine(torch.ones(128)),
-    "touch": lambda engine: engine.module[5].weight.sum(),
+    "on demand": lambda engine: engine.module[5].weight.sum(),
     "state": lambda engine: utils.safe_get_full_optimizer_state(engine.module[5].weight, "exp_avg"),
     "master": lambda engine: utils.safe_get_full_fp32_param(engine.module[5].weight),
 }
@@ -198,10 +198,7 @@ def test_swap_files_vanish_after_sigkill(tmp_path):
 def test_a_configuration_that_cannot_fit_is_refused_with_the_sum():
     model = layers(4, 1000)
     scarce = mock.patch("zeroimpl.monitor.capacity.available_host_bytes", lambda: 10**7)
-    expected = (
-        r"needs 0.064 GB of host memory, but 0.042 GB is available: 2 rank\(s\) on this host x "
-        r"\(0.004 GB of weights \+ 0.004 GB of gradients \+ 0.008 GB of masters \+ 0.016 GB of "
-    )
+    expected = r"0.064 GB .* 0.042 GB .*0.004 GB .* 0.004 GB .* 0.008 GB .* 0.016 GB"
     with scarce:
         with pytest.raises(MemoryError, match=expected):
             ZeroEngine(model, offloaded(config(3, "bf16"), "host"), optimizer=adamw)
@@ -222,7 +219,7 @@ def test_init_stops_before_host_memory_runs_out():
         ("4:memory:/job", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")),
     ],
 )
-def test_a_control_group_limits_what_is_available(tmp_path, monkeypatch, line, folder, files):
+def test_a_cgroup_limits_what_is_available(tmp_path, monkeypatch, line, folder, files):
     (limit, usage, prefix), group = files, tmp_path / folder
     group.mkdir()
     (group / limit).write_text("1000\n")

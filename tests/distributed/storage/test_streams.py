@@ -96,7 +96,9 @@ def timeline(store, overlap):
             ZeroEngine(model, offloaded(settings, store), optimizer=adamw),
             simulator.streams,
         )
-        for step in range(2):  # the second has a script, and adds to the gradients of the first
+        for step in range(
+            2
+        ):  # the second has a learnt order, and adds to the gradients of the first
             if step:
                 engine.step()
             streams.synchronize()

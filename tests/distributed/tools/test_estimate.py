@@ -12,9 +12,9 @@ from ranks import run
 from benchmarks.estimate import MODELS
 from zeroimpl import initialize
 from zeroimpl.cli import main
+from zeroimpl.engine.simulation.events import EventKind
 from zeroimpl.tools.estimate import models
 from zeroimpl.tools.estimate.job import Setting
-from zeroimpl.tools.estimate.op_trace import Act
 from zeroimpl.tools.estimate.recording import Recorder
 
 SMALL = ["--params", "2M", "--gpus", "2"]
@@ -70,13 +70,13 @@ def test_the_stores_and_their_traffic_are_those_of_the_manual(result):
     ]
 
 
-def levels(tape):
+def levels(events):
     """What happens, with the highest level of memory since the event before."""
     found, level, peak = [], 0, 0
-    for event in tape:
+    for event in events:
         level, peak = level + event.net, max(peak, level + event.rise)
-        if event.act is not Act.RETURN:
-            found.append((event.act, event.name, peak))
+        if event.kind is not EventKind.PRE_BACKWARD:
+            found.append((event.kind, event.name, peak))
             peak = 0
     return found
 
@@ -85,7 +85,7 @@ def levels(tape):
 def test_three_blocks_without_values_take_what_five_real_ones_do(name, checkpointing, tmp_path):
     path, flags = write_model(tmp_path, name), ["--checkpointing"] * checkpointing
     estimator = estimator_for(path, "--cpu-ranks", 1, "--sequence-length", 19, *flags)
-    (skipping,) = models.find_runs(estimator.model.module)
+    (skipping,) = models.find_repeats(estimator.model.module)
     predicted = models._record(
         estimator.model.module, estimator.job, estimator.config, (3, 19), [skipping]
     )
@@ -100,12 +100,12 @@ def test_three_blocks_without_values_take_what_five_real_ones_do(name, checkpoin
 def test_the_recorder_counts_bytes():
     model = torch.nn.Linear(100, 300, bias=False)
     inputs = torch.ones(50, 100)
-    tape = Recorder(model).record(lambda: model(inputs).exp().sum())
-    found = {act: level for act, _, level in levels(tape)}
+    events = Recorder(model).record(lambda: model(inputs).exp().sum())
+    found = {kind: level for kind, _, level in levels(events)}
     output, scalar = 50 * 300 * 4, 4
-    assert found[Act.LEAVE] == output
-    assert found[Act.TURN] == 2 * output
-    assert found[Act.DELIVER] == output + model.weight.nbytes + 2 * scalar
+    assert found[EventKind.POST_FORWARD] == output
+    assert found[EventKind.END_OF_FORWARD] == 2 * output
+    assert found[EventKind.GRADIENT] == output + model.weight.nbytes + 2 * scalar
 
 
 def test_a_gpus_attention_keeps_no_matrix_of_scores(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from clusters import FEEDBACK, HYBRID, ZEROPP, traffic
-from estimating import LLAMA, estimator_for, with_weights, write_model
+from estimating import estimator_for, with_weights, write_model
 from ranks import run
 from simulated import simulated
 
@@ -16,7 +16,6 @@ from zeroimpl.tools.estimate.configs import config_for
 from zeroimpl.tools.estimate.job import Setting
 from zeroimpl.tools.estimate.models import loss_of
 
-LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 STAGES = [Setting(stage) for stage in range(4)]
 ALL_ON_DISK = Setting(3, "disk", "disk")
 SPLIT_BLOCKS = {"zeroimpl": {"max_unit_size": 1500, "min_unit_size": 300}}
@@ -29,7 +28,7 @@ DEEPSPEEDS_BUDGETS = {
 
 
 def train(path, config, checkpointing, on_gpu):
-    """Return the memory, and the traffic of a step once the scripts are learnt."""
+    """Return the memory, and the traffic of a step once the order of collectives is learnt."""
     with simulated() if on_gpu else nullcontext():
         model = with_weights(path, checkpointing)
         engine, *_ = initialize(model=model, model_parameters=model.parameters(), config=config)
@@ -43,7 +42,10 @@ def train(path, config, checkpointing, on_gpu):
 
         for _ in range(1 + ("stage3_max_reuse_distance" in config["zero_optimization"])):
             step()
+        copies = engine._parts.runtime.resources.stores.copy_engine
+        copied = copies.copied_bytes
         counted, memory = traffic(engine, step), engine.memory()
+        counted["host_bytes"] = copies.copied_bytes - copied
         engine.destroy()
     return memory, counted
 
@@ -106,5 +108,5 @@ def test_state_and_traffic_equal_the_counters(name, flags, base, settings, tmp_p
         counted["internode_bytes"] = sum(c["internode_bytes"] for _, c in ranks[: cluster.per_node])
         assert counted.pop("optimizer_bytes") == 0
         assert {key: getattr(row.traffic, key) for key in counted} == counted, setting
-        if cluster.ranks < 4:  # the others have lanes, of which the estimate knows only a bound
+        if cluster.ranks < 4:  # the buffers of hierarchical collectives are only bounded
             assert row.peak_buffers == memory.peak_buffers, setting

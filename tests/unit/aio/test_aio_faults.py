@@ -37,7 +37,7 @@ on_both = pytest.mark.parametrize("kind", BACKENDS)
 
 
 @pytest.fixture(autouse=True)
-def nothing_said_yet():
+def forget_earlier_warnings():
     backend.warn_once.cache_clear()
 
 

@@ -1,9 +1,12 @@
-"""Predicting a job without running it.
+"""`zeroimpl estimate`: predicts a job's memory and traffic. Start with `rows.py`.
 
-models      a config or a count becomes a module on the meta device
-recording   one micro-batch, run on tensors without values, becomes a `tape`
-rehearsal   the engine's own coordinator and schedule follow the tape, and log their moves
-ledger      what those moves cost in buffers and traffic, with given stores
-rows        the plan, its footprint and the ledger become a row of the table
-advice      which row to take, or what would make one fit
+job.py         the cluster, and the settings (a stage and its stores) to compare
+configs.py     the config of each setting
+models.py      builds the model on the meta device, from its config or a number of parameters
+recording.py   records one micro-batch as a list of events
+fake_mode.py   runs that micro-batch on tensors without values
+repeats.py     runs only three of many identical blocks
+rows.py        has `engine/simulation` replay the events, for one row of the table
+advice.py      recommends a row, or says what would make one fit
+output.py      prints the result
 """

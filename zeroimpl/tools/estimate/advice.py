@@ -1,4 +1,4 @@
-"""What fits, which of that to take, and what would fit if nothing does."""
+"""Decides which settings fit the cluster, recommends one, and finds remedies if none fits."""
 
 import math
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from zeroimpl.tools.estimate.job import Cluster, Setting, settings_for
 from zeroimpl.tools.estimate.rows import Estimator, Needs, Row
 
 USABLE = 0.9
-"""The rest is for the process itself, the allocator's holes, and the buffers of NCCL."""
-_MOST_RANKS = 2**14
+"""The share of a limit that may be used. The rest is for the process, fragmentation and NCCL."""
+_MAX_RANKS = 2**14
 
 
 class Demand(NamedTuple):
-    """A row's need of one kind of memory, and the cluster's supply."""
+    """How much of one kind of memory a row needs, and how much the cluster has."""
 
     store: str
     need: int
@@ -50,7 +50,7 @@ def demands(needs: Needs, cluster: Cluster) -> list[Demand]:
 
 
 def fits(needs: Needs, cluster: Cluster) -> bool | None:
-    """None where that depends on a limit that was not given."""
+    """Return whether the needs fit, or None if that depends on a limit that was not given."""
     found = demands(needs, cluster)
     if any(demand.load > 1 for demand in found):
         return False
@@ -61,7 +61,7 @@ def advise(estimator: Estimator) -> Advice:
     cluster = estimator.job.cluster
     rows = [estimator.row(setting) for setting in settings_for(cluster)]
     # Stage 1 sends what stage 0 does and holds less, but a 1-bit optimizer needs stage 0.
-    compresses = isinstance(estimator.optimizer(0).updater, LocalUpdater)
+    compresses = isinstance(estimator.optimizer(0)[0], LocalUpdater)
     candidates = rows if cluster.ranks == 1 or compresses else rows[1:]
     choice = next((row for row in (*candidates, rows[0]) if fits(row.needs, cluster)), None)
     if choice is not None or not cluster.has_limits:
@@ -71,7 +71,7 @@ def advise(estimator: Estimator) -> Advice:
 
 
 def _more_memory(cluster: Cluster, rows: list[Row]) -> Iterator[str]:
-    """Name the fastest row that a limit not given may allow, and the row that comes closest."""
+    """Name the fastest row that may fit in a limit not given, or else the closest to fitting."""
     undecided = [row for row in rows if fits(row.needs, cluster) is None]
     closest = min(rows, key=lambda row: max(d.load for d in demands(row.needs, cluster)))
     for row in undecided[:1] or [closest]:
@@ -80,8 +80,9 @@ def _more_memory(cluster: Cluster, rows: list[Row]) -> Iterator[str]:
 
 
 def _fewer_activations(estimator: Estimator, rows: list[Row]) -> Iterator[str]:
+    """Try checkpointing, and then a micro-batch of 1, on rows that fit but for activations."""
     job, cluster = estimator.job, estimator.job.cluster
-    hopeful = [row for row in rows if row.activations and fits(_without(row, cluster), cluster)]
+    hopeful = [r for r in rows if r.activations and fits(_without_activations(r, cluster), cluster)]
     flags = []
     if hopeful and not job.checkpointing and estimator.model.can_checkpoint:
         job = replace(job, checkpointing=True)
@@ -100,8 +101,7 @@ def _first_fit(estimator: Estimator, rows: list[Row]) -> Setting | None:
     return next((s for s in settings if fits(estimator.row(s).needs, estimator.job.cluster)), None)
 
 
-def _without(row: Row, cluster: Cluster) -> Needs:
-    """Return the needs less the activations."""
+def _without_activations(row: Row, cluster: Cluster) -> Needs:
     activations = row.activations or 0
     if cluster.on_gpus:
         return replace(row.needs, device=row.needs.device - activations)
@@ -109,7 +109,7 @@ def _without(row: Row, cluster: Cluster) -> Needs:
 
 
 def _more_nodes(estimator: Estimator, rows: list[Row]) -> Iterator[str]:
-    """Double them until stage 3 fits. Only its model state shrinks."""
+    """Double the nodes until stage 3 fits. That shrinks only the model state."""
     cluster, setting = estimator.job.cluster, Setting(3)
     row = next(row for row in rows if row.setting == setting)
     rest = row.buffers + (row.activations or 0)
@@ -118,7 +118,7 @@ def _more_nodes(estimator: Estimator, rows: list[Row]) -> Iterator[str]:
         needs = Needs(nbytes, 0, 0) if cluster.on_gpus else Needs(0, nbytes * cluster.per_node, 0)
         return fits(needs, cluster)
 
-    while has_room(rest) and 2 * cluster.ranks <= _MOST_RANKS:
+    while has_room(rest) and 2 * cluster.ranks <= _MAX_RANKS:
         cluster = replace(cluster, ranks=2 * cluster.ranks, nodes=2 * cluster.nodes)
         larger = estimator.on(cluster)
         try:

@@ -43,7 +43,7 @@ def read_base(
 
 
 def config_for(base: dict[str, Any], setting: Setting, swap: str | None = None) -> dict[str, Any]:
-    """Offload blocks keep their other keys. `swap` is a directory, in case they name none."""
+    """Return a setting's config. `swap` is the `nvme_path` to use if `base` names none."""
     config = deepcopy(base)
     zero = config["zero_optimization"] = {**_block(config, "zero_optimization")}
     zero["stage"] = setting.stage

@@ -1,4 +1,4 @@
-"""Running a model without its values, on torch's fake tensors, which pick the real kernels."""
+"""Runs a model without values, on torch's fake tensors, which choose kernels as real ones do."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -13,16 +13,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from zeroimpl.sharding.precision import Precision
 from zeroimpl.tools.estimate.recording import tensors_in
-from zeroimpl.tools.estimate.repeats import RepeatedBlocks, husk
+from zeroimpl.tools.estimate.repeats import RepeatedBlocks, empty_copy
 
-MOST_REAL = 2**22
-"""The elements of the largest tensor that gets values."""
+_MAX_REAL_NUMEL = 2**22
+"""Larger tensors are fake even if they do not depend on a weight."""
 
 
-class Hollow(TorchDispatchMode):
-    """Whatever depends on a weight is fake. The rest is real, if it is small.
+class FakeWeightsMode(TorchDispatchMode):
+    """Makes every tensor that depends on a weight fake, and leaves other small tensors real.
 
-    Models look at positions and masks to choose a kernel, and take the slow way if they cannot.
+    Models read their positions and masks to choose a kernel. If those were fake too, a model would
+    fall back to a slower kernel, which needs other memory.
     """
 
     def __init__(self) -> None:
@@ -32,9 +33,9 @@ class Hollow(TorchDispatchMode):
     def copy_of(
         self, model: nn.Module, precision: Precision, runs: list[RepeatedBlocks]
     ) -> nn.Module:
-        """Return a model like one on the meta device, in the dtypes of training."""
+        """Copy a meta model, with fake weights in the dtypes of training."""
         skipped = [model.get_submodule(path) for run in runs for path in run.skipped]
-        made: dict[int, Any] = {id(block): husk(block) for block in skipped}
+        made: dict[int, Any] = {id(block): empty_copy(block) for block in skipped}
         unused = {param for block in skipped for param in block.parameters()}
         with self._fake:
             for name, param in model.named_parameters():
@@ -49,20 +50,23 @@ class Hollow(TorchDispatchMode):
         return deepcopy(model, made)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, inputs = kwargs or {}, list(tensors_in([args, kwargs]))
+        kwargs, inputs = kwargs or {}, tensors_in([args, kwargs])
         if any(isinstance(tensor, FakeTensor) for tensor in inputs):
             return func(*args, **kwargs)
         looks = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
         if not (looks or func._schema.is_mutable or func.is_view):
             with self._fake:
                 result = func(*args, **kwargs)
-            if any(tensor.numel() > MOST_REAL for tensor in tensors_in(result)):
+            if any(tensor.numel() > _MAX_REAL_NUMEL for tensor in tensors_in(result)):
                 return result
         return func(*args, **kwargs)
 
 
-class AsOnGpu(TorchFunctionMode):
-    """A GPU's dropout keeps a byte for each element, and that of its attention keeps nothing."""
+class GpuKernelsMode(TorchFunctionMode):
+    """Makes dropout on the CPU save for backward what it does on a GPU.
+
+    That is one byte for each element, and nothing for the dropout inside attention.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -1,4 +1,4 @@
-"""What is to be estimated. Nothing here imports torch."""
+"""The description of a job to estimate. It imports no torch, so that `--help` is quick."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -34,7 +34,7 @@ class Cluster:
 class EstimateJob:
     cluster: Cluster
     base: dict[str, Any] = field(default_factory=dict)
-    """The config, but for the stage and the stores."""
+    """The config. Each setting replaces its stage and its stores."""
     sequence_length: int | None = None
     checkpointing: bool = False
 
@@ -56,7 +56,7 @@ class Setting(NamedTuple):
 
 
 def settings_for(cluster: Cluster) -> list[Setting]:
-    """List them from the fastest to the leanest. For a CPU rank, the host is the device."""
+    """List the settings, from the fastest to the leanest. CPU ranks have no separate host store."""
     settings = [Setting(stage) for stage in range(4)]
     if cluster.on_gpus:
         settings += [*(Setting(stage, "host") for stage in (1, 2, 3)), Setting(3, "host", "host")]

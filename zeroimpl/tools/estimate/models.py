@@ -1,4 +1,4 @@
-"""Models without weights: a Transformers config's, or a stand-in for a number of parameters."""
+"""Builds a model without weights, from a Transformers config or a number of parameters."""
 
 import logging
 import os
@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from zeroimpl.config import Config, ConfigError
 from zeroimpl.config.source import read_file
+from zeroimpl.engine.simulation.events import OpEvent
 from zeroimpl.sharding.precision import Precision, gradient_dtypes, named_dtype
 from zeroimpl.tools.estimate.job import EstimateJob
-from zeroimpl.tools.estimate.op_trace import Tape
-from zeroimpl.tools.estimate.repeats import RepeatedBlocks, fill_in, find_runs, skip
+from zeroimpl.tools.estimate.repeats import RepeatedBlocks, fill_in, find_repeats, skip
 
 _WIDTH_PER_LAYER = 128
 _TWELFTHS = (3, 1, 4, 4)
-"""Of a transformer's block: the attention's input and output, and the two of its MLP."""
+"""The shares of a block's four matrices: the attention's input and output, and the MLP's two."""
 _PREDICT_TOKENS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")
 
 
@@ -36,7 +36,7 @@ class Model:
     module: nn.Module
     """On the meta device."""
     runs: bool = False
-    """It is a Transformers model, and not only a set of shapes."""
+    """Whether it is a Transformers model that can be run, and not only a set of shapes."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -85,7 +85,7 @@ def from_transformers(source: str) -> Model:
 
 
 def loss_of(module: Any, tokens: Tensor) -> Tensor:
-    """Run a Transformers model as a training script does that keeps only the loss."""
+    """Return the loss of a Transformers model, and keep neither its logits nor a cache."""
     for part in module.modules():
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False
@@ -99,8 +99,12 @@ def checkpoint_blocks(module: Any, **options: Any) -> None:
     (newer or module.gradient_checkpointing_enable)({"use_reentrant": False, **options})
 
 
-def record(model: Model, job: EstimateJob, config: Config, micro_batch: int) -> Tape:
-    """Raises `UnknownActivations`, or a ConfigError for a job that the model cannot do."""
+def record(model: Model, job: EstimateJob, config: Config, micro_batch: int) -> list[OpEvent]:
+    """Return the events of one micro-batch.
+
+    Raises `UnknownActivations` if the model cannot be run here, and a ConfigError if it could not
+    do this job in training either.
+    """
     if not model.runs:
         raise UnknownActivations("a number of parameters does not tell them; give a model's config")
     if job.sequence_length is None:
@@ -111,7 +115,7 @@ def record(model: Model, job: EstimateJob, config: Config, micro_batch: int) -> 
     if job.checkpointing and not model.can_checkpoint:
         raise ConfigError(f"--checkpointing: {model.name} does not support it; leave it out")
     _check_length(module, job.sequence_length)
-    shape, runs = (micro_batch, job.sequence_length), find_runs(module)
+    shape, runs = (micro_batch, job.sequence_length), find_repeats(module)
     try:
         with quietly():
             try:
@@ -119,7 +123,7 @@ def record(model: Model, job: EstimateJob, config: Config, micro_batch: int) -> 
             except Exception:
                 if not runs:
                     raise
-            return _record(module, job, config, shape, [])  # its blocks may not form a chain
+            return _record(module, job, config, shape, [])  # run all blocks: they may differ
     except Exception as error:
         raise UnknownActivations(f"the model cannot run without values ({_brief(error)})") from None
 
@@ -130,13 +134,13 @@ def _record(
     config: Config,
     shape: tuple[int, int],
     runs: list[RepeatedBlocks],
-) -> Tape:
-    from zeroimpl.tools.estimate.fake_mode import AsOnGpu, Hollow
+) -> list[OpEvent]:
+    from zeroimpl.tools.estimate.fake_mode import FakeWeightsMode, GpuKernelsMode
     from zeroimpl.tools.estimate.recording import Recorder
 
-    hollow, precision = Hollow(), Precision(config, module)
-    copy: Any = hollow.copy_of(module, precision, runs).train()
-    kernels = AsOnGpu if job.cluster.on_gpus else nullcontext
+    fake_weights, precision = FakeWeightsMode(), Precision(config, module)
+    copy: Any = fake_weights.copy_of(module, precision, runs).train()
+    kernels = GpuKernelsMode if job.cluster.on_gpus else nullcontext
     if job.checkpointing:
         checkpoint_blocks(copy, context_fn=lambda: (nullcontext(), kernels()))
     dtype = precision.dtype or torch.float32
@@ -152,21 +156,21 @@ def _record(
             stack.enter_context(kernels())
             return loss_of(copy, torch.ones(shape, dtype=torch.long))
 
-    with hollow, torch.random.fork_rng(devices=[]):
-        tape = recorder.record(forward)
+    with fake_weights, torch.random.fork_rng(devices=[]):
+        events = recorder.record(forward)
     for run in runs:
-        tape = fill_in(tape, run)
-    return tape
+        events = fill_in(events, run)
+    return events
 
 
 def _check_length(module: Any, length: int) -> None:
-    """A learnt table of positions has an end, which a run without values would not notice."""
-    most = getattr(module.config, "max_position_embeddings", None) or length
+    """Refuse more positions than the model has embeddings for. Fake tensors would not notice."""
+    limit = getattr(module.config, "max_position_embeddings", None) or length
     tables = (m for m in module.modules() if isinstance(m, nn.Embedding))
     others = (m for m in tables if m.weight is not module.get_input_embeddings().weight)
-    if length > most and any(0 <= table.num_embeddings - most <= 2 for table in others):
+    if length > limit and any(0 <= table.num_embeddings - limit <= 2 for table in others):
         raise ConfigError(
-            f"--sequence-length: the model has only {most} positions; use at most that"
+            f"--sequence-length: the model has only {limit} positions; use at most that"
         )
 
 
@@ -192,7 +196,7 @@ def _config(transformers: Any, source: str) -> Any:
 
 
 def _from_file(transformers: Any, path: Path) -> dict[str, Any]:
-    """Transformers knows its own encodings, but refuses a file with no word on what is wrong."""
+    """Let Transformers read the file. If it cannot, our own reader says what is wrong with it."""
     with suppress(OSError, TypeError, ValueError, AttributeError):
         if path.is_file():
             return transformers.PretrainedConfig.get_config_dict(str(path.absolute()))[0]
@@ -220,6 +224,7 @@ def _class_for(transformers: Any, config: Any) -> Any:
 
 @contextmanager
 def quietly() -> Iterator[None]:
+    """Silence logging and warnings inside a `with` block."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -132,7 +132,7 @@ def _notes(estimator: Estimator, advice: Advice) -> Iterator[str]:
     if estimator.unknown:
         yield f"Activations are not known, and the peaks leave them out: {estimator.unknown}."
     yield from model.notes
-    if type(estimator.optimizer(0).updater) not in (FusedUpdater, Updater):
+    if type(estimator.optimizer(0)[0]) not in (FusedUpdater, Updater):
         yield f"What {_optimizer(estimator)} itself sends, reads or compresses is left out."
     if cluster.has_limits:
         yield f"A setting fits if it takes at most {USABLE:.0%} of each limit."

@@ -1,7 +1,9 @@
-"""Recording three of many like blocks, and copying the second one's part of the tape.
+"""Saves time on deep models: of many identical blocks, only the first two and the last are run.
 
-run       0  1  .  .  .  5       a skipped block hands on the output of block 1
-tape      0  1  1' 1' 1' 5
+The events of the second block are then copied for each one that was skipped:
+
+    blocks that run   0  1  .  .  .  5       a skipped block returns the output of block 1
+    events            0  1  1' 1' 1' 5
 """
 
 from collections.abc import Iterator
@@ -11,8 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from zeroimpl.engine.simulation.events import EventKind, OpEvent
 from zeroimpl.sharding.plan import join_path
-from zeroimpl.tools.estimate.op_trace import Act, OpEvent, Tape
 
 
 class RepeatedBlocks(NamedTuple):
@@ -24,12 +26,12 @@ class RepeatedBlocks(NamedTuple):
     last: str
 
 
-def find_runs(model: nn.Module) -> list[RepeatedBlocks]:
-    """A module that shares a parameter with another is in no run."""
+def find_repeats(model: nn.Module) -> list[RepeatedBlocks]:
+    """Find the runs of over three identical blocks. A block with a tied parameter is in none."""
     own = {name for name, _ in model.named_parameters()}
     shared = {p for name, p in model.named_parameters(remove_duplicate=False) if name not in own}
 
-    def likeness(block: nn.Module) -> object:
+    def signature(block: nn.Module) -> object:
         params = dict(block.named_parameters())
         if not params or not shared.isdisjoint(params.values()):
             return id(block)
@@ -43,50 +45,52 @@ def find_runs(model: nn.Module) -> list[RepeatedBlocks]:
             for inner, child in children:
                 yield from runs(child, inner)
             return
-        for _, alike in groupby(children, lambda item: likeness(item[1])):
+        for _, alike in groupby(children, lambda item: signature(item[1])):
             if len(paths := [inner for inner, _ in alike]) > 3:
                 yield RepeatedBlocks(paths[0], paths[1], paths[2:-1], paths[-1])
 
     return list(runs(model, ""))
 
 
-def husk(block: nn.Module) -> nn.Module:
-    """Return a copy of a block with its attributes, but with no parts and no hooks."""
+def empty_copy(block: nn.Module) -> nn.Module:
+    """Return a copy of a block with its attributes, but with no parameters, children or hooks."""
     nn.Module.__init__(empty := copy(block))
     return empty
 
 
 def skip(model: nn.Module, run: RepeatedBlocks) -> None:
+    """Make the skipped blocks return the output of the sample block."""
     outputs: list[Any] = []
     sample, last = map(model.get_submodule, (run.sample, run.last))
 
-    def let_go(*_: Any) -> None:
-        keeping.remove()  # or a recompute's output would be kept
+    def drop_output(*_: Any) -> None:
+        hook.remove()  # or a recompute's output would be kept
         outputs.clear()
 
-    keeping = sample.register_forward_hook(lambda _, args, output: outputs.append(output))
-    last.register_forward_pre_hook(let_go)
+    hook = sample.register_forward_hook(lambda _, args, output: outputs.append(output))
+    last.register_forward_pre_hook(drop_output)
     for path in run.skipped:
         vars(model.get_submodule(path)).update(forward=lambda *args, **kwargs: outputs[0])
 
 
-def fill_in(tape: Tape, run: RepeatedBlocks) -> Tape:
-    """Raises a ValueError unless each of the blocks ran once, and in order."""
-    turn = _index(tape, Act.TURN, "")
-    forward, backward = tape[:turn], tape[turn:]
-    start, stop = (_index(forward, Act.LEAVE, path) + 1 for path in (run.first, run.sample))
+def fill_in(events: list[OpEvent], run: RepeatedBlocks) -> list[OpEvent]:
+    """Insert the skipped blocks' events. Raise a ValueError unless the others each ran once."""
+    turn = _index(events, EventKind.END_OF_FORWARD, "")
+    forward, backward = events[:turn], events[turn:]
+    paths = run.first, run.sample
+    start, stop = (_index(forward, EventKind.POST_FORWARD, path) + 1 for path in paths)
     forward[stop:stop] = _copies(forward[start:stop], run.sample, run.skipped)
-    start, stop = (_index(backward, Act.RETURN, path) + 1 for path in (run.sample, run.first))
+    stop, start = (_index(backward, EventKind.PRE_BACKWARD, path) + 1 for path in paths)
     backward[start:start] = _copies(backward[start:stop], run.sample, run.skipped[::-1])
     return forward + backward
 
 
-def _index(tape: Tape, act: Act, name: str) -> int:
-    (index,) = (i for i, event in enumerate(tape) if event.act is act and event.name == name)
+def _index(events: list[OpEvent], kind: EventKind, name: str) -> int:
+    (index,) = (i for i, event in enumerate(events) if event.kind is kind and event.name == name)
     return index
 
 
-def _copies(part: Tape, sample: str, paths: list[str]) -> Iterator[OpEvent]:
+def _copies(part: list[OpEvent], sample: str, paths: list[str]) -> Iterator[OpEvent]:
     for path in paths:
         for event in part:
             inside = f"{event.name}.".startswith(f"{sample}.")

@@ -1,4 +1,4 @@
-"""One row of the estimate for each setting, from the engine's own plan and footprint."""
+"""`Estimator`: one row of the estimate for each setting, from the engine's own code."""
 
 from collections import Counter
 from copy import copy
@@ -10,20 +10,18 @@ from torch.optim import Adam, AdamW
 
 from zeroimpl.config import Config, load_config
 from zeroimpl.distributed.topology import Topology
+from zeroimpl.engine.simulation.events import OpEvent, assumed_events
+from zeroimpl.engine.simulation.simulator import Simulator, StepCost
 from zeroimpl.monitor.capacity import footprint
 from zeroimpl.optim.factory import build_optimizer, updater_for
 from zeroimpl.optim.foreign.elementwise import count_state_tensors
 from zeroimpl.optim.optimizers.muon_updater import mark_for_muon
-from zeroimpl.sharding.model_plan import plan_model
+from zeroimpl.optim.updaters import Updater
+from zeroimpl.sharding.model_plan import ModelPlan, plan_model
 from zeroimpl.sharding.plan import Plan
 from zeroimpl.tools.estimate.configs import ACCUMULATION, config_for
-from zeroimpl.tools.estimate.cost_model import CostModel
-from zeroimpl.tools.estimate.fakes import Logged
 from zeroimpl.tools.estimate.job import Cluster, EstimateJob, Setting
 from zeroimpl.tools.estimate.models import Model, UnknownActivations, quietly, record
-from zeroimpl.tools.estimate.op_trace import Tape, assumed_tape
-from zeroimpl.tools.estimate.shards import Gather, Optimizer
-from zeroimpl.tools.estimate.simulator import Simulator
 
 _CPU = torch.device("cpu")
 
@@ -74,27 +72,32 @@ class Row:
 
 
 class Estimator:
+    """Estimates one model in one job. `row` gives the result for a setting.
+
+    The model state comes from the engine's `footprint`, and buffers and traffic from a `Simulator`.
+    It caches what the rows share: the plans, the optimizers, the topologies and the events.
+    """
+
     def __init__(self, model: Model, job: EstimateJob) -> None:
         self.model, self.job = model, job
-        self._plans: dict[bool, Plan] = {}
-        self._optimizers: dict[bool, Optimizer] = {}
+        self._plans: dict[bool, ModelPlan] = {}  # for stage 3, and for the others
+        self._optimizers: dict[bool, tuple[Updater, int]] = {}
         self._topologies: dict[tuple[Cluster, int, int], Topology] = {}
-        self._logs: dict[tuple[int, bool], list[Logged]] = {}
         self._batches: dict[str, int | None] = {}
         self.config = self._config(Setting(0))
         self.sizes = self.config.batch_sizes(job.cluster.ranks)
-        # `on` keeps the accumulation steps, which the total would change with the number of ranks.
+        # Fix the accumulation steps, or `on` would derive others from the total batch size.
         self._batches = {"train_batch_size": None, ACCUMULATION: self.sizes.accumulation}
         self.micro_batch = self.sizes.micro or 1
 
     def on(self, cluster: Cluster) -> "Estimator":
-        """Return one for the same micro-batches on another cluster, with the same tape."""
+        """Return an estimator for the same micro-batches on another cluster."""
         other = copy(self)
         other.job = replace(self.job, cluster=cluster)
         return other
 
     def of(self, job: EstimateJob) -> "Estimator":
-        """Return one for other micro-batches, with the same plans."""
+        """Return an estimator for other micro-batches on the same cluster."""
         other = Estimator(self.model, job)
         other._plans, other._optimizers = self._plans, self._optimizers
         other._topologies = self._topologies
@@ -105,8 +108,11 @@ class Estimator:
         """Why the activations are not known, if they are not."""
         return self._recorded[1]
 
-    def optimizer(self, stage: int) -> Optimizer:
-        """Adam, unless the config names another. A 1-bit one has more state at stage 0."""
+    def optimizer(self, stage: int) -> tuple[Updater, int]:
+        """Return the updater of the config's optimizer, or of Adam, and its state tensors a weight.
+
+        The stage matters because a 1-bit optimizer has more state at stage 0.
+        """
         if (shards := stage > 0) not in self._optimizers:
             config, module = self._config(Setting(stage)), self.model.module
             if config.optimizer is not None and config.optimizer.type.lower() == "muon":
@@ -114,12 +120,12 @@ class Estimator:
             with quietly():
                 built = build_optimizer(config.optimizer, module.parameters())
                 updater = updater_for(built, config, _CPU, as_given=type(built) in (Adam, AdamW))
-            self._optimizers[shards] = Optimizer(updater, count_state_tensors(updater, _CPU))
+            self._optimizers[shards] = updater, count_state_tensors(updater, _CPU)
         return self._optimizers[shards]
 
     def state(self, setting: Setting) -> ModelState:
         config, stored = self._config(setting), Counter[str]()
-        plan, topology = self._plan(config), self._topology(config, 0)
+        plan, topology = self._plan(config).plan, self._topology(config, 0)
         held = footprint(plan, config, topology, *self.optimizer(setting.stage), in_blocks=False)
         for where, contents in held.items():
             stored[where.kind] += contents.total()
@@ -128,48 +134,41 @@ class Estimator:
     def row(self, setting: Setting) -> Row:
         config, cluster, state = self._config(setting), self.job.cluster, self.state(setting)
         plan, topology = self._plan(config), self._topology(config, 0)
-        ledger = CostModel(plan, config, topology, self.optimizer(setting.stage), cluster.on_gpus)
-        ledger.follow(self._moves(config, has_replicas=topology.replicate.size > 1))
-        lanes = _lane_bytes(plan, topology)
-        buffers, activations = ledger.buffers + lanes, ledger.activations
-        device, host = state.device + buffers + activations, state.host + ledger.staging.peak
+        updater, tensors = self.optimizer(setting.stage)
+        simulator = Simulator(plan, config, topology, cluster.on_gpus, tensors, updater.state_dtype)
+        cost = simulator.run(self._recorded[0])
+        comm_buffers = _comm_stream_bytes(plan.plan, topology)
+        buffers = cost.buffers + comm_buffers
+        device, host = state.device + buffers + cost.activations, state.host + cost.peak_staging
         if not cluster.on_gpus:
             device, host = 0, device + state.host
         return Row(
             setting,
             state,
             buffers,
-            None if self.unknown else activations,
-            ledger.pool.peak + lanes,
+            None if self.unknown else cost.activations,
+            cost.peak_buffers + comm_buffers,
             Needs(device, host * cluster.per_node, state.disk * cluster.per_node),
-            self._traffic(config, ledger),
+            self._traffic(config, cost),
         )
 
     @cached_property
-    def _recorded(self) -> tuple[Tape, str | None]:
+    def _recorded(self) -> tuple[list[OpEvent], str | None]:
         try:
             return record(self.model, self.job, self.config, self.micro_batch), None
         except UnknownActivations as reason:
-            return assumed_tape(self.model.module), str(reason)
-
-    def _moves(self, config: Config, has_replicas: bool) -> list[Logged]:
-        """One rehearsal serves all rows of a stage: only a disk heeds the moves that read ahead."""
-        stage = config.zero_optimization.stage
-        if (key := (max(stage, 1), has_replicas and stage >= 2)) not in self._logs:
-            on_disk = self._config(Setting(stage, "disk", "disk")).zero_optimization
-            rehearsal = Simulator(self._plan(config), on_disk, self._recorded[0])
-            self._logs[key] = rehearsal.run(self.sizes.accumulation, has_replicas)
-        return self._logs[key]
+            module = self.model.module
+            return assumed_events(module, dict(module.named_parameters())), str(reason)
 
     def _config(self, setting: Setting) -> Config:
         with quietly():  # about keys that are meant for another stage
             return load_config(config_for(self.job.base, setting, "swap") | self._batches)
 
-    def _plan(self, config: Config) -> Plan:
+    def _plan(self, config: Config) -> ModelPlan:
         if (releases := config.zero_optimization.stage == 3) not in self._plans:
             module = self.model.module
             found = plan_model(module, config, module.parameters(), needs_values=False)
-            self._plans[releases] = found.plan
+            self._plans[releases] = found
         return self._plans[releases]
 
     def _topology(self, config: Config, rank: int) -> Topology:
@@ -180,21 +179,16 @@ class Estimator:
             self._topologies[key] = Topology(config, rank, nodes, ring)
         return self._topologies[key]
 
-    def _traffic(self, config: Config, ledger: CostModel) -> Traffic:
-        sent, moved, cluster = Counter[str](), ledger.moved, self.job.cluster
-        for rank in range(cluster.per_node):
-            topology = self._topology(config, rank)
-            for collective, times in ledger.collectives.items():
-                price = collective.price(topology) * times
-                sent["internode"] += price.internode
-                if rank == 0:
-                    sent["gather" if isinstance(collective, Gather) else "reduce"] += price.total
-        network = sent["gather"], sent["reduce"], sent["internode"]
-        return Traffic(*network, moved["host"], moved["disk_read"], moved["disk_written"])
+    def _traffic(self, config: Config, cost: StepCost) -> Traffic:
+        ranks = range(self.job.cluster.per_node)
+        node = [cost.sent(self._topology(config, rank)) for rank in ranks]
+        internode = sum(gathered.internode + reduced.internode for gathered, reduced in node)
+        moved = (cost.counts[key] for key in ("host", "read", "written"))
+        return Traffic(*(sent.total for sent in node[0]), internode, *moved)
 
 
-def _lane_bytes(plan: Plan, topology: Topology) -> int:
-    """At most one unit for gathers of several hops, and about two for such reductions."""
+def _comm_stream_bytes(plan: Plan, topology: Topology) -> int:
+    """Bound the buffers of hierarchical collectives: one unit for gathers, two for reductions."""
     gathers = topology.two_hops or topology.quantizes_weights
     reductions = topology.two_hops or topology.quantizes_across or topology.quantizes_replicas
     hybrid = topology.shard.size > 1 and topology.replicate.size > 1 and not topology.shard.ring

@@ -1,0 +1,270 @@
+"""The simulator: one rank's training steps, on the engine's own `Runtime` and a fake device.
+
+    list of events --> Gatherer, Reducer --> schedule --> units, pools, windows, stores --> fakes
+    (for the model)    '------------------ the code that runs in training ------------'
+
+The events make the calls that the hooks of `sharding/hooks.py` make in training. So the real code
+decides what is gathered when, and which buffers that takes. The results are its own counters.
+
+A first step lets the schedule learn its order, and the second is counted. Two kinds of repetition
+are cut short: micro-batches that are alike run once and count several times, and the update walks
+over only its first tiles.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zeroimpl.config import Config
+from zeroimpl.distributed.topology import Sent, Topology
+from zeroimpl.engine.simulation import fakes
+from zeroimpl.engine.simulation.events import EventKind, OpEvent
+from zeroimpl.optim.tiles import Tile, cut
+from zeroimpl.optim.updaters import Work
+from zeroimpl.schedule.passes import PassManager
+from zeroimpl.schedule.schedule import CollectiveSchedule, PassKind
+from zeroimpl.sharding.gatherer import BackwardToken
+from zeroimpl.sharding.gradients.gradient import Gradient, early_reductions
+from zeroimpl.sharding.model_plan import ModelPlan
+from zeroimpl.sharding.runtime import Runtime
+from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.shard import Content, Shard
+from zeroimpl.storage.window import WHOLE
+
+_MAX_TILES = 64
+"""The pools reach their full size long before this many tiles have gone through them."""
+
+
+@dataclass
+class StepCost:
+    """What one step costs one rank, beyond its model state. Sizes are in bytes."""
+
+    buffers: int = 0
+    activations: int = 0
+    """Both are taken when their sum is largest. A CPU rank's buffers include its staging."""
+    peak_buffers: int = 0
+    peak_staging: int = 0
+    counts: Counter[Any] = field(default_factory=Counter)
+    """How often each collective is called, and the bytes of "host", "read" and "written"."""
+
+    def sent(self, topology: Topology) -> tuple[Sent, Sent]:
+        """Return what the rank of `topology` sends in the step's gathers, and in its reductions."""
+        gathered = reduced = Sent()
+        for call, times in self.counts.items():
+            if isinstance(call, fakes.GatherCall):
+                gathered += topology.gather(*call) * times
+            elif isinstance(call, fakes.ReduceCall):
+                reduced += topology.reduce(*call) * times
+        return gathered, reduced
+
+
+class Simulator:
+    """Owns a `Runtime` whose units have no memory, and drives it as the hooks and the step do.
+
+    `forecast` and the estimator make one for each config, and call `run` once.
+    """
+
+    def __init__(
+        self,
+        model_plan: ModelPlan,
+        config: Config,
+        topology: Topology,
+        on_gpu: bool,
+        state_tensors: int = 0,
+        state_dtype: torch.dtype | None = None,
+    ) -> None:
+        """The optimizer keeps `state_tensors` for each weight, by default in the master's dtype."""
+        self._zero, self._topology = config.zero_optimization, topology
+        self._accumulation = config.batch_sizes(topology.everyone.size).accumulation
+        control: Any = fakes.FakeControlGroup()
+        device, passes = fakes.FakeDevice(is_host=not on_gpu), PassManager(control)
+        # All ranks would vote alike, so the result of a vote is this rank's own message.
+        passes.schedule = CollectiveSchedule(lambda message: [(message, 1)], passes)
+        # The runtime is built for a single rank, which connects to nothing, and then gets fakes.
+        self._runtime = runtime = Runtime(passes, device, config, Topology(config, 0, [0], True))
+        self._resources = resources = runtime.resources
+        resources.stores = fakes.FakeStores(
+            device, resources.pool, config, resources.stats, resources.comm.flights, lambda _: None
+        )
+        self._comm = resources.comm = fakes.FakeCommContext(topology, device)  # type: ignore[assignment]
+
+        self._units_of: dict[str, list[Unit]] = defaultdict(list)  # by the path of a module
+        self._places: dict[str, tuple[Unit, int]] = {}  # by the name of a parameter
+        self._optimizer_state: dict[Gradient, dict[str, Shard]] = {}
+        for number, plan in enumerate(model_plan.plan.units):
+            params = [model_plan.named[parameter.name] for parameter in plan.parameters]
+            unit = fakes.FakeUnit(number, plan, params, runtime, resources)
+            runtime.units[number], passes.owners[number] = unit, runtime
+            self._places |= {p.name: (unit, index) for index, p in enumerate(plan.parameters)}
+            for path in () if plan.persistent else plan.modules:
+                self._units_of[path].append(unit)
+            if plan.trainable:
+                runtime.reducer.gradients[unit] = gradient = fakes.FakeGradient(unit, config)
+                shape = unit.layout.shard_numel, state_dtype or unit.master_dtype
+                self._optimizer_state[gradient] = {
+                    str(key): unit.optimizer_store.allocate(Content.OPTIMIZER_STATE, *shape)
+                    for key in range(state_tensors)
+                }
+        runtime.gatherer.set_budget()
+
+        self._cost = StepCost()
+        self._running: Counter[Unit] = Counter()  # the calls of a unit's modules that have begun
+        # What autograd would keep alive:
+        self._activations = 0
+        self._tokens: dict[str, list[BackwardToken]] = defaultdict(list)
+        self._recompute_views: dict[Unit, Tensor] = {}
+
+    def run(self, events: Sequence[OpEvent]) -> StepCost:
+        """Return the cost of a step whose micro-batches each consist of `events`."""
+        micro_batches, cost = self._micro_batches(), self._cost
+        for at_boundary in dict(micro_batches):
+            self._micro_batch(events, at_boundary)
+        self._update()
+        self._end_step()
+
+        for at_boundary, times in micro_batches:
+            with self._counting(times):
+                self._micro_batch(events, at_boundary)
+        self._update()
+        cost.peak_buffers = self._resources.pool.peak_bytes
+        cost.peak_staging = self._resources.stores.staging.peak_bytes
+        self._count_update()
+        return cost
+
+    def _micro_batches(self) -> list[tuple[bool, int]]:
+        """List the step's different micro-batches: whether each acts as the last, and how often."""
+        count = self._accumulation
+        if self._zero.stage < 2:  # a micro-batch that holds its gradients back sends nothing
+            early = any(gradient.storage.reduces_early for gradient in self._optimizer_state)
+            return [(True, 1 + early * early_reductions(count))]
+        # The first finds the gradient shards empty, and only the last includes the replicas.
+        if self._topology.replicate.size == 1 or count == 1:
+            kinds = [(True, 1), (True, count - 1)]
+        else:
+            kinds = [(False, 1), (False, count - 2), (True, 1)]
+        return [(at_boundary, times) for at_boundary, times in kinds if times]
+
+    # Forward and backward
+
+    def _micro_batch(self, events: Sequence[OpEvent], at_boundary: bool) -> None:
+        runtime, remaining = self._runtime, iter(events)
+        runtime.begin_micro_batch(at_boundary, self._accumulation)
+        self._activations = 0
+        for kind in (PassKind.FORWARD, PassKind.BACKWARD):
+            with runtime.passes.during(kind, (runtime.number,)):
+                self._replay_pass(remaining)
+                self._recompute_views.clear()
+            self._measure(self._activations)
+        self._tokens.clear()
+
+    def _replay_pass(self, events: Iterator[OpEvent]) -> None:
+        for event in events:
+            kind, name, rise, net, _ = event
+            self._measure(self._activations + rise)
+            self._activations += net
+            if name in self._places:
+                self._replay_on_weight(event, *self._places[name])
+            elif kind is EventKind.END_OF_FORWARD:
+                return
+            elif units := self._units_of.get(name):
+                if kind is EventKind.PRE_FORWARD:
+                    self._hold(units, called=True)
+                    self._running.update(units)
+                elif kind is EventKind.POST_FORWARD:
+                    self._runtime.gatherer.drop(units)
+                    self._running.subtract(units)
+
+    def _replay_on_weight(self, event: OpEvent, unit: Unit, index: int) -> None:
+        runtime, kind = self._runtime, event.kind
+        if kind is EventKind.GRADIENT:
+            if (gradient := runtime.reducer.gradients.get(unit)) is not None:
+                if gradient.deliveries + 1 >= gradient.expected:  # the unit's backward is over
+                    self._recompute_views.pop(unit, None)
+                runtime.note_gradient()
+                runtime.reducer.slot(unit, index)  # `Reducer.deliver`, without the copy
+                runtime.reducer.count_delivery(unit)
+        elif unit.plan.persistent:  # autograd then keeps autocast's copy of the weight
+            self._activations += event.cast if kind is EventKind.SAVE else -event.cast
+        elif kind is EventKind.SAVE:
+            self._tokens[event.name].append(runtime.gatherer.token(unit))
+        elif kind is EventKind.UNPACK:
+            tokens = self._tokens[event.name]
+            runtime.gatherer.fetch(unit, tokens.pop() if tokens else BackwardToken())
+        elif not self._running[unit]:  # an on-demand gather
+            self._hold([unit], called=False)
+            runtime.gatherer.drop([unit])
+
+    def _hold(self, units: list[Unit], called: bool) -> None:
+        """Gather units. In backward this is a recompute, which saves views of their buffers."""
+        self._runtime.gatherer.hold(units, called)
+        for unit in units if self._runtime.passes.kind is PassKind.BACKWARD else ():
+            if unit.plan.trainable and unit.full is not None:
+                self._recompute_views[unit] = unit.full.data
+
+    # The update
+
+    def _updated(self) -> list[tuple[Gradient, dict[str, Shard]]]:
+        return [(g, state) for g, state in self._optimizer_state.items() if g.filled]
+
+    def _tiles(self) -> Iterator[Tile]:
+        for gradient, state in self._updated():
+            groups = dict.fromkeys(range(len(gradient.unit.params)), 0)
+            yield from cut(gradient, state, groups, self._zero.sub_group_size)
+
+    def _update(self) -> None:
+        """Walk over the first tiles as the step does, for the buffers that this takes."""
+        self._runtime.gatherer.release_all()
+        work = Work(self._runtime, {}, 1.0, self._zero)
+        for tile in work.read_ahead(islice(self._tiles(), _MAX_TILES)):
+            work.use(tile, lambda *_: self._measure(activations=0))
+        self._resources.stores.settle()
+
+    def _count_update(self) -> None:
+        """Count the traffic of the whole update. This inflates the pools, so it must come last.
+
+        One tile that spans a unit moves as many bytes as all its real tiles do.
+        """
+        alike = defaultdict(list)
+        for gradient, state in self._updated():
+            unit = gradient.unit
+            key = unit.layout.numel, unit.plan.dtype, unit.plan.persistent, unit.locations
+            alike[key].append((gradient, state))
+        for units in alike.values():
+            with self._counting(len(units)):
+                tile = Tile(*units[0], WHOLE, [])
+                tile.wait()
+                tile.close(changed=True)
+                self._resources.stores.settle()
+        with self._counting(1):
+            self._end_step()
+
+    def _end_step(self) -> None:
+        for gradient, _ in self._updated():
+            gradient.unit.finish_update((), wait=True)
+        self._runtime.end_step(1.0)
+
+    # Reading the counters
+
+    def _measure(self, activations: int) -> None:
+        resources, cost = self._resources, self._cost
+        buffers = resources.pool.bytes + resources.device.is_host * resources.stores.staging.bytes
+        if buffers + activations > cost.buffers + cost.activations:
+            cost.buffers, cost.activations = buffers, activations
+
+    @contextmanager
+    def _counting(self, times: int) -> Iterator[None]:
+        """Add the traffic of a `with` block to the cost, `times` times."""
+        before = self._counters()
+        yield
+        self._cost.counts += {key: n * times for key, n in (self._counters() - before).items()}
+
+    def _counters(self) -> Counter[Any]:
+        stats, copied = self._resources.stats, self._resources.stores.copy_engine.copied_bytes
+        moved = Counter(host=copied, read=stats.disk_read_bytes, written=stats.disk_written_bytes)
+        return moved + self._comm.calls
