@@ -36,12 +36,12 @@ def record(path, config, ranks=2, **options):
     return run(ranks, _record, path=path, config=config, **options)
 
 
-def _record(path, config, names=NAMES, recomputes=False, trains=True, dawdles=0):
+def _record(path, config, names=NAMES, recomputes=False, trains=True, sleeps=0):
     model = nn.Sequential(OrderedDict((name, Block(recomputes)) for name in names))
     engine = zeroimpl.ZeroEngine(model, {"optimizer": {"type": "AdamW"}} | config)
 
     def step():
-        time.sleep(dawdles * (dist.get_rank() == 1))
+        time.sleep(sleeps * (dist.get_rank() == 1))
         for _ in range(config.get("gradient_accumulation_steps", 1)):
             with torch.set_grad_enabled(trains):
                 loss = engine(torch.randn(5 + dist.get_rank(), WIDTH)).square().mean()

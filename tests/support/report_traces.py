@@ -1,14 +1,16 @@
 """Invented traces, for what a real one cannot have: exact times, a GPU, or 64 ranks.
 
-Each unit computes for `compute` microseconds. A transfer ends `link` of them after its last launch.
+Each unit computes for 1 ms. A transfer ends `link` microseconds after its last launch.
 """
 
 import json
 from collections import deque
 from contextlib import contextmanager
+from functools import reduce
 
 from zeroimpl.cli import main
 from zeroimpl.config import load_config
+from zeroimpl.tools.report import remedies
 from zeroimpl.tools.report.steps import Run
 from zeroimpl.tools.report.trace import read_trace
 
@@ -40,7 +42,7 @@ class _Job:
         """`link` is by kind of transfer. `extra(step, rank, activity)` is added to some work."""
         self.zero, self.names, self.events, self.clocks = zero, names, [], [0.0] * ranks
         self.shards = zero.mics_shard_size or ranks if zero.stage else 1
-        self.control, self.extra, self.votes = link or {}, extra or (lambda *_: 0), votes
+        self.link, self.extra, self.votes = link or {}, extra or (lambda *_: 0), votes
         self.store = {"none": "device", "cpu": "host", "nvme": "disk"}[
             zero.offload_optimizer.device
         ]
@@ -119,12 +121,12 @@ class _Job:
         ready = starts if kind in ("read", "copy") else [max(starts)] * len(starts)
         with self.span("wait", name, cause=kind):
             ends = zip(self.clocks, ready, strict=True)
-            self.clocks = [max(now + 1, at + self.control.get(kind, 0)) for now, at in ends]
+            self.clocks = [max(now + 1, at + self.link.get(kind, 0)) for now, at in ends]
         self.record(kind, name, starts, {"bytes": 4 * NUMEL - 4 * NUMEL // len(starts)})
 
     def vote(self):
         with self.span("wait", "all ranks", cause="vote"):
-            self.clocks = [max(self.clocks) + self.control.get("vote", 1)] * len(self.clocks)
+            self.clocks = [max(self.clocks) + self.link.get("vote", 1)] * len(self.clocks)
 
     def sample(self, depth):
         whole = 4 * NUMEL * len(self.names)
@@ -156,3 +158,14 @@ def saved(path, trace):
 
 def run_of(folder, trace):
     return Run(read_trace(saved(folder / "run.json", trace), "run.json"))
+
+
+def changes_of(helps):
+    return {key.removeprefix(remedies.ZERO): v for one in helps for key, v in one.changes.items()}
+
+
+def applied(config, changes):
+    for key, value in changes.items():
+        *blocks, last = key.split(".")
+        reduce(lambda block, name: block.setdefault(name, {}), blocks, config)[last] = value
+    return config

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--picture",
         choices=("slices", "timeline", "memory"),
-        help="write only this chart of a typical step, as SVG",
+        help="write only this chart of the median step, as SVG",
     )
 
 
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     from zeroimpl.tools.report.trace import ReportError
 
     collects = gc.isenabled()
-    gc.disable()  # it would double the time, by walking a large trace's events again and again
+    gc.disable()  # Collections would double the time, by walking a large trace's events repeatedly.
     try:
         print(_write(options))
     except ReportError as error:
@@ -44,6 +44,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _write(options: argparse.Namespace) -> Path:
+    # Imported here, so that no other command loads matplotlib.
     from zeroimpl.tools.report import files
     from zeroimpl.tools.report.page import render_page
     from zeroimpl.tools.report.picture import render_picture

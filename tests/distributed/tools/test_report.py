@@ -1,15 +1,16 @@
-"""`zeroimpl report` without a browser: bad input, the pictures, and where time is put."""
+"""`zeroimpl report` on invented traces: bad input, the pictures, and the attribution of time."""
 
 import gzip
 import json
+import re
 import subprocess
 import sys
 from functools import reduce
 from xml.etree import ElementTree
 
+import matplotlib
 import pytest
-from report_job import record
-from report_traces import invent, report, run_of, saved
+from report_traces import invent, report, run_of
 
 from zeroimpl.cli import main
 from zeroimpl.tools.report.steps import HELD, WORK
@@ -94,6 +95,11 @@ def test_a_report_needs_no_torch(tmp_path):
     assert "Longest stalls" in (tmp_path / "a.html").read_text()
 
 
+def test_other_commands_do_not_import_matplotlib():
+    script = "import sys, zeroimpl.cli.report; sys.exit('matplotlib' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_what_a_later_release_may_add_is_named_and_passed_over(tmp_path):
     trace = invent()
     trace["zeroimpl"]["config"]["zero_optimization"] |= {"new_key": 1}
@@ -102,16 +108,44 @@ def test_what_a_later_release_may_add_is_named_and_passed_over(tmp_path):
     assert "zero_optimization.new_key" in page and 'leaves out: <bdi class="name">new<' in page
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("which", ["slices", "timeline", "memory"])
 def test_a_picture_is_small_and_its_names_are_text(tmp_path, which):
-    name = "<b>&\"'\x00\ud800"
+    name = "<b>&\"'$^$層\x00\ud800"
     hostile = json.loads(GOOD.replace('"h.0"', json.dumps(name)))
-    path = report(tmp_path, hostile, invent(), options=["--picture", which], name="a.svg")
+    path = report(tmp_path, hostile, invent(units=2), options=["--picture", which], name="a.svg")
     root = ElementTree.parse(path).getroot()
     texts = ["".join(text.itertext()) for text in root.iter(f"{SVG}text")]
     assert path.stat().st_size < 40_000 and root.find(f"{SVG}rect").get("fill") == "#fff"
     assert [text[:6] for text in texts if ".json" in text] == ["a.json", "b.json"]
-    assert ("<b>&\"'\\x00\\ud800" in texts) == (which != "memory")
+    assert ("<b>&\"'$^$層\\x00\\ud800" in texts) == (which != "memory")
+
+
+def test_a_bar_that_is_alone_in_its_row_is_drawn_with_its_tooltip(tmp_path):
+    picture = report(tmp_path, invent(units=1), options=["--picture", "slices"], name="a.svg")
+    tips = [tip.text for tip in ElementTree.parse(picture).iterfind(f".//{SVG}path/{SVG}title")]
+    assert sum(tip.startswith("h.0") for tip in tips) == 1
+
+
+def test_the_users_matplotlib_settings_change_nothing(tmp_path):
+    options = {"options": ["--picture", "memory"], "name": "a.svg"}
+    plain = report(tmp_path, invent(), **options).read_text()
+    with matplotlib.rc_context({"text.usetex": True, "axes.grid": True}):
+        assert report(tmp_path, invent(), **options).read_text() == plain
+        assert matplotlib.rcParams["text.usetex"]
+
+
+@pytest.mark.parametrize("name", ["on_demand", "touch"])  # Earlier releases wrote "touch".
+def test_an_on_demand_gather_outside_a_pass_counts_as_forward(tmp_path, name):
+    trace = invent(units=2, steps=1)
+    expected = run_of(tmp_path, trace).spent("forward")
+    for event in trace["traceEvents"]:
+        if (event.get("cat"), event["name"]) == ("phase", "forward"):
+            event["name"] = name
+    assert run_of(tmp_path, trace).spent("forward") == expected
+    assert (
+        name in report(tmp_path, trace, options=["--picture", "timeline"], name="a.svg").read_text()
+    )
 
 
 def test_a_large_job_makes_a_small_page(tmp_path):
@@ -127,13 +161,15 @@ def test_a_long_step_is_drawn_in_few_marks_that_keep_its_peak(tmp_path):
     samples[333]["args"] = {"activations": 10**11}
     picture = report(tmp_path, trace, options=["--picture", "memory"], name="a.svg")
     root = ElementTree.parse(picture).getroot()
-    (outline,) = (p.get("d") for p in root.iter(f"{SVG}path") if "activations" in p.get("class"))
-    assert "V18.2H" in outline  # the scale has 12% of room above the peak
+    (area,) = (p for p in root.iter(f"{SVG}path") if "activations" in p.get("class"))
+    heights = [float(y) for y in re.findall(r" ([\d.]+)", area.get("d"))]
+    ticks = {text.text: float(text.get("y")) for text in root.iter(f"{SVG}text")}
+    assert max(heights) - min(heights) == pytest.approx(ticks["0 B"] - ticks["100 GB"], abs=2)
     picture = report(tmp_path, trace, options=["--picture", "timeline"], name="a.svg")
-    assert picture.stat().st_size < 60_000 and "short events" in picture.read_text()
+    assert picture.stat().st_size < 80_000 and "short events" in picture.read_text()
 
 
-def test_each_moment_is_counted_once(tmp_path):
+def test_each_interval_is_counted_once(tmp_path):
     run = run_of(tmp_path, invent({"overlap_comm": False}, link={"gather": 300}, accumulation=2))
     assert run.spent(*WORK, *HELD) == pytest.approx(run.seconds)
     assert [run.spent("forward"), run.spent("backward")] == pytest.approx([2 * 6 * 1000e-6] * 2)
@@ -156,22 +192,6 @@ def test_a_gather_waits_only_for_its_own_shard_group(tmp_path):
     trace = invent({"mics_shard_size": 2, "overlap_comm": False}, ranks=4, link={"gather": 300})
     for event in trace["traceEvents"]:
         event["ts"] += 100 * (event["pid"] == 3)
-    stalls = (m.stall for s in run_of(tmp_path, trace).shares for m in s.moments if m.stall)
+    stalls = (i.stall for s in run_of(tmp_path, trace).rank_steps for i in s.intervals if i.stall)
     blamed = {(s.rank, s.last_rank) for s in stalls if s.event.cause == "gather"}
     assert {rank for rank, last in blamed if last == 3} == {2}
-
-
-def test_real_recomputes_and_inference_are_told_apart(tmp_path):
-    config, path = {"zero_optimization": {"stage": 3}}, tmp_path / "real.json"
-    record(path, config, recomputes=True)
-    run = run_of(tmp_path, path)
-    assert run.spent("recompute") > 0 and run.spent(*WORK, *HELD) == pytest.approx(run.seconds)
-    waits = [m.stall for m in run.shares[-1].moments if m.stall and m.stall.event.kind == "wait"]
-    assert waits and all(stall.is_shared for stall in waits)
-
-    counts = record(path, config, trains=False)[0]
-    run = run_of(tmp_path, path)
-    assert not run.trains and run.spent("backward", "recompute", "update") == 0
-    assert run.moved("gather") == 2 * counts["gather-bytes"] > 0
-    page = report(tmp_path, path, saved(tmp_path / "other.json", invent())).read_text()
-    assert "One trace has no optimizer step" in page

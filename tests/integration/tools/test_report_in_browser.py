@@ -15,7 +15,7 @@ from benchmarks.pictures import chromium
 HOSTILE = [
     "</script><img src=x onerror=alert(1)>",
     "\"'></title></svg><script>alert(2)</script>",
-    "層  слой &amp; {{ 7 * 7 }} `a`",
+    "層  $^$ слой &amp; {{ 7 * 7 }} `a`",
     "]]><!-- <style>*{display:none}",
 ]
 FILE = "<img src=x onerror=alert(3)>'\"名.json"
@@ -64,7 +64,9 @@ def opened(browser, path, **options):
 
 
 def boxes(page, selector):
-    return [box for box in page.eval_on_selector_all(selector, BOXES) if box["height"]]
+    return [
+        box for box in page.eval_on_selector_all(selector, BOXES) if box["height"] or box["width"]
+    ]
 
 
 def figures(page):
@@ -76,19 +78,19 @@ def test_every_chart_is_drawn(page):
     for selector, least in {
         "#timeline .forward": 2 * len(HOSTILE),
         "#timeline .backward": 2 * len(HOSTILE),
-        "#timeline .flight.gather": 2 * 7,
-        "#timeline .flight.reduce": 2 * 3,
-        "#timeline .flight.read": 2,
-        "#timeline .flight.write": 2,
+        "#timeline .pale.gather": 2 * 7,
+        "#timeline .pale.reduce": 2 * 3,
+        "#timeline .pale.read": 2,
+        "#timeline .pale.write": 2,
         "#memory path.m-weights, #memory path.m-gathered": 2,
-        "#slices .own": 2 * 3,
+        "#slices .segments": 2 * 3,
         "#time .plot .forward": 2,
         "#stalls tbody tr": 8,
         "#advice article": 1,
     }.items():
         assert sum(box["width"] > 0 for box in boxes(page, selector)) >= least, selector
     fills = "all => all.map(one => getComputedStyle(one).fill)"
-    assert "rgb(0, 0, 0)" not in page.eval_on_selector_all(".mark, .area", fills)
+    assert "rgb(0, 0, 0)" not in page.eval_on_selector_all(".bar, .area", fills)
 
 
 def test_the_figures_are_the_engines(page, swapped):
@@ -102,9 +104,13 @@ def test_the_figures_are_the_engines(page, swapped):
 
 
 def test_each_rank_owns_its_half_of_each_unit(page):
-    owned = """paths => paths.map(path => [0, 1, 2, 3, 4, 5, 6, 7].map(
-        eighth => +path.isPointInFill(new DOMPoint((eighth + 0.5) * 1250, 7))).join(""))"""
-    assert page.eval_on_selector_all("#slices .own", owned) == ["10101010", "01010101"] * 3
+    plot = boxes(page, "#slices .plot")[0]
+    page.locator("#slices .plot").first.scroll_into_view_if_needed()
+    owned = """(paths, [x, width]) => paths.map(path => [0, 1, 2, 3, 4, 5, 6, 7].map(eighth =>
+        +(path === document.elementFromPoint(
+            x + (eighth + 0.5) * width / 8, path.getBoundingClientRect().y))).join(""))"""
+    found = page.eval_on_selector_all("#slices .segments", owned, [plot["x"], plot["width"]])
+    assert found == ["10101010", "01010101"] * 3
 
 
 def test_names_stay_text(page):
@@ -140,7 +146,7 @@ def test_choosing_and_zooming(page):
     page.dblclick("#zoom-in")
     timeline, memory = boxes(page, ".zooms .plot")
     assert timeline["width"] == memory["width"] == 4 * width and timeline["x"] == memory["x"] < 0
-    assert len(boxes(page, "#timeline .tick")) > ticks
+    assert len(boxes(page, "#timeline .zoom-ticks text")) > ticks
 
     page.click("#zoom-fit")
     assert boxes(page, ".zooms .plot")[0]["width"] == width

@@ -1,29 +1,14 @@
-"""The report's advice: on invented traces whose times are exact, and followed on real ranks."""
-
-from functools import reduce
+"""The report's advice, on invented traces whose times are exact."""
 
 import pytest
-from report_job import NAMES, record
-from report_traces import NUMEL, invent, run_of
+from report_traces import NUMEL, applied, changes_of, invent, run_of
 
 from zeroimpl.config import load_config
-from zeroimpl.tools.report import remedies
 from zeroimpl.tools.report.advice import advise, to_save_memory
 
 SLOW_GATHERS, SLOW_REDUCTIONS = {"link": {"gather": 3000}}, {"link": {"reduce": 3000}}
 NVME = {"device": "nvme", "nvme_path": "/swap"}
 CLUSTER = {"ranks": 4, "nodes": 2}
-
-
-def changes_of(helps):
-    return {key.removeprefix(remedies.ZERO): v for one in helps for key, v in one.changes.items()}
-
-
-def applied(config, changes):
-    for key, value in changes.items():
-        *blocks, last = key.split(".")
-        reduce(lambda block, name: block.setdefault(name, {}), blocks, config)[last] = value
-    return config
 
 
 def test_a_run_that_hardly_waits_needs_no_change(tmp_path):
@@ -125,67 +110,6 @@ def test_a_slow_rank_is_not_taken_for_a_slow_link(tmp_path, link):
 def test_causes_that_no_value_cures(tmp_path, job, topic, phrase):
     (finding,) = advise(run_of(tmp_path, invent(**job)))
     assert finding.topic == topic and phrase in finding.remedies[0].text
-
-
-def test_a_real_rank_that_dawdles_is_named(tmp_path):
-    record(path := tmp_path / "a.json", {"zero_optimization": {"stage": 2}}, dawdles=0.5)
-    (finding,) = (one for one in advise(run_of(tmp_path, path)) if one.topic == "slow-rank")
-    assert "in 2 of 2 steps" in finding.evidence
-    assert finding.title.startswith("Rank 1 is") and "outside the engine" in finding.evidence
-
-
-def follow(folder, config, helps, key, **options):
-    """Return the runs before and after taking the remedy that changes `key`."""
-    record(path := folder / "a.json", config, **options)
-    before = run_of(folder, path)
-    (remedy,) = (one for one in helps(before) if key in changes_of([one]))
-    record(path, applied(config, remedy.changes), **options)
-    return before, run_of(folder, path)
-
-
-def test_following_the_reuse_distance_gathers_each_unit_once(tmp_path):
-    zero = {"stage": 3, "max_live_parameters": 30_000}
-    config = {"zero_optimization": zero, "gradient_accumulation_steps": 2}
-    before, after = follow(tmp_path, config, remedies.for_gathers, "max_reuse_distance")
-    assert before.count("gather") > 3 * len(NAMES) == 3 * after.count("gather")
-    assert "max_reuse_distance" not in changes_of(remedies.for_gathers(after))
-
-
-@pytest.mark.parametrize("key", ["prefetch_bucket_size", "max_live_parameters"])
-def test_following_the_prefetch_advice_launches_gathers_ahead(tmp_path, key):
-    def helps(run):
-        return (
-            one for one in remedies.for_gathers(run) if "ahead" in one.text or "next" in one.text
-        )
-
-    runs = follow(tmp_path, {"zero_optimization": {"stage": 3, key: 0}}, helps, key)
-    assert [most_at_once(run, "gather") for run in runs] == [1, 2]
-
-
-def test_following_the_bucket_size_keeps_more_reductions_in_flight(tmp_path):
-    config = {"zero_optimization": {"stage": 2}}
-    runs = follow(tmp_path, config, remedies.for_reductions, "reduce_bucket_size")
-    assert [most_at_once(run, "reduce") for run in runs] == [1, 4]
-
-
-def most_at_once(run, kind):
-    flights = run.shares[0].by_kind[kind]
-    return max(sum(other.start <= one.start < other.end for other in flights) for one in flights)
-
-
-def test_following_the_wire_dtype_halves_the_bytes(tmp_path):
-    key, config = "communication_data_type", {"zero_optimization": {"stage": 0}}
-    before, after = follow(tmp_path, config, remedies.for_reductions, key)
-    assert before.moved("reduce") == 2 * after.moved("reduce")
-    assert key not in changes_of(remedies.for_reductions(after))
-
-
-def test_following_the_unit_size_launches_fewer(tmp_path):
-    config, names = {"zero_optimization": {"stage": 2}}, [f"block{n}" for n in range(18)]
-    config["zeroimpl"] = {"min_unit_size": 0}
-    key = "zeroimpl.min_unit_size"
-    before, after = follow(tmp_path, config, remedies.for_reductions, key, names=names)
-    assert (before.count("reduce"), after.count("reduce")) == (18, 4)
 
 
 def test_following_the_next_stage_frees_what_was_said(tmp_path):

@@ -1,4 +1,8 @@
-"""What to change: each cost that is a fair share of the step, with its evidence and remedies."""
+"""The section "What to change": each large cost of a step, with its evidence and remedies.
+
+Each `_about_*` function measures one group of costs, however small, and `advise` keeps those that
+are worth acting on. The remedies that are config settings come from `remedies.py`.
+"""
 
 from collections.abc import Iterable, Iterator
 from statistics import median
@@ -6,13 +10,13 @@ from typing import NamedTuple
 
 from zeroimpl.tools.report import remedies, words
 from zeroimpl.tools.report.remedies import ZERO, Remedy, waits
-from zeroimpl.tools.report.steps import HELD, WORK, Run, Share
+from zeroimpl.tools.report.steps import HELD, WORK, RankStep, Run
 
 WORTHWHILE = 0.05
-"""The share of a step from which a cost is named. A remedy must bear on half of that."""
+"""A cost is reported from this fraction of a step. A remedy must affect half as much time."""
 
 _LOADER = "Load batches ahead, as a `DataLoader` with `num_workers` does, and log less often."
-_OF_A_SLOW_RANK = {
+_SLOW_RANK_REMEDIES = {
     "outside": f"Its script is slow between the engine's calls. {_LOADER}",
     "disk": "Its disk is slower, or shared with more ranks. Measure it with `zeroimpl tune-nvme`.",
     "link": "Its transfers take longer than the others', so check its link.",
@@ -30,9 +34,10 @@ class Recommendation(NamedTuple):
 
 
 def advise(run: Run) -> list[Recommendation]:
-    """The costliest first."""
+    """Return the costs that are worth acting on, the largest first."""
     least = WORTHWHILE * run.seconds
-    found = [*_ranks(run, least), *_links(run), *_stores(run), *_votes(run), *_work(run)]
+    found = [*_about_ranks(run, least), *_about_collectives(run), *_about_offload(run)]
+    found += [*_about_votes(run), *_about_compute(run)]
     return [
         finding._replace(remedies=[one for one in finding.remedies if one.seconds >= least / 2])
         for finding in sorted(found, key=lambda finding: -finding.seconds)
@@ -41,25 +46,29 @@ def advise(run: Run) -> list[Recommendation]:
 
 
 def to_save_memory(run: Run) -> tuple[int, Remedy] | None:
-    """The one change that frees most of the peak, and how many bytes at most."""
+    """Return the one change that frees most of the peak, after the most bytes that it frees."""
     savings = (saving for saving in _savings(run) if saving[0] > 0)
     return max(savings, key=lambda saving: saving[0], default=None)
 
 
-def _ranks(run: Run, least: float) -> Iterator[Recommendation]:
+def _about_ranks(run: Run, least: float) -> Iterator[Recommendation]:
+    """Tell a rank that is always slow from ranks that take turns at being last.
+
+    The slowest rank is the one that waits least for the others.
+    """
     ranks = range(len(run.trace.ranks))
     if len(ranks) == 1:
         return
     late = [run.spent("late", rank=rank) for rank in ranks]
     slowest = late.index(min(late))
     lead = median(late[rank] for rank in ranks if rank != slowest) - late[slowest]
-    awaited = sum(_is_awaited(step.shares, slowest) for step in run.steps)
+    awaited = sum(_is_awaited(step.by_rank, slowest) for step in run.steps)
     is_slow = lead >= least and awaited >= 0.75 * len(run.steps)
     if is_slow:
         slow = [rank for rank in ranks if late[rank] <= late[slowest] + lead / 4]
         yield _slow_rank(run, slowest, slow, lead, awaited)
     seconds = late[slowest] if is_slow else run.spent("late")
-    evidence = "In this time another rank had not yet come to a collective or a vote, so a "
+    evidence = "In this time another rank had not yet reached a collective or a vote, so a "
     evidence += "faster link would not save it. It is not always the same rank that comes last."
     text = "Give all ranks batches of the same size and length, and each a processor of its own."
     yield Recommendation(
@@ -67,9 +76,9 @@ def _ranks(run: Run, least: float) -> Iterator[Recommendation]:
     )
 
 
-def _is_awaited(shares: list[Share], rank: int) -> bool:
-    others = median(share.seconds["late"] for share in shares if share.rank != rank)
-    return shares[rank].seconds["late"] < others
+def _is_awaited(parts: list[RankStep], rank: int) -> bool:
+    others = median(part.seconds["late"] for part in parts if part.rank != rank)
+    return parts[rank].seconds["late"] < others
 
 
 def _slow_rank(
@@ -88,18 +97,21 @@ def _slow_rank(
     evidence += f"{words.duration(excess[where])} more than they do {place}."
     who = f"Ranks {words.listed(slow, 8)} are" if len(slow) > 1 else f"Rank {slowest} is"
     title = f"{who} slower than the others"
-    remedy = Remedy(lead, _OF_A_SLOW_RANK[_blamed(run, slowest, where)], {})
+    remedy = Remedy(lead, _SLOW_RANK_REMEDIES[_likely_cause(run, slowest, where)], {})
     return Recommendation("slow-rank", title, lead, evidence, [remedy])
 
 
-def _blamed(run: Run, rank: int, activity: str) -> str:
-    """Slow launches are the processor's, and so are slow transfers between CPU ranks on a node."""
+def _likely_cause(run: Run, rank: int, activity: str) -> str:
+    """Return the likely cause of a rank's extra time in an activity, as a key of the remedies.
+
+    Slow launches point to the processor, and so do slow transfers between CPU ranks on one node.
+    """
     if activity in WORK:
         return "outside" if activity == "outside" else "compute"
     if activity in ("read", "write"):
         return "disk"
-    stalled = (pair for step in run.steps for pair in step.shares[rank].stalled)
-    waited = sum(m.seconds for m, s in stalled if (m.activity, s.event.kind) == (activity, "wait"))
+    stalled = (pair for step in run.steps for pair in step.by_rank[rank].stalled)
+    waited = sum(i.seconds for i, s in stalled if (i.activity, s.event.kind) == (activity, "wait"))
     mostly_waits = 2 * waited / len(run.steps) > run.spent(activity, rank=rank)
     return "link" if mostly_waits and _has_links(run) else "compute"
 
@@ -108,7 +120,7 @@ def _has_links(run: Run) -> bool:
     return run.trace.device != "cpu" or len(set(run.trace.nodes)) > 1
 
 
-def _links(run: Run) -> Iterator[Recommendation]:
+def _about_collectives(run: Run) -> Iterator[Recommendation]:
     for kind, title, helps in (
         ("gather", "Gathers are not hidden behind compute", remedies.for_gathers(run)),
         ("reduce", "Reductions are not hidden behind compute", remedies.for_reductions(run)),
@@ -131,9 +143,9 @@ def _traffic(run: Run, kind: str) -> str:
     return text
 
 
-def _stores(run: Run) -> Iterator[Recommendation]:
+def _about_offload(run: Run) -> Iterator[Recommendation]:
     read, written = (words.size(run.moved(kind)) for kind in ("read", "write"))
-    in_step = run.held(lambda m, _: m.activity in ("read", "write") and m.phase == "step")
+    in_step = run.held(lambda i, _: i.activity in ("read", "write") and i.phase == "step")
     evidence = f"A rank reads {read} and writes {written}."
     evidence += f" {words.duration(in_step)} of the waiting is in the update." * run.trains
     seconds = run.spent("read", "write")
@@ -146,30 +158,30 @@ def _stores(run: Run) -> Iterator[Recommendation]:
     yield Recommendation("copy", title, run.spent("copy"), evidence, remedies.for_copies(run))
 
 
-def _votes(run: Run) -> Iterator[Recommendation]:
-    def misses(share: Share) -> int:
-        """A learnt pass takes two votes, and a step up to three."""
-        return max(share.votes - 2 * len(share.by_kind["phase"]) - 1, 0)
+def _about_votes(run: Run) -> Iterator[Recommendation]:
+    def misses(part: RankStep) -> int:
+        """Count the votes beyond those of a learnt order: two a pass, and up to three a step."""
+        return max(part.votes - 2 * len(part.by_kind["phase"]) - 1, 0)
 
-    seconds, count = run.spent("vote"), run.mean(lambda share: share.votes)
+    seconds, count = run.spent("vote"), run.mean(lambda part: part.votes)
     evidence = f"Ranks vote {words.several(count, 'time')}"
     if (extra := run.mean(misses)) < count / 4:
         title = "Votes are slow"
         evidence += ", as a learnt schedule does. A vote is a small message, and this time passed "
-        evidence += "after all ranks had come: it queued behind a transfer, or for a free core."
+        evidence += "after all ranks had arrived: it queued behind a transfer, or for a free core."
         text = "The number of votes is fixed, so a larger micro-batch makes them count for less."
     else:
         title = "The schedule misses"
         evidence += f", {words.number(extra)} more than a learnt schedule needs. A unit that it "
         evidence += "does not expect costs a vote, and is not prefetched."
         text = "Trace after three steps or more, since the schedule learns from the first ones."
-        if misses(run.shares[-1]) and len(run.steps) > 3:
+        if misses(run.rank_steps[-1]) and len(run.steps) > 3:
             text = "The model's path keeps changing. Name the class that chooses, such as a layer "
             text += f"of experts, in `{ZERO}leaf_module.classes`, so that it is one unit."
     yield Recommendation("vote", title, seconds, evidence, [Remedy(seconds, text, {})])
 
 
-def _work(run: Run) -> Iterator[Recommendation]:
+def _about_compute(run: Run) -> Iterator[Recommendation]:
     seconds = min(run.spent("outside", rank=rank) for rank in range(len(run.trace.ranks)))
     evidence = "This is the script's own time on every rank: loading data, the loss, or logging."
     title = "Time passes outside the engine"
@@ -191,6 +203,7 @@ def _work(run: Run) -> Iterator[Recommendation]:
 
 
 def _savings(run: Run) -> Iterator[tuple[int, Remedy]]:
+    """Yield each change that would lower the peak of memory, after the bytes that it affects."""
     trace, zero, peak = run.trace, run.trace.zero, run.fullest.peak.levels
     ranks = trace.shards if zero.stage else len(trace.ranks)
     if zero.stage < 3 and ranks > 1 and (zero.stage or not run.count("optimizer")):

@@ -1,29 +1,37 @@
-"""One run or two as a page that needs no other file, and may ask for none."""
+"""The report as one HTML page, for one run or for a comparison of two.
+
+Styles, script and charts are all inline, and a content-security policy admits only that one style
+sheet and that one script, by their hashes. So the page makes no request, and a name from a trace
+could not run as code even if it were not escaped. The templates are in `assets/`.
+"""
 
 import base64
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+from xml.etree.ElementTree import tostring
 
 import jinja2
+from matplotlib.figure import Figure
 
-from zeroimpl.tools.report import advice, tables, words
-from zeroimpl.tools.report.drawing import GUTTER, Chart, joint_legend, palette
+from zeroimpl.tools.report import advice, chart, svg, tables, words
+from zeroimpl.tools.report.chart import COLOURS, DARK_COLOURS, GUTTER, PLOT, Chart, chart_style
 from zeroimpl.tools.report.files import SIGNATURE, asset
 from zeroimpl.tools.report.memory import draw_memory
 from zeroimpl.tools.report.slices import draw_layouts, draw_owners, padded_numel
 from zeroimpl.tools.report.steps import HELD, WORK, Run, Step
 from zeroimpl.tools.report.timeline import draw_breakdown, draw_strips, draw_timeline
 
-MOST_RANKS = 4
-MOST_STEPS = 6
-MOST_MARKS = 5000
-"""A further step is drawn only if the timelines then stay within so many."""
-_ROW_MARKS = 400
+MAX_RANKS = 4
+MAX_STEPS = 6
+MAX_BARS = 5000
+"""A further step is drawn only if all timelines together then stay within this many bars."""
+_ROW_BARS = 400
 
 
-class Panel(NamedTuple):
-    """One step of one run."""
+class StepCharts(NamedTuple):
+    """The charts of one step. Only a job with more ranks than the timeline shows has strips."""
 
     step: Step
     timeline: Chart
@@ -31,22 +39,28 @@ class Panel(NamedTuple):
     memory: dict[int, Chart]
 
 
-class Side(NamedTuple):
-    """All that is shown of one run."""
+class RunView(NamedTuple):
+    """All that the page shows of one run. `letter` is "A" or "B" in a comparison, and else ""."""
 
     letter: str
     run: Run
     ranks: list[int]
-    panels: list[Panel]
+    panels: list[StepCharts]
     owners: Chart
     layouts: Chart
     findings: list[advice.Recommendation]
 
 
+@chart_style()
 def render_page(runs: Sequence[Run]) -> str:
-    dark = f"@media screen and (prefers-color-scheme: dark){{{palette(dark=True)}}}"
-    style = asset("page.css") + asset("chart.css") + palette(dark=False) + dark
-    script = asset("page.js")
+    styles = svg.Styles()
+
+    def markup(one: Chart) -> tuple[float, str, str]:
+        """Return a chart's height, and the SVG of its gutter and of its plot."""
+        height = chart.stack(one.figure, [one])
+        gutter, plot = svg.split_for_page(svg.render(one.figure, styles), GUTTER, PLOT, height)
+        return height, tostring(gutter, encoding="unicode"), tostring(plot, encoding="unicode")
+
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(asset),
         autoescape=True,
@@ -54,49 +68,59 @@ def render_page(runs: Sequence[Run]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"words": words, "tables": tables, "advice": advice, "GUTTER": GUTTER}
-    environment.globals |= {"WORK": WORK, "HELD": HELD, "joint_legend": joint_legend}
+    environment.globals |= {"words": words, "tables": tables, "advice": advice, "charts": chart}
+    environment.globals |= {"WORK": WORK, "HELD": HELD, "markup": markup, "runs": runs}
     letters = "AB" if len(runs) > 1 else [""]
+    body = environment.get_template("body.html").render(
+        sides=[_view(letter, run, runs) for letter, run in zip(letters, runs, strict=True)],
+        breakdown=draw_breakdown(Figure(), _breakdown_rows(runs)),
+    )
+    # The charts' styles are known only now that the body has rendered them.
+    style, script = asset("page.css") + _light_and_dark(styles), asset("page.js")
+    policy = "default-src 'none'; base-uri 'none'; form-action 'none'; "
+    policy += f"style-src {_hash(style)}; script-src {_hash(script)}"
     return environment.get_template("page.html").render(
-        signature=SIGNATURE,
-        style=style,
-        script=script,
-        policy=f"default-src 'none'; base-uri 'none'; form-action 'none'; "
-        f"style-src {_hash(style)}; script-src {_hash(script)}",
-        runs=runs,
-        sides=[_side(letter, run, runs) for letter, run in zip(letters, runs, strict=True)],
-        breakdown=draw_breakdown(_breakdown_rows(runs)),
+        signature=SIGNATURE, policy=policy, style=style, script=script, body=body
     )
 
 
-def _side(letter: str, run: Run, runs: Sequence[Run]) -> Side:
-    ranks = run.ranks_to_draw(MOST_RANKS // len(runs))
-    owners = draw_owners(run.trace, max(padded_numel(one.trace) for one in runs))
-    panels = list(_panels(run, runs, ranks))
-    return Side(letter, run, ranks, panels, owners, draw_layouts(run.trace), advice.advise(run))
+def _view(letter: str, run: Run, runs: Sequence[Run]) -> RunView:
+    ranks = run.ranks_to_draw(MAX_RANKS // len(runs))
+    owners = draw_owners(Figure(), run.trace, max(padded_numel(one.trace) for one in runs))
+    panels, layouts = list(_step_charts(run, runs, ranks)), draw_layouts(Figure(), run.trace)
+    return RunView(letter, run, ranks, panels, owners, layouts, advice.advise(run))
 
 
-def _panels(run: Run, runs: Sequence[Run], ranks: list[int]) -> Iterator[Panel]:
-    """The typical step comes first, and then the slowest. Two runs show only the former."""
-    others = sorted((s for s in run.steps if s is not run.typical), key=lambda s: -s.seconds)
-    most, marks = max(one.fullest.peak.total for one in runs), 0
-    for step in [run.typical, *others][: MOST_STEPS if len(runs) == 1 else 1]:
-        span = max([step.span, *(one.typical.span for one in runs if one is not run)])
-        timeline = draw_timeline(run, step, ranks, span, _ROW_MARKS)
-        strips = draw_strips(run, step, span) if len(step.shares) > len(ranks) else None
-        memory = {rank: draw_memory(step, rank, span, most) for rank in ranks}
-        yield Panel(step, timeline, strips, memory)
-        marks += len(timeline.plot)
-        if marks + len(timeline.plot) > MOST_MARKS:
+def _step_charts(run: Run, runs: Sequence[Run], ranks: list[int]) -> Iterator[StepCharts]:
+    """Draw the median step, and then the slowest ones. A comparison shows only the median."""
+    others = sorted((s for s in run.steps if s is not run.median_step), key=lambda s: -s.seconds)
+    most, bars = max(one.fullest.peak.total for one in runs), 0
+    for step in [run.median_step, *others][: MAX_STEPS if len(runs) == 1 else 1]:
+        span = max([step.span, *(one.median_step.span for one in runs if one is not run)])
+        timeline = draw_timeline(Figure(), run, step, ranks, span, _ROW_BARS)
+        strips = draw_strips(Figure(), step, span) if len(step.by_rank) > len(ranks) else None
+        shown = ranks if len(runs) == 1 else [0]
+        memory = {rank: draw_memory(Figure(), step, rank, span, most) for rank in shown}
+        yield StepCharts(step, timeline, strips, memory)
+        bars += timeline.bar_count
+        if bars + timeline.bar_count > MAX_BARS:
             return
 
 
 def _breakdown_rows(runs: Sequence[Run]) -> list[tuple[str, Run, int | None]]:
     if len(runs) > 1:
         return [(letter, run, None) for letter, run in zip("AB", runs, strict=True)]
-    ranks = runs[0].ranks_to_draw(MOST_RANKS)
+    ranks = runs[0].ranks_to_draw(MAX_RANKS)
     rows: list[tuple[str, Run, int | None]] = [(f"rank {rank}", runs[0], rank) for rank in ranks]
     return [("all ranks", runs[0], None), *rows] if len(ranks) < len(runs[0].trace.ranks) else rows
+
+
+def _light_and_dark(styles: svg.Styles) -> str:
+    """Return the CSS of the charts and of the legends' swatches, and a copy for dark mode."""
+    swatches = (f".chip.{style}{{background:{colour}}}" for style, colour in COLOURS.items())
+    light = svg.style_sheet(styles) + "".join(swatches)
+    dark = re.sub("#[0-9a-f]{6}", lambda colour: DARK_COLOURS.get(colour[0], colour[0]), light)
+    return f"{light}@media screen and (prefers-color-scheme: dark){{{dark}}}"
 
 
 def _hash(text: str) -> str:

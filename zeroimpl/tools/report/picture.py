@@ -1,79 +1,69 @@
-"""One chart of a typical step as a file of its own, for documents and slides."""
+"""`--picture`: one chart of the median step as an SVG file, for documents and slides."""
 
+import math
 from collections.abc import Sequence
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element, SubElement, tostring
 
-from zeroimpl.tools.report import words
-from zeroimpl.tools.report.drawing import (
-    GUTTER,
-    PLOT,
-    Chart,
-    add,
-    joint_legend,
-    palette,
-    text_width,
-)
-from zeroimpl.tools.report.files import SIGNATURE, asset
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from zeroimpl.tools.report import svg, words
+from zeroimpl.tools.report.chart import COLOURS, FAINT, Chart, chart_style, joint_legend, stack
+from zeroimpl.tools.report.files import SIGNATURE, printable
 from zeroimpl.tools.report.memory import draw_memory
 from zeroimpl.tools.report.slices import draw_owners, padded_numel
 from zeroimpl.tools.report.steps import HELD, Run
 from zeroimpl.tools.report.timeline import draw_timeline
 
-_MARGIN = 14
-_MARKS = 120
+_ROW_BARS = 120
+_LEGEND_COLUMNS = 7
 
 
+@chart_style()
 def render_picture(runs: Sequence[Run], which: str) -> str:
-    width = GUTTER + PLOT + 2 * _MARGIN
-    root = Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "class": "chart", "role": "img"})
-    charts = [_chart(run, runs, which) for run in runs]
-    add(root, "title", charts[0].description)
-    add(root, "style", asset("chart.css") + palette(dark=False))
-    add(root, "rect", width="100%", height="100%", fill="#fff")
-    y = float(_MARGIN)
+    """Return the text of the file. Two runs are drawn one above the other, on the same scales."""
+    figure, styles = Figure(), svg.Styles()
+    charts = [_draw(figure, run, runs, which) for run in runs]
     for run, chart in zip(runs, charts, strict=True):
-        caption = add(root, "text", x=_MARGIN, y=y + 12, class_="caption")
-        add(caption, "tspan", run.trace.name, class_="strong")
-        add(caption, "tspan", _caption(run, which), dx=10, class_="faint")
-        y += 24
-        add(root, "svg", x=_MARGIN, y=y, width=GUTTER, height=chart.y).append(chart.gutter)
-        add(root, "svg", x=_MARGIN + GUTTER, y=y, width=PLOT, height=chart.y).append(chart.plot)
-        y += chart.y + 10
-    legend = joint_legend(charts)
-    height = round(_draw_legend(root, legend, y) + _MARGIN)
-    root.attrib |= {"width": str(width), "height": str(height), "viewBox": f"0 0 {width} {height}"}
+        chart.axes.set_title(printable(run.trace.name), loc="left", size=13, weight="bold", pad=10)
+        chart.axes.set_title(_caption(run, which), loc="right", size=13, color=FAINT, pad=10)
+    keys = [Patch(color=COLOURS[style], label=name) for style, name in joint_legend(charts).items()]
+    rows = math.ceil(len(keys) / _LEGEND_COLUMNS)
+    if keys:
+        columns = math.ceil(len(keys) / rows)
+        figure.legend(
+            handles=keys, loc="lower center", ncols=columns, frameon=False, handlelength=1
+        )
+    stack(figure, charts, above=34, below=16 + 17 * rows)
+    elements = svg.render(figure, styles)
+
+    width, height = (f"{pixels:g}" for pixels in figure.bbox.size)
+    size = {"width": width, "height": height, "viewBox": f"0 0 {width} {height}"}
+    root = Element("svg", size, xmlns="http://www.w3.org/2000/svg", role="img")
+    SubElement(root, "title").text = charts[0].description
+    SubElement(root, "style").text = svg.style_sheet(styles)
+    SubElement(root, "rect", width="100%", height="100%", fill="#fff")
+    root.extend([element for element in elements if "tight" not in element.attrib["class"]])
     return f"{SIGNATURE}\n{tostring(root, encoding='unicode')}\n"
 
 
-def _chart(run: Run, runs: Sequence[Run], which: str) -> Chart:
-    span = max(one.typical.span for one in runs)
+def _draw(figure: Figure, run: Run, runs: Sequence[Run], which: str) -> Chart:
+    step, span = run.median_step, max(one.median_step.span for one in runs)
     if which == "slices":
-        return draw_owners(run.trace, max(padded_numel(one.trace) for one in runs))
+        return draw_owners(figure, run.trace, max(padded_numel(one.trace) for one in runs))
     if which == "memory":
-        most = max(one.typical.shares[0].peak.total for one in runs)
-        return draw_memory(run.typical, 0, span, most)
-    return draw_timeline(run, run.typical, run.ranks_to_draw(2 // len(runs)), span, _MARKS)
+        most = max(one.median_step.by_rank[0].peak.total for one in runs)
+        return draw_memory(figure, step, 0, span, most)
+    return draw_timeline(figure, run, step, run.ranks_to_draw(2 // len(runs)), span, _ROW_BARS)
 
 
 def _caption(run: Run, which: str) -> str:
-    trace, shares = run.trace, run.typical.shares
+    trace, step = run.trace, run.median_step
     facts = [f"stage {trace.zero.stage} on {words.several(len(trace.ranks), 'rank')}"]
     if which == "timeline":
-        held = sum(share.seconds[activity] for share in shares for activity in HELD) / len(shares)
-        facts.append(f"{words.duration(run.typical.seconds)}, held up for {words.duration(held)}")
+        held = sum(part.seconds[one] for part in step.by_rank for one in HELD) / len(step.by_rank)
+        facts.append(f"{words.duration(step.seconds)}, held up for {words.duration(held)}")
     if which == "memory":
         stored = {store: run.offloaded(store) for store in ("host", "disk")}
         facts += [f"{words.size(n)} more {words.STORES[at]}" for at, n in stored.items() if n]
     return " · ".join(facts)
-
-
-def _draw_legend(root: Element, legend: dict[str, str], y: float) -> float:
-    x = left = float(_MARGIN + GUTTER)
-    for style, name in legend.items():
-        width = 30 + text_width(name)
-        if x + width > left + PLOT:
-            x, y = left, y + 18
-        add(root, "rect", x=x, y=y, width=11, height=11, rx=2, class_=f"swatch {style}")
-        add(root, "text", name, x=x + 16, y=y + 10)
-        x += width
-    return y + 12

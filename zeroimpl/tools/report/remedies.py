@@ -1,4 +1,8 @@
-"""The settings that shorten each kind of stall. Each comes with the time that it bears on."""
+"""The config settings that shorten each kind of stall.
+
+Each `for_*` function yields the changes that apply to a run and are not yet in its config. A remedy
+carries the time of the stalls that it affects, which is an upper bound on what it gains.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -7,23 +11,24 @@ from typing import Any, NamedTuple
 
 from zeroimpl.config.offload import Aio
 from zeroimpl.tools.report import words
-from zeroimpl.tools.report.steps import Run, Share
+from zeroimpl.tools.report.steps import RankStep, Run
 from zeroimpl.tools.report.trace import Trace, TraceEvent, TraceUnit
 
 ZERO = "zero_optimization."
 SMALL_UNIT = 2**18
-"""In elements. From here on, the time of a launch goes by its bytes."""
+"""In elements. For a smaller unit, a launch costs a fixed time, so merging units saves time."""
 
 
 class Remedy(NamedTuple):
     seconds: float
     text: str
     changes: dict[str, Any]
-    """By dotted key. Empty where the remedy is no setting."""
+    """The new values by dotted config key. Empty if the remedy is not a setting."""
 
 
 def waits(run: Run, *causes: str) -> float:
-    return run.held(lambda m, stall: m.activity in causes and stall.event.kind == "wait")
+    """Return the seconds spent waiting for these kinds of transfer, as opposed to launching."""
+    return run.held(lambda i, stall: i.activity in causes and stall.event.kind == "wait")
 
 
 def for_gathers(run: Run) -> Iterator[Remedy]:
@@ -53,7 +58,7 @@ def for_reductions(run: Run) -> Iterator[Remedy]:
         yield Remedy(seconds * (1 - 1 / trace.accumulation), text, {f"{ZERO}stage": 1})
     if zero.stage >= 2 and trace.accumulation > 1:
         yield from _hybrid(trace, seconds, "Gradients then leave the node once a step.")
-    yield from _two_hops(trace, seconds)
+    yield from _hierarchical(trace, seconds)
     yield from _fewer_launches(run, "reduce")
     if len(set(trace.nodes)) > 1 and not zero.zero_quantized_gradients:
         text = "Sends gradients between nodes in 4 bits. That is lossy, so watch the loss."
@@ -68,9 +73,9 @@ def for_reductions(run: Run) -> Iterator[Remedy]:
 def for_disks(run: Run) -> Iterator[Remedy]:
     trace, offload = run.trace, run.trace.zero.offload_optimizer
     key, seconds = f"{ZERO}offload_optimizer.", run.spent("read", "write")
-    reads = run.held(lambda m, _: m.activity == "read" and m.phase == "step")
-    writes = run.held(lambda m, _: m.activity == "write" and m.phase == "step")
-    weights = run.held(lambda m, s: m.activity in ("read", "write") and s.event.name == "weights")
+    reads = run.held(lambda i, _: i.activity == "read" and i.phase == "step")
+    writes = run.held(lambda i, _: i.activity == "write" and i.phase == "step")
+    weights = run.held(lambda i, s: i.activity in ("read", "write") and s.event.name == "weights")
     if not offload.pipeline_read:
         text = "Reads the next tiles while one is updated."
         yield Remedy(reads, text, {f"{key}pipeline_read": True})
@@ -96,7 +101,7 @@ def for_copies(run: Run) -> Iterator[Remedy]:
     for name, stage in (("offload_optimizer", 0), ("offload_param", 3)):
         offload = getattr(zero, name)
         if offload.device != "none" and zero.stage >= stage and not offload.pin_memory:
-            text = "Copies of pinned memory are faster, and run beside the compute."
+            text = "Copies of pinned memory are faster, and overlap with compute."
             yield Remedy(seconds, text, {f"{ZERO}{name}.pin_memory": True})
     yield from less_offload(run, seconds)
 
@@ -110,7 +115,7 @@ def less_offload(run: Run, seconds: float) -> Iterator[Remedy]:
 
 
 def _fewer_launches(run: Run, kind: str) -> Iterator[Remedy]:
-    trace, typical = run.trace, _typical(run.trace.units)
+    trace, typical = run.trace, _median_size(run.trace.units)
     current, limit = (trace.settings.get(f"zeroimpl.{end}_unit_size") for end in ("min", "max"))
     larger = _round_up(4 * max(typical, current if isinstance(current, int) else 0))
     is_allowed = isinstance(limit, int) and larger <= limit
@@ -121,61 +126,64 @@ def _fewer_launches(run: Run, kind: str) -> Iterator[Remedy]:
 
 
 def _overlap(seconds: float) -> Remedy:
-    text = "Lets collectives run beside the compute. Now each is awaited at once."
+    text = "Lets collectives overlap with compute. Now each is waited for as soon as it starts."
     return Remedy(seconds, text, {f"{ZERO}overlap_comm": True})
 
 
 def _prefetch(run: Run, seconds: float) -> Iterator[Remedy]:
-    zero, units = run.trace.zero, _released(run.trace)
+    zero, units = run.trace.zero, _non_persistent(run.trace)
     if not units or (not zero.overlap_comm and zero.prefetch_bucket_size != 0):
         return
-    typical, ahead = _typical(units), zero.prefetch_bucket_size
+    typical, ahead = _median_size(units), zero.prefetch_bucket_size
     ahead = typical * 3 // 2 if ahead is None else ahead
-    firsts = {(share.rank, first) for share in run.shares for first in _first_gathers(share)}
+    firsts = {(part.rank, first) for part in run.rank_steps for first in _first_gathers(part)}
     hideable = seconds - run.held(lambda _, stall: (stall.rank, stall.transfer) in firsts)
     if ahead == 0:
         wanted = _round_up(typical * 3 // 2)
         text = "Prefetch is off. This gathers the next unit while one computes."
-    elif _room_for(run.trace, typical):
+    elif _raise_live_limit(run.trace, typical):
         text = "The limit leaves no room to gather a unit ahead of its use."
-        yield Remedy(hideable, text, _room_for(run.trace, ahead))
+        yield Remedy(hideable, text, _raise_live_limit(run.trace, ahead))
         return
-    elif ahead < sum(unit.numel for unit in units) and _some_come_early(run):
+    elif ahead < sum(unit.numel for unit in units) and _some_finish_early(run):
         wanted = _round_up(2 * max(ahead, typical * 3 // 2))
         cost = words.size((wanted - ahead) * max(unit.itemsize for unit in units))
         text = "Some gathers arrive early and others late, so starting sooner can even them out. "
         text += f"It takes up to {cost} more memory."
     else:
         return
-    changes = {f"{ZERO}prefetch_bucket_size": wanted} | _room_for(run.trace, wanted)
+    changes = {f"{ZERO}prefetch_bucket_size": wanted} | _raise_live_limit(run.trace, wanted)
     yield Remedy(hideable, text, changes)
 
 
-def _first_gathers(share: Share) -> Iterator[TraceEvent]:
-    """Nothing is launched before a pass, so no prefetch hides its first gather."""
-    gathers = iter(share.by_kind["gather"])
-    for phase in share.by_kind["phase"]:
+def _first_gathers(part: RankStep) -> Iterator[TraceEvent]:
+    """Yield the first gather of each pass, which no prefetch can hide."""
+    gathers = iter(part.by_kind["gather"])
+    for phase in part.by_kind["phase"]:
         if first := next((gather for gather in gathers if gather.start >= phase.start), None):
             yield first
 
 
-def _some_come_early(run: Run) -> bool:
-    """If all are waited for, the link is never idle, and starting sooner gains nothing."""
-    events = (event for share in run.shares for event in share.by_kind["wait"])
+def _some_finish_early(run: Run) -> bool:
+    """Say whether over a third of the gathers are hardly waited for.
+
+    If all are waited for, the link is never idle, and launching them sooner gains nothing.
+    """
+    events = (event for part in run.rank_steps for event in part.by_kind["wait"])
     lengths = [event.seconds for event in events if event.cause == "gather"]
     brief = sum(lengths) / max(len(lengths), 1) / 10
     return 3 * sum(length < brief for length in lengths) > len(lengths)
 
 
 def _reuse(run: Run) -> Iterator[Remedy]:
-    units = _released(run.trace)
+    units = _non_persistent(run.trace)
     total = sum(unit.numel for unit in units)
     distance = 2 * (total + sum(unit.numel for unit in units if unit.tied))
-    changes = _room_for(run.trace, 2 * total)
+    changes = _raise_live_limit(run.trace, 2 * total)
     if (run.trace.zero.max_reuse_distance or 0) < distance:
         changes = {f"{ZERO}max_reuse_distance": _round_up(distance)} | changes
     if changes and (repeats := _repeated_gathers(run)):
-        count = words.number(len(repeats) / len(run.shares))
+        count = words.number(len(repeats) / len(run.rank_steps))
         text = f"{count} of {words.number(run.count('gather'))} gathers fetch weights that have "
         text += f"not changed since the last. This keeps them, in up to {_bytes(units)} a rank."
         yield Remedy(_waits_for(run, repeats), text, changes)
@@ -183,10 +191,10 @@ def _reuse(run: Run) -> Iterator[Remedy]:
 
 def _repeated_gathers(run: Run) -> set[tuple[int, TraceEvent]]:
     repeats = set()
-    for share in run.shares:
+    for part in run.rank_steps:
         first: dict[str, TraceEvent] = {}
-        gathers = share.by_kind["gather"]
-        repeats |= {(share.rank, e) for e in gathers if first.setdefault(e.name, e) is not e}
+        gathers = part.by_kind["gather"]
+        repeats |= {(part.rank, e) for e in gathers if first.setdefault(e.name, e) is not e}
     return repeats
 
 
@@ -196,12 +204,12 @@ def _gathers_between_nodes(run: Run, seconds: float) -> Iterator[Remedy]:
         return
     yield from _hybrid(trace, seconds, "No gather then leaves the node.")
     if zero.stage == 3 and zero.zero_hpz_partition_size == 1 and near > 1:
-        cost = words.size(sum(unit.numel * unit.itemsize for unit in _released(trace)) / near)
+        cost = words.size(sum(unit.numel * unit.itemsize for unit in _non_persistent(trace)) / near)
         text = f"Repeated gathers then stay within the node, for {cost} more a rank."
         changes = {f"{ZERO}zero_hpz_partition_size": near}
         yield Remedy(_waits_for(run, _repeated_gathers(run)), text, changes)
     if not zero.zero_quantized_weights:
-        yield from _two_hops(trace, seconds)
+        yield from _hierarchical(trace, seconds)
     if zero.stage == 3 and not zero.zero_quantized_weights:
         text = "Gathers weights in 8 bits. That is lossy, so watch the loss."
         yield Remedy(seconds, text, {f"{ZERO}zero_quantized_weights": True})
@@ -214,35 +222,35 @@ def _hybrid(trace: Trace, seconds: float, effect: str) -> Iterator[Remedy]:
         yield Remedy(seconds, f"{text}as large.", {f"{ZERO}mics_shard_size": near})
 
 
-def _two_hops(trace: Trace, seconds: float) -> Iterator[Remedy]:
-    """NCCL's rings already cross once."""
+def _hierarchical(trace: Trace, seconds: float) -> Iterator[Remedy]:
+    """Offer hierarchical collectives on CPU ranks. NCCL's rings already cross each link once."""
     zero = trace.zero
-    has_them = zero.mics_hierarchical_params_gather or zero.zero_quantized_gradients
-    if trace.device == "cpu" and (trace.ranks_per_node or 1) > 1 and not has_them:
+    is_on = zero.mics_hierarchical_params_gather or zero.zero_quantized_gradients
+    if trace.device == "cpu" and (trace.ranks_per_node or 1) > 1 and not is_on:
         text = "Each element then crosses between two nodes once, and not once for each rank."
         yield Remedy(seconds, text, {f"{ZERO}mics_hierarchical_params_gather": True})
 
 
 def _deeper_reductions(run: Run) -> Iterator[Remedy]:
-    """A larger bucket only spares the waits that made room for another reduction."""
+    """Offer a larger bucket, which only saves the waits that made room for another reduction."""
     trained = [unit for unit in run.trace.units if unit.trainable]
-    wanted = 4 * _typical(trained)
+    wanted = 4 * _median_size(trained)
     if not trained or (run.trace.zero.reduce_bucket_size or 0) >= wanted:
         return
     early = set()
-    for share in run.shares:
-        for phase in share.by_kind["phase"]:
-            within = [e for e in share.by_kind["reduce"] if phase.start <= e.start < phase.end]
-            early |= {(share.rank, event) for event in within if event.end <= within[-1].start}
+    for part in run.rank_steps:
+        for phase in part.by_kind["phase"]:
+            within = [e for e in part.by_kind["reduce"] if phase.start <= e.start < phase.end]
+            early |= {(part.rank, event) for event in within if event.end <= within[-1].start}
     cost = words.size(wanted * max(unit.itemsize for unit in trained))
     text = f"Lets backward go on while up to four reductions, of {cost}, are in flight."
     yield Remedy(_waits_for(run, early), text, {f"{ZERO}reduce_bucket_size": _round_up(wanted)})
 
 
 def _reduces_in_fp32(run: Run) -> bool:
-    """Told by the bytes: in 16 bits, even a reduction over all replicas sends fewer."""
+    """Infer the reduce dtype from the bytes: in 16 bits, even with all replicas, they are fewer."""
     trace, replicas = run.trace, len(run.trace.shard_groups)
-    sent = {event.name: event.nbytes for event in run.shares[0].by_kind["reduce"]}
+    sent = {event.name: event.nbytes for event in run.rank_steps[0].by_kind["reduce"]}
     shards = trace.shards - 1 + 2 * (replicas - 1) / replicas
     in_16_bits = 2 * shards * sum(unit.shard_numel for unit in trace.units if unit.name in sent)
     return sum(sent.values()) > 1.5 * in_16_bits and not trace.zero.zero_quantized_gradients
@@ -259,21 +267,21 @@ def _waits_for(run: Run, transfers: set[tuple[int, TraceEvent]]) -> float:
     return run.held(lambda _, stall: (stall.rank, stall.transfer) in transfers)
 
 
-def _room_for(trace: Trace, numel: int) -> dict[str, Any]:
-    """The change of `max_live_parameters`, if any, that fits so much beside the units in use."""
-    units, limit = _released(trace), trace.zero.max_live_parameters
+def _raise_live_limit(trace: Trace, numel: int) -> dict[str, Any]:
+    """Return the `max_live_parameters`, if higher, that fits `numel` beside the units in use."""
+    units, limit = _non_persistent(trace), trace.zero.max_live_parameters
     in_use = max((unit.numel for unit in units if not unit.tied), default=0)
     needed = numel + in_use + sum(unit.numel for unit in units if unit.tied)
     fits = limit is None or limit >= needed
     return {} if fits else {f"{ZERO}max_live_parameters": _round_up(needed)}
 
 
-def _released(trace: Trace) -> list[TraceUnit]:
+def _non_persistent(trace: Trace) -> list[TraceUnit]:
     return [unit for unit in trace.units if not unit.persistent]
 
 
-def _typical(units: list[TraceUnit]) -> int:
-    """The size of the unit that holds the median element, as for the default prefetch."""
+def _median_size(units: list[TraceUnit]) -> int:
+    """Return the size of the unit with the median element, on which the default prefetch rests."""
     sizes = sorted(unit.numel for unit in units)
     return sizes[bisect_left(list(accumulate(sizes)), sum(sizes) / 2)] if sizes else 0
 
@@ -283,6 +291,6 @@ def _bytes(units: Iterable[TraceUnit]) -> str:
 
 
 def _round_up(value: int) -> int:
-    """To two digits, so that it is easy to type."""
+    """Round up to two significant digits, so that the value is easy to type."""
     power = 10 ** max(len(str(value)) - 2, 0)
     return -(-value // power) * power

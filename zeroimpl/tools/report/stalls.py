@@ -1,4 +1,7 @@
-"""Why a rank was held up. All ranks launch the same collectives, so theirs can be paired.
+"""Find out whether a rank that was held up waited for another rank, or for the link.
+
+All ranks launch the same collectives, so the n-th gather of a unit on one rank is the n-th on all
+the others, and their events can be compared:
 
     rank 0   |launch| compute |---------- wait ----------|
     rank 1        compute     |launch| compute |- wait --|
@@ -23,7 +26,7 @@ _ROUNDING = 2e-9
 
 @dataclass(slots=True)
 class Stall:
-    """An event of the `held up` track."""
+    """A `launch` or `wait` event, with the transfer and the rank that it waited for."""
 
     rank: int
     event: TraceEvent
@@ -33,7 +36,7 @@ class Stall:
     """Which of the transfers of that kind and name it is."""
     last_rank: int | None = None
     ready: float = float("-inf")
-    """When the last rank came, if that is known and it is another."""
+    """When `last_rank` began to wait too. Both are set only if another rank launched last."""
 
     @property
     def key(self) -> Key:
@@ -41,12 +44,16 @@ class Stall:
 
     @property
     def is_shared(self) -> bool:
+        """Whether this is a wait for something in which other ranks take part."""
         return self.transfer is not None and self.event.cause in (*COLLECTIVES, "vote")
 
 
 def find_stalls(trace: Trace) -> list[dict[TraceEvent, Stall]]:
+    """Return, for each rank, the stall of each of its `launch` and `wait` events."""
     transfers = [_by_key(rank.events) for rank in trace.ranks]
-    stalls = [list(_matched(n, rank.events, transfers[n])) for n, rank in enumerate(trace.ranks)]
+    stalls = [
+        list(_match_transfers(n, rank.events, transfers[n])) for n, rank in enumerate(trace.ranks)
+    ]
     groups = {rank: tuple(group) for group in trace.shard_groups for rank in group}
     everyone = tuple(range(len(trace.ranks)))
     together = defaultdict(list)
@@ -56,13 +63,14 @@ def find_stalls(trace: Trace) -> list[dict[TraceEvent, Stall]]:
     for (key, number, first), waits in together.items():
         peers = everyone if first is None else groups[first]
         launches = {peer: transfers[peer].get(key, []) for peer in peers}
+        # If the ranks have recorded different numbers of these, the n-th ones may not match.
         if len({len(alike) for alike in launches.values()}) == 1:
             _blame(waits, *max((alike[number].start, peer) for peer, alike in launches.items()))
     return [{stall.event: stall for stall in of_rank} for of_rank in stalls]
 
 
 def _by_key(events: Sequence[TraceEvent]) -> dict[Key, list[TraceEvent]]:
-    """A vote stands for its own transfer."""
+    """Group a rank's transfers. A vote has no transfer event, so its wait stands in for one."""
     transfers = defaultdict(list)
     for event in events:
         if event.kind in TRANSFERS:
@@ -72,10 +80,10 @@ def _by_key(events: Sequence[TraceEvent]) -> dict[Key, list[TraceEvent]]:
     return dict(transfers)
 
 
-def _matched(
+def _match_transfers(
     rank: int, events: Sequence[TraceEvent], transfers: dict[Key, list[TraceEvent]]
 ) -> Iterator[Stall]:
-    """A transfer ends right after the wait for it."""
+    """Pair each wait with its transfer: the first of that key to end after the wait does."""
     ends = {
         key: sorted((transfer.end, number) for number, transfer in enumerate(alike))
         for key, alike in transfers.items()
@@ -91,7 +99,11 @@ def _matched(
 
 
 def _is_within_group(stall: Stall, alike: Sequence[TraceEvent], accumulation: int) -> bool:
-    """Of a unit's reductions in a step, those that leave the replicas out are the smaller ones."""
+    """Say whether a collective spans only the rank's shard group, and not all ranks.
+
+    A gather does. A reduction does if it skips the all-reduce across replicas, as those before the
+    last micro-batch may. The trace shows that only by their sending fewer bytes than a later one.
+    """
     if stall.event.cause != "reduce":
         return stall.event.cause == "gather"
     ahead = alike[stall.number : stall.number + accumulation]
@@ -99,6 +111,7 @@ def _is_within_group(stall: Stall, alike: Sequence[TraceEvent], accumulation: in
 
 
 def _blame(waits: Sequence[Stall], launched: float, last: int) -> None:
+    """Tell the other ranks' waits that `last` launched last, and until when they waited for it."""
     ready = next((wait.event.start for wait in waits if wait.rank == last), launched)
     for wait in waits:
         if wait.rank != last:

@@ -1,4 +1,14 @@
-"""A trace cut into steps, with each moment of each rank put down to one activity."""
+"""Cut a trace into steps, and attribute each interval of each rank's time to one activity.
+
+A rank's events nest. The innermost open event decides the activity, so no time is counted twice:
+
+    phase      |------------------- forward --------------------|
+    forward       |------ h.0 ------|-------- h.1 ---------|
+    wait                            |- gather h.1 -|
+    activity   |      forward       | late |gather |  forward   | outside
+
+`stalls.py` says how much of a wait was for a later rank. The rest belongs to the transfer.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -13,14 +23,17 @@ from zeroimpl.tools.report.stalls import Stall, find_stalls
 from zeroimpl.tools.report.trace import TRANSFERS, Rank, ReportError, Sample, Trace, TraceEvent
 
 WORK = ("forward", "recompute", "backward", "update", "outside")
+"""The activities in which a rank computes. `outside` is the script's time between engine calls."""
 HELD = (*TRANSFERS, "vote", "late")
-"""`late` is the part of any wait that passed before the last rank had come."""
+"""The activities in which it is held up. `late` is any wait for a rank that is behind."""
 
 _NESTED = {"phase", "forward", "backward", "update", "launch", "wait"}
 _OF_PHASE = {"backward": "backward", "flush": "backward", "step": "update", "": "outside"}
 
 
-class Moment(NamedTuple):
+class Interval(NamedTuple):
+    """A stretch of one rank's time with one activity, inside one phase and one module's call."""
+
     start: float
     end: float
     activity: str
@@ -34,15 +47,15 @@ class Moment(NamedTuple):
 
 
 @dataclass
-class Share:
-    """One rank's share of one step."""
+class RankStep:
+    """One rank's part of one step, from the end of its previous update to the end of this one."""
 
     rank: int
     start: float
     end: float
-    moments: list[Moment]
+    intervals: list[Interval]
     events: list[TraceEvent]
-    """Those that begin in it."""
+    """The events that begin in this step."""
     carried: list[TraceEvent]
     """Transfers that began in an earlier step, and end in this one or later."""
     memory: list[Sample]
@@ -51,13 +64,14 @@ class Share:
     @cached_property
     def seconds(self) -> dict[str, float]:
         spent = dict.fromkeys(WORK + HELD, 0.0)
-        for moment in self.moments:
-            spent[moment.activity] += moment.seconds
+        for interval in self.intervals:
+            spent[interval.activity] += interval.seconds
         return spent
 
     @cached_property
-    def stalled(self) -> list[tuple[Moment, Stall]]:
-        return [(m, m.stall) for m in self.moments if m.stall and m.activity != "late"]
+    def stalled(self) -> list[tuple[Interval, Stall]]:
+        """The intervals spent on a transfer or a vote itself, and not on a later rank."""
+        return [(i, i.stall) for i in self.intervals if i.stall and i.activity != "late"]
 
     @cached_property
     def peak(self) -> Sample:
@@ -77,25 +91,31 @@ class Share:
 
 @dataclass
 class Step:
+    """One step on all ranks. The first step of the trace has the number 1."""
+
     number: int
-    shares: list[Share]
+    by_rank: list[RankStep]
 
     @cached_property
     def start(self) -> float:
-        return min(share.start for share in self.shares)
+        return min(part.start for part in self.by_rank)
 
     @cached_property
     def span(self) -> float:
         """From the first rank's start to the last one's end."""
-        return max(share.end for share in self.shares) - self.start
+        return max(part.end for part in self.by_rank) - self.start
 
     @cached_property
     def seconds(self) -> float:
-        return fmean(share.end - share.start for share in self.shares)
+        return fmean(part.end - part.start for part in self.by_rank)
 
 
 class Run:
-    """Figures are means over steps and ranks. A trace without a step counts as one."""
+    """An analysed trace, which the charts, the tables and the advice all read.
+
+    It owns the steps, and does not change once built. Unless a method says otherwise, it returns a
+    mean over all steps and ranks. A trace without an update counts as one step.
+    """
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -105,120 +125,127 @@ class Run:
         ends = [[e.end for e in rank.events if _is_step(e)] for rank in trace.ranks]
         self.trains = any(ends)
         most = max(ends, key=len) or [max(e.end for rank in trace.ranks for e in rank.events)]
+        # A rank that has recorded fewer updates is cut at the times of the one with the most.
         ends = [own if len(own) == len(most) else most for own in ends]
         by_rank = zip(trace.ranks, ends, find_stalls(trace), strict=True)
-        shares = [list(_shares(number, *of_rank)) for number, of_rank in enumerate(by_rank)]
-        self.steps = [Step(n, list(step)) for n, step in enumerate(zip(*shares, strict=True), 1)]
-        self.shares = [share for step in self.steps for share in step.shares]
+        parts = [list(_rank_steps(number, *of_rank)) for number, of_rank in enumerate(by_rank)]
+        self.steps = [Step(n, list(step)) for n, step in enumerate(zip(*parts, strict=True), 1)]
+        self.rank_steps = [part for step in self.steps for part in step.by_rank]
         self.passes_left_out = sum(
             event.kind == "phase" and event.start >= ends[0][-1] for event in trace.ranks[0].events
         )
 
     @cached_property
     def unknown_kinds(self) -> list[str]:
-        """Of events, and of the causes of stalls. They are in no figure."""
-        events = (event for share in self.shares for event in share.events)
+        """The kinds of events and of stalls that this release does not know, and leaves out."""
+        events = (event for part in self.rank_steps for event in part.events)
         used = {kind for event in events for kind in (event.kind, event.cause)}
         return sorted(used - {*_NESTED, *TRANSFERS, "vote", ""})
 
-    def mean(self, figure: Callable[[Share], float]) -> float:
-        return fmean(map(figure, self.shares))
+    def mean(self, measure: Callable[[RankStep], float]) -> float:
+        return fmean(map(measure, self.rank_steps))
 
     def spent(self, *activities: str, rank: int | None = None) -> float:
-        shares = self.shares if rank is None else [step.shares[rank] for step in self.steps]
-        return fmean(sum(share.seconds[one] for one in activities) for share in shares)
+        parts = self.rank_steps if rank is None else [step.by_rank[rank] for step in self.steps]
+        return fmean(sum(part.seconds[one] for one in activities) for part in parts)
 
-    def held(self, which: Callable[[Moment, Stall], bool]) -> float:
-        """The time of some stalls, without what was spent waiting for a later rank."""
-        return self.mean(lambda share: sum(m.seconds for m, s in share.stalled if which(m, s)))
+    def held(self, which: Callable[[Interval, Stall], bool]) -> float:
+        """Return the seconds of the stalls that `which` selects, without waits for a later rank."""
+        return self.mean(lambda part: sum(i.seconds for i, s in part.stalled if which(i, s)))
 
     def moved(self, *kinds: str) -> float:
-        return self.mean(lambda share: sum(e.nbytes for k in kinds for e in share.by_kind[k]))
+        """Return the bytes of these kinds of transfer."""
+        return self.mean(lambda part: sum(e.nbytes for k in kinds for e in part.by_kind[k]))
 
     def count(self, *kinds: str) -> float:
-        return self.mean(lambda share: sum(len(share.by_kind[kind]) for kind in kinds))
+        return self.mean(lambda part: sum(len(part.by_kind[kind]) for kind in kinds))
 
     def offloaded(self, store: str) -> int:
-        levels = (sample.levels for share in self.shares for sample in share.offloaded)
+        """Return the most bytes that any rank ever had in this store."""
+        levels = (sample.levels for part in self.rank_steps for sample in part.offloaded)
         return max((level.get(store, 0) for level in levels), default=0)
 
     @cached_property
     def seconds(self) -> float:
-        return self.mean(lambda share: share.end - share.start)
+        return self.mean(lambda part: part.end - part.start)
 
     @cached_property
-    def fullest(self) -> Share:
-        return max(self.shares, key=lambda share: share.peak.total)
+    def fullest(self) -> RankStep:
+        """The rank and step with the highest peak of memory."""
+        return max(self.rank_steps, key=lambda part: part.peak.total)
 
     @cached_property
-    def typical(self) -> Step:
+    def median_step(self) -> Step:
         return sorted(self.steps, key=lambda step: step.seconds)[(len(self.steps) - 1) // 2]
 
     def ranks_to_draw(self, most: int) -> list[int]:
-        """The first, the one that others wait for, the one that waits, and the fullest."""
+        """Choose rank 0, the ranks that wait least and most for others, and the fullest one."""
         ranks = range(len(self.trace.ranks))
         by_lateness = sorted(ranks, key=lambda rank: self.spent("late", rank=rank))
-        telling = [0, by_lateness[0], by_lateness[-1], self.fullest.rank, *ranks]
-        return sorted(list(dict.fromkeys(telling))[:most])
+        preferred = [0, by_lateness[0], by_lateness[-1], self.fullest.rank, *ranks]
+        return sorted(list(dict.fromkeys(preferred))[:most])
 
 
 def _is_step(event: TraceEvent) -> bool:
     return event.kind == "phase" and event.name == "step"
 
 
-def _shares(
+def _rank_steps(
     number: int, rank: Rank, ends: list[float], stalls: dict[TraceEvent, Stall]
-) -> Iterator[Share]:
+) -> Iterator[RankStep]:
     first = min([ends[0], *(e.start for e in rank.events[:1]), *(s.time for s in rank.memory[:1])])
     starts = [event.start for event in rank.events]
     carried: list[TraceEvent] = []
     for start, end in pairwise([first, *sorted(ends)]):
         events = rank.events[bisect_left(starts, start) : bisect_left(starts, end)]
-        moments = list(_moments(events, start, end, stalls))
+        intervals = list(_intervals(events, start, end, stalls))
         memory, offloaded = (_during(s, start, end) for s in (rank.memory, rank.offloaded))
-        yield Share(number, start, end, moments, events, carried, memory, offloaded)
+        yield RankStep(number, start, end, intervals, events, carried, memory, offloaded)
         carried = [e for e in (*carried, *events) if e.kind in TRANSFERS and e.end > end]
 
 
 def _during(samples: list[Sample], start: float, end: float) -> list[Sample]:
-    """With the one before, whose level holds at the start."""
+    """Return the samples between two times, and the one before, whose level holds at `start`."""
     first, last = (bisect_right(samples, time, key=lambda s: s.time) for time in (start, end))
     return samples[max(first - 1, 0) : last]
 
 
-def _moments(
+def _intervals(
     events: Iterable[TraceEvent], start: float, end: float, stalls: dict[TraceEvent, Stall]
-) -> Iterator[Moment]:
-    for begins, ends, around in _stretches([e for e in events if e.kind in _NESTED], start, end):
-        phase, module, activity = _work(around)
-        stall = stalls.get(around[-1]) if around else None
+) -> Iterator[Interval]:
+    for begins, ends, enclosing in _cut_at_events(
+        [e for e in events if e.kind in _NESTED], start, end
+    ):
+        phase, module, activity = _work(enclosing)
+        stall = stalls.get(enclosing[-1]) if enclosing else None
         if stall is None or stall.event.cause not in HELD:
-            yield Moment(begins, ends, activity, phase, module)
+            yield Interval(begins, ends, activity, phase, module)
             continue
         ready = min(max(stall.ready, begins), ends)
         if ready > begins:
-            yield Moment(begins, ready, "late", phase, module, stall)
+            yield Interval(begins, ready, "late", phase, module, stall)
         if ends > ready:
-            yield Moment(ready, ends, stall.event.cause, phase, module, stall)
+            yield Interval(ready, ends, stall.event.cause, phase, module, stall)
 
 
-def _stretches(
+def _cut_at_events(
     events: Sequence[TraceEvent], now: float, end: float
 ) -> Iterator[tuple[float, float, list[TraceEvent]]]:
-    """Cut the time wherever an event begins or ends, and say which are open, outermost first."""
-    around: list[TraceEvent] = []
+    """Cut the time wherever an event begins or ends. Yield each piece with its open events."""
+    enclosing: list[TraceEvent] = []
     for event in (*events, TraceEvent(end, end, "", "")):
         while now < event.start:
-            around = [one for one in around if one.end > now]
-            until = min([event.start, *(one.end for one in around)])
-            yield now, until, around
+            enclosing = [one for one in enclosing if one.end > now]
+            until = min([event.start, *(one.end for one in enclosing)])
+            yield now, until, enclosing
             now = until
-        around = [*around, event]
+        enclosing = [*enclosing, event]
 
 
-def _work(around: Sequence[TraceEvent]) -> tuple[str, str, str]:
+def _work(enclosing: Sequence[TraceEvent]) -> tuple[str, str, str]:
+    """Return the phase, module and activity of nested events, given the outermost first."""
     phase = module = kind = ""
-    for event in around:
+    for event in enclosing:
         if event.kind == "phase":
             phase = phase or event.name
         elif event.kind not in ("launch", "wait"):

@@ -1,18 +1,17 @@
-"""The page's figures as rows of text."""
+"""The contents of the page's headlines and tables. `assets/body.html` calls these functions."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from heapq import nlargest
 from typing import Any, NamedTuple
 
 from zeroimpl.metrics.text import amount
 from zeroimpl.tools.report import words
 from zeroimpl.tools.report.stalls import Stall
-from zeroimpl.tools.report.steps import HELD, Moment, Run, Step
+from zeroimpl.tools.report.steps import HELD, Interval, Run, Step
 from zeroimpl.tools.report.trace import COLLECTIVES, MEMORY, OFFLOADED, Trace
 
-MOST_STALLS = 8
+MAX_STALLS = 8
 _OFFLOADED = {"host": "offloaded to the host", "disk": "offloaded to disk", "staging": "staging"}
 _MOVED = {
     "gather": "sent in gathers",
@@ -25,7 +24,9 @@ _MOVED = {
 _PRECISIONS = {"fp16.enabled": "fp16", "bf16.enabled": "bf16", "torch_autocast.enabled": "autocast"}
 
 
-class Figure(NamedTuple):
+class Metric(NamedTuple):
+    """One row of a table. `write` formats a value, and `style` names its colour in the charts."""
+
     key: str
     name: str
     values: Sequence[float]
@@ -35,12 +36,13 @@ class Figure(NamedTuple):
 
     @property
     def change(self) -> str:
+        """How the last run's value differs from the first's, as in "+1.2 ms (+5%)"."""
         first, last = self.values[0], self.values[-1]
         if abs(last - first) <= 1e-9 * abs(first):
             return "the same"
         sign = "+" if last > first else "\N{MINUS SIGN}"
-        share = f" ({sign}{words.percent(abs(last / first - 1))})" if first else ""
-        return f"{sign}{self.write(abs(last - first))}{share}"
+        percent = f" ({sign}{words.percent(abs(last / first - 1))})" if first else ""
+        return f"{sign}{self.write(abs(last - first))}{percent}"
 
 
 class LongStall(NamedTuple):
@@ -55,52 +57,52 @@ class LongStall(NamedTuple):
     style: str
 
 
-def headlines(runs: Sequence[Run]) -> list[Figure]:
-    figure = partial(_figure, runs)
+def headlines(runs: Sequence[Run]) -> list[Metric]:
     whole = "a step" if any(run.trains for run in runs) else "the trace"
     return [
-        figure("time", f"time of {whole}", lambda run: run.seconds, words.duration),
-        figure("held", "held up", lambda run: run.spent(*HELD), words.duration),
-        figure("sent", "sent by a rank", lambda run: run.moved(*COLLECTIVES), words.size),
-        figure("peak", "peak memory", lambda run: run.fullest.peak.total, words.size),
+        Metric("time", f"time of {whole}", [run.seconds for run in runs], words.duration),
+        Metric("held", "held up", [run.spent(*HELD) for run in runs], words.duration),
+        Metric("sent", "sent by a rank", [run.moved(*COLLECTIVES) for run in runs], words.size),
+        Metric("peak", "peak memory", [run.fullest.peak.total for run in runs], words.size),
     ]
 
 
-def times(runs: Sequence[Run], activities: Sequence[str]) -> list[Figure]:
-    return _present(
-        Figure(key, words.ACTIVITIES[key], [run.spent(key) for run in runs], words.duration, key)
+def times(runs: Sequence[Run], activities: Sequence[str]) -> list[Metric]:
+    return _nonzero(
+        Metric(key, words.ACTIVITIES[key], [run.spent(key) for run in runs], words.duration, key)
         for key in activities
     )
 
 
-def traffic(runs: Sequence[Run]) -> list[Figure]:
+def traffic(runs: Sequence[Run]) -> list[Metric]:
     moved = (
-        Figure(f"{kind}-bytes", name, [run.moved(kind) for run in runs], words.size)
+        Metric(f"{kind}-bytes", name, [run.moved(kind) for run in runs], words.size)
         for kind, name in _MOVED.items()
     )
     counts = (
-        Figure(f"{kind}-count", words.ACTIVITIES[kind], [r.count(kind) for r in runs], words.number)
+        Metric(f"{kind}-count", words.ACTIVITIES[kind], [r.count(kind) for r in runs], words.number)
         for kind in COLLECTIVES
     )
-    votes = _figure(runs, "votes", "votes", lambda r: r.mean(lambda s: s.votes), words.number)
-    return _present([*moved, *counts, votes])
+    votes = Metric("votes", "votes", [r.mean(lambda s: s.votes) for r in runs], words.number)
+    return _nonzero([*moved, *counts, votes])
 
 
-def peaks(runs: Sequence[Run]) -> list[Figure]:
+def peaks(runs: Sequence[Run]) -> list[Metric]:
     levels = [run.fullest.peak.levels for run in runs]
-    return _present(
-        Figure(kind, words.KINDS[kind], [at.get(kind, 0) for at in levels], words.size, f"m-{kind}")
+    return _nonzero(
+        Metric(kind, words.KINDS[kind], [at.get(kind, 0) for at in levels], words.size, f"m-{kind}")
         for kind in MEMORY
     )
 
 
-def undrawn(runs: Sequence[Run]) -> list[Figure]:
+def undrawn(runs: Sequence[Run]) -> list[Metric]:
+    """The memory that the chart leaves out: what is constant, and what is offloaded."""
     other = [run.fullest.peak.levels.get("other", 0) for run in runs]
     stored = (
-        Figure(store, _OFFLOADED[store], [run.offloaded(store) for run in runs], words.size)
+        Metric(store, _OFFLOADED[store], [run.offloaded(store) for run in runs], words.size)
         for store in OFFLOADED
     )
-    return _present([Figure("other", "constant, and not the engine's", other, words.size), *stored])
+    return _nonzero([Metric("other", "constant, and not the engine's", other, words.size), *stored])
 
 
 def describe(trace: Trace) -> list[str]:
@@ -119,51 +121,47 @@ def describe(trace: Trace) -> list[str]:
 
 
 def settings(runs: Sequence[Run]) -> dict[str, list[str]]:
-    """Each key with its value in each run. How a run was traced is no setting of the run."""
+    """Return each config key with its value in each run, except for those of the trace itself."""
     everything = [_settings(run.trace) for run in runs]
     keys = dict.fromkeys(key for one in everything for key in one)
     return {
-        key: [written(one[key]) if key in one else "unset" for one in everything]
+        key: [as_json(one[key]) if key in one else "unset" for one in everything]
         for key in keys
         if not key.startswith("zeroimpl.trace.")
     }
 
 
-def written(value: Any) -> str:
+def as_json(value: Any) -> str:
     return "unset" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def longest_stalls(run: Run) -> list[LongStall]:
     """A collective that held up several ranks is listed once, for the one that waited longest."""
-    longest: dict[Any, tuple[float, Step, list[Moment], Stall]] = {}
+    longest: dict[Any, tuple[float, Step, list[Interval], Stall]] = {}
     for step in run.steps:
-        for stall, moments in _by_stall(step):
-            seconds = sum(moment.seconds for moment in moments)
+        by_stall: dict[int, tuple[Stall, list[Interval]]] = {}
+        for interval in (interval for part in step.by_rank for interval in part.intervals):
+            if interval.stall is not None:
+                by_stall.setdefault(id(interval.stall), (interval.stall, []))[1].append(interval)
+        for stall, intervals in by_stall.values():
+            seconds = sum(interval.seconds for interval in intervals)
             key = (stall.key, stall.number) if stall.is_shared else id(stall)
             if key not in longest or seconds > longest[key][0]:
-                longest[key] = seconds, step, moments, stall
-    found = nlargest(MOST_STALLS, longest.values(), key=lambda one: one[0])
+                longest[key] = seconds, step, intervals, stall
+    found = nlargest(MAX_STALLS, longest.values(), key=lambda one: one[0])
     return [_explained(*one) for one in found]
 
 
-def _by_stall(step: Step) -> Iterator[tuple[Stall, list[Moment]]]:
-    parts: dict[int, tuple[Stall, list[Moment]]] = {}
-    for moment in (moment for share in step.shares for moment in share.moments):
-        if moment.stall is not None:
-            parts.setdefault(id(moment.stall), (moment.stall, []))[1].append(moment)
-    return iter(parts.values())
-
-
-def _explained(seconds: float, step: Step, moments: list[Moment], stall: Stall) -> LongStall:
-    event, first = stall.event, moments[0]
-    late = sum(moment.seconds for moment in moments if moment.activity == "late")
+def _explained(seconds: float, step: Step, intervals: list[Interval], stall: Stall) -> LongStall:
+    event, first = stall.event, intervals[0]
+    late = sum(interval.seconds for interval in intervals if interval.activity == "late")
     style = "late" if late > seconds / 2 else event.cause
     if style == "late":
         why = f"rank {stall.last_rank} came {words.duration(late)} later"
     elif event.kind == "launch":
         why = "the launch itself took that long"
     elif event.cause == "vote":
-        why = "the message was slow, though all ranks had come"
+        why = "the message was slow, though all ranks had arrived"
     elif (transfer := stall.transfer) is None:
         why = "it was launched before the trace began"
     else:
@@ -188,15 +186,5 @@ def _settings(trace: Trace) -> dict[str, Any]:
     }
 
 
-def _figure(
-    runs: Sequence[Run],
-    key: str,
-    name: str,
-    value: Callable[[Run], float],
-    write: Callable[[float], str],
-) -> Figure:
-    return Figure(key, name, [value(run) for run in runs], write)
-
-
-def _present(figures: Iterable[Figure]) -> list[Figure]:
-    return [figure for figure in figures if any(figure.values)]
+def _nonzero(metrics: Iterable[Metric]) -> list[Metric]:
+    return [metric for metric in metrics if any(metric.values)]

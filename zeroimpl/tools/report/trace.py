@@ -1,4 +1,8 @@
-"""Reading and checking a trace, whose format is in docs/guides/traces.md. Times become seconds."""
+"""Read and validate a trace file, whose format is in docs/guides/traces.md.
+
+The file may be damaged, or come from another release or another tool, so pydantic checks all that
+the report uses. The file's times are microseconds, and those of a `Trace` are seconds.
+"""
 
 import json
 import math
@@ -9,13 +13,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError, field_validator
+from pydantic import AliasPath, BaseModel, Field, TypeAdapter, ValidationError, field_validator
 from typing_extensions import NotRequired, TypedDict  # pydantic refuses typing's before 3.12
 
 from zeroimpl.config.schema import ZeroOptimization
 
 VERSION = 1
-"""The latest that this module reads."""
+"""The latest version of the format that this module reads."""
 
 TRANSFERS = ("gather", "reduce", "optimizer", "read", "write", "copy")
 COLLECTIVES = TRANSFERS[:3]
@@ -30,7 +34,7 @@ Store = Literal["device", "host", "disk"]
 
 
 class ReportError(Exception):
-    """The message is one line, with the cause and the remedy."""
+    """A problem with the command's input or output. The message gives the cause and a remedy."""
 
 
 class Parameter(BaseModel):
@@ -62,26 +66,8 @@ class TraceUnit(BaseModel):
 
     @cached_property
     def numel(self) -> int:
-        """Without padding."""
+        """The elements of the parameters, without padding."""
         return sum(parameter.numel for parameter in self.parameters)
-
-
-class _Config(BaseModel):
-    zero_optimization: ZeroOptimization
-
-    @field_validator("zero_optimization", mode="before")
-    @classmethod
-    def _known_keys(cls, block: Any) -> Any:
-        return _known(block, ZeroOptimization())
-
-
-class _Facts(BaseModel):
-    device: str
-    nodes: Annotated[list[Count], Field(min_length=1)]
-    shard_groups: list[Annotated[list[Count], Field(min_length=1)]]
-    accumulation: Annotated[Count, Field(gt=0)]
-    config: _Config
-    units: list[TraceUnit]
 
 
 class _Details(TypedDict, total=False):
@@ -129,30 +115,36 @@ class Sample(NamedTuple):
 
     @property
     def total(self) -> int:
-        """Without `other`, which never changes."""
+        """The bytes of all kinds but `other`, which is constant."""
         return sum(self.levels.get(kind, 0) for kind in MEMORY)
 
 
 @dataclass
 class Rank:
     events: list[TraceEvent] = field(default_factory=list)
-    """By start, the outer ones first."""
+    """Sorted by start, with an enclosing event before those inside it."""
     memory: list[Sample] = field(default_factory=list)
     offloaded: list[Sample] = field(default_factory=list)
 
 
-@dataclass
-class Trace:
+class Trace(BaseModel):
+    """A validated trace: the file's `zeroimpl` object, and each rank's events and samples."""
+
     name: str
     device: str
-    nodes: list[int]
-    shard_groups: list[list[int]]
-    accumulation: int
-    zero: ZeroOptimization
-    settings: dict[str, Any]
+    nodes: Annotated[list[Count], Field(min_length=1)]
+    shard_groups: list[Annotated[list[Count], Field(min_length=1)]]
+    accumulation: Annotated[Count, Field(gt=0)]
+    zero: ZeroOptimization = Field(validation_alias=AliasPath("config", "zero_optimization"))
+    settings: dict[str, Any] = Field(validation_alias="config")
     """The whole config, by dotted key."""
     units: list[TraceUnit]
     ranks: list[Rank]
+
+    @field_validator("zero", mode="before")
+    @classmethod
+    def _known_keys(cls, block: Any) -> Any:
+        return _known(block, ZeroOptimization())
 
     @property
     def shards(self) -> int:
@@ -160,7 +152,7 @@ class Trace:
 
     @property
     def ranks_per_node(self) -> int | None:
-        """Only if a shard group spans nodes that each have the same run of its ranks."""
+        """A shard group's ranks on each node. None unless it spans several nodes evenly."""
         nodes = [self.nodes[rank] for rank in self.shard_groups[0]]
         runs = [len(list(alike)) for _, alike in groupby(nodes)]
         regular = len(runs) == len(set(nodes)) > 1 and len(set(runs)) == 1
@@ -214,24 +206,16 @@ def _check_origin(path: Path, document: Any) -> None:
 
 def _build(name: str, document: dict[str, Any]) -> Trace:
     try:
-        facts = _Facts.model_validate(document["zeroimpl"])
+        trace = Trace.model_validate(document["zeroimpl"] | {"name": "", "ranks": []})
     except ValidationError as error:
-        raise ValueError(_first_fault("zeroimpl", error)) from None
-    groups, size = facts.shard_groups, len(facts.nodes)
+        raise ValueError(_first_error("zeroimpl", error)) from None
+    groups, size = trace.shard_groups, len(trace.nodes)
     members = sorted(rank for group in groups for rank in group)
     if members != list(range(size)) or len({len(group) for group in groups}) > 1:
         raise ValueError(f"zeroimpl.shard_groups do not divide its {size} ranks evenly")
-    return Trace(
-        name,
-        facts.device,
-        facts.nodes,
-        groups,
-        facts.accumulation,
-        facts.config.zero_optimization,
-        dict(_flattened(document["zeroimpl"]["config"])),
-        facts.units,
-        _ranks(document["traceEvents"], size),
-    )
+    trace.name, trace.settings = name, dict(_flattened(trace.settings))
+    trace.ranks = _ranks(document["traceEvents"], size)
+    return trace
 
 
 def _ranks(events: Any, size: int) -> list[Rank]:
@@ -242,7 +226,7 @@ def _ranks(events: Any, size: int) -> list[Rank]:
         try:
             _add(event, ranks)
         except ValidationError as error:
-            raise ValueError(_first_fault(f"traceEvents.{index}", error)) from None
+            raise ValueError(_first_error(f"traceEvents.{index}", error)) from None
         except IndexError:
             raise ValueError(f"traceEvents.{index}.pid is none of its {size} ranks") from None
     for rank in ranks:
@@ -258,22 +242,24 @@ def _add(event: Any, ranks: list[Rank]) -> None:
         span = _SPAN.validate_python(event)
         start, end, details = span["ts"], span["ts"] + span["dur"], span.get("args", {})
         more = details.get("cause", ""), details.get("bytes", 0)
-        ranks[span["pid"]].events.append(
-            TraceEvent(start / 1e6, end / 1e6, span["cat"], span["name"], *more)
-        )
+        events = ranks[span["pid"]].events
+        events.append(TraceEvent(start / 1e6, end / 1e6, span["cat"], span["name"], *more))
     elif form == "C" and event.get("name") in ("memory", "offloaded"):
         counter = _COUNTER.validate_python(event)
         samples = getattr(ranks[counter["pid"]], counter["name"])
         samples.append(Sample(counter["ts"] / 1e6, counter["args"]))
 
 
-def _first_fault(within: str, error: ValidationError) -> str:
+def _first_error(within: str, error: ValidationError) -> str:
     fault = error.errors()[0]
     return f"{'.'.join(map(str, (within, *fault['loc'])))}: {fault['msg']}"
 
 
 def _known(block: Any, defaults: Any) -> Any:
-    """Another release may have more keys, and a path may name another machine's variables."""
+    """Drop the config keys that would fail validation on this machine.
+
+    Another release may have more keys, and `nvme_path` may name another machine's variables.
+    """
     if not isinstance(block, dict) or not isinstance(defaults, BaseModel):
         return block
     keys = block.keys() & type(defaults).model_fields.keys() - {"nvme_path"}

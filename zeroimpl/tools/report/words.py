@@ -1,4 +1,4 @@
-"""What things are called on the page, and how figures are written."""
+"""The names that the report gives to activities and kinds of memory, and its number formats."""
 
 from collections.abc import Sequence
 
@@ -53,8 +53,8 @@ def size(nbytes: float) -> str:
     return amount(nbytes, "B")
 
 
-def percent(share: float) -> str:
-    return f"{share:.1%}".replace(".0%", "%") if share < 0.0995 else f"{share:.0%}"
+def percent(fraction: float) -> str:
+    return f"{fraction:.1%}".replace(".0%", "%") if fraction < 0.0995 else f"{fraction:.0%}"
 
 
 def number(value: float) -> str:
@@ -70,6 +70,7 @@ def listed(ranks: Sequence[int], most: int) -> str:
 
 
 def transfer(kind: str, name: str) -> str:
+    """Name a transfer in a sentence, as in "the gather of h.3"."""
     if kind == "vote":
         return "a vote"
     return f"the {TRANSFER[kind]} {'of ' * (kind not in ('optimizer', 'copy'))}{name}"

@@ -1,7 +1,9 @@
 "use strict";
-// The page is whole without this. It adds tips, zoom, and the choice of a step and a rank.
+// matplotlib has drawn the charts, and the page can be read without this script. It adds zoom,
+// tooltips that also work by touch, and the choice of a step and a rank. To zoom, it only widens
+// a plot inside its scroller: see `split_for_page` in svg.py.
 
-const MOST_ZOOM = 256;
+const MAX_ZOOM = 256;
 const byId = (id) => document.getElementById(id);
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const shown = (selector) => all(selector).filter((element) => element.getClientRects().length);
@@ -16,38 +18,37 @@ function addShape(parent, tag, attributes) {
   return shape;
 }
 
+// Show each bar's whole label, its trailing number, or nothing, whichever fits at this width.
 function fitLabels(plot, width) {
   for (const label of all(".label", plot)) {
-    const whole = (label.dataset.whole ??= label.textContent);
-    const room = (parseFloat(label.parentNode.getAttribute("width")) * width) / 100;
+    const { whole, room } = label.dataset;
     const choices = [whole, ...(whole.match(/\b\d+$/) ?? [])];
-    const fitting = choices.find((text) => ruler.measureText(text).width + 3 < room);
+    const fitting = choices.find((text) => ruler.measureText(text).width + 3 < room * width);
     label.textContent = fitting ?? whole;
     label.classList.toggle("tight", fitting === undefined);
   }
 }
 
-function drawTicks(plot, width) {
+// A zoom moves the chart's own ticks out of view, so write the time every 100 pixels or more.
+function addZoomTicks(plot, width) {
   const span = Number(plot.dataset.span);
-  const least = (span * 80) / width;
+  const least = (span * 100) / width;
   const power = 10 ** Math.floor(Math.log10(least));
-  const gap = [1, 2, 5, 10].map((factor) => factor * power).find((gap) => gap >= least);
+  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= least);
   const [factor, unit] = span >= 5 ? [1, "s"] : [1e3, "ms"];
-  const group = plot.querySelector(".ticks");
-  group.replaceChildren();
-  for (let index = 0; index * gap < span - least / 3; index++) {
-    const x = `${(100 * index * gap) / span}%`;
-    addShape(group, "line", { x1: x, x2: x, y2: 4, class: "axis" });
-    const text = addShape(group, "text", { x, y: 16, class: index ? "tick" : "tick first" });
-    text.textContent = `${Number((index * gap * factor).toPrecision(8))} ${unit}`;
+  const group = addShape(plot, "g", { class: "zoom-ticks" });
+  for (let time = 0; time < span; time += gap) {
+    const place = { x: `${(100 * time) / span}%`, y: plot.height.baseVal.value - 14, dx: -1 };
+    addShape(group, "text", place).textContent = `| ${+(time * factor).toPrecision(8)} ${unit}`;
   }
 }
 
 function refit() {
+  for (const old of all(".zoom-ticks")) old.remove();
   const widths = shown(".plot").map((plot) => [plot, plot.getBoundingClientRect().width]);
   for (const [plot, width] of widths) {
     fitLabels(plot, width);
-    if (plot.closest(".zooms, #time")) drawTicks(plot, width);
+    if (plot.closest(".zoomed")) addZoomTicks(plot, width);
   }
 }
 
@@ -57,14 +58,17 @@ function middle() {
 }
 
 function show(wanted, centre) {
-  zoom = Math.min(Math.max(wanted, 1), MOST_ZOOM);
-  for (const section of all(".zooms")) section.style.setProperty("--zoom", zoom);
+  zoom = Math.min(Math.max(wanted, 1), MAX_ZOOM);
+  for (const section of all(".zooms")) {
+    section.style.setProperty("--zoom", zoom);
+    section.classList.toggle("zoomed", zoom > 1);
+  }
   for (const key of ["step", "rank"].filter(byId)) {
     for (const panel of all(`[data-${key}]`)) panel.hidden = panel.dataset[key] !== byId(key).value;
   }
   for (const one of scrollers()) one.scrollLeft = centre * one.scrollWidth - one.clientWidth / 2;
   byId("zoom-out").disabled = byId("zoom-fit").disabled = zoom === 1;
-  byId("zoom-in").disabled = zoom === MOST_ZOOM;
+  byId("zoom-in").disabled = zoom === MAX_ZOOM;
   refit();
 }
 
