@@ -83,7 +83,7 @@ def test_it_gets_past_a_config_that_runs_out_of_memory_and_saves_nothing(bench):
     command = tune(bench, TRAINING, "--trials 2 --warmup 1 --steps 9")
     assert command.wait() == 0, command.output
     assert "01  your config: out of memory" in command.output
-    assert bench.records("stage", 2) == [3, 3]
+    assert bench.notes("stage", 2) == [3, 3]
     zero = {"stage": 3, "allgather_partitions": "auto"}
     assert json.loads((bench.folder / "tuned.json").read_text()) == {
         "zero_optimization": zero | {"stage3_gather_16bit_weights_on_model_save": True},
@@ -92,7 +92,7 @@ def test_it_gets_past_a_config_that_runs_out_of_memory_and_saves_nothing(bench):
     }
     assert (bench.folder / "model.pt").read_text() == "mine"
     assert not [*bench.folder.glob("finally*"), *bench.folder.glob("curves")]
-    assert all(map(is_gone, bench.records("child", 2)))
+    assert all(map(is_gone, bench.notes("child", 2)))
 
     (first,) = bench.folder.glob("tune-logs/*/01")
     assert "DefaultCPUAllocator" in (first / "output.log").read_text()
@@ -110,7 +110,7 @@ def test_a_client_gets_the_candidate_after_a_killed_rank_and_ctrl_c_ends_it(benc
     bench.write("accelerate/__init__.py", "")
     bench.write("accelerate/utils/deepspeed.py", STAND_IN)
     command = tune(bench, CLIENT, "", *arguments)
-    for words, found, _ in (records := bench.records("stage3_", 2)):
+    for words, found, _ in (records := bench.notes("stage3_", 2)):
         assert found["train_batch_size"] == "auto"
         assert not arguments or words[1].endswith("02/config.json")
     command.signal(signal.SIGINT)
@@ -162,7 +162,7 @@ def test_ctrl_c_writes_the_best_so_far(tmp_path, monkeypatch, capsys):
 
 def test_the_ranks_die_with_a_killed_tuner(bench):
     command = tune(bench, "note('pid', os.getpid()); time.sleep(600)")
-    pids = bench.records("pid", 2)
+    pids = bench.notes("pid", 2)
     command.signal(signal.SIGKILL)
     until(lambda: all(map(is_gone, pids)))
 

@@ -17,11 +17,11 @@ from zeroimpl.config import ConfigError, load_config, read_config
 from zeroimpl.tools.tune import changes as keys
 from zeroimpl.tools.tune.changes import changed, values_of
 from zeroimpl.tools.tune.config_file import find_config_file, write_config
-from zeroimpl.tools.tune.guards import _SAVERS, _WRITERS, Guards, exhausted, facts_of
-from zeroimpl.tools.tune.messages import RecordWriter, read_records
+from zeroimpl.tools.tune.guards import _SAVERS, _WRITERS, Guards
+from zeroimpl.tools.tune.messages import RecordWriter, exhausted, facts_of, read_records
 from zeroimpl.tools.tune.verdict import Ending, Outcome, TrialSettings, judge
 
-TERMS = TrialSettings(warmup=2, steps=4)
+SETTINGS = TrialSettings(warmup=2, steps=4)
 ENGINE = {"kind": "engine", "values": {keys.STAGE: 2}, "work": {}}
 
 
@@ -102,11 +102,11 @@ def raised(error):
 
 def test_the_time_is_the_slowest_ranks_median_after_the_warm_up():
     records = {0: steps(None, 50, 1, 9, 1, 1), 1: steps(None, 50, 2, 2, 2, 2, peak=300)}
-    result = judge(records, Ending(), TERMS, {keys.STAGE: 2})
+    result = judge(records, Ending(), SETTINGS, {keys.STAGE: 2})
     assert (result.outcome, result.seconds, result.peak) == (Outcome.TIMED, 2, 300)
     assert judge(records, Ending(), TrialSettings(2, 4, 300), {}).outcome is Outcome.TIMED
     assert judge(records, Ending(), TrialSettings(2, 4, 299), {}).outcome is Outcome.OVER_LIMIT
-    assert judge(records, Ending(), TERMS, {keys.STAGE: 1}).outcome is Outcome.IGNORED
+    assert judge(records, Ending(), SETTINGS, {keys.STAGE: 1}).outcome is Outcome.IGNORED
 
 
 PEER = raised(RuntimeError("Rank 1 failed in building the engine. KeyError"))
@@ -132,14 +132,14 @@ SAVES = {"kind": "saves", "what": "writes model.pt"}
     ],
 )
 def test_verdicts(first, second, ending, outcome, words):
-    result = judge({0: first, 1: second}, ending, TERMS, {})
+    result = judge({0: first, 1: second}, ending, SETTINGS, {})
     assert result.outcome is outcome and words in result.reason
 
 
 def test_the_config_is_taken_from_before_a_client_has_filled_it_in():
     readers = ("init", "client", "client", "engine")
     records = [{"kind": "config", "reader": one, "config": n} for n, one in enumerate(readers)]
-    assert judge({0: records}, Ending(), TERMS, {}).config == 1
+    assert judge({0: records}, Ending(), SETTINGS, {}).config == 1
 
 
 def test_what_has_run_out():

@@ -158,7 +158,7 @@ def test_without_a_directory_nothing_goes_to_a_disk():
 
 
 @pytest.mark.parametrize(
-    "room, gpu, reason",
+    "capacity, gpu, reason",
     [
         (PLENTY, 12, "16 MiB of model state exceed the GPU's 12 MiB"),
         (Capacity(11 * MIB, 99 * MIB, 0), 80, "16 MiB of model state exceed the limit 11 MiB"),
