@@ -1,4 +1,9 @@
-"""Where Slurm's `srun` or an `mpirun` has put this process, in the variables that torch reads."""
+"""Find this process's rank under Slurm's `srun` or an `mpirun`, and set torchrun's variables.
+
+Those launchers call each process that they start a task, and describe it in variables of their own.
+`this_task` reads these, and `Task.export` translates them into RANK, WORLD_SIZE and the rest, which
+`torch.distributed` reads. This needs no MPI library.
+"""
 
 import os
 import re
@@ -16,11 +21,11 @@ _MPI_VARIABLES = [  # in the order of Task's fields
     [f"{prefix}_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
     for prefix in ("OMPI", "MV2")
 ] + [["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"]]  # MPICH and Intel MPI
-_JOB_PORTS = range(20000, 29000)  # below those that the kernel hands out by itself
+_JOB_PORTS = range(20000, 29000)  # below the kernel's range of ephemeral ports
 
 
 class Task(NamedTuple):
-    """One of the processes that `starter` has started."""
+    """One of the processes that `starter`, which is "srun" or "mpirun", has started."""
 
     starter: str
     rank: int
@@ -29,7 +34,7 @@ class Task(NamedTuple):
     local_size: int
 
     def address(self) -> str:
-        """The host of task 0. Call it in every task."""
+        """Return the host of task 0. Every task must call it, since it may broadcast over MPI."""
         if address := os.environ.get("MASTER_ADDR"):
             return address
         if self.local_size == self.size:
@@ -39,7 +44,7 @@ class Task(NamedTuple):
         return _ask_mpi_for_the_first_host()
 
     def port(self) -> int:
-        """A port that follows from the job's name, so that jobs which share a host seldom meet."""
+        """Return MASTER_PORT, or a port derived from the job's ID, so that jobs seldom collide."""
         if port := os.environ.get("MASTER_PORT"):
             return int(port)
         names = ("SLURM_JOB_ID", "SLURM_STEP_ID") if self.starter == "srun" else ("PMIX_NAMESPACE",)
@@ -47,7 +52,7 @@ class Task(NamedTuple):
         return _JOB_PORTS[zlib.crc32(job.encode()) % len(_JOB_PORTS)] if job else DEFAULT_PORT
 
     def export(self, port: int = DEFAULT_PORT) -> None:
-        """Set those of torchrun's variables that are not set."""
+        """Set those of torchrun's variables that are not set yet."""
         variables = {
             "MASTER_ADDR": self.address(),
             "MASTER_PORT": self.port() if port == DEFAULT_PORT else port,
@@ -61,18 +66,19 @@ class Task(NamedTuple):
 
 
 def this_task() -> Task | None:
-    """None unless this process is one of several that srun or mpirun has started."""
+    """Return None unless this process is one of several that srun or mpirun has started."""
     task = _mpi_task() or _slurm_task()  # mpirun starts its own daemons with srun
     return task if task and task.size > 1 else None
 
 
 def task_as_rank() -> Task | None:
-    """This task, unless WORLD_SIZE says that the ranks are other processes than the tasks."""
+    """Return this task, unless WORLD_SIZE shows that the ranks are not the tasks themselves."""
     task = this_task()
     return task if task and os.environ.get("WORLD_SIZE") in (None, str(task.size)) else None
 
 
 def local_rank() -> int:
+    """Return this rank's index on its host, under any launcher."""
     if "LOCAL_RANK" in os.environ:
         return int(os.environ["LOCAL_RANK"])
     return task.local_rank if (task := this_task()) else 0
@@ -82,11 +88,7 @@ def _mpi_task() -> Task | None:
     for names in _MPI_VARIABLES:
         if all(name in os.environ for name in names):
             return Task("mpirun", *(int(os.environ[name]) for name in names))
-    if (
-        "MPI_LOCALRANKID" in os.environ
-        and "PMI_ID" in os.environ
-        and "WORLD_SIZE" not in os.environ
-    ):
+    if {"MPI_LOCALRANKID", "PMI_ID"} <= os.environ.keys() and "WORLD_SIZE" not in os.environ:
         raise ConnectionError(
             "mpiexec has not told this process how many ranks there are. Leave out its -pmi-port, "
             "or set RANK, WORLD_SIZE, LOCAL_RANK and MASTER_ADDR."
@@ -95,7 +97,11 @@ def _mpi_task() -> Task | None:
 
 
 def _slurm_task() -> Task | None:
-    """A batch script and an interactive shell also have SLURM_PROCID, but no peers to wait for."""
+    """Return this process as a task of an `srun` step, if it is one.
+
+    SLURM_PROCID does not tell: a batch script and an interactive shell have it too, and no peers to
+    wait for.
+    """
     if "SLURM_STEP_NUM_TASKS" not in os.environ or _is_typed_at_a_prompt():
         return None
     names = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID")
@@ -103,8 +109,8 @@ def _slurm_task() -> Task | None:
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # 8(x2),4
     per_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     if per_node[node] > 1 and os.environ.get("SLURM_GTIDS") == "0":
-        # sbatch hands a batch script the variables of the step from which it was submitted. This
-        # one, the list of the node's tasks, is set anew.
+        # A batch script inherits the variables of the step from which it was submitted. But
+        # SLURM_GTIDS, the list of the node's tasks, is set anew, and then has only one task.
         return None
     return Task("srun", rank, size, local, per_node[node])
 
@@ -128,7 +134,7 @@ def _is_typed_at_a_prompt() -> bool:
 
 
 def _first_host(node_list: str) -> str:
-    """`rack[1-2]-gpu[07,09],login` begins with rack1-gpu07."""
+    """Return the first host of a Slurm list: `rack[1-2]-gpu[07,09],login` gives rack1-gpu07."""
     return re.sub(r"\[([^],-]+)[^]]*\]", r"\1", node_list).partition(",")[0]
 
 

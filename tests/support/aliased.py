@@ -22,7 +22,7 @@ TIMEOUT = 300
 
 
 def job(script, *flags, ranks=2, variables=None):
-    """Run a script, and return what `_findings` makes of each rank's globals."""
+    """Run a script on `ranks` ranks, or with no launcher if 0. Return `_findings` of each rank."""
     import torch
 
     # As torchrun's agent does, hold the store of the ranks on a port that the system chooses.
@@ -114,7 +114,7 @@ def _run(argv, environment, stem):
 
 
 def _findings(names):
-    """What a script has computed, and whether zeroimpl really did it."""
+    """Collect a script's history and weights, and its engine's figures if it has used zeroimpl."""
     from zeroimpl import ZeroEngine
 
     trainer = names.get("trainer")

@@ -5,12 +5,25 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Inert, KeyGroup, Lacking
+from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Ignored, KeyGroup, Unsupported
 from zeroimpl.config.json_schema import json_schema
 from zeroimpl.config.screening import inner_block, join, walk_blocks
 
 DOCS = Path(__file__).parents[2] / "docs"
 MARKED = re.compile(r"(<!-- generated: (\S+) -->\n)(?:\|.*\n)*")
+
+BROKEN = {
+    "train_batch_size": 7,
+    "gradient_cliping": 1,
+    "sparse_gradients": True,
+    "optimizer": {"type": "Adafactor"},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_steps": 5}},
+}
+"""A config with one problem of each kind, at the keys of `BROKEN_PATHS`."""
+BROKEN_PATHS = {
+    *("train_batch_size", "gradient_cliping", "sparse_gradients"),
+    *("optimizer.type", "scheduler.params.warmup_steps"),
+}
 
 
 def table(header, rows):
@@ -52,8 +65,10 @@ def grouped(pairs):
 
 def tables():
     first_paths = {block: path for path, block in reversed(list(walk_blocks()))}
-    lacking = [(path, rule.feature) for path, rule in foreign_keys() if isinstance(rule, Lacking)]
-    inert = [(path, rule.reason) for path, rule in foreign_keys() if isinstance(rule, Inert)]
+    lacking = [
+        (path, rule.feature) for path, rule in foreign_keys() if isinstance(rule, Unsupported)
+    ]
+    inert = [(path, rule.reason) for path, rule in foreign_keys() if isinstance(rule, Ignored)]
     aliases = [
         (old, f"`{join(path, new)}`")
         for path, block in walk_blocks()

@@ -34,6 +34,8 @@ REPORT = PRELUDE + 'note("seen", {"argv": sys.argv, **os.environ})\n'
 
 
 class Command:
+    """One `zeroimpl` command, running in a child process, with its output in a log."""
+
     def __init__(self, folder, arguments, variables):
         self._log = folder / f"log{time.monotonic_ns()}"
         self._log.touch()
@@ -54,7 +56,7 @@ class Command:
 
 
 class Bench:
-    """A folder in which commands run, and their ranks leave notes."""
+    """A folder in which commands run. Their ranks report back in small JSON files, or notes."""
 
     def __init__(self, folder):
         self.folder, self.commands = folder, []
@@ -95,6 +97,7 @@ class Bench:
 
 
 def srun(rank=17, size=20, local=1, node=2, per_node="8(x2),4", nodes="gpu[08-09,11]"):
+    """Return the variables that `srun` gives a task."""
     step = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local), "SLURM_NODEID": str(node)}
     step |= {"SLURM_STEP_NUM_TASKS": str(size), "SLURM_STEP_TASKS_PER_NODE": per_node}
     step |= {"SLURM_STEP_NODELIST": nodes}
@@ -102,11 +105,13 @@ def srun(rank=17, size=20, local=1, node=2, per_node="8(x2),4", nodes="gpu[08-09
 
 
 def open_mpi(*values):
+    """Return the variables that Open MPI gives a task."""
     names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
     return {f"OMPI_COMM_WORLD_{n}": str(v) for n, v in zip(names, values, strict=True)}
 
 
 def until(condition):
+    """Wait for `condition()` to be true."""
     deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline

@@ -1,7 +1,7 @@
-"""The `zeroimpl` command. A module here with `NAME`, `add_arguments` and `run` is a verb.
+"""The `zeroimpl` command. Each module here with `NAME`, `add_arguments` and `run` is a subcommand.
 
-`run` may return an exit status. Every verb is imported for `--help`, so whatever needs torch is
-imported inside `run`.
+A module's docstring is its help text, and its `run` may return an exit status. Every subcommand is
+imported for `--help`, so whatever needs torch is imported inside `run`.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from importlib import import_module
 
 import zeroimpl
 
-_MISTAKES = {
+_USER_ERRORS = {
     "zeroimpl.checkpoint.contents": "CheckpointError",
     "zeroimpl.config.findings": "ConfigError",
     "zeroimpl.launch.job": "LaunchError",
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except OSError as error:
         cause = str(error if error.filename else error.strerror or error)
-    except _mistakes() as error:
+    except _user_errors() as error:
         cause = str(error)
     print(f"zeroimpl {options.command}: {cause}", file=sys.stderr)
     return 1
@@ -41,14 +41,17 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"zeroimpl {zeroimpl.__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     modules = (import_module(f"{__name__}.{one.name}") for one in pkgutil.iter_modules(__path__))
-    for verb in (module for module in modules if hasattr(module, "NAME")):
-        subparser = subparsers.add_parser(verb.NAME, help=verb.__doc__, description=verb.__doc__)
-        verb.add_arguments(subparser)
-        subparser.set_defaults(run=verb.run)
+    for module in (one for one in modules if hasattr(one, "NAME")):
+        sub = subparsers.add_parser(module.NAME, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(sub)
+        sub.set_defaults(run=module.run)
     return parser
 
 
-def _mistakes() -> tuple[type[Exception], ...]:
-    """The errors that bad input causes. A module that was never imported has raised none."""
-    loaded = _MISTAKES.keys() & sys.modules.keys()
-    return tuple(getattr(sys.modules[module], _MISTAKES[module]) for module in loaded)
+def _user_errors() -> tuple[type[Exception], ...]:
+    """Return the errors that bad input causes, which are printed without a traceback.
+
+    Some of their modules import torch, so only those that are already imported are consulted.
+    """
+    loaded = _USER_ERRORS.keys() & sys.modules.keys()
+    return tuple(getattr(sys.modules[module], _USER_ERRORS[module]) for module in loaded)

@@ -9,7 +9,7 @@ _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 def byte_count(text: str) -> int:
-    """Bytes, written as 4096, 512M or 1.5GiB. The units are powers of 1024."""
+    """Parse a size such as 4096, 512M or 1.5GiB. The units are powers of 1024."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?", text.upper())
     if not match:
         raise ArgumentTypeError(f"{text!r} is not a size such as 512M or 4G")

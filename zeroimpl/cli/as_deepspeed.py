@@ -26,7 +26,12 @@ def run(options: argparse.Namespace) -> None:
     activate()
     # With this, each Python turns the alias on as it starts, before a client reads the config.
     os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP, os.environ["PYTHONPATH"]])
-    _offer_commands()
+    # Job scripts call the `deepspeed` command, and so does Accelerate on several hosts. If ours
+    # could not be executed, the search of the PATH would go on to DeepSpeed's own.
+    if not shutil.which("deepspeed", path=_COMMANDS):
+        raise OSError(f"The files in {_COMMANDS} must be executable. Reinstall zeroimpl with pip.")
+    os.environ["PATH"] = os.pathsep.join([_COMMANDS, *os.get_exec_path()])
+    os.environ["ZEROIMPL_PYTHON"] = sys.executable
     try:
         os.execvp(options.program, [options.program, *options.arguments])
     except OSError as error:
@@ -34,13 +39,5 @@ def run(options: argparse.Namespace) -> None:
 
 
 def deepspeed_main(args: Sequence[str] | None = None) -> NoReturn:
-    """What DeepSpeed's own `deepspeed` command calls under the alias. It ignores a result."""
+    """The alias's `deepspeed.launcher.runner.main`. It exits, as its caller ignores a result."""
     sys.exit(cli.main(["run", "--as-deepspeed", *(sys.argv[1:] if args is None else args)]))
-
-
-def _offer_commands() -> None:
-    """Job scripts call `deepspeed`, and so does Accelerate on several hosts."""
-    if not shutil.which("deepspeed", path=_COMMANDS):  # The search would go on to DeepSpeed's own.
-        raise OSError(f"The files in {_COMMANDS} must be executable. Reinstall zeroimpl with pip.")
-    os.environ["PATH"] = os.pathsep.join([_COMMANDS, *os.get_exec_path()])
-    os.environ["ZEROIMPL_PYTHON"] = sys.executable

@@ -15,28 +15,28 @@ if TYPE_CHECKING:
 NAME = "checkpoint"
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_STRIDE = 2**26
+_VERIFY_CHUNK_BYTES = 2**26
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
-    made = {}
+    subs = {}
     for name, action in (("inspect", _inspect), ("verify", _verify), ("export", _export)):
-        made[name] = sub = actions.add_parser(name, help=action.__doc__, description=action.__doc__)
+        subs[name] = sub = actions.add_parser(name, help=action.__doc__, description=action.__doc__)
         sub.add_argument("path", metavar="PATH", help="the checkpoint directory, or one tag's")
         sub.add_argument("--tag", help="default: the one that PATH/latest names")
         sub.set_defaults(action=action)
-    made["inspect"].add_argument("--tensors", action="store_true", help="list every tensor")
-    export = made["export"]
+    subs["inspect"].add_argument("--tensors", action="store_true", help="list every tensor")
+    export = subs["export"]
     export.add_argument("output", metavar="OUTPUT", type=Path, help="the directory to write to")
     export.add_argument(
         "--dtype",
         type=str.lower,
         choices=[*_DTYPES.values(), *_DTYPES],
-        help="of the weights; float32 keeps all that the masters hold (default: as in training)",
+        help="the weights' dtype; float32 keeps the masters exactly (default: as in training)",
     )
     export.add_argument(
-        "--max-shard-size", type=byte_count, default="5G", help="of a file (default: %(default)s)"
+        "--max-shard-size", type=byte_count, default="5G", help="per file (default: %(default)s)"
     )
     export.add_argument("--exclude-frozen", action="store_true", help="only what was trained")
     export.add_argument(
@@ -66,13 +66,13 @@ def _inspect(checkpoint: "Checkpoint", options: argparse.Namespace) -> None:
     for kind in ("trained", "frozen", "buffer"):
         counts: Counter[str] = Counter()
         for entry in (entry for entry in entries.values() if entry.kind == kind):
-            counts[_name(entry.dtype)] += entry.numel
+            counts[_dtype_name(entry.dtype)] += entry.numel
         rows[kind] = ", ".join(f"{count:,} x {dtype}" for dtype, count in counts.items()) or None
     rows["optimizer"] = ", ".join(sorted({k for e in entries.values() for k in e.state})) or None
     print("\n".join(f"{label:10} {value}" for label, value in rows.items() if value is not None))
     for name, entry in entries.items() if options.tensors else ():
         tied = f", also {', '.join(entry.aliases)}" if entry.aliases else ""
-        print(f"{name}: {list(entry.shape)} {_name(entry.dtype)}, {entry.kind}{tied}")
+        print(f"{name}: {list(entry.shape)} {_dtype_name(entry.dtype)}, {entry.kind}{tied}")
 
 
 def _verify(checkpoint: "Checkpoint", options: argparse.Namespace) -> None:
@@ -80,12 +80,11 @@ def _verify(checkpoint: "Checkpoint", options: argparse.Namespace) -> None:
     from zeroimpl.checkpoint.contents import ElementRange
 
     runs = checkpoint.all_runs()
-    with _bar(total := sum(run.nbytes for run in runs)) as bar:
+    with _progress_bar(total := sum(run.nbytes for run in runs)) as bar:
         for file, offset, nbytes in runs:
-            for start in range(0, nbytes, _STRIDE):
-                checkpoint.verify(
-                    [ElementRange(file, offset + start, count := min(_STRIDE, nbytes - start))]
-                )
+            for start in range(0, nbytes, _VERIFY_CHUNK_BYTES):
+                count = min(_VERIFY_CHUNK_BYTES, nbytes - start)
+                checkpoint.verify([ElementRange(file, offset + start, count)])
                 bar.update(count)
     if not (unchecked := [run for run in runs if not checkpoint.has_checksum(run)]):
         files = len({run.file for run in runs})
@@ -108,28 +107,22 @@ def _export(checkpoint: "Checkpoint", options: argparse.Namespace) -> None:
     from zeroimpl.checkpoint.export.offline import WEIGHT_FILES, export, weights_of
 
     output = options.output
-    there = os.listdir(output) if output.exists() else []
-    if not options.force and (old := next(filter(WEIGHT_FILES.fullmatch, there), None)):
+    existing = os.listdir(output) if output.exists() else []
+    if not options.force and (old := next(filter(WEIGHT_FILES.fullmatch, existing), None)):
         raise CheckpointError(f"{output / old} exists. Choose another directory, or add --force.")
     dtype = options.dtype and getattr(torch, _DTYPES.get(options.dtype, options.dtype))
     weights = weights_of(checkpoint, dtype, options.exclude_frozen)
-    with _bar(sum(w.shape.numel() * w.dtype.itemsize for w in weights.values())) as bar:
-        written = export(
-            checkpoint,
-            weights,
-            output,
-            options.max_shard_size,
-            progress=bar.update,
-            without_extras=options.exclude_extra_state,
-        )
+    with _progress_bar(sum(w.shape.numel() * w.dtype.itemsize for w in weights.values())) as bar:
+        settings = {"progress": bar.update, "without_extras": options.exclude_extra_state}
+        written = export(checkpoint, weights, output, options.max_shard_size, **settings)
     print(*written, sep="\n")
 
 
-def _bar(nbytes: int) -> Any:
+def _progress_bar(nbytes: int) -> Any:
     from tqdm import tqdm
 
     return tqdm(total=nbytes, unit="B", unit_scale=True)
 
 
-def _name(dtype: object) -> str:
+def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zeroimpl.config import Config
-    from zeroimpl.config.effects import Effect
     from zeroimpl.config.findings import Findings
 
 NAME = "config"
@@ -23,9 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
     check = actions.add_parser("check", help=_CHECK, description=_CHECK, allow_abbrev=False)
     check.add_argument("file", metavar="FILE", help="a JSON or YAML file")
-    check.add_argument(
-        "--ranks", type=_ranks, metavar="N", help="check the batch sizes for so many ranks"
-    )
+    check.add_argument("--ranks", type=_rank_count, metavar="N", help="check the batch for N ranks")
     check.add_argument("--json", action="store_true", help="print only the resolved config")
     check.set_defaults(action=_check)
     tidy = actions.add_parser("tidy", help=_TIDY, description=_TIDY)
@@ -56,6 +53,7 @@ def _tidied(file: str) -> dict[str, Any]:
 
 
 def _is_tidy(file: str) -> bool:
+    """Return whether a library that parses the file as strict JSON gets what zeroimpl gets."""
     try:
         return bool(json.loads(Path(file).read_text(encoding="utf-8")) == _tidied(file))
     except (OSError, ValueError):
@@ -68,7 +66,7 @@ def _check(options: argparse.Namespace) -> None:
 
     config, findings = examine(options.file)
     ranks = options.ranks or _implied_ranks(config)
-    _review(config, findings, ranks)
+    _check_as_engine(config, findings, ranks)
     if not findings.problems and options.json:
         print(json.dumps(_resolved(config, findings), indent=2, default=repr))
     elif not findings.problems:
@@ -86,7 +84,7 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _resolved(config: "Config", findings: "Findings") -> dict[str, Any]:
-    """An "auto" among a class's arguments stays, since the argument may have no default."""
+    """Dump the config. An "auto" in `params` stays, since that argument may have no default."""
     resolved = config.model_dump()
     for path in findings.automatic:
         block, is_argument, name = path.partition(".params.")
@@ -95,7 +93,8 @@ def _resolved(config: "Config", findings: "Findings") -> dict[str, Any]:
     return resolved
 
 
-def _review(config: "Config", findings: "Findings", ranks: int) -> None:
+def _check_as_engine(config: "Config", findings: "Findings", ranks: int) -> None:
+    """Add the checks that an engine makes: the batch sizes, the optimizer and the scheduler."""
     from zeroimpl.config import ConfigError
 
     if config.optimizer is None and config.scheduler is None:  # then torch need not be imported
@@ -116,7 +115,7 @@ def _review(config: "Config", findings: "Findings", ranks: int) -> None:
 
 
 def _implied_ranks(config: "Config") -> int:
-    """Where all three batch sizes are given, they say how many ranks the file is for."""
+    """Return the number of ranks that the three batch sizes imply, or 1 if one is missing."""
     micro, steps = config.train_micro_batch_size_per_gpu, config.gradient_accumulation_steps
     return max(1, (config.train_batch_size or 0) // (micro * steps)) if micro and steps else 1
 
@@ -125,9 +124,10 @@ def _describe(config: "Config", findings: "Findings", ranks: int) -> None:
     from zeroimpl.config.effects import effects
 
     found = list(effects(config))
-    active = [effect for effect in found if not effect.idle]
-    idle = [f"{e.path} = {_shown(e.value)}: {e.idle}" for e in found if e.idle and e.given]
-    _section("Set by the file", (_entry(e) for e in active if e.given))
+    active = [effect for effect in found if not effect.inactive]
+    idle = [f"{e.path} = {_shown(e.value)}: {e.inactive}" for e in found if e.inactive and e.given]
+    given = [f"{e.path} = {_shown(e.value)}\n      {e.meaning}" for e in active if e.given]
+    _section("Set by the file", given)
     _section('"auto", so the default unless Trainer or Accelerate fills it in', findings.automatic)
     _section("Defaults", (f"{e.path} = {_shown(e.value)}" for e in active if not e.given))
     _section("Without effect here", [*idle, *findings.harmless])
@@ -141,15 +141,11 @@ def _section(title: str, entries: Iterable[str]) -> None:
         print(f"{title}:", *(f"  {entry}" for entry in entries), "", sep="\n")
 
 
-def _entry(effect: "Effect") -> str:
-    return f"{effect.path} = {_shown(effect.value)}\n      {effect.meaning}"
-
-
 def _shown(value: Any) -> str:
     return "unset" if value is None else json.dumps(value, default=repr)
 
 
-def _ranks(text: str) -> int:
+def _rank_count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks, 1 or more")
     return int(text)

@@ -5,10 +5,7 @@ import argparse
 from zeroimpl.launch.flags import add_flags
 
 NAME = "run"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser)
+add_arguments = add_flags
 
 
 def run(options: argparse.Namespace) -> int:
@@ -20,6 +17,6 @@ def run(options: argparse.Namespace) -> int:
         case plan.Here(job):
             return agent.run_here(job)
         case plan.OverSsh(jobs, connection):
-            return ssh.Fleet(jobs, connection).run()
+            return ssh.SshSupervisor(jobs, connection).run()
         case plan.AsTask(job, task):
             program.run_as_task(job, task)

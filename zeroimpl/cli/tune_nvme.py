@@ -22,10 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "path", metavar="PATH", type=existing_directory, help="a directory on the disk"
     )
     parser.add_argument(
-        "--size", type=_file_size, default="1G", help="of the test file (default: %(default)s)"
+        "--size", type=_file_size, default="1G", help="bytes to test (default: %(default)s)"
     )
     parser.add_argument(
-        "--seconds", type=duration, default=60, help="to run, roughly (default: %(default)s)"
+        "--seconds", type=duration, default=60, help="rough duration (default: %(default)s)"
     )
     parser.add_argument("--all", action="store_true", help="also list every setting of the sweep")
 

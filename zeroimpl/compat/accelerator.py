@@ -1,4 +1,4 @@
-"""`get_accelerator()`: this rank's device, as DeepSpeed's scripts address it."""
+"""DeepSpeed's `get_accelerator()`: this rank's device, behind methods like `torch.cuda`'s."""
 
 import resource
 import sys
@@ -7,30 +7,32 @@ from typing import Any
 import psutil
 import torch
 
-from zeroimpl.compat.names import lacking
+from zeroimpl.compat.names import explain_missing
 from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.device.memory import trim_heap
 
-_TORCHS = """
+_FROM_TORCH = """
     Event Stream current_device current_stream default_stream device_count empty_cache get_rng_state
     initial_seed is_available is_bf16_supported manual_seed manual_seed_all max_memory_allocated
     max_memory_reserved memory_allocated memory_reserved memory_stats reset_peak_memory_stats
     set_device set_rng_state stream synchronize
 """.split()  # noqa: SIM905
-"""The names that mean what they mean in `torch.cuda`."""
+"""The methods that are forwarded to torch's device module, or else to `torch.random`."""
 
 
 class AcceleratorFacade:
+    """A GPU or another accelerator. Most calls go to torch's module for that device."""
+
     def __init__(self, where: torch.device) -> None:
         self._where = where
 
     def __getattr__(self, name: str) -> Any:
-        if name in _TORCHS:
+        if name in _FROM_TORCH:
             for owner in (torch.get_device_module(self._where), torch.random):
                 if hasattr(owner, name):
                     return getattr(owner, name)
-        raise AttributeError(lacking(f"get_accelerator().{name}"))
+        raise AttributeError(explain_missing(f"get_accelerator().{name}"))
 
     def device_name(self, device_index: int | str | None = None) -> str:
         return self._where.type if device_index is None else f"{self._where.type}:{device_index}"
@@ -57,8 +59,8 @@ class AcceleratorFacade:
         return torch.cuda.mem_get_info(device_index)[0]
 
 
-class Processor(AcceleratorFacade):
-    """The CPU. It has no allocator to ask, so its memory is the process's."""
+class CpuAccelerator(AcceleratorFacade):
+    """The CPU. It has no caching allocator to ask, so it reports the process's memory."""
 
     def device_name(self, device_index: int | str | None = None) -> str:
         return "cpu"
@@ -96,4 +98,4 @@ class Processor(AcceleratorFacade):
 
 def get_accelerator() -> AcceleratorFacade:
     device = device_for_this_rank()
-    return (Processor if device.is_cpu else AcceleratorFacade)(device.where)
+    return (CpuAccelerator if device.is_cpu else AcceleratorFacade)(device.where)

@@ -1,14 +1,7 @@
-"""`deepspeed.initialize`: zeroimpl's, with what the clients of DeepSpeed expect on top.
+"""`deepspeed.initialize`: `zeroimpl.initialize`, plus what DeepSpeed's clients rely on.
 
-Gradient accumulation under Lightning's `Trainer`, with the result that it has without DeepSpeed.
-
-Lightning's DeepSpeed strategy leaves accumulation to the engine, but its loop still divides the
-loss by `accumulate_grad_batches`, and still clears the gradients by its own count, which restarts
-in each epoch. An engine that divided and counted too would make gradients that many times too
-small, and would lose micro-batches after an epoch whose length is not a multiple of that number.
-So Lightning decides both, as it does under its other strategies, and the engine follows.
-
-Fabric and manual optimization neither divide nor count, and need none of this.
+It detects two misconfigurations of Accelerate that would otherwise train wrongly in silence, lets
+Lightning control gradient accumulation, and supplies the stage 3 internals that TRL reads.
 """
 
 import sys
@@ -27,8 +20,18 @@ from zeroimpl.sharding.parameters.classes import ZeroParamStatus
 from zeroimpl.torch_private import in_backward
 
 
-def follow_trainer(engine: ZeroEngine, config: Any) -> None:
-    """Hand accumulation to the `Trainer`, if its strategy has built `engine` from `config`."""
+def _follow_lightning_trainer(engine: ZeroEngine, config: Any) -> None:
+    """Let Lightning's `Trainer` control accumulation, if its strategy has built this engine.
+
+    Lightning's DeepSpeed strategy leaves accumulation to the engine, but its loop still divides the
+    loss by `accumulate_grad_batches`, and still clears the gradients by its own count, which
+    restarts in each epoch. An engine that divided and counted too would make gradients that many
+    times too small, and would lose micro-batches after an epoch whose length is not a multiple of
+    that number. So Lightning decides both, as it does under its other strategies, and the engine
+    follows.
+
+    Fabric and manual optimization neither divide nor count, and need none of this.
+    """
     trainer: Any = vars(engine.module).get("_trainer")
     strategy: Any = getattr(trainer, "strategy", None)
     if config is None or getattr(strategy, "config", None) is not config:
@@ -58,7 +61,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     engine, *rest = own.initialize(*args, **kwargs)
     engine._loaders.skips_by_default = False
     engine._parts.runtime.access.outlasts_zero_grad = True
-    follow_trainer(engine, kwargs.get("config"))
+    _follow_lightning_trainer(engine, kwargs.get("config"))
     if engine.zero_optimization_stage() == 3:
         if engine.optimizer is None:
             engine.optimizer = _NoOptimizer()  # type: ignore[assignment]
@@ -68,7 +71,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
 
 
 def _check_accelerate_sees_all_ranks() -> None:
-    """Without a GPU it takes each rank for the only one, unless it is told to use the CPU."""
+    """Without a GPU, Accelerate takes each rank for the only one, unless told to use the CPU."""
     state = sys.modules.get("accelerate.state")
     if state is None or not dist.is_initialized() or not state.PartialState._shared_state:
         return
@@ -81,7 +84,10 @@ def _check_accelerate_sees_all_ranks() -> None:
 
 
 def _check_accelerate_saw_no_empty_block(arguments: dict[str, Any]) -> None:
-    """It goes by the key alone, so `"optimizer": null` would train at the default rate."""
+    """Refuse `"optimizer": null`, which would train at the default learning rate.
+
+    Accelerate only checks that the key exists, and then drops the script's own optimizer.
+    """
     config = arguments.get("config_params")
     if "accelerate.state" not in sys.modules or not isinstance(config, dict):
         return
@@ -94,11 +100,11 @@ def _check_accelerate_saw_no_empty_block(arguments: dict[str, Any]) -> None:
 
 
 def _status_in_backward(tensor: Tensor) -> ZeroParamStatus:
-    """TRL's losses ask a weight that they have saved for its `ds_status`.
+    """Answer TRL's losses, which read `ds_status` of a weight that they saved for backward.
 
-    By Note [Unpack] they get it whole, but as a new tensor that autograd has made and that can be
-    given no attribute. So during backward, any plain tensor says that it is available. This must
-    be a `property`, since `torch.compile` inspects every attribute of `Tensor`.
+    Autograd returns that weight gathered (see Note [Unpack]), but as a new plain tensor on which we
+    cannot set an attribute. So during a backward, every plain tensor reports `AVAILABLE`. This must
+    be a `property`, because `torch.compile` inspects every attribute of `Tensor`.
     """
     if not in_backward():
         raise AttributeError("Only a parameter at stage 3 has a ds_status.")
@@ -106,9 +112,9 @@ def _status_in_backward(tensor: Tensor) -> ZeroParamStatus:
 
 
 class _NoHooks(nn.Module):
-    """What TRL takes DeepSpeed's hooks from before it generates, and gives them back to after.
+    """A stand-in for `optimizer.parameter_offload`, whose hooks TRL removes while it generates.
 
-    zeroimpl's hooks leave gathered parameters alone, so none is on offer.
+    zeroimpl's hooks leave gathered parameters alone and need no removal, so the lists are empty.
     """
 
     def __init__(self) -> None:
@@ -128,7 +134,7 @@ class _NoHooks(nn.Module):
 
 
 class _NoOptimizer:
-    """TRL refuses a stage 3 engine whose optimizer is None, such as a reference model's."""
+    """A falsy stand-in, because TRL refuses a stage 3 reference model whose optimizer is None."""
 
     def __bool__(self) -> bool:
         return False

@@ -1,6 +1,6 @@
-"""Where `deepspeed.comm` is not simply `torch.distributed`.
+"""The functions of `deepspeed.comm` that differ from `torch.distributed`, and rank-aware logging.
 
-The logger that DeepSpeed's scripts write their own messages to.
+`names` maps the rest of `deepspeed.comm` directly to torch's functions.
 """
 
 import logging
@@ -30,24 +30,19 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Make torch's default group, unless there is one.
+    """Create torch's default process group, unless it exists.
 
-    The ranks are those of whichever launcher started the job, and nothing is printed, so
-    `auto_mpi_discovery` and `verbose` have nothing to decide. The engine reads `config` itself.
-    `timeout` is the new group's, and also that of every engine whose config sets none.
+    The ranks come from whichever launcher started the job, and nothing is printed, so
+    `auto_mpi_discovery` and `verbose` are ignored. So is `config`, which the engine reads itself.
+    `timeout` applies to the new group, and to every engine whose config sets no timeout.
     """
     chosen = default_group.from_argument(timeout)
+    check_group_exists(dist_init_required)
     if not dist.is_initialized():
-        if dist_init_required is False:
-            raise RuntimeError(
-                "dist_init_required is False, but there is no process group. Call "
-                "torch.distributed.init_process_group first, or leave the argument out."
-            )
         usual = get_accelerator().communication_backend_name()
         backend = dist_backend or usual
-        wait = default_group.as_timedelta(
-            chosen or default_group.of_the_script() or default_group.DEFAULT
-        )
+        seconds = chosen or default_group.of_the_script() or default_group.DEFAULT
+        wait = default_group.as_timedelta(seconds)
         if backend == "mpi":  # It finds its ranks by itself, and needs no store.
             dist.init_process_group(backend, init_method, wait, world_size, rank)
         elif init_method is None or init_method == "env://":
@@ -58,6 +53,14 @@ def init_distributed(
             make_default_group_at(init_method, backend, wait, rank, world_size)
     if chosen is not None:
         default_group.choose_for_default_group(chosen)
+
+
+def check_group_exists(dist_init_required: bool | None) -> None:
+    if dist_init_required is False and not dist.is_initialized():
+        raise RuntimeError(
+            "dist_init_required is False, but there is no process group. Call "
+            "torch.distributed.init_process_group first, or leave the argument out."
+        )
 
 
 def get_world_group() -> dist.ProcessGroup:
@@ -84,7 +87,7 @@ logger.propagate = False
 
 
 def log_dist(message: str, ranks: Container[int] | None = None, level: int = logging.INFO) -> None:
-    """Log on the given ranks. A -1 among them stands for all."""
+    """Log a script's message on the given ranks. A -1 among them stands for all ranks."""
     if not dist.is_initialized() or any(rank in (ranks or ()) for rank in (-1, _rank())):
         logger.log(level, "[Rank %d] %s", _rank(), message)
 

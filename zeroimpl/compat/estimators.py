@@ -1,6 +1,6 @@
-"""DeepSpeed's memory estimators. They describe DeepSpeed; `zeroimpl estimate` describes zeroimpl.
+"""DeepSpeed's formulas for its memory needs. To estimate zeroimpl's, use `zeroimpl estimate`.
 
-The figures are DeepSpeed's to the byte, so the order of the floating-point operations matters.
+The results match DeepSpeed's to the byte, so the order of the floating-point operations matters.
 """
 
 from collections.abc import Hashable, Iterable
@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import nn
+
+_DEVICES = {True: "cpu ", False: "none"}
 
 
 def estimate_zero2_model_states_mem_needs(
@@ -58,10 +60,10 @@ def estimate_zero2_model_states_mem_needs_all_cold(
     """Print the estimates with and without offload."""
     cluster, rows = (num_gpus_per_node, num_nodes), {}
     for offload in (True, False):
-        rows[f"offload_optimizer={_device(offload)}"] = estimate_zero2_model_states_mem_needs(
+        rows[f"offload_optimizer={_DEVICES[offload]}"] = estimate_zero2_model_states_mem_needs(
             total_params, *cluster, offload, additional_buffer_factor
         )
-    _print(f"stage 2, for {_millions(total_params)} parameters", *cluster, rows)
+    _print(f"stage 2, for {int(total_params / 1e6)}M parameters", *cluster, rows)
 
 
 def estimate_zero3_model_states_mem_needs_all_cold(
@@ -74,12 +76,12 @@ def estimate_zero3_model_states_mem_needs_all_cold(
     """Print the estimates for each kind of offload, with and without `zero.Init`."""
     sizes, cluster, rows = (total_params, largest_layer_params), (num_gpus_per_node, num_nodes), {}
     for optimizer, weights in ((True, True), (True, False), (False, False)):
-        stores = f"offload_param={_device(weights)}, offload_optimizer={_device(optimizer)}"
+        stores = f"offload_param={_DEVICES[weights]}, offload_optimizer={_DEVICES[optimizer]}"
         for init in (True, False):
             rows[f"{stores}, zero_init={init:d}"] = estimate_zero3_model_states_mem_needs(
                 *sizes, *cluster, optimizer, weights, init, additional_buffer_factor
             )[:2]
-    total, layer = map(_millions, sizes)
+    total, layer = (f"{int(size / 1e6)}M" for size in sizes)
     _print(f"stage 3, for {total} parameters ({layer} in the largest layer)", *cluster, rows)
 
 
@@ -109,7 +111,7 @@ def estimate_zero3_model_states_mem_needs_all_live(
 
 
 def _count(params: Iterable["nn.Parameter"]) -> int:
-    """Count shared memory once. Addresses cannot tell: meta and released weights have none."""
+    """Count elements, and shared ones once. Meta and sharded weights have no address to go by."""
     from zeroimpl.sharding.parameters.info import param_info
 
     sizes: dict[Hashable, int] = {}
@@ -125,14 +127,6 @@ def _count_gpus(per_node: int, nodes: int) -> int:
             f"num_gpus_per_node and num_nodes must be at least 1, not {per_node} and {nodes}."
         )
     return nodes * per_node
-
-
-def _device(offloaded: bool) -> str:
-    return "cpu " if offloaded else "none"
-
-
-def _millions(count: float) -> str:
-    return f"{int(count / 1e6)}M"
 
 
 def _print(subject: str, per_node: int, nodes: int, rows: dict[str, tuple[int, int]]) -> None:

@@ -1,4 +1,4 @@
-"""`initialize`, with DeepSpeed's arguments and its four results."""
+"""`initialize`, with DeepSpeed's arguments and results, and two helpers that its scripts use."""
 
 import argparse
 from collections.abc import Iterable, Iterator
@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, Dataset
 
+from zeroimpl.compat.distributed import check_group_exists
 from zeroimpl.config import Config, ConfigSource, load_config
 from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.engine.data import check_loadable
@@ -49,15 +50,11 @@ def initialize(
         )
     if collate_fn is not None and training_data is None:
         raise ValueError("collate_fn is for the loader of training_data; pass both or neither.")
-    if dist_init_required is False and not dist.is_initialized():
-        raise RuntimeError(
-            "dist_init_required is False, but there is no process group. Call "
-            "torch.distributed.init_process_group first, or leave the argument out."
-        )
+    check_group_exists(dist_init_required)
     group = join_default_group(device_for_this_rank(), Config(), distributed_port)
     mesh = _device_mesh(mesh_param)
     source = given[0]
-    if training_data is not None:
+    if training_data is not None:  # Fail now, before the engine has sharded the model.
         source = load_config(source)
         ranks = mesh.size() if mesh else (choose_ranks(None, mpu=mpu).group or group).size()
         check_loadable(training_data, source.batch_sizes(ranks).micro)
@@ -76,7 +73,7 @@ def initialize(
 
 
 def _device_mesh(mesh_param: Any) -> DeviceMesh | None:
-    """DeepSpeed's own form is the pair of the data-parallel and the sequence-parallel size."""
+    """Accept a `DeviceMesh`, or DeepSpeed's pair of data-parallel and sequence-parallel sizes."""
     if not isinstance(mesh_param, tuple | list):
         return mesh_param
     if tuple(mesh_param) != (dist.get_world_size(), 1):
@@ -96,7 +93,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
 
 
 class RepeatingLoader:
-    """Starts a loader again whenever it runs out."""
+    """An endless iterator that restarts a loader whenever it runs out."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader

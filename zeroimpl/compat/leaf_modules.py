@@ -1,4 +1,8 @@
-"""DeepSpeed's leaf modules. Each becomes one unit; no model needs that to train right."""
+"""DeepSpeed's functions for marking leaf modules.
+
+The plan makes each marked module one unit. In DeepSpeed the mark keeps ranks that take different
+paths from deadlocking; in zeroimpl no model needs it for correctness.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -53,9 +57,8 @@ def _mark(
     model: nn.Module, classes: Sequence[type | str], leaf: bool, required: bool
 ) -> list[nn.Module]:
     def matches(cls: type) -> bool:
-        return any(
-            name in classes for name in (cls, cls.__name__, f"{cls.__module__}.{cls.__qualname__}")
-        )
+        spellings = (cls, cls.__name__, f"{cls.__module__}.{cls.__qualname__}")
+        return any(spelling in classes for spelling in spellings)
 
     found = [module for module in model.modules() if any(map(matches, type(module).__mro__))]
     if required and not found:

@@ -1,13 +1,13 @@
-"""What the alias has: each of DeepSpeed's modules, and where zeroimpl keeps its names.
+"""The contents of the alias: each DeepSpeed module, and the object behind each of its names.
 
-What `accelerate launch` asks of DeepSpeed's launcher, even on one node.
+`NAMES[module][name]` is a "module:attribute" string, which `alias` resolves at the name's first
+use, so that this table imports nothing. `explain_missing` words the error for any other name.
 """
 
 import os
 
 DEEPSPEED_ENVIRONMENT_NAME = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
-"""The file of variables that the ranks on other nodes are to get."""
-
+"""The file of variables for other nodes. `accelerate launch` imports it, even on one node."""
 
 VERSION = "0.20.3+zeroimpl"
 """The release whose behaviour zeroimpl follows. The metadata in `site/` says the same."""
@@ -17,10 +17,12 @@ NO_GIT = "unknown"
 
 
 def _from(module: str, names: str = "", **renamed: str) -> dict[str, str]:
+    """Map `names`, which are the same in DeepSpeed, and `deepspeed_name="ours"` into `module`."""
     pairs = {name: name for name in names.split()} | renamed
     return {theirs: f"{module}:{ours}" for theirs, ours in pairs.items()}
 
 
+_UTILS = "zeroimpl.compat.zero_utils"
 _ACCELERATOR = _from("zeroimpl.compat.accelerator", "get_accelerator")
 _CHECKPOINTING = _from(
     "zeroimpl.checkpointing", "checkpoint configure is_configured non_reentrant_checkpoint reset"
@@ -43,7 +45,7 @@ _LOGGING = _from("zeroimpl.compat.distributed", "log_dist logger")
 _OPTIMIZER = _from("zeroimpl.optim.sharded_optimizer", DeepSpeedOptimizer="ShardedOptimizer")
 _CPU_ADAM = _from("zeroimpl.compat.optimizers", "DeepSpeedCPUAdam")
 _FUSED_ADAM = _from("zeroimpl.compat.optimizers", "FusedAdam")
-_LEAVES = _from(
+_LEAF_MODULES = _from(
     "zeroimpl.compat.leaf_modules",
     """get_z3_leaf_modules set_z3_leaf_modules set_z3_leaf_modules_by_name
     set_z3_leaf_modules_by_suffix unset_z3_leaf_modules z3_leaf_module""",
@@ -55,21 +57,16 @@ _ACCESSORS = {
     for name in (f"safe_{verb}_{extent}_{x}" for x in ("fp32_param", "grad", "optimizer_state"))
 }
 _ACCESSORS |= _from("zeroimpl.zero.accessors", "safe_update_full_grad_vectorized")
-_ACCESSORS |= _from(
-    "zeroimpl.compat.zero_utils", "safe_get_full_fp32_param safe_get_local_fp32_param"
-)
+_ACCESSORS |= _from(_UTILS, "safe_get_full_fp32_param safe_get_local_fp32_param")
 _LOADER = _from("zeroimpl.compat.initialize", "RepeatingLoader")
 _TILING = _from("zeroimpl.zero", "TiledLinear TiledLinearReturnBias")
 _PARTITIONING = (
     _from("zeroimpl.zero", "GatheredParameters Init")
     | _from("zeroimpl.sharding.parameters.classes", "ZeroParamStatus")
-    | _from(
-        "zeroimpl.compat.zero_utils", "register_external_parameter unregister_external_parameter"
-    )
+    | _from(_UTILS, "register_external_parameter unregister_external_parameter")
 )
 _MICS = _from("zeroimpl.zero", MiCS_Init="Init")
-_GENERATION = _from("zeroimpl.compat.zero_utils", "unwrap_model_for_generation")
-_CLONING = _from("zeroimpl.compat.zero_utils", "clone_tensors_for_torch_save")
+_GENERATION = _from(_UTILS, "unwrap_model_for_generation")
 _ESTIMATORS = {
     stage: _from("zeroimpl.compat.estimators", f"{name} {name}_all_cold {name}_all_live")
     for stage in (2, 3)
@@ -88,7 +85,7 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "deepspeed.accelerator": _ACCELERATOR,
     "deepspeed.accelerator.real_accelerator": _ACCELERATOR,
-    "deepspeed.checkpoint.utils": _CLONING,
+    "deepspeed.checkpoint.utils": _from(_UTILS, "clone_tensors_for_torch_save"),
     "deepspeed.checkpointing": _CHECKPOINTING,
     "deepspeed.comm": _COMM,
     "deepspeed.comm.comm": _COMM,
@@ -96,7 +93,7 @@ NAMES: dict[str, dict[str, str]] = {
     "deepspeed.git_version_info": _from(
         __name__, version="VERSION", git_hash="NO_GIT", git_branch="NO_GIT"
     ),
-    "deepspeed.launcher.runner": _from("zeroimpl.compat.names", "DEEPSPEED_ENVIRONMENT_NAME")
+    "deepspeed.launcher.runner": _from(__name__, "DEEPSPEED_ENVIRONMENT_NAME")
     | {"main": "zeroimpl.cli.as_deepspeed:deepspeed_main"},
     "deepspeed.ops.adagrad": _from("zeroimpl.compat.optimizers", "DeepSpeedCPUAdagrad"),
     "deepspeed.ops.adam": _CPU_ADAM | _FUSED_ADAM,
@@ -119,16 +116,16 @@ NAMES: dict[str, dict[str, str]] = {
     "deepspeed.runtime.zero.offload_config": _from(
         "zeroimpl.sharding.offloading", "OffloadStateTypeEnum"
     )
-    | _from("zeroimpl.compat.zero_utils", "OffloadDeviceEnum"),
+    | _from(_UTILS, "OffloadDeviceEnum"),
     "deepspeed.runtime.zero.partition_parameters": {
         **(_PARTITIONING | _ACCELERATOR),
-        **_from("zeroimpl.compat.zero_utils", "zero_wrapper_for_fp_tensor_constructor"),
+        **_from(_UTILS, "zero_wrapper_for_fp_tensor_constructor"),
         **_from("torch", _orig_torch_arange="arange"),
     },
     "deepspeed.runtime.zero.stage3": _GENERATION | _ESTIMATORS[3],
     "deepspeed.runtime.zero.stage_1_and_2": _ESTIMATORS[2],
     "deepspeed.runtime.zero.tiling": _TILING,
-    "deepspeed.utils": _ACCESSORS | _LEAVES | _LOADER | _LOGGING,
+    "deepspeed.utils": _ACCESSORS | _LEAF_MODULES | _LOADER | _LOGGING,
     "deepspeed.utils.logging": _LOGGING,
     "deepspeed.utils.tensor_fragment": _ACCESSORS,
     "deepspeed.utils.zero_to_fp32": _from(
@@ -136,14 +133,14 @@ NAMES: dict[str, dict[str, str]] = {
         """convert_zero_checkpoint_to_fp32_state_dict get_fp32_state_dict_from_zero_checkpoint
         load_state_dict_from_zero_checkpoint""",
     )
-    | _from("zeroimpl.compat.zero_utils", "get_model_state_file get_optim_files"),
+    | _from(_UTILS, "get_model_state_file get_optim_files"),
     "deepspeed.zero": _PARTITIONING | _MICS | _TILING | _GENERATION,
 }
 
 MODULES = frozenset(
     name.rsplit(".", depth)[0] for name in NAMES for depth in range(name.count(".") + 1)
 )
-"""The modules of `NAMES`, and the packages that they lie in."""
+"""The modules of `NAMES`, and their parent packages."""
 
 _REMEDIES = {
     "init_inference InferenceEngine inference module_inject": (
@@ -165,8 +162,8 @@ _REMEDIES = {
 }
 
 
-def lacking(path: str) -> str:
-    """Explain that the alias does not have a module or a name."""
+def explain_missing(path: str) -> str:
+    """Return the message for a module or a name that the alias does not have, with a remedy."""
     last = path.rpartition(".")[2]
     remedies = (remedy for names, remedy in _REMEDIES.items() if last in names.split())
     remedy = next(remedies, "Remove this use, or run the job without the alias.")

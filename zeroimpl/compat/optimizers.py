@@ -1,6 +1,7 @@
-"""DeepSpeed's optimizer classes, with their arguments in its order.
+"""DeepSpeed's optimizer classes, with its argument names and order, over zeroimpl's fused ones.
 
-Where the state lies is the config's matter, so the two Adams are one optimizer, as are the Lions.
+DeepSpeed has a GPU class and a CPU class of each. In zeroimpl the config decides where the state is
+stored, so `FusedAdam` and `DeepSpeedCPUAdam` are the same optimizer, as are the two Lions.
 """
 
 from collections.abc import Mapping
@@ -16,21 +17,23 @@ from zeroimpl.optim.optimizers.fused_updater import fusable
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 
 
-class _CoversBuilt(type):
-    """Scripts ask `isinstance(optimizer, FusedAdam)` of what a config has built.
+class _MatchesConfigBuilt(type):
+    """A metaclass that makes `isinstance(optimizer, FusedAdam)` true of what a config has built.
 
-    That is zeroimpl's class of the same name, and `initialize` returns it in a wrapper, where
-    DeepSpeed at stage 0 in fp32 has none.
+    Scripts make that test on the result of `initialize`. In DeepSpeed, at stage 0 in fp32, that is
+    a bare `FusedAdam`. Here it is zeroimpl's class of the same name inside a `ShardedOptimizer`.
     """
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        if cls not in _BUILT:
+        if cls not in _CONFIG_BUILT:
             return super().__instancecheck__(instance)
         inner = instance.optimizer if isinstance(instance, ShardedOptimizer) else instance
-        return type(inner) is _BUILT[cls] or super().__instancecheck__(inner)
+        return type(inner) is _CONFIG_BUILT[cls] or super().__instancecheck__(inner)
 
 
-class _SetsGradNone(FusedOptimizer, metaclass=_CoversBuilt):
+class _SetsGradNone(FusedOptimizer, metaclass=_MatchesConfigBuilt):
+    """Adds DeepSpeed's `set_grad_none` attribute, the default for `zero_grad`'s `set_to_none`."""
+
     set_grad_none = True
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
@@ -79,16 +82,14 @@ class DeepSpeedCPUAdam(FusedAdam):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # Under offload, Accelerate hands this class the groups of whatever optimizer it was given.
-        if "maximize" in param_group and not param_group.keys() & _ONLY_ADAMS:
+        # Those of torch's optimizers have "maximize", and only Adam's have one of the other keys.
+        if "maximize" in param_group and not param_group.keys() & {"amsgrad", "adam_w_mode"}:
             raise ValueError(
                 "DeepSpeedCPUAdam was given the groups of an optimizer that is not Adam, and "
                 "would run Adam on them. To keep that optimizer under Accelerate, set "
                 "zero_force_ds_cpu_optimizer to false."
             )
         super().add_param_group(param_group)
-
-
-_ONLY_ADAMS = ("amsgrad", "adam_w_mode")
 
 
 @fusable
@@ -112,7 +113,7 @@ class DeepSpeedCPUAdagrad(FusedOptimizer):
         super().__init__(model_params, defaults, fp32_optimizer_states)
 
     def _buffers(self, param: Tensor, grad: Tensor, group: Mapping[str, Any]) -> Buffers:
-        return super()._buffers(param, grad.to_dense(), group)  # It takes sparse gradients.
+        return super()._buffers(param, grad.to_dense(), group)  # DeepSpeed's takes sparse ones.
 
 
 @fusable
@@ -147,4 +148,4 @@ class DeepSpeedCPULion(FusedLion):
         self.fp32_optimizer_states = fp32_optimizer_states
 
 
-_BUILT: dict[type, type] = {FusedAdam: fused.FusedAdam, FusedLion: fused.FusedLion}
+_CONFIG_BUILT: dict[type, type] = {FusedAdam: fused.FusedAdam, FusedLion: fused.FusedLion}

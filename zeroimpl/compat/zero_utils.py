@@ -1,16 +1,7 @@
-"""What DeepSpeed's stage 3 has its clients do. Most of it is not needed here: see Note [Touch].
+"""The smaller functions of `deepspeed.zero` and `deepspeed.utils` that clients import.
 
-The alias's getters of master weights, which give None for a frozen parameter.
-
-DeepSpeed keeps masters only of what it trains, and its scripts take None to mean "frozen". The
-getters of `zeroimpl.utils` return the weight instead, since a frozen EMA has masters too.
-
-What Lightning's converter reads of a checkpoint besides its weights.
-
-It asks for the paths of two of DeepSpeed's pickles and gives them to `torch.load`. zeroimpl writes
-no such files, so it gets files in memory that hold the parts that it reads.
-
-Preparing a state dict for `torch.save`.
+Several do little or nothing here, because zeroimpl gathers a parameter wherever it is used: see
+Note [On-demand gathers].
 """
 
 import enum
@@ -19,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +20,7 @@ from torch import Tensor, nn
 from zeroimpl.checkpoint.contents import Checkpoint
 from zeroimpl.checkpoint.objects import encode
 from zeroimpl.checkpoint.opening import open_alone
+from zeroimpl.torch_private import tree_map
 from zeroimpl.zero import accessors
 from zeroimpl.zero.gathered import GatheredParameters
 
@@ -39,7 +32,7 @@ class OffloadDeviceEnum(str, enum.Enum):
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
-    """Any module may use any parameter without saying so, so this only checks its arguments."""
+    """Only check the arguments: any module may use any parameter without declaring it."""
     if not isinstance(module, nn.Module) or not isinstance(parameter, nn.Parameter):
         raise TypeError(
             f"Expected a module and a parameter, but got a {type(module).__name__} and a "
@@ -53,33 +46,44 @@ unregister_external_parameter = register_external_parameter
 def zero_wrapper_for_fp_tensor_constructor(
     fn: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Callable[..., Any]:
-    """`Init` leaves torch's constructors as they are, which Transformers swaps this to achieve."""
+    """Return `fn`. Transformers swaps this to unpatch torch's constructors; `Init` patches none."""
     return fn
 
 
 @contextmanager
 def unwrap_model_for_generation(model: nn.Module) -> Iterator[None]:
-    """Hold all weights, so that each rank generates on its own."""
+    """Keep all weights gathered, so that each rank can generate without its peers."""
     with GatheredParameters(model.parameters()):
         yield
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
+    """Return the master weight, or None for a frozen parameter.
+
+    DeepSpeed keeps masters only of what it trains, and its scripts take None to mean "frozen". The
+    getters of `zeroimpl.utils` return the weight instead, since a frozen EMA has masters too.
+    """
     return accessors.safe_get_full_fp32_param(param) if param.requires_grad else None
 
 
 def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
+    """Return this rank's piece of the master weight, or None for a frozen parameter."""
     return accessors.safe_get_local_fp32_param(param) if param.requires_grad else None
 
 
 def get_optim_files(checkpoint_dir: str | os.PathLike[str]) -> list[io.BytesIO]:
-    """Return one file, with the stage and nothing else."""
+    """Return one in-memory file that holds only the stage.
+
+    Lightning's checkpoint converter asks this function and the next for the paths of DeepSpeed's
+    pickles, and passes them to `torch.load`. zeroimpl writes no such files, so the converter gets
+    file objects with the parts that it reads.
+    """
     with _open_tag(checkpoint_dir) as checkpoint:
         return [io.BytesIO(encode({"optimizer_state_dict": {"zero_stage": checkpoint.stage}}))]
 
 
 def get_model_state_file(checkpoint_dir: str | os.PathLike[str], zero_stage: int) -> io.BytesIO:
-    """Return a file with the `client_state`, which lies in the same place at every stage."""
+    """Return an in-memory file with the `client_state`, which does not depend on the stage."""
     with _open_tag(checkpoint_dir) as checkpoint:
         return io.BytesIO(encode(checkpoint.training().client_state))
 
@@ -90,27 +94,25 @@ def _open_tag(directory: str | os.PathLike[str]) -> closing[Checkpoint]:
 
 
 def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:
-    """Copy the tensors in nested lists, tuples and dicts. Tied weights share one copy."""
-    copies: dict[Any, torch.Tensor] = {}
+    """Copy nested tensors, so that none is a view of a flat buffer. Tied weights share a copy."""
+    copies: dict[Any, Tensor] = {}
 
     def clone(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Tensor):
             if (key := _identity(value)) not in copies:
                 copies[key] = value.detach().to(device, copy=True)
             return copies[key]
-        if isinstance(value, Mapping):
-            cloned: Any = copy(value)
-            cloned.update({key: clone(member) for key, member in value.items()})
-            return cloned
-        if isinstance(value, list | tuple):
-            members = [clone(member) for member in value]
-            return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
+        if isinstance(value, Mapping):  # A copy keeps its class, and a state dict's `_metadata`.
+            members, value = walk(list(value.items())), copy(value)
+            value.update(members)
         return value
 
-    return clone(item)
+    walk = partial(tree_map, clone, is_leaf=lambda value: isinstance(value, Mapping))
+    return walk(item)
 
 
 def _identity(tensor: torch.Tensor) -> Any:
+    """Return a key that is equal for tensors that view the same memory in the same way."""
     if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

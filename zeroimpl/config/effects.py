@@ -20,30 +20,34 @@ _DYNAMIC_SCALE_ONLY = (
 
 
 class Effect(NamedTuple):
+    """One key, its resolved value and its meaning."""
+
     path: str
     value: Any
     given: bool
     """Whether the config sets it."""
     meaning: str
-    idle: str | None
-    """Why it does nothing in this config, if that is so."""
+    inactive: str | None
+    """Why the key has no effect in this config, or None if it has one."""
 
 
 def effects(config: Config) -> Iterator[Effect]:
-    return _effects(config, config, "", None)
+    """List every key of the schema, in order, with what it does in this config."""
+
+    def walk(block: ConfigBlock, path: str, inherited: str | None) -> Iterator[Effect]:
+        for name, field in type(block).model_fields.items():
+            value, why = getattr(block, name), inherited or _why_inactive(config, block, path, name)
+            if isinstance(value, ConfigBlock):
+                yield from walk(value, join(path, name), why)
+            else:
+                given = name in block.model_fields_set
+                yield Effect(join(path, name), value, given, field.description or "", why)
+
+    return walk(config, "", None)
 
 
-def _effects(config: Config, block: ConfigBlock, path: str, idle: str | None) -> Iterator[Effect]:
-    for name, field in type(block).model_fields.items():
-        value, why = getattr(block, name), idle or _idle(config, block, path, name)
-        if isinstance(value, ConfigBlock):
-            yield from _effects(config, value, join(path, name), why)
-        else:
-            given = name in block.model_fields_set
-            yield Effect(join(path, name), value, given, field.description or "", why)
-
-
-def _idle(config: Config, block: ConfigBlock, path: str, name: str) -> str | None:
+def _why_inactive(config: Config, block: ConfigBlock, path: str, name: str) -> str | None:
+    """Return the reason why other settings leave this key without effect, if they do."""
     zero, autocast = config.zero_optimization, config.torch_autocast
     scales_for_autocast = path == "fp16" and autocast.enabled and autocast.dtype != "bfloat16"
     if name in _STAGE_3_ONLY and zero.stage < 3:
@@ -55,9 +59,8 @@ def _idle(config: Config, block: ConfigBlock, path: str, name: str) -> str | Non
     if name == "aio" and "nvme" not in (zero.offload_param.device, zero.offload_optimizer.device):
         return 'nothing is offloaded to "nvme"'
     if isinstance(block, Offload) and name != "device":
-        if block.device == "none" or (
-            name in ("nvme_path", "max_in_cpu") and block.device == "cpu"
-        ):
+        for_nvme_only = name in ("nvme_path", "max_in_cpu")
+        if block.device == "none" or (block.device == "cpu" and for_nvme_only):
             return f'its device is "{block.device}"'
     elif (
         name not in ("enabled", "bf16_optimizer_states")

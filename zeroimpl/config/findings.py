@@ -1,4 +1,4 @@
-"""What is wrong with a config, gathered so that one run reports all of it."""
+"""The errors and warnings about a config, collected so that one run reports all of them."""
 
 import difflib
 import reprlib
@@ -19,7 +19,7 @@ class ConfigError(ValueError):
     def __str__(self) -> str:
         if len(self.problems) == 1:
             return self.problems[0]
-        return _listing(f"the config has {len(self.problems)} problems:", self.problems)
+        return "\n  ".join([f"the config has {len(self.problems)} problems:", *self.problems])
 
 
 class ConfigWarning(UserWarning):
@@ -28,7 +28,11 @@ class ConfigWarning(UserWarning):
 
 @dataclass
 class Findings:
-    """What has been found so far. Each line starts with a key path."""
+    """Collects the messages about one config. Each message starts with a key path.
+
+    `load.examine` creates it, and the engine adds what only it can check, such as the batch sizes
+    and the optimizer's arguments. `report` then raises or warns once.
+    """
 
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -43,20 +47,20 @@ class Findings:
     def warn(self, path: str, message: str) -> None:
         self.warnings.append(f"{path}: {message}")
 
-    def let_pass(self, path: str, message: str) -> None:
+    def accept(self, path: str, message: str) -> None:
         self.harmless.append(f"{path}: {message}")
 
     def report(self) -> None:
-        """Raise one error for all problems, or else give one warning for all the rest."""
+        """Raise one error with all problems, or else issue one warning with all warnings."""
         if self.problems:
             raise ConfigError(*self.problems)
         if self.warnings:
-            message = _listing("the config can be used, but note:", self.warnings)
+            message = "\n  ".join(["the config can be used, but note:", *self.warnings])
             warnings.warn(message, ConfigWarning, stacklevel=3)
 
 
 def explain(error: ErrorDetails) -> str:
-    """Word one of pydantic's errors as the demand that the value failed."""
+    """Reword one of pydantic's errors as "must be ..., not <the value>"."""
     if error["type"] == "missing":
         return 'is required; give it a value other than "auto" or null'
     demand = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
@@ -68,11 +72,11 @@ def explain(error: ErrorDetails) -> str:
 
 
 def near_miss(word: str, known: Iterable[str]) -> str | None:
-    """The known name that `word` is probably a misspelling of."""
+    """Return the known name that `word` is probably a misspelling of, if there is one."""
     names = {_letters(name): name for name in known}
     typed = _letters(word)
     close = difflib.get_close_matches(typed, names, n=1, cutoff=0.8)
-    # Similarity is blind to swapped letters in a short name and to a long name cut short.
+    # difflib's ratio misses swapped letters in a short name, and a long name that is cut short.
     swapped = [name for name in names if sorted(name) == sorted(typed)]
     cut_short = [name for name in names if len(typed) > 10 and name.startswith(typed[:-2])]
     return next((names[name] for name in swapped + cut_short + close), None)
@@ -80,7 +84,3 @@ def near_miss(word: str, known: Iterable[str]) -> str | None:
 
 def _letters(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower()))
-
-
-def _listing(title: str, lines: Iterable[str]) -> str:
-    return "\n  ".join([title, *lines])

@@ -1,12 +1,11 @@
-"""The schema as a JSON Schema, with which an editor completes keys and marks mistakes.
+"""The config's JSON Schema, with which an editor completes keys and marks mistakes.
 
-It describes the plain spelling of each value. The loader takes more, such as quoted numbers.
+It describes only the plain spelling of each value. The loader accepts more, such as quoted numbers.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
-from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Inert, KeyGroup, Lacking, Rule
+from zeroimpl.config.foreign_keys import FOREIGN_KEYS, Ignored, KeyGroup, Rule, Unsupported
 from zeroimpl.config.offload import AIO_IN_OFFLOAD, Aio, Offload
 from zeroimpl.config.schema import Config
 from zeroimpl.config.screening import inner_block, join
@@ -28,6 +27,7 @@ def json_schema() -> Schema:
 
 
 def _block(block: type[ConfigBlock], path: str) -> Schema:
+    """Describe a block: its fields, their aliases, and the keys of `foreign_keys`."""
     keys = _fields(block, path)
     keys |= {old: _alias(old, keys[new]) for old, new in block.aliases.items()}
     if issubclass(block, Offload):
@@ -35,7 +35,7 @@ def _block(block: type[ConfigBlock], path: str) -> Schema:
         keys |= {key: aio[Aio.aliases.get(key, key)] for key in AIO_IN_OFFLOAD}
     schema: Schema = {
         "type": ["object", "null"],
-        "properties": keys | _rules(FOREIGN_KEYS.get(path, {})),
+        "properties": keys | {key: _rule(rule) for key, rule in FOREIGN_KEYS.get(path, {}).items()},
     }
     if block.strict:
         schema |= {"patternProperties": {COMMENT_KEY: {}}, "additionalProperties": False}
@@ -43,6 +43,7 @@ def _block(block: type[ConfigBlock], path: str) -> Schema:
 
 
 def _fields(block: type[ConfigBlock], path: str) -> dict[str, Schema]:
+    """Take each field's schema from pydantic, and also allow "auto" and null."""
     typed, keys = block.model_json_schema()["properties"], {}
     for name, field in block.model_fields.items():
         if inner := inner_block(block, name):
@@ -51,15 +52,13 @@ def _fields(block: type[ConfigBlock], path: str) -> dict[str, Schema]:
         kind = typed[name]
         notes = {key: kind.pop(key) for key in ("description", "default") if key in kind}
         del kind["title"]
-        options = [
-            _standard(option) for option in kind.get("anyOf", [kind]) if option != {"type": "null"}
-        ]
+        options = [_standard(one) for one in kind.get("anyOf", [kind]) if one != {"type": "null"}]
         keys[name] = {**notes, "anyOf": [*options, _UNSET]}
     return keys
 
 
 def _standard(kind: Schema) -> Schema:
-    """pydantic keeps its own names for bounds that follow a validator."""
+    """Rename the bounds that pydantic leaves under its own names when they follow a validator."""
     names = {"ge": "minimum", "le": "maximum", "multiple_of": "multipleOf"}
     return {names.get(key, key): value for key, value in kind.items()}
 
@@ -70,16 +69,12 @@ def _alias(name: str, meant: Schema) -> Schema:
     return meant
 
 
-def _rules(rules: Mapping[str, Rule]) -> dict[str, Schema]:
-    return {key: _rule(rule) for key, rule in rules.items()}
-
-
 def _rule(rule: Rule) -> Schema:
     match rule:
-        case Lacking():
+        case Unsupported():
             return {"description": f"Refused if it is on: zeroimpl does not have {rule.feature}."}
-        case Inert():
+        case Ignored():
             return {"description": f"No effect: {rule.reason}."}
         case KeyGroup():
-            return {"properties": _rules(rule.keys)}
+            return {"properties": {key: _rule(inner) for key, inner in rule.keys.items()}}
     return {"description": "No effect: it tunes a feature that zeroimpl does not have."}

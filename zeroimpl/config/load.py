@@ -1,4 +1,4 @@
-"""From whatever the caller has to a checked `Config`."""
+"""Load a config from any source, and check it."""
 
 import os
 from collections.abc import Mapping
@@ -8,16 +8,17 @@ from pydantic import ValidationError
 
 from zeroimpl.config.findings import ConfigError, Findings, explain
 from zeroimpl.config.schema import Config
-from zeroimpl.config.screening import Screening
+from zeroimpl.config.screening import KeyScreener
 from zeroimpl.config.source import read_file, read_mapping, read_string
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str] | Config | None
 
-_WHOLE_OR_NOTHING = ("optimizer", "scheduler")
+_DROPPED_WHOLE = ("optimizer", "scheduler")
+"""Blocks that have a required key, so a wrong value removes the whole block."""
 
 
 def read_config(source: ConfigSource) -> dict[str, Any]:
-    """A deep copy of the config as the user wrote it, unchecked."""
+    """Return a deep copy of the config as the user wrote it, without checking it."""
     if source is None:
         return {}
     if isinstance(source, Config):
@@ -36,14 +37,18 @@ def read_config(source: ConfigSource) -> dict[str, Any]:
 
 
 def load_config(source: ConfigSource) -> Config:
-    """Check a config. Raises one ConfigError for all problems, or gives at most one warning."""
+    """Check a config. Raise one `ConfigError` with all problems, or issue at most one warning."""
     config, findings = examine(source)
     findings.report()
     return config
 
 
 def examine(source: ConfigSource) -> tuple[Config, Findings]:
-    """Return as much of a config as is right, and what is not. Raises only if it is unreadable."""
+    """Return the valid part of a config, and the findings about the rest.
+
+    It raises only if the source cannot be read, so the caller can add findings of its own before it
+    reports them all together.
+    """
     findings = Findings()
     if isinstance(source, Config):
         config = source
@@ -51,7 +56,7 @@ def examine(source: ConfigSource) -> tuple[Config, Findings]:
         raw = read_config(source)
         config = _validate(raw, findings)
         config._as_written = raw
-        for path, message in config.surprises():
+        for path, message in config.warnings():
             findings.warn(path, message)
     refused = {problem.partition(": ")[0] for problem in findings.problems}
     for path, message in config.conflicts():
@@ -61,23 +66,24 @@ def examine(source: ConfigSource) -> tuple[Config, Findings]:
 
 
 def _validate(raw: dict[str, Any], findings: Findings) -> Config:
-    """Type the values. Wrong ones are left out, so that the rest can be checked."""
-    screening = Screening(findings)
-    fields = screening.screen_all(raw)
+    """Build the `Config`. A wrong value is recorded and dropped, so the rest is checked too."""
+    screener = KeyScreener(findings)
+    fields = screener.screen_all(raw)
     try:
         return Config.model_validate(fields)
     except ValidationError as failure:
         errors = failure.errors()
     for error in errors:
-        place = error["loc"][:2] if error["loc"][0] in _WHOLE_OR_NOTHING else error["loc"]
+        place = error["loc"][:2] if error["loc"][0] in _DROPPED_WHOLE else error["loc"]
         path = ".".join(map(str, place))
-        where = screening.written.get(path, path)
-        if path in screening.leftovers:
+        where = screener.written.get(path, path)
+        if path in screener.disabled_fields:
             findings.warn(where, f"{explain(error)}; its block is off, so the default stands in")
         else:
             findings.refuse(where, explain(error))
-        _remove(fields, place[:1] if place[0] in _WHOLE_OR_NOTHING else place)
-        if path in ("fp16.enabled", "bf16.enabled"):  # or it is compared with what was not meant
+        _remove(fields, place[:1] if place[0] in _DROPPED_WHOLE else place)
+        if path in ("fp16.enabled", "bf16.enabled"):
+            # The training dtype is now unknown, so `param_dtype` would report a false conflict.
             _remove(fields, ("data_types", "param_dtype"))
     return Config.model_validate(fields)
 

@@ -62,9 +62,11 @@ class CommsLogger(ConfigBlock):
     """Tell apart the collectives of the forward, the backward and the step."""
 
     def logs(self, collective: str) -> bool:
+        """Return whether this kind of collective is to be logged."""
         return self.prof_all or collective in (COLLECTIVES.get(fold(op)) for op in self.prof_ops)
 
-    def surprises(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
+        """Yield a warning if `prof_ops` will not do what it seems to."""
         if self.enabled and self.prof_all and self.prof_ops:
             yield "has no effect while prof_all is true"
         elif self.enabled and not self.prof_all:
@@ -77,11 +79,11 @@ class CommsLogger(ConfigBlock):
 
 class TraceConfig(ConfigBlock):
     path: OptionalPath = ""
-    """The file that the first rank writes; empty records nothing."""
+    """The trace file, which the first rank writes; empty records nothing."""
     skip_steps: Count = 3
-    """The updates that come before it. In the first ones, the schedule is still learning."""
+    """Updates to skip first, while the order of the collectives is still being learnt."""
     steps: PositiveCount = 2
-    """The updates that it covers, with their micro-batches."""
+    """Updates to record, each with its micro-batches."""
 
 
 class FlopsProfiler(ConfigBlock):
@@ -90,7 +92,7 @@ class FlopsProfiler(ConfigBlock):
     enabled: Flag = False
     """Count the floating-point operations of one step, and print them."""
     profile_step: Annotated[Whole, Field(ge=-1)] = 1
-    """The steps that come before the counted one. With -1, none is counted."""
+    """Steps to skip before the one that is profiled; -1 profiles none."""
     module_depth: Annotated[Whole, Field(ge=-1)] = -1
     """The deepest level of modules in the report; -1 is all, and 0 the model alone."""
     top_modules: Count = 1

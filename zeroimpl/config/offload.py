@@ -1,4 +1,4 @@
-"""The blocks of the schema that move things off the device."""
+"""The blocks of the schema for offload, disk I/O and activation checkpointing."""
 
 import os
 from typing import Annotated, Any, ClassVar, Literal
@@ -19,7 +19,7 @@ from zeroimpl.config.values import (
 
 NVME_PATH_VARIABLE = "ZEROIMPL_NVME_PATH"
 AIO_IN_OFFLOAD = ("block_size", "queue_depth", "single_submit", "overlap_events", "thread_count")
-"""Keys of the `aio` block that Oumi writes into an offload block."""
+"""Keys of the `aio` block that are accepted in an offload block too, where Oumi writes them."""
 
 
 class Offload(ConfigBlock):
@@ -33,7 +33,7 @@ class Offload(ConfigBlock):
     @field_validator("nvme_path", mode="before")
     @classmethod
     def _from_environment(cls, path: Any, info: ValidationInfo) -> Any:
-        """Accelerate writes "none" for no path."""
+        """Expand variables, or use `$ZEROIMPL_NVME_PATH`. Accelerate writes "none" for unset."""
         used = info.data.get("device") == "nvme"
         if path is None or (isinstance(path, str) and fold(path) in ("", "none")):
             return (os.environ.get(NVME_PATH_VARIABLE, "").strip() or None) if used else None
@@ -44,16 +44,16 @@ class OffloadParam(Offload):
     buffer_count: PositiveCount = 5
     """Shards that are read from the swap file ahead of their gathers."""
     max_in_cpu: Size = 10**9
-    """With "nvme", the elements per rank that stay in host memory all the same."""
+    """With "nvme", the elements per rank that are kept in host memory instead of on disk."""
 
 
 class OffloadOptimizer(Offload):
     buffer_count: PositiveCount = 4
-    """Tiles that the step reads ahead, and writes behind."""
+    """Tiles that the optimizer step may be reading ahead, or still writing back."""
     pipeline_read: Flag = True
     """Read the next tiles while this one is updated."""
     pipeline_write: Flag = True
-    """Write the last tiles while this one is updated."""
+    """Write back the previous tiles while this one is updated."""
     ratio: Annotated[NonNegative, Field(le=1)] = 1.0
     """The share of the elements that is offloaded, in whole units. The device updates the rest."""
 
@@ -90,7 +90,7 @@ class ActivationCheckpointing(ConfigBlock):
     contiguous_memory_optimization: Flag = False
     """Keep checkpoints side by side in one reused buffer."""
     number_checkpoints: PositiveCount | None = None
-    """The checkpoints that this buffer has room for at first; unset lets it grow."""
+    """How many checkpoints that buffer holds at first; unset lets it grow."""
     synchronize_checkpoint_boundary: Flag = False
     """Wait for the device before and after each checkpointed call."""
     profile: Flag = False

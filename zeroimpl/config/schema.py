@@ -1,10 +1,10 @@
 """Every key that zeroimpl acts on: its type, its default and what it does.
 
+Each class is one block of the config, and `Config`, at the end, is the top level. A field's
+docstring is its description in docs/reference/config.md, the JSON Schema and `zeroimpl config
+check`. After changing one, run tests/support/config_reference.py.
+
 DeepSpeed's other keys are in `foreign_keys`. To implement one, move it from there to here.
-
-The batch arithmetic: total = micro x accumulation x ranks.
-
-The block of the schema that says how checkpoints are saved and loaded.
 """
 
 from collections.abc import Iterator
@@ -41,58 +41,7 @@ from zeroimpl.config.values import (
     unquote,
 )
 
-
-class BatchSizes(NamedTuple):
-    total: int | None
-    """Samples in one optimizer step over all ranks; None if the config gives no size."""
-    micro: int | None
-    """Samples in one forward on one rank; None if the config gives no size."""
-    accumulation: int
-    """Micro-batches in one optimizer step."""
-
-
-def resolve_batch_sizes(
-    total: int | None, micro: int | None, accumulation: int | None, world_size: int
-) -> BatchSizes:
-    """Derive the sizes that are missing, and check those that are given."""
-    if total is None:
-        accumulation = accumulation or 1
-        return BatchSizes(micro and micro * accumulation * world_size, micro, accumulation)
-
-    factors = {"train_micro_batch_size_per_gpu": micro, "gradient_accumulation_steps": accumulation}
-    given = [f"{key} ({value})" for key, value in factors.items() if value is not None]
-    formula = " x ".join([*given, f"ranks ({world_size})"])
-    product = (micro or 1) * (accumulation or 1) * world_size
-    if micro and accumulation and total != product:
-        raise ConfigError(
-            f"train_batch_size: {total} is not {formula}; set it to {product} or leave it out"
-        )
-    if total % product:
-        raise ConfigError(
-            f"train_batch_size: {total} is not a multiple of {formula}; "
-            f"use a multiple of {product}, such as {total - total % product + product}"
-        )
-    if micro is None:
-        return BatchSizes(total, total // product, accumulation or 1)
-    return BatchSizes(total, micro, total // (micro * world_size))
-
-
-class CheckpointConfig(ConfigBlock):
-    strict = False
-
-    use_node_local_storage: Flag = False
-    """Each host saves to a disk of its own. Without it, all ranks must see the same directory."""
-    load_universal: Flag = False
-    """With no tag given, load DeepSpeed's `latest_universal`, until zeroimpl has saved there."""
-    async_save: Flag = False
-    """`save_checkpoint` returns after a snapshot in host memory, and a thread writes it."""
-    resume_loaders: Flag | None = None
-    """A load skips the used batches of the engine's loaders; unset does, except under the alias."""
-    keep_last: PositiveCount | None = None
-    """After a save, delete all but so many of the tags that differ from it only in their digits."""
-
-
-_REPORTS = (
+_MONITORING_KEYS = (
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
     *("tensorboard", "csv_monitor", "wandb", "comms_logger", "flops_profiler"),
 )
@@ -124,7 +73,7 @@ class Fp16(ConfigBlock):
     min_loss_scale: Positive = 1.0
     """The floor of a dynamic scale. An overflow that cannot lower the scale is an error."""
     hysteresis: PositiveCount = 2
-    """The overflow, counted since the scale last grew, at which it starts to halve."""
+    """Overflows since the scale last grew that it takes for the scale to start halving."""
     consecutive_hysteresis: Flag = False
     """Count only overflows in a row."""
     auto_cast: Flag = False
@@ -159,7 +108,7 @@ class DataTypes(ConfigBlock):
     keep_in_fp32_modules: AutoOrNames = "auto"
     """Name patterns of what stays in float32; "auto" follows a Transformers model's own list."""
     param_dtype: Dtype | None = None
-    """Only checked: it must agree with the `fp16` and `bf16` blocks."""
+    """It is only checked, and must agree with the `fp16` and `bf16` blocks."""
 
 
 class LeafModule(ConfigBlock):
@@ -213,23 +162,38 @@ class ZeroOptimization(ConfigBlock):
     gather_16bit_weights_on_model_save: Flag = False
     """Tells `Trainer` and Accelerate to save whole weights; `save_16bit_model` always does."""
     leaf_module: LeafModule = LeafModule()
-    """Modules that are never split."""
+    """Modules that are never split into several units."""
     offload_param: OffloadParam = OffloadParam()
     """Where the shards of the weights are kept, at stage 3."""
     offload_optimizer: OffloadOptimizer = OffloadOptimizer()
     """Where masters, optimizer state and, from stage 2, gradients are kept."""
     mics_shard_size: GroupSize = None
-    """Shard within groups of so many consecutive ranks, and replicate across them."""
+    """Shard within groups of this many consecutive ranks, and replicate across them."""
     mics_hierarchical_params_gather: Flag = False
-    """Gather and reduce in two hops, so that no element crosses between two nodes twice."""
+    """Use hierarchical collectives, so that no element crosses between two nodes twice."""
     zero_hpz_partition_size: PositiveCount = 1
-    """Keep a second shard of the weights in groups of so many ranks, to gather them again from."""
+    """Keep a secondary shard of the weights in groups of this many ranks, for later gathers."""
     zero_quantized_weights: Flag = False
     """Gather weights as blocks of 8-bit integers."""
     zero_quantized_gradients: Flag = False
     """Send gradients between nodes as blocks of 4-bit integers."""
     zeropp_loco_param: ErrorFeedback | None = None
-    """Add the error of quantizing to the next gradient."""
+    """Error feedback: add the quantization error to the next gradient."""
+
+
+class CheckpointConfig(ConfigBlock):
+    strict = False
+
+    use_node_local_storage: Flag = False
+    """Each host saves to a disk of its own. Without it, all ranks must see the same directory."""
+    load_universal: Flag = False
+    """With no tag given, load DeepSpeed's `latest_universal`, until zeroimpl has saved there."""
+    async_save: Flag = False
+    """`save_checkpoint` returns after a snapshot in host memory, and a thread writes it."""
+    resume_loaders: Flag | None = None
+    """On a load, the engine's loaders skip used batches. Unset is true, except under the alias."""
+    keep_last: PositiveCount | None = None
+    """After a save, keep only this many of the tags that differ from its tag only in digits."""
 
 
 class Zeroimpl(ConfigBlock):
@@ -242,19 +206,32 @@ class Zeroimpl(ConfigBlock):
     unsharded: Names = []
     """`fnmatch` patterns on names of parameters that stay whole on every rank at stage 3."""
     collectives: Annotated[Literal["auto", "sockets", "stock"], AnyCase] = "auto"
-    """With "sockets", no rank reads a peer's memory. "stock" is the back end's own, even alone."""
+    """With "stock", always use the back end's own. With "sockets", never read a peer's memory."""
     ranks_per_node: PositiveCount | None = None
-    """So many consecutive ranks share a fast link; unset goes by the launcher's nodes."""
+    """This many consecutive ranks share a fast link; unset follows the launcher's nodes."""
     timeout: Positive = 1800.0
-    """Seconds that a rank waits for its peers. Unset, the script's own timeout comes first."""
+    """Seconds that a rank waits for its peers. If unset, the script's own timeout applies."""
     broadcast_buffers: Flag = False
     """Copy buffers to all ranks after every step too, from the first rank that is not idle."""
     trace: TraceConfig = TraceConfig()
     """A trace of all ranks, for Perfetto and `zeroimpl report`."""
 
 
+class BatchSizes(NamedTuple):
+    total: int | None
+    """Samples in one optimizer step over all ranks; None if the config gives no size."""
+    micro: int | None
+    """Samples in one forward on one rank; None if the config gives no size."""
+    accumulation: int
+    """Micro-batches in one optimizer step."""
+
+
 class Config(ConfigBlock):
-    """A whole configuration. Get one from `load_config`."""
+    """A whole configuration, checked and frozen. Get one from `load_config`.
+
+    pydantic checks each value by itself. `conflicts` and `warnings` hold the rules between keys,
+    and `batch_sizes` the one that also depends on the number of ranks.
+    """
 
     strict = False
     aliases: ClassVar[dict[str, str]] = {"bfloat16": "bf16"}
@@ -278,7 +255,7 @@ class Config(ConfigBlock):
     wall_clock_breakdown: Flag = False
     """Print the time of the forward, the backward and the step, and pass it to the monitors."""
     memory_breakdown: Flag = False
-    """Print the memory in use after each of the three, and what holds it."""
+    """Print the memory in use after the forward, the backward and the step, and what holds it."""
     dump_state: Flag = False
     """Print the resolved config and the units at start-up."""
     dataloader_drop_last: Flag = False
@@ -319,22 +296,40 @@ class Config(ConfigBlock):
     _as_written: dict[str, Any] | None = PrivateAttr(default=None)
 
     def batch_sizes(self, world_size: int) -> BatchSizes:
-        """The batch sizes on `world_size` ranks; a ConfigError if they do not multiply out."""
-        return resolve_batch_sizes(
-            self.train_batch_size,
-            self.train_micro_batch_size_per_gpu,
-            self.gradient_accumulation_steps,
-            world_size,
-        )
+        """Solve `total = micro x accumulation x ranks` for the sizes that the config leaves out.
+
+        Raise a `ConfigError` if the given sizes have no whole-number solution.
+        """
+        total, micro = self.train_batch_size, self.train_micro_batch_size_per_gpu
+        steps = self.gradient_accumulation_steps
+        product = (micro or 1) * (steps or 1) * world_size
+        if total is None:
+            return BatchSizes(product if micro else None, micro, steps or 1)
+
+        factors = {"train_micro_batch_size_per_gpu": micro, "gradient_accumulation_steps": steps}
+        given = [f"{key} ({value})" for key, value in factors.items() if value is not None]
+        formula = " x ".join([*given, f"ranks ({world_size})"])
+        if micro and steps and total != product:
+            raise ConfigError(
+                f"train_batch_size: {total} is not {formula}; set it to {product} or leave it out"
+            )
+        if total % product:
+            raise ConfigError(
+                f"train_batch_size: {total} is not a multiple of {formula}; "
+                f"use a multiple of {product}, such as {total - total % product + product}"
+            )
+        if micro is None:
+            return BatchSizes(total, total // product, steps or 1)
+        return BatchSizes(total, micro, total // (micro * world_size))
 
     def shared(self) -> dict[str, Any]:
-        """The values that must be the same on all ranks. Disks and reports may differ."""
+        """Return the values that must be equal on all ranks. Disks and monitoring may differ."""
         offloads = {name: {"nvme_path"} for name in ("offload_param", "offload_optimizer")}
-        own = dict.fromkeys(("aio", *_REPORTS), True)
+        own = dict.fromkeys(("aio", *_MONITORING_KEYS), True)
         return self.model_dump(exclude={**own, "zero_optimization": offloads})
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
-        """The key path and the remedy for each value that another value rules out."""
+        """Yield the key path and the message for each value that another value rules out."""
         fp16, units = self.fp16, self.zeroimpl
         if fp16.enabled and self.bf16.enabled:
             yield "bf16.enabled", "fp16.enabled is true as well; turn one of them off"
@@ -365,8 +360,8 @@ class Config(ConfigBlock):
                 )
                 yield f"zero_optimization.{name}.nvme_path", f'is required for "nvme"; {remedy}'
 
-    def surprises(self) -> Iterator[tuple[str, str]]:
-        """The key path and the outcome for each value whose effect another value changes."""
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        """Yield the key path and the message for each value whose effect another value changes."""
         zero = self.zero_optimization
         if zero.offload_param.device != "none" and zero.stage < 3:
             reason = "has no effect: below stage 3 the weights are whole, and stay on the device"
@@ -389,5 +384,5 @@ class Config(ConfigBlock):
             yield "zero_optimization.zeropp_loco_param", reason
         if self.zeroimpl.trace.model_fields_set - {"path"} and not self.zeroimpl.trace.path:
             yield "zeroimpl.trace", "has no effect without a path"
-        for reason in self.comms_logger.surprises():
+        for reason in self.comms_logger.warnings():
             yield "comms_logger.prof_ops", reason

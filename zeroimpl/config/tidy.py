@@ -1,6 +1,7 @@
-"""A config in the one spelling that Trainer, Accelerate and Lightning read.
+"""Rewrite a config in the plain spelling that `Trainer`, Accelerate and Lightning understand.
 
-They parse the file themselves, as strict JSON, and fill in its "auto"s before zeroimpl sees it.
+They parse the file themselves, as strict JSON, and fill in its "auto"s before zeroimpl sees it. So
+a quoted number, an alias or a null that zeroimpl accepts would be misread by them.
 """
 
 from collections.abc import Mapping
@@ -14,20 +15,16 @@ from zeroimpl.config.values import ConfigBlock, is_unset, unquote
 
 
 def tidy(raw: Mapping[Any, Any], block: type[ConfigBlock] = Config) -> dict[Any, Any]:
-    """Respell the keys that zeroimpl acts on. All else stays as it is, mistakes too."""
+    """Respell the keys that zeroimpl acts on. Other keys, and wrong values, stay as they are."""
     result = {}
     for key, value in raw.items():
         field = block.aliases.get(key, key)
         if field not in block.model_fields:
             result[key] = value
         elif (value := _value(value, block, field)) is not None:
-            name = _usual_name(block, field)
+            name = f"stage3_{field}" if f"stage3_{field}" in block.aliases else field
             result[key if name in raw or name in result else name] = value
     return result
-
-
-def _usual_name(block: type[ConfigBlock], field: str) -> str:
-    return f"stage3_{field}" if f"stage3_{field}" in block.aliases else field
 
 
 def _value(value: Any, block: type[ConfigBlock], field: str) -> Any:
@@ -43,5 +40,6 @@ def _value(value: Any, block: type[ConfigBlock], field: str) -> Any:
         typed = TypeAdapter(block.model_fields[field].rebuild_annotation()).validate_python(value)
     except ValidationError:
         return value
-    # The clients compare a device's name, and no other text. A path keeps its `~`.
+    # A device's name is the only text that those libraries compare. Other text stays as it was
+    # written, so that a path keeps its `~`.
     return typed if field == "device" or not isinstance(typed, str) else value

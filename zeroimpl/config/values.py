@@ -1,6 +1,7 @@
-"""The types of config values, each with the spellings that people and tools write.
+"""The types of config values, and `ConfigBlock`, the base class of the schema's blocks.
 
-What all levels of the config have in common.
+Each type is an `Annotated` alias that accepts the spellings that people and tools write, such as
+"3" or 3.0 for a count. The optimizers and schedulers annotate their arguments with the same types.
 """
 
 import contextlib
@@ -19,17 +20,17 @@ _DTYPES |= {"bfloat16": "bfloat16", "bf16": "bfloat16", "bfp16": "bfloat16"}
 
 
 def fold(value: Any) -> Any:
-    """Remove what does not matter in a word: its letter case and the space around it."""
+    """Lower-case and strip a string, so that it can be compared. Other values pass through."""
     return value.strip().lower() if isinstance(value, str) else value
 
 
 def is_unset(value: Any) -> bool:
-    """Whether a value stands for the key's default."""
+    """Return whether a value is null or "auto", and so stands for the key's default."""
     return value is None or (isinstance(value, str) and fold(value) == "auto")
 
 
 def unquote(value: Any) -> Any:
-    """Read numbers and booleans that were written as text, where no type says what is expected."""
+    """Convert text that spells a number or a boolean, also in a list. Other values pass through."""
     if isinstance(value, list):
         return [unquote(item) for item in value]
     if isinstance(value, str):
@@ -41,7 +42,11 @@ def unquote(value: Any) -> Any:
 
 
 def expand_variables(path: str, strict: bool) -> str:
-    """Fill in $NAME and ${NAME}. A shell would drop an unset one, and so name another path."""
+    """Replace $NAME and ${NAME} with the environment's values.
+
+    A shell would drop an unset variable, and so name another directory. Here that is an error if
+    `strict`, and otherwise the variable stays as written.
+    """
 
     def value(match: re.Match[str]) -> str:
         name = match[1] or match[2]
@@ -53,6 +58,7 @@ def expand_variables(path: str, strict: bool) -> str:
 
 
 def _number(value: Any) -> float:
+    """Convert to a float. Unlike pydantic's own float, this refuses booleans."""
     if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
         try:
             number = float(value)
@@ -71,7 +77,7 @@ def _whole(value: Any) -> int:
 
 
 def _size(value: Any) -> int:
-    """Sizes are often computed (0.9 * hidden**2), so a fraction is dropped, but never to 0."""
+    """Round down, because sizes are often computed (0.9 * hidden**2), but never down to 0."""
     number = _number(value)
     if number < 0:
         raise ValueError("must be a number of elements, 0 or more")
@@ -97,7 +103,7 @@ def _names(value: Any) -> list[str]:
     if isinstance(value, list | tuple):
         names = [f"{v.__module__}.{v.__qualname__}" if isinstance(v, type) else v for v in value]
         if all(isinstance(name, str) and name.strip() for name in names):
-            return [_legible(name) for name in names]
+            return [_decoded(name) for name in names]
     raise ValueError('must be a list of names, like ["name"]')
 
 
@@ -105,10 +111,11 @@ def _folder(value: Any) -> str:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or not path.strip() or "\0" in path:
         raise ValueError("must be the path of a directory")
-    return os.path.expanduser(_legible(path))
+    return os.path.expanduser(_decoded(path))
 
 
-def _legible(text: str) -> str:
+def _decoded(text: str) -> str:
+    """Strip a name, and refuse it if `source` could not decode some of its bytes."""
     if "\N{REPLACEMENT CHARACTER}" in text:
         raise ValueError("has characters that could not be decoded; save the file as UTF-8")
     return text.strip()
@@ -119,10 +126,10 @@ def _optional_path(value: Any) -> str:
 
 
 def _text(value: Any) -> str:
-    """A name such as 2024 is a number to YAML."""
+    """Accept a number too, since YAML reads a name such as 2024 as one."""
     if not isinstance(value, str | numbers.Real) or isinstance(value, bool) or "\0" in str(value):
         raise ValueError("must be a name")
-    return _legible(str(value))
+    return _decoded(str(value))
 
 
 def _auto_or_names(value: Any) -> Any:
@@ -164,11 +171,11 @@ AutoOrNames = Annotated[Literal["auto"] | list[str], BeforeValidator(_auto_or_na
 
 
 class ConfigBlock(BaseModel):
-    """One level of the config."""
+    """One block of the config: a frozen pydantic model whose fields are the block's keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
-    # Whether a key that resembles no known one is an error, or only a warning.
     strict: ClassVar[bool] = True
-    # Other spellings of keys, each with the field that it sets.
+    """Whether an unknown key that resembles no known one is an error, or only a warning."""
     aliases: ClassVar[dict[str, str]] = {}
+    """Other names of keys, each with the field that it sets."""

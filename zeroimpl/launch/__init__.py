@@ -1,11 +1,13 @@
-"""`zeroimpl run`. Only `agent` and its `rendezvous` import torch.
+"""`zeroimpl run`: a launcher built on torchrun's agent, which also takes DeepSpeed's flags.
 
-    zeroimpl run        `plan` makes one Job for each host
-      |  ssh            `ssh` sends each host its Job, and `remote` receives it
+    zeroimpl run        `flags` parses the command line, and `plan` makes one `Job` for each host
+      |  ssh            `ssh` sends each host its `Job`, and `remote` receives it
       v
     agent               torchrun's agent starts and restarts the ranks; `signals` stops them
       v
-    rank                prepares the process, and then becomes the script
+    rank                prepares the rank's process, and then executes the script
 
-On one host, the command is itself the agent.
+Start with `plan`. On one host there is no ssh, and the command is itself the agent. Under srun or
+mpirun, a task may also be a rank itself, with no agent: see `program.run_as_task`. torch is
+imported only where it is needed, so `--help` is quick.
 """

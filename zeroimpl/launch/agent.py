@@ -1,19 +1,20 @@
-"""Running one host's ranks under torchrun's agent."""
+"""Run one host's ranks under torchrun's agent.
+
+The agent is called in this process, through `torch.distributed.run`. It does not start the script
+directly, but `rank.py`, which prepares the process and then executes the script.
+"""
 
 import argparse
 import json
-import logging
 import os
 import sys
 from typing import Any
 
 from zeroimpl.distributed import network
 from zeroimpl.launch import program, rank, resources
-from zeroimpl.launch.job import LOOPBACK_RENDEZVOUS, Job, LaunchError, exit_status
-from zeroimpl.launch.signals import Relay
-from zeroimpl.launch.stranded import watch_agent
-
-logger = logging.getLogger("zeroimpl.launch")
+from zeroimpl.launch.agent_watchdog import watch_agent
+from zeroimpl.launch.job import LOOPBACK_RENDEZVOUS, Job, LaunchError, exit_status, logger
+from zeroimpl.launch.signals import SignalRelay
 
 _LIKELY_CAUSES = {
     "SIGKILL": " The usual cause is that the host ran out of memory.",
@@ -24,10 +25,10 @@ _LIKELY_CAUSES = {
 
 
 def run_here(job: Job) -> int:
-    """Return the status of the first rank that fails, or else 0."""
+    """Run the job's ranks on this host. Return the status of the first that fails, or else 0."""
     head = program.command_head(job)
-    relay = Relay(job)
-    relay.start()  # before the seconds that importing torch takes
+    relay = SignalRelay(job)
+    relay.start()  # first, because importing torch takes seconds
 
     from torch.distributed import DistError, run
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -51,6 +52,7 @@ def run_here(job: Job) -> int:
 
 
 def _torchrun_options(job: Job, head: list[str]) -> argparse.Namespace:
+    """Set up the environment that the ranks inherit, and build the agent's options."""
     from torch.distributed.run import determine_local_world_size
 
     ranks = determine_local_world_size(job.ranks or str(len(resources.visible_gpus()) or 1))
@@ -60,46 +62,44 @@ def _torchrun_options(job: Job, head: list[str]) -> argparse.Namespace:
     options = _parse(job.torchrun | {"nproc_per_node": str(ranks)})
     may_restart = options.max_restarts or ":" in options.nnodes
     if may_restart and options.rdzv_backend != LOOPBACK_RENDEZVOUS:
-        # Or restarted ranks would find their peers' old addresses in the agent's store.
+        # Otherwise restarted ranks would read their peers' old addresses from the agent's store.
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     if options.nnodes != "1":
         place = options.rdzv_endpoint or f"{options.master_addr}:{options.master_port}"
         logger.info("Waiting for %s hosts at %s.", options.nnodes, place)
-        _be_reachable(options)
+        _choose_reachable_address(options)
     logger.info("Starting %d rank(s) of %s thread(s).", ranks, os.environ["OMP_NUM_THREADS"])
 
-    settings = {
-        "agent": os.getpid(),
-        "cores": cores,
-        "head": head,
-        "local_rank_argument": job.local_rank_argument,
-    }
+    settings = {"agent": os.getpid(), "cores": cores, "head": head}
+    encoded = json.dumps(settings | {"local_rank_argument": job.local_rank_argument})
     options.no_python, options.module, options.run_path = True, False, False
-    options.signals_to_handle = "SIGALRM"  # It must have one, and the Relay takes the real ones.
+    # torchrun insists on handling some signal, and `SignalRelay` must get the real ones.
+    options.signals_to_handle = "SIGALRM"
     options.training_script = sys.executable
-    options.training_script_args = [
-        *_verbatim("-I", "-S", rank.__file__),
-        "${local_rank}",
-        *_verbatim(json.dumps(settings), *job.arguments),
-    ]
+    before, after = _escaped("-I", "-S", rank.__file__), _escaped(encoded, *job.arguments)
+    options.training_script_args = [*before, "${local_rank}", *after]
     return options
 
 
-def _be_reachable(options: argparse.Namespace) -> None:
-    """gloo and torchrun go by this host's name, whose address the others may be unable to use."""
+def _choose_reachable_address(options: argparse.Namespace) -> None:
+    """Make gloo and torchrun announce an address that the other hosts can reach.
+
+    By default they use the address of this host's name, which may be a loopback address.
+    """
     from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
-    meeting = options.master_addr
+    master = options.master_addr
     if options.rdzv_endpoint:
-        meeting, _ = parse_rendezvous_endpoint(options.rdzv_endpoint, 0)
-    network.choose_interface(meeting)
+        master, _ = parse_rendezvous_endpoint(options.rdzv_endpoint, 0)
+    network.choose_interface(master)
     if options.rdzv_backend == "c10d":
-        options.local_addr = options.local_addr or network.outward_address(meeting)
-        if "is_host" not in options.rdzv_conf and network.is_a_second_address(meeting):
+        options.local_addr = options.local_addr or network.outward_address(master)
+        if "is_host" not in options.rdzv_conf and network.is_a_second_address(master):
             options.rdzv_conf = f"is_host=1,{options.rdzv_conf}".rstrip(",")
 
 
 def _parse(flags: dict[str, str | bool]) -> argparse.Namespace:
+    """Parse the flags with torchrun's own parser, and turn its errors into `LaunchError`."""
     from torch import __version__
     from torch.distributed.run import get_args_parser
 
@@ -117,12 +117,13 @@ def _parse(flags: dict[str, str | bool]) -> argparse.Namespace:
     return parser.parse_args([*words, "script"])
 
 
-def _verbatim(*arguments: str) -> list[str]:
-    """torchrun reads each argument as a string.Template."""
+def _escaped(*arguments: str) -> list[str]:
+    """Escape `$`, because torchrun reads each argument as a `string.Template`."""
     return [argument.replace("$", "$$") for argument in arguments]
 
 
 def _report(number: int, failure: Any) -> int:
+    """Log how rank `number` failed, and return the status for the launcher to exit with."""
     if failure.exitcode > 0:
         logger.error("Rank %d exited with status %d.", number, failure.exitcode)
     else:
@@ -132,6 +133,7 @@ def _report(number: int, failure: Any) -> int:
 
 
 def _explain(error: BaseException) -> str:
+    """Turn an error of the rendezvous into a message with a remedy."""
     cause = str(error.__cause__ or error).partition("\n")[0] or type(error).__name__
     if "EADDRINUSE" in cause or "already in use" in cause:
         return f"The port is taken. Choose another with --master_port. ({cause})"

@@ -15,6 +15,7 @@ TORCHRUN_VALUES = (
     *("duplicate_stdout_filters", "duplicate_stderr_filters"),
 )
 TORCHRUN_SWITCHES = ("standalone", "virtual_local_rank")
+"""These and `TORCHRUN_VALUES` are passed on to torchrun as they are."""
 REFUSED = {
     "autotuning": "use `zeroimpl tune` in place of `zeroimpl run`, with the same flags",
     "launcher_args": "hosts are started with ssh, so put its options into ~/.ssh/config",
@@ -23,42 +24,25 @@ REFUSED = {
     "start_method": "it only applies to --run-path, so leave both out",
     "print_completion": "it prints a script for torchrun's own command, so give it to torchrun",
 }
-_SHORT = {"redirects": "-r", "tee": "-t", "module": "-m", "quiet": "-q"} | {
-    "hostfile": "-H",
-    "include": "-i",
-    "exclude": "-e",
-}
+"""The flags of torchrun and DeepSpeed that are errors here, each with its remedy."""
+_SHORT = {"redirects": "-r", "tee": "-t", "module": "-m", "quiet": "-q"}
+_SHORT |= {"hostfile": "-H", "include": "-i", "exclude": "-e"}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.allow_abbrev = False  # or a script's own flag could be an ambiguous one of these
+    parser.allow_abbrev = False  # A script's own flag could be a prefix of two of these.
     parser.usage = "%(prog)s [FLAG ...] SCRIPT [ARGUMENT ...]"
     parser.add_argument(
         "words", metavar="SCRIPT", nargs=argparse.REMAINDER, help="and then its own arguments"
     )
-    _add_script_flags(_adder(parser, "the script"))
-    _add_rank_flags(_adder(parser, "ranks"))
-    _add_host_flags(_adder(parser, "several hosts"))
-    _add_supervision_flags(_adder(parser, "stopping and logging"))
 
-    listing = ", ".join(f"--{name}" for name in TORCHRUN_VALUES + TORCHRUN_SWITCHES)
-    add = _adder(parser, "as in `torchrun --help`", listing)
-    for name in TORCHRUN_VALUES:
-        add(name, None, default=_preset(name))
-    for name in TORCHRUN_SWITCHES:
-        add(name, None, action="store_true", default=_preset(name) not in (None, "0"))
-    for name in REFUSED:
-        add(name, None, action=_Refuse, nargs="?")
-
-
-def _add_script_flags(add: Callable[..., None]) -> None:
+    add = _adder(parser, "the script")
     add("as_deepspeed", "make `import deepspeed` give zeroimpl", action="store_true")
     add("module", "SCRIPT is a module, as for `python -m`", action="store_true")
     add("no_python", "SCRIPT is a program to run as it is", action="store_true")
     add("no_local_rank", "never add DeepSpeed's --local_rank=N argument", action="store_true")
 
-
-def _add_rank_flags(add: Callable[..., None]) -> None:
+    add = _adder(parser, "ranks")
     text = "ranks on each host, or auto, cpu or gpu (default: one for each GPU, or 1)"
     add("nproc_per_node", text, metavar="N", type=_ranks)
     add("num_gpus num_accelerators", "use N GPUs of each host", metavar="N", type=_at_least(1))
@@ -67,42 +51,50 @@ def _add_rank_flags(add: Callable[..., None]) -> None:
     add("bind_cores_to_rank", "give each rank cores of its own", action="store_true")
     add("bind_core_list", "the cores to divide, such as 0-7,16", metavar="CORES", type=_cores)
 
-
-def _add_host_flags(add: Callable[..., None]) -> None:
+    add = _adder(parser, "several hosts")
     add("hostfile", "lines like `worker-1 slots=8`; hosts are started by ssh", metavar="FILE")
     text = "how many hosts, or MIN:MAX for an elastic job"
-    add("nnodes num_nodes", text, metavar="N", type=_nodes, default=_preset("nnodes"))
+    add("nnodes num_nodes", text, metavar="N", type=_nodes, default=_pet("nnodes"))
     add("no_ssh", "start only this host's part of the hostfile", action="store_true")
     text = "this host's number, where the command is run on each"
-    add("node_rank", text, metavar="N", type=_at_least(0), default=_preset("node_rank"))
-    add("master_addr", "the first host's address", metavar="HOST", default=_preset("master_addr"))
+    add("node_rank", text, metavar="N", type=_at_least(0), default=_pet("node_rank"))
+    add("master_addr", "the first host's address", metavar="HOST", default=_pet("master_addr"))
     text = "its port (default: a free one on one host, 29500 on several)"
-    add("master_port", text, metavar="PORT", type=_port, default=_preset("master_port"))
+    add("master_port", text, metavar="PORT", type=_port, default=_pet("master_port"))
     add("ssh_port", "the hosts' ssh port", metavar="PORT", type=_port)
     add("venv_script", "a file that each host's shell reads first", metavar="FILE")
     add("force_multi", "use ssh even for this host alone", action="store_true")
     add("launcher", None, type=_launcher)
     add("no_ssh_check", None, action="store_true")  # There is never a separate check.
 
-
-def _add_supervision_flags(add: Callable[..., None]) -> None:
-    seconds = _preset("shutdown_timeout") or os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
-    text = "that ranks have to exit after a signal (default: %(default)s)"
+    add = _adder(parser, "stopping and logging")
+    seconds = _pet("shutdown_timeout") or os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
+    text = "time that ranks get to exit after a signal (default: %(default)s)"
     add("shutdown_timeout", text, metavar="SECONDS", type=_seconds, default=seconds)
     text = "more signals that stop the job, beside SIGTERM, SIGINT, SIGHUP and SIGQUIT"
-    default = _preset("signals_to_handle") or ""
+    default = _pet("signals_to_handle") or ""
     add("signals_to_handle", text, metavar="NAMES", type=_stop_signals, default=default)
     add("enable_each_rank_log", "write each rank's output to files there", metavar="DIRECTORY")
     levels = ("debug", "info", "warning", "error", "critical")
-    add("log_level", "of the launcher's messages", choices=levels, default="info", type=str.lower)
+    add("log_level", "the launcher's verbosity", choices=levels, default="info", type=str.lower)
     add("quiet", "--log-level error", action="store_const", const="error", dest="log_level")
+
+    listing = ", ".join(f"--{name}" for name in TORCHRUN_VALUES + TORCHRUN_SWITCHES)
+    add = _adder(parser, "as in `torchrun --help`", listing)
+    for name in TORCHRUN_VALUES:
+        add(name, None, default=_pet(name))
+    for name in TORCHRUN_SWITCHES:
+        add(name, None, action="store_true", default=_pet(name) not in (None, "0"))
+    for name in REFUSED:
+        add(name, None, action=_Refuse, nargs="?")
 
 
 def _adder(parser: argparse.ArgumentParser, *heading: str) -> Callable[..., None]:
+    """Start a group of flags in the help, and return a function that adds a flag to it."""
     group = parser.add_argument_group(*heading)
 
     def add(names: str, text: str | None, **settings: Any) -> None:
-        """The help shows one spelling of each name, and none of a flag without a text."""
+        """Add each of `names` with hyphens and, hidden, with underscores. No `text` hides both."""
         settings.setdefault("dest", names.split()[0])
         hyphens = [f"--{name.replace('_', '-')}" for name in names.split()]
         short = [_SHORT[names]] if names in _SHORT else []
@@ -119,8 +111,8 @@ class _Refuse(argparse.Action):
         raise argparse.ArgumentError(self, f"is not supported: {REFUSED[self.dest]}.")
 
 
-def _preset(name: str) -> str | None:
-    """torchrun takes its defaults from such variables, and Kubeflow sets them."""
+def _pet(name: str) -> str | None:
+    """Return a flag's default from the PET_ variable that torchrun reads and Kubeflow sets."""
     return os.environ.get(f"PET_{name.upper()}") or None
 
 

@@ -1,4 +1,7 @@
-"""Hostfiles, and DeepSpeed's filters on them. A slot is the number of a GPU, or room for a rank."""
+"""Read hostfiles, and apply DeepSpeed's --include and --exclude filters to them.
+
+A slot is the index of a GPU. On a host without GPUs, slots only count the ranks.
+"""
 
 import json
 import re
@@ -40,7 +43,7 @@ def read_hostfile(path: str) -> Hosts:
 
 
 def parse_filter(flag: str, text: str) -> Hosts:
-    """`a@b:0,2` is {"a": [], "b": [0, 2]}. No slots stand for all of them."""
+    """Parse `a@b:0,2` into {"a": [], "b": [0, 2]}. An empty list stands for all slots."""
     named: Hosts = {}
     whole = set()
     for part in "".join(text.split()).split("@"):
@@ -70,7 +73,7 @@ def exclude(hosts: Hosts, named: Hosts) -> Hosts:
 
 
 def is_this_host(name: str) -> bool:
-    """Decided without asking a name server."""
+    """Compare with this host's own names and addresses, without asking a name server."""
     own = socket.gethostname().lower()
     addresses = (one.address for card in psutil.net_if_addrs().values() for one in card)
     return name.lower() in {"localhost", own, own.partition(".")[0], *addresses}

@@ -1,11 +1,10 @@
-"""What one host is to run.
-
-The launcher's own messages.
-"""
+"""What all parts of the launcher share: the `Job` of a host, the error type and the logger."""
 
 import logging
 import sys
 from dataclasses import dataclass
+
+logger = logging.getLogger("zeroimpl.launch")
 
 LOOPBACK_RENDEZVOUS = "zeroimpl-loopback"
 """The `rdzv_backend` of a job that has only one agent. See `rendezvous`."""
@@ -17,7 +16,7 @@ class LaunchError(Exception):
 
 @dataclass(frozen=True)
 class Job:
-    """Every field is plain JSON, since a job may travel to its host."""
+    """What one host is to run. Every field is plain JSON, because `ssh` sends it to that host."""
 
     interpreter: list[str] | None
     """Python's arguments before the script, or None for a program of another kind."""
@@ -25,9 +24,10 @@ class Job:
     arguments: list[str]
     as_deepspeed: bool
     local_rank_argument: bool
+    """Whether to pass --local_rank=N to the script, as DeepSpeed's launcher does."""
 
     ranks: str | None
-    """As --nproc-per-node takes it. None is one for each GPU."""
+    """The ranks on this host, as a value of --nproc-per-node. None is one for each GPU."""
     ranks_are_gpus: bool
     """Whether a host that has GPUs must have one for each rank."""
     gpus: list[int] | None
@@ -38,20 +38,20 @@ class Job:
     torchrun: dict[str, str | bool]
     """torchrun's flags, by their names with underscores."""
     one_host: bool
-    """Whether all ranks of the job are on this host, so that nothing need listen for another."""
+    """Whether all ranks of the job are on this host, so that it listens on the loopback only."""
     stop_signals: list[str]
     shutdown_timeout: float
     log_level: str
 
 
 def exit_status(returncode: int) -> int:
-    """A process that a signal has ended gets the status that a shell would give it."""
+    """Convert a return code as a shell does: death by signal N gives the status 128 + N."""
     return 128 - returncode if returncode < 0 else returncode
 
 
 def start_logging(level: str, prefix: str = "zeroimpl run") -> None:
+    """Print the launcher's own messages to stderr, each after `prefix`."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter(f"{prefix}: %(message)s"))
-    logger = logging.getLogger("zeroimpl.launch")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(level.upper())

@@ -1,14 +1,23 @@
-"""From the command line to one job for each host."""
+"""Turn the command line into a `Job` for each host, and decide how those are started.
 
-import logging
+`plan` starts nothing. It returns `Here`, `AsTask` or `OverSsh`, which `cli/run.py` carries out.
+Most of the work is choosing the rendezvous, by which the hosts' agents find each other:
+
+    one host                                   zeroimpl's own, on the loopback only
+    --rdzv_backend or --rdzv_endpoint given    what the user has asked for
+    a fixed number of hosts, no restarts       torchrun's static one
+    otherwise                                  torchrun's c10d
+"""
+
 import os
 import re
 import socket
 import uuid
 from argparse import Namespace
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from zeroimpl.cluster import DEFAULT_PORT, LOOPBACK, Task, this_task
@@ -16,39 +25,41 @@ from zeroimpl.distributed.network import is_this_node
 from zeroimpl.launch import hosts, resources
 from zeroimpl.launch.flags import TORCHRUN_SWITCHES, TORCHRUN_VALUES
 from zeroimpl.launch.hosts import Hosts
-from zeroimpl.launch.job import LOOPBACK_RENDEZVOUS, Job, LaunchError
+from zeroimpl.launch.job import LOOPBACK_RENDEZVOUS, Job, LaunchError, logger
 from zeroimpl.launch.ssh import Ssh
-
-logger = logging.getLogger("zeroimpl.launch")
 
 Flags = dict[str, str | bool]
 
-_COUNTS = ("nproc_per_node", "num_gpus", "include", "exclude")
-_OWN_MEETING = ("standalone", "rdzv_backend", "rdzv_endpoint")
+_RANK_COUNT_FLAGS = ("nproc_per_node", "num_gpus", "include", "exclude")
+_RENDEZVOUS_FLAGS = ("standalone", "rdzv_backend", "rdzv_endpoint")
 _SSH_FLAGS = ("ssh_port", "venv_script", "force_multi")
-_DEEPSPEEDS_HOSTFILE = "/job/hostfile"
+_DEEPSPEED_HOSTFILE = "/job/hostfile"
 
 
-@dataclass(frozen=True)
-class Here:
+class Here(NamedTuple):
+    """Run the agent in this process."""
+
     job: Job
 
 
-@dataclass(frozen=True)
-class AsTask:
+class AsTask(NamedTuple):
+    """Turn this process, a task of srun or mpirun, into one rank. There is no agent."""
+
     job: Job
     task: Task
 
 
-@dataclass(frozen=True)
-class OverSsh:
+class OverSsh(NamedTuple):
+    """Start an agent on each host, over ssh."""
+
     jobs: dict[str, Job]
     ssh: Ssh
 
 
 def plan(options: Namespace) -> Here | AsTask | OverSsh:
-    _refuse_together(options, _COUNTS)
-    if not _given(options, _COUNTS):
+    """Check that the flags go together, and decide how to start the job."""
+    _refuse_together(options, _RANK_COUNT_FLAGS)
+    if not _given(options, _RANK_COUNT_FLAGS):
         options.nproc_per_node = os.environ.get("PET_NPROC_PER_NODE") or None
     _refuse_together(options, ("module", "no_python"))
     _refuse_together(options, ("enable_each_rank_log", "log_dir"))
@@ -57,17 +68,18 @@ def plan(options: Namespace) -> Here | AsTask | OverSsh:
         return _plan_hostfile(options, job)
     _refuse_any(options, _SSH_FLAGS, "needs --hostfile")
     if options.include or options.exclude:
-        (slots,) = _filtered(options, _this_host_alone(options)).values()
+        (slots,) = _filtered(options, _local_slots(options)).values()
         job = _on_slots(job, slots, options)
     task = this_task()
-    if task and not _given(options, ("node_rank", *_OWN_MEETING)) and options.nnodes != "1":
+    if task and not _given(options, ("node_rank", *_RENDEZVOUS_FLAGS)) and options.nnodes != "1":
         return _plan_task(options, job, task)
-    if options.nnodes is None and os.path.exists(_DEEPSPEEDS_HOSTFILE):
-        logger.warning("%s is used only if --hostfile names it.", _DEEPSPEEDS_HOSTFILE)
-    return Here(_meeting(job, options, options.nnodes or "1", options.node_rank))
+    if options.nnodes is None and os.path.exists(_DEEPSPEED_HOSTFILE):
+        logger.warning("%s is used only if --hostfile names it.", _DEEPSPEED_HOSTFILE)
+    return Here(_with_rendezvous(job, options, options.nnodes or "1", options.node_rank))
 
 
 def _job(options: Namespace) -> Job:
+    """Build the part of the job that is the same on every host."""
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
     if not words:
         raise LaunchError("Name the script to run, as in `zeroimpl run --num_gpus 2 train.py`.")
@@ -94,9 +106,10 @@ def _job(options: Namespace) -> Job:
 
 
 def _wants_local_rank(options: Namespace, script: str) -> bool:
-    """DeepSpeed's launcher adds --local_rank=N, and torchrun does not.
+    """Decide whether to add --local_rank=N, as DeepSpeed's launcher does and torchrun does not.
 
-    A script that needs it and goes without would take every rank for the only one, in silence.
+    A script that needs the argument and does not get it would silently take every rank for the only
+    one. So it is also passed to any script whose source declares it.
     """
     if options.no_local_rank:
         return False
@@ -110,66 +123,65 @@ def _wants_local_rank(options: Namespace, script: str) -> bool:
 
 
 def _plan_task(options: Namespace, job: Job, task: Task) -> Here | AsTask:
-    """Under srun or mpirun, a task starts as many ranks as it is told to, or else is one itself."""
+    """Plan a task of srun or mpirun: an agent if the flags give a rank count, or else a rank."""
     if options.nnodes not in (None, str(task.size)):
         raise LaunchError(
             f"--nnodes is {options.nnodes}, but {task.starter} has started {task.size} tasks. "
             "Start one for each host, or leave the flag out."
         )
-    if _given(options, _COUNTS):
+    if _given(options, _RANK_COUNT_FLAGS):
         if task.local_size > 1 and resources.visible_gpus() and not options.nnodes:
             logger.warning("%d tasks on this host each start ranks.", task.local_size)
         address, port = options.master_addr or task.address(), options.master_port or task.port()
         if task.local_size == task.size:
             job, options.master_addr = replace(job, one_host=True), LOOPBACK
-        return Here(_meeting(job, options, str(task.size), task.rank, address, port))
+        return Here(_with_rendezvous(job, options, str(task.size), task.rank, address, port))
     _refuse_any(
         options,
         (*job.torchrun, "enable_each_rank_log", "bind_cores_to_rank", "bind_core_list"),
         f"has no effect where each task of {task.starter} is one rank. Start one task for each "
         "host, and add --nproc-per-node",
     )
-    meeting = _given(options, ("master_addr", "master_port"))
-    flags: Flags = {name: str(getattr(options, name)) for name in meeting}
+    given = _given(options, ("master_addr", "master_port"))
+    flags: Flags = {name: str(getattr(options, name)) for name in given}
     return AsTask(replace(job, torchrun=flags, one_host=task.local_size == task.size), task)
 
 
 def _plan_hostfile(options: Namespace, job: Job) -> Here | OverSsh:
-    chosen = _first(_filtered(options, hosts.read_hostfile(options.hostfile)), options.nnodes)
-    jobs = {name: _on_slots(job, slots, options, name) for name, slots in chosen.items()}
-    first, count = next(iter(jobs)), str(len(jobs))
+    pool = list(_filtered(options, hosts.read_hostfile(options.hostfile)).items())
+    count = options.nnodes or str(len(pool))
+    if not count.isdecimal() or int(count) > len(pool):
+        raise LaunchError(f"--num_nodes is {count}, but the hostfile gives {len(pool)} host(s).")
+    jobs = {name: _on_slots(job, slots, options, name) for name, slots in pool[: int(count)]}
+    first = next(iter(jobs))
     if options.no_ssh:
         _refuse_any(options, _SSH_FLAGS, "has no effect with --no_ssh")
         if options.node_rank not in range(len(jobs)):
             raise LaunchError(f"--no_ssh needs this host's --node_rank, from 0 to {len(jobs) - 1}.")
         job = list(jobs.values())[options.node_rank]
         address = first.rpartition("@")[2] if len(jobs) > 1 else None
-        return Here(_meeting(job, options, count, options.node_rank, address))
+        return Here(_with_rendezvous(job, options, count, options.node_rank, address))
     if options.node_rank or (options.node_rank == 0 and len(jobs) > 1):
         raise LaunchError("--node_rank with --hostfile needs --no_ssh, and a command on each host.")
     if len(jobs) == 1 and hosts.is_this_host(first) and not _given(options, _SSH_FLAGS):
-        return Here(_meeting(jobs[first], options, "1", 0))
+        return Here(_with_rendezvous(jobs[first], options, "1", 0))
     ssh = Ssh(options.ssh_port, options.venv_script)
-    address = options.master_addr or _address_for_all(list(jobs), ssh)
-    return OverSsh(
-        {
-            name: _meeting(job, options, count, index, address)
-            for index, (name, job) in enumerate(jobs.items())
-        },
-        ssh,
-    )
+    address = options.master_addr or _master_address(list(jobs), ssh)
+    for index, name in enumerate(jobs):
+        jobs[name] = _with_rendezvous(jobs[name], options, count, index, address)
+    return OverSsh(jobs, ssh)
 
 
-def _address_for_all(names: list[str], ssh: Ssh) -> str:
-    address = ssh.address_of(names[0])
-    if address in ("localhost", LOOPBACK) and any(
-        ssh.address_of(name) not in ("localhost", LOOPBACK) for name in names[1:]
-    ):
+def _master_address(names: list[str], ssh: Ssh) -> str:
+    """Return the first host's address, but this host's name if others could not use a loopback."""
+    address, local = ssh.address_of(names[0]), ("localhost", LOOPBACK)
+    if address in local and any(ssh.address_of(name) not in local for name in names[1:]):
         return socket.gethostname()
     return address
 
 
-def _this_host_alone(options: Namespace) -> Hosts:
+def _local_slots(options: Namespace) -> Hosts:
+    """Return this host's slots, for an --include or --exclude that comes without a hostfile."""
     flag = "--include" if options.include else "--exclude"
     named = hosts.parse_filter(flag, options.include or options.exclude)
     name, *others = named
@@ -186,15 +198,8 @@ def _filtered(options: Namespace, pool: Hosts) -> Hosts:
     return pool
 
 
-def _first(pool: Hosts, count: str | None) -> Hosts:
-    if count is None:
-        return pool
-    if not count.isdecimal() or int(count) > len(pool):
-        raise LaunchError(f"--num_nodes is {count}, but the hostfile gives {len(pool)} host(s).")
-    return dict(list(pool.items())[: int(count)])
-
-
 def _on_slots(job: Job, slots: list[int], options: Namespace, host: str = "localhost") -> Job:
+    """Give the job one rank for each slot, or check that the ranks that it asks for fit."""
     if job.ranks is None:
         text = options.include or options.exclude
         named = hosts.parse_filter("", text) if text else {}
@@ -206,7 +211,7 @@ def _on_slots(job: Job, slots: list[int], options: Namespace, host: str = "local
     return job
 
 
-def _meeting(
+def _with_rendezvous(
     job: Job,
     options: Namespace,
     nodes: str,
@@ -214,7 +219,7 @@ def _meeting(
     address: str | None = None,
     port: int | None = None,
 ) -> Job:
-    """Add the flags by which the hosts' agents find each other."""
+    """Add the torchrun flags by which the agent of host `node` finds the others."""
     address, port = options.master_addr or address, options.master_port or port
     if nodes.isdecimal() and (node or 0) >= int(nodes):
         raise LaunchError(f"--node_rank is {node}, but there are {nodes} host(s). Set --nnodes.")
@@ -229,28 +234,28 @@ def _meeting(
                 "--master_addr and its --node_rank."
             )
     if nodes == "1" and _needs_no_rendezvous(options):
-        return _alone(job, options, port)
+        return _with_loopback_rendezvous(job, options, port)
     if options.rdzv_backend or options.rdzv_endpoint:
         given = {"node_rank": node, "master_addr": address, "master_port": port}
         flags: Flags = {name: str(value) for name, value in given.items() if value}
-        if not options.rdzv_endpoint:  # or with c10d each host would wait at its own port
+        if not options.rdzv_endpoint:  # Without one, each c10d host would wait at its own port.
             flags = {"rdzv_endpoint": _endpoint(address or LOOPBACK, port or DEFAULT_PORT)} | flags
     else:
-        flags = _rendezvous(options, nodes, node, address or LOOPBACK, port)
+        flags = _rendezvous_flags(options, nodes, node, address or LOOPBACK, port)
     return replace(job, torchrun={"nnodes": nodes} | job.torchrun | flags)
 
 
 def _needs_no_rendezvous(options: Namespace) -> bool:
-    """A job of one host has nobody to meet, unless it is told of a service that runs elsewhere."""
+    """A job on one host has no other agent to find, unless it names an outside service."""
     if options.standalone:
         return True
     host, _ = _split_endpoint(options.rdzv_endpoint or LOOPBACK)
     return options.rdzv_backend in (None, "static", "c10d") and is_this_node(host)
 
 
-def _alone(job: Job, options: Namespace, port: int | None) -> Job:
-    """Have the job's only agent serve the ranks' store on the loopback."""
-    if options.rdzv_endpoint and options.rdzv_backend != "c10d":  # c10d's is not the ranks' port
+def _with_loopback_rendezvous(job: Job, options: Namespace, port: int | None) -> Job:
+    """Make the job's only agent serve the ranks' store on the loopback. See `rendezvous`."""
+    if options.rdzv_endpoint and options.rdzv_backend != "c10d":  # c10d's port is the agents'
         port = _split_endpoint(options.rdzv_endpoint)[1] or port
     flags = {name: value for name, value in job.torchrun.items() if name != "standalone"}
     flags |= {"rdzv_backend": LOOPBACK_RENDEZVOUS, "rdzv_endpoint": _endpoint(LOOPBACK, port)}
@@ -267,10 +272,14 @@ def _split_endpoint(endpoint: str) -> tuple[str, int | None]:
         raise LaunchError(f"--rdzv_endpoint must be like HOST:PORT, not {endpoint}.") from None
 
 
-def _rendezvous(
+def _rendezvous_flags(
     options: Namespace, nodes: str, node: int | None, address: str, port: int | None
 ) -> Flags:
-    """torchrun's static one keeps the hosts' order, but cannot find a port or start afresh."""
+    """Choose between torchrun's static rendezvous and c10d.
+
+    The static one keeps the order of the hosts, but cannot pick a free port, vary the number of
+    hosts or start afresh after a failure.
+    """
     if port and nodes.isdecimal() and options.max_restarts in (None, "0"):
         return {"node_rank": str(node or 0), "master_addr": address, "master_port": str(port)}
     flags: Flags = {"rdzv_backend": "c10d", "rdzv_endpoint": _endpoint(address, port)}
@@ -287,10 +296,9 @@ def _endpoint(address: str, port: int | None) -> str:
 
 
 def _given(options: Namespace, names: tuple[str, ...]) -> list[str]:
+    """Return those of `names` whose flags were given. A value of 0 counts, as in --node_rank 0."""
     values = {name: getattr(options, name) for name in names}
-    return [
-        name for name, value in values.items() if value is not False and value not in (None, "")
-    ]
+    return [name for name, one in values.items() if one is not False and one not in (None, "")]
 
 
 def _refuse_together(options: Namespace, names: tuple[str, ...]) -> None:

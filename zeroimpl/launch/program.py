@@ -16,7 +16,7 @@ _STARTUP = str(Path(__file__).with_name("startup"))
 
 
 def command_head(job: Job) -> list[str]:
-    """The command up to the script's arguments."""
+    """Return a rank's command up to the script's arguments. Raise if the script is missing."""
     if job.interpreter is None:
         if not shutil.which(job.script):
             raise LaunchError(
@@ -44,7 +44,7 @@ def prepare_environment(job: Job, threads: int) -> None:
 
 
 def run_as_task(job: Job, task: Task) -> NoReturn:
-    """srun or mpirun has started one process for each rank, and looks after them itself."""
+    """Execute the script in this process, which srun or mpirun has started and supervises."""
     head = command_head(job)
     prepare_environment(job, resources.threads_per_task(task.local_size))
     for name in job.torchrun.keys() & {"master_addr", "master_port"}:
@@ -54,4 +54,4 @@ def run_as_task(job: Job, task: Task) -> NoReturn:
     task.export()
     if not job.one_host:
         choose_interface(os.environ["MASTER_ADDR"])
-    rank.become(head, job.arguments, job.local_rank_argument)
+    rank.exec_script(head, job.arguments, job.local_rank_argument)

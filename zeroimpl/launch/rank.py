@@ -1,6 +1,7 @@
-"""The first moments of a rank's process, before it becomes the script.
+"""The first code that runs in a rank's process. It prepares the process and executes the script.
 
-The agent runs this file by its path, without site-packages, so it has only the standard library.
+The agent runs this file by its path and without site-packages, so it may import only the standard
+library.
 """
 
 import ctypes
@@ -11,17 +12,18 @@ import sys
 from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
+_VARIABLES = {
+    "LOCAL_SIZE": "LOCAL_WORLD_SIZE",
+    "CROSS_RANK": "GROUP_RANK",
+    "CROSS_SIZE": "GROUP_WORLD_SIZE",
+}
 
 
-def become(head: list[str], arguments: list[str], local_rank_argument: bool) -> NoReturn:
-    """Replace this process with the script, which then runs exactly as it would by hand."""
-    for deepspeeds, torchruns in [
-        ("LOCAL_SIZE", "LOCAL_WORLD_SIZE"),
-        ("CROSS_RANK", "GROUP_RANK"),
-        ("CROSS_SIZE", "GROUP_WORLD_SIZE"),
-    ]:
-        if torchruns in os.environ:
-            os.environ[deepspeeds] = os.environ[torchruns]
+def exec_script(head: list[str], arguments: list[str], local_rank_argument: bool) -> NoReturn:
+    """Add DeepSpeed's variables and replace this process with the script, leaving no wrapper."""
+    for deepspeed_name, torchrun_name in _VARIABLES.items():
+        if torchrun_name in os.environ:
+            os.environ[deepspeed_name] = os.environ[torchrun_name]
     added = [f"--local_rank={os.environ['LOCAL_RANK']}"] if local_rank_argument else []
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
         signal.signal(number, signal.SIG_DFL)
@@ -33,7 +35,11 @@ def become(head: list[str], arguments: list[str], local_rank_argument: bool) -> 
 
 
 def die_with(agent: int) -> None:
-    """A rank has a session of its own, so it would outlive a killed agent and keep its GPU."""
+    """Have Linux kill this process when `agent`, its parent, dies.
+
+    A rank runs in a session of its own, so it would otherwise outlive a killed agent and keep its
+    GPU.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != agent:
@@ -45,7 +51,7 @@ def _main(index: str, encoded: str, *arguments: str) -> NoReturn:
     die_with(settings["agent"])
     if settings["cores"]:
         os.sched_setaffinity(0, settings["cores"][int(index)])
-    become(settings["head"], list(arguments), settings["local_rank_argument"])
+    exec_script(settings["head"], list(arguments), settings["local_rank_argument"])
 
 
 if __name__ == "__main__":

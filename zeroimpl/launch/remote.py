@@ -1,7 +1,9 @@
-"""What `ssh` runs on each host: it reads the job from standard input, and then signals."""
+"""The program that `ssh` starts on each host, which runs that host's agent.
+
+Its standard input brings the job as one line of JSON, and then a line for each signal.
+"""
 
 import json
-import logging
 import os
 import signal
 import sys
@@ -9,29 +11,30 @@ import threading
 from typing import BinaryIO
 
 from zeroimpl.launch.agent import run_here
-from zeroimpl.launch.job import Job, LaunchError, exit_status, start_logging
+from zeroimpl.launch.job import Job, LaunchError, exit_status, logger, start_logging
 from zeroimpl.launch.signals import kill_ranks
 
 
 def main() -> int:
-    line = os.fdopen(os.dup(0), "rb", buffering=0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that no rank reads from the line
-    order = json.loads(line.readline())
-    os.environ.update(order["variables"])
-    job = Job(**order["job"])
-    start_logging(job.log_level, prefix=f"zeroimpl run on {order['host']}")
+    connection = os.fdopen(os.dup(0), "rb", buffering=0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that no rank reads from the connection
+    message = json.loads(connection.readline())
+    os.environ.update(message["variables"])
+    job = Job(**message["job"])
+    start_logging(job.log_level, prefix=f"zeroimpl run on {message['host']}")
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # There is no rank yet to pass them to.
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_obey, args=(line,), daemon=True).start()
+    threading.Thread(target=_forward_signals, args=(connection,), daemon=True).start()
     try:
         return run_here(job)
     except (LaunchError, OSError) as error:
-        logging.getLogger("zeroimpl.launch").critical("%s", error)
+        logger.critical("%s", error)
         return 1
 
 
-def _obey(line: BinaryIO) -> None:
-    for number in map(int, line):
+def _forward_signals(connection: BinaryIO) -> None:
+    """Raise in this process each signal that the launcher sends, for `SignalRelay` to pass on."""
+    for number in map(int, connection):
         if number == signal.SIGKILL:
             kill_ranks()
             os._exit(exit_status(-number))

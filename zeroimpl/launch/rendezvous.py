@@ -1,7 +1,7 @@
-"""Where the ranks of a job on one host meet, out of the reach of other hosts.
+"""A rendezvous for jobs on one host, whose store listens on the loopback only.
 
 torchrun's own rendezvous serves one or two stores on every interface. They ask for no password, and
-ranks trust the addresses that they read there.
+ranks trust the addresses that they read there, so other hosts should not reach them.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from zeroimpl.distributed.rendezvous import serve_store
 from zeroimpl.launch.job import LOOPBACK_RENDEZVOUS, Job
 
 
-class _OnlyAgent(RendezvousHandler):
+class _LoopbackRendezvous(RendezvousHandler):
     """The rendezvous of an agent that has no other to wait for.
 
     Each start of the ranks gets a new store, so that after a restart none reads the address of a
@@ -42,7 +42,8 @@ class _OnlyAgent(RendezvousHandler):
             self._store = serve_store(LOOPBACK, self._port)
         except OSError as error:
             raise RendezvousConnectionError from error
-        # The agent keeps what it is given, so its own notes go into a store that has no port.
+        # The agent holds on to the store that it gets, which would keep the port taken after a
+        # restart. So it gets an in-memory store, and only the ranks use the TCP one.
         place = RendezvousStoreInfo(LOOPBACK, self._store.port)
         return RendezvousInfo(dist.HashStore(), 0, 1, place)
 
@@ -70,11 +71,15 @@ class _OnlyAgent(RendezvousHandler):
         return True
 
 
-rendezvous_handler_registry.register(LOOPBACK_RENDEZVOUS, _OnlyAgent)
+rendezvous_handler_registry.register(LOOPBACK_RENDEZVOUS, _LoopbackRendezvous)
 
 
 def listening(job: Job, options: argparse.Namespace) -> AbstractContextManager[None]:
-    """Where srun or mpirun has started several agents on one host, the first serves their store."""
+    """Return a context in which agents that share one host rendezvous on the loopback.
+
+    That happens where srun or mpirun has started several agents on one host. The first serves their
+    store. For any other job, the context does nothing.
+    """
     if not job.one_host or options.nnodes == "1":
         return nullcontext()
     if options.rdzv_backend == "static":

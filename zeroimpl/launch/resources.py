@@ -1,4 +1,4 @@
-"""This host's GPUs and cores, and each rank's part of them."""
+"""Find this host's GPUs and cores, and divide them among the ranks."""
 
 import os
 from contextlib import suppress
@@ -13,7 +13,7 @@ _QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
 def visible_gpus() -> list[int]:
-    """The GPUs by the numbers that CUDA_VISIBLE_DEVICES has for them, or else counted from 0."""
+    """Return the GPUs' numbers in CUDA_VISIBLE_DEVICES, or 0, 1, ... if it has no numbers."""
     import torch
 
     count = torch.cuda.device_count()
@@ -22,7 +22,7 @@ def visible_gpus() -> list[int]:
 
 
 def claim_gpus(job: Job) -> None:
-    """Hide the GPUs that the job is not to use. Without any, slots only count ranks."""
+    """Check that the job's GPUs exist, and hide the others. Without GPUs, do nothing."""
     if not (visible := visible_gpus()):
         return
     if job.ranks_are_gpus and int(job.ranks or 0) > len(visible):
@@ -41,7 +41,7 @@ def claim_gpus(job: Job) -> None:
 
 
 def usable_cores() -> int:
-    """Physical cores, as far as the affinity mask and a container's quota allow their use."""
+    """Count the physical cores that the affinity mask and a container's CPU quota allow."""
     cores = max(1, _physical(len(_allowed_cpus())))
     return min(cores, _quota() or cores)
 
@@ -51,12 +51,12 @@ def threads_per_rank(ranks: int) -> int:
 
 
 def threads_per_task(tasks: int) -> int:
-    """srun and mpirun may have bound this task to its part of the cores already."""
+    """Return a task's share of the cores. srun or mpirun may have bound it to that already."""
     return max(1, min(usable_cores(), _physical(os.cpu_count() or 1) // tasks))
 
 
 def divide_cores(cores: list[int], ranks: int) -> list[list[int]]:
-    """Give each rank as many of `cores`, or of all cores if there are none."""
+    """Give each rank an equal run of `cores`, or of all physical cores if that is empty."""
     if not hasattr(os, "sched_setaffinity"):
         raise LaunchError("--bind_cores_to_rank needs Linux.")
     allowed = _allowed_cpus()
@@ -87,11 +87,13 @@ def _one_thread_of_each_core(cpus: list[int]) -> list[int]:
 
 
 def _physical(cpus: int) -> int:
+    """Convert a number of logical CPUs into physical cores."""
     logical = os.cpu_count() or 1
     return cpus * (psutil.cpu_count(logical=False) or logical) // logical
 
 
 def _quota() -> int | None:
+    """Return the cgroup's CPU quota in whole cores, from cgroup v2 or v1, if there is one."""
     for names in _QUOTAS:
         with suppress(OSError, ValueError):  # no limit is set
             quota, period = map(int, " ".join((_CGROUP / n).read_text() for n in names).split())

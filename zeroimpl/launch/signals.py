@@ -1,10 +1,10 @@
-"""Passing signals on to the ranks, and giving them time to act on one.
+"""Forward signals to the ranks, and give them time to save a checkpoint and exit.
 
-torchrun would signal a rank's whole process group. That kills its DataLoader workers, and their
-death raises an error in the rank while it saves. It also drops the ranks' exit status.
+torchrun's own handling would signal a rank's whole process group. That kills the rank's DataLoader
+workers, whose death raises an error in the rank while it saves. It also drops the ranks' exit
+status.
 """
 
-import logging
 import os
 import signal
 import threading
@@ -15,34 +15,39 @@ from types import FrameType
 
 import psutil
 
-from zeroimpl.launch.job import Job, exit_status
-
-logger = logging.getLogger("zeroimpl.launch")
+from zeroimpl.launch.job import Job, exit_status, logger
 
 _POLL = 0.05
-_TIME_TO_UNWIND = 5
+_EXIT_SECONDS = 5
 
 
 def signals_of(job: Job) -> tuple[set[int], set[int]]:
-    """Those that stop the job, and those that are only passed on."""
+    """Return the signals that stop the job, and those that are only forwarded to the ranks."""
     stops: set[int] = {signal.Signals[name] for name in job.stop_signals}
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
         stops.discard(signal.SIGHUP)
-    notices: set[int] = {signal.SIGUSR1, signal.SIGUSR2}
-    return stops, notices - stops
+    forwarded: set[int] = {signal.SIGUSR1, signal.SIGUSR2}
+    return stops, forwarded - stops
 
 
-class Relay:
-    """Acts in a thread, since the main one may wait in torch's C++ code for minutes.
+class SignalRelay:
+    """Owns the signal handlers of the agent's process. `agent.run_here` starts it.
 
-    Once the job is stopping, the main thread is held in its handler, so that the agent neither
-    restarts the ranks nor hurries them. It then leaves by SystemExit, with the ranks' status.
+    The main thread may wait in torch's C++ code for minutes, during which no Python handler runs.
+    So a thread learns of each signal through `signal.set_wakeup_fd`, and acts on it:
+
+        running     A stop signal is sent to the ranks, and the job is then stopping.
+        stopping    The ranks have `shutdown_timeout` to exit. A SIGINT kills them at once.
+        stopped     The process exits with the ranks' status.
+
+    While the job is stopping, the main thread is held in its handler, so that torchrun's agent
+    neither restarts the ranks nor kills them early. It then leaves by `SystemExit`.
     """
 
     def __init__(self, job: Job) -> None:
         self.stopping = False
         self._job = job
-        self._stops, self._notices = signals_of(job)
+        self._stops, self._forwarded = signals_of(job)
         self._stopped = threading.Event()
         self._holding = False
         self._status = 1
@@ -52,7 +57,7 @@ class Relay:
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer)
         threading.Thread(target=self._listen, args=(reader,), daemon=True).start()
-        for number in self._stops | self._notices:
+        for number in self._stops | self._forwarded:
             signal.signal(number, self._hold)
 
     def _hold(self, number: int, frame: FrameType | None) -> None:
@@ -64,7 +69,7 @@ class Relay:
     def _listen(self, reader: int) -> None:
         while True:
             (number,) = os.read(reader, 1)
-            if number in self._notices:
+            if number in self._forwarded:
                 _send(number, self._targets())
             elif number in self._stops and not self.stopping:
                 self.stopping = True
@@ -73,20 +78,22 @@ class Relay:
                 kill_ranks()
 
     def _targets(self) -> list[psutil.Process]:
-        """A shell script does not pass signals on, so what it has started gets them too."""
+        """Return the ranks, and under --no_python their descendants: a shell forwards nothing."""
         return psutil.Process().children(recursive=self._job.interpreter is None)
 
     def _stop(self, number: int) -> None:
+        """Stop the ranks, release the main thread, and exit by force if that does not in time."""
         if not psutil.Process().children():
             os._exit(exit_status(-number))
         try:
             self._status = self._stop_ranks(number)
         finally:
             self._stopped.set()
-            time.sleep(_TIME_TO_UNWIND)
+            time.sleep(_EXIT_SECONDS)
             os._exit(self._status)
 
     def _stop_ranks(self, number: int) -> int:
+        """Signal the ranks, wait for them, kill them at the timeout, and return their status."""
         ranks, everyone = psutil.Process().children(), psutil.Process().children(recursive=True)
         targets, seconds = self._targets(), self._job.shutdown_timeout
         _send(number, targets)
@@ -104,6 +111,7 @@ class Relay:
 
 
 def kill_ranks() -> None:
+    """Kill every descendant of this process."""
     _send(signal.SIGKILL, psutil.Process().children(recursive=True))
 
 

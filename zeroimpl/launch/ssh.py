@@ -1,11 +1,10 @@
-"""Starting a job on several hosts, and ending it on all when it ends badly on one.
+"""Start a job on several hosts over ssh, and stop it on all of them when it fails on one.
 
-The job travels as a line of JSON on ssh's standard input, so no shell reads the script's arguments
-and `ps` shows no secret. Each later line is a signal's number. See `remote` for the other end.
+The job is sent as a line of JSON on ssh's standard input, so no shell parses the script's arguments
+and `ps` shows no secret. Each later line is a signal's number. `remote` is the other end.
 """
 
 import json
-import logging
 import os
 import re
 import shlex
@@ -17,36 +16,38 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from types import FrameType
 
 from zeroimpl.launch.hosts import read_text
-from zeroimpl.launch.job import Job, LaunchError, exit_status
+from zeroimpl.launch.job import Job, LaunchError, exit_status, logger
 from zeroimpl.launch.signals import signals_of
 
-logger = logging.getLogger("zeroimpl.launch")
-
 _SHARED_PREFIXES = ("GLOO_", "MLFLOW", "MV2", "NCCL", "OMP_", "PYTHON", "TORCH_", "UCX", "ZEROIMPL")
-_NEEDED_TO_START = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
+_NEEDED_TO_START_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=30")
 _SSH_FAILED = 255
-_PATIENCE = 30  # seconds for the other hosts after one has failed, as torchrun gives ranks
-_TIME_TO_DIE = 5
+_GRACE_SECONDS = 30  # for the other hosts after one has failed, as torchrun gives its ranks
+_KILL_SECONDS = 5
 _POLL = 0.05
 
 
 @dataclass(frozen=True)
 class Ssh:
+    """How to connect to a host."""
+
     port: int | None = None
     setup_script: str | None = None
 
     def address_of(self, host: str) -> str:
-        """What a name in the hostfile stands for, after ~/.ssh/config and without its user."""
+        """Resolve a name of the hostfile through ~/.ssh/config, and drop its `user@`."""
         result = subprocess.run([*self._program(), "-G", host], capture_output=True, text=True)
         found = re.search(r"^hostname (\S+)", result.stdout, re.MULTILINE)
         return found[1] if found else host.rpartition("@")[2]
 
     def start(self, host: str, variables: dict[str, str]) -> subprocess.Popen[bytes]:
-        early = [f"{name}={variables[name]}" for name in _NEEDED_TO_START if name in variables]
+        """Start `remote` on a host, with this Python and in this working directory."""
+        early = [
+            f"{name}={variables[name]}" for name in _NEEDED_TO_START_PYTHON if name in variables
+        ]
         steps = [
             ["cd", os.getcwd()],
             *([[".", os.path.abspath(self.setup_script)]] if self.setup_script else []),
@@ -68,7 +69,7 @@ class Ssh:
 
 
 def shared_variables() -> dict[str, str]:
-    """Those that every host gets: some of this process's, and the lines of .deepspeed_env."""
+    """Return the variables for every host: some of this process's, and those of .deepspeed_env."""
     variables = {k: v for k, v in os.environ.items() if k.startswith(_SHARED_PREFIXES)}
     name = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
     files = [path for path in (Path.home() / name, Path(name)) if path.is_file()]
@@ -89,8 +90,12 @@ def _read_variables(path: Path) -> dict[str, str]:
     return variables
 
 
-class Fleet:
-    """The connections to all hosts of a job."""
+class SshSupervisor:
+    """Owns the ssh connection to each host, and polls them until all have ended.
+
+    The job runs until a stop signal arrives or a host fails. It is then stopping, which sets
+    `_deadline`: every host is signalled, and those still running at the deadline are killed.
+    """
 
     def __init__(self, jobs: dict[str, Job], ssh: Ssh) -> None:
         self._jobs, self._ssh = jobs, ssh
@@ -103,39 +108,35 @@ class Fleet:
     def run(self) -> int:
         """Return the status of the first host that fails, or else 0."""
         variables = shared_variables()
-        stops, notices = signals_of(self._job)
-        for number in stops | notices:
-            signal.signal(number, self._receive)
+        stops, forwarded = signals_of(self._job)
+        for number in stops | forwarded:
+            signal.signal(number, lambda received, frame: self._received.append(received))
         try:
-            self._start(variables)
+            logger.info("Starting on %s.", ", ".join(self._jobs))
+            for host in self._jobs:
+                self._running[host] = self._ssh.start(host, variables)
+            for host, job in self._jobs.items():
+                self._send(host, {"host": host, "variables": variables, "job": asdict(job)})
             while self._running and time.monotonic() < (self._deadline or float("inf")):
                 time.sleep(_POLL)
                 while self._received:
-                    self._pass_on(self._received.pop(0), stops)
+                    self._forward(self._received.pop(0), stops)
                 self._collect()
         finally:
-            self._abandon()
+            self._kill_remaining()
         return self._status
 
-    def _receive(self, number: int, frame: FrameType | None) -> None:
-        self._received.append(number)
-
-    def _start(self, variables: dict[str, str]) -> None:
-        logger.info("Starting on %s.", ", ".join(self._jobs))
-        for host in self._jobs:
-            self._running[host] = self._ssh.start(host, variables)
-        for host, job in self._jobs.items():
-            self._tell(host, {"host": host, "variables": variables, "job": asdict(job)})
-
-    def _pass_on(self, number: int, stops: set[int]) -> None:
+    def _forward(self, number: int, stops: set[int]) -> None:
+        """Send a signal to every host. A SIGINT while the job is stopping ends the wait."""
         if number in stops and self._deadline is None:
-            self._deadline = time.monotonic() + self._job.shutdown_timeout + _PATIENCE
+            self._deadline = time.monotonic() + self._job.shutdown_timeout + _GRACE_SECONDS
         elif number == signal.SIGINT:
             self._deadline = time.monotonic()
         for host in self._running:
-            self._tell(host, number)
+            self._send(host, number)
 
     def _collect(self) -> None:
+        """Close the connections that have ended. If a host has failed, stop the others."""
         for host, process in list(self._running.items()):
             if (code := process.poll()) is None:
                 continue
@@ -145,16 +146,16 @@ class Fleet:
                 hint = f" Check the network, and that `ssh {host} true` needs no password."
                 hint *= code == _SSH_FAILED
                 logger.error("%s ended with status %d, so the job stops.%s", host, code, hint)
-                self._deadline = time.monotonic() + _PATIENCE
+                self._deadline = time.monotonic() + _GRACE_SECONDS
                 for other in self._running:
-                    self._tell(other, signal.SIGTERM)
+                    self._send(other, signal.SIGTERM)
 
-    def _abandon(self) -> None:
+    def _kill_remaining(self) -> None:
         for host in self._running:
             logger.error("Killing the ranks on %s.", host)
-            self._tell(host, signal.SIGKILL)
+            self._send(host, signal.SIGKILL)
             self._status = self._status or exit_status(-signal.SIGKILL)
-        deadline = time.monotonic() + _TIME_TO_DIE
+        deadline = time.monotonic() + _KILL_SECONDS
         for host, process in list(self._running.items()):
             try:
                 process.wait(max(0, deadline - time.monotonic()))
@@ -163,7 +164,7 @@ class Fleet:
                 process.kill()
             self._close(host)
 
-    def _tell(self, host: str, message: object) -> None:
+    def _send(self, host: str, message: object) -> None:
         pipe = self._running[host].stdin
         assert pipe is not None
         with suppress(BrokenPipeError):  # `_collect` reports it

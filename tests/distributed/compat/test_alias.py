@@ -294,6 +294,8 @@ def test_clones_own_their_memory_and_keep_ties():
     cloned = clone_tensors_for_torch_save(state)
     assert cloned["a"] is cloned["tied"] and cloned["a"].untyped_storage().nbytes() == 12
     assert torch.equal(cloned["more"][0], flat[:4]) and cloned["more"][1] == "text"
+    cloned = clone_tensors_for_torch_save(state := mlp().state_dict())
+    assert cloned._metadata == state._metadata and cloned["0.bias"] is not state["0.bias"]
 
 
 def test_the_accelerator_of_a_cpu_rank():

@@ -19,6 +19,6 @@ STAGES = {
 
 
 @pytest.mark.parametrize(("calls", "stage"), [(k, s) for k in STAGES for s in STAGES[k]])
-def test_a_client_s_calls(calls, stage):
+def test_the_calls_of_a_client(calls, stage):
     """The script compares with plain PyTorch as it goes."""
     assert [rank["history"] for rank in job(SCRIPT, calls, stage)] == [[calls]] * 2

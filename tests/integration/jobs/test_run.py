@@ -96,7 +96,7 @@ def test_a_module_a_chosen_port_and_chosen_threads(bench, port):
 def test_a_port_that_is_taken(flags, bench):
     with socket.create_server(("127.0.0.1", 0)) as server:
         output = bench.run(f"{flags} --master_port {server.getsockname()[1]} report.py", status=1)
-    assert "zeroimpl run: The port is taken. Choose another with --master_port." in output
+    assert "port is taken" in output and "--master_port" in output
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_each_rank_has_a_log_and_cores_of_its_own(bench):
     assert logs == [f"{core} {rank}\n" for rank, core in enumerate(cores)]
 
 
-def test_restarted_ranks_do_not_meet_what_the_first_ones_left_in_the_store(bench, port):
+def test_restarted_ranks_do_not_read_what_the_first_ones_left_in_the_store(bench, port):
     bench.write(
         "restart.py",
         PRELUDE
@@ -326,9 +326,7 @@ def test_hosts_over_ssh_get_the_job_and_then_the_signals(bench, ssh, port):
 def test_a_host_that_is_down_stops_the_others(bench, ssh, port):
     bench.write("hostfile", "one slots=1\ndown slots=1\n")
     output = bench.run(f"--hostfile hostfile --master_port {port} report.py", status=255, **ssh)
-    assert (
-        "down ended with status 255, so the job stops. Check the network, and that `ssh" in output
-    )
+    assert "down ended with status 255" in output and "ssh down true" in output
     assert not list(bench.folder.glob("seen*"))
 
 

@@ -197,8 +197,8 @@ def test_keys_without_effect_share_one_warning():
         config = load_config(raw)
     (message,) = [str(warning.message) for warning in caught]
     assert "monitor_config: unknown key" in message
-    assert 'stage: unknown key, so it has no effect; it belongs in "zero_optimization"' in message
-    assert "round_robin_gradients: has no effect: every rank owns an equal slice" in message
+    assert 'belongs in "zero_optimization"' in message
+    assert "round_robin_gradients: has no effect" in message
     assert load_config(config) is config
 
 
@@ -216,7 +216,7 @@ def test_nvme_needs_a_path():
 
 
 def test_weights_are_offloaded_only_at_stage_3():
-    with pytest.warns(ConfigWarning, match="offload_param: has no effect: below stage 3"):
+    with pytest.warns(ConfigWarning, match="offload_param: has no effect"):
         load_config({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}})
 
 

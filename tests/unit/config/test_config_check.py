@@ -1,15 +1,12 @@
-"""`zeroimpl config`, the generated reference, and the checks that wait for an engine."""
+"""The `zeroimpl config` command, the generated reference and the JSON Schema."""
 
 import json
 
 import pytest
-from config_reference import DOCS, current_files
+from config_reference import BROKEN, BROKEN_PATHS, DOCS, current_files
 from jsonschema import Draft202012Validator
-from models import size, square_loss, stack
-from oracle import Twins, config, sgd
-from ranks import on_ranks
 
-from zeroimpl import ConfigError, ConfigWarning, ZeroEngine
+from zeroimpl import ConfigError
 from zeroimpl.cli import main
 from zeroimpl.config import Config, load_config
 
@@ -24,17 +21,6 @@ TYPICAL = {
     "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}},
     "zero_optimization": {"stage": 2, "stage3_max_reuse_distance": 1e9, "cpu_offload": True},
     "logging": {},
-}
-BROKEN = {
-    "train_batch_size": 7,
-    "gradient_cliping": 1,
-    "sparse_gradients": True,
-    "optimizer": {"type": "Adafactor"},
-    "scheduler": {"type": "WarmupLR", "params": {"warmup_steps": 5}},
-}
-BROKEN_PATHS = {
-    *("train_batch_size", "gradient_cliping", "sparse_gradients"),
-    *("optimizer.type", "scheduler.params.warmup_steps"),
 }
 
 
@@ -115,7 +101,7 @@ def test_tidy_gives_what_clients_read_and_check_says_when_that_is_needed(check, 
     assert status == 0 and "config tidy" not in output
 
 
-def test_an_idle_offload_block_needs_no_path(check, monkeypatch):
+def test_an_inactive_offload_block_needs_no_path(check, monkeypatch):
     monkeypatch.delenv("ZEROIMPL_NVME_PATH", raising=False)
     offload = {"offload_param": {"device": "nvme"}}
     status, _, errors = check({"zero_optimization": {"stage": 2, **offload}})
@@ -129,28 +115,6 @@ def test_check_lists_every_problem(check):
     assert (status, output) == (1, "")
     assert {line.split(":")[0].strip() for line in errors.splitlines()[1:]} == BROKEN_PATHS
     assert "multiple of ranks (2)" in check({"train_batch_size": 7}, "--ranks", "2")[2]
-
-
-@on_ranks(2)
-def test_an_engine_lists_every_problem_but_those_of_blocks_that_it_does_not_use():
-    with pytest.raises(ConfigError) as caught:
-        ZeroEngine(stack(), BROKEN)
-    assert sorted(p.split(":")[0] for p in caught.value.problems) == sorted(BROKEN_PATHS)
-    with pytest.raises(ConfigError) as caught:
-        ZeroEngine(stack(), BROKEN, optimizer=sgd)
-    assert {p.split(":")[0] for p in caught.value.problems} == BROKEN_PATHS - {"optimizer.type"}
-
-
-@on_ranks(2)
-def test_offload_at_a_low_stage_does_what_its_warning_says():
-    def memory(stage, key, warning):
-        with pytest.warns(ConfigWarning, match=warning):
-            twins = Twins(stack(), config(stage, zero={key: {"device": "cpu"}}))
-        return twins.train(square_loss).engine.memory()
-
-    held = memory(0, "offload_optimizer", "whole copy.*gradients stay on the device")
-    assert held.on_host == held.optimizer >= 4 * size(stack())
-    assert memory(2, "offload_param", "stay on the device").on_host == 0
 
 
 def test_the_generated_reference_is_current(capsys):

@@ -135,7 +135,7 @@ def doubling(levels, form):
         ("a: \x01", "unacceptable character"),
         ("a: &a [*a]", "nested too deeply"),
         ("# nothing", "one block of keys"),
-        pytest.param("[" * 200_000, "nested too deeply", id="deep"),
+        pytest.param("- " * 200_000, "nested too deeply", id="deep"),
         pytest.param(doubling(30, "[X, X]"), "10,000 values", id="lists that double"),
         pytest.param(doubling(30, "{<<: [X, X]}"), "10,000 values", id="merges that double"),
     ],

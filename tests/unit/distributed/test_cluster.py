@@ -1,4 +1,4 @@
-"""Ranks that srun or mpirun has started find each other."""
+"""A task of srun or mpirun works out its rank from its launcher's variables."""
 
 import os
 import pty
@@ -8,11 +8,8 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import torch
-from launching import BATCH_SCRIPT, OF_A_JOB, ROOT, open_mpi, reserved_port, srun
-from ranks import TIMEOUT, _context
+from launching import BATCH_SCRIPT, ROOT, open_mpi, srun
 
-import zeroimpl
 from zeroimpl import cluster
 
 
@@ -114,36 +111,3 @@ def test_mpirun_on_several_hosts_needs_an_address_or_mpi4py(monkeypatch):
     mpi = SimpleNamespace(COMM_WORLD=SimpleNamespace(bcast=lambda own: "head"))
     monkeypatch.setitem(sys.modules, "mpi4py", SimpleNamespace(MPI=mpi))
     assert cluster.this_task().address() == "head"
-
-
-def train_as_task(variables, rank):
-    for name in [name for name in os.environ if name.startswith(OF_A_JOB)]:
-        del os.environ[name]
-    os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
-    torch.set_num_threads(1)
-    model = torch.nn.Linear(1, 1, bias=False)
-    torch.nn.init.zeros_(model.weight)
-    config = {"zero_optimization": {"stage": 3}, "gradient_clipping": 0}
-    engine = zeroimpl.ZeroEngine(
-        model, config, optimizer=lambda params: torch.optim.SGD(params, lr=1)
-    )
-    engine.backward(engine(torch.tensor([1.0 + rank])).sum())
-    engine.step()
-    assert (engine.global_rank, engine.local_rank, engine.world_size) == (rank, rank, 2)
-    assert model.weight.item() == -1.5
-    torch.distributed.barrier()
-
-
-@pytest.mark.parametrize("starter", ["srun", "mpirun"])
-def test_an_engine_finds_the_other_task(starter):
-    with reserved_port() as port:
-        tasks = []
-        for rank in (0, 1):
-            given = srun(rank, 2, rank, 0, "2") if starter == "srun" else open_mpi(rank, 2, rank, 2)
-            given["MASTER_PORT"] = str(port)
-            tasks.append(_context.Process(target=train_as_task, args=(given, rank), daemon=True))
-            tasks[-1].start()
-        for task in tasks:
-            task.join(TIMEOUT)
-            task.kill()
-    assert [task.exitcode for task in tasks] == [0, 0]

@@ -82,9 +82,9 @@ def test_hosts_and_slots(flags, expected):
     jobs = planned(f"--hostfile hosts {flags} train.py").jobs
     assert [(name, (job.ranks, job.gpus)) for name, job in jobs.items()] == list(expected.items())
     if len(jobs) > 1:
-        meeting = {"nnodes": str(len(jobs)), "master_addr": "a", "master_port": "29500"}
+        rendezvous = {"nnodes": str(len(jobs)), "master_addr": "a", "master_port": "29500"}
         for node, job in enumerate(jobs.values()):
-            assert job.torchrun == meeting | {"node_rank": str(node)}
+            assert job.torchrun == rendezvous | {"node_rank": str(node)}
 
 
 def test_a_hostfile_of_this_host_needs_no_ssh_unless_it_is_forced(tmp_path):
@@ -95,7 +95,7 @@ def test_a_hostfile_of_this_host_needs_no_ssh_unless_it_is_forced(tmp_path):
     assert planned("-H hosts train.py").jobs["b"].torchrun["master_addr"] == os.uname().nodename
 
 
-def test_restarts_on_several_hosts_meet_afresh_at_the_first():
+def test_restarts_on_several_hosts_use_c10d_at_the_first():
     jobs = planned("-H hosts --max_restarts 2 --rdzv_conf join_timeout=9 train.py").jobs
     assert {job.torchrun["rdzv_endpoint"] for job in jobs.values()} == {"a:29500"}
     conf = [job.torchrun["rdzv_conf"] for job in jobs.values()]
@@ -111,7 +111,7 @@ def test_restarts_on_several_hosts_meet_afresh_at_the_first():
         ("--rdzv-backend etcd --rdzv-endpoint localhost:8", "localhost:8"),
     ],
 )
-def test_one_host_meets_on_the_loopback_unless_a_service_is_named(flags, endpoint):
+def test_one_host_uses_the_loopback_unless_a_service_is_named(flags, endpoint):
     job = planned(f"{flags} train.py").job
     assert (job.torchrun["rdzv_endpoint"], job.one_host) == (endpoint, "etcd" not in flags)
 

@@ -1,6 +1,7 @@
-"""`zeroimpl run --as-deepspeed`: turns the alias on in every Python process of the job.
+"""Turn the alias on in every Python process of a job under `zeroimpl run --as-deepspeed`.
 
-That covers a rank, the workers that it spawns, and a Python that a shell script starts.
+The launcher puts this directory on PYTHONPATH, so Python imports this file as it starts. That
+covers a rank, the workers that it spawns, and a Python that a shell script starts.
 """
 
 import os
@@ -9,7 +10,8 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 
 
-def _run_the_hidden_sitecustomize() -> None:
+def _run_shadowed_sitecustomize() -> None:
+    """Run the user's or the system's own `sitecustomize`, which this file shadows."""
     later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
     spec = PathFinder.find_spec("sitecustomize", later)
     if spec and spec.loader:
@@ -34,6 +36,6 @@ def _activate() -> None:
 
 if __name__ == "sitecustomize":
     try:
-        _run_the_hidden_sitecustomize()
+        _run_shadowed_sitecustomize()
     finally:
         _activate()

@@ -2,7 +2,7 @@
 
 import sys
 
-from zeroimpl.compat.alias import activate, furnish
+from zeroimpl.compat.alias import activate, populate
 
-furnish(sys.modules[__name__])
+populate(sys.modules[__name__])
 activate()  # a child process has inherited only the path that leads here

@@ -10,7 +10,7 @@ main = report
 
 
 def cli_main() -> NoReturn:
-    """What DeepSpeed's own `ds_report` command calls. It ignores a result."""
+    """Run `zeroimpl doctor` and exit, since DeepSpeed's `ds_report` ignores a returned status."""
     sys.exit(cli.main(["doctor", *sys.argv[1:]]))
 
 
