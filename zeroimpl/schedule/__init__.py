@@ -1,1 +1,10 @@
-"""The protocol by which all ranks launch the same collectives in the same order."""
+"""The protocol by which all ranks launch the same collectives in the same order.
+
+FSDP requires every rank to run the same modules in the same order. Here ranks may differ, and this
+package keeps their collectives matched. It knows units only by number. Read it in this order:
+
+    schedule.py    the protocol itself, as pure logic
+    order.py       the order of collectives that the ranks learn for each kind of pass
+    passes.py      where a pass begins and ends, and how the schedule reaches the engines
+    agreement.py   checking that all ranks were given the same arguments
+"""

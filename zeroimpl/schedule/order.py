@@ -1,10 +1,13 @@
-"""A script: the list of collectives that all ranks expect in one kind of pass. Pure logic.
+"""The learnt order: the collectives that all ranks expect in one kind of pass. Pure logic.
 
-A script has two orders. `entries` is the order in which a rank needs them, and `order` the one in
-which all ranks launch them. They differ by prefetch, which moves a gather forward:
+An order lists its collectives twice. `entries` has them as a rank needs them, and `launches` as all
+ranks launch them. The two differ by prefetch, which launches a gather while an earlier one is still
+in use. For the backward of three blocks, with room to prefetch one unit:
 
-    needed     G3  R3  G2  R2  G1  R1        G: gather, R: reduce
-    launched   G3  G2  R3  G1  R2  R1        G2 is launched once G3 is needed
+    index      0   1   2   3   4   5
+    entries    G3  R3  G2  R2  G1  R1        G: all-gather, R: reduce-scatter
+    due        0   1   0   3   2   5         G2 is due as soon as a rank needs G3
+    launches   G3  G2  R3  G1  R2  R1        the entries, sorted by when they are due
 """
 
 import enum
@@ -16,12 +19,16 @@ from typing import NamedTuple
 
 
 class Op(enum.IntEnum):
+    """What a collective does to its unit."""
+
     GATHER = 0
     REDUCE = 1
     REDUCE_WITHIN = 2
-    """Over the shard group only. The replicas' sums wait for the accumulation boundary."""
+    """Reduce over the shard group only. Replicas are added up at the accumulation boundary."""
     GATHER_EXACT = 3
-    """For the user, outside the model's passes: from the primary shards, and not quantized."""
+    """A gather for the script, outside forward and backward. It bypasses ZeRO++: it reads the
+    primary shards, and does not quantize them.
+    """
 
     @property
     def reduces(self) -> bool:
@@ -29,29 +36,35 @@ class Op(enum.IntEnum):
 
 
 class Collective(NamedTuple):
+    """One entry of an order."""
+
     op: Op
     unit: int
-    """Units are numbered across all engines of a set of ranks."""
+    """The unit's number, which is unique across all engines on one set of ranks."""
 
 
 MayPrefetch = Callable[[Collective, Sequence[Collective]], bool]
-"""Given the gather in use and those after it, may they all be in memory at once?"""
+"""Given the gather in use and those that follow it, says whether all may be in memory at once."""
 
 _CREDIT_PER_USE = 2
-_MOST_CREDIT = 16
+_MAX_CREDIT = 16
 
 
 class CollectiveOrder:
-    """Learns from each pass. Every rank feeds it the same facts, so all hold the same script.
+    """The collectives of one kind of pass, learnt from the earlier passes of that kind.
 
-    An entry that nobody needed is not dropped at once, since serving it costs far less than
-    missing it: it earns credit in each pass that uses it and loses one in each that does not.
+    `CollectiveSchedule` owns it. Every rank calls `learn` with the same arguments, so all ranks
+    hold the same order. It covers what any rank has needed, so one rank may use only a part of it.
+
+    An entry that no rank needed is not dropped at once, because launching it in vain costs far less
+    than the votes that a missing entry takes. Instead, an entry earns credit in each pass that uses
+    it, loses one credit in each pass that does not, and is dropped when it has none left.
     """
 
     def __init__(self, may_prefetch: MayPrefetch) -> None:
         self._may_prefetch = may_prefetch
         self._credit: list[int] = []
-        self._rewrite([])
+        self._set_entries([])
 
     def find(self, entry: Collective, after: int) -> int | None:
         """Return the first index of `entry` that is greater than `after`."""
@@ -59,31 +72,32 @@ class CollectiveOrder:
         found = bisect_right(indices, after)
         return indices[found] if found < len(indices) else None
 
-    def learn(self, used: int, traces: Iterable[Sequence[Collective]]) -> None:
-        """Take in a pass.
+    def learn(self, used: int, sequences: Iterable[Sequence[Collective]]) -> None:
+        """Update the order with what the ranks needed in the pass that has just ended.
 
         Args:
-            used: a bit for each index that a rank used, of the ranks that the script satisfied.
-            traces: for each other rank, all that it needed, in order.
+            used: a bit for each index that was used by a rank that found all it needed in the
+                order.
+            sequences: for each of the other ranks, all the collectives that it needed, in order.
         """
         rows = [
             _Row(entry, credit, bool(used >> index & 1))
             for index, (entry, credit) in enumerate(zip(self.entries, self._credit, strict=True))
         ]
-        for trace in dict.fromkeys(map(tuple, traces)):
-            rows = _weave(rows, trace)
+        for needed in dict.fromkeys(map(tuple, sequences)):
+            rows = _merge(rows, needed)
         kept = [
-            (entry, min(credit + _CREDIT_PER_USE, _MOST_CREDIT) if was_used else credit - 1)
+            (entry, min(credit + _CREDIT_PER_USE, _MAX_CREDIT) if was_used else credit - 1)
             for entry, credit, was_used in rows
             if was_used or credit > 1
         ]
         if [entry for entry, _ in kept] != self.entries:
-            self._rewrite([entry for entry, _ in kept])
+            self._set_entries([entry for entry, _ in kept])
         self._credit = [credit for _, credit in kept]
 
-    def _rewrite(self, entries: list[Collective]) -> None:
-        self.due = self._due(entries)
-        """For each index, the index whose turn it must be before this one is launched."""
+    def _set_entries(self, entries: list[Collective]) -> None:
+        self.due = self._find_due(entries)
+        """For each entry, the index that a rank must have reached before it launches the entry."""
         self.entries, self.digest = entries, hash(tuple(self.due))
         self._indices: dict[Collective, list[int]] = defaultdict(list)
         for index, entry in enumerate(entries):
@@ -91,7 +105,11 @@ class CollectiveOrder:
         self.launches = sorted(range(len(entries)), key=lambda index: (self.due[index], index))
         self.place = {index: place for place, index in enumerate(self.launches)}
 
-    def _due(self, entries: list[Collective]) -> list[int]:
+    def _find_due(self, entries: list[Collective]) -> list[int]:
+        """Make each gather due at the earliest gather from which `may_prefetch` allows it.
+
+        A reduction is due at its own index, since its gradients do not exist before.
+        """
         due = list(range(len(entries)))
         indices = [index for index, entry in enumerate(entries) if entry.op is Op.GATHER]
         gathers = [entries[index] for index in indices]
@@ -111,14 +129,17 @@ class _Row(NamedTuple):
     used: bool
 
 
-def _weave(rows: list[_Row], trace: Sequence[Collective]) -> list[_Row]:
-    """Insert as little as possible into `rows` to make `trace` a subsequence of them."""
-    woven: list[_Row] = []
-    matcher = SequenceMatcher(a=[row.entry for row in rows], b=trace, autojunk=False)
-    for verdict, start, stop, trace_start, trace_stop in matcher.get_opcodes():
-        if verdict == "equal":
-            woven += [row._replace(used=True) for row in rows[start:stop]]
+def _merge(rows: list[_Row], needed: Sequence[Collective]) -> list[_Row]:
+    """Insert entries into `rows` until `needed` is a subsequence, and mark those rows as used.
+
+    This is a diff that never deletes: rows A B C and needs A X C give A B X C, with B unused.
+    """
+    merged: list[_Row] = []
+    matcher = SequenceMatcher(a=[row.entry for row in rows], b=needed, autojunk=False)
+    for tag, start, stop, first, last in matcher.get_opcodes():
+        if tag == "equal":
+            merged += [row._replace(used=True) for row in rows[start:stop]]
         else:
-            woven += rows[start:stop]
-            woven += [_Row(entry, 0, True) for entry in trace[trace_start:trace_stop]]
-    return woven
+            merged += rows[start:stop]
+            merged += [_Row(entry, 0, True) for entry in needed[first:last]]
+    return merged

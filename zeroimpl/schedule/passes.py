@@ -1,8 +1,12 @@
-"""Where passes begin and end, for all engines on one set of ranks.
+"""Where passes begin and end, for all the engines on one set of ranks.
 
-A pass is an outermost module call or an outermost backward. Whatever starts inside it, such as a
-recompute, another engine's forward or a touch, is part of it. Engines share one schedule, since
-two engines under one loss would otherwise wait for each other.
+A pass is an outermost module call or an outermost backward. Whatever starts inside it is a part of
+it: a checkpoint's recompute, another engine's forward, or an on-demand gather. All engines share
+one schedule, because two engines under one loss would otherwise wait for each other.
+
+A pass has two levels. `begin` and `end` are local, and cost no communication. The pass is *opened*
+in the schedule, with a vote, only when it first needs a collective, or at its end if peers may need
+this rank. So a forward below stage 3 takes no vote, and one rank can run it alone.
 """
 
 import weakref
@@ -12,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, count
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch.distributed as dist
 
@@ -31,58 +35,77 @@ _PHASES = {kind: kind.name.lower() for kind in PassKind}
 
 
 class Participant(Protocol):
-    """One engine's runtime, as the passes see it."""
+    """What `PassManager` needs from an engine. `Runtime` implements it.
+
+    In each pass, every participant gets these calls, whether or not the pass runs its model:
+
+        pre_pass -> before_pass_closes -> finish_transfers -> post_pass
+
+    `finish_transfers` is left out if the pass has involved no other rank.
+    """
 
     @property
     def gatherer(self) -> Any:
-        """Its `resident`, `reserve` and `may_prefetch` tell the schedule what is in memory."""
+        """The engine's `Gatherer`, of which `resident`, `reserve` and `may_prefetch` are called."""
 
-    def launcher(self, entry: Collective) -> Launch: ...
+    def launcher(self, entry: Collective) -> Launch:
+        """Return the function that launches a collective on one of this engine's units."""
 
-    def describe(self, entry: Collective) -> str: ...
+    def describe(self, entry: Collective) -> str:
+        """Name a collective for a hang report, in the user's terms: "gathering wte.weight"."""
 
     def reduction(self) -> Op | None:
-        """Say what a backward does with complete gradients now."""
+        """Return how a backward would reduce gradients now, or None if it would hold them back.
 
-    def backward_needs_peers(self) -> bool: ...
+        This is a part of the key of the order that the backward follows.
+        """
+
+    def backward_needs_peers(self) -> bool:
+        """Return whether a backward would gather or reduce now, and so involves all ranks."""
 
     def awaits_update(self) -> bool:
-        """Tell whether this rank has had a backward, and its next `step` is an update."""
+        """Return whether this rank has run a backward, and its next `step` updates the weights."""
 
-    def pre_pass(self, kind: PassKind) -> None: ...
+    def pre_pass(self, kind: PassKind) -> None:
+        """Prepare for a pass. It is not open in the schedule yet, so this must not communicate."""
 
     def before_pass_closes(self, kind: PassKind) -> None:
-        """Ask for the reductions that are still due, so that peers that wait for them go on."""
+        """Ask for the reductions that are still due. It is the last chance to need a collective."""
 
     def post_pass(self, kind: PassKind) -> None:
-        """Tidy up. The schedule is closed."""
+        """Release what the pass no longer needs. It is closed, so this must not communicate."""
 
-    def finish_transfers(self) -> None: ...
+    def finish_transfers(self) -> None:
+        """Wait for the reductions in flight, and for any gather that only peers needed."""
 
     def note_edit(self, number: int, of_rounded: bool) -> None:
-        """Take note that some rank has edited a unit."""
+        """Learn that some rank has edited a unit's weights: see `Unit.note_edit_on_any_rank`."""
 
     def fail(self, failure: Failure) -> None:
-        """Take note that its swap file has failed on some rank."""
+        """Learn that this engine's swap file has failed on some rank. All ranks then raise."""
 
     def take_codec_error(self) -> Exception | None:
-        """Return what a codec has raised since the last call."""
+        """Return the error that a codec has raised on this rank since the last call, if any."""
 
     def drop_step(self) -> None:
-        """Forget the gradients and the gathered weights, which a failed codec has spoilt."""
+        """Discard the gradients and gathered weights, which a failed codec may have corrupted."""
 
 
 @dataclass
 class LossFactors:
-    """What engines have done to the loss of the running backward."""
+    """What has been done to the loss of the running backward.
+
+    One backward may reach several engines, and each works out from this what its gradients lack.
+    """
 
     factor: float = 1.0
-    """What `engine.backward` has multiplied it by."""
+    """What `engine.backward` has multiplied the loss by."""
     prescale: float = 1.0
-    """What `engine.scale` has multiplied it by."""
+    """What `engine.scale` has multiplied the loss by."""
     weight: float | None = None
+    """The argument of `engine.backward`, such as a count of tokens."""
     divided: bool = True
-    """Whether it is one of several accumulation steps that are to be averaged."""
+    """Whether the loss is to be divided by the number of accumulation steps."""
     by_engine: bool = False
     """Whether `engine.backward` has started this backward."""
     is_scaled: bool = False
@@ -91,68 +114,93 @@ class LossFactors:
 
 @dataclass
 class _Pass:
+    """The running pass."""
+
     kind: PassKind
     key: Hashable | None
+    """Names the learnt order. An on-demand pass has None, and learns nothing."""
     participants: list[Participant]
-    """Keeps engines from being collected while peers may count on them."""
+    """Strong references, so that no engine is collected while peers may need its shards."""
     span: Span
     required: bool = False
-    """Peers may need this rank, so the pass must reach the schedule even if it needs nothing."""
+    """Peers may need this rank, so the pass must open and close even if it needs nothing itself."""
     opened: bool = False
+    """It is open in the schedule."""
     fences: int = 0
+    """How many barriers have divided it. Each part has a learnt order of its own."""
     ends_with_autograd: bool = False
+    """It is a plain `loss.backward()`, so only a callback from autograd can end it."""
     abandoned: bool = False
+    """A vote has reported a failure, after which no rank launches anything more in it."""
 
 
 @dataclass
-class _History:
-    """The forwards since the last backward. They say which script the next backward follows."""
+class _Forwards:
+    """The forwards since the last backward. They decide which order the next backward follows."""
 
     digest: int = 0
     participants: set[int] = field(default_factory=set)
 
 
-class _Message(NamedTuple):
-    """A value on its way through a vote, with the news that every vote carries to all ranks."""
-
-    value: Any
-    failures: list[tuple[int, int, Failure | str]]
-    """A global rank, the number of its member, and a failed swap file or a codec's error."""
-    edited: set[tuple[int, bool]]
+_Failures = list[tuple[int, int, Failure | str]]
+"""For each, the global rank, the participant's number, and a failed swap file or a codec's error.
+"""
 
 
 class PassManager:
+    """Tracks the running pass, and connects the schedule to the engines on one set of ranks.
+
+    It owns the `CollectiveSchedule` and the `ControlGroup`, and refers to the engines weakly.
+    `passes_for` makes it. The hooks and `Runtime` wrap their work in `during`, the `Gatherer` and
+    the `Reducer` reach the schedule through `open`, and whatever needs all ranks calls `barrier`.
+
+        no pass --begin--> running --open--> open in the schedule --end--> no pass
+
+    Every vote goes through `all_reduce`, which also carries news of failures and of edited weights.
+    """
+
     def __init__(self, control: ControlGroup) -> None:
         self.control = control
         control.describe = self._describe
         self.schedule = CollectiveSchedule(self._tally, self)
         self.participants: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """The member that has each unit."""
+        """The participant that has each unit, by the unit's number."""
         self.participant_numbers, self.unit_numbers = count(), count()
         self.epoch = 0
-        """Changes at a meeting, and when a pass other than a touch begins or ends."""
+        """Advances when a pass other than an on-demand one begins or ends, and at a barrier between
+        passes. The gatherer tells the schedule only once in an epoch that it needs a resident unit.
+        """
         self.loss = LossFactors()
         self.edited: set[tuple[int, bool]] = set()
-        """What the next exchange is to tell all ranks, for `note_edit`."""
+        """The edits that the next vote will announce, as the arguments of `Participant.note_edit`.
+        """
         self.waited: Waited = defaultdict(float)
+        """The seconds spent waiting for votes."""
         self._current: _Pass | None = None
-        self._history = _History()
+        self._forwards = _Forwards()
         self._waiting: Collective | str = "starting up"
+        """What this rank last began to wait for, which a hang report shows."""
         self._failures: dict[int, Failure] = {}
-        self._spoilt: list[Participant] = []
-        """Members whose codec has failed in the running pass."""
+        self._corrupted: list[Participant] = []
+        """The participants whose codec has failed in the running pass."""
 
     @property
     def kind(self) -> PassKind | None:
+        """The kind of the running pass, or None between passes."""
         return None if self._current is None else self._current.kind
 
-    # Boundaries
+    # Beginning and ending a pass
 
     def begin(
         self, kind: PassKind, key: tuple[int, ...] | None = None, required: bool = False
     ) -> bool:
-        """Begin a pass unless one is running, and say whether the caller must `end` it."""
+        """Begin a pass unless one is running. Return whether it did: the caller must then `end` it.
+
+        Args:
+            key: names the learnt order. Its first element is the number of the calling participant.
+            required: see `require`.
+        """
         self.recover()
         if in_backward():
             self.notice_backward()
@@ -162,27 +210,28 @@ class PassManager:
         self._current.required |= required
         if kind is PassKind.FORWARD and begun:
             assert key is not None
-            self._history.digest = hash((self._history.digest, key))
-            self._history.participants.add(key[0])
+            self._forwards.digest = hash((self._forwards.digest, key))
+            self._forwards.participants.add(key[0])
         return begun
 
     def require(self) -> None:
-        """Note that peers may need this rank in the running pass."""
+        """Have the running pass open even if this rank needs nothing, since peers may need it."""
         assert self._current is not None
         self._current.required = True
 
     def notice_backward(self) -> None:
-        """Called from inside autograd, which a plain `loss.backward()` starts unannounced."""
+        """Begin a pass for a plain `loss.backward()`, which is first seen inside autograd."""
         if self._current is None:
             self._current = current = self._new_pass(PassKind.BACKWARD, ())
             current.ends_with_autograd = True
-            current.required = any(m.backward_needs_peers() for m in self._recent_participants(()))
-            self._history = _History()
+            current.required = any(p.backward_needs_peers() for p in self._recent_participants(()))
+            self._forwards = _Forwards()
             after_backward(self.end)
             current.span.end_with_backward()
 
     @uncompiled  # autograd calls it, also in a backward that a compiled function has started
     def end(self) -> None:
+        """Finish the running pass's reductions, close it in the schedule, and release units."""
         current = self._current
         assert current is not None
         self.control.timeline.backward_reaches(None)
@@ -194,14 +243,14 @@ class PassManager:
                 for participant in current.participants:
                     participant.post_pass(current.kind)
         finally:
-            self._drop_spoilt_steps()
+            self._drop_corrupted_steps()
             current.span.end()
             self._current = None
             self.epoch += current.kind is not PassKind.ON_DEMAND
             self.loss = LossFactors()
 
     def recover(self) -> None:
-        """End a plain backward that raised: autograd then calls nobody back."""
+        """End the pass of a plain `loss.backward()` that raised, since autograd will not."""
         if self._current is not None and self._current.ends_with_autograd and not in_backward():
             self.end()
 
@@ -209,9 +258,10 @@ class PassManager:
     def during(
         self, kind: PassKind, key: tuple[int, ...] | None = None, required: bool = False
     ) -> Iterator[None]:
+        """Run a `with` block as a pass, or as a part of the one that is running. See `begin`."""
         begun = self.begin(kind, key, required)
         if begun and kind is PassKind.BACKWARD:
-            self._history = _History()
+            self._forwards = _Forwards()
         try:
             yield
         finally:
@@ -221,26 +271,25 @@ class PassManager:
     # Inside and between passes
 
     def open(self, reason: Collective | str) -> CollectiveSchedule:
-        """Take the running pass to the schedule. A pass that needs no peer never gets there."""
+        """Open the running pass in the schedule, unless it is open, and return the schedule.
+
+        `reason` is what the caller is about to wait for, and is shown in a hang report.
+        """
         current = self._current
         assert current is not None
         self._waiting = reason
         if not current.opened:
             key = None if current.key is None else (current.key, current.fences)
-            resident = [
-                number
-                for participant in current.participants
-                for number in participant.gatherer.resident()
-            ]
-            last = current.kind is PassKind.ON_DEMAND and any(
-                m.awaits_update() for m in current.participants
-            )
-            self.schedule.open(PassKind.LATE_ON_DEMAND if last else current.kind, key, resident)
+            engines, kind = current.participants, current.kind
+            resident = [number for engine in engines for number in engine.gatherer.resident()]
+            if kind is PassKind.ON_DEMAND and any(engine.awaits_update() for engine in engines):
+                kind = PassKind.LATE_ON_DEMAND
+            self.schedule.open(kind, key, resident)
             current.opened = current.required = True
         return self.schedule
 
     def catch_up(self) -> None:
-        """Before a shard is written, wait for ranks that are still running the model on it."""
+        """Before writing to a shard, wait for the ranks that are still running the model on it."""
         with self.during(PassKind.ON_DEMAND, required=True):
             pass
 
@@ -248,10 +297,10 @@ class PassManager:
     def barrier(
         self, purpose: str, message: Any = None, idle_may_join: bool = False
     ) -> tuple[str, list[Any]]:
-        """Wait for all ranks; see `CollectiveSchedule.barrier`. Inside a pass, this is a fence.
+        """Wait for all ranks, and finish the transfers in flight. See `CollectiveSchedule.barrier`.
 
-        A fence cuts the pass in two, each part with a script of its own, so that no rank has
-        launched anything that another has not.
+        Inside a pass, it first closes the pass in the schedule, so that no rank has launched a
+        collective that another has not. The rest of the pass opens again, with an order of its own.
         """
         self.recover()
         if in_backward():
@@ -260,7 +309,7 @@ class PassManager:
             self._close(self._current)
             self._current.fences += 1
         else:
-            self.epoch += 1  # what one rank has touched alone, all must now ask for together
+            self.epoch += 1  # so all ranks ask again for a unit that only some have gathered
         self._waiting = f"waiting for all ranks in {purpose}"
         participants = list(self.participants.values())
         result = self.schedule.barrier(purpose, message, idle_may_join)
@@ -271,6 +320,7 @@ class PassManager:
     # Votes, and the failures that they report: see Note [Failures]
 
     def report(self, participant: int, failure: Failure) -> None:
+        """Have the next vote tell all ranks that a participant's swap file has failed here."""
         self._failures[participant] = failure
 
     def exchange(self, message: Any) -> list[Any]:
@@ -278,7 +328,11 @@ class PassManager:
         return by_rank(self._tally(message))
 
     def all_reduce(self, value: T, combine: Combine[T]) -> T:
-        """Like `ControlGroup.all_reduce`, but raise on all ranks if one has a failure to report."""
+        """Like `ControlGroup.all_reduce`, but raise on all ranks if one has a failure to report.
+
+        The value travels with this rank's failures and edits, so that all ranks learn of those at
+        the same point in the sequence of collectives.
+        """
 
         def combine_messages(parts: Sequence[tuple]) -> tuple:
             values, failures, edits = zip(*parts, strict=True)
@@ -286,31 +340,31 @@ class PassManager:
 
         control, cause = self.control, None
         rank = control.global_ranks[control.rank]
-        mine = _Message(value, [(rank, *each) for each in self._failures.items()], self.edited)
-        self._failures, self.edited = {}, set()
+        failures: _Failures = [(rank, *each) for each in self._failures.items()]
+        edited, self.edited, self._failures = self.edited, set(), {}
         for number, participant in list(self.participants.items()):
             if (error := participant.take_codec_error()) is not None:
-                mine.failures.append((rank, number, repr(cause := error)))
-        plain: tuple = tuple(mine)  # which pickles faster
-        vote = partial(control.all_reduce, plain, combine_messages)
-        heard = _Message(*control.timeline.wait("vote", "all ranks", self.waited, vote))
-        for number, of_rounded in heard.edited:
+                failures.append((rank, number, repr(cause := error)))
+        vote = partial(control.all_reduce, (value, failures, edited), combine_messages)
+        value, failures, edited = control.timeline.wait("vote", "all ranks", self.waited, vote)
+        for number, of_rounded in edited:
             if (owner := self.owners.get(number)) is not None:
                 owner.note_edit(number, of_rounded)
-        if heard.failures:
-            self._abandon(heard, cause)
-        return heard.value
+        if failures:
+            self._abandon(failures, cause)
+        return value
 
     def _tally(self, message: Any) -> Tally:
         return take_tally(message, self.all_reduce)
 
-    def _abandon(self, heard: _Message, cause: Exception | None) -> NoReturn:
+    def _abandon(self, failures: _Failures, cause: Exception | None) -> NoReturn:
+        """Give up the running pass and raise, as all ranks do after a vote with failures."""
         self.schedule.abandon()
         for participant in list(self.participants.values()):
             participant.finish_transfers()
         if (current := self._current) is not None:
             current.abandoned, current.required, current.opened = True, False, False
-        for rank, number, failure in reversed(heard.failures):  # the lowest rank's is raised
+        for rank, number, failure in reversed(failures):  # the lowest rank's error is raised
             owner = self.participants.get(number)
             if isinstance(failure, Failure):
                 error: Exception = OffloadError(
@@ -324,16 +378,16 @@ class PassManager:
                     "The step's gradients are dropped on all ranks; the weights and the "
                     "optimizer's state are unharmed."
                 )
-                self._spoilt += [owner] if owner is not None else []
+                self._corrupted += [owner] if owner is not None else []
         if current is None:
-            self._drop_spoilt_steps()
+            self._drop_corrupted_steps()
         raise error from cause
 
-    def _drop_spoilt_steps(self) -> None:
-        while self._spoilt:
-            self._spoilt.pop().drop_step()
+    def _drop_corrupted_steps(self) -> None:
+        while self._corrupted:
+            self._corrupted.pop().drop_step()
 
-    # The schedule's executor
+    # As the schedule's `Executor`, which documents these
 
     def launcher(self, entry: Collective) -> Launch:
         if not self.knows(entry):
@@ -355,18 +409,20 @@ class PassManager:
         return same_engine and owner.gatherer.may_prefetch(current, ahead)
 
     def _new_pass(self, kind: PassKind, key: tuple[int, ...] | None) -> _Pass:
+        """Tell the participants that a pass begins. A backward's key includes its forwards."""
         participants = list(self.participants.values())
         if kind is PassKind.BACKWARD:
             assert key is not None
             ops = (participant.reduction() for participant in self._recent_participants(key))
-            key = (*key, self._history.digest, *(int(op or 0) for op in ops))
+            key = (*key, self._forwards.digest, *(int(op or 0) for op in ops))
         self.epoch += kind is not PassKind.ON_DEMAND
         for participant in participants:
             participant.pre_pass(kind)
         return _Pass(kind, key, participants, self.control.timeline.span("phase", _PHASES[kind]))
 
     def _recent_participants(self, callers: Iterable[int]) -> list[Participant]:
-        numbers = sorted(self._history.participants.union(callers))
+        """Return the callers, and the participants with a forward since the last backward."""
+        numbers = sorted(self._forwards.participants.union(callers))
         return [participant for number in numbers if (participant := self.participants.get(number))]
 
     def _close(self, current: _Pass) -> None:
@@ -385,16 +441,16 @@ class PassManager:
 
 
 _world: object = None
-_passes: dict[tuple[int, ...], PassManager] = {}
+_managers: dict[tuple[int, ...], PassManager] = {}
 
 
 def passes_for(group: dist.ProcessGroup, timeout: float) -> PassManager:
-    """Return the one `PassManager` of a group's ranks. The first call connects them."""
+    """Return the `PassManager` of a group's ranks. The first call, on all ranks, connects them."""
     global _world
     if _world is not dist.group.WORLD:
         _world = dist.group.WORLD
-        _passes.clear()
+        _managers.clear()
     ranks = tuple(dist.get_process_group_ranks(group))
-    if ranks not in _passes:
-        _passes[ranks] = PassManager(ControlGroup(group, timeout))
-    return _passes[ranks]
+    if ranks not in _managers:
+        _managers[ranks] = PassManager(ControlGroup(group, timeout))
+    return _managers[ranks]

@@ -79,10 +79,10 @@ class Rank:
         self.delivered.clear()
         self.schedule.open(kind, key, resident)
         for entry in needs:
-            at_hand = entry.op is Op.GATHER and entry.unit in resident
+            in_memory = entry.op is Op.GATHER and entry.unit in resident
             held, before = self.reserved[entry] > 0, len(self.log)
-            self.schedule.need(entry, at_hand or held)
-            if not at_hand:
+            self.schedule.need(entry, in_memory or held)
+            if not in_memory:
                 assert held or self.delivered[entry] >= before
                 assert set(self.network.collect(self.delivered[entry])) == {entry}
             ahead = [e for e in self.reserved.elements() if e.unit not in resident]
@@ -99,7 +99,7 @@ def simulate(size, program, depth=1):
     return results
 
 
-def wander(needs, chaos, rng):
+def perturb(needs, chaos, rng):
     needs = [entry for entry in needs if rng.random() >= chaos]
     while needs and rng.random() < chaos:
         needs.insert(
@@ -122,7 +122,7 @@ def test_all_ranks_launch_the_same_and_get_what_they_need(size, depth, chaos, se
                     passes.insert(rng.randrange(len(passes) + 1), extra)
             for kind, key, needs in passes:
                 resident = [UNITS - 1] * (step > 1) + [0] * (rng.random() < chaos)
-                rank.run(kind, key, wander(needs, chaos, rng), resident)
+                rank.run(kind, key, perturb(needs, chaos, rng), resident)
             assert rank.schedule.barrier("step", rank.rank) == ("step", list(range(size)))
 
     simulate(size, program, depth)
@@ -153,7 +153,7 @@ def test_an_entry_used_every_other_pass_stays_and_an_unused_one_goes():
     assert found[-1] == (2, 4)
 
 
-def test_a_script_that_names_a_unit_that_is_gone_is_dropped():
+def test_an_order_that_names_a_unit_that_is_gone_is_dropped():
     def program(rank):
         costs(rank, [FORWARD])
         rank.gone = {7} if rank.rank else set()
@@ -163,9 +163,9 @@ def test_a_script_that_names_a_unit_that_is_gone_is_dropped():
 
 
 def test_prefetch_moves_a_gather_before_the_reduction_ahead_of_it():
-    script = CollectiveOrder(lambda current, ahead: len(ahead) <= 1)
-    script.learn(0, [BACKWARD[-6:]])
-    launched = [script.entries[index] for index in script.launches]
+    order = CollectiveOrder(lambda current, ahead: len(ahead) <= 1)
+    order.learn(0, [BACKWARD[-6:]])
+    launched = [order.entries[index] for index in order.launches]
     assert [f"{op.name[0]}{unit}" for op, unit in launched] == ["G2", "G1", "R2", "G0", "R1", "R0"]
 
 
