@@ -5,7 +5,7 @@ from simulated import SimulatedCuda
 
 from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.device.host import Host
-from zeroimpl.sharding.parameters.partition import LocalPiece
+from zeroimpl.sharding.parameters.ds_attributes import LocalPiece
 from zeroimpl.torch_private import is_intercepted
 
 
@@ -87,7 +87,7 @@ def reload_optimizer(optimizer, gpu):
 
 
 def train_with_rollouts(twins, loss, rounds=3):
-    """Lend the GPU before each step, twice as when an evaluation follows a rollout.
+    """Free the GPU before each step, twice, as when an evaluation follows a rollout.
 
     Nearly all of the weights and of the optimizer's state must leave it each time.
     """

@@ -1,1 +1,26 @@
-"""Which parameters travel together, and which rank owns which part of them."""
+"""ZeRO itself: dividing a model into units, gathering their weights, and reducing their gradients.
+
+A *unit* is a set of parameters that share one flat buffer, like an FSDP parameter group. Each rank
+owns one equal slice of it, its *shard*. To follow a training step, start with `hooks.py`.
+
+    Before training
+        model_plan.py      checks a model, and turns the config into a policy for `plan.py`
+        plan.py            divides the module tree into units
+        layout.py          where each parameter lies in a unit's buffer
+        precision.py       the dtypes of weights and gradients
+        extensions.py      the choices that a user can replace
+    A unit, as three layers of one class
+        shards.py          what a rank always keeps
+        binding.py         the full buffer, and what points into it
+        unit.py            gathering, releasing and writing back edits
+    A step
+        runtime.py         the owner of all that is below
+        hooks.py           where PyTorch calls in, by means of `call_scope.py`
+        gatherer.py        which units are in memory, within the limits of `budget.py`
+        saved_weights.py   gathering again in backward
+        reducer.py         from autograd's gradients to the shards in `gradients/`
+    Around a step
+        parameters/        weights and gradients as a script sees them
+        compiled.py        `torch.compile`
+        offloading.py      `offload_states`
+"""

@@ -1,14 +1,19 @@
-"""The limits on prefetch and reuse that the config's size keys set. Sizes are in elements."""
+"""How far the gatherer may prefetch, and how much it may keep for reuse. Sizes are in elements."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 
 from zeroimpl.config.schema import ZeroOptimization
-from zeroimpl.sharding.plan import UnitPlan
+from zeroimpl.sharding.plan import UnitPlan, lineage
 
 
 class GatherBudget:
-    """Depends on the config and the plan alone, so it gives the same answers on all ranks."""
+    """The limits that `prefetch_bucket_size`, `max_reuse_distance` and `max_live_parameters` set.
+
+    They depend on the config and the plan alone, so all ranks prefetch alike, as they must.
+    """
 
     def __init__(self, settings: ZeroOptimization, plans: Sequence[UnitPlan]) -> None:
         plans = [plan for plan in plans if not plan.persistent]
@@ -19,8 +24,8 @@ class GatherBudget:
         elif self._prefetch is None:
             self._prefetch = _typical_size(plans) * 3 // 2  # a block, and small units beside it
 
-        # What may be in use at once, whatever the limit: tied units, and the units of a module
-        # together with those of the modules around it.
+        # Some units are in use at the same time whatever the limit: the tied ones, and those of a
+        # module together with those of its ancestors. Only the rest of the limit can be budgeted.
         by_module: Counter[str] = Counter()
         for plan in plans:
             by_module.update({} if plan.tied else dict.fromkeys(plan.modules, plan.numel))
@@ -32,10 +37,13 @@ class GatherBudget:
         largest = max((plan.numel for plan in plans), default=0)
         ahead = max(self._prefetch, largest) if self._prefetch else 0
         self.for_reuse = max(self._room - ahead, 0)
-        """What is left for units that stay gathered between uses."""
+        """What `max_live_parameters` leaves for units that stay gathered between uses."""
 
     def may_prefetch(self, sizes: Sequence[int]) -> bool:
-        """Say whether these units may all be gathered ahead of the one in use."""
+        """Return whether units of these sizes may all be gathered ahead of the one in use.
+
+        A single unit may exceed `prefetch_bucket_size`, or a large one would never be prefetched.
+        """
         if not self._prefetch or not self.has_room(sizes):
             return False
         return len(sizes) == 1 or sum(sizes) <= self._prefetch
@@ -44,18 +52,8 @@ class GatherBudget:
         return sum(sizes) <= self._room
 
 
-def lineage(path: str) -> list[str]:
-    """Return the paths from the root down to a module: "", "a", "a.b"."""
-    names = path.split(".") if path else []
-    return [".".join(names[:depth]) for depth in range(len(names) + 1)]
-
-
 def _typical_size(plans: Sequence[UnitPlan]) -> int:
-    """Return the size of the unit that holds the median element."""
+    """Return the median of the units' sizes, weighted by size. That is usually a block's."""
     sizes = sorted(plan.numel for plan in plans)
-    remaining = sum(sizes) / 2
-    for size in sizes:
-        remaining -= size
-        if remaining <= 0:
-            return size
-    return 0
+    half = sum(sizes) / 2
+    return sizes[bisect_left(list(accumulate(sizes)), half)] if sizes else 0

@@ -1,14 +1,15 @@
-"""Modules that run as compiled graphs.
+"""Gathering for modules that run as graphs of `torch.compile`.
 
 Note [Compile]
-    A graph reads its weights straight from memory, and nothing of zeroimpl can run inside it. So
-    the hooks of a compiled module do the work of all the hooks within it: they hold every unit of
-    its region, and take the others off for the call. Even idle, those would tie a graph to one
-    block, since dynamo guards on their ids. The graph takes the weights as inputs, so alike blocks
-    share it, and it saves them through the hooks of Note [Unpack].
+    A graph reads its weights straight from memory, and no code of zeroimpl can run inside it. So
+    the hooks of a compiled module do the work of all the hooks within it. They hold every unit that
+    the graph needs, which is the module's *region*, and they remove the inner hooks for the length
+    of the call. Even hooks that did nothing would tie a graph to one block, since dynamo guards on
+    their ids. Without them the weights are plain inputs, so identical blocks share one graph, and
+    it saves the weights through the hooks of Note [Unpack].
 
-    Any other hook, or a weight that is hidden, breaks the graph and runs as it always does. That is
-    how a whole compiled model falls apart into its blocks.
+    Any other hook, or a use of a weight that is not gathered, breaks the graph and runs eagerly.
+    That is how a model that is compiled as a whole becomes one graph for each block.
 """
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -30,14 +31,17 @@ _CASTS = ("aten._to_copy.default", "prims.convert_element_type.default")
 
 @dataclass
 class Region:
-    """What the hooks of a compiled module take care of."""
+    """What the hooks of a compiled module do on behalf of the modules inside it."""
 
     units: Sequence[Unit]
-    """Each unit once for every module that needs it, as if they had all been called."""
+    """The units to hold. Each is listed once for every module that needs it, as if all were called.
+    """
     inner: Sequence[tuple[CallScope, nn.Module]] = ()
+    """The hooks to remove during the call, with their modules."""
 
     @contextmanager
     def running(self, releases: bool) -> Iterator[None]:
+        """Run the module's forward in a `with` block. `releases` is true at stage 3."""
         for scope, _ in self.inner:
             scope.remove()
         try:
@@ -49,66 +53,80 @@ class Region:
 
 
 class Regions:
-    """Those of one engine. Modules may be compiled at any time, so it looks at each call."""
+    """Finds and caches the regions of one engine's modules. `Runtime` owns it.
+
+    A script may compile a module at any time, so the forward hook asks in each call.
+    """
 
     def __init__(self, units: Mapping[int, Unit]) -> None:
         self._units = units
         self._whole: dict[CallScope, Region] = {}
+        """For modules that are compiled."""
         self._partial: dict[CallScope, Region | None] = {}
-        self._places: list[tuple[dict[str, Any], str, nn.Module]] = []
-        """Where each hooked module hangs: its parent's children, and its name among them."""
+        """For the others, which have a region only if a compiled part of them uses their units."""
+        self._slots: list[tuple[dict[str, Any], str, nn.Module]] = []
+        """For each hooked module: its parent's table of children, its name there, and the module.
+        """
 
     def of(self, scope: CallScope, module: nn.Module) -> Region | None:
-        """Return the region of a call, or None if no graph will need the site's units."""
+        """Return the region of a module's call, or None if no graph will need the scope's units."""
         if scope.under_compiler or is_compiled(module):
             if scope not in self._whole:
-                self._whole[scope] = self._around(scope, module)
+                self._whole[scope] = self._whole_region(scope, module)
             return self._whole[scope]
         if scope not in self._partial:
             parts = (part for part in module.modules() if is_compiled(part))
             infos = (param_info(param) for part in parts for param in part.parameters())
-            in_part = any(h and h.unit in scope.units and not h.unit.plan.persistent for h in infos)
+            in_part = any(i and i.unit in scope.units and not i.unit.plan.persistent for i in infos)
             self._partial[scope] = Region(scope.units) if in_part else None
         return self._partial[scope]
 
     def watch(self, model: nn.Module, hooked: Container[nn.Module]) -> None:
-        """Take note that parameters of the model have been sharded."""
+        """Start afresh after parameters of the model have been sharded."""
         self.forget()
         for module in model.modules():
             torch_private.recheck_parameters(module)
         tables = map(torch_private.children, model.modules())
-        self._places = [(t, name, m) for t in tables for name, m in t.items() if m in hooked]
+        self._slots = [(t, name, m) for t in tables for name, m in t.items() if m in hooked]
 
     def forget(self) -> None:
-        """Take note that the units have changed."""
+        """Drop the cached regions, because the units or the modules have changed."""
         self._whole.clear()
         self._partial.clear()
 
     def new_wrappers(self) -> list[nn.Module]:
-        """Return what `torch.compile` has put in the place of hooked modules since the last call.
+        """Return the wrappers that `torch.compile` has newly put in place of hooked modules.
 
-        They need hooks too: around a module of torch's own, the graph begins outside its hooks.
+        They need hooks too: for a module of torch's own, the graph begins outside that module's
+        hooks.
         """
         wrappers = []
-        for index, (table, name, module) in enumerate(self._places):
+        for index, (table, name, module) in enumerate(self._slots):
             if (found := table.get(name)) is not module and found is not None:
-                self._places[index] = table, name, found
+                self._slots[index] = table, name, found
                 if torch_private.unwrapped(found) is module:
                     wrappers.append(found)
                     self.forget()
         return wrappers
 
-    def _around(self, scope: CallScope, module: nn.Module) -> Region:
-        """A region ends at the module's own units, if gathering all at once would defeat a plan."""
+    def _whole_region(self, scope: CallScope, module: nn.Module) -> Region:
+        """Return the region of a compiled module, which normally has all the units within it.
+
+        It has only the module's own units, so that the graph breaks at the inner hooks, if
+        gathering all at once would take most of the model, would join units that the user has
+        chosen to keep apart, or would involve another engine.
+        """
         original = torch_private.unwrapped(module)
         inner = [(s, m) for m in module.modules() if m is not module for s in scopes_of(m)]
         called = [*scope.units, *(unit for s, _ in inner for unit in s.units)]
         own = {unit for s in (scope, *scopes_of(original)) for unit in s.units}
-        infos = [info.unit for param in module.parameters() if (info := param_info(param))]
-        needed = dict.fromkeys([*called, *infos])
+        of_params = [info.unit for param in module.parameters() if (info := param_info(param))]
+        needed = dict.fromkeys([*called, *of_params])
         others = [unit for unit in needed if unit not in own and not unit.plan.persistent]
 
-        most_of_the_model = others and 2 * _released(needed) > _released(self._units.values())
+        most_of_the_model = others and 2 * _sharded_numel(needed) > _sharded_numel(
+            self._units.values()
+        )
         kept_apart = any(unit.plan.chosen for unit in others)
         foreign = any(self._units.get(unit.number) is not unit for unit in needed)
         if most_of_the_model or kept_apart or foreign:
@@ -116,12 +134,15 @@ class Regions:
         return Region([*called, *(unit for unit in needed if unit not in called)], inner)
 
 
-def _released(units: Iterable[Unit]) -> int:
+def _sharded_numel(units: Iterable[Unit]) -> int:
     return sum(unit.numel for unit in units if not unit.plan.persistent)
 
 
 def _save_only_weights(graph: fx.Graph, inputs: Mapping[fx.Node, Any]) -> None:
-    """Have backward cast the weights again: saved casts would add up to the whole model."""
+    """Have a graph save the weights themselves, and cast them again in its backward.
+
+    The saved-tensor hooks would not recognise the casts, which would add up to the whole model.
+    """
     weights = {node for node, value in inputs.items() if isinstance(value, ManagedParam)}
     for node in graph.nodes:
         is_copy = str(node.target) in _CASTS or getattr(node.target, "is_view", False)

@@ -1,4 +1,4 @@
-"""What a researcher puts in place of the engine's own choices."""
+"""`Extensions`: the parts of an engine that a user can replace, and their checks."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,14 +20,20 @@ _CODEC_KEYS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Extensions:
-    """For `ZeroEngine(..., extensions=)`. Pass the same on every rank."""
+    """Replacements for the engine's own choices, for `ZeroEngine(..., extensions=)`.
+
+    Pass the same ones on every rank.
+    """
 
     plan: Callable[[nn.Module], Iterable[Iterable[str]]] | None = None
     """Returns groups of names of modules. Each becomes a unit, and the rest is planned as usual."""
     prefetch: Callable[[UnitPlan, Sequence[UnitPlan]], bool] | None = None
-    """Given the unit in use and those that are needed next, says whether to gather them all now."""
+    """Given the unit in use and those that are needed next, returns whether to gather them all now.
+    """
     weight_codec: Codec | None = None
+    """Compresses weights in gathers, under `zero_quantized_weights`."""
     gradient_codec: Codec | None = None
+    """Compresses gradients in reductions, under `zero_quantized_gradients`."""
     store: Callable[[str], Store] | None = None
     """Opens a store in place of a swap file, given the config's `nvme_path`."""
 
@@ -40,6 +46,7 @@ class Extensions:
 
 
 def given_in(extensions: Extensions) -> dict[str, object]:
+    """Return the extensions that are set, by name."""
     return {name: value for name, value in vars(extensions).items() if value is not None}
 
 
@@ -47,7 +54,7 @@ NONE = Extensions()
 
 
 def check_extensions(extensions: Extensions, config: Config) -> None:
-    """Refuse one that the config would leave unused."""
+    """Refuse an extension that the config would leave unused."""
     if not isinstance(extensions, Extensions):
         raise TypeError(f"extensions must be a zeroimpl.extend.Extensions, not {extensions!r}.")
     zero, given, findings = config.zero_optimization, given_in(extensions), Findings()

@@ -7,7 +7,7 @@
     post-backward   `post_accumulate_grad`         hands each gradient to the reducer
 
 Only the modules that the plan names have hooks, and their ancestors. Any other use of a weight is
-gathered on demand: see Note [On-demand gathers] in `parameters/classes.py`.
+gathered on demand: see Note [On-demand gathers] in `parameters/on_demand.py`.
 """
 
 from collections.abc import Iterator

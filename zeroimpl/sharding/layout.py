@@ -1,16 +1,18 @@
-"""Where each parameter lies in a unit's flat buffer. Integers only.
+"""Where each parameter lies in a unit's flat buffer. It deals in integers only.
 
-Three parameters on two ranks; dots are padding, which is always zero:
+Here are three parameters on two ranks. The dots are padding, which is always zero:
 
     | a a a a a . | b b b b b b b b b b . . | c c c . . . |      the full buffer
     |          rank 0          |          rank 1          |      the shards
 
-Each parameter starts on a multiple of `ALIGNMENT`, and so does each shard. A parameter may span
-several shards, and a shard may hold nothing but padding.
+Each parameter starts on a multiple of `ALIGNMENT`, and so does each shard. Unlike in FSDP2, which
+splits every parameter across all ranks, the buffer is split as a whole. So a parameter may lie in
+one shard or span several, and a shard may hold nothing but padding.
 """
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 ALIGNMENT = 32
@@ -33,18 +35,21 @@ def _round_up(value: int, multiple: int) -> int:
 
 
 class Layout:
+    """The offsets of parameters of `numels` elements, in a buffer that splits into equal `shards`.
+
+    The last parameter's padding stops at `end`. The padding from there to `numel` only evens out
+    the shards, and is long if there are many.
+
+    Args:
+        block: the size of a codec's blocks, none of which may span two parameters.
+        parts: each shard must divide into this many parts, of whole blocks.
+    """
+
     def __init__(self, numels: Sequence[int], shards: int, block: int = 1, parts: int = 1) -> None:
-        """For a codec, no `block` spans two parameters, and a shard splits into `parts` of them."""
         alignment = max(ALIGNMENT, block)
         self.numels = list(numels)
-        self.offsets: list[int] = []
-        end = 0
-        for numel in numels:
-            self.offsets.append(end)
-            end += _round_up(numel, alignment)
-        self.end = end
-        """Only padding follows, of which there is much with many shards."""
-        self.numel = _round_up(end, alignment * shards * parts)
+        *self.offsets, self.end = accumulate((_round_up(n, alignment) for n in numels), initial=0)
+        self.numel = _round_up(self.end, alignment * shards * parts)
         self.shard_numel = self.numel // shards
 
     def piece(self, index: int, rank: int) -> ShardPiece:
@@ -57,7 +62,7 @@ class Layout:
         return ShardPiece(slice(start - offset, stop - offset), slice(start - first, stop - first))
 
     def index_at(self, position: int) -> int:
-        """Return the parameter that a position of the full buffer belongs to."""
+        """Return the index of the parameter that an offset in the full buffer belongs to."""
         return bisect_right(self.offsets, position) - 1
 
     def padding(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""Looking over a model before it is sharded. Nothing here changes it."""
+"""Checking a model, and planning it as the config says. Nothing here changes the model."""
 
 import glob
 from collections import Counter
@@ -10,29 +10,31 @@ import torch
 from torch import nn
 
 from zeroimpl.config import Config, ConfigError
-from zeroimpl.sharding.budget import lineage
 from zeroimpl.sharding.extensions import NONE, Extensions
 from zeroimpl.sharding.parameters.aliasing import find_ties
 from zeroimpl.sharding.parameters.classes import ManagedParam
 from zeroimpl.sharding.parameters.info import param_info
-from zeroimpl.sharding.plan import ParameterPlan, Plan, Policy, is_called, make_plan
+from zeroimpl.sharding.plan import ParameterPlan, Plan, Policy, is_called, lineage, make_plan
 from zeroimpl.sharding.precision import Precision
 
 LEAF_MARK = "_z3_leaf"
 """The attribute by which DeepSpeed's API marks a module that must not be split."""
 APART_MARK = "_zeroimpl_apart"
-"""The attribute of a module that is a unit of its own, whatever is around it."""
+"""The attribute that marks a module as a unit of its own, even inside a block: see `Policy.apart`.
+"""
 
 
 @dataclass
 class ModelPlan:
+    """A plan, with the parameters that it names."""
+
     plan: Plan
     named: dict[str, nn.Parameter]
     ties: list[list[str]]
-    """The groups of parameters that share memory."""
+    """The names in each group of parameters that share memory."""
 
     def facts(self) -> Iterator[tuple[str, str]]:
-        """Describe what must be the same on all ranks."""
+        """Yield what must be the same on all ranks, as pairs of a subject and a description."""
         for unit in self.plan.units:
             for p in unit.parameters:
                 role = "trainable" if p.trainable else "frozen"
@@ -50,7 +52,13 @@ def plan_model(
     needs_values: bool = True,
     extensions: Extensions = NONE,
 ) -> ModelPlan:
-    """Plan a model and the optimizer's parameters, or `only` some of them in their own dtypes."""
+    """Check and plan the parameters of a model, and any others that its optimizer has.
+
+    Args:
+        optimized: the optimizer's parameters. Those that require a gradient are trainable.
+        only: plan just these, in the dtypes that they have, to add them to a running engine.
+        needs_values: refuse parameters that are on the meta device.
+    """
     trained = dict.fromkeys(optimized)
     names = {param: name for name, param in model.named_parameters()}
     outside = [param for param in trained if param not in names]
@@ -65,7 +73,7 @@ def plan_model(
 
     precision, plans = Precision(config, model), {}
     for param, name in names.items():
-        _check(name, param, needs_values)
+        _check_parameter(name, param, needs_values)
         dtype = precision.of_parameter(name, param) if only is None else param.dtype
         trainable = param.requires_grad and param in trained
         plans[param] = ParameterPlan(name, tuple(param.shape), dtype, trainable)
@@ -97,7 +105,8 @@ def leaves(model: nn.Module, config: Config) -> dict[str, nn.Module]:
     return found
 
 
-def _check(name: str, param: torch.Tensor, needs_values: bool) -> None:
+def _check_parameter(name: str, param: torch.Tensor, needs_values: bool) -> None:
+    """Refuse a parameter that cannot be sharded."""
     if nn.parameter.is_lazy(param):
         raise ValueError(f"{name} has no shape yet. Run one forward before building the engine.")
     if param.is_meta and needs_values:
@@ -106,18 +115,18 @@ def _check(name: str, param: torch.Tensor, needs_values: bool) -> None:
             "zeroimpl.zero.load_safetensors, or build it inside `with zeroimpl.zero.Init():`."
         )
     ordinary = type(param).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    is_parameter = (
-        isinstance(param, nn.Parameter | ManagedParam) or type(param) is torch.Tensor
-    )  # of jit
+    is_scripted = type(param) is torch.Tensor  # TorchScript's parameters have no class of their own
+    is_parameter = isinstance(param, nn.Parameter | ManagedParam) or is_scripted
     if not is_parameter or not ordinary or param.layout is not torch.strided:
         raise TypeError(
-            f"{name} is a {type(param).__name__} with layout {param.layout}, which cannot lie in "
-            "a flat buffer. Make it an nn.Parameter of an ordinary dense tensor."
+            f"{name} is a {type(param).__name__} with layout {param.layout}. zeroimpl cannot shard "
+            "sparse tensors, or wrapper subclasses such as DTensor, because it copies parameters "
+            "into a flat buffer. Make it an nn.Parameter of an ordinary dense tensor."
         )
 
 
 def _check_owners(names: dict[nn.Parameter, str], replanning: bool) -> None:
-    """An engine may take over all of an earlier engine's parameters, but not some of them."""
+    """Refuse a model that has some of an earlier engine's parameters, but not all of them."""
     owners = {info.unit.owner: name for p, name in names.items() if (info := param_info(p))}
     for owner, name in owners.items():
         if not replanning and any(param not in names for param in owner.exclusive_parameters()):
@@ -128,6 +137,7 @@ def _check_owners(names: dict[nn.Parameter, str], replanning: bool) -> None:
 
 
 def _with_groups(policy: Policy, model: nn.Module, given: Iterable[Iterable[str]]) -> Policy:
+    """Check the groups of modules that the plan extension has returned, and add them."""
     groups = [None if isinstance(group, str | nn.Module) else tuple(group) for group in given]
     modules, named = dict(model.named_modules()), Counter[str]()
     for group in groups:
@@ -152,6 +162,7 @@ def _with_groups(policy: Policy, model: nn.Module, given: Iterable[Iterable[str]
 
 
 def _policy(model: nn.Module, config: Config) -> Policy:
+    """Translate the config, and the marks on the modules, into a policy."""
     own, zero = config.zeroimpl, config.zero_optimization
     modules = dict(model.named_modules())
     units = set()
@@ -192,9 +203,9 @@ def _never_sharded(model: nn.Module) -> Iterator[nn.Module]:
     """Yield the modules whose weights every rank must hold whole at all times."""
     for module in model.modules():
         if isinstance(module, nn.SyncBatchNorm):
-            yield module  # nothing may be gathered between its fence and its collective
+            yield module  # nothing may be gathered between its barrier and its own collective
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-            yield module  # each rank rescales the rows of its own data in place
+            yield module  # each rank rescales in place the rows that its own batch uses
         elif hasattr(type(module), "get_prompt_embedding_to_save"):
             # To save a learnt prompt, PEFT runs its encoder on rank 0 alone.
             yield from (sub for name, sub in module.named_children() if name == "prompt_encoder")

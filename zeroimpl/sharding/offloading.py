@@ -1,6 +1,6 @@
-"""`offload_states` and `reload_states`: lending the device's memory to something else.
+"""`offload_states` and `reload_states`: moving an engine's state to the host, to free the device.
 
-A shard can be used wherever it lies, so nothing breaks while the state is away. It is only slower.
+A shard can be used wherever it is stored, so the engine still works in between, only more slowly.
 """
 
 import enum
@@ -16,7 +16,7 @@ class OffloadStateTypeEnum(str, enum.Enum):
 
     optim_states = "optim_states"
     hp_params = "hp_params"
-    """The masters of 16-bit weights."""
+    """The fp32 masters of 16-bit weights."""
     lp_params = "lp_params"
     """The weights."""
     lp_grads = "lp_grads"
@@ -30,6 +30,7 @@ Kinds = Iterable[OffloadStateTypeEnum | str] | None
 def offload_states(
     runtime: Runtime, include: Kinds, device: str, pinned: bool, non_blocking: bool
 ) -> None:
+    """Move the kinds of state in `include` to the host. Held and aliased weights stay."""
     if (target := str(getattr(device, "value", device))) not in ("cpu", "none"):
         raise ValueError(
             f'offload_states() moves state to "cpu", not to {target!r}. To keep state on '
@@ -45,8 +46,7 @@ def offload_states(
     held = runtime.gatherer.release_all()
     resources.stores.copy_engine.vacated.clear()
     if OffloadStateTypeEnum.contiguous_grad_buffer in kinds:
-        resources.pool.clear()
-        resources.comm.free_buffers()
+        runtime.free_buffers()
     if resources.device.is_host:
         return
     if runtime.optimizer_state is not None:
@@ -58,17 +58,18 @@ def offload_states(
     for unit in runtime.units.values():
         if OffloadStateTypeEnum.lp_params in kinds and unit not in held:
             unit.move_weights(host, non_blocking)
-    _moved(runtime)
+    _refresh_state_views(runtime)
     if not non_blocking:
         resources.device.free_cache()
 
 
 def reload_states(runtime: Runtime, non_blocking: bool) -> None:
+    """Move all state back to the stores that the config has chosen."""
     for _, shard, holds_values in _shards(runtime):
         shard.move(shard.home, holds_values, non_blocking)
     for unit in runtime.units.values():
         unit.move_weights(unit.shard.home, non_blocking)
-    _moved(runtime)
+    _refresh_state_views(runtime)
 
 
 def _kinds(include: Kinds) -> set[OffloadStateTypeEnum]:
@@ -82,14 +83,14 @@ def _kinds(include: Kinds) -> set[OffloadStateTypeEnum]:
 
 
 def _shards(runtime: Runtime) -> Iterator[tuple[OffloadStateTypeEnum, Shard, bool]]:
-    """Yield all but the weights, each with whether its elements matter."""
+    """Yield every shard but the weights, with its kind and whether its values must be kept."""
     for unit in runtime.units.values():
         if unit.has_master:
             yield OffloadStateTypeEnum.hp_params, unit.master, True
     for gradient in runtime.reducer.gradients.values():
         if not gradient.shard_is_view:
             yield OffloadStateTypeEnum.lp_grads, gradient.shard, gradient.filled
-        if gradient.kept is not None and gradient.pending is None:  # or else it is being filled
+        if gradient.kept is not None and gradient.pending is None:  # one that is being filled stays
             holds_values = gradient.filled and gradient.shard_is_view
             yield OffloadStateTypeEnum.lp_grads, gradient.kept, holds_values
         yield from ((OffloadStateTypeEnum.optim_states, s, True) for s in gradient.carried.values())
@@ -98,7 +99,8 @@ def _shards(runtime: Runtime) -> Iterator[tuple[OffloadStateTypeEnum, Shard, boo
             yield from ((OffloadStateTypeEnum.optim_states, s, True) for s in shards.values())
 
 
-def _moved(runtime: Runtime) -> None:
+def _refresh_state_views(runtime: Runtime) -> None:
+    """Point the tensors in `optimizer.state` at the shards' new memory."""
     if (state := runtime.optimizer_state) is not None:
         for unit in state.shards:
             state.show_anew(unit)

@@ -1,13 +1,17 @@
-"""The plan: from a module tree to units. It reads shapes only, so it works on the meta device.
+"""The plan: which parameters make up each unit. It reads only shapes, so a meta model will do.
 
-A unit is the parameters that travel together, in one flat buffer. The plan finds them in steps:
+FSDP asks the user to choose the modules to wrap. Here that is worked out, in five steps:
 
-1. Cut the tree. A repeated block stays whole, and anything large splits into its children.
-   The tiles of a `TiledLinear` are cut out first, so that they stay apart inside any block.
-2. Give a parameter that several pieces use, a tied one, a unit of its own.
-3. Separate each piece by dtype, and trainable from frozen.
-4. Merge tiny neighbours.
-5. Collect what is still tiny into persistent units, which are never released.
+1. Cut the module tree into parts. A repeated block stays whole, and anything large splits into its
+   children. The tiles of a `TiledLinear` are cut out first, so that they stay apart inside any
+   block.
+2. Give a *tied* parameter, which is one that several parts use, a unit of its own.
+3. Split each part by dtype, and into trainable and frozen parameters.
+4. Merge tiny neighbours, so that no collective is very small.
+5. Collect what is still tiny into *persistent* units, which are never released.
+
+For GPT-2, step 1 gives `wte`, `wpe`, twelve blocks, `ln_f` and `lm_head`. Step 2 makes one unit of
+the weight that `wte` and `lm_head` share, and step 5 makes `ln_f` persistent.
 """
 
 from collections import Counter, defaultdict
@@ -27,6 +31,8 @@ from zeroimpl.torch_private import unwrapped
 
 @dataclass(frozen=True)
 class ParameterPlan:
+    """One parameter, as the plan sees it."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -39,17 +45,22 @@ class ParameterPlan:
 
     @property
     def kind(self) -> tuple[torch.dtype, bool]:
+        """What all the parameters of a unit have in common."""
         return self.dtype, self.trainable
 
 
 @dataclass(frozen=True)
 class UnitPlan:
+    """One unit: the parameters that are gathered, and reduced, by one collective."""
+
     name: str
     parameters: tuple[ParameterPlan, ...]
     modules: tuple[str, ...]
-    """The modules whose call needs the unit."""
+    """The paths of the modules whose calls need the unit."""
     persistent: bool = False
+    """It stays gathered between uses."""
     tied: bool = False
+    """Its modules share its parameters, so it stays gathered for a whole pass."""
     chosen: bool = False
     """The user asked for this unit, so it merges with no other."""
 
@@ -70,6 +81,7 @@ class UnitPlan:
         return Layout(numels, topology.shard.size, topology.block, topology.parts)
 
     def secondary_numel(self, topology: Topology) -> int:
+        """Return the length of a rank's secondary shard, or 0 for none: see Note [Secondary]."""
         if self.persistent or topology.secondary is None:
             return 0
         return self.layout(topology).numel // topology.secondary.size
@@ -85,9 +97,9 @@ class Plan:
         rows = [("unit", "elements", "tensors", "dtype", "")]
         for unit in self.units:
             flags = {"frozen": not unit.trainable, "tied": unit.tied, "persistent": unit.persistent}
-            notes = ", ".join(word for word, holds in flags.items() if holds)
+            remarks = ", ".join(word for word, holds in flags.items() if holds)
             dtype = str(unit.dtype).removeprefix("torch.")
-            rows.append((unit.name, f"{unit.numel:,}", str(len(unit.parameters)), dtype, notes))
+            rows.append((unit.name, f"{unit.numel:,}", str(len(unit.parameters)), dtype, remarks))
         name, size = (max(len(row[column]) for row in rows) for column in (0, 1))
         lines = (f"{a:<{name}}  {b:>{size}}  {c:>7}  {d:<8}  {e}" for a, b, c, d, e in rows)
         return "\n".join(line.rstrip() for line in lines)
@@ -95,22 +107,24 @@ class Plan:
 
 @dataclass(frozen=True)
 class Policy:
-    """The user's say in the plan. Sizes are in elements, and None picks a default."""
+    """The settings that shape a plan. Sizes are in elements, and None picks a default."""
 
     release: bool = True
-    """Below stage 3 every unit is persistent."""
+    """False below stage 3, where every unit is persistent."""
     min_unit_size: int | None = None
     max_unit_size: int = 2**28
     units: frozenset[str] = frozenset()
-    """Names of modules that each become one unit."""
+    """The paths of modules that each become one unit."""
     together: tuple[tuple[str, ...], ...] = ()
-    """Groups of those names, whose units merge."""
+    """Groups of those paths. The units of a group are merged."""
     apart: frozenset[str] = frozenset()
-    """Like `units`, but also inside a module that stays whole."""
+    """Like `units`, but without splitting the modules around them into their children."""
     unsharded: tuple[str, ...] = ()
-    """Patterns for parameters that are persistent whatever their size."""
+    """Patterns for the names of parameters that are persistent whatever their size."""
     persistence_threshold: int | None = None
+    """If given, it replaces step 5: each parameter of at most this size is persistent."""
     persistence_total: int | None = None
+    """The most elements that may become persistent for being small."""
 
 
 def make_plan(
@@ -123,39 +137,40 @@ def make_plan(
     if smallest is None:
         smallest = min(2**20, total // 16, policy.max_unit_size)
 
-    users: dict[nn.Parameter, list[str]] = defaultdict(list)
-    for path, used in _Cutter(model, parameters, policy, smallest).cut():
+    users: dict[nn.Parameter, list[str]] = defaultdict(list)  # the modules that need each
+    for path, used in _TreeCutter(model, parameters, policy, smallest).cut():
         for parameter in used:
             if path not in users[parameter]:
                 users[parameter].append(path)
 
-    kept = [plan for p, plan in parameters.items() if p not in users or _unsharded(plan, policy)]
+    # Steps 2 and 3: parameters go together if they have the same users and the same kind.
+    kept = [plan for p, plan in parameters.items() if p not in users or _is_unsharded(plan, policy)]
     room = total if policy.persistence_total is None else policy.persistence_total
     threshold = policy.persistence_threshold if policy.release else None
-    pieces: dict[tuple, list[ParameterPlan]] = defaultdict(list)
+    parts: dict[tuple, list[ParameterPlan]] = defaultdict(list)
     for parameter, paths in users.items():
         plan = parameters[parameter]
-        if _unsharded(plan, policy):
+        if _is_unsharded(plan, policy):
             continue
         if threshold is not None and plan.numel <= min(threshold, room):
             kept.append(plan)
             room -= plan.numel
         else:
-            pieces[tuple(paths), plan.kind].append(plan)
+            parts[tuple(paths), plan.kind].append(plan)
 
-    units = []
-    cut = (_unit(paths, held, policy) for (paths, _), held in pieces.items())
-    for unit in _merge(_grouped(cut, policy.together), smallest):
+    units = []  # steps 4 and 5
+    cut = (_unit_for(paths, held, policy) for (paths, _), held in parts.items())
+    for unit in _merge_tiny(_merge_groups(cut, policy.together), smallest):
         if threshold is None and not unit.chosen and unit.numel <= min(smallest // 16, room):
             kept.extend(unit.parameters)
             room -= unit.numel
         else:
             units.append(replace(unit, persistent=not policy.release))
-    return Plan(_with_unique_names([*_persistent(kept, policy.max_unit_size), *units]))
+    return Plan(_with_unique_names([*_persistent_units(kept, policy.max_unit_size), *units]))
 
 
 def is_called(module: nn.Module) -> bool:
-    """Containers such as `ModuleList` have no forward, so no hook on them ever fires."""
+    """Return whether a module has a forward. The hooks of a `ModuleList`, say, never run."""
     if isinstance(module, torch.jit.ScriptModule):
         return hasattr(module, "forward")
     has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
@@ -166,8 +181,14 @@ def join_path(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-class _Cutter:
-    """Step 1: yields (path of a module, the parameters that its call needs)."""
+def lineage(path: str) -> list[str]:
+    """Return the paths from the root down to a module: for "a.b", they are "", "a" and "a.b"."""
+    names = path.split(".") if path else []
+    return [".".join(names[:depth]) for depth in range(len(names) + 1)]
+
+
+class _TreeCutter:
+    """Step 1: cuts the module tree into the parts that are gathered together."""
 
     def __init__(
         self,
@@ -188,12 +209,14 @@ class _Cutter:
         self._seen: set[nn.Module] = set()
 
     def cut(self) -> Iterator[tuple[str, list[nn.Parameter]]]:
+        """Yield the path of a module for each part, and the parameters that its call needs."""
         yield from self._visit(self._model, "", caller="", is_block=False)
         yield from self._apart.items()
 
     def _visit(
         self, module: nn.Module, path: str, caller: str, is_block: bool
     ) -> Iterator[tuple[str, list[nn.Parameter]]]:
+        """Cut a subtree. `caller` is the nearest ancestor with a forward, which can be hooked."""
         if module in self._seen or not self._size(module):
             return
         self._seen.add(module)
@@ -207,6 +230,12 @@ class _Cutter:
             yield from self._visit(child, join_path(path, name), caller, child in blocks)
 
     def _stays_whole(self, module: nn.Module, path: str, is_block: bool) -> bool:
+        """Return whether a module and all below it make one part.
+
+        A tiny module does. So does a repeated block with at most a third of the model, and any
+        other module with at most an eighth. A module that contains repeated blocks is split, unless
+        it is a block itself and has at most an eighth.
+        """
         size, total, prefix = self._size(module), self._size(self._model), join_path(path, "")
         if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward"):
             return True  # TorchScript calls its children without their hooks
@@ -223,7 +252,7 @@ class _Cutter:
         return is_block or size <= total / 8
 
     def _blocks(self, parent: nn.Module) -> set[nn.Module]:
-        """Return the children that have parts of their own and a sibling of the same class."""
+        """Return the repeated blocks: children with children, and with a sibling of their class."""
         originals = {child: unwrapped(child) for child in parent.children()}
         composite = {c: type(m) for c, m in originals.items() if any(map(self._size, m.children()))}
         classes = Counter(composite.values())
@@ -233,30 +262,29 @@ class _Cutter:
         return [p for p in module.parameters(recurse) if p in self._parameters]
 
 
-def _unsharded(parameter: ParameterPlan, policy: Policy) -> bool:
+def _is_unsharded(parameter: ParameterPlan, policy: Policy) -> bool:
     return any(fnmatchcase(parameter.name, pattern) for pattern in policy.unsharded)
 
 
-def _unit(paths: tuple[str, ...], parameters: list[ParameterPlan], policy: Policy) -> UnitPlan:
+def _unit_for(paths: tuple[str, ...], parameters: list[ParameterPlan], policy: Policy) -> UnitPlan:
     tied = len(paths) > 1
     name = parameters[0].name if tied else paths[0] or "(root)"
     chosen = paths[0] in policy.units or paths[0] in policy.apart
     return UnitPlan(name, tuple(parameters), paths, tied=tied, chosen=chosen)
 
 
-def _grouped(units: Iterable[UnitPlan], groups: Sequence[Sequence[str]]) -> Iterator[UnitPlan]:
+def _merge_groups(units: Iterable[UnitPlan], groups: Sequence[Sequence[str]]) -> Iterator[UnitPlan]:
+    """Merge the units of each group in `Policy.together`, as far as they are of one kind."""
     leaders = {path: group[0] for group in groups for path in group}
     runs: dict[object, list[UnitPlan]] = defaultdict(list)
     for number, unit in enumerate(units):
         leader = None if unit.tied else leaders.get(unit.modules[0])
         runs[number if leader is None else (leader, unit.parameters[0].kind)].append(unit)
-    return (
-        run[0] if len(run) == 1 else replace(_merged(run), chosen=True) for run in runs.values()
-    )
+    return (_joined(run, chosen=True) for run in runs.values())
 
 
-def _merge(units: Iterable[UnitPlan], smallest: int) -> list[UnitPlan]:
-    """Step 4: a run of tiny units of one kind grows until it is no longer tiny."""
+def _merge_tiny(units: Iterable[UnitPlan], smallest: int) -> list[UnitPlan]:
+    """Step 4: merge each run of tiny units of one kind until it has `smallest` elements."""
     runs: list[list[UnitPlan]] = []
     growing: dict[tuple, list[UnitPlan]] = {}
     for unit in units:
@@ -268,19 +296,19 @@ def _merge(units: Iterable[UnitPlan], smallest: int) -> list[UnitPlan]:
         run.append(unit)
         if tiny and sum(member.numel for member in run) < smallest:
             growing[kind] = run
-    return [run[0] if len(run) == 1 else _merged(run) for run in runs]
+    return [_joined(run, chosen=False) for run in runs]
 
 
-def _merged(run: list[UnitPlan]) -> UnitPlan:
-    return UnitPlan(
-        f"{run[0].name} .. {run[-1].name}",
-        tuple(parameter for unit in run for parameter in unit.parameters),
-        tuple(path for unit in run for path in unit.modules),
-    )
+def _joined(run: list[UnitPlan], chosen: bool) -> UnitPlan:
+    if len(run) == 1:
+        return run[0]
+    parameters = tuple(parameter for unit in run for parameter in unit.parameters)
+    modules = tuple(path for unit in run for path in unit.modules)
+    return UnitPlan(f"{run[0].name} .. {run[-1].name}", parameters, modules, chosen=chosen)
 
 
-def _persistent(parameters: Sequence[ParameterPlan], largest: int) -> list[UnitPlan]:
-    """Step 5: as few units as the dtypes and the size limit allow."""
+def _persistent_units(parameters: Sequence[ParameterPlan], largest: int) -> list[UnitPlan]:
+    """Step 5: pack parameters into as few units as their kinds and the size limit allow."""
     bins: dict[tuple, list[ParameterPlan]] = defaultdict(list)
     filled: Counter[tuple] = Counter()
     for parameter in parameters:

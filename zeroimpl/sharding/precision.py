@@ -13,12 +13,12 @@ def named_dtype(name: str | None) -> torch.dtype | None:
 
 
 def master_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The optimizer works in at least 32 bits."""
+    """Return the dtype in which the optimizer keeps such weights, which has at least 32 bits."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
 def gradient_dtypes(config: Config, dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
-    """Return the dtypes in which the gradients of such weights add up, and travel."""
+    """Return the dtypes in which the gradients of such weights are accumulated, and reduced."""
     if dtype.is_complex:
         return dtype, dtype
     accumulated = named_dtype(config.data_types.grad_accum_dtype) or dtype
@@ -26,6 +26,8 @@ def gradient_dtypes(config: Config, dtype: torch.dtype) -> tuple[torch.dtype, to
 
 
 class Precision:
+    """Applies the config's `fp16`, `bf16` and `data_types` blocks to the tensors of one model."""
+
     def __init__(self, config: Config, model: nn.Module) -> None:
         self.dtype: torch.dtype | None = None
         """The dtype of floating-point parameters. None leaves each with its own."""
@@ -43,13 +45,13 @@ class Precision:
         return self._choose(name, buffer.dtype, self._buffer_dtype)
 
     def _choose(self, name: str, now: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
-        # Integers and 8-bit floats are quantised or packed weights.
+        # Integers and 8-bit floats are quantized or packed weights, which a cast would ruin.
         if wanted is None or not now.is_floating_point or now.itemsize < 2:
             return now
         return torch.float32 if self._kept and self._kept.search(name) else wanted
 
     def _own_patterns(self, model: nn.Module) -> list[str]:
-        """Collect what Transformers models, wherever they are in the tree, keep in float32."""
+        """Collect the names that Transformers models, anywhere in the tree, ask to keep in fp32."""
         lists = ["_keep_in_fp32_modules_strict"]
         if self.dtype == torch.float16:
             lists.append("_keep_in_fp32_modules")

@@ -27,8 +27,8 @@ from zeroimpl.schedule.passes import LossFactors, PassManager
 from zeroimpl.schedule.schedule import PassKind
 from zeroimpl.sharding.gradients.gradient import (
     ERROR,
-    MOST_IN_16_BITS,
-    MOST_REDUCTIONS_IN_16_BITS,
+    MAX_BACKWARDS_IN_16_BITS,
+    MAX_REDUCTIONS_IN_16_BITS,
     Gradient,
     scale_into,
 )
@@ -112,7 +112,7 @@ class Reducer:
         """Whether gradients stay on this rank when a backward ends."""
         if self.stays_local:
             return True
-        if self._reduces_early and self._held_back + 1 >= MOST_IN_16_BITS:
+        if self._reduces_early and self._held_back + 1 >= MAX_BACKWARDS_IN_16_BITS:
             return False
         return self.no_sync or (self._config.zero_optimization.stage < 2 and not self.at_boundary)
 
@@ -205,7 +205,8 @@ class Reducer:
                     self._passes.open(entry).need(entry)
         if self.in_backward:
             self.backwards += 1
-            self._held_back, self.in_backward = self._held_back + 1 if self.holds_back else 0, False
+            self._held_back = self._held_back + 1 if self.holds_back else 0
+            self.in_backward = False
 
     def reduce_pending(self, gradients: Sequence[Gradient]) -> None:
         """Reduce what has been held back, over all ranks."""
@@ -238,7 +239,7 @@ class Reducer:
         if gradient.reductions and not gradient.partial and gradient.storage.widens:
             replicas = True  # or the sum so far would travel, and be rounded, once more
         if not (gradient.partial and replicas):  # which moves the sum so far to the full buffer
-            if gradient.reductions >= MOST_REDUCTIONS_IN_16_BITS:
+            if gradient.reductions >= MAX_REDUCTIONS_IN_16_BITS:
                 gradient.widen_shard()
             gradient.reductions += 1
         if gradient.partial == replicas:
@@ -308,7 +309,7 @@ class Reducer:
     def _claim(self, gradient: Gradient, index: int) -> tuple[Tensor, bool]:
         if gradient.pending is None:
             self._open(gradient)
-        elif gradient.backwards >= MOST_IN_16_BITS:
+        elif gradient.backwards >= MAX_BACKWARDS_IN_16_BITS:
             gradient.widen_pending()
         return gradient.claim(index)
 
@@ -321,7 +322,7 @@ class Reducer:
             gradient.begin(full, pool.view_cache(full))
             return
         self._finish_earlier(gradient)
-        if gradient.reductions >= MOST_REDUCTIONS_IN_16_BITS:
+        if gradient.reductions >= MAX_REDUCTIONS_IN_16_BITS:
             gradient.widen_shard()
         gradient.begin(kept := gradient.kept.at_home(), Views(kept))
         if gradient.filled and gradient.shard_is_view:

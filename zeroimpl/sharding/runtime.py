@@ -18,7 +18,6 @@ from zeroimpl.metrics.counters import Stats
 from zeroimpl.schedule.order import Collective, Op
 from zeroimpl.schedule.passes import LossFactors, PassManager
 from zeroimpl.schedule.schedule import Launch, PassKind
-from zeroimpl.sharding.budget import lineage
 from zeroimpl.sharding.compiled import Region, Regions
 from zeroimpl.sharding.extensions import NONE, Extensions
 from zeroimpl.sharding.gatherer import Gatherer
@@ -27,7 +26,8 @@ from zeroimpl.sharding.hooks import ModuleHooks, post_accumulate_grad
 from zeroimpl.sharding.parameters import classes
 from zeroimpl.sharding.parameters.aliasing import memory_to_keep
 from zeroimpl.sharding.parameters.info import ParamInfo, known_info, name_of, param_info
-from zeroimpl.sharding.plan import Plan, UnitPlan, is_called
+from zeroimpl.sharding.parameters.on_demand import on_demand_ops
+from zeroimpl.sharding.plan import Plan, UnitPlan, is_called, lineage
 from zeroimpl.sharding.reducer import Reducer
 from zeroimpl.sharding.saved_weights import saved_weight_hooks
 from zeroimpl.sharding.shards import Resources
@@ -193,7 +193,7 @@ class Runtime:
         )
 
     def move(self, info: ParamInfo, to_host: bool) -> None:
-        """Follow a script that moves the parameters one by one, to lend the GPU to inference.
+        """Follow a script that moves the parameters one by one, to free the GPU for inference.
 
         A unit's weights share one buffer, so they leave with the last of its parameters, as under
         `offload_states`, and come back with the first.
@@ -329,7 +329,7 @@ class Runtime:
 
     def describe(self, entry: Collective) -> str:
         unit = self.units[entry.unit]
-        operands = [arg for _, args in classes.on_demand_ops[-1:] for arg in args]
+        operands = [arg for _, args in on_demand_ops[-1:] for arg in args]
         for param, plan in zip(unit.params, unit.plan.parameters, strict=True):
             if not entry.op.reduces and any(param is operand for operand in operands):
                 return f"gathering {plan.name}"

@@ -1,17 +1,20 @@
-"""Weights that autograd saves for backward.
+"""Gathering weights again in backward, by means of saved-tensor hooks.
 
 Note [Unpack]
-    Autograd saves weights along with activations, which would keep the whole model gathered. So
-    while a sharded model runs, a saved-tensor hook swaps each weight for a note of where it lies
-    in its unit. When backward unpacks the note, that is the unit's use, and it is gathered. No
-    hook on a module's outputs is involved, so it does not matter where the outputs go, and a unit
-    that backward does not read, such as an embedding, is not gathered at all.
+    Autograd saves weights along with activations, and those tensors would keep the whole model
+    gathered. FSDP frees their storage, and refills it from a hook on the module's outputs. Here,
+    while a sharded model runs, a pack hook replaces each saved weight with a `SavedWeightRef`,
+    which says where the weight lies in its unit. When backward unpacks the reference, the unit is
+    gathered. So it does not matter where a module's outputs go, and a unit that backward does not
+    read, such as an embedding, is not gathered at all.
 
-    Autograd applies only the innermost pair of hooks, so all other tensors are passed on to the
-    pair outside. It also stops checking for in-place edits once there are hooks, so this does.
+    Autograd applies only the innermost pair of hooks, so these pass all other tensors on to the
+    pair outside them. Autograd also stops checking for in-place edits of saved tensors once there
+    are hooks, so these do that too.
 
-    Under a model's own hooks, and under `torch.func`, which forbids all hooks, there are no notes.
-    A saved parameter is then gathered through its placeholder, and a saved view keeps its unit.
+    No references are made under hooks that the model pushes inside a block, or under `torch.func`,
+    which forbids all hooks. A saved parameter is then gathered through its placeholder, and a saved
+    view of one keeps its unit in memory.
 """
 
 from collections.abc import Iterator
@@ -23,19 +26,21 @@ from torch import Tensor
 
 from zeroimpl import torch_private
 from zeroimpl.sharding.binding import unit_at
-from zeroimpl.sharding.gatherer import BackwardToken, Gatherer
-from zeroimpl.sharding.parameters.classes import ManagedParam, ShardedParam, on_demand_ops
+from zeroimpl.sharding.gatherer import BackwardToken
+from zeroimpl.sharding.parameters.classes import ManagedParam
 from zeroimpl.sharding.parameters.info import param_info
+from zeroimpl.sharding.parameters.on_demand import ShardedParam, on_demand_ops
 from zeroimpl.sharding.parameters.placeholder import Source
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.torch_private import PackHook, UnpackHook, storage_address, uncompiled, version
 
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "addmm", "conv1d", "conv2d", "conv3d")
+"""The operations in which autocast's copy of a frozen weight is recognised."""
 
 
 @contextmanager
 def saved_weight_hooks() -> Iterator[None]:
-    """Apply the hooks inside a `with` block, or inside the foreign hooks around it."""
+    """Apply the hooks in a `with` block, unless they are applied already or are forbidden."""
     outer = torch_private.top_saved_tensor_hooks()
     if outer is None and torch_private.saved_tensor_hooks_are_allowed():
         hooks = _Hooks(None)
@@ -43,8 +48,9 @@ def saved_weight_hooks() -> Iterator[None]:
             yield
         return
     if outer is not None and not isinstance(getattr(outer[0], "__self__", None), _Hooks):
-        # Take their place, and be popped by their owner. A custom autograd function saves its
-        # weights only after the touch that brought this code to run has ended.
+        # Replace the model's own hooks with a pair that wraps them, and leave it to their owner to
+        # pop that. It must outlast this block, because a custom autograd function saves its weights
+        # only after the on-demand gather that has entered the block is over.
         hooks = _Hooks(outer)
         torch_private.pop_saved_tensor_hooks()
         torch_private.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
@@ -52,29 +58,36 @@ def saved_weight_hooks() -> Iterator[None]:
 
 
 class SavedWeightRef(NamedTuple):
+    """What autograd holds in place of a weight, a view of one, or autocast's copy of one."""
+
     unit: Unit
     position: int
-    gatherer: Gatherer
     token: BackwardToken
     version: int
+    """The parameter's version when it was saved."""
     cast: bool
     """The tensor is a view of a cast of the parameter, and not of the unit's buffer."""
     dtype: torch.dtype
     geometry: tuple[Any, ...]
+    """The saved tensor's shape, strides and offset."""
     source: Source | None
-    """A view or a cast keeps its values if `p.data` is rebound. The parameter itself has None."""
+    """Finds the old values after `p.data = other`, which a saved view or cast must keep. It is None
+    for the parameter itself, which follows the assignment as it does in plain PyTorch.
+    """
 
 
 class _Hooks:
+    """A pair of saved-tensor hooks, which hands whatever is no weight to the `outer` pair."""
+
     def __init__(self, outer: tuple[PackHook, UnpackHook] | None) -> None:
         self._outer = outer
         self._checkpointed = outer is not None and torch_private.is_checkpoint_hook(outer[0])
 
     @uncompiled
     def pack(self, tensor: Tensor) -> Any:
-        # A checkpoint keeps nothing from the forward, and counts on seeing every tensor.
-        if not self._checkpointed and (note := _reference_to(tensor)) is not None:
-            return note
+        # A non-reentrant checkpoint keeps nothing from the forward, but must see every tensor.
+        if not self._checkpointed and (ref := _reference_to(tensor)) is not None:
+            return ref
         if self._outer is None:
             return tensor.detach(), version(tensor)
         if isinstance(tensor, ManagedParam) and (info := param_info(tensor)):
@@ -90,11 +103,16 @@ class _Hooks:
             return self._outer[1](packed)
         tensor, saved_version = packed
         if version(tensor) != saved_version:
-            raise _edited(f"a tensor of shape {tuple(tensor.shape)}")
+            raise _edited_error(f"a tensor of shape {tuple(tensor.shape)}")
         return tensor
 
 
 def _reference_to(tensor: Tensor) -> SavedWeightRef | None:
+    """Return a reference if a tensor is a weight that will be released, and otherwise None.
+
+    It may be a sharded parameter, a view of a unit's buffer, or a view of autocast's copy of a
+    parameter. This runs for every saved tensor, so an activation leaves after one lookup.
+    """
     if isinstance(tensor, ShardedParam):
         info = param_info(tensor)
         assert info is not None
@@ -112,7 +130,7 @@ def _reference_to(tensor: Tensor) -> SavedWeightRef | None:
     if found is not None:
         position = found.layout.index_at(start * dtype.itemsize // found.plan.dtype.itemsize)
         if position in found.external:
-            return None  # it is an alias of values that the parameter has left behind
+            return None  # the parameter has moved elsewhere, and this aliases its old values
         return _reference(found, position, False, tensor, geometry)
     base = torch_private.view_base(tensor)
     source = _autocast_source(base)
@@ -126,9 +144,10 @@ def _reference_to(tensor: Tensor) -> SavedWeightRef | None:
 
 
 def _autocast_source(cast: Tensor) -> Tensor | None:
-    """Return the operand of the running touch that autocast has made `cast` from.
+    """Return the argument of the running on-demand operation that autocast has made `cast` from.
 
-    A cast that the model made itself does not count, since it may have been edited through `.data`.
+    A cast that the model has made itself does not count, since it may have been edited through
+    `.data`, as straight-through estimators do.
     """
     func, args = on_demand_ops[-1]
     operands = [arg for arg in args if isinstance(arg, Tensor)]
@@ -151,29 +170,27 @@ def _reference(
 ) -> SavedWeightRef | None:
     if unit.plan.persistent:
         return None
-    gatherer = unit.owner.gatherer
-    token, now = gatherer.token(unit), version(unit.version_aliases[position])
+    token, now = unit.owner.gatherer.token(unit), version(unit.version_aliases[position])
     source = None if tensor is unit.params[position] else unit.sources[position]
-    return SavedWeightRef(
-        unit, position, gatherer, token, now, cast, tensor.dtype, geometry, source
-    )
+    return SavedWeightRef(unit, position, token, now, cast, tensor.dtype, geometry, source)
 
 
-def _weight_for(note: SavedWeightRef) -> Tensor:
-    unit, position, gatherer, token, saved_version, cast, dtype, geometry, source = note
+def _weight_for(ref: SavedWeightRef) -> Tensor:
+    """Gather the unit of a reference, and rebuild the tensor that autograd has saved."""
+    unit, position, token, saved_version, cast, dtype, geometry, source = ref
     if unit.residents < len(unit.params) and param_info(unit.params[position]) is None:
         raise RuntimeError(
             f"Backward needs {unit.plan.parameters[position].name}, but its engine has been "
             "destroyed or has sharded it anew since the forward. Run the forward again."
         )
     if version(unit.version_aliases[position]) != saved_version:
-        raise _edited(f"the parameter {unit.plan.parameters[position].name}")
+        raise _edited_error(f"the parameter {unit.plan.parameters[position].name}")
     if source is not None and source.redirected:
         old = source.fetch()
         if cast:
             return old.to(dtype).as_strided(*geometry)
         return old.new_empty(0, dtype=dtype).set_(old.untyped_storage(), geometry[2], *geometry[:2])
-    full = gatherer.fetch(unit, token)
+    full = unit.owner.gatherer.fetch(unit, token)
     if cast:
         return unit.view(full, position).to(dtype).as_strided(*geometry)
     if dtype != unit.plan.dtype:
@@ -181,7 +198,7 @@ def _weight_for(note: SavedWeightRef) -> Tensor:
     return unit.resources.pool.view_cache(full)[geometry].data
 
 
-def _edited(what: str) -> RuntimeError:
+def _edited_error(what: str) -> RuntimeError:
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
         f"operation: {what}. Call backward before the step, or edit a clone."

@@ -1,17 +1,18 @@
-"""What one rank keeps of a unit, whether or not that is gathered.
+"""What one rank keeps of a unit's weights at all times, whether or not the unit is gathered.
 
-shard       its slice of the weights. A persistent unit's is a view of the whole buffer
-master      that slice in fp32, if the weights have 16 bits
-secondary   a larger slice, under ZeRO++: see Note [Secondary]
-
-The secondary shard: gathered weights, kept split over a few near ranks to gather again.
+    shard       its slice of the weights. For a persistent unit, that is a view of the full buffer
+    master      the same slice in fp32, if the weights are trained and have 16 bits
+    secondary   a larger slice, under ZeRO++'s `zero_hpz_partition_size`
 
 Note [Secondary]
-    Which shard a gather reads must be the same on all ranks, so `valid` changes only with what
-    all ranks do together. A gather from the primary shards sets it. A step or a load clears it.
+    After a gather over all ranks, a small group of nearby ranks keeps the weights split among
+    themselves, so that later gathers stay inside that group. All ranks must read the same kind of
+    shard in a gather, so `valid` changes only in things that they do together. A gather from the
+    primary shards sets it, and a step or a load clears it.
 
-    An edit is known to one rank. That rank writes it to both of its shards, which serves for the
-    rest of the pass. It tells its peers in the first vote of the next one, and all clear `valid`.
+    An edit, however, is at first known to one rank only. That rank writes it to both of its shards,
+    which is enough for the rest of the pass. It announces the edit in the first vote of the next
+    pass, and all ranks then clear `valid`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -37,15 +38,35 @@ from zeroimpl.storage.stores import Stores
 from zeroimpl.storage.window import WHOLE
 
 
+@dataclass
+class Resources:
+    """What all the units of one engine share. `Runtime` makes it."""
+
+    device: Device
+    comm: CommContext
+    stores: Stores
+    pool: BufferPool
+    stats: Stats
+    edited: set[tuple[int, bool]] = field(default_factory=set)
+    """The edits to announce in the next pass: see `Participant.note_edit`."""
+
+    def add_live(self, elements: int) -> None:
+        """Count elements that have been gathered or, if negative, released."""
+        stats = self.stats
+        stats.live_parameters += elements
+        stats.peak_live_parameters = max(stats.peak_live_parameters, stats.live_parameters)
+
+
 class SecondaryShard:
+    """This rank's `span` of the full buffer, kept for later gathers: see Note [Secondary]."""
+
     def __init__(self, shard: Shard, span: slice) -> None:
-        """`span` is where it lies in the full buffer."""
         self.shard, self._span = shard, span
         self.valid = False
         self._filling = Transfer()
 
     def fill_after(self, gather: Transfer, full: Tensor) -> Transfer:
-        """Return a transfer that also keeps this rank's part of what a gather brings."""
+        """Return a transfer that waits for a gather, and then copies this rank's span of `full`."""
         self._filling.wait()
         self._filling = Transfer([gather.wait, partial(self._write, full, 0)])
         self.valid = True
@@ -53,14 +74,14 @@ class SecondaryShard:
 
     @contextmanager
     def copying_to(self, full: Tensor) -> Iterator[None]:
-        """See `Shard.copying_to`."""
+        """Copy this shard to its span of `full`: see `Shard.copying_to`."""
         self._filling.wait()
         self.shard.store.copy_engine.settle()
         with self.shard.copying_to(full[self._span]):
             yield
 
     def follow(self, values: Tensor, offset: int = 0) -> None:
-        """Take this rank's part of an edit, which begins at an offset of the full buffer."""
+        """Apply the part of an edit that falls in this span. It starts at `offset` in `full`."""
         self._filling.wait()
         self._write(values, offset)
 
@@ -73,25 +94,9 @@ class SecondaryShard:
             window.close(changed=True)
 
 
-@dataclass
-class Resources:
-    """What all units of one engine share."""
-
-    device: Device
-    comm: CommContext
-    stores: Stores
-    pool: BufferPool
-    stats: Stats
-    edited: set[tuple[int, bool]] = field(default_factory=set)
-    """For `Unit.note_edit_on_any_rank` on all ranks: the unit's number, and the argument."""
-
-    def add_live(self, elements: int) -> None:
-        stats = self.stats
-        stats.live_parameters += elements
-        stats.peak_live_parameters = max(stats.peak_live_parameters, stats.live_parameters)
-
-
 class UnitShards:
+    """The layer of a `Unit` that knows its layout and owns this rank's shards."""
+
     def __init__(
         self, number: int, plan: UnitPlan, params: Sequence[nn.Parameter], resources: Resources
     ) -> None:
@@ -100,13 +105,14 @@ class UnitShards:
         group, stores = resources.comm.shard, resources.stores
         self.layout = plan.layout(resources.comm.topology)
         self.pieces = [self.layout.piece(index, group.rank) for index in range(len(params))]
+        """For each parameter, the part of it that is in this rank's shard."""
         self.strides = [dense_strides(param) for param in params]
         shapes = (parameter.shape for parameter in plan.parameters)
         self.geometry = list(zip(shapes, self.strides, self.layout.offsets, strict=True))
+        """For each parameter, the shape, strides and offset of its view of a full buffer."""
 
-        numel = self.layout.shard_numel
-        again = plan.secondary_numel(resources.comm.topology)
-        self.locations = stores.placement.place(numel, plan.persistent, plan.trainable, again)
+        numel, second = self.layout.shard_numel, plan.secondary_numel(resources.comm.topology)
+        self.locations = stores.placement.place(numel, plan.persistent, plan.trainable, second)
         self.optimizer_store = stores[self.locations.optimizer]
         if plan.persistent:
             self._allocate_whole()
@@ -114,18 +120,18 @@ class UnitShards:
             self.shard = stores[self.locations.weights].allocate(Content.WEIGHTS, numel, plan.dtype)
         self._master = self._allocate_master() if plan.trainable else None
         self.master_is_behind = False
-        """The shard has edits that the master lacks. It takes them only when it is used, so that
-        weights that are swapped out and back in, as for an EMA's evaluation, keep their precision.
+        """The shard has edits that the master lacks. The master takes them only when it is used, so
+        weights that are swapped out and back in, as to evaluate an EMA, keep their precision.
         """
         self.secondary: SecondaryShard | None = None
-        if again and (near := resources.comm.secondary):
-            second = stores[self.locations.weights].allocate(Content.WEIGHTS, again, plan.dtype)
-            self.secondary = SecondaryShard(second, near.own_span(self.layout.numel))
+        if second and (near := resources.comm.secondary):
+            shard = stores[self.locations.weights].allocate(Content.WEIGHTS, second, plan.dtype)
+            self.secondary = SecondaryShard(shard, near.own_span(self.layout.numel))
         self._quantized = resources.comm.topology.quantizes_weights and is_quantizable(plan.dtype)
 
     @property
     def master(self) -> Shard:
-        """This rank's weights at the optimizer's precision."""
+        """This rank's weights at the optimizer's precision. For fp32 weights, it is the shard."""
         if self.master_is_behind:
             self._update_master(WHOLE)
         return self.shard if self._master is None else self._master
@@ -140,11 +146,11 @@ class UnitShards:
 
     @property
     def weights_store(self) -> ShardStore:
-        """Where this rank's weights lie now."""
+        """The store that has this rank's weights now."""
         return (self._whole if self.plan.persistent else self.shard).store
 
     def keep_master(self) -> None:
-        """Keep 16-bit weights in fp32 as well, from now on."""
+        """Give 16-bit weights an fp32 master from now on, even if they are frozen."""
         if self._master is None and (master := self._allocate_master()) is not None:
             master.copy_from(self.shard)
             self._master = master
@@ -154,15 +160,16 @@ class UnitShards:
         return flat.as_strided(*self.geometry[index])
 
     def flatten(self, index: int, value: Tensor) -> Tensor:
-        """Order the elements of a whole tensor as the parameter's are in the buffer."""
+        """Flatten a tensor of a parameter's shape, in the order of its elements in `full`."""
         strides = self.strides[index]
         return value.permute(sorted(range(len(strides)), key=lambda d: -strides[d])).reshape(-1)
 
     def prefetch(self) -> None:
-        """Start to read the shard that the next gather will."""
+        """Start reading from its store the shard that the next gather will send."""
         (self.secondary.shard if self.secondary and self.secondary.valid else self.shard).prefetch()
 
     def write_piece(self, index: int, piece: Tensor) -> None:
+        """Set this rank's piece of a parameter, in the shard and in the master."""
         self.shard.write(piece, self.pieces[index].in_shard)
         if self._master is not None:
             self._master.write(piece, self.pieces[index].in_shard)
@@ -173,7 +180,7 @@ class UnitShards:
             self.resources.edited.add((self.number, False))
 
     def _update_master(self, span: slice) -> None:
-        """An element that was not edited keeps its precision."""
+        """Copy edits from the shard to the master. An element that still rounds alike is kept."""
         self.master_is_behind = False
         if self._master is None:
             return
@@ -186,6 +193,7 @@ class UnitShards:
         window.close(changed)
 
     def _allocate_whole(self) -> Tensor:
+        """Allocate and return a persistent unit's buffer, and make the shard a view of it."""
         resources, numel = self.resources, self.layout.numel
         self._whole = resources.stores[DEVICE].allocate(Content.WEIGHTS, numel, self.plan.dtype)
         self.shard = self._whole.part(resources.comm.shard.own_span(numel))

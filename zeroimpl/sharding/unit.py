@@ -1,12 +1,24 @@
-"""A unit: parameters that share one flat buffer, which is gathered and released.
+"""A unit: parameters that share one flat buffer, which is all-gathered and released as a whole.
+
+At stage 3 a unit goes round RELEASED -> ARRIVING -> GATHERED -> RELEASED for each use:
 
     state      `full`         what the parameters point at
     RELEASED   None           placeholders: see Note [Placeholder]
     ARRIVING   being filled   placeholders
-    GATHERED   complete       views of `full`, from the first time that Python needs them
+    GATHERED   complete       views of `full`, once `to_gathered` has been called
     OUTDATED   old weights    placeholders, until the next gather fills the same buffer
 
-A persistent unit keeps `full`, and its shard is a view of it.
+Backward reads `full` directly, so it leaves the parameters on their placeholders. A unit is
+OUTDATED if its shards have changed while something kept its buffer.
+
+A *persistent* unit is never released. Below stage 3 all units are persistent. Its shard is a view
+of `full`, and it is gathered only after a step, to bring in the other ranks' updates.
+
+Note [Edits]
+    A script may edit a gathered weight in place. The unit detects that by the parameters' version
+    counters, or by `maybe_edited` where they would not move. Each rank then writes its own slice of
+    the buffer back to its shard, without communication, so all ranks must make the same edit. To
+    verify that, each records a checksum of the whole parameter, which the step compares.
 """
 
 import enum
@@ -21,9 +33,9 @@ from torch import Tensor, nn
 
 from zeroimpl.distributed.collectives import Transfer
 from zeroimpl.distributed.topology import Route
-from zeroimpl.sharding.binding import BoundUnit, unit_at
+from zeroimpl.sharding.binding import BoundUnit, MemoryClaim, unit_at
 from zeroimpl.sharding.parameters import classes as managed
-from zeroimpl.sharding.parameters.aliasing import Claim
+from zeroimpl.sharding.parameters import on_demand
 from zeroimpl.sharding.parameters.info import ParamInfo
 from zeroimpl.sharding.parameters.merging import Merges
 from zeroimpl.sharding.parameters.placeholder import Source, placeholder
@@ -39,6 +51,8 @@ if TYPE_CHECKING:
 
 
 class UnitState(enum.Enum):
+    """See the table at the top of this file."""
+
     RELEASED = enum.auto()
     ARRIVING = enum.auto()
     GATHERED = enum.auto()
@@ -46,7 +60,12 @@ class UnitState(enum.Enum):
 
 
 class Unit(BoundUnit):
-    """The runtime owns it, and the coordinator decides when it is gathered and released."""
+    """Gathers and releases one unit's weights, and keeps the buffer and the shards consistent.
+
+    `Runtime` owns it. The `Gatherer` decides when to call `gather`, `to_gathered`, `to_sharded` and
+    `release`, and the step calls `finish_update`. Its bases hold its shards (`UnitShards`) and its
+    full buffer (`BoundUnit`). A parameter's *position* or index is its place in `params`.
+    """
 
     def __init__(
         self,
@@ -56,33 +75,37 @@ class Unit(BoundUnit):
         owner: "Runtime",
         resources: Resources,
     ) -> None:
-        """Lay out a unit of zeros. The parameters are unchanged until `take_over`."""
+        """Allocate the shards, as zeros. The parameters are unchanged until `take_over`."""
         super().__init__(number, plan, params, resources)
         self.owner, self.residents = owner, len(params)
         self.is_rounded = False
-        """`full` holds quantized weights, which are good for computing with and nothing else."""
-        self._as_gathered: Tensor | None = None
+        """`full` has approximate weights, as from a quantized gather, which suit only computing."""
+        self._before_edits: Tensor | None = None
+        """While it is rounded, a copy of this rank's slice, by which to find the edited elements.
+        """
 
         self.state = UnitState.GATHERED if plan.persistent else UnitState.RELEASED
         self.maybe_edited = False
-        """Set when someone gets at the weights in a way that moves no version counter."""
+        """Something has had access to the weights in a way that moves no version counter."""
         self.edit_checksums: dict[int, Tensor] = {}
-        """By position, of the whole parameters as this rank has written them since the step."""
+        """By position, the checksums of the parameters that were edited since the last step."""
         self.merges: Merges | None = None
-        """Set inside `GatheredParameters`."""
+        """Set inside `GatheredParameters`: see Note [Merge and unmerge]."""
         self.leaving: set[int] = set()
         """The positions of the parameters that the script has moved to the host so far."""
         self._transfer = Transfer()
         self._at_exit: weakref.finalize | None = None
         self._is_readable = False
+        """The parameters have their gathered classes."""
         self.version_aliases: list[Tensor] = []
         """Plain tensors that share the parameters' version counters, which are quick to read."""
         self._versions = 0
+        """The sum of those counters when they were last read."""
         self._guards: dict[int, weakref.ref[nn.Parameter]] = {}
-        """`torch.utils.swap_tensors` refuses a tensor with a weak reference, as it must here."""
-        managed.intercept_placeholders()
+        """Weak references, which make `torch.utils.swap_tensors` refuse the parameters."""
+        on_demand.intercept_placeholders()
         self.sources: dict[int, Source] = {}
-        """By position, how placeholders and autograd's notes find a parameter's values."""
+        """By position, how placeholders and saved-weight references find a parameter's values."""
         self.placeholders = [self._new_placeholder(index) for index in range(len(params))]
         self._classes = [managed.classes_for(param) for param in params]
 
@@ -90,7 +113,7 @@ class Unit(BoundUnit):
 
     @torch.no_grad()
     def copy_in(self) -> None:
-        """Take rank 0's values of the parameters."""
+        """Fill the shards with rank 0's values of the parameters. Call it on all ranks."""
         pool, comm = self.resources.pool, self.resources.comm
         full = self.full
         if full is None:
@@ -105,7 +128,7 @@ class Unit(BoundUnit):
             pool.give(full)
 
     def take_over(self) -> None:
-        """Make this unit the home of its parameters, which frees their own memory."""
+        """Move the parameters into this unit, which frees their own memory."""
         for index, param in enumerate(self.params):
             managed.move_in(param, ParamInfo(self, index), self.placeholders[index])
         self._guards = {index: weakref.ref(param) for index, param in enumerate(self.params)}
@@ -115,9 +138,10 @@ class Unit(BoundUnit):
         self.note_versions()
 
     def vacate(self, index: int, value: Tensor) -> None:
-        """Let a parameter leave for the memory of `value`. A stand-in keeps its place.
+        """Let a parameter leave for the memory of `value`. A dummy parameter takes its position.
 
-        The others follow before the script runs again, so only the first can bring edits.
+        The unit's other parameters leave before the script runs again, so edits need to be written
+        back only when the first one does.
         """
         if self.residents == len(self.params):
             self.write_back_edits()
@@ -126,7 +150,11 @@ class Unit(BoundUnit):
         del self._guards[index]
         place = self.placeholders[index]
         if self._bound and self.full is not None:
-            place = self._own_views[index] if self._own_views else self.view(self.full, index)
+            place = (
+                self._persistent_views[index]
+                if self._persistent_views
+                else self.view(self.full, index)
+            )
         self.params[index] = nn.Parameter(self.resources.device.empty(0, place.dtype), False)
         point_at([self.params[index]], [place])
         self._classes[index] = managed.Classes(nn.Parameter, nn.Parameter)
@@ -137,11 +165,12 @@ class Unit(BoundUnit):
     # Gather and release
 
     def gather(self, exact: bool, into: Tensor | None = None) -> Transfer:
-        """Launch the all-gather of the weights. Until `wait`, the parameters stay sharded.
+        """Launch the all-gather of the weights. The parameters stay sharded until `to_gathered`.
 
         Args:
             exact: read the primary shards, and do not quantize them, whatever ZeRO++ is set to.
-            into: a scratch buffer, for a gather that only peers need. The unit stays as it is.
+            into: a scratch buffer, for a gather that only peers need. The unit's state is
+                unchanged.
         """
         comm, name = self.resources.comm, self.plan.name
         full = self._buffer_to_fill() if into is None else into
@@ -151,17 +180,16 @@ class Unit(BoundUnit):
             with secondary.copying_to(full):
                 transfer = comm.all_gather(full, Route.SECONDARY, name)
         else:
+            route = Route.QUANTIZED if quantized else Route.EXACT
             with self.shard.copying_to(comm.shard.own_slice(full)):
-                transfer = comm.all_gather(
-                    full, Route.QUANTIZED if quantized else Route.EXACT, name
-                )
+                transfer = comm.all_gather(full, route, name)
             transfer = transfer if secondary is None else secondary.fill_after(transfer, full)
         if into is None:
             self._transfer, self.state, self.is_rounded = transfer, UnitState.ARRIVING, quantized
         return transfer
 
     def wait(self) -> None:
-        """Complete `full`, if the unit is to have one."""
+        """Wait for the gather in flight, or bring a persistent unit back from the host."""
         if self.state is UnitState.ARRIVING:
             self._transfer.wait()
             self.state = UnitState.GATHERED
@@ -171,26 +199,26 @@ class Unit(BoundUnit):
             self.full = self._whole.at_home()
 
     def to_gathered(self) -> None:
-        """Make the parameters ordinary tensors."""
+        """Point the parameters at the buffer, and give them the class of ordinary tensors."""
         if not self._is_readable:
             self.wait()
             if not self._bound:
                 self._bind()
                 if self.is_rounded and self.full is not None:
-                    self._as_gathered = self.resources.comm.shard.own_slice(self.full).clone()
+                    self._before_edits = self.resources.comm.shard.own_slice(self.full).clone()
             for param, classes in zip(self.params, self._classes, strict=True):
                 param.__class__ = classes.gathered
             self._is_readable = True
 
     def to_sharded(self) -> None:
-        """Make every use of the parameters a touch. The buffer stays."""
+        """Make every use of the parameters an on-demand gather. The buffer stays."""
         if self._is_readable:
             for param, classes in zip(self.params, self._classes, strict=True):
                 param.__class__ = classes.sharded
             self._is_readable = False
 
     def release(self) -> None:
-        """Give up the buffer."""
+        """Write back any edits, point the parameters at placeholders, and give back the buffer."""
         self.wait()
         self.write_back_edits()
         self._unbind()
@@ -199,12 +227,12 @@ class Unit(BoundUnit):
         self.resources.pool.give(self.full)
         self.resources.add_live(-self.numel)
         self.full, self.state, self.maybe_edited = None, UnitState.RELEASED, False
-        self.is_rounded, self._as_gathered = False, None
+        self.is_rounded, self._before_edits = False, None
 
     def outdate(self) -> None:
-        """Have the next use gather into the same buffer. Edits must have been written back."""
+        """Have the next use gather again, into the same buffer. Write back any edits first."""
         self._unbind()
-        self.state, self.is_rounded, self._as_gathered = UnitState.OUTDATED, False, None
+        self.state, self.is_rounded, self._before_edits = UnitState.OUTDATED, False, None
 
     @property
     def is_in_memory(self) -> bool:
@@ -212,8 +240,13 @@ class Unit(BoundUnit):
         return self.state is UnitState.GATHERED or self.state is UnitState.ARRIVING
 
     def finish_update(self, changed: Iterable[int], wait: bool) -> None:
-        """Make a shard that all ranks have just updated the one that the next forward sees."""
-        self._count_edit(changed)
+        """Make the next forward see the shards that all ranks have just updated.
+
+        Args:
+            changed: the positions of the parameters that were updated.
+            wait: complete a persistent unit's gather now, and not at its first use.
+        """
+        self._bump_versions(changed)
         self.edit_checksums.clear()
         if self.secondary is not None:
             self.secondary.valid = False
@@ -221,35 +254,35 @@ class Unit(BoundUnit):
             if self.full is not None:
                 self.outdate()
         elif self.resources.comm.shard.size > 1:
-            wait = wait or self.is_aliased()  # otherwise the first use waits
+            wait = wait or self.is_aliased()  # an alias could read the buffer at any time
             self.gather(exact=True)
             # Peers need this rank's part even if the script now drops the model, or ends.
-            self._at_exit = weakref.finalize(self, _finish, self._transfer, os.getpid())
+            self._at_exit = weakref.finalize(self, _wait_at_exit, self._transfer, os.getpid())
             if wait:
                 self.to_gathered()
         else:
-            self._copy_out(self.external)
+            self._copy_out_external(self.external)
 
     def broadcast(self, source: int) -> None:
-        """Give all ranks the gathered weights of one, as an edit."""
-        self._follow_assignments()
+        """Replace the gathered weights of all ranks with those of one, and write them back."""
+        self._copy_in_external()
         assert self.full is not None
         self.resources.comm.broadcast(self.full, source)
-        self._copy_out(self.external)
+        self._copy_out_external(self.external)
         self.maybe_edited = True
         self.write_back_edits()
 
     def move_weights(self, store: ShardStore, non_blocking: bool) -> None:
-        """Take the weights off the device, or back. Persistent ones return at their next use."""
+        """Move the weights off the device, or back. A persistent unit returns at its next use."""
         if self.shard.home.on_host or self.weights_store.on_host == store.on_host:
             return
         if self.plan.persistent and store.on_host:
             self.wait()
             self.write_back_edits()
             if self.is_aliased():
-                return  # the view would keep the memory, and lose track of the weights
+                return  # the alias would keep the memory, and no longer follow the weights
             self._unbind()
-            self.full, self._own_views = None, []
+            self.full, self._persistent_views = None, []
         stored = self._whole if self.plan.persistent else self.shard
         stored.move(store, non_blocking=non_blocking)
         if self.secondary is not None:
@@ -258,48 +291,51 @@ class Unit(BoundUnit):
     # Edits
 
     def note_edit_on_any_rank(self, of_rounded: bool) -> None:
-        """Some rank has edited the unit, and all learn of it in the same vote.
+        """React to an edit that some rank has made. All ranks learn of it in the same vote.
 
-        A module that rewrote rounded weights in each pass would undo every small update.
+        If the edit was of rounded weights, the unit's gathers are exact from then on. Otherwise a
+        module that rewrites its weights in each pass would round away every small update.
         """
         self._quantized &= not of_rounded
         if self.secondary is not None:
             self.secondary.valid = False  # see Note [Secondary]
 
     def keeps_buffer(self) -> bool:
-        """Tell whether releasing the unit would cut an alias off from its parameter."""
+        """Return whether releasing the unit would cut an alias off from its parameter."""
         self.wait()
-        self.maybe_edited |= (moved := self.note_versions())  # `set_` may point one elsewhere
-        if moved or not all(map(Claim.is_needed, self.external.values())):
+        self.maybe_edited |= (moved := self.note_versions())  # `set_` may have moved a parameter
+        if moved or not all(map(MemoryClaim.is_needed, self.external.values())):
             self.write_back_edits()
         return self.is_aliased()
 
     def note_versions(self) -> bool:
-        """Tell whether a version counter has moved since the last call."""
+        """Return whether any parameter's version counter has moved since the last call."""
         before, self._versions = self._versions, sum(map(version, self.version_aliases))
         return before != self._versions
 
     def write_back_edits(self) -> None:
-        """Carry this rank's slice of in-place edits and assignments over to the shard."""
+        """Write this rank's slice of the buffer to the shard, if need be: see Note [Edits]."""
         if not self._bound or not (self.note_versions() or self.maybe_edited):
             return
-        self._follow_assignments()
+        self._copy_in_external()
         assert self.full is not None
         mine = self.resources.comm.shard.own_slice(self.full)
         self.master_is_behind |= self.plan.persistent or self._update_shard(mine)
         self._update_secondary(self.full)
         for index, start in enumerate(self.layout.offsets):
-            self._note_edit(index, self.full[start : start + self.plan.parameters[index].numel])
+            self._record_checksum(
+                index, self.full[start : start + self.plan.parameters[index].numel]
+            )
         self.maybe_edited = self.is_aliased() and (self.maybe_edited or bool(self.external))
 
     def sync_master(self, search: slice | None = WHOLE) -> None:
-        """Carry edits over to the master as well, which is about to be used.
+        """Write back edits to the shard and to the master, which is about to be used.
 
-        Persistent weights are always within reach, even of a collective that moves no version
-        counter. So the span `search` is compared with the master whatever has been noticed.
+        A persistent unit can be edited without any sign, for example by a collective, which moves
+        no version counter. So the span `search` of its shard is always compared with the master.
         """
         if self.plan.persistent and self._bound and search in (None, WHOLE):
-            self.maybe_edited |= bool(self._strays())  # sending one to a process moves its memory
+            self.maybe_edited |= bool(self._displaced())  # as by sending one to another process
         self.write_back_edits()
         if self.master_is_behind:
             self._update_master(WHOLE)
@@ -307,7 +343,7 @@ class Unit(BoundUnit):
             self._update_master(search)
 
     def rebind(self, index: int, value: Tensor) -> None:
-        """Do `param.data = value`, for an exposed parameter and a value of its shape and dtype."""
+        """Do `param.data = value`, for a gathered parameter and a value of its shape and dtype."""
         memory, self.maybe_edited = memory_of(self.params[index]), True
         with without_overrides():
             if (value.data_ptr(), value.stride()) != (memory.data_ptr(), memory.stride()):
@@ -315,12 +351,18 @@ class Unit(BoundUnit):
                 self._point_elsewhere(index, value)
 
     def move_to(self, index: int, memory: Tensor) -> None:
-        """Give an exposed parameter other memory, with its values. What stands for it follows."""
+        """Copy a gathered parameter to other memory, and point it there.
+
+        Unlike with `rebind`, deferred tensors and saved-weight references follow the parameter.
+        """
         self.maybe_edited = True
         self._point_elsewhere(index, memory.copy_(memory_of(self.params[index])))
 
     def leave_to_aliases(self, index: int, memory: Tensor) -> None:
-        """Let all that has stood for a parameter so far, such as `p.detach()`, mean `memory`."""
+        """Point the tensors that have stood for a parameter so far at `memory`, and not at it.
+
+        So an earlier `p.detach()` keeps the old values after `p.data = other`, as in plain PyTorch.
+        """
         self.sources[index].redirect(memory)
         self.placeholders[index] = self._new_placeholder(index)
 
@@ -332,15 +374,15 @@ class Unit(BoundUnit):
         self.sync_master(piece.in_shard)
         flat = self.flatten(index, value)
         self.write_piece(index, flat[piece.in_parameter])
-        self._note_edit(index, flat)
+        self._record_checksum(index, flat)
         self._update_secondary(flat, self.layout.offsets[index])
         if self.full is not None:
             self.view(self.full, index).copy_(value)
-            self._copy_out({index} & self.external.keys())
-        self._count_edit([index])
+            self._copy_out_external({index} & self.external.keys())
+        self._bump_versions([index])
 
     def restore_precision(self, index: int, saved: Tensor) -> None:
-        """Take a saved piece of the master, wherever it still rounds to the weight."""
+        """Load a saved piece of the master, in the elements where it still rounds to the weight."""
         where = self.pieces[index].in_shard
         self.sync_master(where)
         with self.master.editing(where) as master:
@@ -348,9 +390,12 @@ class Unit(BoundUnit):
             master.copy_(torch.where(saved.to(self.plan.dtype) == weights, saved, master))
 
     def _update_shard(self, mine: Tensor) -> bool:
-        """Say whether it may have changed. A disk is spared the write if it has not."""
-        if self._as_gathered is not None:  # what was only rounded must not reach the shard
-            before, self._as_gathered = self._as_gathered, mine.clone()
+        """Write this rank's slice to the shard, and return whether that may have changed it.
+
+        A shard on disk is compared first, which spares it the write if nothing has changed.
+        """
+        if self._before_edits is not None:  # only edited elements may replace the exact ones
+            before, self._before_edits = self._before_edits, mine.clone()
             if (kept := mine == before).all():
                 return False
             self.resources.edited.add((self.number, True))
@@ -362,21 +407,25 @@ class Unit(BoundUnit):
         self.shard.write(mine)
         return True
 
-    def _note_edit(self, index: int, flat: Tensor) -> None:
-        """Each rank keeps all of its edit of a frozen persistent weight, as it does a buffer's."""
+    def _record_checksum(self, index: int, flat: Tensor) -> None:
+        """Record an edit for the step to compare across ranks, unless ranks may rightly differ.
+
+        They may in rounded weights. They also may in a frozen persistent weight, where each rank
+        keeps all of its own edit, as it does in a module's buffer.
+        """
         if self.is_rounded:
             self.edit_checksums.pop(index, None)
         elif self.plan.trainable or not self.plan.persistent:
             self.edit_checksums[index] = checksum(flat.to(self.plan.dtype))
 
-    def _count_edit(self, changed: Iterable[int]) -> None:
-        """Move version counters, so that autograd notices a change between forward and backward."""
+    def _bump_versions(self, changed: Iterable[int]) -> None:
+        """Move version counters, so that autograd refuses a backward through the old weights."""
         torch.autograd.graph.increment_version([self.version_aliases[index] for index in changed])
         self.note_versions()
 
     def _new_placeholder(self, index: int) -> Tensor:
         shape, strides, _ = self.geometry[index]
-        self.sources[index] = Source(partial(managed.fetch_weight, weakref.ref(self), index))
+        self.sources[index] = Source(partial(on_demand.fetch_weight, weakref.ref(self), index))
         device = self.resources.device.where
         return placeholder(shape, strides, self.plan.dtype, device, self.sources[index])
 
@@ -389,12 +438,13 @@ class Unit(BoundUnit):
         return self.full
 
     def _unbind(self) -> None:
+        """Point the parameters at their placeholders."""
         self.to_sharded()
         if self._bound:
             self._point_at(self.placeholders)
             self._bound = False
 
 
-def _finish(transfer: Transfer, rank_pid: int) -> None:
+def _wait_at_exit(transfer: Transfer, rank_pid: int) -> None:
     if os.getpid() == rank_pid:  # a forked child inherits finalizers
         transfer.wait()

@@ -181,7 +181,7 @@ def test_a_run_resumed_between_micro_batches_has_the_same_bits(stage, zero, anno
 
 @pytest.mark.parametrize("announced", [20, 1])
 @on_ranks(2)
-def test_the_sum_survives_lending_the_device(announced):
+def test_the_sum_survives_offload_states(announced):
     with device_for("device, simulated"):
         engine = build(1, gradient_accumulation_steps=announced)
         engine.set_gradient_accumulation_boundary(False)

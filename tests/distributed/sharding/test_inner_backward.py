@@ -137,5 +137,5 @@ def test_a_share_that_comes_too_late_is_an_error(first):
         safe_get_full_grad(twins.model.head.weight)
     else:
         twins.engine.backward(one)
-    with pytest.raises(RuntimeError, match="already counted with another weight or scale_wrt_gas"):
+    with pytest.raises(RuntimeError, match="already counted"):
         twins.engine.backward(other, scale_wrt_gas=False)

@@ -27,7 +27,7 @@ def train(engine, loss, steps):
 
 
 def one_steady_step(engine, loss):
-    """Return what one step adds to the counters once the scripts are learnt."""
+    """Return what one step adds to the counters once the orders are learnt."""
     steps = engine.gradient_accumulation_steps()
     train(engine, loss, 2 * steps)
     before = engine.stats()

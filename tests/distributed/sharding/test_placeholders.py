@@ -173,7 +173,7 @@ def test_transforms_and_hooks_inside_a_model(stage, store):
 
 
 @on_ranks(2)
-def test_notes_return_after_torch_func():
+def test_saved_weight_references_resume_after_torch_func():
     twins = Twins(Reader(USES["a fused loss"]), config(3)).train(square_loss, steps=2)
     loss = square_loss(twins.engine, twins.rank, 0)
     assert_released(twins.engine, but=size(twins.model.blocks[2]))
@@ -296,7 +296,7 @@ def test_a_cpp_extension(tmp_path):
 
 
 @on_ranks(1)
-def test_a_stand_in_keeps_no_model_alive_and_says_when_it_is_gone():
+def test_a_placeholder_keeps_no_model_alive_and_says_when_it_is_gone():
     engine = ZeroEngine(stack(), config(3), optimizer=sgd)
     copy, gone = assigned(engine.module[0].up.weight), weakref.ref(engine._parts.runtime)
     del engine

@@ -142,7 +142,7 @@ def test_gathering_after_a_forward_that_stopped_early(stage):
     twins.train(square_loss, steps=1)
 
 
-# Touches
+# On-demand gathers
 
 
 def swap_and_restore(model):
@@ -188,7 +188,7 @@ def test_edits_need_no_gather(precision, stage):
 
 
 @on_ranks(2)
-def test_a_touch_on_one_rank_is_served_at_the_next_engine_call():
+def test_an_on_demand_gather_on_one_rank_is_served_at_the_next_engine_call():
     twins = Twins(stack(), config(3))
 
     def loss(model, rank, step):
@@ -479,7 +479,7 @@ def test_an_edit_waits_for_a_rank_that_has_more_backwards():
 
 
 @on_ranks(2)
-def test_after_a_fence_all_ranks_touch_alike():
+def test_after_a_fence_all_ranks_gather_on_demand_alike():
     twins = Twins(stack(), config(3))
     weight = twins.model[1].up.weight
     if twins.rank == 0:

@@ -123,7 +123,7 @@ def test_stage_3_holds_and_sends_no_more_than_without_compile(autocast):
 
 
 def saved_bytes(loss):
-    """Add up the tensors that compiled graphs have saved as they are, and not as notes."""
+    """Add up the tensors that compiled graphs have saved as they are, and not as references."""
     total, nodes = 0, [loss.grad_fn]
     while nodes:
         node = nodes.pop()
@@ -289,7 +289,7 @@ def test_backward_and_step_inside_compiled_functions():
 
 
 @on_ranks(2)
-def test_released_weight_in_a_compiled_function_is_a_touch():
+def test_released_weight_in_a_compiled_function_is_gathered_on_demand():
     def head(x, weight):
         return F.linear(x.tanh(), weight).square().mean()
 

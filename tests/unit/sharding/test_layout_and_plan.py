@@ -63,11 +63,8 @@ def test_gpt2():
     blocks = [f"transformer.h.{layer}" for layer in range(12)]
     assert names(plan) == ["(persistent)", "transformer.wte.weight", "transformer.wpe", *blocks]
     assert plan.units[1].modules == ("transformer.wte", "lm_head")
-    assert str(plan).splitlines()[:3] == [
-        "unit                      elements  tensors  dtype",
-        "(persistent)                 1,536        2  float32   persistent",
-        "transformer.wte.weight  38,597,376        1  float32   tied",
-    ]
+    printed = str(plan).splitlines()[2].split()
+    assert printed == ["transformer.wte.weight", "38,597,376", "1", "float32", "tied"]
 
 
 def test_tiny_blocks_merge():

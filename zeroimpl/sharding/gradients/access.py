@@ -1,6 +1,23 @@
-"""Whole tensors out of shards, one parameter at a time: what is behind `p.grad`."""
+"""`p.grad` on top of gradient shards.
 
-from collections.abc import Callable
+The reducer takes each gradient from autograd at once, so no rank has a whole one. The shards are
+the only true state, and all that a script gets from `p.grad` is a copy of them, kept consistent as
+a write-back cache is:
+
+    test       `p.grad` is None, or a `DeferredGradient` with the gradient's *stamp*. Clearing or
+               replacing the gradient retires the stamp, which makes older handles raise.
+    read       Using the handle assembles a whole copy, a `FullGradient`, unscaled and averaged.
+    edit       The script edits that copy in place. Before anything else uses the shards, each rank
+               writes its own piece of the copy back.
+    assign     `p.grad = x` gives `x` to the reducer, as if autograd had delivered it. `x` then
+               counts as a copy too: if the script edits it, it is assigned again.
+    backward   It adds to the shards alone, which outdates all copies: see Note [Gradient views].
+
+A read is a collective, and so is the first test after a backward. Both begin with a barrier, so a
+rank that does either alone gets an `OutOfStepError` and does not hang.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 
 import torch
@@ -17,11 +34,14 @@ from zeroimpl.torch_private import in_backward, version
 def assemble(
     passes: PassManager, info: ParamInfo, piece: Tensor, out: Tensor | None = None
 ) -> Tensor:
-    """Join every rank's piece of a parameter. The ranks must have met just before."""
+    """Join all ranks' pieces of a parameter into one flat tensor. Call it right after a barrier.
+
+    The pieces differ in length, so each rank puts its own among zeros, and those are all-reduced.
+    """
     unit, index = info
     plan, resources = unit.plan.parameters[index], unit.resources
     if resources.stores.disks:
-        passes.exchange(None)  # that every rank could read its piece
+        passes.exchange(None)  # which raises if any rank has failed to read its piece
         resources.stores.check()
     flat = resources.device.zeros(plan.numel, piece.dtype) if out is None else out.zero_()
     flat[unit.pieces[index].in_parameter] = piece
@@ -30,37 +50,59 @@ def assemble(
 
 
 def shaped(info: ParamInfo, flat: Tensor) -> Tensor:
-    unit, index = info
-    return flat.as_strided(unit.plan.parameters[index].shape, unit.strides[index])
+    """View the result of `assemble` with the parameter's shape and strides."""
+    return flat.as_strided(*info.unit.geometry[info.position][:2])
 
 
 class GradientAccess:
-    """Lends whole gradients, unscaled and averaged over ranks, and takes edits of them back."""
+    """Owns the stamps and the whole copies of one engine's gradients. `Runtime` owns it.
+
+    `ManagedParam.grad` calls `stamp` and `assign`, and `DeferredGradient` calls `assemble_whole`.
+    The runtime and the step call `write_back` before they use the shards, and report the events of
+    a step, which set the flags:
+
+        event                      had_backward   uncounted   accumulating
+        a backward                 True           True
+        a step that accumulates                   False       True
+        a step that updates        False          False       False
+    """
 
     def __init__(self, passes: PassManager, reducer: Reducer, flush: Callable[..., None]) -> None:
         self._passes, self._reducer, self._flush = passes, reducer, flush
         self.untrained = UntrainedGradients(passes, reducer, flush)
-        self.assembled: dict[ParamInfo, FullGradient] = {}
-        """See Note [Gradient views]."""
-        self._given: dict[ParamInfo, tuple[Tensor, int]] = {}
-        """What has been assigned to `p.grad`, with its version, while the script may edit it."""
+
+        # Which gradients exist
         self._stamps: dict[ParamInfo, object] = {}
-        self.accumulating = False
-        """The last `step` was not a boundary, so it kept the gradients for the next."""
-        self.outlasts_zero_grad = False
-        """Those gradients do, as in DeepSpeed's partitions. Its scripts count on that."""
-        self.uncounted = False
-        """There are gradients of a micro-batch that no `step` has ended."""
+        self.unused: set[ParamInfo] | None = None
+        """The cached result of `_find_unused`. Each backward or reduction resets it to None."""
+        self._assigned: dict[ParamInfo, bool] = {}
+        """Those assigned to since the last backward, with False for `p.grad = None`."""
+        self._spent: set[ParamInfo] = set()
+        """Those whose stamp is `SPENT`."""
+
+        # The copies
+        self.assembled: dict[ParamInfo, FullGradient] = {}
+        self._given: dict[ParamInfo, tuple[Tensor, int]] = {}
+        """The `x` of `p.grad = x` and its version, for as long as the script can edit it."""
+
+        # The progress of the step
         self.had_backward = False
         self.had_loss = False
-        """One of those backwards was not just a part of a forward."""
-        self.unused: set[ParamInfo] | None = None
-        """See `_find_unused`. It is None after each backward or reduction."""
-        self._spent: set[ParamInfo] = set()
-        self._assigned: dict[ParamInfo, bool] = {}  # since then; False for `p.grad = None`
+        """One of the backwards was that of a loss, and not one inside a forward."""
+        self.uncounted = False
+        """There are gradients of a micro-batch that no `step` has ended yet."""
+        self.accumulating = False
+        """The last `step` was not at a boundary, so it kept the gradients for the next."""
+        self.outlasts_zero_grad = False
+        """`zero_grad` leaves such gradients and does not raise, as DeepSpeed's clients expect."""
+
+    # Test
 
     def stamp(self, info: ParamInfo) -> object | None:
-        """Whether `p.grad` exists does not depend on what this rank's backward has reached."""
+        """Return the token that identifies a parameter's gradient, or None if it has none.
+
+        A gradient exists if any rank has produced it, so all ranks get the same answer.
+        """
         if info in self._spent:
             return SPENT
         if info.unit not in self._reducer.gradients:
@@ -73,61 +115,34 @@ class GradientAccess:
         return self._stamps.setdefault(info, object()) if exists else None
 
     def _find_unused(self, asked: ParamInfo) -> set[ParamInfo]:
-        """Return the trained parameters that have no gradient on any rank. All must ask."""
+        """Return the trained parameters that have no gradient on any rank. All ranks must ask."""
         if self.unused is None:
             reducer = self._reducer
-            mine = {unit.number: gradient.used for unit, gradient in reducer.gradients.items()}
+            used = {unit.number: gradient.used for unit, gradient in reducer.gradients.items()}
             for (unit, index), _ in reducer.inner.waiting:
-                mine[unit.number] = mine.get(unit.number, 0) | 1 << index
+                used[unit.number] = used.get(unit.number, 0) | 1 << index
             purpose = f"a use of the gradient of {name_of(asked)}, the first since backward"
-            _, everyone = self._passes.barrier(purpose, tuple(mine.items()))
-            for number, used in chain(*set(everyone)):
-                mine[number] = mine.get(number, 0) | used
-            self.unused = {
-                ParamInfo(unit, index)
-                for unit in reducer.gradients
-                for index in range(len(unit.params))
-                if not mine[unit.number] >> index & 1
-            }
+            _, everyone = self._passes.barrier(purpose, tuple(used.items()))
+            for number, bits in chain(*set(everyone)):
+                used[number] = used.get(number, 0) | bits
+            self.unused = self._trained_except(used)
         return self.unused
 
-    def note_spent(self, unused: dict[int, int]) -> None:
-        """A plain `optimizer.step()` leaves `p.grad`, by which wrappers tell what it has moved."""
-        self._spent = {
-            ParamInfo(unit, index)
-            for unit in self._reducer.gradients
-            for index in range(len(unit.params))
-            if not unused.get(unit.number, 0) >> index & 1
-        }
+    def _trained_except(self, bits: Mapping[int, int]) -> set[ParamInfo]:
+        """Return the trained parameters whose bit is not set. `bits` is by the unit's number."""
+        infos = (ParamInfo(u, i) for u in self._reducer.gradients for i in range(len(u.params)))
+        return {info for info in infos if not bits.get(info.unit.number, 0) >> info.position & 1}
 
-    def note_backward(self, inside_forward: bool = False) -> None:
-        if self.assembled or self._given:
-            self._outdate_copies()
-        self.had_backward = self.uncounted = self.untrained.outdated = True
-        self.had_loss |= not inside_forward
-        self._assigned.clear()
-        self._spent.clear()
-        self.unused = None
-
-    def meet(self, info: ParamInfo) -> tuple[bool, float]:
-        """Complete the shards. Return whether any rank has the gradient, and how to unscale it."""
-        self.untrained.check(info)
-        self.follow_given(info)
-        self._flush()
-        used = bool(self._reducer.gradient_of(info.unit).used >> info.position & 1)
-        purpose = f"a use of the gradient of {name_of(info)}"
-        _, messages = self._passes.barrier(purpose, (used, self._reducer.weight))
-        uses, weights = zip(*messages, strict=True)
-        return any(uses), self._reducer.unscale(weights)
+    # Read
 
     @torch.no_grad()
     def assemble_whole(self, info: ParamInfo) -> Tensor:
-        """Assemble the whole gradient, into the same memory for as long as that has views."""
+        """Return a copy of the whole gradient. While it has views, it stays in the same memory."""
         self.follow_given(info)
         self.refuse_late_edits()
         for other, full in list(self.assembled.items()):
-            if other == info or not full.is_reachable:
-                self._take_back(other, full)
+            if other == info or not full.is_reachable:  # so a loop over all holds one at a time
+                self._close(other, full)
                 if other != info:
                     del self.assembled[other]
         _, unscale = self.meet(info)
@@ -137,8 +152,22 @@ class GradientAccess:
         full.unscale, full.is_open, full.is_outdated, full.when_closed = unscale, True, False, None
         return shaped(info, flat)
 
+    def meet(self, info: ParamInfo) -> tuple[bool, float]:
+        """Bring the shards up to date, by reducing what has been held back. Call it on all ranks.
+
+        Return whether any rank has the gradient, and the factor that unscales the shards.
+        """
+        self.untrained.check(info)
+        self.follow_given(info)
+        self._flush()
+        used = bool(self._reducer.gradient_of(info.unit).used >> info.position & 1)
+        purpose = f"a use of the gradient of {name_of(info)}"
+        _, messages = self._passes.barrier(purpose, (used, self._reducer.weight))
+        uses, weights = zip(*messages, strict=True)
+        return any(uses), self._reducer.unscale(weights)
+
     def piece(self, info: ParamInfo, unscale: float, dtype: torch.dtype | None = None) -> Tensor:
-        """Return a copy of this rank's piece, by default in the dtype of its master."""
+        """Return an unscaled copy of this rank's piece, by default in the dtype of the master."""
         unit, index = info
         gradient = self._reducer.gradient_of(unit)
         piece = gradient.shard.read(unit.pieces[index].in_shard)
@@ -146,28 +175,49 @@ class GradientAccess:
         piece = piece * unscale if gradient.filled else torch.zeros_like(piece)
         return piece.to(dtype or unit.master_dtype)
 
-    def replace_piece(self, info: ParamInfo, value: Tensor) -> None:
-        """Set this rank's piece, as every rank does."""
-        self._given.pop(info, None)
-        self.write_back()
-        self._write_piece(info, value, unscale=self.meet(info)[1])
-        self._reducer.gradient_of(info.unit).used |= 1 << info.position
-        self._note_assignment(info, True)
+    # Edit
+
+    def write_back(self) -> None:
+        """Write the edits of all assembled gradients to the shards, which are about to be used."""
+        for info, full in list(self.assembled.items()):
+            if full.is_open and is_shared(full.flat):
+                full.when_closed = full.flat.clone()
+            self._close(info, full)
+            if not full.is_reachable:
+                del self.assembled[info]
+
+    @torch.no_grad()
+    def _close(self, info: ParamInfo, full: FullGradient) -> None:
+        if full.is_open:
+            mine = full.flat[info.unit.pieces[info.position].in_parameter]
+            self._write_piece(info, mine, full.unscale)
+            full.is_open = False
 
     def _write_piece(self, info: ParamInfo, value: Tensor, unscale: float) -> None:
-        """Elements that are as they were are not rounded again."""
-        unit, index = info
-        gradient = self._reducer.gradient_of(unit)
+        """Write an unscaled piece to the shard. Elements that are unchanged keep their bits."""
+        gradient = self._reducer.gradient_of(info.unit)
         changed = value != self.piece(info, unscale)
         if not gradient.filled:
             gradient.write(0)
             gradient.filled = True
         if changed.any():
-            span = unit.pieces[index].in_shard
-            wide = torch.promote_types(value.dtype, torch.float32)
-            gradient.write(
-                torch.where(changed, value.to(wide) / unscale, gradient.shard.read(span)), span
-            )
+            span = info.unit.pieces[info.position].in_shard
+            scaled = value.to(torch.promote_types(value.dtype, torch.float32)) / unscale
+            gradient.write(torch.where(changed, scaled, gradient.shard.read(span)), span)
+
+    def refuse_late_edits(self) -> None:
+        """Raise if a copy was edited after its write-back, which only an untracked alias can do."""
+        for info, full in self.assembled.items():
+            before, now = full.when_closed, full.flat.view(torch.uint8)
+            if before is not None and not torch.equal(before.view(torch.uint8), now):
+                full.when_closed = None
+                raise RuntimeError(
+                    f"The gradient of {name_of(info)} was edited through a NumPy array or an "
+                    "address from before the last assignment to a gradient, so the edit would be "
+                    "lost. Take that from p.grad again just before the edit."
+                )
+
+    # Assign
 
     def assign(self, info: ParamInfo, value: Tensor | None) -> None:
         """Handle `p.grad = value`. Values that differ between ranks are averaged."""
@@ -185,36 +235,44 @@ class GradientAccess:
         if unit.plan.trainable:
             if value is None and not self.may_clear():
                 return
-            self._meet_to_clear(f"an assignment to the gradient of {plan.name}")
-        elif not self.untrained.exists(info) and value is None:
+            self._barrier_to_clear(f"an assignment to the gradient of {plan.name}")
+        elif not self.untrained.exists(info) and value is None:  # `exists` may be a barrier too
             return
+
+        # Drop the old gradient, and stop watching the given tensors that the script has let go of.
         self._given = {
             other: (given, seen)
             for other, (given, seen) in self._given.items()
             if other != info and (version(given) != seen or is_shared(given))
         }
-        if (full := self.assembled.pop(info, None)) is not None:
-            full.is_cleared = True
-        self._stamps.pop(info, None)
+        self._retire([info])
         self.write_back()
         reducer.discard_one(unit, index)
+
         if value is not None:
             unscale = reducer.unscale([]) if reducer.weight is None else self.meet(info)[1]
             factor = 1 / (unscale * reducer.share * self._passes.control.size)
-            reducer.put(
-                reducer.gradient_of(unit), index, value.to(unit.resources.device.where), factor
-            )
+            on_device = value.to(unit.resources.device.where)
+            reducer.put(reducer.gradient_of(unit), index, on_device, factor)
             if not value.is_inference() and value.layout is torch.strided:
                 self._given[info] = value.detach(), version(value)
         self._note_assignment(info, value is not None)
 
     def follow_given(self, only: ParamInfo | None = None) -> None:
-        """Assign again what the script has edited since `p.grad = value`, alike on all ranks."""
+        """Assign again each `x` of `p.grad = x` that the script has edited since, on all ranks."""
         for info in [info for info in self._given if only in (None, info)]:
             if info in self._given and version(self._given[info][0]) != self._given[info][1]:
                 stamp = self._stamps.get(info)
                 self.assign(info, self._given[info][0])
-                self._stamps.update({info: stamp} if stamp else {})
+                self._stamps.update({info: stamp} if stamp else {})  # it is the same gradient
+
+    def replace_piece(self, info: ParamInfo, value: Tensor) -> None:
+        """Set this rank's piece of a gradient, straight in the shard. Call it on all ranks."""
+        self._given.pop(info, None)
+        self.write_back()
+        self._write_piece(info, value, unscale=self.meet(info)[1])
+        self._reducer.gradient_of(info.unit).used |= 1 << info.position
+        self._note_assignment(info, True)
 
     def _note_assignment(self, info: ParamInfo, exists: bool) -> None:
         if not info.unit.plan.trainable:
@@ -224,31 +282,22 @@ class GradientAccess:
         count = sum(len(trained.params) for trained in self._reducer.gradients)
         unused = (self.unused or set()) - self._assigned.keys()
         if len(self._assigned) + len(unused) == count and not any(self._assigned.values()):
-            self.discard()  # this was the end of `model.zero_grad()`
+            self.discard()  # `model.zero_grad()` has just set the last gradient to None
 
-    def write_back(self) -> None:
-        """Write back the edits of all loans, and close them: the shards are about to change."""
-        for info, full in list(self.assembled.items()):
-            if full.is_open and is_shared(full.flat):
-                full.when_closed = full.flat.clone()
-            self._take_back(info, full)
-            if not full.is_reachable:
-                del self.assembled[info]
+    # Backward and step
 
-    def refuse_late_edits(self) -> None:
-        """Raise for an edit of a closed loan, which only an untracked alias can have made."""
-        for info, full in self.assembled.items():
-            before, now = full.when_closed, full.flat.view(torch.uint8)
-            if before is not None and not torch.equal(before.view(torch.uint8), now):
-                full.when_closed = None
-                raise RuntimeError(
-                    f"The gradient of {name_of(info)} was edited through a NumPy array or an "
-                    "address from before the last assignment to a gradient, so the edit would be "
-                    "lost. Take that from p.grad again just before the edit."
-                )
+    def note_backward(self, inside_forward: bool = False) -> None:
+        """Prepare for autograd to add to the shards. It is called for every gradient."""
+        if self.assembled or self._given:
+            self._outdate_copies()
+        self.had_backward = self.uncounted = self.untrained.outdated = True
+        self.had_loss |= not inside_forward
+        self._assigned.clear()
+        self._spent.clear()
+        self.unused = None
 
     def _outdate_copies(self) -> None:
-        """Prepare for a backward, which adds to the shards alone. See Note [Gradient views]."""
+        """Write back the copies, and raise for one that has an alias that cannot be refreshed."""
         self.refuse_late_edits()
         copies = [(info, given) for info, (given, _) in self._given.items()]
         for info, copy in copies + [(info, full.flat) for info, full in self.assembled.items()]:
@@ -267,8 +316,21 @@ class GradientAccess:
     def end_micro_batch(self, updated: bool) -> None:
         self.accumulating, self.uncounted = not updated, False
 
+    def note_spent(self, unused: dict[int, int]) -> None:
+        """After `optimizer.step()`, keep `p.grad` from being None for all but the `unused` bits.
+
+        A plain optimizer leaves the gradients, and wrappers such as Lookahead test them to see
+        which parameters it has updated.
+        """
+        self._spent = self._trained_except(unused)
+
+    # Clear
+
     def may_clear(self) -> bool:
-        """A loop that clears them after every `step` would lose all micro-batches but one."""
+        """Return whether `zero_grad` is to clear the gradients now, or raise.
+
+        A loop that calls it after every `step` would silently lose all micro-batches but the last.
+        """
         if not (self.accumulating and self.had_backward) or self.uncounted:
             return True
         if self.outlasts_zero_grad:
@@ -282,40 +344,35 @@ class GradientAccess:
     def zero_grad(self, untrained_too: bool = False) -> None:
         if not self.may_clear():
             return
-        self._meet_to_clear("zero_grad()")
+        self._barrier_to_clear("zero_grad()")
         self.discard()
         if untrained_too:
             if any(gradient.filled for gradient in self._reducer.untrained.values()):
                 self._passes.barrier("zero_grad()")
-            self._stamps.clear()
+            self._retire([*self._stamps, *self.assembled])
             self.untrained.discard()
-            while self.assembled:
-                self.assembled.popitem()[1].is_cleared = True
 
     def discard(self) -> None:
-        """Forget the gradients of the trained units."""
+        """Clear the gradients of the trained units. No reduction may be in flight."""
         if self._reducer.untrained:
             self.write_back()
             if self._reducer.weight is not None:
                 self.untrained.lose_weights()
         self._reducer.discard()
-        for info in [info for info in self.assembled if info.unit.plan.trainable]:
-            self.assembled.pop(info).is_cleared = True
-        self._given.clear()
-        self._stamps = {h: stamp for h, stamp in self._stamps.items() if not h.unit.plan.trainable}
-        self._assigned.clear()
-        self._spent.clear()
+        self._retire([i for i in (*self._stamps, *self.assembled) if i.unit.plan.trainable])
+        for record in (self._given, self._assigned, self._spent):
+            record.clear()
         self.unused = None
         self.had_backward = self.had_loss = self.uncounted = False
 
-    def _meet_to_clear(self, purpose: str) -> None:
-        """Once reduced, a rank's gradients lie in all shards, and only all ranks can drop them."""
+    def _retire(self, infos: Iterable[ParamInfo]) -> None:
+        """Cut the handles and views of these gradients off from the shards."""
+        for info in infos:
+            self._stamps.pop(info, None)
+            if (full := self.assembled.pop(info, None)) is not None:
+                full.is_cleared = True
+
+    def _barrier_to_clear(self, purpose: str) -> None:
+        """Once reduced, a rank's gradients are in all shards, so all ranks must clear them."""
         if self._reducer.has_reduced:
             self._passes.barrier(purpose)
-
-    @torch.no_grad()
-    def _take_back(self, info: ParamInfo, full: FullGradient) -> None:
-        if full.is_open:
-            mine = full.flat[info.unit.pieces[info.position].in_parameter]
-            self._write_piece(info, mine, full.unscale)
-            full.is_open = False

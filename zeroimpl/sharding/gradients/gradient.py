@@ -1,17 +1,19 @@
-"""A trainable unit's gradient: the full buffer that collects it, and this rank's shard.
+"""One unit's gradient: the full buffer that collects it, and this rank's shard of the reduced sum.
 
-Where the gradients of several micro-batches add up, and in which dtype.
+The reducer decides when to fill and reduce the buffer. This file decides where the gradients of
+several micro-batches add up, and in which dtype.
 
 Note [Accumulating 16-bit gradients]
-    bf16 has 8 significant bits, so a sum that is 256 times a term no longer grows by it. Unless
-    `grad_accum_dtype` asks for 16 bits, no long sum is kept in them:
+    bf16 has 8 significant bits, so adding a term to a sum that is 256 times as large changes
+    nothing. Unless `grad_accum_dtype` asks for 16 bits, no long sum is therefore kept in them:
 
-    - Reductions add up in an fp32 shard. If the config announces accumulation, that shard is there
+    - Reductions add up in an fp32 shard. If the config has accumulation steps, that shard exists
       from the start. Otherwise it replaces the 16-bit shard at a unit's third reduction in a step.
-    - A 16-bit full buffer takes at most `MOST_IN_16_BITS` backwards. It is then reduced into the
-      shard, even under `no_sync`. At stage 0, where it is the shard, it is cast to fp32.
+    - A 16-bit full buffer takes at most `MAX_BACKWARDS_IN_16_BITS` backwards. It is then reduced
+      into the shard, even under `no_sync`. At stage 0, where it is the shard, it is cast to fp32.
 
-    Gradients still travel in the communication dtype, but a running sum does not travel repeatedly.
+    Each reduction still sends the reduce dtype, but a running sum is not sent, and rounded, again
+    and again.
 """
 
 import math
@@ -35,76 +37,89 @@ from zeroimpl.storage.pool import Views
 from zeroimpl.storage.shard import Content, Shard
 from zeroimpl.storage.window import WHOLE, Window
 
-MOST_IN_16_BITS = 8
-"""A sum of so many terms in bf16 is off by about 0.3%."""
-MOST_REDUCTIONS_IN_16_BITS = 2
-"""One backward alone reduces a unit twice if gradients come in a new order. That adds no memory."""
+MAX_BACKWARDS_IN_16_BITS = 8
+"""A sum of this many terms in bf16 is off by about 0.3%."""
+MAX_REDUCTIONS_IN_16_BITS = 2
+"""A single backward reduces a unit twice if its gradients arrive in a new order, and that alone
+should not allocate an fp32 shard.
+"""
 
 
 class GradientStorage(NamedTuple):
     """The dtypes in which a unit's gradient is stored when a step begins."""
 
     full: torch.dtype
-    """Of a full buffer that outlasts a backward. Stages 0 and 1 always have one."""
+    """The dtype of a full buffer that is kept after a backward, as it always is at stages 0 and 1.
+    """
     shard: torch.dtype | None
-    """None where the shard is a view of that buffer."""
+    """The dtype of the shard, or None if the shard is a view of that buffer."""
     widens: bool
     """Whether sums move to fp32 before 16 bits would lose them."""
     reduces_early: bool
-    """Whether a full buffer that is held back is reduced after `MOST_IN_16_BITS` backwards."""
+    """Whether a full buffer that is held back is reduced after `MAX_BACKWARDS_IN_16_BITS`."""
 
 
 def gradient_storage(config: Config, dtype: torch.dtype, topology: Topology) -> GradientStorage:
-    """Decide for a unit whose weights have `dtype`."""
-    summed, wire = gradient_dtypes(config, dtype)
+    """Choose the dtypes for a unit whose weights have `dtype`."""
+    summed, reduced = gradient_dtypes(config, dtype)
     asked, stage = named_dtype(config.data_types.grad_accum_dtype), config.zero_optimization.stage
-    widens = 2 in (summed.itemsize, wire.itemsize) and not (asked and asked.itemsize == 2)
+    widens = 2 in (summed.itemsize, reduced.itemsize) and not (asked and asked.itemsize == 2)
     if not widens or summed.itemsize > 2:
         return GradientStorage(summed, summed if stage >= 2 else None, widens, False)
     wide, batches = master_dtype(summed), config.batch_sizes(topology.everyone.size).accumulation
     if stage >= 2:
         return GradientStorage(summed, wide if batches > 1 else summed, True, True)
+    is_long = batches > MAX_BACKWARDS_IN_16_BITS
     if topology.shard.size == 1:  # the full buffer is the shard
-        return GradientStorage(wide if batches > MOST_IN_16_BITS else summed, None, True, False)
-    return GradientStorage(summed, wide if batches > MOST_IN_16_BITS else None, True, True)
+        return GradientStorage(wide if is_long else summed, None, True, False)
+    return GradientStorage(summed, wide if is_long else None, True, True)
 
 
 def early_reductions(batches: int) -> int:
-    """Count the reductions before the boundary, where stage 1 `reduces_early`."""
-    return (batches - 1) // MOST_IN_16_BITS
+    """Count the reductions before the accumulation boundary, at stage 1 with `reduces_early`."""
+    return (batches - 1) // MAX_BACKWARDS_IN_16_BITS
 
 
 ERROR = "error"
-"""The key under which a gradient carries what quantizing has lost."""
+"""The key in `Gradient.carried` of the error feedback of quantized gradients."""
 ERROR_DTYPE = torch.bfloat16
 
 Norm = float | Tensor
-"""A tensor only on a GPU, where reading it would make the host wait."""
+"""A squared norm. On a GPU it stays a tensor, since reading it would make the host wait."""
 Culprit = tuple[int, int, str]
 """A parameter whose gradient is not finite: its unit's number, its position there, and its name."""
 
 
 class Gradient:
+    """Owns one unit's gradient shard, and its full buffer while that is being filled.
+
+    The `Reducer` owns it and drives both parts. The step reads the shard, and then calls `clear`.
+
+        full buffer   none --begin--> pending, filled by `claim` --complete--> being reduced
+        shard         arbitrary --receive--> filled; each further `receive` adds to it
+    """
+
     def __init__(self, unit: Unit, config: Config) -> None:
         self.unit, resources, layout = unit, unit.resources, unit.layout
         self.reduce_dtype = gradient_dtypes(config, unit.plan.dtype)[1]
         self.storage = gradient_storage(config, unit.plan.dtype, resources.comm.topology)
         self._store = store = resources.stores[unit.locations.gradients]
         self.kept: Shard | None = None
-        """The full buffer of stages 0 and 1."""
+        """The full buffer of stages 0 and 1, which is never freed. Later stages use the pool."""
         if config.zero_optimization.stage < 2:
             self.kept = store.allocate(Content.GRADIENTS, layout.numel, self.storage.full)
         self.shard = self._planned_shard()
         self.is_widened = False
         """An fp32 shard has replaced the planned one: see Note [Accumulating 16-bit gradients]."""
         self.reductions = 0
-        """How many have added to the shard since the last step. All ranks agree on this."""
+        """How many reductions have added to the shard since the last step. All ranks agree on this.
+        """
         self.filled = False
         """The shard holds a sum. Until then its contents are arbitrary."""
         self.partial = False
         """That sum lacks the other replicas' gradients. All ranks agree on this."""
         self.norm: Norm | None = None
-        """Its squared norm, if that was taken on its way to a store where reading it costs."""
+        """Its squared norm, if that was taken on its way to an offloaded store, to spare a read."""
         self.carried: dict[str, Shard] = {}
         """What this rank alone carries from step to step, such as the errors of compression."""
         if numel := error_numel(config, unit.plan, resources.comm.topology):
@@ -114,21 +129,25 @@ class Gradient:
         """The full buffer, while it holds something that has not been reduced."""
         self._places: Views | None = None
         self.backwards = 0
-        """How many have ended with a gradient added to it."""
+        """How many backwards have added to the pending buffer."""
         self.written = 0
-        """A bit for each parameter whose part of it is valid."""
+        """A bit for each parameter whose place in the pending buffer holds a gradient."""
         self.used = 0
         """A bit for each parameter that has had a gradient on this rank since the last step."""
         self.deliveries = 0
+        """How many gradients autograd has delivered in the running pass."""
         self.recent: deque[int] = deque(maxlen=4)
-        """The deliveries of the last few passes."""
-        self.expected = 0 if unit.plan.tied else len(unit.params)  # its users may each deliver
-        """How many deliveries make the unit complete. Learnt, since some parameters get none."""
+        """That number for each of the last few passes."""
+        self.expected = 0 if unit.plan.tied else len(unit.params)
+        """How many deliveries make the unit complete. It is learnt, since some parameters get no
+        gradient and others several. A tied unit starts at 0, and so waits for the end of the pass.
+        """
         gaps = layout.padding()
         self._padding = torch.tensor(gaps, device=resources.device.where) if gaps else None
 
     @property
     def is_unreduced(self) -> bool:
+        """Whether some of the gradient has yet to be added up over all ranks."""
         return self.pending is not None or self.partial
 
     @property
@@ -137,13 +156,13 @@ class Gradient:
         return self.storage.shard is None and not self.is_widened
 
     def clear(self) -> None:
-        """Forget the gradient. At stages 2 and 3, a widened shard stays while steps need it."""
+        """Forget the gradient. At stages 2 and 3, a widened shard stays while the steps need it."""
         if self.pending is not None and self.kept is None:
             self.unit.resources.pool.give(self.pending)
         self.take_pending()
         if self.is_widened:
-            # A swap file never uses an offset twice, so a shard on disk is replaced only once.
-            unneeded = 0 < self.reductions <= MOST_REDUCTIONS_IN_16_BITS and self._store.in_memory
+            # A swap file never reuses an offset, so a shard on disk is widened once and for all.
+            unneeded = 0 < self.reductions <= MAX_REDUCTIONS_IN_16_BITS and self._store.in_memory
             if unneeded or self.kept is not None:
                 self.shard, self.is_widened = self._planned_shard(), False
         self.filled, self.partial, self.used, self.reductions = False, False, 0, 0
@@ -151,11 +170,11 @@ class Gradient:
     # The full buffer
 
     def begin(self, full: Tensor, places: Views) -> None:
-        self.pending, self._places, self.written = full, places, 0
-        self.backwards = 0
+        """Start filling a full buffer, whose contents are arbitrary. `places` caches its views."""
+        self.pending, self._places, self.written, self.backwards = full, places, 0, 0
 
     def widen_pending(self) -> None:
-        """Make the full buffer fit for more backwards."""
+        """Cast a 16-bit full buffer to fp32, so that it can take more backwards."""
         if self.storage.widens and self.pending is not None and self.pending.itemsize == 2:
             self._recast_pending(torch.float32)
 
@@ -184,7 +203,7 @@ class Gradient:
         return place, filled
 
     def complete(self) -> Tensor:
-        """Give up the full buffer, with zeros wherever no gradient has come."""
+        """Hand over the full buffer for reduction, with zeros wherever no gradient has come."""
         full, unit, end = self.take_pending(), self.unit, self.unit.layout.end
         assert full is not None
         if not self.written:
@@ -199,6 +218,7 @@ class Gradient:
         return full
 
     def take_pending(self) -> Tensor | None:
+        """Hand over the full buffer as it is. A kept one first returns to its planned dtype."""
         if self.kept is not None and self.kept.dtype != self.storage.full:
             self._recast_pending(self.storage.full)
         full, self.pending, self._places = self.pending, None, None
@@ -207,7 +227,7 @@ class Gradient:
     # The shard
 
     def widen_shard(self) -> None:
-        """Make the shard fit for more reductions: in fp32, and apart from the full buffer."""
+        """Replace the shard with a separate one in fp32, so that it can take more reductions."""
         old = self.shard
         if self.storage.widens and (self.shard_is_view or old.dtype.itemsize == 2):
             self.shard = self._store.allocate(Content.GRADIENTS, old.numel, master_dtype(old.dtype))
@@ -217,14 +237,14 @@ class Gradient:
                 self.shard.copy_from(old)
 
     def prepare_for_checkpoint(self) -> None:
-        """Let the engine that saves this sum and the one that loads it go on in the same way."""
+        """Widen the shard, so that the engine that saves it and one that loads it go on alike."""
         self.widen_shard()
-        self.reductions = MOST_REDUCTIONS_IN_16_BITS + 1
+        self.reductions = MAX_REDUCTIONS_IN_16_BITS + 1
 
     def receive(self, window: Window, terms: Sequence[Tensor]) -> None:
-        """Add the terms of a reduction, through a window on the shard."""
+        """Add the terms of a finished reduction to the shard, through a window on it."""
         resources, shard = self.unit.resources, window.wait()
-        if self.is_widened and self.reductions <= MOST_REDUCTIONS_IN_16_BITS:
+        if self.is_widened and self.reductions <= MAX_REDUCTIONS_IN_16_BITS:
             # Round as the planned shard would, so that a step does not depend on those before it.
             narrow = resources.device.empty(len(shard), self.storage.full)
             _sum_into(narrow, [shard, *terms] if self.filled else terms, add=False)
@@ -255,6 +275,7 @@ class Gradient:
         return self.kept.part(self.unit.resources.comm.shard.own_span(layout.numel))
 
     def _clear_padding(self, shard: Tensor) -> None:
+        """Zero the shard's padding, which a codec may have filled, and which the norm includes."""
         start = 0
         for piece in (piece.in_shard for piece in self.unit.pieces if piece.length):
             shard[start : piece.start].zero_()
@@ -263,7 +284,7 @@ class Gradient:
 
 
 def error_numel(config: Config, plan: UnitPlan, topology: Topology) -> int:
-    """Say how many errors a unit's gradient carries."""
+    """Return how many elements of error feedback a unit's gradient carries on each rank."""
     reduce_dtype = gradient_dtypes(config, plan.dtype)[1]
     if config.zero_optimization.zeropp_loco_param is None or not is_quantizable(reduce_dtype):
         return 0
@@ -271,6 +292,7 @@ def error_numel(config: Config, plan: UnitPlan, topology: Topology) -> int:
 
 
 def not_finite(gradients: Iterable[Gradient]) -> Iterator[Culprit]:
+    """Yield the parameters whose piece on this rank has an infinity or a NaN."""
     for gradient in (g for g in gradients if g.filled and not math.isfinite(g.squared_norm())):
         unit = gradient.unit
         for position, piece in enumerate(unit.pieces):
@@ -300,12 +322,13 @@ def scale_into(grad: Tensor, place: Tensor, factor: float, add: bool) -> None:
 
 @lru_cache(maxsize=16)
 def _scalar(value: float, double: bool) -> Tensor:
-    """Making and converting a tensor of a Python number costs more than a small product."""
+    """Cache a factor as a tensor: converting a Python number costs more than a small product."""
     with outside_inference_mode():
         return torch.tensor(value, dtype=torch.float64 if double else torch.float32, device="cpu")
 
 
 def _sum_into(shard: Tensor, terms: Sequence[Tensor], add: bool) -> None:
+    """Write or add the sum of `terms` to the shard, of which the first may be the shard itself."""
     if not add:
         first, *terms = terms
         if terms and first.dtype == shard.dtype:

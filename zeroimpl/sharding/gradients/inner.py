@@ -1,7 +1,8 @@
-"""Gradients of a backward that runs inside a forward, as those of a tiled loss do.
+"""The gradients of a backward that runs inside a forward, as a tiled loss does for each tile.
 
-They belong to a loss that the engine has not seen yet. Only that loss's backward says whether it is
-divided by the accumulation steps, and what weight it has. So they wait here, whole, until then.
+They belong to a loss that the engine has not seen yet. Only that loss's `engine.backward` says
+whether it is divided by the accumulation steps, and what weight it has. Until then the gradients
+wait here, whole and unreduced.
 """
 
 from collections.abc import Iterator
@@ -13,11 +14,13 @@ from zeroimpl.sharding.parameters.info import ParamInfo
 
 
 class InnerGradients:
+    """Holds the gradients that wait for their loss. The `Reducer` owns it, and calls `take`."""
+
     def __init__(self) -> None:
         self.waiting: dict[tuple[ParamInfo, float], Tensor] = {}
-        """By parameter, and by what `engine.scale` has multiplied the inner loss with."""
+        """By the parameter, and by what `engine.scale` has multiplied the inner loss by."""
         self.counted_with: float | None = None
-        """The factor that gradients were given since the last forward."""
+        """The factor with which gradients were taken since the last forward, if any were."""
 
     @torch.no_grad()
     def add(self, info: ParamInfo, grad: Tensor, prescale: float) -> None:
@@ -29,14 +32,14 @@ class InnerGradients:
     def sum_of(self, info: ParamInfo, prescale: float) -> Tensor:
         """Return the tensor that a parameter's gradients are added to, which starts as zeros."""
         if (info, prescale) not in self.waiting:
-            unit, plan = info.unit, info.unit.plan.parameters[info.position]
-            zeros = unit.resources.device.zeros(plan.numel, unit.plan.dtype)
+            plan = info.unit.plan.parameters[info.position]
+            zeros = info.unit.resources.device.zeros(plan.numel, plan.dtype)
             self.waiting[info, prescale] = zeros.view(plan.shape)
         self.counted_with = None
         return self.waiting[info, prescale]
 
     def take(self, factor: float) -> Iterator[tuple[ParamInfo, Tensor, float]]:
-        """Yield each gradient with its own factor, for a loss that is multiplied by `factor`."""
+        """Remove and yield each gradient, with the factor that it lacks, given its loss's."""
         if self.counted_with not in (None, factor):
             raise RuntimeError(
                 "A forward has run a backward of its own, as a tiled loss does, and those "

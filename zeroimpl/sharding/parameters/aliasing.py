@@ -1,25 +1,16 @@
-"""Parameters that share their memory with a tensor outside their unit.
+"""Finding the parameters that already share memory with something when they are sharded.
 
-Note [Aliases]
-    In plain PyTorch `p.data`, `p.detach()` and views of `p` see its updates and can edit it. After
-    `p.data = other`, that is true of `other`, and the earlier aliases keep the old values.
-
-    - A unit stays gathered while any tensor points into its buffer, and after a step it is gathered
-      into the same buffer again. So a view costs the memory of its unit for as long as it lives.
-    - A parameter that `p.data = other` has pointed elsewhere stays there while anything else uses
-      that memory. It is *external*: the unit copies it in to look for edits, and out after updates.
-    - If its old place in the buffer may have aliases, the unit leaves the whole buffer to them. Its
-      other parameters are then external too, until those aliases are gone.
-
-Finding the parameters that are tied through their memory, as by `b.weight.data = a.weight.data`.
-
-Each keeps its own shard, gradient and optimizer state, as in plain PyTorch. They are external to
-their units (see Note [Aliases]), and `optim/ties.py` applies all their updates to the one memory.
+Sharding moves a parameter into a unit's buffer, which would end such sharing. The main case is a
+*tie* through memory, as made by `b.weight.data = a.weight.data`. As in plain PyTorch, each tied
+parameter keeps its own gradient and optimizer state, and here also its own shard. All of them point
+at one piece of memory outside their units (see Note [Aliases]), to which `optim/ties.py` applies
+their updates in turn.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
-from weakref import WeakSet
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from operator import itemgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,10 +20,6 @@ from zeroimpl.sharding.parameters.info import param_info
 from zeroimpl.sharding.parameters.raw import memory_of
 from zeroimpl.sharding.plan import Plan
 from zeroimpl.torch_private import is_intercepted, storage_users, without_overrides
-
-Key = TypeVar("Key")
-
-_CLAIMS = "zeroimpl_claims"
 
 
 class MemoryRange(NamedTuple):
@@ -50,19 +37,27 @@ class MemoryRange(NamedTuple):
             return MemoryRange(str(tensor.device), start, start + (last + 1) * tensor.itemsize)
 
 
-def overlapping(extents: Mapping[Key, MemoryRange]) -> Iterator[list[Key]]:
-    """Yield each group of two or more that overlap, with its keys in the mapping's order."""
-    order, groups = {key: number for number, key in enumerate(extents)}, list[list[Key]]()
-    reach = MemoryRange("", 0, 0)
-    for key in sorted(extents, key=extents.__getitem__):
-        extent = extents[key]
-        if extent.device != reach.device or extent.start >= reach.stop:
-            groups.append([])
-            reach = extent
-        groups[-1].append(key)
-        reach = reach._replace(stop=max(reach.stop, extent.stop))
-    found = (sorted(group, key=order.__getitem__) for group in groups if len(group) > 1)
-    yield from sorted(found, key=lambda group: order[group[0]])
+def find_ties(params: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:
+    """Return the groups of two or more parameters whose memory overlaps, in the order given.
+
+    A parameter that is on a placeholder has no memory, and so is in no group.
+    """
+    with without_overrides():
+        dense = (p for p in params if not nn.parameter.is_lazy(p) and p.layout is torch.strided)
+        plain = (p for p in dense if type(p).__torch_dispatch__ is Tensor.__torch_dispatch__)
+        real = [p for p in plain if not is_intercepted(p) and not p.is_meta and p.numel()]
+        extents = {param: MemoryRange.of(param) for param in real}
+        # In order of address, a range that starts past all the earlier ones begins a new group.
+        group_of, reach = {}, MemoryRange("", 0, 0)
+        for param, extent in sorted(extents.items(), key=itemgetter(1)):
+            if extent.device != reach.device or extent.start >= reach.stop:
+                reach = extent
+            reach = reach._replace(stop=max(reach.stop, extent.stop))
+            group_of[param] = reach.device, reach.start
+        groups = defaultdict(list)
+        for param in extents:
+            groups[group_of[param]].append(param)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def laid_out_alike(tensors: Iterable[Tensor], like: Tensor) -> list[Tensor]:
@@ -77,48 +72,19 @@ def laid_out_alike(tensors: Iterable[Tensor], like: Tensor) -> list[Tensor]:
 
 
 def is_in_shared_memory(tensor: Tensor) -> bool:
-    """Other processes may have a view of it. torch says so of every CUDA tensor."""
+    """Return whether other processes may have a view. `is_shared` is true of any CUDA tensor."""
     return tensor.is_cpu and tensor.is_shared()
-
-
-class Claim:
-    """An external parameter's use of a storage. The claims on a storage know of each other."""
-
-    def __init__(self, param: Tensor) -> None:
-        with without_overrides():
-            self._storage, self.extent = param.untyped_storage(), MemoryRange.of(param)
-            self._is_cpu = param.is_cpu
-            steps = zip(param.shape, param.stride(), strict=True)
-            self._is_expanded = any(size > 1 and not stride for size, stride in steps)
-        self._claims: WeakSet[Claim] = vars(self._storage).setdefault(_CLAIMS, WeakSet())
-        self._claims.add(self)
-
-    def is_needed(self) -> bool:
-        """Tell whether anything could notice the parameter leaving this memory."""
-        if self._is_expanded:
-            return False  # no update can be written to it
-        if storage_users(self._storage) > 1 + len(self._claims):
-            return True
-        if self._is_cpu and self._storage.is_shared():
-            return True
-        _, start, stop = self.extent
-        others = (claim.extent for claim in self._claims if claim is not self)
-        return any(other.start < stop and start < other.stop for other in others)
-
-
-def find_ties(params: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:
-    """Return the groups whose memory overlaps. A released parameter has none, and so no tie."""
-    with without_overrides():
-        dense = (p for p in params if not nn.parameter.is_lazy(p) and p.layout is torch.strided)
-        plain = (p for p in dense if type(p).__torch_dispatch__ is Tensor.__torch_dispatch__)
-        real = [p for p in plain if not is_intercepted(p) and not p.is_meta and p.numel()]
-        return list(overlapping({param: MemoryRange.of(param) for param in real}))
 
 
 def memory_to_keep(
     owner: object, device: Device, plan: Plan, named: Mapping[str, nn.Parameter], late: bool
 ) -> dict[nn.Parameter, Tensor]:
-    """Return the memory that some parameters must point at once they are in the plan's units."""
+    """Return, for each parameter that must go on sharing memory, what to point it at once sharded.
+
+    Tied parameters get new memory, in the training dtype. A parameter keeps the memory that it has
+    if it comes from a unit of `owner` that has aliases, if other processes can see it, or if it
+    joins a running engine (`late`) and is a view of another tensor.
+    """
     dtypes = {named[p.name]: p.dtype for unit in plan.units for p in unit.parameters}
     kept: dict[nn.Parameter, Tensor] = {}
     for group in find_ties(dtypes):
@@ -132,7 +98,8 @@ def memory_to_keep(
             continue
         memory = memory_of(param)
         stays = (memory.dtype, memory.device) == (dtypes[param], device.where)
-        # One that joins a running engine may be a view of another. `memory` is one more user.
+        # A new parameter of a running engine may be a view of an old one. Its own users are
+        # itself, `memory` and the storage object.
         joins = late and info is None and storage_users(memory.untyped_storage()) > 3
         if (info and info.unit in aliased) or (stays and (joins or is_in_shared_memory(memory))):
             kept[param] = memory

@@ -1,4 +1,4 @@
-"""How a parameter finds the unit that it lies in, and through that its runtime."""
+"""How a parameter finds the unit that it is in, and through that its `Runtime`."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +18,7 @@ class ParamInfo(NamedTuple):
 
 
 def param_info(param: Tensor) -> ParamInfo | None:
-    """Return None for a tensor that is not sharded by any engine, nor by `zero.Init`."""
+    """Return a parameter's info, or None if neither an engine nor `zero.Init` has it."""
     return vars(param).get(INFO)
 
 

@@ -1,12 +1,20 @@
-"""The operations on a tensor that need none of its values, and so gather nothing."""
+"""Which operations on a tensor need none of its values, and so need no gather."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
+from zeroimpl.sharding.parameters.raw import DATA
 from zeroimpl.torch_private import not_intercepted
+
+
+def _members(owner: object, names: str) -> set[Any]:
+    """Look up functions by name, and skip those that this version of torch lacks."""
+    return {getattr(owner, name) for name in names.split() if hasattr(owner, name)}
+
 
 _METHODS = """
     __dir__ __hash__ __len__ dim element_size get_device has_names is_complex is_conj
@@ -19,32 +27,23 @@ _FUNCTIONS = """
     empty_like full_like is_complex is_floating_point numel ones_like rand_like randint_like
     randn_like result_type zeros_like
 """
-_OPERATIONS = frozenset(
-    getattr(owner, name)
-    for owner, names in ((Tensor, _METHODS), (torch, _FUNCTIONS))
-    for name in names.split()
-    if hasattr(owner, name)
-)
-_ATTRIBUTES_WITH_VALUES = frozenset(
-    ("T", "mT", "H", "mH", "real", "imag", "data", "__cuda_array_interface__")
-)
-_MOVES = frozenset(
-    getattr(Tensor, name) for name in ("to", "cpu", "cuda", "float", "half", "bfloat16", "double")
-)
-_ADDRESSES = "const_data_ptr data_ptr storage untyped_storage"
-GIVE_ADDRESS = frozenset(getattr(Tensor, n) for n in _ADDRESSES.split() if hasattr(Tensor, n))
+_OPERATIONS = _members(Tensor, _METHODS) | _members(torch, _FUNCTIONS)
+_ATTRIBUTES_WITH_VALUES = {"T", "mT", "H", "mH", "real", "imag", "data", "__cuda_array_interface__"}
+_MOVES = _members(Tensor, "to cpu cuda float half bfloat16 double")
+GIVE_ADDRESS = _members(Tensor, "const_data_ptr data_ptr storage untyped_storage")
 _VIEW_CHANGES = """
     as_strided_ resize_ resize_as_ share_memory_ squeeze_ storage_offset swapaxes_ swapdims_ t_
     transpose_ unsqueeze_
 """
-_CHANGE_VIEW = frozenset(
-    (Tensor.data.__set__, *(getattr(Tensor, name) for name in _VIEW_CHANGES.split()))  # type: ignore[attr-defined]
-)
+_CHANGE_VIEW = _members(Tensor, _VIEW_CHANGES) | {DATA.__set__}
 _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
 
 def is_metadata(func: Callable[..., Any]) -> bool:
-    """Tell whether it needs no value of its first argument. `x.new(weight)` reads its second."""
+    """Return whether a function or an attribute reads no element of its first argument.
+
+    It may still read its other arguments, as `x.new(weight)` does.
+    """
     if func in _OPERATIONS:
         return True
     if getattr(func, "__name__", None) not in ("__get__", "__set__", "__delete__"):
@@ -55,7 +54,7 @@ def is_metadata(func: Callable[..., Any]) -> bool:
 
 
 def is_no_op_move(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Tell whether this is a `to` that would return its tensor as it is."""
+    """Return whether a call is a `to`, or the like, that would return its tensor unchanged."""
     if func not in _MOVES or "memory_format" in kwargs:
         return False
     with not_intercepted():
@@ -64,7 +63,10 @@ def is_no_op_move(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
 
 
 def needs_own_memory(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Tell whether a call takes a tensor's address, makes it a leaf, or changes what it views."""
+    """Return whether a call takes a tensor's address, makes it a leaf, or changes what it views.
+
+    Such a call is about the tensor itself, so it cannot be run on a temporary that has the values.
+    """
     if func in (Tensor.requires_grad_, _SET_REQUIRES_GRAD):
         return all((*args[1:], *kwargs.values()))
     return func in GIVE_ADDRESS or func in _CHANGE_VIEW
@@ -73,15 +75,8 @@ def needs_own_memory(func: Callable[..., Any], args: Sequence[Any], kwargs: dict
 def run_autograd_grad(
     outputs: Any, inputs: Sequence[Any], materialize_grads: bool = False, **options: Any
 ) -> tuple[Tensor | None, ...]:
-    """Run `torch.autograd.grad`, which names parameters without reading them."""
+    """Run `torch.autograd.grad` with gradient edges in place of parameters, to gather none."""
     with not_intercepted():
-        edges = [
-            torch.autograd.graph.get_gradient_edge(x) if isinstance(x, Tensor) else x
-            for x in inputs
-        ]
-    grads: Sequence[Tensor | None] = torch.autograd.grad(outputs, edges, **options)
-    if materialize_grads:
-        grads = [
-            torch.zeros_like(x) if g is None else g for x, g in zip(inputs, grads, strict=True)
-        ]
-    return tuple(grads)
+        edges = [get_gradient_edge(x) if isinstance(x, Tensor) else x for x in inputs]
+    grads = zip(inputs, torch.autograd.grad(outputs, edges, **options), strict=True)
+    return tuple(torch.zeros_like(x) if g is None and materialize_grads else g for x, g in grads)

@@ -1,14 +1,15 @@
-"""What a parameter points at while its values are on other ranks, or on their way.
+"""The tensor that a parameter points at while its values are on other ranks, or still arriving.
 
 Note [Placeholder]
     `__torch_function__` sees only calls from Python. TorchScript, `vmap`, `torch.tensor`, backward
-    and C++ extensions go past it. So a placeholder has the true shape and strides, but no memory,
-    and it carries a dispatch key of its own. Every operator that is given one comes to
-    `parameter._intercept` first, which fetches the values. Code that asks for its address raises.
+    and C++ extensions bypass it, and would read whatever memory the parameter has. So a placeholder
+    has the true shape and strides but no memory, and carries a dispatch key of its own. torch sends
+    every operator that is given one to `on_demand.py`, which first fetches the values. Native code
+    that asks for its address gets an error.
 
-    `param.data = placeholder` copies the key and the storage, and so do torch's own shallow copies,
-    such as the one that autograd makes of what a saved-tensor hook returns. The storage therefore
-    carries a `Source`, by which any such tensor finds its values.
+    `param.data = placeholder` copies the key and the storage to the parameter. So do torch's own
+    shallow copies, such as the one that autograd makes of what a saved-tensor hook returns. The
+    storage therefore carries a `Source`, by which any such tensor finds its values.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,13 +35,16 @@ _NO_ADDRESS = (
 
 @dataclass
 class Source:
+    """Where the values of a placeholder, and of all shallow copies of it, come from."""
+
     fetch: Callable[[], Tensor]
-    """Return a tensor on the real memory. It may be another placeholder."""
+    """Returns a tensor that has the values. That may itself be on a placeholder."""
     redirected: bool = False
-    """The parameter has been given other memory, or another unit, since."""
+    """The parameter has since been given other memory or another unit, and has left these values.
+    """
 
     def redirect(self, memory: Tensor) -> None:
-        """Stand for `memory` from now on, which lives for as long as anything does."""
+        """Stand for `memory` from now on, and keep it for as long as any such tensor lives."""
         self.fetch, self.redirected = lambda: memory, True
 
 
@@ -51,6 +55,7 @@ def placeholder(
     device: torch.device,
     source: Source,
 ) -> Tensor:
+    """Return a tensor without memory, whose values come from `source`."""
     with outside_inference_mode():
         tensor = tensor_without_memory(shape, strides, dtype, device, _NO_ADDRESS)
     setattr(tensor.untyped_storage(), _SOURCE, source)
@@ -58,12 +63,12 @@ def placeholder(
 
 
 def source_of(tensor: Tensor) -> Source | None:
-    """Return None for a tensor that has memory."""
+    """Return the source of a tensor that is on a placeholder, or None for one that has memory."""
     with without_overrides():
         return getattr(tensor.untyped_storage(), _SOURCE) if is_intercepted(tensor) else None
 
 
 def has_copies(original: Tensor, param: Tensor) -> bool:
-    """Tell whether any tensor but its parameter points at a placeholder."""
+    """Return whether any tensor other than its parameter points at the placeholder `original`."""
     with without_overrides():
         return storage_users(original.untyped_storage()) > 2 + is_intercepted(param)

@@ -1,4 +1,4 @@
-"""A tensor's memory and gradient as torch has them, past the overrides of `parameter.py`."""
+"""A tensor's memory and gradient as torch has them, bypassing the overrides of `classes.py`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from zeroimpl.device.memory import outside_inference_mode
 from zeroimpl.torch_private import not_intercepted, outside_transforms, without_overrides
 
 DATA: Any = vars(Tensor.__mro__[1])["data"]
+"""torch's own descriptor of `Tensor.data`."""
 _GRAD: Any = vars(Tensor.__mro__[1])["grad"]
 
 
@@ -20,14 +21,14 @@ def dense_strides(param: Tensor) -> tuple[int, ...]:
 
 
 def checksum(flat: Tensor) -> Tensor:
-    """Add up the elements' bits as integers, so that the checksums of pieces add up too."""
+    """Add up the elements' bits as integers, so that a tensor's checksum is that of its pieces."""
     integers = {1: torch.int8, 2: torch.int16}.get(flat.itemsize, torch.int32)
     chunks = flat.detach().contiguous().view(integers).split(2**20)  # each is widened to 64 bits
     return torch.stack([chunk.sum() for chunk in chunks]).sum()
 
 
 def local_grad(param: Tensor) -> Tensor | None:
-    """Return what autograd has accumulated on this rank, and nobody has taken yet."""
+    """Return what autograd has accumulated on this rank, if the reducer has not taken it yet."""
     with without_overrides():
         return _GRAD.__get__(param)
 
@@ -45,14 +46,14 @@ def set_local_grad(param: Tensor, value: Tensor | None) -> None:
 
 
 def point_at(params: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-    """Change the memory of parameters. Their version counters do not move."""
+    """Do `param.data = tensor` for each pair. This moves no version counter."""
     with without_overrides():
         for param, tensor in zip(params, tensors, strict=True):
             DATA.__set__(param, tensor)
 
 
 def memory_of(param: Tensor) -> Tensor:
-    """Return `param.data` as torch would. The parameter's unit must be bound."""
+    """Return `param.data` as torch would. The parameter must not be on a placeholder."""
     with without_overrides():
         return DATA.__get__(param)
 

@@ -47,7 +47,7 @@ def own_piece(whole, param):
     ],
 )
 @on_ranks(2)
-def test_training_goes_on_after_each_loan(stage, precision, store, optimizer, persistent):
+def test_training_goes_on_after_each_offload(stage, precision, store, optimizer, persistent):
     settings = config(stage, precision, zero={"param_persistence_threshold": persistent})
     with simulated():
         twins = Twins(LanguageModel(layers=2), offloaded(settings, store), optimizer)
@@ -56,33 +56,33 @@ def test_training_goes_on_after_each_loan(stage, precision, store, optimizer, pe
 
 @pytest.mark.parametrize("stage", [2, 3])
 @on_ranks(2)
-def test_a_loan_changes_no_bit_and_the_engine_works_during_it(stage, tmp_path):
-    def trained(lend):
+def test_offloading_changes_no_bit_and_the_engine_works_meanwhile(stage, tmp_path):
+    def trained(offload):
         torch.manual_seed(0)
         engine, gpu = ZeroEngine(stack(2), config(stage, "bf16"), optimizer=adamw), Gpu()
         for step in range(4):
-            if lend:
+            if offload:
                 offload_model(engine, gpu)
                 offload_optimizer(engine.optimizer, gpu)
             if step == 1:
-                engine.save_checkpoint(tmp_path / str(lend))
-                engine.load_checkpoint(tmp_path / str(lend))
+                engine.save_checkpoint(tmp_path / str(offload))
+                engine.load_checkpoint(tmp_path / str(offload))
             engine.backward(square_loss(engine, dist.get_rank(), step))
-            if lend and step == 2:
+            if offload and step == 2:
                 reload_model(engine, gpu)
                 reload_optimizer(engine.optimizer, gpu)
             engine.step()
-        if lend:
+        if offload:
             offload_optimizer(engine.optimizer, gpu)
         state = engine.optimizer.state_dict()
         return copy.deepcopy((state["state"], state["masters"]))
 
     with simulated():
-        torch.testing.assert_close(trained(lend=True), trained(lend=False), rtol=0, atol=0)
+        torch.testing.assert_close(trained(offload=True), trained(offload=False), rtol=0, atol=0)
 
 
 @on_ranks(2)
-def test_a_model_is_lent_between_zero_init_and_the_engine():
+def test_a_model_is_offloaded_between_zero_init_and_the_engine():
     with simulated():
         with zero.Init():
             model = stack(2)
@@ -182,7 +182,7 @@ def test_weights_leave_between_a_forward_and_its_backward(stage):
 
 @on_ranks(2)
 def test_local_steps_are_reconciled_with_state_that_the_script_has_moved():
-    def train(lend):
+    def train(offload):
         torch.manual_seed(0)
         options = {"lr": 0.01, "var_freeze_step": 2, "local_step_scaler": 2}
         settings = config(0, optimizer={"type": "ZeroOneAdam", "params": options})
@@ -190,14 +190,14 @@ def test_local_steps_are_reconciled_with_state_that_the_script_has_moved():
         for step in range(9):
             engine.backward(square_loss(engine, dist.get_rank(), step))
             engine.step()
-            if lend:
+            if offload:
                 offload_optimizer(engine.optimizer, gpu)
                 reload_optimizer(engine.optimizer, gpu)
             weights = engine.full_state_dict()
         return weights
 
     with simulated():
-        torch.testing.assert_close(train(lend=True), train(lend=False), rtol=0, atol=0)
+        torch.testing.assert_close(train(offload=True), train(offload=False), rtol=0, atol=0)
 
 
 @on_ranks(2)
