@@ -1,4 +1,4 @@
-// From the integers and tuples that Python passes to what the kernels take.
+// Checks the integers and tuples that Python passes, and converts them to the kernels' types.
 #pragma once
 
 #include <array>

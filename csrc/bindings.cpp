@@ -1,5 +1,5 @@
 // zeroimpl.kernels._native. It takes addresses rather than tensors, so it needs no torch; the
-// Python wrappers vouch for the memory behind them.
+// Python wrappers check the memory behind them.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

@@ -14,7 +14,7 @@ struct Float16 {
   std::uint16_t bits;
 };
 
-// The numbers are shared with zeroimpl/kernels/buffers.py.
+// The numbers are shared with zeroimpl/kernels/tensors.py.
 enum class DType : std::uint8_t { float32 = 0, bfloat16 = 1, float16 = 2 };
 
 // Calls `function` with a value of the element type that `dtype` names.

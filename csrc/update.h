@@ -1,4 +1,4 @@
-// The arithmetic of the optimizers, free of any device or instruction set.
+// The optimizers' arithmetic for one element or one vector, shared by the CPU and CUDA kernels.
 #pragma once
 
 #include <math.h>
@@ -26,7 +26,7 @@ ZEROIMPL_ANY_DEVICE bool has_exp_avg_sq(Rule rule) {
   return rule == Rule::adam || rule == Rule::adagrad;
 }
 
-// What one update multiplies by. The caller works these out in double precision.
+// The constants of one update. The Python caller computes them in double precision.
 struct Coefficients {
   float grad_scale;       // unscales and clips; negative to maximize
   float l2;               // weight decay that joins the gradient, else 0
@@ -57,8 +57,8 @@ struct Range {
   Coefficients coefficients;
 };
 
-// What a loop knows when it is compiled. Adam with fp32 state has loops of its own. All others
-// branch on the rule as they go, since a loop for each would triple the time of a build.
+// The compile-time variant of a loop. Adam with fp32 state has specialised loops. All other cases
+// branch on the rule at run time, since a loop for each would triple the build time.
 template <class Element, bool kOnlyAdam>
 struct Variant {
   using State = Element;
@@ -84,7 +84,7 @@ ZEROIMPL_ANY_DEVICE float if_less(float a, float b, float then, float other) {
   return a < b ? then : other;
 }
 
-// A zero or a NaN stays what it is.
+// Returns 1 or -1, except that a zero or a NaN stays what it is.
 template <class V>
 ZEROIMPL_ANY_DEVICE V sign(V value) {
   return if_less(V(0.0f), value, V(1.0f), if_less(value, V(0.0f), V(-1.0f), value));
@@ -138,7 +138,7 @@ ZEROIMPL_ANY_DEVICE Bits noise_of(Bits counter) {
   return counter ^ (counter >> 16);
 }
 
-// From the bits of a float that is not a NaN, to those of one that bf16 holds exactly.
+// Rounds the bits of a float that is not a NaN to those of a float that bf16 holds exactly.
 template <class Bits>
 ZEROIMPL_ANY_DEVICE Bits round_with(Bits noise, Bits bits) {
   return (bits + (noise & 0xFFFFu)) & 0xFFFF0000u;

@@ -74,7 +74,7 @@ inline void for_each_vector(std::size_t begin, std::size_t end, const Visit& vis
   if (index < end) visit(PartialVector<V>{index, end - index});
 }
 
-// The master wherever it still rounds to the weight, and the weight wherever that was edited.
+// Returns the master where it still rounds to the weight, and the weight where that was edited.
 template <class Weight, class V>
 inline V with_edits(V master, V weight) {
   Weight rounded[V::lanes];
@@ -87,7 +87,7 @@ struct BitsOf {
   typedef std::uint32_t Type __attribute__((vector_size(sizeof(V))));
 };
 
-// Rounds both to values of bf16: see Note [Stochastic rounding]. `counter` is the first lane's.
+// Rounds both moments to bf16 values: see Note [Stochastic rounding]. `counter` is for lane 0.
 template <class V>
 inline void round_state(std::uint32_t counter, V& exp_avg, V& exp_avg_sq) {
   using Bits = typename BitsOf<V>::Type;
@@ -108,8 +108,9 @@ inline void round_state(std::uint32_t counter, V& exp_avg, V& exp_avg_sq) {
   exp_avg_sq = round(noise >> 16, exp_avg_sq);
 }
 
-// The weight is rounded a strip behind the update, from the first-level cache. Done at once, the
-// rounding would queue behind the square root and the division, and the loop would trail memory.
+// The weights are written one strip behind the update, from masters that are still in the L1 cache.
+// Rounding each at once would wait on the square root and the division, and make the loop slower
+// than memory.
 // `range` comes by value: the compiler then knows that no store changes it.
 // With this many loops in a file, the compiler would stop inlining unless it is told to.
 template <class V, class Variant, class Grad, class Weight>

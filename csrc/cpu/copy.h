@@ -1,4 +1,4 @@
-// A copy of bytes that will not be read again soon.
+// A copy that bypasses the cache, for bytes that will not be read again soon.
 //
 // An ordinary store first reads its cache line, so a copy moves each byte three times. A streaming
 // store does not. memcpy uses those only for tens of megabytes at once, and a snapshot is made of
@@ -20,7 +20,7 @@ namespace zeroimpl {
 
 inline void stream_bytes(char* target, const char* source, std::size_t length) {
   std::size_t done = 0;
-#ifdef __SSE2__  // Arm's cores notice a run of whole lines by themselves.
+#ifdef __SSE2__  // Arm's cores switch to streaming by themselves when whole lines are written.
   constexpr std::size_t line = 64;
   done = std::min(length, -reinterpret_cast<std::uintptr_t>(target) % line);
   std::memcpy(target, source, done);
@@ -29,7 +29,7 @@ inline void stream_bytes(char* target, const char* source, std::size_t length) {
     auto* to = reinterpret_cast<__m128i*>(target + done);
     for (int i = 0; i < 4; ++i) _mm_stream_si128(to + i, _mm_loadu_si128(from + i));
   }
-  _mm_sfence();  // Until then, another thread might not see them.
+  _mm_sfence();  // Without this, another thread might not see the streaming stores.
 #endif
   std::memcpy(target + done, source + done, length - done);
 }

@@ -20,7 +20,7 @@ std::vector<const Path*> detect_paths() {
   std::vector<const Path*> paths;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f")) paths.push_back(&avx512_path);
-  // Every processor with these two has F16C, which not every compiler can ask about.
+  // Every processor with AVX2 and FMA also has F16C, which not every compiler can test for.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) paths.push_back(&avx2_path);
 #elif defined(__aarch64__)
   paths.push_back(&neon_path);

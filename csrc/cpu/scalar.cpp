@@ -1,4 +1,4 @@
-// The portable path: a vector of one float. Its conversions spell out what the others' do.
+// The portable path: a vector of one float. Its conversions are the reference for the other paths.
 #include <math.h>
 
 #include <cstdint>

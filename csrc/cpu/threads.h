@@ -1,7 +1,7 @@
 // A parallel loop on threads that live for one call.
 //
-// No pool means no state: nothing to repair after a fork, nothing shared between callers, no idle
-// thread spinning beside torch's, and each helper inherits the caller's floating-point mode.
+// There is no thread pool, so a fork leaves nothing to repair, callers share nothing, and no idle
+// thread spins beside torch's. Each helper thread inherits the caller's floating-point mode.
 #pragma once
 
 #include <atomic>

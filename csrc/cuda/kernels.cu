@@ -26,7 +26,7 @@ std::size_t divide_up(std::size_t count, std::size_t size) {
 
 using Kernel = void (*)(Table);
 
-// Gathers the ranges of one kernel into tables.
+// Collects the ranges that use one kernel into tables, each of which takes one launch.
 class Launches {
  public:
   void add(const Range& range) {

@@ -1,4 +1,4 @@
-// Neighbouring elements that a thread reads or writes with one instruction.
+// A pack is a few neighbouring elements that a thread reads or writes with one instruction.
 #pragma once
 
 #include <cstddef>
@@ -22,7 +22,7 @@ __device__ unsigned phase(const T* address) {
   return reinterpret_cast<std::uintptr_t>(address) / sizeof(T) % N;
 }
 
-// The address must have phase 0.
+// The address must be the start of a pack.
 template <unsigned N, class T>
 __device__ Pack<T, N> load(const T* from) {
   return *reinterpret_cast<const Pack<T, N>*>(from);

@@ -91,7 +91,7 @@ __device__ void update_pack(const Range& range, std::size_t index) {
   if (range.weight) store(static_cast<Weight*>(range.weight) + index, weight);
 }
 
-// Whether the packs of all the arrays start at the same elements.
+// Whether all the arrays are aligned alike, so that their packs start at the same elements.
 template <class State, class Grad, class Weight>
 __device__ bool in_phase(const Range& range) {
   const auto agrees = [&](const auto* array) {

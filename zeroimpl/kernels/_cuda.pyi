@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from zeroimpl.kernels.buffers import Row
+from zeroimpl.kernels.tensors import Row
 
 NORM_SCRATCH: int
 

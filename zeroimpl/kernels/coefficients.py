@@ -1,4 +1,9 @@
-"""From an optimizer's settings to the rule of one update, and the numbers that it multiplies by."""
+"""From a parameter group's settings to the kernel's arguments: a `Rule` and its `Coefficients`.
+
+Everything that is the same for all elements, such as Adam's bias correction, is computed here in
+double precision. Each settings class has the `rule`, and a method `at` for the coefficients of a
+step.
+"""
 
 import enum
 import math
@@ -6,7 +11,7 @@ from typing import NamedTuple
 
 
 class Rule(enum.IntEnum):
-    """The numbers are shared with csrc/update.h."""
+    """The update formulas of the kernel. The numbers are shared with csrc/update.h."""
 
     ADAM = 0
     LION = 1
@@ -17,12 +22,12 @@ class Rule(enum.IntEnum):
 
     @property
     def has(self) -> tuple[bool, bool]:
-        """Whether it keeps `exp_avg`, and whether it keeps `exp_avg_sq`."""
+        """Whether the rule uses `exp_avg`, and whether it uses `exp_avg_sq`."""
         return self <= Rule.NESTEROV, self in (Rule.ADAM, Rule.ADAGRAD)
 
 
 class Coefficients(NamedTuple):
-    """The struct of the same name in csrc/update.h, in double precision."""
+    """The struct of the same name in csrc/update.h, which explains the fields."""
 
     grad_scale: float
     l2: float = 0.0
@@ -67,7 +72,7 @@ class AdamSettings(NamedTuple):
 
 
 class LionSettings(NamedTuple):
-    """Its weight decay is decoupled."""
+    """The settings of one parameter group for Lion, whose weight decay is decoupled."""
 
     lr: float
     beta1: float
@@ -86,7 +91,7 @@ class LionSettings(NamedTuple):
 
 
 class AdagradSettings(NamedTuple):
-    """As in `torch.optim.Adagrad`. Its sum of squares is `exp_avg_sq`."""
+    """The settings of `torch.optim.Adagrad`. The kernel calls its sum of squares `exp_avg_sq`."""
 
     lr: float
     eps: float
@@ -104,7 +109,7 @@ class AdagradSettings(NamedTuple):
 
 
 class SgdSettings(NamedTuple):
-    """As in `torch.optim.SGD`. Its momentum is `exp_avg`, and step 1 is not dampened."""
+    """The settings of `torch.optim.SGD`. The momentum is `exp_avg`, and step 1 is not dampened."""
 
     lr: float
     momentum: float = 0.0
@@ -133,7 +138,7 @@ Settings = AdamSettings | LionSettings | AdagradSettings | SgdSettings
 
 
 def coefficients(settings: Settings, step: int, grad_scale: float) -> Coefficients:
-    """The coefficients of update number `step`, counted from 1."""
+    """Return the coefficients of update number `step`, counted from 1."""
     if step < 1:
         raise ValueError(f"Steps are counted from 1, got {step}.")
     return settings.at(step, -grad_scale if settings.maximize else grad_scale)

@@ -1,15 +1,15 @@
-"""Adam, Lion, Adagrad and SGD in one pass over memory.
+"""The kernels' entry points. Each checks its arguments, and calls CPU, CUDA or fallback code.
+
+`fused_step` and `fused_step_many` run Adam, Lion, Adagrad or SGD in one pass over memory:
 
     grad        ----> x grad_scale --+
     master      <--------------------+--> rounded --> weight
     exp_avg     <--------------------+    all but Adagrad and SGD without momentum
     exp_avg_sq  <--------------------+    Adam and Adagrad
 
-Both entry points check every argument first and then update, so a refusal changes nothing.
-
-The squared norm, which doubles as the overflow check.
-
-Filling a snapshot at the speed of memory; csrc/cpu/copy.h says how.
+They check every argument before they update anything, so an error leaves all tensors unchanged.
+`squared_norm` gives the gradient norm, which is also the overflow check. `copy_past_cache` fills a
+checkpoint's buffers.
 """
 
 from collections import defaultdict
@@ -20,20 +20,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zeroimpl.kernels import _native, dispatch, fallback
-from zeroimpl.kernels.buffers import (
+from zeroimpl.kernels import _native, cuda, fallback
+from zeroimpl.kernels.coefficients import Coefficients, Rule, Settings, coefficients
+from zeroimpl.kernels.cpu import vector_path
+from zeroimpl.kernels.tensors import (
     DTYPE_CODES,
     Buffers,
     Row,
-    checked,
+    checked_reals,
     is_native,
     is_plain,
-    require_one_run,
+    require_contiguous,
 )
-from zeroimpl.kernels.coefficients import Coefficients, Rule, Settings, coefficients
-from zeroimpl.kernels.dispatch import vector_path
 
-# 2^32 over the golden ratio, whose multiples spread the counters of the steps most evenly.
+# How far the rounding counter moves in each step. Multiples of 2^32 over the golden ratio are
+# spread as evenly as possible, so that steps get unrelated noise.
 _STEP_STRIDE = 0x9E3779B9
 
 
@@ -44,10 +45,11 @@ class Segment(NamedTuple):
     length: int
     group: int  # an index into the groups
     step: int  # the number of this update, counted from 1
-    in_parameter: int = 0  # the index of its first element there, which seeds bf16 state's rounding
+    in_parameter: int = 0  # its offset in its parameter, which seeds the rounding of bf16 state
 
 
-# Offset and length in real elements, the first one's counter, and what to do with them.
+# A segment as native code takes it: offset and length in real elements, the rounding counter of its
+# first element, the rule and its coefficients.
 _Range = tuple[int, int, int, Rule, Coefficients]
 
 
@@ -88,12 +90,13 @@ def fused_step(
 def fused_step_many(
     updates: Iterable[tuple[Buffers, Settings, int]], *, keep_edits: bool = False
 ) -> None:
-    """Update whole tensors, given as (buffers, settings, step), which share threads or launches.
+    """Update whole tensors, each given as (buffers, settings, step), in one native call a device.
 
-    With `keep_edits`, an element of a weight that is no longer its master rounded has been edited
-    from outside, and the update starts from the weight instead.
+    With `keep_edits`, an element of a weight that differs from its rounded master is taken to have
+    been edited by the script, and its update starts from the weight instead of the master.
     """
-    cached = lru_cache(maxsize=None, typed=True)(coefficients)  # Settings compare as tuples.
+    # `typed`, because the settings of two rules are equal as tuples if their numbers are.
+    cached = lru_cache(maxsize=None, typed=True)(coefficients)
     work = []
     for given, settings, step in updates:
         rule, numbers = settings.rule, cached(settings, step, 1.0)
@@ -103,12 +106,12 @@ def fused_step_many(
 
 
 def _counter(step: int, in_parameter: int) -> int:
-    """See Note [Stochastic rounding] in csrc/update.h."""
+    """Return the counter that seeds an element's noise: see Note [Stochastic rounding]."""
     return (step * _STEP_STRIDE + in_parameter) % 2**32
 
 
 def _checked_buffers(buffers: Buffers, rules: Iterable[Rule]) -> Buffers:
-    """The same tensors as reals, once they are known to agree."""
+    """Check that the tensors suit each other and the rules, and return them as real tensors."""
     master = buffers.master
     shape, device, dtype = master.shape, master.device, master.dtype
     if dtype.to_real() not in (torch.float32, torch.float64):
@@ -133,7 +136,7 @@ def _checked_buffers(buffers: Buffers, rules: Iterable[Rule]) -> Buffers:
                 raise TypeError(
                     f"{name} is {tensor.dtype}, which does not go with a {dtype} master."
                 )
-        tensors.append(None if tensor is None else checked(name, tensor))
+        tensors.append(None if tensor is None else checked_reals(name, tensor))
     return Buffers._make(tensors)
 
 
@@ -152,13 +155,14 @@ def _check_segments(segments: Sequence[Segment], size: int, group_count: int) ->
 
 
 def _run(work: Sequence[tuple[Buffers, list[_Range]]], keep_edits: bool) -> None:
+    """Send each update to its back end, and move the version counters of what native code wrote."""
     cpu_rows: list[Row] = []
     gpu_rows: dict[int, list[Row]] = defaultdict(list)
     written: list[Tensor] = []
     for buffers, ranges in work:
         tensors = [tensor for tensor in buffers if tensor is not None]
         master, native = buffers.master, all(map(is_native, tensors))
-        if native and dispatch.covers(master):
+        if native and cuda.can_run_on(master):
             gpu_rows[master.get_device()] += _rows(buffers, ranges, keep_edits)
         elif native and master.is_cpu:
             cpu_rows += _rows(buffers, ranges, keep_edits)
@@ -167,7 +171,7 @@ def _run(work: Sequence[tuple[Buffers, list[_Range]]], keep_edits: bool) -> None
             continue
         written += [master, *tensors[2:]]
     for device, rows in gpu_rows.items():
-        dispatch.update(rows, device)
+        cuda.update(rows, device)
     if cpu_rows:
         _native.update(vector_path(), cpu_rows, torch.get_num_threads())
     torch.autograd.graph.increment_version(written)
@@ -208,14 +212,14 @@ def _run_fallback(buffers: Buffers, ranges: list[_Range], keep_edits: bool) -> N
 
 
 def squared_norm(tensor: Tensor) -> Tensor:
-    """The sum of squares of a contiguous tensor, as a 0-d float64 tensor on the same device.
+    """Return the sum of squares of a contiguous tensor, as a 0-d float64 tensor on its device.
 
-    The sum runs in float64 over fixed blocks, so the thread count does not change it. For
-    elements of up to 32 bits it is finite exactly when they all are.
+    The sum runs in float64 over fixed blocks, so the thread count does not change it. For elements
+    of up to 32 bits, it is finite exactly when they all are.
     """
-    tensor = checked("tensor", tensor)
-    if is_native(tensor) and dispatch.covers(tensor):
-        return dispatch.squared_norm(tensor)
+    tensor = checked_reals("tensor", tensor)
+    if is_native(tensor) and cuda.can_run_on(tensor):
+        return cuda.squared_norm(tensor)
     if not (is_native(tensor) and tensor.is_cpu):
         return fallback.squared_norm(tensor.detach().view(-1))
     total = _native.squared_norm(
@@ -229,8 +233,12 @@ def squared_norm(tensor: Tensor) -> Tensor:
 
 
 def copy_past_cache(target: memoryview, source: Tensor) -> None:
-    """Copy the bytes of a contiguous CPU tensor to a separate buffer of the same size."""
-    require_one_run("source", source)
+    """Copy the bytes of a contiguous CPU tensor to a separate buffer of the same size.
+
+    The stores bypass the cache, which is faster for data that is not read soon: see
+    csrc/cpu/copy.h.
+    """
+    require_contiguous("source", source)
     if not (is_plain(source) and source.is_cpu and source.nbytes == target.nbytes):
         raise ValueError(f"source must be a plain CPU tensor of {target.nbytes} bytes.")
     _native.copy_past_cache(target, source.data_ptr(), torch.get_num_threads())

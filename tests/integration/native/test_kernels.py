@@ -27,7 +27,7 @@ from zeroimpl.kernels import (
     Segment,
     SgdSettings,
     _native,
-    dispatch,
+    cuda,
     force_vector_path,
     fused_step,
     fused_step_many,
@@ -66,7 +66,7 @@ def path(request):
 def on_scalar_path(function, *args):
     with (
         mock.patch.multiple(_native, **IN_PROCESS),
-        mock.patch.object(dispatch, "covers", return_value=False),
+        mock.patch.object(cuda, "can_run_on", return_value=False),
         force_vector_path("scalar"),
     ):
         return function(*args)

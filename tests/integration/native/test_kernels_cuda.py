@@ -16,7 +16,7 @@ from native.cases import ADAMW, DTYPES, assert_same_buffers, buffers_for, randn,
 
 import zeroimpl.kernels
 from benchmarks import kernel_gpu
-from zeroimpl.kernels import Buffers, Segment, dispatch, fused_step, fused_step_many, squared_norm
+from zeroimpl.kernels import Buffers, Segment, cuda, fused_step, fused_step_many, squared_norm
 
 BLOCK = 4096  # the update's elements, and those of a round of the fp32 norm
 TABLE = 37
@@ -31,7 +31,7 @@ def gpu():
 def assert_same_as_on_the_cpu(make, step):
     actual, expected = make(), make()
     step(actual)
-    with mock.patch.object(dispatch, "covers", return_value=False):
+    with mock.patch.object(cuda, "can_run_on", return_value=False):
         step(expected)
     assert_same_buffers(actual, expected)
 
@@ -87,7 +87,7 @@ def test_interleaved_dtypes_take_a_launch_each(gpu):
     actual, expected = ([random_buffers(21, *pair) for pair in dtypes] for _ in range(2))
     fused_step_many((buffers, ADAMW, 2) for buffers in actual)
     assert gpu.launches == 9
-    with mock.patch.object(dispatch, "covers", return_value=False):
+    with mock.patch.object(cuda, "can_run_on", return_value=False):
         fused_step_many((buffers, ADAMW, 2) for buffers in expected)
     for pair in zip(actual, expected, strict=True):
         assert_same_buffers(*pair)
@@ -107,7 +107,7 @@ def test_elements_beyond_32_bits_are_reached():
     assert subprocess.check_output([*cuda_emulation.command(), "far"], text=True) == "3 4 25\n"
 
 
-def test_float64_takes_the_fallback_without_a_word(gpu, caplog):
+def test_float64_takes_the_fallback_without_a_warning(gpu, caplog):
     buffers = Buffers(*(tensor.double() for tensor in random_buffers(8)))
     fused_step_many([(buffers, ADAMW, 1)])
     assert squared_norm(buffers.master) != squared_norm(random_buffers(8).master.double())

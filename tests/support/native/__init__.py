@@ -1,1 +1,1 @@
-"""Runs the kernels' sources for processors other than this one."""
+"""Support for the kernels' tests: shared cases, and emulators for other processors and CUDA."""

@@ -16,7 +16,7 @@ import torch
 
 import zeroimpl.kernels
 from native.emulation import ITEM_SIZES, Pipe, arrays_of, build
-from zeroimpl.kernels import dispatch
+from zeroimpl.kernels import cuda
 
 DEVICE, STREAM = 3, 0x7F0012345678
 
@@ -97,9 +97,9 @@ def pretend_gpu() -> Iterator[None]:
             get_device_capability={DEVICE: (7, 5)}.get,
         ),
         mock.patch.multiple(
-            dispatch,
-            _runs_kernels=cache(dispatch._runs_kernels.__wrapped__),
-            _warn_once=cache(dispatch._warn_once.__wrapped__),
+            cuda,
+            _runs_kernels=cache(cuda._runs_kernels.__wrapped__),
+            _warn_once=cache(cuda._warn_once.__wrapped__),
         ),
     ):
         yield

@@ -16,7 +16,7 @@ from unittest import mock
 import pytest
 
 from zeroimpl.kernels import _native
-from zeroimpl.kernels.buffers import DTYPE_CODES, Row
+from zeroimpl.kernels.tensors import DTYPE_CODES, Row
 
 ROOT = Path(__file__).resolve().parents[3]
 X86_OBJECTS = ["scalar.o", "avx2.o", "avx512.o"]

@@ -1,47 +1,18 @@
-"""Which instruction set the native kernels use. Every path gives the same bits.
+"""The CUDA kernels: whether a GPU can run them, and their launch on torch's current stream.
 
-The CUDA kernels: whether a GPU can run them, and their launch on torch's current stream.
-
-The native module is imported at the first GPU tensor. It changes the thread's current device, so
-each call is inside `torch.cuda.device`, which puts the old one back without starting a context.
+The native module is imported when the first GPU tensor arrives. Its calls change the thread's
+current device, so each is wrapped in `torch.cuda.device`, which restores the old device without
+creating a context on it.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from zeroimpl.kernels import _native
-from zeroimpl.kernels.buffers import DTYPE_CODES, Row
-
-_current = _native.vector_paths()[0]
-
-
-def vector_paths() -> tuple[str, ...]:
-    """Those of "avx512", "avx2", "neon" and "scalar" that this processor runs, fastest first."""
-    return tuple(_native.vector_paths())
-
-
-def vector_path() -> str:
-    """The path in use: the fastest, unless another is forced."""
-    return _current
-
-
-@contextmanager
-def force_vector_path(name: str) -> Iterator[None]:
-    """Use the named path, in every thread, until the block ends."""
-    global _current
-    if name not in vector_paths():
-        raise ValueError(f"This processor has no vector path {name!r}; it has {vector_paths()}.")
-    previous, _current = _current, name
-    try:
-        yield
-    finally:
-        _current = previous
-
+from zeroimpl.kernels.tensors import DTYPE_CODES, Row
 
 logger = logging.getLogger("zeroimpl")
 
@@ -49,7 +20,7 @@ _REINSTALL = "reinstall zeroimpl with `pip install --no-cache-dir --force-reinst
 
 
 def cuda_obstacle(device: int) -> str | None:
-    """Why the CUDA kernels cannot run on this GPU, and the remedy; None if they can."""
+    """Return why the CUDA kernels cannot run on this GPU, with the remedy, or None if they can."""
     if torch.version.hip:
         return "They need an NVIDIA GPU, and this torch is built for ROCm."
     try:
@@ -72,8 +43,8 @@ def cuda_obstacle(device: int) -> str | None:
     return None
 
 
-def covers(tensor: Tensor) -> bool:
-    """Whether the tensor is on a GPU that runs the kernels. A GPU that does not is reported."""
+def can_run_on(tensor: Tensor) -> bool:
+    """Tell whether the tensor is on a GPU that runs the kernels. Warn once of one that does not."""
     return tensor.is_cuda and _runs_kernels(tensor.get_device())
 
 

@@ -1,4 +1,4 @@
-"""The tensors of an update, and what must hold of one before its address goes to native code."""
+"""The tensors of an update, and the checks that precede passing an address to native code."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from zeroimpl.kernels.coefficients import Coefficients
 
-# The fields of `Range` in csrc/update.h.
+# One run of elements as native code takes it: the fields of `Range` in csrc/update.h.
 Row = tuple[int, int, int, int, int, int, int, int, int, int, bool, int, Coefficients]
 
 # The numbers are shared with csrc/dtype.h.
@@ -15,9 +15,9 @@ DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 class Buffers(NamedTuple):
-    """Contiguous tensors of one shape on one device.
+    """The tensors of one update, which are contiguous and have the same shape and device.
 
-    The state has the master's dtype or is bf16. What a rule does not keep may be None.
+    The state has the master's dtype, or is bf16. State that the rule does not use may be None.
     """
 
     master: Tensor
@@ -32,16 +32,17 @@ class Buffers(NamedTuple):
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """False for subclasses, which may have no memory behind their address."""
+    """Tell whether a tensor is of no subclass. A subclass may have no memory behind its address."""
     return type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
 
 
 def is_native(tensor: Tensor) -> bool:
-    """Whether native code, if the tensor's device has any, can work on its memory."""
+    """Tell whether native code, if the tensor's device has any, can work on its memory."""
     return tensor.dtype in DTYPE_CODES and is_plain(tensor)
 
 
-def require_one_run(name: str, tensor: Tensor) -> None:
+def require_contiguous(name: str, tensor: Tensor) -> None:
+    """Raise unless the tensor is dense and contiguous, and its storage still holds all of it."""
     if tensor.layout is not torch.strided or not tensor.is_contiguous():
         raise ValueError(f"{name} must be dense and contiguous.")
     if is_plain(tensor) and tensor.numel():
@@ -50,9 +51,9 @@ def require_one_run(name: str, tensor: Tensor) -> None:
             raise ValueError(f"The storage of {name} has been released or shrunk.")
 
 
-def checked(name: str, tensor: Tensor) -> Tensor:
-    """Return `tensor`, a complex one as pairs of reals, if it is one run of floats in memory."""
-    require_one_run(name, tensor)
+def checked_reals(name: str, tensor: Tensor) -> Tensor:
+    """Check that a tensor is contiguous floats, and return it, a complex one as pairs of reals."""
+    require_contiguous(name, tensor)
     if tensor.is_complex():
         return torch.view_as_real(tensor)
     if not tensor.is_floating_point():
