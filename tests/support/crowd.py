@@ -2,8 +2,8 @@
 
     python crowd.py RANKS
 
-Each runs the real link, tree, passes and schedule, over real sockets. The store is a dict that
-counts, and collectives do nothing: beside NCCL they take none of zeroimpl's sockets.
+Each runs the real control group, tree, passes and schedule, over real sockets. The store is a dict
+that counts its calls. Collectives do nothing, since under NCCL they use none of zeroimpl's sockets.
 """
 
 import gc
@@ -19,7 +19,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from zeroimpl.distributed import control_group as link_module
+from zeroimpl.distributed import control_group
 from zeroimpl.distributed.hangs.diagnosis import HangDiagnosis
 from zeroimpl.distributed.hangs.watchdog import Watchdog
 from zeroimpl.optim.step import Arrival, _combined, _Report
@@ -45,7 +45,7 @@ class CountingStore(dist.Store):
         self._values[key] = value
         self._events.setdefault(key, threading.Event()).set()
 
-    append = set  # The roll call's list is read only after a failure.
+    append = set  # The hang diagnosis's list is read only after a failure.
 
     def get(self, key):
         count(store_calls=1, store_bytes=len(key) + len(self._values[key]))
@@ -62,7 +62,7 @@ class CountingStore(dist.Store):
             assert self._events.setdefault(key, threading.Event()).wait(timeout.total_seconds())
 
 
-class Member:
+class FakeRuntime:
     """An engine with one unit, whose collectives do nothing."""
 
     def __getattr__(self, name):
@@ -78,7 +78,7 @@ class Member:
 
 
 def step(passes):
-    """The calls of a stage 3 step. A test holds them to a real engine's number of rounds."""
+    """The calls of a stage 3 step. A test checks that a real step takes as many votes."""
     with passes.during(PassKind.FORWARD, (0,)):
         passes.open(entry := Collective(Op.GATHER, 0)).need(entry)
     with passes.during(PassKind.BACKWARD, (0,)):
@@ -90,15 +90,15 @@ def step(passes):
 
 
 def rank_main(rank, size):
-    link = link_module.ControlGroup(SimpleNamespace(rank=lambda: rank, size=lambda: size), 900)
-    saving = link.for_another_thread()  # as an asynchronous save does
-    passes = PassManager(link)
-    passes.participants[0] = passes.owners[0] = member = Member()
+    control = control_group.ControlGroup(SimpleNamespace(rank=lambda: rank, size=lambda: size), 900)
+    saving = control.for_another_thread()  # as an asynchronous save does
+    passes = PassManager(control)
+    passes.participants[0] = passes.owners[0] = runtime = FakeRuntime()
     step(passes)
     mine = counts[threading.get_ident()]
     before = mine.copy()
     assert step(passes).squared_norm == size * (size - 1) / 2
-    return {"sockets": mine["sockets"], "keep": (link, saving, member), **(mine - before)}
+    return {"sockets": mine["sockets"], "keep": (control, saving, runtime), **(mine - before)}
 
 
 def counting(owner, name, amounts):
@@ -119,16 +119,14 @@ def main(size):
     sys.setswitchinterval(1)  # or every waiting thread wakes 200 times a second
     store, everyone = CountingStore(), list(range(size))
     for patch in (
-        mock.patch.object(link_module, "store_of", lambda group: store),
+        mock.patch.object(control_group, "store_of", lambda group: store),
         mock.patch.object(dist, "get_process_group_ranks", lambda group: everyone),
         mock.patch.object(dist, "get_backend", lambda group: "nccl"),
         mock.patch.object(Watchdog, "_watch", lambda self: None),
-        mock.patch.object(
-            HangDiagnosis, "_run", HangDiagnosis._connect
-        ),  # without its timed polling
+        mock.patch.object(HangDiagnosis, "_run", HangDiagnosis._connect),  # no timed polling
         counting(socket.socket, "__init__", lambda *_: {"sockets": 1}),
         counting(socket.socket, "send", lambda _, data, *__: {"sends": 1, "bytes": len(data)}),
-        counting(link_module.Tree, "reduce", lambda *_: {"rounds": 1}),
+        counting(control_group.Tree, "reduce", lambda *_: {"rounds": 1}),
     ):
         patch.start()
     with ThreadPoolExecutor(size) as pool:

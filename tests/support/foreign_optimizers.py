@@ -1,4 +1,4 @@
-"""Optimizers in the manners of other libraries."""
+"""Small optimizers that imitate the habits of other libraries', element-wise or not."""
 
 import random
 
@@ -118,7 +118,7 @@ class Averaging(Base):
         state["average"].lerp_(param, 0.25)
 
 
-# The others
+# Ones that are not element-wise
 
 
 class Factored(Base):

@@ -14,6 +14,7 @@ from torch import nn
 from zeroimpl import ZeroEngine
 from zeroimpl.utils import safe_get_full_fp32_param
 
+# With a beta of 0.8, some momentum would be zero but for rounding, and its sign a matter of luck.
 COMMON = {"lr": 0.01, "betas": (0.83, 0.9), "eps": 1e-6, "weight_decay": 0.1}
 
 OPTIONS = {

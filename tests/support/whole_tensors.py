@@ -62,8 +62,8 @@ def settings(stage, precision="fp32", store="device", clipping=0.3, **zero):
 class Compared(Twins):
     """The oracle runs `reference`, a function of its masters by name.
 
-    Once the gradients have been compared it takes the engine's, so that the updates can be held
-    to a tolerance far below that of 16-bit gradients.
+    Once the gradients have been compared, the oracle goes on with the engine's. The updates can
+    then be checked with a tolerance far below that of 16-bit gradients.
     """
 
     def __init__(self, model, settings, optimizer, reference, tolerance=1e-4):
@@ -148,7 +148,7 @@ def load_elsewhere(directory, settings, optimizer, reference, saved, tolerance=1
 
 
 def break_one_disk_before_a_step(directory, optimizer):
-    """The other rank has read its own shards, but must not update with what this one tells it."""
+    """Rank 1's disk fails. Rank 0's is intact, but it must not update with what rank 1 sends."""
     made = offloaded(config(1, "bf16"), "optimizer on nvme", directory)
     engine = engine_for(made, optimizer)
     train(engine, range(1))

@@ -1,4 +1,4 @@
-"""Counting micro-batches and steps."""
+"""Counting micro-batches and optimizer steps."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,13 @@ from zeroimpl.config import BatchSizes
 
 @dataclass
 class Accumulation:
+    """The engine's counters, which decide whether a call of `engine.step()` updates the weights."""
+
     sizes: BatchSizes
     managed: bool
-    """If not, the caller decides by calling `step`, and every call is a boundary."""
+    """Whether the engine counts micro-batches. If not, every call of `step` is an update."""
     forced_boundary: bool | None = None
+    """What `set_gradient_accumulation_boundary` has set. It overrides the count."""
     micro_steps: int = 0
     window_start: int = 0
     """The micro-step at which the number of accumulation steps last changed."""
@@ -29,12 +32,12 @@ class Accumulation:
         return (self.micro_steps - self.window_start + 1) % self.sizes.accumulation == 0
 
     def rewind(self) -> None:
-        """Go back to the first micro-batch of the step."""
+        """Go back to the first micro-batch of the current step."""
         if self.managed:
             self.micro_steps -= (self.micro_steps - self.window_start) % self.sizes.accumulation
 
     def count_update(self, skipped: bool, backwards: int) -> None:
-        """Count a step in which all ranks together have run so many `backwards`."""
+        """Count an optimizer step, for which all ranks together have run `backwards` backwards."""
         self.step_applied = not skipped
         self.skipped_steps += skipped
         self.global_steps += 1

@@ -1,8 +1,8 @@
-"""Build the optimizer and the scheduler that a config names.
+"""What the engine needs at start-up: its optimizer, that one's updater, and its scheduler.
 
-The optimizers that zeroimpl has of its own, and the updater for any optimizer.
-
-Choosing and stepping the learning-rate scheduler.
+A config names an optimizer or a learning-rate scheduler with a `type` and `params`. The `params`
+are checked against the signature of the class, so that all mistakes are reported at once, each with
+its config key.
 """
 
 import inspect
@@ -21,25 +21,44 @@ from zeroimpl.config.values import Flag, Fraction, NonNegative
 from zeroimpl.optim import onebit
 from zeroimpl.optim.foreign.elementwise import elementwise_updater
 from zeroimpl.optim.lr_schedules import LR_SCHEDULES, LRSchedule
-from zeroimpl.optim.optimizers import custom, fused_updater, lamb, muon_updater
-from zeroimpl.optim.optimizers.fused import FusedAdam
-from zeroimpl.optim.updaters import Updater
+from zeroimpl.optim.optimizers import fused_updater
+from zeroimpl.optim.optimizers.custom import PieceOptimizer, PieceUpdater
+from zeroimpl.optim.optimizers.fused import FusedAdam, FusedLion
+from zeroimpl.optim.optimizers.lamb import Lamb, LambUpdater
+from zeroimpl.optim.optimizers.muon import MuonWithAuxAdam
+from zeroimpl.optim.optimizers.muon_updater import MuonWithAuxAdamUpdater, TorchMuonUpdater
+from zeroimpl.optim.updaters import Updater, steps_like
 
-_FAMILIES = (onebit, lamb, muon_updater, custom, fused_updater)
-"""The first that knows an optimizer updates it. A 1-bit one is also an Adam or a LAMB."""
+# Choosing the updater
 
-OFFERED = {name: kind for family in _FAMILIES for name, kind in family.OFFERED.items()}
-"""By the name that a config gives them."""
+OFFERED: dict[str, type[Optimizer]] = {"Lamb": Lamb, "Muon": MuonWithAuxAdam, "Lion": FusedLion}
+"""The optimizers that a config can name, beside those of `torch.optim`."""
+OFFERED |= onebit.OFFERED
+
+_UPDATERS: dict[type[Optimizer], Callable[[Any], Updater]] = {
+    Lamb: LambUpdater,
+    MuonWithAuxAdam: MuonWithAuxAdamUpdater,
+    torch.optim.Muon: TorchMuonUpdater,
+    PieceOptimizer: PieceUpdater,
+}
+"""The optimizers that are not element-wise, each with the updater that runs it on shards."""
 
 
 def updater_for(
     optimizer: Optimizer, config: Config, device: torch.device, as_given: bool = False
 ) -> Updater:
-    """With `as_given`, one of torch's optimizers runs its own code."""
-    found = (family.updater_for(optimizer, config) for family in _FAMILIES)
-    updater = None if as_given else next(filter(None, found), None)
-    if updater is None:
-        updater = elementwise_updater(optimizer, device)
+    """Return the updater that runs `optimizer` on shards, or raise if none can.
+
+    With `as_given`, the optimizer runs its own `step`, even where the fused kernel could replace
+    it.
+    """
+    updater = None
+    if not as_given:
+        listed = (make(optimizer) for cls, make in _UPDATERS.items() if steps_like(optimizer, cls))
+        # A 1-bit optimizer is also an Adam or a LAMB, so it is looked for first.
+        updater = onebit.updater_for(optimizer, config) or next(listed, None)
+        updater = updater or fused_updater.updater_for(optimizer, config)
+    updater = updater or elementwise_updater(optimizer, device)
     if config.bf16.bf16_optimizer_states and updater.state_dtype is None:
         raise ConfigError(
             f"bf16.bf16_optimizer_states: {type(optimizer).__name__} does not run on the fused "
@@ -47,6 +66,8 @@ def updater_for(
         )
     return updater
 
+
+# Building the optimizer and the scheduler from the config
 
 T = TypeVar("T")
 
@@ -58,7 +79,7 @@ _REFUSED_OPTIMIZERS = {
 }
 _REFUSED_SCHEDULERS = {"ReduceLROnPlateau": "it needs a metric, so build and step it yourself"}
 
-# Stricter than the constructors' own annotations, so that a wrong value is found by its key.
+# These are stricter than the constructors' annotations, so that an error can name the config key.
 _HYPERPARAMETERS: dict[str, Any] = {
     **dict.fromkeys(["lr", "eps", "weight_decay", "momentum"], NonNegative),
     "betas": tuple[Fraction, Fraction],
@@ -70,11 +91,10 @@ _REMEDIES = {
 
 _FP32_STATE = "fp32_optimizer_states"
 _FUSED = ("Adam", "AdamW", "Lion", "Adagrad", "SGD")
-_COMPRESSED = ("OneBitAdam", "ZeroOneAdam", "OneBitLamb")
 _BACK_END_KEYS = ("cuda_aware", "cuda-aware", "comm_backend_name")
 
 # What DeepSpeed's Adam takes beyond its constructor's arguments, with the defaults.
-_ADAM_SWITCHES = {
+_ADAM_FLAGS = {
     "torch_adam": False,
     "adam_w_mode": True,
     "set_grad_none": True,
@@ -83,17 +103,19 @@ _ADAM_SWITCHES = {
 
 
 def build_optimizer(block: Constructor | None, params: Iterable[Any]) -> Optimizer:
-    """The optimizer of an `optimizer` block, over parameters or over group dicts."""
+    """Build the optimizer of a config's `optimizer` block, over parameters or group dicts."""
     block = block or Constructor(type="Adam")
     choices = _subclasses(torch.optim, Optimizer) | OFFERED
     name = _choose(block.type, choices, _REFUSED_OPTIMIZERS, "optimizer")
     findings = Findings()
     optimizer, arguments = choices[name], dict(block.params)
-    if name in _COMPRESSED:
-        arguments = _without_back_end(arguments, findings)
-    bf16_state = name in _FUSED and _switch(arguments, _FP32_STATE, True, findings) is False
+    for key in _BACK_END_KEYS if name in onebit.OFFERED else ():
+        if arguments.pop(key, None):
+            reason = "has no effect: compressed traffic uses the engine's own connections"
+            findings.warn(f"optimizer.params.{key}", reason)
+    bf16_state = name in _FUSED and _pop_flag(arguments, _FP32_STATE, True, findings) is False
     if name == "Lion":
-        _switch(arguments, "set_grad_none", True, findings)
+        _pop_flag(arguments, "set_grad_none", True, findings)
     if name in ("Adam", "AdamW"):
         optimizer, arguments = _choose_adam(name, arguments, findings)
         if bf16_state and optimizer is not FusedAdam:
@@ -106,7 +128,7 @@ def build_optimizer(block: Constructor | None, params: Iterable[Any]) -> Optimiz
 
 
 def build_scheduler(block: Constructor | None, optimizer: Any) -> LRSchedule | LRScheduler | None:
-    """The scheduler of a `scheduler` block. Torch's schedulers need a torch optimizer."""
+    """Build the learning-rate scheduler of a config's `scheduler` block, if there is one."""
     if block is None:
         return None
     choices: dict[str, type[LRSchedule | LRScheduler]]
@@ -124,7 +146,7 @@ def _subclasses(module: object, base: type[T]) -> dict[str, type[T]]:
 
 
 def _choose(typed: str, choices: Iterable[str], refused: Mapping[str, str], block: str) -> str:
-    """The proper spelling of a class name that was typed in any letter case."""
+    """Return the proper spelling of a class name that was typed in any letter case, or raise."""
     known = [*choices, *refused]
     name = {name.lower(): name for name in known}.get(typed.strip().lower())
     if name is None:
@@ -140,31 +162,27 @@ def _choose(typed: str, choices: Iterable[str], refused: Mapping[str, str], bloc
 def _choose_adam(
     name: str, params: Mapping[str, Any], findings: Findings
 ) -> tuple[type[Optimizer], dict[str, Any]]:
-    """As in DeepSpeed, "Adam" decouples its weight decay unless `adam_w_mode` is false."""
+    """Return the Adam class that DeepSpeed's flags select, and the arguments for its constructor.
+
+    As in DeepSpeed, "Adam" decouples its weight decay unless `adam_w_mode` is false.
+    """
     arguments = dict(params)
-    switches = {key: _switch(arguments, key, on, findings) for key, on in _ADAM_SWITCHES.items()}
-    if switches["amsgrad"]:
+    flags = {key: _pop_flag(arguments, key, on, findings) for key, on in _ADAM_FLAGS.items()}
+    if flags["amsgrad"]:
         arguments["amsgrad"] = True
-    decoupled = name == "AdamW" or bool(switches["adam_w_mode"])
-    if switches["torch_adam"]:
+    decoupled = name == "AdamW" or bool(flags["adam_w_mode"])
+    if flags["torch_adam"]:
         return torch.optim.AdamW if decoupled else torch.optim.Adam, arguments
     return FusedAdam, {**arguments, "adam_w_mode": decoupled}
 
 
-def _switch(arguments: dict[str, Any], key: str, default: bool, findings: Findings) -> Any:
-    """Take out a flag that is not for the constructor."""
-    return _typed(Flag, arguments.pop(key, default), f"optimizer.params.{key}", findings)
-
-
-def _without_back_end(params: Mapping[str, Any], findings: Findings) -> dict[str, Any]:
-    for key in (key for key in _BACK_END_KEYS if params.get(key)):
-        reason = "has no effect: compressed traffic uses the engine's own connections"
-        findings.warn(f"optimizer.params.{key}", reason)
-    return {key: value for key, value in params.items() if key not in _BACK_END_KEYS}
+def _pop_flag(arguments: dict[str, Any], key: str, default: bool, findings: Findings) -> Any:
+    """Remove from `arguments` a flag that is not for the constructor, and return its value."""
+    return _validated(Flag, arguments.pop(key, default), f"optimizer.params.{key}", findings)
 
 
 def _groups(params: Iterable[Any]) -> list[dict[str, Any]]:
-    """Fresh group dicts, without the empty ones."""
+    """Return new group dicts for parameters or groups, leaving out the empty ones."""
     items = list(params)
     groups = []
     for group in items if items and isinstance(items[0], Mapping) else [{"params": items}]:
@@ -195,7 +213,7 @@ def _build(
     for key, value in params.items():
         path = f"{block}.params.{key}"
         if key in accepted:
-            arguments[key] = _typed(types.get(key, Any), value, path, findings)
+            arguments[key] = _validated(types.get(key, Any), value, path, findings)
         else:
             findings.refuse(path, f"{cls.__name__} does not take it; {_remedy(key, accepted)}")
     for key, entry in accepted.items():
@@ -210,7 +228,8 @@ def _build(
 
 
 def _annotations(cls: type[Any]) -> dict[str, Any]:
-    # Torch imports some names for type checkers only. Any but these leave the class unchecked.
+    # torch imports some names for type checkers only. These three are supplied here, and any
+    # other leaves the class's arguments unchecked.
     containers = {"Callable": Callable, "Iterable": list, "Sequence": list}
     try:
         return get_type_hints(cls.__init__, localns=containers, include_extras=True)
@@ -218,7 +237,8 @@ def _annotations(cls: type[Any]) -> dict[str, Any]:
         return {}
 
 
-def _typed(annotation: Any, value: Any, path: str, findings: Findings) -> Any:
+def _validated(annotation: Any, value: Any, path: str, findings: Findings) -> Any:
+    """Convert a value to a type. If that fails, record the problem and return None."""
     adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
     try:
         return adapter.validate_python(value)
@@ -232,12 +252,16 @@ def _typed(annotation: Any, value: Any, path: str, findings: Findings) -> Any:
 def _remedy(key: str, accepted: Iterable[str]) -> str:
     if key in _REMEDIES:
         return _REMEDIES[key]
-    switches = _ADAM_SWITCHES if "betas" in accepted else ()
-    meant = near_miss(key, {*accepted, *switches} - {key})
+    flags = _ADAM_FLAGS if "betas" in accepted else ()
+    meant = near_miss(key, {*accepted, *flags} - {key})
     return f'did you mean "{meant}"?' if meant else f"it takes {', '.join(accepted)}"
 
 
+# The engine's learning-rate scheduler
+
+
 def choose_scheduler(given: Any, config: Config, optimizer: Optimizer | None) -> Any:
+    """Return the engine's scheduler: the `given` one, what `given` builds, or the config's."""
     if optimizer is None:
         if given is not None:
             raise ValueError("An lr_scheduler needs an optimizer, and this engine has none.")
@@ -260,6 +284,7 @@ def choose_scheduler(given: Any, config: Config, optimizer: Optimizer | None) ->
 
 
 def step_scheduler(scheduler: Any, arguments: dict[str, Any] | None, samples: int | None) -> None:
+    """Step a scheduler after an update, with the user's `lr_kwargs` as `arguments`, if any."""
     if arguments:
         scheduler.step(**arguments)
     elif isinstance(scheduler, ReduceLROnPlateau):
@@ -271,7 +296,7 @@ def step_scheduler(scheduler: Any, arguments: dict[str, Any] | None, samples: in
 
 
 def _counts_samples(scheduler: Any) -> bool:
-    """Megatron's schedulers must be told how many samples a step had."""
+    """Tell whether `step` requires an argument, as Megatron's does for the number of samples."""
     first = next(iter(inspect.signature(scheduler.step).parameters.values()), None)
     return first is not None and first.default is first.empty and first.kind < first.VAR_POSITIONAL
 

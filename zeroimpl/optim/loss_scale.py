@@ -7,10 +7,11 @@ from zeroimpl.config.schema import Fp16
 
 
 class LossScale:
-    """A fixed scale, or one that halves on overflow and doubles after a run of clean steps.
+    """A fixed scale, or a dynamic one that halves on overflow and doubles after many clean steps.
 
-    Hysteresis tolerates stray overflows: the scale halves only from the `hysteresis`-th on. That
-    allowance comes back when the scale grows or, if it is consecutive, with every clean step.
+    `Stepper` owns it, and calls `update` at the end of each step. Hysteresis tolerates stray
+    overflows: the first `hysteresis - 1` leave the scale as it is. That allowance is restored when
+    the scale grows or, with `consecutive_hysteresis`, by every clean step.
     """
 
     def __init__(self, config: Fp16) -> None:
@@ -24,7 +25,7 @@ class LossScale:
 
     @property
     def at_floor(self) -> bool:
-        """Whether the next overflow would call for a lower scale when there is none.
+        """Whether the next overflow would have to lower the scale, which is already at its minimum.
 
         Ask before `update(True)`. While hysteresis still tolerates an overflow, this is false.
         """

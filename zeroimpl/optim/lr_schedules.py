@@ -1,7 +1,7 @@
-"""DeepSpeed's five learning-rate schedules, with its argument names and its values.
+"""DeepSpeed's five learning-rate schedulers, with the same argument names and the same rates.
 
-Each is a function of one counter, `last_batch_iteration`. It starts at -1 and the first `step()`
-brings it to 0, so a warm-up makes its first two updates at the minimum rate.
+Each rate is a function of one counter, `last_batch_iteration`. It starts at -1 and the first
+`step()` brings it to 0, so a warm-up makes its first two updates at the minimum rate.
 """
 
 import math
@@ -27,6 +27,7 @@ def _one_or_many(value: Any) -> Any:
 
 
 PerGroup = Annotated[float | Sequence[float], PlainValidator(_one_or_many)]
+"""One number for all parameter groups, or a list with one for each."""
 Iteration = Annotated[Whole, Field(ge=-1)]
 WarmupType = Annotated[Literal["log", "linear"], AnyCase]
 Scheduled = Annotated[HasParamGroups, SkipValidation]
@@ -35,7 +36,7 @@ _validated = validate_call(config={"arbitrary_types_allowed": True})
 
 
 class LRSchedule(ABC):
-    """Writes `get_lr()` into every parameter group whenever the counter changes."""
+    """The base class, which writes `get_lr()` into the groups whenever the counter changes."""
 
     def __init__(self, optimizer: HasParamGroups, last_batch_iteration: int) -> None:
         self.optimizer = optimizer
@@ -44,10 +45,10 @@ class LRSchedule(ABC):
 
     @abstractmethod
     def get_lr(self) -> list[float]:
-        """The rate of each group at the current iteration."""
+        """Return the rate of each group at the current iteration."""
 
     def get_last_lr(self) -> list[float]:
-        """The rates that were last written, which the next update uses."""
+        """Return the rates that were last written, which the next update uses."""
         return list(self._last_lr)
 
     def step(self, last_batch_iteration: int | None = None) -> None:
@@ -221,17 +222,15 @@ class OneCycle(LRSchedule):
         return [lr / decay for lr in _between(self.min_lrs, self.max_lrs, self._height())]
 
     def get_mom(self) -> list[tuple[float, float]] | None:
-        """The betas of each group, or None if momentum is not cycled."""
-        if not self.cycle_momentum:
-            return None
-        return self._betas(self._height())
+        """Return the betas of each group, or None if momentum is not cycled."""
+        return self._betas(self._height()) if self.cycle_momentum else None
 
     def _betas(self, height: float) -> list[tuple[float, float]]:
         growth = 1 + self.decay_mom_rate * self._decay_intervals()
         return [(mom * growth, 0.99) for mom in _between(self.max_moms, self.min_moms, height)]
 
     def _height(self) -> float:
-        """0 at the start of the cycle and after its end, 1 at its peak."""
+        """Return the position in the cycle: 0 at its start and after its end, and 1 at its peak."""
         done = self.last_batch_iteration + 1
         if done >= self.rise + self.fall:
             return 0.0
@@ -280,11 +279,7 @@ class LRRangeTest(LRSchedule):
 
 
 LR_SCHEDULES: dict[str, type[LRSchedule]] = {
-    "LRRangeTest": LRRangeTest,
-    "OneCycle": OneCycle,
-    "WarmupLR": WarmupLR,
-    "WarmupDecayLR": WarmupDecayLR,
-    "WarmupCosineLR": WarmupCosineLR,
+    cls.__name__: cls for cls in (LRRangeTest, OneCycle, WarmupLR, WarmupDecayLR, WarmupCosineLR)
 }
 VALID_LR_SCHEDULES = list(LR_SCHEDULES)
 

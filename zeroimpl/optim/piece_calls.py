@@ -1,8 +1,11 @@
 """Calling an optimizer's own methods with flat pieces in place of its parameters.
 
-One `step()` of plain PyTorch becomes one call for each tile. Whatever the method changes beside
-the pieces and their state, such as a counter in a group or a flag in an attribute, is undone after
-each call and applied once by `commit`. So every tile sees the optimizer as it was before the first.
+This is how an optimizer that zeroimpl does not know runs on shards. For each tile, its groups and
+state are temporarily replaced with the tile's pieces, and its `step` is called.
+
+One `step()` of plain PyTorch thus becomes many calls. A counter in a group or a flag in an
+attribute must still change only once. So such changes are recorded and undone after each call, and
+`commit` applies them at the end. Every tile sees the optimizer as it was before the first.
 """
 
 from collections import defaultdict
@@ -16,12 +19,14 @@ from torch.optim import Optimizer
 from zeroimpl.torch_private import without_step_hooks
 
 Method = Callable[[Any], Any]
-"""Takes the optimizer."""
+"""A function that takes the optimizer and calls one of its methods."""
 Changes = dict[tuple[int | None, str], Any]
-"""New values by the number of a group and a key, or by None and an attribute's name."""
+"""New values, by (group number, key) for a group's option, or by (None, name) for an attribute."""
 
 
 class FlatPiece(NamedTuple):
+    """A flat run of one parameter, which the optimizer is given as if it were a parameter."""
+
     group: int
     weights: Tensor
     grad: Tensor | None
@@ -29,23 +34,26 @@ class FlatPiece(NamedTuple):
 
 
 def class_step(optimizer: Optimizer) -> None:
-    """Step without the hooks, which the engine runs once a step, or a scheduler's wrapper."""
+    """Call the class's `step`, without a scheduler's wrapper or the hooks, which `Stepper` runs."""
     with without_step_hooks(optimizer):
         type(optimizer).step(optimizer)
 
 
 def is_plain(value: Any) -> bool:
+    """Tell whether a value is only numbers, strings and None, so that ranks can share it."""
     if isinstance(value, tuple | list):
         return all(map(is_plain, value))
     return isinstance(value, int | float | str | None)
 
 
 class PieceCalls:
+    """Calls one optimizer on pieces, and holds back its other changes until `commit`."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self.changes: Changes = {}
         self.running = False
-        """The optimizer's groups hold pieces now."""
+        """Whether a call is in progress, so that the optimizer's groups hold pieces."""
 
     def call(self, method: Method, pieces: Sequence[FlatPiece]) -> Any:
         """Run a method, which leaves its results in the pieces' weights and state dicts."""
@@ -75,11 +83,12 @@ class PieceCalls:
                 place.update(before[number])
 
     def share(self, exchange: Callable[[Changes], Iterable[Changes]]) -> None:
-        """Take the other ranks' changes, since this one may hold no piece of some group."""
+        """Add the other ranks' changes, since this rank may hold no piece of some group."""
         for theirs in exchange({key: v for key, v in self.changes.items() if is_plain(v)}):
             self.changes = theirs | self.changes
 
     def commit(self) -> None:
+        """Apply the recorded changes to the optimizer."""
         for (number, key), value in self.changes.items():
             optimizer = self._optimizer
             (vars(optimizer) if number is None else optimizer.param_groups[number])[key] = value
@@ -91,7 +100,11 @@ def _addresses(state: dict[str, Any]) -> dict[str, int]:
 
 
 def _collect(piece: FlatPiece, param: Tensor, state: dict[str, Any], old: dict[str, int]) -> None:
-    """Follow assignments such as `p.data, state["ema"] = state["ema"], p.data`."""
+    """Copy a call's results into the piece, also those that the method has assigned.
+
+    After a swap such as `p.data, state["ema"] = state["ema"], p.data`, each tensor points at memory
+    that the other is about to overwrite. Such state is cloned first.
+    """
     overwritten = {piece.weights.data_ptr(), *old.values()}
     piece.state.clear()
     piece.state.update(state)

@@ -1,4 +1,4 @@
-"""`engine.optimizer`: the step, with the face of a `torch.optim.Optimizer`."""
+"""`engine.optimizer`: a `torch.optim.Optimizer` whose methods work on the engine's shards."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,8 +9,9 @@ from torch.utils.hooks import RemovableHandle
 
 from zeroimpl.optim.foreign.elementwise import elementwise_updater
 from zeroimpl.optim.foreign.weight_edits import rerouted_methods
+from zeroimpl.optim.optimizers.common import run_closure
 from zeroimpl.optim.state import OnDisk
-from zeroimpl.optim.state_views import guarded
+from zeroimpl.optim.state_views import guard_against_fork
 from zeroimpl.optim.step import Stepper, refuse_step
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.sharding import offloading
@@ -18,11 +19,15 @@ from zeroimpl.sharding.parameters.info import ParamInfo, param_info
 from zeroimpl.torch_private import note_step
 
 _REROUTED = ("add_param_group", "zero_grad", "state_dict", "load_state_dict")
-"""The inner optimizer's methods that would be wrong on shards, and lead here instead."""
+"""The inner optimizer's methods that would be wrong on shards. The wrapper's replace them."""
 
 
 class ShardedOptimizer(Optimizer):
-    """Shares its groups and state with `optimizer`, the one that the engine was given or built."""
+    """Wraps `optimizer`, the one that the engine was given or has built.
+
+    The two share their `param_groups` and `state`. The script may have kept the inner optimizer, so
+    for as long as the engine lives, that one's methods lead here too, and its `step` raises.
+    """
 
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
@@ -30,8 +35,8 @@ class ShardedOptimizer(Optimizer):
         super().__setstate__({"defaults": self.optimizer.defaults})
         self._guard = self.optimizer.register_step_pre_hook(refuse_step)
         vars(self.optimizer).update({name: getattr(self, name) for name in _REROUTED})
-        self._added = rerouted_methods(stepper, stepper._config.zero_optimization)
-        """Its library's own methods, such as the `train` and `eval` of a schedule-free one."""
+        self._added = rerouted_methods(stepper)
+        """The methods that its library adds, such as a schedule-free one's `train` and `eval`."""
         vars(self.optimizer).update(self._added)
         vars(self).update({n: method for n, method in self._added.items() if not hasattr(self, n)})
 
@@ -61,24 +66,22 @@ class ShardedOptimizer(Optimizer):
         return self.optimizer.register_step_post_hook(hook)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters, on every rank."""
+        """Add a group of parameters. Call it on all ranks."""
         type(self.optimizer).add_param_group(self.optimizer, param_group)
-        if type(updater := self._stepper.updater) is Updater:  # its options may need whole tensors
+        updater, device = self._stepper.updater, self._stepper.runtime.resources.device
+        if type(updater) is Updater:  # the new group's options may make its step not element-wise
             try:
-                tried = elementwise_updater(
-                    self.optimizer, self._stepper.runtime.resources.device.where
-                )
+                tried = elementwise_updater(self.optimizer, device.where)
             except ValueError:
                 self.param_groups.pop()
                 raise
             updater.shares_changes |= tried.shares_changes
             updater.state.scalar_keys = updater.state.scalar_keys | tried.state.scalar_keys
-        self._stepper.take_in_group()
+        self._stepper.groups.shard_added_group()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the weights now, whatever the accumulation count, and step no scheduler."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        """Update the weights now, whatever the accumulation count. No scheduler is stepped."""
+        loss = run_closure(closure)
         self._stepper.step()
         return loss
 
@@ -101,7 +104,7 @@ class ShardedOptimizer(Optimizer):
         offloading.reload_states(self._stepper.runtime, non_blocking)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return this rank's part of the state. Only the same rank of the same layout loads it."""
+        """Return this rank's part of the state, which only the same rank and layout can load."""
         self._stepper.updater.state.take_back_rebound()
         state = type(self.optimizer).state_dict(self.optimizer)
         state["state"] = {
@@ -113,7 +116,7 @@ class ShardedOptimizer(Optimizer):
             if unit.has_master:
                 unit.sync_master(unit.pieces[index].in_shard)
                 piece = unit.master.peek(unit.pieces[index].in_shard)
-                masters[number] = guarded(piece, unit.master)
+                masters[number] = guard_against_fork(piece, unit.master)
         self._stepper.runtime.resources.stores.check()
         scale = self._stepper.loss_scale.state_dict()
         return {**state, "masters": masters, "pieces": self._pieces(), "loss_scale": scale}
@@ -147,11 +150,12 @@ class ShardedOptimizer(Optimizer):
         stepper.configure_reducer()
 
     def _note_step(self) -> None:
+        """Tell torch's schedulers of a step, whichever of the two optimizers they were built on."""
         note_step(self)
         note_step(self.optimizer)
 
     def _detach(self) -> None:
-        """Give the inner optimizer back. Its state covered only pieces, so it starts afresh."""
+        """Restore the inner optimizer's methods, and drop its state, which covered only pieces."""
         self._guard.remove()
         for name in (*_REROUTED, *self._added):
             vars(self.optimizer).pop(name, None)
@@ -159,12 +163,14 @@ class ShardedOptimizer(Optimizer):
         self._stepper.updater.state.clear()
 
     def _infos(self) -> Iterator[tuple[int, ParamInfo]]:
+        """Yield the trained parameters, each with its number in a `state_dict`."""
         params = (param for group in self.param_groups for param in group["params"])
         for number, param in enumerate(params):
             if (info := param_info(param)) is not None and info.unit.plan.trainable:
                 yield number, info
 
     def _fits(self, state_dict: dict[str, Any]) -> bool:
+        """Tell whether a state dict has exactly this rank's pieces, or whole tensors."""
         if "pieces" in state_dict:
             return state_dict["pieces"] == self._pieces()
         return all(

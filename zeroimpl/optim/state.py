@@ -1,15 +1,16 @@
-"""The optimizer's state, laid out like the weights: for each unit, one shard for each key.
+"""The optimizer's state, laid out like the weights: each unit has one shard for each state key.
 
-`optimizer.state[p]` is what it would be in plain PyTorch, except that its tensors are flat and
-cover this rank's piece. They are views of the shards, or stand-ins where those lie on disk.
+`optimizer.state[p]` has the keys that it would have in plain PyTorch, but its element-wise tensors
+are flat and cover only this rank's piece of `p`. They are views of the shards, or `OnDisk`
+stand-ins if the shards are in the swap file. Scalars such as `step` are stored there directly.
 
 Note [Rebound state]
-    A script may point these views at memory of its own, as ms-swift does to free the GPU:
+    A script may point such a view at memory of its own, as ms-swift does to free the GPU:
 
         state["exp_avg"].data = copy_on_the_host
 
-    The script's tensor is the state from then on. When no view is left on a shard, the shard gives
-    up its device memory. The engine's next use of the unit's state copies it all back in.
+    From then on the script's tensor is the state. Once all views of a shard have been rebound, the
+    shard frees its device memory. The engine's next use of the unit's state copies it back in.
 """
 
 import weakref
@@ -21,19 +22,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroimpl.optim.state_views import StateView, watched
+from zeroimpl.optim.state_views import StateView, state_view
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.placement import Location
 from zeroimpl.storage.shard import Content, Shard
 
-SCALARS = ("step", "mu_product", "eta", "mu")  # a 0-d parameter has their shape
+SCALARS = ("step", "mu_product", "eta", "mu")
+"""State keys of torch's optimizers that are scalars, even where the parameter is 0-d too."""
 _OFFLOAD_BUFFER = "_offload_buffer"
-"""The end of the keys under which DeepSpeed's clients park host copies. Those are not state."""
+"""The suffix of keys under which DeepSpeed's clients keep host copies, which are not state."""
 _REBOUND = object()
+"""Replaces a view in `OptimizerState._views` once the script has pointed it elsewhere."""
 
 
 class OnDisk:
-    """Stands in `optimizer.state` for a tensor in the swap file."""
+    """A stand-in, in `optimizer.state`, for a tensor that lies in the swap file."""
 
     def __init__(self, shard: Shard, span: slice) -> None:
         self.shard, self.span = shard, span
@@ -52,21 +55,31 @@ class OnDisk:
 
 
 class OptimizerState:
+    """Owns the shards of optimizer state, and keeps `optimizer.state` pointing at them.
+
+    The `Updater` owns it. Checkpoints, `offload_states` and the `safe_get` functions also use it.
+
+    A script or a load may put a tensor of its own into `optimizer.state` at any time. `of` notices
+    that by comparing each value with the view that was put there, copies the tensor into the shard,
+    and replaces it with a view again.
+    """
+
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self.shards: dict[Unit, dict[str, Shard]] = {}
-        self._shown: dict[int, dict[str, object]] = {}
-        """By the parameter's id, what has been put into `optimizer.state`, and not by the user."""
+        self._views: dict[int, dict[str, object]] = {}
+        """By the parameter's id and the key, the view that this class put in `optimizer.state`."""
         self._rebound: dict[Unit, list[Shard]] = {}
-        """The units with rebound views, and those of their shards that hold nothing any more."""
+        """The units that have rebound views, each with the shards that have freed their memory."""
         self.dtype: torch.dtype | None = None
-        """That of all floating-point state, if set."""
+        """The dtype of all floating-point state, if the updater prescribes one."""
         self.scalar_keys = set(SCALARS)
-        """The keys that are not element-wise, even where a piece has their tensor's shape."""
+        """The keys that are not element-wise, even if their tensor has a piece's shape."""
 
     def shard(self, unit: Unit, key: str, dtype: torch.dtype) -> Shard:
+        """Return a unit's shard for one key, which is allocated as zeros at first use."""
         if unit in self._rebound:
-            self._take_back(unit)
+            self._restore(unit)
         shards = self.shards.setdefault(unit, {})
         if key not in shards:
             numel, dtype = unit.layout.shard_numel, self._stored_as(unit, dtype)
@@ -74,35 +87,35 @@ class OptimizerState:
         return shards[key]
 
     def of(self, unit: Unit, index: int) -> dict[str, Any]:
-        """Return a parameter's state, having taken in any tensor that the user put there."""
+        """Return a parameter's state dict, after moving any outside tensor in it to the shards."""
         if unit in self._rebound:
-            self._take_back(unit)
+            self._restore(unit)
         param = unit.params[index]
-        state, shown = self._optimizer.state[param], self._shown.get(id(param), {})
+        state, views = self._optimizer.state[param], self._views.get(id(param), {})
         for key, value in state.items():
-            if value is not shown.get(key) and isinstance(value, Tensor):
-                state[key] = self._take_in(unit, index, key, value)
+            if value is not views.get(key) and isinstance(value, Tensor):
+                state[key] = self._store(unit, index, key, value)
         return state
 
     def load(self, unit: Unit, index: int, state: Mapping[str, Any]) -> None:
-        """Copy in the state of a whole parameter, or of this rank's piece of it."""
+        """Replace a parameter's state. The tensors may be whole, or this rank's flat pieces."""
         own = {k: v.clone() if torch.is_tensor(v) and not v.dim() else v for k, v in state.items()}
         self._optimizer.state[unit.params[index]] = own
         self.of(unit, index)
 
     def elementwise(self, unit: Unit, index: int) -> dict[str, Shard]:
-        """Return the shards in which a parameter has state."""
-        state, shown = self.of(unit, index), self._shown.get(id(unit.params[index]), {})
-        return {key: self.shards[unit][key] for key in shown if state.get(key) is shown[key]}
+        """Return, by key, the shards in which a parameter has state."""
+        state, views = self.of(unit, index), self._views.get(id(unit.params[index]), {})
+        return {key: self.shards[unit][key] for key in views if state.get(key) is views[key]}
 
     def zeros(self, unit: Unit, index: int, key: str) -> Tensor | OnDisk:
-        """Start a parameter's part of a shard afresh."""
-        if key in self._shown.get(id(unit.params[index]), ()):
+        """Reset a parameter's piece of an existing shard to zero, and return its view."""
+        if key in self._views.get(id(unit.params[index]), ()):
             self.shards[unit][key].write(0, unit.pieces[index].in_shard)
         return self.show(unit, index, key)
 
     def filled(self, unit: Unit, index: int, key: str, value: complex) -> Tensor | OnDisk:
-        """Start a parameter's part of a shard, which need not exist yet, from a value."""
+        """Fill a parameter's piece of a shard, which need not exist yet, and return its view."""
         shard = self.shard(unit, key, unit.master.dtype)
         if not value:
             return self.zeros(unit, index, key)
@@ -110,54 +123,56 @@ class OptimizerState:
         return self.show(unit, index, key)
 
     def show(self, unit: Unit, index: int, key: str) -> Tensor | OnDisk:
-        """Return what stands in `optimizer.state` for a parameter's part of a shard."""
+        """Make the view of a parameter's piece, which the caller puts in `optimizer.state`."""
         shard, span = self.shards[unit][key], unit.pieces[index].in_shard
-        notice = partial(_report_rebinding, weakref.ref(self), weakref.ref(unit), index, key)
+        on_rebinding = partial(_report_rebinding, weakref.ref(self), weakref.ref(unit), index, key)
         whole = unit.resources.comm.shard.size == 1 == len(unit.plan.parameters[index].shape)
-        value = (
-            watched(shard, span, whole, notice) if shard.store.in_memory else OnDisk(shard, span)
-        )
-        self._shown.setdefault(id(unit.params[index]), {})[key] = value
+        in_memory = shard.store.in_memory
+        value = state_view(shard, span, whole, on_rebinding) if in_memory else OnDisk(shard, span)
+        self._views.setdefault(id(unit.params[index]), {})[key] = value
         return value
 
     def show_anew(self, unit: Unit) -> None:
-        """Point `optimizer.state` at shards that have moved."""
+        """Replace a unit's views in `optimizer.state`, after its shards have changed stores."""
         for index, param in enumerate(unit.params):
             if param in self._optimizer.state:
                 state = self._optimizer.state[param]
                 state.update({k: self.show(unit, index, k) for k in self.elementwise(unit, index)})
 
     def await_copies(self) -> None:
-        """After `offload_states`, `optimizer.state` shows host memory that the step copies to."""
+        """Wait for the step's copies to state that `offload_states` has moved to the host.
+
+        The script can read that memory through `optimizer.state` as soon as the step returns.
+        """
         for shard in (shard for shards in self.shards.values() for shard in shards.values()):
             if shard.store is not shard.home:
                 shard.peek()
 
     def note_rebinding(self, unit: Unit, index: int, key: str, view: StateView) -> None:
-        """See Note [Rebound state]."""
-        shown = self._shown.get(id(unit.params[index]), {})
-        if shown.get(key) is not view:  # it was no longer in `optimizer.state`
+        """Record that the script has assigned to a view's `.data`: see Note [Rebound state]."""
+        views = self._views.get(id(unit.params[index]), {})
+        if views.get(key) is not view:  # it was no longer in `optimizer.state`
             return
-        shown[key] = _REBOUND
+        views[key] = _REBOUND
         emptied, shard = self._rebound.setdefault(unit, []), self.shards[unit][key]
-        views = (self._shown.get(id(param), {}).get(key) for param in reversed(unit.params))
-        in_use = any(isinstance(other, StateView) and other.numel() for other in views)
+        others = (self._views.get(id(param), {}).get(key) for param in reversed(unit.params))
+        in_use = any(isinstance(other, StateView) and other.numel() for other in others)
         if not (in_use or shard.store.on_host or unit.resources.device.is_host):
-            # Host pages that are never written take no memory.
+            # This frees the device's memory, and host pages that are never written cost none.
             shard.move(unit.resources.stores[Location("host")], keep=False)
             emptied.append(shard)
 
     def take_back_rebound(self) -> None:
-        """Copy all state that lies in the script's own tensors into the shards."""
+        """Copy all rebound state from the script's tensors back into the shards."""
         for unit in list(self._rebound):
-            self._take_back(unit)
+            self._restore(unit)
 
     def clear(self) -> None:
         self.shards.clear()
-        self._shown.clear()
+        self._views.clear()
         self._rebound.clear()
 
-    def _take_back(self, unit: Unit) -> None:
+    def _restore(self, unit: Unit) -> None:
         for shard in self._rebound.pop(unit):
             shard.move(shard.home, keep=False)
         for index, param in enumerate(unit.params):
@@ -167,13 +182,14 @@ class OptimizerState:
                 self.of(unit, index)
 
     def _stored_as(self, unit: Unit, dtype: torch.dtype) -> torch.dtype:
-        """A checkpoint may bring bf16 state, which torch's own optimizers cannot step with."""
+        """Choose a new shard's dtype. torch's optimizers cannot step with a checkpoint's bf16."""
         if not dtype.is_floating_point:
             return dtype
-        torchs = type(self._optimizer).__module__.startswith("torch.optim.")
-        return self.dtype or (unit.master.dtype if torchs else dtype)
+        from_torch = type(self._optimizer).__module__.startswith("torch.optim.")
+        return self.dtype or (unit.master.dtype if from_torch else dtype)
 
-    def _take_in(self, unit: Unit, index: int, key: str, value: Tensor) -> Tensor | OnDisk:
+    def _store(self, unit: Unit, index: int, key: str, value: Tensor) -> Tensor | OnDisk:
+        """Copy an element-wise tensor into its shard and return the view. Return others as is."""
         piece = unit.pieces[index]
         if key in self.scalar_keys:
             return value
@@ -189,6 +205,6 @@ class OptimizerState:
 def _report_rebinding(
     to: weakref.ref[OptimizerState], of: weakref.ref[Unit], index: int, key: str, view: StateView
 ) -> None:
-    """The references are weak, or a `state_dict()` that the script keeps would keep the engine."""
+    """Call `note_rebinding` through weak references, so that a kept view keeps no engine alive."""
     if (state := to()) is not None and (unit := of()) is not None:
         state.note_rebinding(unit, index, key, view)

@@ -1,4 +1,4 @@
-"""The tensors that `optimizer.state` and `optimizer.state_dict()` show of a shard."""
+"""`StateView`: the tensors that a script sees in `optimizer.state` and `optimizer.state_dict()`."""
 
 import os
 import weakref
@@ -17,20 +17,23 @@ _INDEXING = """
     index_fill_ index_put index_put_ index_select narrow put_ scatter scatter_ scatter_add_ select
     take
 """
+"""The methods of `Tensor` that take indices."""
 _pinned: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+"""The views of pinned memory, which a forked child does not inherit."""
 
 
 class StateView(Tensor):
-    """This rank's flat piece of a tensor of the optimizer's state.
+    """This rank's flat piece of a tensor of optimizer state, as a view of its shard.
 
-    It reports `view.data = other`, and refuses indices, which would be meant for the whole tensor.
-    Results of operations on it, copies of it and pickles of it are plain tensors.
+    It differs from a plain tensor in two ways. It reports `view.data = other`: see
+    Note [Rebound state]. And it refuses to be indexed, because the script would mean an index into
+    the whole tensor. Results of operations on it, copies and pickles are plain tensors.
     """
 
-    __torch_function__ = nn.Parameter.__torch_function__  # which is torch's "no override"
+    __torch_function__ = nn.Parameter.__torch_function__  # torch's marker for no override
     on_rebinding: Callable[["StateView"], None] | None = None
     is_whole = False
-    """Whether the piece is the whole tensor, in its own shape, on every rank."""
+    """Whether each rank's piece is the whole tensor in its own shape, so that indices work."""
 
     @property
     def data(self) -> Tensor:
@@ -76,23 +79,26 @@ for _name in _INDEXING.split():
     setattr(StateView, _name, _refusing_indices(_name))
 
 
-def watched(
+def state_view(
     shard: Shard, span: slice, is_whole: bool, on_rebinding: Callable[[StateView], None]
 ) -> Tensor:
-    """Return a view of a shard that lies in memory."""
-    view: Any = shard.peek(span).data  # unlike a slice, this keeps no base alive once it is rebound
+    """Return a `StateView` of a span of a shard that lies in memory."""
+    # A slice would keep the whole shard alive as its base after a rebinding. `.data` has no base.
+    view: Any = shard.peek(span).data
     view.__class__, view.is_whole, view.on_rebinding = StateView, is_whole, on_rebinding
-    return guarded(view, shard)
+    return guard_against_fork(view, shard)
 
 
-def guarded(view: Tensor, shard: Shard) -> Tensor:
-    """Make a view of a pinned shard raise in a forked child: Note [Pinned memory and fork]."""
+def guard_against_fork(view: Tensor, shard: Shard) -> Tensor:
+    """Make a view of a pinned shard raise in a forked child: see Note [Pinned memory and fork]."""
     if not shard.store.is_inherited:
         _pinned[id(view)] = view
     return view
 
 
 class _NotInherited(StateView):
+    """The class of a pinned view in a forked child, where reading it would crash the process."""
+
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(NOT_INHERITED)

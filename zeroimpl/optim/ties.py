@@ -1,7 +1,13 @@
-"""Updating parameters that are tied through their memory.
+"""Updating distinct parameters that share memory, as after `b.weight.data = a.weight.data`.
 
-A plain optimizer updates them one after the other, each from what the one before has left. So a
-step runs in rounds, with at most one of each tie in a round, whose result is copied to the others.
+Each of them has its own gradient, master and optimizer state: see Note [Aliases]. A plain optimizer
+updates them one after the other, so the second starts from the result of the first. The step
+reproduces that by running in rounds. For a tie of a and b:
+
+    round 0    update a, and all parameters that are in no tie; then copy a's result to b
+    round 1    update b; then copy b's result to a
+
+The usual tie, `b.weight = a.weight`, is a single parameter and needs none of this.
 """
 
 from collections.abc import Iterator, Sized
@@ -11,48 +17,49 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from zeroimpl.optim.tiles import Work
 from zeroimpl.sharding.gradients.access import assemble, shaped
 from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.parameters.aliasing import find_ties, laid_out_alike
 from zeroimpl.sharding.parameters.info import ParamInfo, name_of, param_info
 from zeroimpl.sharding.runtime import Runtime
 
-Groups = dict[Gradient, dict[int, int]]
-"""For each unit's gradient, the optimizer's group of each position that is to be updated."""
-
 
 class _Tie(NamedTuple):
+    """A set of parameters whose memory overlaps."""
+
     views: dict[ParamInfo, Tensor]
-    """Of scratch memory at the masters' precision. They overlap as the parameters do."""
+    """Views of scratch memory at the masters' precision, which overlap as the parameters do."""
     updated: list[ParamInfo]
-    """In the optimizer's order."""
+    """The parameters that this step updates, in the optimizer's order."""
 
 
-def in_rounds(runtime: Runtime, optimizer: Optimizer, groups: Groups) -> Iterator[Groups]:
-    """Yield the parts of a step. The caller updates each before it asks for the next."""
+def in_rounds(work: Work, optimizer: Optimizer) -> Iterator[Work]:
+    """Yield the work of each round. The caller must finish it before it asks for the next."""
+    runtime = work.runtime
     if not any(unit.external for unit in runtime.units.values()):
-        yield groups
+        yield work
         return
-    ties = list(_ties(runtime, optimizer, groups))
+    ties = list(_ties(work, optimizer))
     turns = {info: turn for tie in ties for turn, info in enumerate(tie.updated)}
     for turn in range(1 + max(turns.values(), default=0)):
-        part = {
-            gradient: {
-                i: g for i, g in at.items() if turns.get(ParamInfo(gradient.unit, i), 0) == turn
-            }
-            for gradient, at in groups.items()
-        }
-        yield {gradient: positions for gradient, positions in part.items() if positions}
+        groups: dict[Gradient, dict[int, int]] = {}
+        for gradient, positions in work.groups.items():
+            for index, group in positions.items():
+                if turns.get(ParamInfo(gradient.unit, index), 0) == turn:
+                    groups.setdefault(gradient, {})[index] = group
+        yield work._replace(groups=groups)
         runtime.resources.stores.settle()
         due = [tie for tie in ties if turn < len(tie.updated)]
-        for tie in due:  # all before any write, which takes the memory as it is for an edit
+        # Read all ties first: a write treats whatever the shared memory then holds as an edit.
+        for tie in due:
             _read_masters(runtime, tie, tie.updated[turn])
         for (unit, index), view in (pair for tie in due for pair in tie.views.items()):
             unit.write(index, view)
 
 
 def refuse_ties(optimizer: Optimizer, ties: Sized) -> None:
-    """For an optimizer that compresses, whose exchanges cannot be split into rounds."""
+    """Raise if there are ties. A compressed optimizer cannot split its exchange into rounds."""
     if ties:
         raise ValueError(
             f"{type(optimizer).__name__} cannot train parameters that share their memory. Tie them "
@@ -60,7 +67,8 @@ def refuse_ties(optimizer: Optimizer, ties: Sized) -> None:
         )
 
 
-def _ties(runtime: Runtime, optimizer: Optimizer, groups: Groups) -> Iterator[_Tie]:
+def _ties(work: Work, optimizer: Optimizer) -> Iterator[_Tie]:
+    runtime, groups = work.runtime, work.groups
     optimized = [param for group in optimizer.param_groups for param in group["params"]]
     params = dict.fromkeys([*optimized, *runtime.exclusive_parameters()])
     infos = {param: info for param in params if (info := param_info(param))}
@@ -77,7 +85,7 @@ def _ties(runtime: Runtime, optimizer: Optimizer, groups: Groups) -> Iterator[_T
 
 
 def _read_masters(runtime: Runtime, tie: _Tie, updated: ParamInfo) -> None:
-    """Fill a tie's scratch memory. Where they overlap, the one just `updated` wins."""
+    """Assemble a tie's masters in its scratch memory. `updated` is written last, so it wins."""
     runtime.passes.barrier(f"the update of the weights that share the memory of {name_of(updated)}")
     for info in sorted(tie.views, key=lambda info: info == updated):
         piece = info.unit.master.read(info.unit.pieces[info.position].in_shard)

@@ -1,22 +1,31 @@
-"""The step's walk over the shards: read the next tiles, update this one, write the last ones.
+"""Tiles: the step goes through shards in runs, so that reads and writes overlap with the update.
+
+A tile is the same run of elements in a unit's gradient, master, optimizer state and weights. While
+one tile is updated, the next ones are being read and the previous ones written:
 
     read     | 0 | 1 | 2 | 3 |
     update       | 0 | 1 | 2 | 3 |
     write            | 0 | 1 | 2 | 3 |
 
-A tile is a run of one unit's shards. In memory on the side of the update its windows are views,
-and the same walk copies nothing.
+A tile holds a window on each shard: see Note [Windows]. If a shard already lies where the update
+runs, its window is a view, so without offload the same code copies nothing.
 
-Blocks: the runs of a tile on which LAMB and Muon do their arithmetic.
+Tiles ignore the boundaries of parameters. With tiles of 8 elements and the pieces a, b and c:
+
+    shard    | a a a a a . b b | b b b b b b c c |        . is padding
+    parts      a: 0-5, b: 6-8    b: 0-6, c: 6-8
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
+from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.sharding.gradients.gradient import Gradient
+from zeroimpl.sharding.runtime import Runtime
+from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.placement import CROSSING_TILE, TILE, TILE_ALIGNMENT
 from zeroimpl.storage.shard import Shard
 from zeroimpl.storage.window import WHOLE
@@ -25,16 +34,27 @@ T = TypeVar("T")
 
 
 class TilePart(NamedTuple):
-    """What a tile holds of one parameter that is to be updated."""
+    """The part of one parameter's piece that lies in a tile."""
 
     position: int
+    """The parameter's position in its unit."""
     group: int
+    """The number of its group in the optimizer."""
     in_tile: slice
     last: bool
-    """This rank's piece of the parameter ends in this tile."""
+    """Whether this rank's piece of the parameter ends in this tile."""
 
 
 class Tile:
+    """Open windows on the same run of all of a unit's shards.
+
+    `cut` makes it, and `Work.use` takes it through its states:
+
+        reading (from the constructor) -> in use (from `wait`) -> writing (from `close`)
+
+    The optimizer's store decides whether the update runs on the host or on the device.
+    """
+
     def __init__(
         self,
         gradient: Gradient,
@@ -43,25 +63,26 @@ class Tile:
         parts: list[TilePart],
         changes_weights: bool = True,
     ) -> None:
-        """Start to read."""
         self._changes_weights = changes_weights
         self.changes_state = True
-        """An updater that only reads the state clears this, to spare it the way back."""
+        """An updater that only reads the state clears this, so that it is not written back."""
         self.changes_gradient = False
+        """An updater that overwrites the gradient sets this, so that it is written back."""
         self.unit = unit = gradient.unit
         self.start, self.parts = span.start or 0, parts
         on_host = unit.optimizer_store.on_host
         self._gradient = gradient.shard.open(span, on_host)
         self._master = unit.master.open(span, on_host)
         self._state = {key: shard.open(span, on_host) for key, shard in state.items()}
-        # Only persistent weights can hold an edit that the master lacks.
+        # The old weights are needed only if they may hold an edit that the master lacks.
         read = unit.plan.persistent
         wanted = unit.has_master and changes_weights
         self._weights = unit.shard.open(span, on_host, read) if wanted else None
-        self.weights_are_blank = self._weights is not None and self._weights.is_copy and not read
+        self.weights_are_unread = self._weights is not None and self._weights.is_copy and not read
 
-    def wait(self) -> "Tensors":
-        return Tensors(
+    def wait(self) -> "TileTensors":
+        """Wait for the reads, and return the tile's tensors."""
+        return TileTensors(
             self._gradient.wait(),
             self._master.wait(),
             {key: window.wait() for key, window in self._state.items()},
@@ -69,7 +90,7 @@ class Tile:
         )
 
     def close(self, changed: bool) -> None:
-        """Start to write."""
+        """Give up the windows, and start to write back those that have changed."""
         self._gradient.close(changed and self.changes_gradient)
         for window in (self._weights, self._master):
             if window is not None:
@@ -78,12 +99,21 @@ class Tile:
             window.close(changed and self.changes_state)
 
 
-class Tensors(NamedTuple):
+class TileTensors(NamedTuple):
+    """A tile's flat tensors, which have the same length and lie on the same device."""
+
     grad: Tensor
     master: Tensor
     state: dict[str, Tensor]
     weights: Tensor | None
-    """None where the master is the weights, or where the weights are not to change."""
+    """The 16-bit weights. None if the unit has no separate master, or they are not to change."""
+
+    def copy_master_to_weights(self) -> None:
+        if self.weights is not None:
+            self.weights.copy_(self.master)
+
+
+TileFunction = Callable[[Tile, TileTensors], None]
 
 
 def cut(
@@ -93,7 +123,15 @@ def cut(
     limit: int | None,
     changes_weights: bool = True,
 ) -> Iterator[Tile]:
-    """Open, one after the other, the tiles that hold a piece of a parameter in `groups`."""
+    """Open, one at a time, the tiles that hold a piece of a parameter to be updated.
+
+    A shard that needs no copy is a single tile, unless `limit` is set.
+
+    Args:
+        state: the unit's shards of optimizer state, by key.
+        groups: the group number of each position to update.
+        limit: the config's `sub_group_size`, which bounds the elements in a tile.
+    """
     unit = gradient.unit
     size = numel = unit.layout.shard_numel
     shards = (gradient.shard, unit.shard, unit.master, *state.values())
@@ -114,7 +152,10 @@ def cut(
 
 
 def ahead(items: Iterable[T], distance: int) -> Iterator[T]:
-    """Yield each item only after `distance` more have been made."""
+    """Yield each item only after `distance` more have been taken from `items`.
+
+    Creating a `Tile` starts its reads, so on a generator of tiles this is read-ahead.
+    """
     made: deque[T] = deque()
     for item in items:
         made.append(item)
@@ -124,23 +165,81 @@ def ahead(items: Iterable[T], distance: int) -> Iterator[T]:
         yield made.popleft()
 
 
+class Work(NamedTuple):
+    """What one step is to update, with the methods that move its tiles through the pipeline.
+
+    It is the same on all ranks. `Stepper` makes it, and passes it to the `Updater`.
+    It has nothing to do with the `Work` of a collective in `torch.distributed`.
+    """
+
+    runtime: Runtime
+    groups: dict[Gradient, dict[int, int]]
+    """For each unit's gradient, the optimizer's group number of each position to update."""
+    grad_scale: float
+    """The factor that unscales and clips the gradient shards."""
+    settings: ZeroOptimization
+
+    def read_ahead(self, tiles: Iterable[T]) -> Iterator[T]:
+        """Open tiles ahead of the one that is yielded, as far as `offload_optimizer` allows."""
+        offload = self.settings.offload_optimizer
+        return ahead(tiles, offload.buffer_count * offload.pipeline_read)
+
+    def use(self, tile: Tile, function: TileFunction) -> None:
+        """Wait for a tile, apply `function` unless a disk has failed, and start to write it."""
+        stores, tensors = self.runtime.resources.stores, tile.wait()
+        if intact := stores.failure is None:
+            function(tile, tensors)
+        tile.close(changed=intact)
+        if not self.settings.offload_optimizer.pipeline_write:
+            stores.settle()
+
+    def for_each_tile(
+        self,
+        state: Mapping[Unit, Mapping[str, Shard]],
+        function: TileFunction,
+        changes_weights: bool = False,
+    ) -> None:
+        """Process all tiles outside the update itself, as LAMB does to measure its norms."""
+        limit = self.settings.sub_group_size
+        tiles = (
+            tile
+            for gradient, groups in self.groups.items()
+            for tile in cut(gradient, state.get(gradient.unit, {}), groups, limit, changes_weights)
+        )
+        for tile in self.read_ahead(tiles):
+            self.use(tile, function)
+
+    def require_intact_stores(self) -> None:
+        """Raise on all ranks if a disk has failed on one. It reads as zeros: see Note [Failures].
+
+        Call it between sharing values that came from the shards and changing weights with them.
+        """
+        if self.runtime.resources.stores.disks:
+            self.runtime.passes.exchange(None)
+
+
+# Blocks, for optimizers that are written in torch operations and not as one fused kernel
+
 HOST_BLOCK = 2**18
-"""The most elements in a block on the host, so that it stays in the cache."""
+"""The most elements in a block on the host, so that successive operations find it in the cache."""
 DEVICE_BLOCK = 2**24
-"""The same on a GPU, where it only bounds the temporaries."""
+"""The most elements in a block on a GPU, where the limit only bounds the temporaries."""
 
 
 class TileBlock(NamedTuple):
-    """A run of a tile with one group's settings. Between its members lies only padding."""
+    """A run of a tile whose parameters are in one group, and have only padding between them."""
 
     group: int
     in_tile: slice
     members: list[tuple[int, slice]]
-    """The positions of its parameters, and where they lie in the block."""
+    """The position of each parameter, and where its elements lie in the block."""
 
 
 def blocks(parts: Iterable[TilePart], on_host: bool) -> list[TileBlock]:
-    """Join small parts and cut large ones, for arithmetic that takes several operations."""
+    """Join a tile's small parts and split its large ones.
+
+    Each torch operation then covers many small parameters at once, and makes no large temporary.
+    """
     size = HOST_BLOCK if on_host else DEVICE_BLOCK
     made: list[TileBlock] = []
     for position, group, span, _ in parts:

@@ -59,7 +59,7 @@ def test_a_real_step_takes_the_rounds_that_were_counted():
 @on_ranks(4)
 def test_beside_nccl_nothing_uses_gloo(tmp_path):
     settings = config(3, zero=HYBRID)
-    with mock.patch.object(ControlGroup, "data", property(lambda link: 1 / 0)), simulated():
+    with mock.patch.object(ControlGroup, "data", property(lambda control: 1 / 0)), simulated():
         with Init(config=settings):
             model = stack(2)
         engine = ZeroEngine(model, settings, optimizer=sgd)
@@ -71,8 +71,8 @@ def test_beside_nccl_nothing_uses_gloo(tmp_path):
 
 def train_and_count_sockets():
     before = len(psutil.Process().net_connections())
-    link = passes_for(dist.group.WORLD, 300).control
-    link.wait(link.start(link.data.broadcast, torch.zeros(1), 0))
+    control = passes_for(dist.group.WORLD, 300).control
+    control.wait(control.start(control.data.broadcast, torch.zeros(1), 0))
     added = len(psutil.Process().net_connections()) - before
     for zero in {}, {"mics_shard_size": 4}:
         Twins(stack(2), config(3, zero=zero, own={"timeout": 300})).train(square_loss, steps=2)
@@ -91,7 +91,7 @@ def test_32_real_ranks_train_and_connect_only_to_those_that_they_talk_to():
 
 @on_ranks(3)
 def test_a_broadcast_carries_one_copy():
-    link, sent = passes_for(dist.group.WORLD, 60).control, []
+    control, sent = passes_for(dist.group.WORLD, 60).control, []
     with mock.patch.object(tree, "_frame", lambda v, f=tree._frame: sent.append(f(v)) or sent[-1]):
-        assert link.broadcast(bytes([link.rank]) * 10_000, source=2) == b"\2" * 10_000
+        assert control.broadcast(bytes([control.rank]) * 10_000, source=2) == b"\2" * 10_000
     assert max(map(len, sent)) < 10_100

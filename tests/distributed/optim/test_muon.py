@@ -18,10 +18,14 @@ from whole_tensors import Compared, Menagerie, engine_for, loss, settings, train
 from zeroimpl import CheckpointError, ConfigError, ZeroEngine, zero
 from zeroimpl.optim import tiles
 from zeroimpl.optim.optimizers import muon_updater as updaters
-from zeroimpl.optim.optimizers.muon import cost as cost_of
-from zeroimpl.optim.optimizers.muon import gram, standard
-from zeroimpl.optim.optimizers.muon_updater import MuonWithAuxAdam, mark_for_muon
-from zeroimpl.optim.optimizers.whole_tensors import PIECES_FACTOR, TensorTask, divide
+from zeroimpl.optim.optimizers.muon import (
+    MuonWithAuxAdam,
+    mark_for_muon,
+    newton_schulz,
+    newton_schulz_cost,
+    newton_schulz_gram,
+)
+from zeroimpl.optim.optimizers.whole_tensors import PIECES_FACTOR, TensorTask, assign_to_ranks
 
 MATRICES = ["experts", "transposed", "conv.weight", "mlp.0.weight", "mlp.2.weight"]
 MATRICES += ["seldom.weight", "never.weight"]
@@ -41,13 +45,15 @@ def by_singular_values(matrix):
 
 
 class Reference(torch.optim.Optimizer):
-    def __init__(self, masters, wire=torch.float64, of_the_mlp=OF_THE_MLP, decoupled=True):
+    def __init__(
+        self, masters, transfer_dtype=torch.float64, of_the_mlp=OF_THE_MLP, decoupled=True
+    ):
         groups = [
             {"params": [p], "muon": name in MATRICES, **(of_the_mlp if "mlp" in name else {})}
             for name, p in masters.items()
         ]
         super().__init__(groups, OPTIONS)
-        self.wire, self.decoupled = wire, decoupled
+        self.transfer_dtype, self.decoupled = transfer_dtype, decoupled
 
     def step(self):
         for group in self.param_groups:
@@ -58,7 +64,7 @@ class Reference(torch.optim.Optimizer):
             if group["muon"]:
                 beta = group["momentum"]
                 m = state["exp_avg"] = beta * state.get("exp_avg", 0) + (1 - beta) * g
-                d = (beta * m + (1 - beta) * g).to(self.wire)
+                d = (beta * m + (1 - beta) * g).to(self.transfer_dtype)
                 d = d.flatten(1) if d.dim() == 4 else d
                 u = by_singular_values(d) * math.sqrt(max(1, d.shape[-2] / d.shape[-1]))
             else:
@@ -105,7 +111,7 @@ def test_without_an_engine():
 
 @pytest.mark.parametrize(
     ("iterate", "dtype", "tolerance"),
-    [(gram, torch.float16, 0.03), (standard, torch.bfloat16, 0.1)],
+    [(newton_schulz_gram, torch.float16, 0.03), (newton_schulz, torch.bfloat16, 0.1)],
 )
 def test_the_iterations_in_the_dtypes_of_a_gpu(iterate, dtype, tolerance):
     x = torch.randn(2, 24, 70, generator=seeded(0)) * torch.logspace(0, -2, 24).view(-1, 1)
@@ -241,10 +247,10 @@ def test_rounds_are_balanced_and_bounded(shards, replicas):
     shapes, limit, layer = [(512, 512)] * 4 + [(1408, 512)] * 3, 2**21, []
     total = sum(map(math.prod, shapes))
     for rows, columns in shapes:
-        cost, offset = cost_of(rows, columns, True), sum(task.numel for task in layer)
+        cost, offset = newton_schulz_cost(rows, columns, True), sum(task.numel for task in layer)
         layer.append(TensorTask(cost, rows * columns, offset, total // shards))
     tasks, given, time = tuple(layer * 100), [], 0
-    for assignments in divide(tasks, shards, replicas, limit):
+    for assignments in assign_to_ranks(tasks, shards, replicas, limit):
         costs, worked_on, sent = Counter(), Counter(), Counter()
         for replica, rank, index in assignments:
             given.append(index)
@@ -258,7 +264,7 @@ def test_rounds_are_balanced_and_bounded(shards, replicas):
 
 
 def test_the_pieces_of_a_round_are_bounded_where_one_rank_holds_them_all():
-    rounds = divide((TensorTask(1, 10, 0, 100),) * 16, shards=16, replicas=1, limit=10)
+    rounds = assign_to_ranks((TensorTask(1, 10, 0, 100),) * 16, shards=16, replicas=1, limit=10)
     assert [len(each) for each in rounds] == [PIECES_FACTOR] * (16 // PIECES_FACTOR)
 
 
@@ -284,7 +290,7 @@ def test_which_parameters_get_muon():
 
 def test_bad_parameters():
     layer = nn.Linear(2, 2)
-    with pytest.raises(ValueError, match=r"\(2, 2\) could be for Muon or for Adam"):
+    with pytest.raises(ValueError, match="mark_for_muon"):
         MuonWithAuxAdam(layer.parameters())
     with pytest.raises(ValueError, match="needs a matrix"):
         MuonWithAuxAdam([{"params": layer.parameters(), "use_muon": True}])
@@ -303,7 +309,7 @@ def test_it_never_quietly_becomes_adam():
     ("params", "message"),
     [
         ({"ns_method": "svd"}, "ns_method"),
-        ({"per_head_muon": True}, "Leave per_head_muon out"),
+        ({"per_head_muon": True}, "per_head_muon"),
         ({"adam_lr": -1}, "lr must be at least 0"),
         ({"momentum": 1}, r"momentum must be in \[0, 1\)"),
     ],

@@ -24,11 +24,10 @@ from zeroimpl.optim import onebit
 from zeroimpl.optim.optimizers.lamb import Lamb
 from zeroimpl.utils import safe_get_full_fp32_param
 
-# With a beta of 0.8, some momentum would be zero but for rounding, and its sign a matter of luck.
 each_optimizer = pytest.mark.parametrize("name", OPTIONS)
 
 
-class Given(nn.Module):
+class ExactGradients(nn.Module):
     """Its gradients are exact in 16 bits, so that no rounding flips a sign."""
 
     def __init__(self):
@@ -80,11 +79,8 @@ def test_it_matches_the_reference_with_accumulation_clipping_and_unused_weights(
     pair = Pair(Branching(), settings_for(name, params={"bias_correction": corrected}, **top))
     pair.train(12)
     assert pair.engine.get_global_grad_norm() > 0.4
-    assert (
-        not pair.engine.optimizer.state[pair.engine.module.embed.weight]["exp_avg"]
-        .clone()[91:]
-        .any()
-    )
+    momentum = pair.engine.optimizer.state[pair.engine.module.embed.weight]["exp_avg"]
+    assert not momentum.clone()[91:].any()  # the rows that the warm-up never saw
 
 
 @pytest.mark.parametrize(
@@ -100,7 +96,9 @@ def test_it_matches_the_reference_with_accumulation_clipping_and_unused_weights(
 @on_ranks(2)
 def test_stores_and_streams(name, precision, store):
     with device_for(store):
-        Pair(Given(), offloaded(settings_for(name, precision, gradient_clipping=1), store)).train(9)
+        Pair(
+            ExactGradients(), offloaded(settings_for(name, precision, gradient_clipping=1), store)
+        ).train(9)
 
 
 @each_optimizer
@@ -108,7 +106,7 @@ def test_stores_and_streams(name, precision, store):
 def test_an_overflow_on_one_rank_is_skipped_by_all_and_leaves_no_trace(name):
     settings = settings_for(name, "fp16")
     settings["fp16"] |= {"hysteresis": 1, "loss_scale_window": 3}
-    pair = Pair(Given(), settings).train(8)
+    pair = Pair(ExactGradients(), settings).train(8)
     scale = pair.engine.optimizer.loss_scale
     pair.run(factor=1e6 if pair.rank == 1 else 1)
     assert pair.engine.skipped_steps == 1 and pair.engine.optimizer.loss_scale == scale / 2
@@ -118,7 +116,7 @@ def test_an_overflow_on_one_rank_is_skipped_by_all_and_leaves_no_trace(name):
 @each_optimizer
 @on_ranks(2)
 def test_after_a_read_of_a_gradient_each_rank_goes_on_with_the_mean(name):
-    pair = Pair(Given(), settings_for(name)).train(7)
+    pair = Pair(ExactGradients(), settings_for(name)).train(7)
     means = {key: each.mean(0).expand(2, -1) for key, each in pair.gradients().items()}
     first, lr = pair.engine.module.weights[0], pair.engine.get_lr()[0]
     pair.run(lambda: close(first.grad, means["weights.0"][0]))
@@ -130,7 +128,7 @@ def test_after_a_read_of_a_gradient_each_rank_goes_on_with_the_mean(name):
 @each_optimizer
 @on_ranks(2)
 def test_a_rank_that_has_run_out_of_batches_counts_as_zero(name):
-    pair = Pair(Given(), settings_for(name))
+    pair = Pair(ExactGradients(), settings_for(name))
     with pair.engine.join():
         train(pair.engine, 9 if pair.rank == 1 else 2)
     for pair.micro_step in range(9):
@@ -140,12 +138,12 @@ def test_a_rank_that_has_run_out_of_batches_counts_as_zero(name):
 
 @on_ranks(1)
 def test_one_rank_runs_the_same_algorithm():
-    Pair(Given(), settings_for("OneBitAdam")).train(5)
+    Pair(ExactGradients(), settings_for("OneBitAdam")).train(5)
 
 
 @on_ranks(2)
 def test_a_weight_that_is_unfrozen_late_has_its_own_warm_up():
-    late = (model := Given()).weights[2].requires_grad_(False)
+    late = (model := ExactGradients()).weights[2].requires_grad_(False)
     options = COMMON | OPTIONS["OneBitAdam"]
     optimizer = onebit.OneBitAdam(model.parameters(), **options)
     engine = train(ZeroEngine(model, config(0), optimizer=optimizer), 5)
@@ -190,7 +188,7 @@ def test_an_export_ends_the_local_steps(tmp_path):
 @pytest.mark.parametrize("call", ["full_state_dict", "named_full_parameters", "destroy"])
 @on_ranks(2)
 def test_whole_weights_are_the_same_on_all_ranks(call):
-    engine = train(ZeroEngine(Given(), settings_for("ZeroOneAdam")), 10)
+    engine = train(ZeroEngine(ExactGradients(), settings_for("ZeroOneAdam")), 10)
     assert not ranks_agree(engine)
     getattr(engine, call)()
     assert ranks_agree(engine)
@@ -198,8 +196,8 @@ def test_whole_weights_are_the_same_on_all_ranks(call):
 
 @on_ranks(2)
 def test_an_average_of_the_weights_is_the_same_on_all_ranks():
-    engine = train(ZeroEngine(Given(), settings_for("ZeroOneAdam")), 10)
-    average = ZeroEngine(Given(), {})
+    engine = train(ZeroEngine(ExactGradients(), settings_for("ZeroOneAdam")), 10)
+    average = ZeroEngine(ExactGradients(), {})
     assert not ranks_agree(engine)
     average.lerp_(engine, 1.0)
     assert ranks_agree(average)
@@ -208,7 +206,7 @@ def test_an_average_of_the_weights_is_the_same_on_all_ranks():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @on_ranks(2)
 def test_an_edit_between_two_exchanges_is_kept(precision):
-    engine = train(ZeroEngine(Given(), settings_for("ZeroOneAdam", precision)), 10)
+    engine = train(ZeroEngine(ExactGradients(), settings_for("ZeroOneAdam", precision)), 10)
     with torch.no_grad():
         engine.weights[1].fill_(7)
     assert ranks_agree(train(engine, 2))
@@ -225,9 +223,11 @@ def test_an_edit_between_two_exchanges_is_kept(precision):
 @on_ranks(3)
 def test_a_resumed_run_has_the_same_bits(name, store, micro_steps, tmp_path):
     settings = offloaded(settings_for(name, "bf16", gradient_accumulation_steps=2), store)
-    first = train(ZeroEngine(Given(), settings), micro_steps)
+    first = train(ZeroEngine(ExactGradients(), settings), micro_steps)
     first.save_checkpoint(tmp_path)
-    second = train(ZeroEngine(Given(), settings), 16)  # with errors and local steps of its own
+    second = train(
+        ZeroEngine(ExactGradients(), settings), 16
+    )  # with errors and local steps of its own
     second.load_checkpoint(tmp_path)
     assert torch.equal(flat_weights(train(first, 7)), flat_weights(train(second, 7)))
 
@@ -278,9 +278,9 @@ def test_the_errors_resume_under_another_plan(name, saved, loaded, store, indexe
 
 @on_ranks(2)
 def test_errors_of_another_number_of_ranks_start_from_zero(tmp_path):
-    train(ZeroEngine(Given(), settings_for("OneBitAdam")), 5).save_checkpoint(tmp_path)
+    train(ZeroEngine(ExactGradients(), settings_for("OneBitAdam")), 5).save_checkpoint(tmp_path)
     alone = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
-    engine = train(ZeroEngine(Given(), settings_for("OneBitAdam"), process_group=alone), 4)
+    engine = train(ZeroEngine(ExactGradients(), settings_for("OneBitAdam"), process_group=alone), 4)
     assert carried(engine).any()
     with mock.patch("zeroimpl.checkpoint.load.logger") as logger:
         engine.load_checkpoint(tmp_path)
@@ -290,7 +290,7 @@ def test_errors_of_another_number_of_ranks_start_from_zero(tmp_path):
 
 @on_ranks(2)
 def test_damaged_errors_are_noticed_before_anything_changes(tmp_path):
-    model = Given()
+    model = ExactGradients()
     model.weights.append(torch.randn(70_001))  # so that they have a checksum to themselves
     engine = train(ZeroEngine(model, settings_for("OneBitAdam")), 4)
     engine.save_checkpoint(tmp_path, "tag")
@@ -309,7 +309,9 @@ def test_damaged_errors_are_noticed_before_anything_changes(tmp_path):
 def test_the_errors_of_quantized_gradients_resume_too(tmp_path):
     zero = {"zero_quantized_gradients": True, "zeropp_loco_param": {"err_beta": 0.8}}
     settings = config(2, zero=zero)
-    first, second = (ZeroEngine(Given(), settings, optimizer=torch.optim.SGD) for _ in range(2))
+    first, second = (
+        ZeroEngine(ExactGradients(), settings, optimizer=torch.optim.SGD) for _ in range(2)
+    )
     train(first, 2).save_checkpoint(tmp_path)
     second.load_checkpoint(tmp_path)
     assert carried(first).any() and torch.equal(carried(first), carried(second))
@@ -318,9 +320,9 @@ def test_the_errors_of_quantized_gradients_resume_too(tmp_path):
 @each_optimizer
 @on_ranks(2)
 def test_at_a_sharded_stage_it_warns_and_goes_on_uncompressed(name, tmp_path):
-    saver = train(ZeroEngine(Given(), settings_for(name)), 6)
+    saver = train(ZeroEngine(ExactGradients(), settings_for(name)), 6)
     saver.save_checkpoint(tmp_path)
-    plain = Given()
+    plain = ExactGradients()
     plain.load_state_dict(saver.full_state_dict())
     optimizer = (Lamb if "Lamb" in name else torch.optim.AdamW)(plain.parameters(), **COMMON)
     optimizer.param_groups[0].update(OPTIONS[name])
@@ -328,7 +330,7 @@ def test_at_a_sharded_stage_it_warns_and_goes_on_uncompressed(name, tmp_path):
         moments = {k: saver.optimizer.state[theirs][k].clone() for k in ("exp_avg", "exp_avg_sq")}
         optimizer.state[ours] = {"step": torch.tensor(3.0), **moments}  # all that the variance saw
     with warnings_logged() as messages:
-        engine = ZeroEngine(Given(), settings_for(name, stage=2))
+        engine = ZeroEngine(ExactGradients(), settings_for(name, stage=2))
     assert dist.get_rank() or any(f"{name} runs uncompressed at stage 2" in m for m in messages)
     engine.load_checkpoint(tmp_path)
     for step in range(6, 9):
@@ -354,7 +356,7 @@ def test_at_a_sharded_stage_it_warns_and_goes_on_uncompressed(name, tmp_path):
 @on_ranks(2)
 def test_wrong_options_are_refused(name, params, message):
     with pytest.raises(ConfigError, match=message):
-        ZeroEngine(Given(), settings_for(name, params=params))
+        ZeroEngine(ExactGradients(), settings_for(name, params=params))
 
 
 def test_wrong_groups_are_refused():
@@ -371,7 +373,7 @@ def test_wrong_groups_are_refused():
 
 @on_ranks(2)
 def test_ranks_that_would_freeze_at_different_steps_are_stopped():
-    model = Given()
+    model = ExactGradients()
     optimizer = onebit.OneBitAdam(model.parameters(), freeze_step=1 + dist.get_rank())
     with pytest.raises(RuntimeError, match="settings differ between ranks"):
         train(ZeroEngine(model, config(0), optimizer=optimizer), 1)

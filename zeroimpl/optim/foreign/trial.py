@@ -1,12 +1,12 @@
-"""Two replicas of an optimizer side by side: one on whole tensors, and one on flat pieces.
+"""Trying an optimizer's methods on copies of it, to see whether they are element-wise.
 
-The first is plain PyTorch. The second is called as an engine calls it, a few pieces at a time and
-with new tensor objects in each call. They must agree on weights, state and group options.
+A `WholeRun` calls a copy as plain PyTorch would. A `PiecesRun` calls another as an engine would: a
+few flat pieces at a time, with new tensor objects in each call. `difference` then compares their
+weights, state and group options.
 
-A copy of an optimizer with other tensors for parameters, on which to try what it does.
-
-`copy.deepcopy` will not do: it would copy the weights and their state, and `Optimizer` leaves its
-attributes out of a copy.
+A trial must not change the real optimizer or the model. `copy.deepcopy` cannot make the copies,
+because it would copy all weights and state, and `Optimizer` leaves its other attributes out of a
+copy. So `copy_optimizer` does it by hand.
 """
 
 import random
@@ -25,19 +25,21 @@ from torch.optim import Optimizer
 
 from zeroimpl.optim.piece_calls import FlatPiece, Method, PieceCalls
 
-_LARGEST_COPIED = 2**16
-"""In elements. A larger tensor in an attribute belongs to the real parameters."""
+# Copying an optimizer
+
+_MAX_COPIED_NUMEL = 2**16
+"""A larger tensor in an attribute is taken to belong to the real parameters, and is not copied."""
 
 
-def replicate(optimizer: Optimizer, members: Mapping[int, list[Tensor]]) -> Optimizer:
-    """Return a copy without state or hooks. `members` has the parameters of some of its groups."""
+def copy_optimizer(optimizer: Optimizer, members: Mapping[int, list[Tensor]]) -> Optimizer:
+    """Return a copy without state or hooks, whose groups hold `members`, by group number."""
     copies = {id(g["params"]): members.get(n, []) for n, g in enumerate(optimizer.param_groups)}
     return _copy(optimizer, {key: list(params) for key, params in copies.items()}, owned=True)
 
 
 @contextmanager
-def trying(device: torch.device) -> Iterator[None]:
-    """Keep a trial from moving the random generators, and from spending minutes on compiling."""
+def trial_mode(device: torch.device) -> Iterator[None]:
+    """Keep a trial from advancing the random generators, and from spending minutes on compiling."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
@@ -49,13 +51,17 @@ def trying(device: torch.device) -> Iterator[None]:
 
 
 def _copy(value: Any, copies: dict[int, Any], owned: bool) -> Any:
-    """Copy what a step may change. Other objects are followed only if an optimizer `owned` them."""
+    """Copy whatever a step might change in `value`. `copies` is a memo by id, as in `deepcopy`.
+
+    An object of an unknown class is copied only if it is `owned`, that is, held by an optimizer
+    itself. Objects that it refers to in turn are shared.
+    """
     if isinstance(value, int | float | str | None):
         return value
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, Tensor):
-        small = not isinstance(value, nn.Parameter) and value.numel() <= _LARGEST_COPIED
+        small = not isinstance(value, nn.Parameter) and value.numel() <= _MAX_COPIED_NUMEL
         return copies.setdefault(id(value), value.detach().clone() if small else torch.empty(0))
     if isinstance(value, torch.Generator | random.Random | np.random.Generator):
         return deepcopy(value)
@@ -75,7 +81,7 @@ def _copy(value: Any, copies: dict[int, Any], owned: bool) -> Any:
     if isinstance(value, Optimizer):
         copies[id(value.state)] = defaultdict(dict)
         return _copy_object(value, copies, owned=True)
-    if isinstance(value, nn.Module):  # through which a trial could reach the real weights
+    if isinstance(value, nn.Module):  # a trial could reach the real weights through it
         return nn.Module()
     is_ordinary = type(value).__new__ is object.__new__ and not hasattr(value, "__del__")
     if owned and is_ordinary and hasattr(value, "__dict__"):
@@ -94,28 +100,32 @@ def _copy_object(value: Any, copies: dict[int, Any], owned: bool) -> Any:
     return twin
 
 
+# Running two copies side by side
+
 _TOLERANCE = 1e-4
 
 
 @dataclass
 class TrialSample:
-    """A parameter to try an optimizer on. It has more than one element."""
+    """A made-up parameter to try an optimizer on. It must have more than one element."""
 
     group: int
     weights: Tensor
     state: dict[str, Any] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
-    """Those that the script has set on the real parameter, which pieces do not have."""
+    """The attributes that the script has set on the real parameter. Pieces do not have them."""
 
 
 class WholeRun:
+    """A copy of an optimizer whose parameters are the whole samples."""
+
     def __init__(self, optimizer: Optimizer, samples: Sequence[TrialSample]) -> None:
         self.params = [nn.Parameter(sample.weights.clone()) for sample in samples]
         members: dict[int, list[Tensor]] = {}
         for sample, param in zip(samples, self.params, strict=True):
             vars(param).update(sample.attributes)
             members.setdefault(sample.group, []).append(param)
-        self.optimizer = replicate(optimizer, members)
+        self.optimizer = copy_optimizer(optimizer, members)
         for sample, param in zip(samples, self.params, strict=True):
             if sample.state:
                 self.optimizer.state[param] = deepcopy(sample.state)
@@ -127,8 +137,10 @@ class WholeRun:
 
 
 class PiecesRun:
+    """A copy of an optimizer that is called on two pieces of each sample, in up to three tiles."""
+
     def __init__(self, optimizer: Optimizer, samples: Sequence[TrialSample]) -> None:
-        self.optimizer = replicate(optimizer, {})
+        self.optimizer = copy_optimizer(optimizer, {})
         self.pieces = [_cut_sample(sample) for sample in samples]
         self.changed: set[tuple[int | None, str]] = set()
         """The group options and attributes that the calls have changed."""
@@ -148,7 +160,7 @@ class PiecesRun:
 
 
 def difference(whole: WholeRun, cut: PiecesRun, samples: Sequence[TrialSample]) -> str | None:
-    """Say what the two runs disagree on, if anything."""
+    """Describe the first thing on which the two runs disagree, or return None."""
     for sample, param, pieces in zip(samples, whole.params, cut.pieces, strict=True):
         where = f"for a parameter of shape {tuple(param.shape)}"
         state = whole.optimizer.state.get(param, {})
@@ -198,7 +210,7 @@ def alike(one: Any, other: Any) -> bool:
 
 
 def _cut(tensor: Tensor) -> list[Tensor]:
-    """Return copies of two unequal pieces. The cut lies inside a row."""
+    """Return copies of two unequal flat pieces of a tensor. The cut lies inside a row."""
     return [part.clone() for part in tensor.flatten().tensor_split([tensor.numel() // 3 + 1])]
 
 

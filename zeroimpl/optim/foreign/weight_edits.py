@@ -1,11 +1,12 @@
-"""An optimizer's methods, other than `step`, that edit the weights or their state.
+"""Running an optimizer's methods, other than `step`, that edit the weights or their state.
 
-A schedule-free optimizer's `eval()` computes the averaged weights from the weights and its state.
-An engine has cut that state into pieces, so the method must run on this rank's pieces of the
-masters, a tile at a time, and the result must be gathered, just as in a step.
+A schedule-free optimizer's `eval()`, for example, computes averaged weights from the weights and
+its state. An engine has cut that state into pieces, so the method must run on this rank's pieces of
+the masters, a tile at a time, and the result must be gathered, just as in a step.
 
-Nothing tells such a method from one that only reads. So each call is first tried on a replica
-with tiny parameters, and goes to the shards only if it uses the state and changes something.
+Nothing distinguishes such a method from one that only reads. So each call is first tried on a copy
+of the optimizer with tiny parameters. It runs on the shards only if it both uses the state and
+changes something. Any other call runs on the real optimizer, with the model's parameters.
 """
 
 import inspect
@@ -18,24 +19,28 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.device.memory import outside_inference_mode
 from zeroimpl.optim.foreign.elementwise import sample_state
-from zeroimpl.optim.foreign.trial import PiecesRun, TrialSample, WholeRun, alike, difference, trying
+from zeroimpl.optim.foreign.trial import (
+    PiecesRun,
+    TrialSample,
+    WholeRun,
+    alike,
+    difference,
+    trial_mode,
+)
 from zeroimpl.optim.piece_calls import Method, is_plain
 from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.ties import in_rounds
-from zeroimpl.optim.tiles import Tensors, Tile, cut
-from zeroimpl.optim.updaters import Work
+from zeroimpl.optim.tiles import Tile, TileTensors, Work
 from zeroimpl.sharding import call_scope
-from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.parameters.info import param_info
 
 _SHAPE = (2, 5)
 
 
-def rerouted_methods(stepper: Stepper, settings: ZeroOptimization) -> dict[str, Callable[..., Any]]:
-    """Return what replaces the methods that the optimizer's library has added."""
+def rerouted_methods(stepper: Stepper) -> dict[str, Callable[..., Any]]:
+    """Return, by name, a replacement for each method that the optimizer's library has added."""
     kind = type(stepper.updater.optimizer)
     names = {
         name
@@ -46,12 +51,12 @@ def rerouted_methods(stepper: Stepper, settings: ZeroOptimization) -> dict[str, 
         and not hasattr(Optimizer, name)
         and inspect.isfunction(inspect.getattr_static(kind, name))
     }
-    editor = _Editor(stepper, settings)
-    return {name: editor.wrap(name, getattr(kind, name)) for name in sorted(names)}
+    router = _MethodRouter(stepper)
+    return {name: router.wrap(name, getattr(kind, name)) for name in sorted(names)}
 
 
 class _WatchedState(defaultdict):
-    """`optimizer.state`, which notices that a parameter's state is looked up."""
+    """An `optimizer.state` that records whether any parameter's state has been looked up."""
 
     used = False
 
@@ -72,13 +77,14 @@ class _WatchedState(defaultdict):
         return super().values()
 
 
-class _Editor:
-    def __init__(self, stepper: Stepper, settings: ZeroOptimization) -> None:
-        self._stepper, self._settings = stepper, settings
-        self._runtime, self._updater = stepper.runtime, stepper.updater
+class _MethodRouter:
+    """Decides at each call whether a method runs on the shards, and runs it there if so."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper, self._runtime, self._updater = stepper, stepper.runtime, stepper.updater
         self._optimizer = stepper.updater.optimizer
         self._device = stepper.runtime.resources.device.where
-        self._usual_states: dict[int, dict[str, Any]] = {}
+        self._sample_states: dict[int, dict[str, Any]] = {}
 
     def wrap(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function.__get__(self._optimizer))
@@ -86,9 +92,8 @@ class _Editor:
             def method(optimizer: Optimizer) -> Any:
                 return function(optimizer, *args, **kwargs)
 
-            if not self._updater.calls.running and all(
-                map(self._is_switch, (*args, *kwargs.values()))
-            ):
+            arguments = (*args, *kwargs.values())
+            if not self._updater.calls.running and all(map(self._is_safe_to_try, arguments)):
                 with outside_inference_mode(), torch.no_grad():
                     if self._edits_with_state(name, method):
                         return self._run_on_shards(name, method)
@@ -98,21 +103,26 @@ class _Editor:
 
     # The trial
 
-    def _is_switch(self, argument: Any) -> bool:
-        """With a tensor, a path or another object for an argument, a trial could change that."""
+    def _is_safe_to_try(self, argument: Any) -> bool:
+        """Tell whether a trial with this argument can have no effect outside the copy.
+
+        Numbers, flags and state keys are safe. A trial could write to a tensor, a path or an
+        object.
+        """
         if isinstance(argument, str):
             return any(argument in sample.state for sample in self._samples())
         return is_plain(argument)
 
     def _edits_with_state(self, name: str, method: Method) -> bool:
+        """Try a method, and tell whether it must run on the shards. Raise if it must but cannot."""
         samples = list(self._samples())
         whole = WholeRun(self._optimizer, samples)
         whole.optimizer.state = state = _WatchedState(dict, whole.optimizer.state)
-        with trying(self._device):
+        with trial_mode(self._device):
             try:
                 whole.call(method)
             except Exception:
-                return False  # the real call says what is wrong
+                return False  # the real call will raise the same error
             if not state.used or all(
                 torch.equal(param, sample.weights) and alike(state[param], sample.state)
                 for param, sample in zip(whole.params, samples, strict=True)
@@ -129,7 +139,7 @@ class _Editor:
         )
 
     def _samples(self) -> Iterator[TrialSample]:
-        """Yield a parameter for each group, with state of the kind that its members have now."""
+        """Yield a tiny parameter for each group, with the kind of state that its members have."""
         weights = torch.linspace(-1, 2, 10, device=self._device).view(_SHAPE)
         for number, group in enumerate(self._optimizer.param_groups):
             values, flat = self._state_of_a_member(number, group)
@@ -141,17 +151,17 @@ class _Editor:
     def _state_of_a_member(
         self, number: int, group: dict[str, Any]
     ) -> tuple[dict[str, Any], dict[str, torch.dtype]]:
-        """Return a parameter's state, and the dtypes of its element-wise keys."""
+        """Return the state of one parameter of a group, and the dtypes of its element-wise keys."""
         for param in group["params"]:
             if (values := self._optimizer.state.get(param)) and (info := param_info(param)):
                 unit, index = info
                 if unit in self._runtime.reducer.gradients and unit.pieces[index].length:
                     shards = self._updater.state.elementwise(unit, index)
                     return values, {key: shard.dtype for key, shard in shards.items()}
-        # This rank holds no state of the group, but must come to the same verdict as its peers.
-        if number not in self._usual_states:
-            self._usual_states[number] = sample_state(self._updater, group, self._device)
-        values, scalars = self._usual_states[number], self._updater.state.scalar_keys
+        # This rank holds no state of the group, but must decide as its peers do.
+        if number not in self._sample_states:
+            self._sample_states[number] = sample_state(self._updater, group, self._device)
+        values, scalars = self._sample_states[number], self._updater.state.scalar_keys
         return values, {
             key: value.dtype
             for key, value in values.items()
@@ -161,9 +171,10 @@ class _Editor:
     # The real call
 
     def _run_on_shards(self, name: str, method: Method) -> Any:
-        runtime, updater, results = self._runtime, self._updater, []
+        """Run a method on every tile of every trained unit, as a step without gradients would."""
+        stepper, runtime, updater, results = self._stepper, self._runtime, self._updater, []
 
-        def edit(tile: Tile, tensors: Tensors) -> None:
+        def edit(tile: Tile, tensors: TileTensors) -> None:
             results.append(updater.call_on_tile(method, tile, tensors, grads=None))
 
         call_scope.unwind()
@@ -171,43 +182,29 @@ class _Editor:
         if not alone:
             runtime.passes.barrier(f"optimizer.{name}()")
         runtime.resources.stores.check()
-        held = runtime.gatherer.release_all()
-        work = Work(runtime, self._members(), 1.0, self._settings)
+        still_gathered = runtime.gatherer.release_all()
+        stepper.groups.refresh()
+        trained = {g: stepper.groups.by_position(u) for u, g in runtime.reducer.gradients.items()}
+        work = Work(runtime, trained, 1.0, stepper.config.zero_optimization)
         for gradient, groups in work.groups.items():
             gradient.unit.wait()
             gradient.unit.sync_master()
             for index in groups:
                 updater.state.of(gradient.unit, index)
-        self._stepper.half_updated = True
-        for part in in_rounds(runtime, self._optimizer, work.groups):
-            tiles = (
-                tile
-                for gradient, groups in part.items()
-                for state in [updater.state.shards.get(gradient.unit, {})]
-                for tile in cut(gradient, state, groups, self._settings.sub_group_size)
-            )
-            for tile in work.read_ahead(tiles):
-                work.use(tile, edit)
+        stepper.half_updated = True
+        for part in in_rounds(work, self._optimizer):
+            part.for_each_tile(updater.state.shards, edit, changes_weights=True)
         if not results:  # this rank holds only padding
             results.append(updater.calls.call(method, []))
         runtime.resources.stores.settle()
         updater.state.await_copies()
-        if not alone:  # which also raises on all ranks if a disk has failed
+        if not alone:  # this vote also raises on all ranks if a disk has failed
             updater.calls.share(runtime.passes.exchange)
         runtime.resources.stores.check()
         updater.calls.commit()
         for gradient, groups in work.groups.items():
             gradient.unit.finish_update(groups, wait=True)
-        self._stepper.half_updated = False
+        stepper.half_updated = False
         if not alone:
-            runtime.gatherer.refresh(held)
+            runtime.gatherer.refresh(still_gathered)
         return results[0]
-
-    def _members(self) -> dict[Gradient, dict[int, int]]:
-        """Return, for each trained unit, the optimizer's group of each position."""
-        groups = enumerate(self._optimizer.param_groups)
-        group_of = {id(param): number for number, group in groups for param in group["params"]}
-        return {
-            gradient: {i: group_of[id(p)] for i, p in enumerate(unit.params) if id(p) in group_of}
-            for unit, gradient in self._runtime.reducer.gradients.items()
-        }

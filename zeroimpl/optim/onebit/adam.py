@@ -1,22 +1,21 @@
-"""1-bit Adam: Adam until `freeze_step`, then a frozen variance and a compressed momentum.
+"""1-bit Adam: plain Adam until `freeze_step`, then a frozen variance and a compressed momentum.
 
-With the variance frozen the update is linear in the momentum, as error feedback needs it to be.
+Freezing the variance makes the update linear in the momentum, which error feedback requires.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from zeroimpl.config.values import Flag, PositiveCount
-from zeroimpl.optim.onebit.member import MoreOptions, ParamStep, require_counts, variance_steps
-from zeroimpl.optim.onebit.updater import CompressedUpdater
+from zeroimpl.optim.onebit.param_step import ParamStep, variance_steps
+from zeroimpl.optim.onebit.updater import CompressedOptimizer, CompressedUpdater
 from zeroimpl.optim.optimizers.fused import FusedAdam
 
 
-class OneBitAdam(MoreOptions, FusedAdam):
-    """Compresses in an engine at stage 0. Anywhere else it is AdamW.
+class OneBitAdam(CompressedOptimizer, FusedAdam):
+    """1-bit Adam in an engine at stage 0, and AdamW anywhere else.
 
     Args:
         freeze_step: the number of uncompressed steps, after which the variance is frozen.
@@ -33,19 +32,14 @@ class OneBitAdam(MoreOptions, FusedAdam):
         bias_correction: Flag = True,
         freeze_step: PositiveCount = 100_000,
     ) -> None:
-        self._more = {"freeze_step": freeze_step}
-        FusedAdam.__init__(
-            self, params, lr, betas, eps, weight_decay, bias_correction=bias_correction
-        )
-
-    def _check(self, group: Mapping[str, Any]) -> None:
-        require_counts(group, "freeze_step")
+        self._added_defaults = {"freeze_step": freeze_step}
+        super().__init__(params, lr, betas, eps, weight_decay, bias_correction=bias_correction)
 
 
 class OneBitAdamUpdater(CompressedUpdater):
     def is_exact(self, state: dict[str, Any], group: dict[str, Any]) -> bool:
         return variance_steps(state) < group["freeze_step"]
 
-    def accept(self, member: ParamStep, mean: Tensor) -> None:
-        member.momentum.copy_(mean)
-        member.adam_update()
+    def apply_mean(self, param: ParamStep, mean: Tensor) -> None:
+        param.momentum.copy_(mean)
+        param.adam_update()

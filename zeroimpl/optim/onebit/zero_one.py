@@ -1,15 +1,16 @@
-"""0/1 Adam: ever rarer updates of the variance, and then ever rarer exchanges.
+"""0/1 Adam: first the updates of the variance become ever rarer, and then all communication does.
 
-Between two exchanges a rank steps alone, and adds up how far it has come:
+Between two exchanges, each rank takes local steps. It keeps the `anchor`, which is the weights on
+which the ranks last agreed, and its own `progress` since then:
 
-    travel  += lr * momentum
-    weights  = anchor - travel / sqrt(variance)
+    progress += lr * momentum
+    weights   = anchor - progress / sqrt(variance)
 
-An exchange averages `travel`. All ranks then go that far from the anchor, which is where they last
-agreed, and take `travel / sum(lr)` for their momentum.
+An exchange averages `progress` with the compressed all-reduce. All ranks then compute the same
+weights from it, and take `progress / sum(lr)` as their momentum.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +20,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from zeroimpl.config.values import Flag, PositiveCount
-from zeroimpl.optim.onebit.member import MoreOptions, ParamStep, require_counts, variance_steps
-from zeroimpl.optim.onebit.updater import CompressedUpdater
+from zeroimpl.optim.onebit.param_step import ParamStep, variance_steps
+from zeroimpl.optim.onebit.updater import CompressedOptimizer, CompressedUpdater
+from zeroimpl.optim.optimizers.common import Group
 from zeroimpl.optim.optimizers.fused import FusedAdam
 from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.parameters.info import ParamInfo
@@ -29,15 +31,17 @@ from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.shard import Content, Shard
 
 
-class ZeroOneAdam(MoreOptions, FusedAdam):
-    """Compresses in an engine at stage 0. Anywhere else it is AdamW.
+class ZeroOneAdam(CompressedOptimizer, FusedAdam):
+    """0/1 Adam in an engine at stage 0, and AdamW anywhere else.
 
     Args:
         var_freeze_step: the last step that may update the variance. Local steps begin after it.
-        var_update_scaler: the gap between updates of the variance doubles after so many of them.
-        local_step_scaler: the gap between exchanges doubles after so many steps.
+        var_update_scaler: the gap between updates of the variance doubles after this many of them.
+        local_step_scaler: the gap between exchanges doubles after this many steps.
         local_step_clipper: the largest gap between exchanges.
     """
+
+    _step_counts = "var_freeze_step", "var_update_scaler", "local_step_scaler", "local_step_clipper"
 
     def __init__(
         self,
@@ -53,125 +57,119 @@ class ZeroOneAdam(MoreOptions, FusedAdam):
         local_step_scaler: PositiveCount = 32_678,
         local_step_clipper: PositiveCount = 16,
     ) -> None:
-        self._more = {
-            "var_freeze_step": var_freeze_step,
-            "var_update_scaler": var_update_scaler,
-            "local_step_scaler": local_step_scaler,
-            "local_step_clipper": local_step_clipper,
-        }
-        FusedAdam.__init__(
-            self, params, lr, betas, eps, weight_decay, bias_correction=bias_correction
-        )
-
-    def _check(self, group: Mapping[str, Any]) -> None:
-        scalers = "var_update_scaler", "local_step_scaler"
-        require_counts(group, "var_freeze_step", *scalers, "local_step_clipper")
+        counts = var_freeze_step, var_update_scaler, local_step_scaler, local_step_clipper
+        self._added_defaults = dict(zip(self._step_counts, counts, strict=True))
+        super().__init__(params, lr, betas, eps, weight_decay, bias_correction=bias_correction)
 
 
-def updates_variance(step: int, group: Mapping[str, Any]) -> bool:
-    """With a scaler of 2: in steps 1, 2, 4, 6, 10, 14, 22, ..."""
+def updates_variance(step: int, group: Group) -> bool:
+    """Tell whether a step updates the variance. With a scaler of 2: steps 1, 2, 4, 6, 10, ..."""
     scaler = group["var_update_scaler"]
     gap = 1 << (((step - 1) // scaler + 1).bit_length() - 1)
     return step <= group["var_freeze_step"] and (step - scaler * (gap - 1)) % gap == 0
 
 
-def exchange_gap(step: int, group: Mapping[str, Any]) -> int:
+def exchange_gap(step: int, group: Group) -> int:
+    """Return how many steps a parameter takes from one exchange to the next, at this step."""
     doublings = max(step - group["var_freeze_step"] - 1, 0) // group["local_step_scaler"]
-    most = group["local_step_clipper"]
-    return min(1 << min(doublings, most.bit_length()), most)
+    limit = group["local_step_clipper"]
+    return min(1 << min(doublings, limit.bit_length()), limit)
 
 
 @dataclass
-class _Trip:
+class _LocalSteps:
     """A parameter's steps since its last exchange."""
 
-    group: dict[str, Any]
+    group: Group
     steps: int = 0
     rates: float = 0.0
+    """The sum of their bias-corrected learning rates."""
     edited: bool = False
-    """Some rank's weights are not where its steps have left them."""
+    """Whether the script has edited the weights on some rank in the meantime."""
 
 
 class ZeroOneAdamUpdater(CompressedUpdater):
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
-        self._trips: dict[ParamInfo, _Trip] = {}
+        self._since_exchange: dict[ParamInfo, _LocalSteps] = {}
         self._edited: dict[ParamInfo, Tensor] = {}
-        self._own: dict[Unit, dict[str, Shard]] = {}
-        """They mean something only during a trip, and a save ends all trips."""
+        """Whether this rank's weights were edited, for the parameters that are being exchanged."""
+        self._extra_shards: dict[Unit, dict[str, Shard]] = {}
+        """The anchor and the progress. No checkpoint has them, since a save exchanges first."""
 
     def hidden_state(self, replicas: int) -> float:
-        return super().hidden_state(replicas) + 2
+        return super().hidden_state(replicas) + 2  # the anchor and the progress
 
     def add(self, unit: Unit) -> None:
         super().add(unit)
         store, numel, dtype = unit.optimizer_store, unit.shard.numel, unit.master.dtype
-        self._own[unit] = {
+        self._extra_shards[unit] = {
             key: store.allocate(Content.OPTIMIZER_STATE, numel, dtype)
-            for key in ("anchor", "travel")
+            for key in ("anchor", "progress")
         }
 
     def is_exact(self, state: dict[str, Any], group: dict[str, Any]) -> bool:
         return not variance_steps(state) or updates_variance(int(state["step"]) + 1, group)
 
-    def offer(self, member: ParamStep, grad: Tensor) -> Tensor | None:
-        anchor, travel = member.tensors["anchor"], member.tensors["travel"]
-        if member.info not in self._trips:
-            anchor.copy_(member.master)
-            travel.zero_()
-        trip = self._trips.setdefault(member.info, _Trip(member.group))
-        edits, rate = member.master - _position(member), member.lr / member.momentum_bias
-        member.momentum.copy_(member.next_momentum(grad).mul_(member.live()))
-        travel.add_(member.momentum, alpha=rate)
-        anchor.mul_(member.decay)
-        member.master.copy_(_position(member).add_(edits))
-        trip.steps, trip.rates = trip.steps + 1, trip.rates + rate
-        if trip.steps < exchange_gap(member.state["step"], member.group):
+    def compressed_step(self, param: ParamStep, grad: Tensor) -> Tensor | None:
+        anchor, progress = param.tensors["anchor"], param.tensors["progress"]
+        if param.info not in self._since_exchange:
+            anchor.copy_(param.master)
+            progress.zero_()
+        local = self._since_exchange.setdefault(param.info, _LocalSteps(param.group))
+        edits, rate = param.master - _local_weights(param), param.lr / param.momentum_bias
+        param.momentum.copy_(param.next_momentum(grad).mul_(param.live()))
+        progress.add_(param.momentum, alpha=rate)
+        anchor.mul_(param.decay)
+        param.master.copy_(_local_weights(param).add_(edits))
+        local.steps, local.rates = local.steps + 1, local.rates + rate
+        if local.steps < exchange_gap(param.state["step"], param.group):
             return None
-        if trip.steps > 1:
-            self._edited[member.info] = edits.any()
-        return travel
+        if local.steps > 1:
+            self._edited[param.info] = edits.any()
+        return progress
 
-    def accept(self, member: ParamStep, mean: Tensor) -> None:
-        trip = self._trips.pop(member.info)
-        member.momentum.copy_(mean / trip.rates if trip.rates else torch.zeros_like(mean))
-        if trip.edited:  # the anchor knows nothing of an edit, so the weights themselves travel
-            comm = member.info.unit.resources.comm
-            comm.for_optimizer(comm.replicate).all_reduce(member.master)
-            member.master.div_(comm.replicate.size)
+    def apply_mean(self, param: ParamStep, mean: Tensor) -> None:
+        local = self._since_exchange.pop(param.info)
+        param.momentum.copy_(mean / local.rates if local.rates else torch.zeros_like(mean))
+        if local.edited:  # the anchor lacks the edit, so average the weights themselves
+            comm = param.info.unit.resources.comm
+            comm.for_optimizer(comm.replicate).all_reduce(param.master)
+            param.master.div_(comm.replicate.size)
         else:
-            member.tensors["travel"].copy_(mean)
-            member.master.copy_(_position(member))
+            param.tensors["progress"].copy_(mean)
+            param.master.copy_(_local_weights(param))
 
-    def apart(self) -> dict[Unit, list[int]]:
+    def diverged(self) -> dict[Unit, list[int]]:
         positions: dict[Unit, list[int]] = {}
-        for unit, position in self._trips:
+        for unit, position in self._since_exchange:
             positions.setdefault(unit, []).append(position)
         return positions
 
     def reconcile(self, runtime: Runtime) -> None:
-        def offers() -> Iterator[tuple[ParamStep, Tensor]]:
-            for unit, positions in self.apart().items():
-                groups = {index: self._trips[ParamInfo(unit, index)].group for index in positions}
-                for member in self._open(runtime.reducer.gradients[unit], groups):
-                    self._edited[member.info] = (member.master != _position(member)).any()
-                    yield member, member.tensors["travel"]
+        def pending() -> Iterator[tuple[ParamStep, Tensor]]:
+            for unit, positions in self.diverged().items():
+                groups = {i: self._since_exchange[ParamInfo(unit, i)].group for i in positions}
+                for param in self._open(runtime.reducer.gradients[unit], groups):
+                    self._edited[param.info] = (param.master != _local_weights(param)).any()
+                    yield param, param.tensors["progress"]
 
-        self._exchange(runtime, offers())
+        self._exchange(runtime, pending())
 
-    def before_accepting(self, runtime: Runtime) -> None:
-        """Agree on which trips have seen an edit."""
+    def before_applying(self, runtime: Runtime) -> None:
+        """Agree on which parameters the script has edited on any rank since their last exchange."""
         if self._edited:
             comm, flags = runtime.resources.comm, torch.stack([*self._edited.values()]).float()
             comm.for_optimizer(comm.replicate).all_reduce(flags)
             for info, flag in zip(self._edited, flags.tolist(), strict=True):
-                self._trips[info].edited = bool(flag)
+                self._since_exchange[info].edited = bool(flag)
             self._edited.clear()
 
     def _shards(self, gradient: Gradient) -> dict[str, Shard]:
-        return super()._shards(gradient) | self._own[gradient.unit]
+        return super()._shards(gradient) | self._extra_shards[gradient.unit]
 
 
-def _position(member: ParamStep) -> Tensor:
-    tensors = member.tensors
-    return tensors["anchor"] - member.over(tensors["travel"], member.denominator())
+def _local_weights(param: ParamStep) -> Tensor:
+    """Return the weights to which this rank's local steps have led, without any edits."""
+    tensors = param.tensors
+    return tensors["anchor"] - param.divide(tensors["progress"], param.denominator())

@@ -1,8 +1,9 @@
-"""A researcher's optimizer that needs sums over whole parameters, such as their norms.
+"""`PieceOptimizer`: the extension point for an update that needs sums over whole parameters.
 
-No rank has a whole parameter. So, as for LAMB, the step walks over the tiles twice:
+No rank has a whole parameter, but a sum, such as a squared norm, can be taken piece by piece. So
+the step makes two passes over the tiles:
 
-    measure each piece  ->  add up each parameter's measures, over all ranks  ->  update each piece
+    measure each piece  ->  all-reduce each parameter's sums  ->  update each piece
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zeroimpl.config import Config
-from zeroimpl.optim.tiles import Tensors, Tile
-from zeroimpl.optim.updaters import CountingUpdater, Work, steps_like
+from zeroimpl.optim.optimizers.common import run_closure, with_gradients
+from zeroimpl.optim.tiles import Tile, TileTensors, Work
+from zeroimpl.optim.updaters import CountingUpdater
 
 
 @dataclass(frozen=True)
@@ -23,20 +24,23 @@ class Piece:
     """A flat run of one parameter's elements, which may be all of them."""
 
     weights: Tensor
-    """At the optimizer's precision."""
+    """The master weights, which are in fp32 under mixed precision."""
     grad: Tensor
-    """Unscaled and clipped. It is a copy."""
+    """A copy of the gradient, unscaled and clipped."""
     state: dict[str, Tensor]
     """For each of `state_names`, a tensor like `weights`, which starts as zeros."""
     group: dict[str, Any]
     step: int
-    """The parameter's count of steps, from 1."""
+    """The number of this step for the parameter, counted from 1."""
     shape: torch.Size
-    """That of the whole parameter."""
+    """The shape of the whole parameter."""
 
 
 class PieceOptimizer(Optimizer):
-    """Subclass it with `measure` and `update`. Without an engine, a parameter is a single piece."""
+    """An optimizer that is written for flat pieces. A subclass defines `measure` and `update`.
+
+    It also works without an engine, where each parameter is a single piece.
+    """
 
     state_names: tuple[str, ...] = ()
 
@@ -49,12 +53,9 @@ class PieceOptimizer(Optimizer):
         raise NotImplementedError(f"{type(self).__name__} needs a method update(piece, totals).")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        for group in self.param_groups:
-            for param in group["params"]:
-                if param.grad is not None:
-                    self._step_whole(group, param, param.grad)
+        loss = run_closure(closure)
+        for group, param, grad in with_gradients(self):
+            self._step_whole(group, param, grad)
         return loss
 
     @torch.no_grad()
@@ -74,7 +75,10 @@ class PieceOptimizer(Optimizer):
 def _step_pieces(
     optimizer: PieceOptimizer, runs: Sequence[tuple[Tensor, Tensor, dict[str, Tensor]]], *rest: Any
 ) -> list[float]:
-    """Step a parameter of which all pieces are here, and return its totals."""
+    """Step one parameter whose pieces are all on this rank, and return its totals.
+
+    Each run is (weights, gradient, state), and `rest` has the remaining fields of `Piece`.
+    """
 
     def pieces() -> Iterator[Piece]:
         return (Piece(weights, grad.clone(), dict(state), *rest) for weights, grad, state in runs)
@@ -87,11 +91,13 @@ def _step_pieces(
 
 
 class PieceUpdater(CountingUpdater):
+    """Runs a `PieceOptimizer`: `begin` measures and all-reduces, and `update` updates."""
+
     optimizer: PieceOptimizer
 
     def __init__(self, optimizer: PieceOptimizer) -> None:
-        super().__init__(optimizer, optimizer.state_names)
-        self._width = _try_out(optimizer)
+        super().__init__(optimizer)
+        self.keys, self._width = optimizer.state_names, _check_on_pieces(optimizer)
         self._totals: dict[nn.Parameter, list[float]] = {}
 
     def begin(self, work: Work) -> None:
@@ -100,53 +106,49 @@ class PieceUpdater(CountingUpdater):
         comm, device = work.runtime.resources.comm, work.runtime.resources.device.where
         sums = {device: torch.zeros(shape, dtype=torch.float64, device=device)}
 
-        def measure(tile: Tile, tensors: Tensors) -> None:
+        def measure(tile: Tile, tensors: TileTensors) -> None:
             if (side := tensors.master.device) not in sums:
                 sums[side] = torch.zeros(shape, dtype=torch.float64, device=side)
             for param, piece in self._pieces(tile, tensors, work.grad_scale):
-                for total, term in zip(
-                    sums[side][rows[param]], self.optimizer.measure(piece), strict=True
-                ):
+                terms = self.optimizer.measure(piece)
+                for total, term in zip(sums[side][rows[param]], terms, strict=True):
                     total += term
 
         if type(self.optimizer).measure is not PieceOptimizer.measure:
-            work.walk(lambda unit: self.state.shards.get(unit, {}), measure)
+            work.for_each_tile(self.state.shards, measure)
             work.require_intact_stores()
         totals = torch.stack([part.to(device) for part in sums.values()]).sum(0)
         if comm.shard.size > 1 and totals.numel():
-            # All replicas join one sum, so that they get the same bits.
+            # All replicas join one all-reduce, so that they get the same bits.
             comm.for_optimizer(comm.everyone).all_reduce(totals.view(-1))
             totals /= comm.replicate.size
         self._totals = dict(zip(params, totals.tolist(), strict=True))
 
-    def update(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
+    def update(self, tile: Tile, tensors: TileTensors, grad_scale: float) -> None:
         for param, piece in self._pieces(tile, tensors, grad_scale):
             self.optimizer.update(piece, self._totals[param])
-        if tensors.weights is not None:
-            tensors.weights.copy_(tensors.master)
+        tensors.copy_master_to_weights()
 
     def _pieces(
-        self, tile: Tile, tensors: Tensors, grad_scale: float
+        self, tile: Tile, tensors: TileTensors, grad_scale: float
     ) -> Iterator[tuple[nn.Parameter, Piece]]:
         for position, group, span, _ in tile.parts:
             param, master = tile.unit.params[position], tensors.master[span]
             if len(master):
                 grad = tensors.grad[span].to(master.dtype, copy=True).mul_(grad_scale)
                 state = {name: tensors.state[name][span] for name in self.keys}
-                settings, step = (
-                    self.optimizer.param_groups[group],
-                    self.optimizer.state[param]["step"],
-                )
-                yield param, Piece(master, grad, state, settings, step, param.shape)
+                step = self.optimizer.state[param]["step"]
+                options = self.optimizer.param_groups[group]
+                yield param, Piece(master, grad, state, options, step, param.shape)
 
 
-def _try_out(optimizer: PieceOptimizer) -> int:
-    """Refuse an optimizer whose result depends on the cuts. Return the number of its measures."""
+def _check_on_pieces(optimizer: PieceOptimizer) -> int:
+    """Raise if the result depends on where a tensor is cut. Return how many sums `measure` has."""
     name, widths = type(optimizer).__name__, set()
     kinds = ((g, dims) for g in optimizer.param_groups for dims in {p.dim() for p in g["params"]})
     for group, dims in kinds:
         shape = torch.Size([48] if dims < 2 else [6, *[1] * (dims - 2), 8])
-        settings = group | ({"lr": 0.1} if "lr" in group else {})  # a warm-up starts at zero
+        settings = group | ({"lr": 0.1} if "lr" in group else {})  # a warm-up may have zeroed it
         wholes, cuts = (_trial(optimizer, settings, shape, sizes) for sizes in ([48], [5, 43]))
         widths |= {len(totals) for totals in (*wholes[1:], *cuts[1:])}
         if len(widths) > 1:
@@ -163,7 +165,7 @@ def _try_out(optimizer: PieceOptimizer) -> int:
 def _trial(
     optimizer: PieceOptimizer, group: dict[str, Any], shape: torch.Size, sizes: list[int]
 ) -> list[Tensor]:
-    """Return how far a small tensor moves in two steps, and the totals of each."""
+    """Step a small tensor twice in pieces of `sizes`. Return its change and each step's totals."""
     start, *grads = torch.randn(3, 48, generator=torch.Generator().manual_seed(0))
     weights, names, totals = start.clone(), optimizer.state_names, []
     states = [{name: torch.zeros(size) for name in names} for size in sizes]
@@ -171,12 +173,3 @@ def _trial(
         runs = list(zip(weights.split(sizes), grad.split(sizes), states, strict=True))
         totals.append(torch.tensor(_step_pieces(optimizer, runs, group, step, shape)))
     return [weights - start, *totals]
-
-
-OFFERED: dict[str, type[Optimizer]] = {}
-
-
-def updater_for(optimizer: Optimizer, config: Config) -> PieceUpdater | None:
-    if isinstance(optimizer, PieceOptimizer) and steps_like(optimizer, PieceOptimizer):
-        return PieceUpdater(optimizer)
-    return None

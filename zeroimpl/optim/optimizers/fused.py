@@ -1,15 +1,14 @@
-"""An ordinary `torch.optim.Optimizer` on the one-pass kernel, for any of the kernel's rules.
+"""`FusedAdam` and `FusedLion`: ordinary optimizers that run on the fused kernel.
 
-Adam and AdamW on the one-pass kernel, as an ordinary `torch.optim.Optimizer`.
-
-Lion on the one-pass kernel, as an ordinary `torch.optim.Optimizer`.
-
-Those of torch's optimizers whose result the one-pass kernel gives, with their own state keys.
+The code here runs without an engine. Inside one, `FusedUpdater` calls the kernel on tiles instead,
+also for torch's own Adam, AdamW, Adagrad and SGD. Both use a `FusedKind` to translate an
+optimizer's groups and state keys for the kernel.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import chain
-from typing import Any, ClassVar, NamedTuple, overload
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,31 +24,33 @@ from zeroimpl.kernels import (
     SgdSettings,
     fused_step_many,
 )
+from zeroimpl.optim.optimizers.common import Group, check_options, run_closure
 
 
 class FusedKind(NamedTuple):
-    """How a family of optimizers maps onto the kernel."""
+    """How the groups and the state of one kind of optimizer map onto the kernel's arguments."""
 
-    settings: Callable[[Mapping[str, Any]], Settings]
-    """Reads a parameter group."""
+    settings: Callable[[Group], Settings]
+    """Converts a parameter group to the kernel's settings."""
     exp_avg: str | None
     exp_avg_sq: str | None
-    """The keys under which it keeps the kernel's two arrays of state."""
+    """The optimizer's keys for the kernel's two state arrays, or None for one that it lacks."""
 
-    def keys(self, group: Mapping[str, Any]) -> list[str]:
-        """Those that the parameters of a group have."""
+    def keys(self, group: Group) -> list[str]:
+        """Return the keys of the element-wise state that a group's parameters have."""
         pairs = zip((self.exp_avg, self.exp_avg_sq), self.settings(group).rule.has, strict=True)
         return [key for key, has in pairs if key and has]
 
     def arrays(self, state: Mapping[str, Tensor]) -> tuple[Tensor | None, Tensor | None]:
+        """Return the kernel's `exp_avg` and `exp_avg_sq` arguments from a state dict."""
         first, second = (state.get(key) if key else None for key in (self.exp_avg, self.exp_avg_sq))
         return first, second
 
 
-def initial_state(optimizer: Optimizer, group: Mapping[str, Any], dtype: torch.dtype) -> complex:
-    """What each element of state starts from. torch's Adagrad ignores the group's own value."""
+def initial_state(optimizer: Optimizer, group: Group, dtype: torch.dtype) -> complex:
+    """Return the value that state starts from. torch's Adagrad ignores a group's own value."""
     key = "initial_accumulator_value"
-    value = optimizer.defaults.get(key, group.get(key, 0))
+    value: Any = optimizer.defaults.get(key, group.get(key, 0))
     return complex(value, value) if dtype.is_complex else value
 
 
@@ -62,12 +63,12 @@ def require_real(param: Tensor) -> None:
 
 
 class FusedOptimizer(Optimizer):
-    """Updates all parameters in one pass over memory.
+    """The base class of optimizers that update all parameters in one pass over memory.
 
     A bf16 or fp16 parameter gets an fp32 master, so that updates too small for 16 bits still add
-    up. Where such a parameter is edited between steps, the edit replaces the master. A parameter
-    has no state until its first gradient. The state is as precise as the master, or without
-    `fp32_optimizer_states` is bf16 and rounded stochastically.
+    up. If such a parameter is edited between steps, the edit replaces the master. A parameter has
+    no state until its first gradient. The state has the master's dtype, unless
+    `fp32_optimizer_states` is false: then it is bf16, and is rounded stochastically.
     """
 
     _kind: ClassVar[FusedKind]
@@ -91,26 +92,16 @@ class FusedOptimizer(Optimizer):
             self.param_groups.pop()
             raise ValueError("A parameter is listed twice in one group; list it once.")
 
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], float]) -> float: ...
-
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what `closure` returns."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        with torch.no_grad():
-            self._update()
+        loss = run_closure(closure)
+        self._update()
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the state of any optimizer of the same kind, such as one of torch's.
 
-        The base class rounds state to each parameter's dtype. So the state is noted after the
+        The base class rounds state to each parameter's dtype. So the state is captured after the
         caller's pre-hooks, and put back in full precision before the caller's post-hooks.
         """
         saved: dict[str, Any] = {}
@@ -126,11 +117,12 @@ class FusedOptimizer(Optimizer):
         for key, param in zip(keys, params, strict=True):
             if not (state := saved["state"].get(key)):
                 continue
-            self.state[param]["step"] = int(state.get("step", 0))  # Other Lions count none.
+            self.state[param]["step"] = int(state.get("step", 0))  # a plain Lion has none
             for name in state.keys() & {"master", self._kind.exp_avg, self._kind.exp_avg_sq}:
                 dtype = _master_dtype(param) if name == "master" else self._state_dtype(param)
                 self.state[param][name] = state[name].to(param.device, dtype, copy=True)
 
+    @torch.no_grad()
     def _update(self) -> None:
         params, updates = [], []
         copies: list[tuple[Tensor, Tensor]] = []
@@ -147,8 +139,8 @@ class FusedOptimizer(Optimizer):
         for param in params:
             self.state[param]["step"] += 1
 
-    def _buffers(self, param: Tensor, grad: Tensor, group: Mapping[str, Any]) -> Buffers:
-        """The tensors of one parameter's update, with its state created on first use."""
+    def _buffers(self, param: Tensor, grad: Tensor, group: Group) -> Buffers:
+        """Return the tensors of one parameter's update, creating its state at first use."""
         if grad.layout is not torch.strided:
             raise RuntimeError(
                 f"{type(self).__name__} does not support sparse gradients. Build the layer with "
@@ -173,16 +165,11 @@ class FusedOptimizer(Optimizer):
         require_real(param)
         return torch.bfloat16
 
-    def _check_group(self, group: Mapping[str, Any]) -> None:
+    def _check_group(self, group: Group) -> None:
         if isinstance(group["lr"], Tensor) and group["lr"].numel() != 1:
             raise ValueError("A tensor lr must have one element.")
-        betas = group.get("betas", (0, 0))
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"betas must be two numbers in [0, 1), got {betas}.")
-        settings = self._kind.settings(group)
-        for name in ("lr", "eps", "weight_decay", "lr_decay"):
-            if not getattr(settings, name, 0) >= 0:
-                raise ValueError(f"{name} must be at least 0, got {group[name]}.")
+        check_options({"betas": group.get("betas", (0, 0))})  # before the settings unpack them
+        check_options(self._kind.settings(group)._asdict(), "lr_decay")
 
 
 def _master_dtype(param: Tensor) -> torch.dtype:
@@ -190,9 +177,9 @@ def _master_dtype(param: Tensor) -> torch.dtype:
 
 
 def _contiguous(buffers: Buffers, copies: list[tuple[Tensor, Tensor]]) -> Buffers:
-    """The same elements as contiguous tensors; `copies` gains the (original, copy) to write back.
+    """Return contiguous tensors, and add to `copies` each (original, copy) to write back.
 
-    Dimensions are put in the master's order in memory, so that a channels-last or transposed
+    Dimensions are permuted into the master's order in memory, so that a channels-last or transposed
     parameter needs no copy.
     """
     if all(tensor is None or tensor.is_contiguous() for tensor in buffers):
@@ -213,8 +200,8 @@ def _contiguous(buffers: Buffers, copies: list[tuple[Tensor, Tensor]]) -> Buffer
     )
 
 
-def adam_settings(group: Mapping[str, Any]) -> AdamSettings:
-    """Read a parameter group of `FusedAdam`, `torch.optim.Adam` or `torch.optim.AdamW`."""
+def adam_settings(group: Group) -> AdamSettings:
+    """Convert a group of `FusedAdam`, `torch.optim.Adam` or `torch.optim.AdamW` for the kernel."""
     for option in ("amsgrad", "differentiable"):
         if group.get(option):
             raise ValueError(f"The fused Adam kernel does not support {option}=True.")
@@ -262,15 +249,11 @@ class FusedAdam(FusedOptimizer):
         super().__init__(params, defaults, fp32_optimizer_states)
 
 
-def lion_settings(group: Mapping[str, Any]) -> LionSettings:
-    beta1, beta2 = group["betas"]
-    return LionSettings(
-        lr=float(group["lr"]),
-        beta1=float(beta1),
-        beta2=float(beta2),
-        weight_decay=float(group["weight_decay"]),
-        maximize=bool(group.get("maximize", False)),
-    )
+def _read_settings(kind: type[Settings], group: Group) -> Settings:
+    """Fill each field of the kernel's settings from the group's option of the same name."""
+    options = {**group, **dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))}
+    fields = kind.__annotations__.items()
+    return kind(**{name: cast(options[name]) for name, cast in fields if name in options})
 
 
 class FusedLion(FusedOptimizer):
@@ -279,7 +262,7 @@ class FusedLion(FusedOptimizer):
     The defaults are DeepSpeed's.
     """
 
-    _kind = FusedKind(lion_settings, "exp_avg", None)
+    _kind = FusedKind(partial(_read_settings, LionSettings), "exp_avg", None)
 
     def __init__(
         self,
@@ -295,29 +278,8 @@ class FusedLion(FusedOptimizer):
         super().__init__(params, defaults, fp32_optimizer_states)
 
 
-def _adagrad_settings(group: Mapping[str, Any]) -> AdagradSettings:
-    return AdagradSettings(
-        lr=float(group["lr"]),
-        eps=float(group["eps"]),
-        weight_decay=float(group["weight_decay"]),
-        lr_decay=float(group["lr_decay"]),
-        maximize=bool(group.get("maximize", False)),
-    )
-
-
-def _sgd_settings(group: Mapping[str, Any]) -> SgdSettings:
-    return SgdSettings(
-        lr=float(group["lr"]),
-        momentum=float(group["momentum"]),
-        dampening=float(group["dampening"]),
-        weight_decay=float(group["weight_decay"]),
-        nesterov=bool(group["nesterov"]),
-        maximize=bool(group["maximize"]),
-    )
-
-
-ADAGRAD = FusedKind(_adagrad_settings, None, "sum")
-SGD = FusedKind(_sgd_settings, "momentum_buffer", None)
+ADAGRAD = FusedKind(partial(_read_settings, AdagradSettings), None, "sum")
+SGD = FusedKind(partial(_read_settings, SgdSettings), "momentum_buffer", None)
 
 TORCH_KINDS: dict[type, FusedKind] = {
     torch.optim.Adam: FusedAdam._kind,
@@ -325,3 +287,4 @@ TORCH_KINDS: dict[type, FusedKind] = {
     torch.optim.Adagrad: ADAGRAD,
     torch.optim.SGD: SGD,
 }
+"""The optimizers of torch whose result the kernel reproduces."""

@@ -1,7 +1,7 @@
-"""The updater of the optimizers that run on the one-pass kernel."""
+"""`FusedUpdater`: the usual updater, which makes one call of the fused kernel for each tile."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,35 +18,34 @@ from zeroimpl.optim.optimizers.fused import (
     initial_state,
     require_real,
 )
-from zeroimpl.optim.tiles import Tensors, Tile, TilePart
-from zeroimpl.optim.updaters import Updater, Work
+from zeroimpl.optim.tiles import Tile, TilePart, TileTensors, Work
+from zeroimpl.optim.updaters import Updater
 from zeroimpl.sharding.unit import Unit
 
 T = TypeVar("T")
 
-OFFERED: dict[str, type[Optimizer]] = {"Lion": FusedLion}
-
 
 class FusedUpdater(Updater):
-    """Runs Adam, Lion, Adagrad and SGD on the one-pass kernel."""
+    """Runs Adam, Lion, Adagrad and SGD on shards.
+
+    A tile may span parameters with different groups and step counts, so the kernel is given a table
+    with one `Segment` for each of the tile's parts.
+    """
 
     keeps_edits = True
 
     def __init__(self, optimizer: Optimizer, state_dtype: torch.dtype | None = None) -> None:
         super().__init__(optimizer)
-        self._kind = (
-            optimizer._kind
-            if isinstance(optimizer, FusedOptimizer)
-            else TORCH_KINDS[type(optimizer)]
-        )
+        self._kind = TORCH_KINDS.get(type(optimizer)) or cast(FusedOptimizer, optimizer)._kind
         self.state_dtype = self.state.dtype = state_dtype
         # torch's SGD keeps no count of its steps, but the rounding of bf16 state needs one.
         self._keeps_count = self._kind is not SGD or state_dtype is not None
         self._steps: dict[tuple[Unit, int], int] = {}
+        """By unit and position, the number of the current step, counted from 1."""
 
     @property
     def optional_keys(self) -> set[str]:
-        """Those that a checkpoint may have or lack, whatever `sample_state` says."""
+        """The state keys that a checkpoint may have or lack, whatever `sample_state` says."""
         if self._kind is SGD:
             return {"step", "momentum_buffer"}
         return {"step"} if self._kind is FusedLion._kind else set()
@@ -56,7 +55,7 @@ class FusedUpdater(Updater):
         return {"step": 1, **state} if state and self._keeps_count else state
 
     def add(self, unit: Unit) -> None:
-        if self._kind is not SGD:  # whose groups decide at each step whether it has any state
+        if self._kind is not SGD:  # SGD has state only while some group has momentum
             for key in self._kind.keys(self.optimizer.param_groups[0]):
                 self.state.shard(unit, key, unit.master.dtype)
         super().add(unit)
@@ -67,7 +66,7 @@ class FusedUpdater(Updater):
         for index, number in positions.items():
             state, group, keys = self.state.of(unit, index), groups[number], keys_of[number]
             fresh = [key for key in keys if state.get(key) is None]
-            # State without a count has had its first step, which is all that SGD needs to know.
+            # SGD stores no count. It only needs to know whether this is the first step.
             self._steps[unit, index] = step = int(state.pop("step", 0 if fresh else 1)) + 1
             if keys and self._keeps_count:
                 state["step"] = step
@@ -75,7 +74,7 @@ class FusedUpdater(Updater):
                 value = initial_state(self.optimizer, group, unit.master.dtype)
                 state[key] = self.state.filled(unit, index, key, value)
 
-    def update(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
+    def update(self, tile: Tile, tensors: TileTensors, grad_scale: float) -> None:
         grad, master, state, weights = tensors
         fused_step(
             master,
@@ -87,7 +86,8 @@ class FusedUpdater(Updater):
             grad_scale,
             keep_edits=tile.unit.plan.persistent,
         )
-        if weights is not None and tile.weights_are_blank:  # the kernel wrote only the segments
+        if weights is not None and tile.weights_are_unread:
+            # The whole tile is written back, but the kernel has filled only the segments.
             starts = [0, *(part.in_tile.stop for part in tile.parts)]
             stops = [*(part.in_tile.start for part in tile.parts), len(weights)]
             for gap in map(slice, starts, stops):
@@ -105,17 +105,17 @@ class FusedUpdater(Updater):
 
 
 _FUSABLE: set[type] = {FusedAdam, FusedLion, *TORCH_KINDS}
-"""Exact classes, since a subclass may step differently."""
+"""The classes that run on the kernel. Their subclasses do not, since they may step differently."""
 
 
 def fusable(subclass: type[T]) -> type[T]:
-    """Declare that a subclass of `FusedOptimizer` has kept its arithmetic."""
+    """A class decorator: declare that a subclass of `FusedOptimizer` has the same arithmetic."""
     _FUSABLE.add(subclass)
     return subclass
 
 
 def updater_for(optimizer: Optimizer, config: Config) -> Updater | None:
-    """Use the fused kernel wherever it gives the optimizer's result."""
+    """Return a `FusedUpdater` if the kernel gives this optimizer's result, and otherwise None."""
     groups = optimizer.param_groups
     asks_for_bf16 = not getattr(optimizer, "fp32_optimizer_states", True)
     if type(optimizer) not in _FUSABLE or any(

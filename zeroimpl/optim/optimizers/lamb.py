@@ -1,14 +1,19 @@
-"""LAMB: Adam's direction, with a length that follows the norm of each parameter.
+"""LAMB: Adam's direction, scaled for each parameter by a trust ratio of two norms.
 
     direction = exp_avg / (sqrt(exp_avg_sq) + eps) + weight_decay * weights
     weights  -= rate * clamp(|weights| / |direction|, min_coeff, max_coeff) * direction
 
-A parameter's norms span shards, so the step walks over the tiles twice. The first walk moves the
-moments and sums squares, one all-reduce completes all sums, and the second walk moves the weights.
+A parameter's norms span the shards of several ranks, so the step makes two passes over the tiles.
+The first updates the moments and sums squares, one all-reduce completes all the sums, and the
+second updates the weights.
+
+That is also the pattern of `PieceOptimizer`, but LAMB has its own updater to spare memory and I/O.
+It works on small blocks, where a `Piece` has a copy of its whole gradient, and its second pass does
+not write the offloaded state back, as a `PieceOptimizer`'s must.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,14 +22,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from zeroimpl.config import Config
 from zeroimpl.kernels import squared_norm
-from zeroimpl.optim.tiles import Tensors, Tile, blocks
-from zeroimpl.optim.updaters import CountingUpdater, Updater, Work, steps_like
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
-
-Group = Mapping[str, Any]
+from zeroimpl.optim.optimizers.common import Group, check_options, run_closure, with_gradients
+from zeroimpl.optim.tiles import Tile, TileTensors, Work, blocks
+from zeroimpl.optim.updaters import MOMENTS, CountingUpdater
 
 
 class Lamb(Optimizer):
@@ -59,7 +60,12 @@ class Lamb(Optimizer):
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        _check_group({**self.defaults, **param_group})
+        check_options(group := {**self.defaults, **param_group}, "min_coeff")
+        if not group["max_coeff"] >= group["min_coeff"]:
+            raise ValueError(
+                f"max_coeff must be at least min_coeff, which is {group['min_coeff']}, "
+                f"got {group['max_coeff']}."
+            )
         super().add_param_group(param_group)
         if any(param.is_complex() for param in param_group["params"]):
             self.param_groups.pop()
@@ -67,12 +73,9 @@ class Lamb(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what `closure` returns."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        for group in self.param_groups:
-            for param in group["params"]:
-                if param.grad is not None:
-                    self._update(group, param, param.grad)
+        loss = run_closure(closure)
+        for group, param, grad in with_gradients(self):
+            self._update(group, param, grad)
         return loss
 
     @torch.no_grad()
@@ -83,7 +86,7 @@ class Lamb(Optimizer):
             state.update(step=0, **{key: torch.zeros_like(param) for key in MOMENTS})
         state["step"] = int(state["step"]) + 1
         moments = [state[key] for key in MOMENTS]
-        _advance(group, moments, grad)
+        _update_moments(group, moments, grad)
         direction = _direction(group, moments, param)
         squares = torch.stack([squared_norm(t.contiguous()) for t in (param, direction)])
         ratio = _trust_ratio(group, *squares.tolist())
@@ -99,30 +102,29 @@ class _Squares(NamedTuple):
 
 
 class LambUpdater(CountingUpdater):
-    """Runs LAMB for any optimizer whose groups have the keys of `Lamb`'s."""
+    """Runs LAMB on shards, for any optimizer whose groups have the same options as `Lamb`'s."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        super().__init__(optimizer, MOMENTS)
-        self.trust_ratios: dict[nn.Parameter, float] = {}
-        """Those of the last step."""
+    _trust_ratios: dict[nn.Parameter, float]
+    """Set by `begin`, for `update`."""
 
     def begin(self, work: Work) -> None:
-        """Move the moments, and find each parameter's trust ratio."""
+        """Update the moments, and compute each parameter's trust ratio."""
         groups = {
             gradient.unit.params[position]: self.optimizer.param_groups[group]
             for gradient, positions in work.groups.items()
             for position, group in positions.items()
         }
         found: list[_Squares] = []
-        work.walk(self.state.shards.__getitem__, partial(self._measure, work.grad_scale, found))
+        work.for_each_tile(self.state.shards, partial(self._measure, work.grad_scale, found))
         work.require_intact_stores()
-        own = _sum_by_parameter(groups, found)
-        self.trust_ratios = {
+        totals = _sum_over_ranks(_sum_by_parameter(groups, found), work)
+        self._trust_ratios = {
             param: _trust_ratio(group, *squares)
-            for (param, group), squares in zip(groups.items(), _over_shards(own, work), strict=True)
+            for (param, group), squares in zip(groups.items(), totals, strict=True)
         }
 
-    def update(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
+    def update(self, tile: Tile, tensors: TileTensors, grad_scale: float) -> None:
+        """Subtract the direction, which is computed again so that it need not be stored."""
         tile.changes_state = False
         for number, span, members in blocks(tile.parts, tensors.master.is_cpu):
             group, master = self.optimizer.param_groups[number], tensors.master[span]
@@ -130,19 +132,18 @@ class LambUpdater(CountingUpdater):
             for position, own in members:
                 param = tile.unit.params[position]
                 rate = _rate(group, self.optimizer.state[param]["step"])
-                master[own].sub_(direction[own], alpha=rate * self.trust_ratios[param])
-        if tensors.weights is not None:
-            tensors.weights.copy_(tensors.master)
+                master[own].sub_(direction[own], alpha=rate * self._trust_ratios[param])
+        tensors.copy_master_to_weights()
 
     def _measure(
-        self, grad_scale: float, found: list[_Squares], tile: Tile, tensors: Tensors
+        self, grad_scale: float, found: list[_Squares], tile: Tile, tensors: TileTensors
     ) -> None:
         on_host = tile.unit.optimizer_store.on_host
         for number, span, members in blocks(tile.parts, tensors.master.is_cpu):
             group, master = self.optimizer.param_groups[number], tensors.master[span]
             moments = [tensors.state[key][span] for key in MOMENTS]
             grad = tensors.grad[span].to(master.dtype, copy=True).mul_(grad_scale)
-            _advance(group, moments, grad)
+            _update_moments(group, moments, grad)
             direction = _direction(group, moments, master)
             for position, own in members:
                 squares = squared_norm(master[own]), squared_norm(direction[own])
@@ -150,7 +151,7 @@ class LambUpdater(CountingUpdater):
 
 
 def _sum_by_parameter(params: Iterable[nn.Parameter], found: list[_Squares]) -> list[list[float]]:
-    """Read the squares with one wait for the device, and add them in order."""
+    """Add up each parameter's squares on this rank, with a single wait for the device."""
     values = {}
     for on_host in {each.on_host for each in found}:
         squares = [square for each in found if each.on_host == on_host for square in each.squares]
@@ -161,8 +162,11 @@ def _sum_by_parameter(params: Iterable[nn.Parameter], found: list[_Squares]) -> 
     return list(sums.values())
 
 
-def _over_shards(own: list[list[float]], work: Work) -> list[list[float]]:
-    """All replicas join one sum, so that they get the same bits. Their count cancels in a ratio."""
+def _sum_over_ranks(own: list[list[float]], work: Work) -> list[list[float]]:
+    """All-reduce the squares over all ranks, so that replicas get the same bits.
+
+    Each element then counts once for each replica, which cancels in the trust ratio.
+    """
     comm, device = work.runtime.resources.comm, work.runtime.resources.device
     if comm.shard.size == 1 or not own:
         return own
@@ -171,7 +175,7 @@ def _over_shards(own: list[list[float]], work: Work) -> list[list[float]]:
     return sums.tolist()
 
 
-def _advance(group: Group, moments: list[Tensor], grad: Tensor) -> None:
+def _update_moments(group: Group, moments: list[Tensor], grad: Tensor) -> None:
     (beta1, beta2), (exp_avg, exp_avg_sq) = map(float, group["betas"]), moments
     exp_avg.lerp_(grad, 1 - beta1)
     exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
@@ -199,23 +203,3 @@ def _rate(group: Group, step: int) -> float:
     beta1, beta2 = map(float, group["betas"])
     correction = math.sqrt(1 - beta2**step) / (1 - beta1**step) if group["bias_correction"] else 1
     return float(group["lr"]) * correction
-
-
-def _check_group(group: Group) -> None:
-    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-        raise ValueError(f"betas must be two numbers in [0, 1), got {group['betas']}.")
-    for name in ("lr", "eps", "weight_decay", "min_coeff"):
-        if not group[name] >= 0:
-            raise ValueError(f"{name} must be at least 0, got {group[name]}.")
-    if not group["max_coeff"] >= group["min_coeff"]:
-        raise ValueError(
-            f"max_coeff must be at least min_coeff, which is {group['min_coeff']}, "
-            f"got {group['max_coeff']}."
-        )
-
-
-OFFERED: dict[str, type[Optimizer]] = {"Lamb": Lamb}
-
-
-def updater_for(optimizer: Optimizer, config: Config) -> Updater | None:
-    return LambUpdater(optimizer) if steps_like(optimizer, Lamb) else None

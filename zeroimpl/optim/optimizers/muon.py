@@ -1,16 +1,19 @@
 """Muon for a model's hidden matrices and Adam for the rest, as one ordinary optimizer.
 
-Making a matrix nearly orthogonal, with nothing but matrix products.
+Muon replaces a matrix's momentum by a nearly orthogonal matrix before it subtracts it. It gets
+there by the Newton-Schulz iteration, which needs only matrix products. With R = X Xᵀ, the step
 
-With R = X Xᵀ, the step X ← (a + b R + c R²) X keeps the singular vectors of X and maps each
-singular value s to a s + b s³ + c s⁵. Five steps take all but the smallest from (0, 1] to about 1.
+    X ← (a + b R + c R²) X
 
-The functions take a matrix or a stack of them, with no more rows than columns and a norm of at
-most 1. They work in its dtype.
+keeps the singular vectors of X, and maps each singular value s to a s + b s³ + c s⁵. Five steps
+take all but the smallest singular values from (0, 1] to about 1.
+
+The iterations take a matrix or a stack of matrices, with no more rows than columns and a norm of at
+most 1, and work in its dtype. `muon_updater.py` runs this optimizer on shards.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -18,24 +21,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from zeroimpl.optim.optimizers.common import Group, check_options, run_closure, with_gradients
+
+# The Newton-Schulz iteration
+
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 STEPS = 5
 _GRAM_RUNS = (2, 3)
-"""Rounding errors in R grow with each step, so R is formed anew from X after the first two."""
+"""The Gram iteration's five steps, in two runs. R is recomputed between them to limit rounding."""
 
 
-def standard(x: Tensor, coefficients: Sequence[float] = COEFFICIENTS, steps: int = STEPS) -> Tensor:
-    a, b, c = coefficients
+def newton_schulz(x: Tensor, abc: Sequence[float] = COEFFICIENTS, steps: int = STEPS) -> Tensor:
+    a, b, c = abc
     for _ in range(steps):
         r = x @ x.mT
         x = _times(a, _times(b, r, r, c), x)
     return x
 
 
-def gram(x: Tensor) -> Tensor:
-    """The same steps on the small R alone, whose factors are then applied to the wide X at once."""
+def newton_schulz_gram(x: Tensor) -> Tensor:
+    """Take the same steps on the small square R alone, then apply their product to the wide X."""
     if x.shape[-2] == x.shape[-1]:
-        return standard(x)
+        return newton_schulz(x)
     a, b, c = COEFFICIENTS
     for steps in _GRAM_RUNS:
         r = x @ x.mT
@@ -50,8 +57,8 @@ def gram(x: Tensor) -> Tensor:
     return x
 
 
-def cost(rows: int, columns: int, uses_gram: bool, steps: int = STEPS) -> int:
-    """Count the multiplications for one matrix."""
+def newton_schulz_cost(rows: int, columns: int, uses_gram: bool, steps: int = STEPS) -> int:
+    """Count the scalar multiplications that the iteration takes for one matrix."""
     short, long = sorted((rows, columns))
     if uses_gram and short < long:
         return sum(2 * short**2 * long + (4 * run - 3) * short**3 for run in _GRAM_RUNS)
@@ -59,11 +66,11 @@ def cost(rows: int, columns: int, uses_gram: bool, steps: int = STEPS) -> int:
 
 
 def _times(a: float, z: Tensor, y: Tensor, c: float = 1.0) -> Tensor:
-    """Return (a + c Z) Y, rounded once."""
+    """Return (a + c Z) Y, as one operation that rounds once."""
     return (torch.addmm if y.dim() == 2 else torch.baddbmm)(y, z, y, beta=a, alpha=c)
 
 
-Group = Mapping[str, Any]
+# The optimizer
 
 MARK = "use_muon"
 """The attribute of a parameter, or the key of a group, that chooses between Muon and Adam."""
@@ -72,7 +79,7 @@ _DEFAULT_RATES = {True: 0.02, False: 3e-4}
 
 
 def mark_for_muon(model: nn.Module) -> None:
-    """Set `use_muon` where it is not set: true for matrices, but for embeddings and the head."""
+    """Set `use_muon` wherever it is unset: true for matrices, except embeddings and the head."""
     named = list(model.named_parameters(remove_duplicate=False))
     for_adam = {p for name, p in named if any(word in name.lower() for word in _NAMES_FOR_ADAM)}
     for module in model.modules():
@@ -83,10 +90,10 @@ def mark_for_muon(model: nn.Module) -> None:
 
 
 class MuonWithAuxAdam(Optimizer):
-    """Splits each group into one for Muon and one for Adam, by `use_muon`.
+    """Muon and Adam in one optimizer. It splits each group in two, by `use_muon`.
 
-    A group's own `lr` comes first, then `muon_lr` or `adam_lr`, then `lr`. Both halves call their
-    average of the gradients `exp_avg`, so that one shard holds it for all of a unit.
+    The learning rate is the group's own `lr`, or else `muon_lr` or `adam_lr`, or else `lr`. Muon's
+    momentum and Adam's first moment are both called `exp_avg`, so that they share a unit's shard.
     """
 
     def __init__(
@@ -140,38 +147,37 @@ class MuonWithAuxAdam(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what `closure` returns."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        for group in self.param_groups:
-            for param in (param for param in group["params"] if param.grad is not None):
-                if param.grad.layout is not torch.strided:
-                    raise RuntimeError(
-                        "Muon takes no sparse gradients. Build the layer with sparse=False."
-                    )
-                (_muon if group[MARK] else _adam)(group, param, param.grad, self.state[param])
+        loss = run_closure(closure)
+        for group, param, grad in with_gradients(self):
+            if grad.layout is not torch.strided:
+                raise RuntimeError("Muon needs dense gradients. Build the layer with sparse=False.")
+            (_muon if group[MARK] else _adam)(group, param, grad, self.state[param])
         return loss
 
 
 def matrices_in(shape: Sequence[int]) -> tuple[int, int, int]:
-    """Return their count, rows and columns. A 2-D convolution has a row for each filter."""
+    """Return how many matrices a shape holds, and their rows and columns.
+
+    The 4-D weight of a convolution is one matrix, with a row for each filter.
+    """
     if len(shape) == 4:
         return 1, shape[0], math.prod(shape[1:])
     return math.prod(shape[:-2]), shape[-2], shape[-1]
 
 
 def aspect_scale(rows: int, columns: int) -> float:
-    """This gives the rows of a tall orthogonal matrix the norm that those of a wide one have."""
+    """Return the factor that gives a tall orthogonal matrix's rows the norm of a wide one's."""
     return math.sqrt(max(1, rows / columns))
 
 
 def orthogonalized(tensor: Tensor, method: str) -> Tensor:
-    """A GPU iterates in 16 bits, which are slower than 32 on most CPUs."""
+    """Orthogonalize each matrix in a tensor. A CPU stays in fp32, since 16 bits are slow there."""
     _, rows, columns = matrices_in(tensor.shape)
     x = tensor.reshape(-1, rows, columns).to(torch.promote_types(tensor.dtype, torch.float32))
     x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-7)
     if not x.is_cpu:
         x = x.to(torch.float16 if method == "gram" else torch.bfloat16)
-    iterate = gram if method == "gram" else standard
+    iterate = newton_schulz_gram if method == "gram" else newton_schulz
     return (iterate(x.mT).mT if rows > columns else iterate(x)).reshape(tensor.shape)
 
 
@@ -222,12 +228,8 @@ def _uses_muon(param: Tensor, group: Group) -> bool:
 
 
 def _check_group(group: Group) -> None:
-    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-        raise ValueError(f"betas must be two numbers in [0, 1), got {group['betas']}.")
+    check_options(group)
     if not 0 <= group["momentum"] < 1:
         raise ValueError(f"momentum must be in [0, 1), got {group['momentum']}.")
-    for name in ("lr", "eps", "weight_decay"):
-        if not group[name] >= 0:
-            raise ValueError(f"{name} must be at least 0, got {group[name]}.")
     if group["ns_method"] not in ("gram", "standard"):
         raise ValueError(f'ns_method must be "gram" or "standard", got {group["ns_method"]!r}.')

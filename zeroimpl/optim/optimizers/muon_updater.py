@@ -1,10 +1,10 @@
-"""Muon on shards. The momentum stays in pieces, and only the direction is ever whole.
+"""Muon on shards. The momentum stays sharded, and only the direction is ever assembled.
 
-    first walk    move the momentum, and put the direction in the place of the gradient
-    rounds        one rank orthogonalizes each direction, which goes back to the same place
-    second walk   decay the weights and subtract the result, or run Adam
+    first pass     update the momentum, and overwrite the gradient shard with the direction
+    all-to-alls    one rank orthogonalizes each direction, and sends it back to the gradient shards
+    second pass    decay the weights and subtract the result, or run Adam
 
-Nothing but gradients and momentum changes before the second walk.
+No weight changes before the second pass, so a failure up to then leaves the model intact.
 """
 
 import math
@@ -18,69 +18,56 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroimpl.config import Config
 from zeroimpl.kernels import Segment, fused_step
 from zeroimpl.optim.optimizers import muon
+from zeroimpl.optim.optimizers.common import Group
 from zeroimpl.optim.optimizers.fused import adam_settings
-from zeroimpl.optim.optimizers.muon import (
-    MARK,
-    Group,
-    MuonWithAuxAdam,
-    aspect_scale,
-    mark_for_muon,
-    matrices_in,
-    orthogonalized,
-)
+from zeroimpl.optim.optimizers.muon import MARK, aspect_scale, matrices_in, orthogonalized
+from zeroimpl.optim.optimizers.muon import mark_for_muon as mark_for_muon
 from zeroimpl.optim.optimizers.whole_tensors import WholeGradients, WholeTensorJob, with_full_range
-from zeroimpl.optim.tiles import Tensors, Tile, blocks
-from zeroimpl.optim.updaters import Updater, Work, steps_like
+from zeroimpl.optim.tiles import Tile, TileTensors, Work, blocks
+from zeroimpl.optim.updaters import MOMENTS, Updater
 from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.unit import Unit
 
-__all__ = ["OFFERED", "MuonWithAuxAdam", "mark_for_muon", "updater_for"]
-
 
 class MuonUpdater(Updater, ABC):
-    """What the two kinds of Muon share."""
+    """The part that `MuonWithAuxAdam` and `torch.optim.Muon` have in common."""
 
     momentum: str
-    """Its key in the state."""
+    """The momentum's key in the optimizer's state."""
 
     def add(self, unit: Unit) -> None:
         self.state.shard(unit, self.momentum, unit.master.dtype)
         super().add(unit)
 
     def begin(self, work: Work) -> None:
+        """Leave each matrix's orthogonalized direction in the place of its gradient."""
         groups = self.optimizer.param_groups
-        matrices = {
-            gradient: {
-                p: number for p, number in positions.items() if self._is_muon(groups[number])
-            }
-            for gradient, positions in work.groups.items()
-        }
+        matrices: dict[Gradient, dict[int, int]] = defaultdict(dict)
         jobs: dict[torch.dtype, list[WholeTensorJob]] = defaultdict(list)
-        for gradient, positions in matrices.items():
+        for gradient, positions in work.groups.items():
             for position, number in positions.items():
-                self._start_state(gradient.unit, position, [self.momentum])
-                shape, group = gradient.unit.plan.parameters[position].shape, groups[number]
-                if math.prod(shape):
-                    function, cost = partial(self._orthogonalize, group), self._cost(group, shape)
-                    jobs[self._wire_dtype(gradient)].append(
-                        WholeTensorJob(gradient, position, function, cost)
-                    )
+                if self._is_muon(group := groups[number]):
+                    matrices[gradient][position] = number
+                    self._start_state(gradient.unit, position, [self.momentum])
+                    if math.prod(shape := gradient.unit.plan.parameters[position].shape):
+                        function = partial(self._orthogonalize, group)
+                        job = WholeTensorJob(gradient, position, function, self._cost(group, shape))
+                        jobs[self._transfer_dtype(gradient)].append(job)
 
-        work._replace(groups=matrices).walk(
-            lambda unit: {self.momentum: self.state.shards[unit][self.momentum]},
-            partial(self._find_directions, work.grad_scale),
-        )
+        key, shards = self.momentum, self.state.shards
+        state = {gradient.unit: {key: shards[gradient.unit][key]} for gradient in matrices}
+        find_directions = partial(self._find_directions, work.grad_scale)
+        work._replace(groups=matrices).for_each_tile(state, find_directions)
         resources, limit = work.runtime.resources, work.settings.sub_group_size
-        for dtype, alike in jobs.items():
-            WholeGradients(resources, dtype, limit).replace(alike)
+        for dtype, of_dtype in jobs.items():
+            WholeGradients(resources, dtype, limit).replace(of_dtype)
         work.require_intact_stores()
 
-    def update(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
+    def update(self, tile: Tile, tensors: TileTensors, grad_scale: float) -> None:
         tile.changes_state = False
-        self._update_others(tile, tensors, grad_scale)
+        self._update_with_adam(tile, tensors, grad_scale)
         results = with_full_range(tensors.grad)
         for number, span, members in blocks(tile.parts, tensors.master.is_cpu):
             if self._is_muon(group := self.optimizer.param_groups[number]):
@@ -90,20 +77,20 @@ class MuonUpdater(Updater, ABC):
                 for position, own in members:
                     scale = self._scale(group, tile.unit.plan.parameters[position].shape)
                     master[own].sub_(results[span][own], alpha=rate * scale)
-        if tensors.weights is not None:
-            tensors.weights.copy_(tensors.master)
+        tensors.copy_master_to_weights()
 
-    def _find_directions(self, grad_scale: float, tile: Tile, tensors: Tensors) -> None:
+    def _find_directions(self, grad_scale: float, tile: Tile, tensors: TileTensors) -> None:
         tile.changes_gradient = True
         for number, span, _ in blocks(tile.parts, tensors.master.is_cpu):
             group, average = self.optimizer.param_groups[number], tensors.state[self.momentum][span]
             grad = tensors.grad[span].to(average.dtype, copy=True).mul_(grad_scale)
             average.lerp_(grad, 1 - group["momentum"])
-            looks_ahead = group.get("nesterov", True)
-            direction = grad.lerp_(average, group["momentum"]) if looks_ahead else average
+            nesterov = group.get("nesterov", True)
+            direction = grad.lerp_(average, group["momentum"]) if nesterov else average
             with_full_range(tensors.grad)[span] = direction
 
     def _start_state(self, unit: Unit, position: int, keys: Sequence[str]) -> dict[str, Any]:
+        """Return a parameter's state, with zeros for those of `keys` that it lacks."""
         state = self.optimizer.state[unit.params[position]]
         for key in (key for key in keys if key not in state):
             self.state.shard(unit, key, unit.master.dtype)
@@ -113,26 +100,29 @@ class MuonUpdater(Updater, ABC):
     def _is_muon(self, group: Group) -> bool:
         return True
 
-    def _update_others(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
-        """Update the parts of groups that are not Muon's."""
+    def _update_with_adam(self, tile: Tile, tensors: TileTensors, grad_scale: float) -> None:
+        """Update the tile's parts that are not in Muon's groups, if the optimizer has any."""
 
     @abstractmethod
-    def _wire_dtype(self, gradient: Gradient) -> torch.dtype: ...
+    def _transfer_dtype(self, gradient: Gradient) -> torch.dtype:
+        """Return the dtype in which a unit's directions are sent."""
 
     @abstractmethod
     def _orthogonalize(self, group: Group, whole: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def _cost(self, group: Group, shape: Sequence[int]) -> int: ...
+    def _cost(self, group: Group, shape: Sequence[int]) -> int:
+        """Return the work of orthogonalizing a parameter, by which the ranks are balanced."""
 
     @abstractmethod
     def _scale(self, group: Group, shape: Sequence[int]) -> float:
-        """Return what the rate is multiplied by, for a parameter of this shape."""
+        """Return what the learning rate is multiplied by, for a parameter of this shape."""
 
 
 class MuonWithAuxAdamUpdater(MuonUpdater):
+    """Runs `MuonWithAuxAdam`, with its Adam groups on the fused kernel."""
+
     momentum = "exp_avg"
-    _ADAM = ("exp_avg", "exp_avg_sq")
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
@@ -145,20 +135,20 @@ class MuonWithAuxAdamUpdater(MuonUpdater):
             )
 
     def sample_state(self, group: Group, ones: Tensor) -> dict[str, Any]:
-        return {"exp_avg": ones} if group[MARK] else {"step": 1, **dict.fromkeys(self._ADAM, ones)}
+        return {"exp_avg": ones} if group[MARK] else {"step": 1, **dict.fromkeys(MOMENTS, ones)}
 
     def begin(self, work: Work) -> None:
         for gradient, positions in work.groups.items():
             for position, number in positions.items():
                 if not self.optimizer.param_groups[number][MARK]:
-                    state = self._start_state(gradient.unit, position, self._ADAM)
+                    state = self._start_state(gradient.unit, position, MOMENTS)
                     state["step"] = int(state.get("step", 0)) + 1
         super().begin(work)
 
     def _is_muon(self, group: Group) -> bool:
         return bool(group[MARK])
 
-    def _update_others(self, tile: Tile, tensors: Tensors, grad_scale: float) -> None:
+    def _update_with_adam(self, tile: Tile, tensors: TileTensors, grad_scale: float) -> None:
         groups, states, params = self.optimizer.param_groups, self.optimizer.state, tile.unit.params
         segments = [
             Segment(span.start, span.stop - span.start, number, states[params[position]]["step"])
@@ -168,11 +158,11 @@ class MuonWithAuxAdamUpdater(MuonUpdater):
         if segments:
             tile.changes_state = True
             grad, master, state, _ = tensors
-            exp_avg, exp_avg_sq = (state[key] for key in self._ADAM)
+            exp_avg, exp_avg_sq = (state[key] for key in MOMENTS)
             settings = [adam_settings(group) for group in groups]
             fused_step(master, grad, exp_avg, exp_avg_sq, None, segments, settings, grad_scale)
 
-    def _wire_dtype(self, gradient: Gradient) -> torch.dtype:
+    def _transfer_dtype(self, gradient: Gradient) -> torch.dtype:
         narrow = 2 in (gradient.unit.plan.dtype.itemsize, gradient.shard.dtype.itemsize)
         return torch.bfloat16 if narrow else gradient.shard.dtype
 
@@ -181,14 +171,14 @@ class MuonWithAuxAdamUpdater(MuonUpdater):
 
     def _cost(self, group: Group, shape: Sequence[int]) -> int:
         count, rows, columns = matrices_in(shape)
-        return count * muon.cost(rows, columns, group["ns_method"] == "gram")
+        return count * muon.newton_schulz_cost(rows, columns, group["ns_method"] == "gram")
 
     def _scale(self, group: Group, shape: Sequence[int]) -> float:
         return aspect_scale(*matrices_in(shape)[1:])
 
 
 class TorchMuonUpdater(MuonUpdater):
-    """Rounds where `torch.optim.Muon` does, which iterates in bf16 on every device."""
+    """Runs `torch.optim.Muon` with the same rounding, so it iterates in bf16 on every device."""
 
     momentum = "momentum_buffer"
 
@@ -200,7 +190,7 @@ class TorchMuonUpdater(MuonUpdater):
         return {self.momentum: ones}
 
     def begin(self, work: Work) -> None:
-        self._check_groups()  # torch checks only those that it is built with
+        self._check_groups()  # torch does not check groups that are added later
         super().begin(work)
 
     def _check_groups(self) -> None:
@@ -220,29 +210,20 @@ class TorchMuonUpdater(MuonUpdater):
                     '"Muon" gives the other parameters to Adam.'
                 )
 
-    def _wire_dtype(self, gradient: Gradient) -> torch.dtype:
+    def _transfer_dtype(self, gradient: Gradient) -> torch.dtype:
         return torch.bfloat16
 
     def _orthogonalize(self, group: Group, whole: Tensor) -> Tensor:
         tall = whole.shape[0] > whole.shape[1]
         x = whole.T if tall else whole
         x = x / x.norm().clamp(min=group["eps"])
-        x = muon.standard(x, group["ns_coefficients"], group["ns_steps"])
+        x = muon.newton_schulz(x, group["ns_coefficients"], group["ns_steps"])
         return x.T if tall else x
 
     def _cost(self, group: Group, shape: Sequence[int]) -> int:
-        return muon.cost(shape[0], shape[1], uses_gram=False, steps=group["ns_steps"])
+        return muon.newton_schulz_cost(shape[0], shape[1], uses_gram=False, steps=group["ns_steps"])
 
     def _scale(self, group: Group, shape: Sequence[int]) -> float:
         if group["adjust_lr_fn"] == "match_rms_adamw":
             return 0.2 * math.sqrt(max(shape))
         return aspect_scale(*shape)
-
-
-OFFERED: dict[str, type[Optimizer]] = {"Muon": MuonWithAuxAdam}
-
-
-def updater_for(optimizer: Optimizer, config: Config) -> Updater | None:
-    if steps_like(optimizer, MuonWithAuxAdam):
-        return MuonWithAuxAdamUpdater(optimizer)
-    return TorchMuonUpdater(optimizer) if steps_like(optimizer, torch.optim.Muon) else None

@@ -1,6 +1,8 @@
-"""Applying a function to whole gradients, which lie in pieces. Each is worked on by one rank.
+"""Applying a function to each whole gradient, although the gradients are sharded.
 
-A round, in a shard group of two ranks with the tensors a and b:
+Gathering a tensor on every rank would repeat the work on each. Instead, each tensor is assigned to
+one rank, which receives the pieces, applies the function, and sends the pieces of the result back.
+In a shard group of two ranks, with the tensors a and b:
 
                  rank 0       rank 1
     pieces       a0  b0       a1  b1
@@ -8,13 +10,12 @@ A round, in a shard group of two ranks with the tensors a and b:
     function     A0  A1       B0  B1
     all-to-all   A0  B0       A1  B1
 
-Replicas hold the same gradients, so each works on other tensors, and an all-gather between them
-ends the round. They all get the same bits, whatever hardware made them.
+Replicas hold the same gradients, so each works on different tensors, and they all-gather the
+results. They therefore all get the same bits, whatever hardware computed them.
 
-Which rank works on which whole tensor, and when. Integers only.
-
-Ranks wait for each other in every round, so a round should cost them all the same. The costliest
-tensor that is left goes to the rank that has least to do, until a rank's memory would be full:
+To bound the memory, this runs in rounds. Ranks wait for each other in every round, so a round
+should cost them all the same. The costliest tensor that is left goes to the rank with the least
+work so far, and a new round starts when that rank has no room for it:
 
     rank 0   | a a a a a a | d d d f |
     rank 1   | b b b c c c | e e g g |
@@ -33,11 +34,15 @@ from torch import Tensor
 from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.shards import Resources
 
+# Assigning tensors to ranks
+
 PIECES_FACTOR = 4
-"""The pieces that a rank sends in a round may be so many times as large as what it works on."""
+"""In one round, a rank may send this many times the elements that it may work on."""
 
 
 class TensorTask(NamedTuple):
+    """What the assignment needs to know of one tensor."""
+
     cost: int
     numel: int
     offset: int
@@ -59,10 +64,13 @@ class Assignment(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def divide(
+def assign_to_ranks(
     tasks: tuple[TensorTask, ...], shards: int, replicas: int, limit: int
 ) -> list[list[Assignment]]:
-    """Give each task to one rank. A round gives it `limit` elements, or as many as its largest."""
+    """Assign each task to one rank, and return the assignments of each round.
+
+    A rank gets at most `limit` elements in a round, or as many as the round's largest tensor has.
+    """
     rounds = [_Round(shards, replicas, limit)]
     for index in sorted(range(len(tasks)), key=lambda i: -tasks[i].cost):
         if not rounds[-1].take(index, tasks[index]):
@@ -75,7 +83,7 @@ class _Round:
     def __init__(self, shards: int, replicas: int, limit: int) -> None:
         self.assignments: list[Assignment] = []
         self._limit = limit
-        # Among equals the replicas take turns, so that they have equally much to tell each other.
+        # Ties go to each replica in turn, so that replicas have equally much to all-gather.
         self._ranks = [(0, rank, r, 0) for rank in range(shards) for r in range(replicas)]
         """A heap of (cost, shard rank, replica, elements)."""
         self._sent: Counter[tuple[int, int]] = Counter()
@@ -96,15 +104,19 @@ class _Round:
         return True
 
 
-ROUND = 2**25
+# Moving the tensors
+
+MAX_ROUND_NUMEL = 2**25
 """The most elements that a rank works on in one round, unless a tensor in it has more."""
 
 
 class WholeTensorJob(NamedTuple):
+    """One parameter's gradient, and the function to apply to it."""
+
     gradient: Gradient
     position: int
     function: Callable[[Tensor], Tensor]
-    """From the whole tensor to one of the same shape."""
+    """Maps the whole tensor to one of the same shape."""
     cost: int
 
     @property
@@ -123,21 +135,25 @@ class WholeTensorJob(NamedTuple):
 
 
 def with_full_range(gradient: Tensor) -> Tensor:
-    """An unscaled gradient can be too small for fp16, so that memory is used as bf16."""
+    """View fp16 memory as bf16, since unscaled values may be too small for fp16."""
     return gradient.view(torch.bfloat16) if gradient.dtype == torch.float16 else gradient
 
 
 class WholeGradients:
+    """Runs the rounds for tensors that are sent as `dtype`. A `limit` makes the rounds smaller."""
+
     def __init__(self, resources: Resources, dtype: torch.dtype, limit: int | None) -> None:
-        """The tensors travel as `dtype`. A `limit` makes the rounds smaller."""
         comm, self._device, self._dtype = resources.comm, resources.device, dtype
         self._shard, self._replicas = map(comm.for_optimizer, (comm.shard, comm.replicate))
-        self._limit = min(ROUND, limit or ROUND)
+        self._limit = min(MAX_ROUND_NUMEL, limit or MAX_ROUND_NUMEL)
 
     def replace(self, jobs: Sequence[WholeTensorJob]) -> None:
-        """Replace gradients, seen `with_full_range`, by the results. Call it on all ranks."""
-        tasks = tuple(job.task() for job in jobs)
-        for assignments in divide(tasks, self._shard.size, self._replicas.size, self._limit):
+        """Replace each job's gradient by its function's result. Call it on all ranks.
+
+        The gradient shards are read and written through `with_full_range`.
+        """
+        tasks, sizes = tuple(job.task() for job in jobs), (self._shard.size, self._replicas.size)
+        for assignments in assign_to_ranks(tasks, *sizes, self._limit):
             by_replica: dict[int, list[WholeTensorJob]] = defaultdict(list)
             for replica, _, index in assignments:
                 by_replica[replica].append(jobs[index])
@@ -150,7 +166,7 @@ class WholeGradients:
     def _work_in_shard_group(
         self, pieces: Tensor, assignments: Sequence[Assignment], jobs: Sequence[WholeTensorJob]
     ) -> None:
-        """`pieces` lie in the order of the ranks that they go to."""
+        """Replace `pieces`, which are ordered by the rank that they go to, by their results."""
         peers = self._shard
         sent, received = [0] * peers.size, [0] * peers.size
         for _, rank, index in assignments:
@@ -174,7 +190,7 @@ class WholeGradients:
     def _share_with_replicas(
         self, pieces: Tensor, by_replica: dict[int, list[WholeTensorJob]]
     ) -> None:
-        """Write every replica's results. They come in slices, to bound the buffer."""
+        """All-gather the replicas' results, in slices to bound the buffer, and write the shards."""
         peers = self._replicas
         if peers.size == 1:
             self._write(by_replica[0], 0, pieces)
@@ -205,6 +221,7 @@ class WholeGradients:
 
 
 def _apply(job: WholeTensorJob, parts: Sequence[Tensor]) -> None:
+    """Assemble a tensor from its pieces, apply the job's function, and overwrite the pieces."""
     flat = torch.cat(list(parts))
     shape, strides, _ = job.gradient.unit.geometry[job.position]
     whole = flat.as_strided(shape, strides)
@@ -216,9 +233,10 @@ def _apply(job: WholeTensorJob, parts: Sequence[Tensor]) -> None:
 def _overlaps(
     jobs: Sequence[WholeTensorJob], start: int, values: Tensor
 ) -> Iterator[tuple[WholeTensorJob, slice, Tensor]]:
-    """Lay this rank's pieces end to end, and `values` over them from `start` on.
+    """Match a slice of a round's buffer to the shards.
 
-    Yield for each piece that they cover the span of its shard, and the values there.
+    The buffer is this rank's pieces of `jobs`, end to end, and `values` is its part from `start`
+    on. For each piece that overlaps it, yield the job, the span of its shard, and the values there.
     """
     offset = -start
     for job in jobs:
