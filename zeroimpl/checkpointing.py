@@ -1,6 +1,6 @@
 """Activation checkpointing: keep a function's inputs, and compute the rest again in backward.
 
-Torch's checkpoint does the recompute. This room decides where the inputs wait for it.
+These are the public names of `zeroimpl/activations`, as in `deepspeed.checkpointing`.
 """
 
 from zeroimpl.activations.checkpoint import checkpoint, non_reentrant_checkpoint

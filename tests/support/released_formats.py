@@ -1,9 +1,9 @@
 """Where the checkpoints of the released formats lie."""
 
-from pathlib import Path
+from paths import SUPPORT
 
 from zeroimpl.checkpoint.format import manifest
 
-FORMATS = Path(__file__).parent / "formats"
+FORMATS = SUPPORT / "formats"
 
 VERSIONS = range(1, manifest.VERSION + 1)

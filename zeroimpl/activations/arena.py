@@ -1,9 +1,9 @@
-"""Memory that is reused from step to step, lent out in slots.
+"""Memory for stored activations, which is reused from step to step.
 
     chunk   | slot | slot |  free  | slot |      free      |
 
-A slot is in use for as long as its object lives, which is as long as the graph that needs it.
-Nothing counts forwards or backwards, so no order of them can hand out a slot twice.
+A chunk refers to its slots weakly, so a slot is in use for exactly as long as the autograd graph
+that holds it. Nothing counts forwards or backwards, so no order of them can hand out memory twice.
 """
 
 import weakref
@@ -25,6 +25,8 @@ def aligned(nbytes: int) -> int:
 
 @dataclass(eq=False)
 class Slot:
+    """A range of a chunk's bytes, which is free again once this object is gone."""
+
     memory: Tensor
     start: int
     stop: int
@@ -36,7 +38,7 @@ class _Chunk:
     slots: weakref.WeakSet[Slot] = field(default_factory=weakref.WeakSet)
 
     def take(self, nbytes: int) -> Slot | None:
-        """Lend the first gap that is wide enough."""
+        """Return a slot in the first gap that is wide enough, if there is one."""
         start = 0
         for used_start, used_stop in sorted((slot.start, slot.stop) for slot in self.slots):
             if used_start - start >= nbytes:
@@ -50,7 +52,11 @@ class _Chunk:
 
 
 class Arena:
-    """Grows by a chunk when it is full. If `contiguous`, chunks become one when none is in use."""
+    """The first-fit allocator of one `ActivationStore`, which adds a chunk when it is full.
+
+    If it is `contiguous`, then whenever no slot is in use it replaces its chunks with a single one
+    of the peak size.
+    """
 
     def __init__(self, memory: Device | Host, contiguous: bool) -> None:
         self._memory, self._contiguous = memory, contiguous
@@ -58,11 +64,11 @@ class Arena:
         self._peak = 0  # the most bytes that have been in use at once
 
     def reserve(self, nbytes: int) -> None:
-        """Have a contiguous arena start with this much room."""
+        """Set the size of a contiguous arena's first chunk."""
         self._peak = self._peak or nbytes
 
     def take(self, nbytes: int) -> Slot:
-        """Lend at least `nbytes` bytes with arbitrary contents."""
+        """Return a slot of at least `nbytes` bytes, with arbitrary contents."""
         nbytes = aligned(nbytes)
         in_use = sum(slot.stop - slot.start for chunk in self._chunks for slot in chunk.slots)
         self._peak = max(self._peak, in_use + nbytes)
@@ -73,7 +79,9 @@ class Arena:
             for chunk in self._chunks:
                 if (slot := chunk.take(nbytes)) is not None:
                     return slot
-            self._chunks = [chunk for chunk in self._chunks if chunk.slots]  # others are too small
+            self._chunks = [
+                chunk for chunk in self._chunks if chunk.slots
+            ]  # idle ones are too small
             self._chunks.append(self._allocate(nbytes))
 
     def _allocate(self, nbytes: int) -> _Chunk:

@@ -1,14 +1,14 @@
-"""`checkpoint`: torch's non-reentrant checkpoint, with inputs that may wait on a shelf.
+"""`checkpoint`: torch's non-reentrant checkpoint, with inputs that may be stored elsewhere.
 
-Torch is given the tensors among the arguments, and saves them. For one that is on the shelf it is
-given a stand-in: one element, stretched to the same shape. A checkpoint around this one then sees
-the same tensors in its forward and in its recompute, even if the options differ between the two.
+Torch is given the tensors among the arguments, and saves them for the recompute. For a tensor that
+goes to the `ActivationStore`, it is given a stand-in: one element, expanded to the same shape. A
+checkpoint around this one then sees the same number and shapes of saved tensors in its forward and
+in its recompute, even if the options differ between the two.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -18,20 +18,20 @@ from torch import Tensor
 from zeroimpl.activations.checkpointer import Checkpointer
 from zeroimpl.activations.settings import current_checkpointer
 from zeroimpl.activations.store import StoredActivation
-from zeroimpl.torch_private import version
+from zeroimpl.torch_private import tree_flatten, tree_unflatten, version
 
 Result = TypeVar("Result")
 
 _nested = ContextVar("nested", default=False)
-"""A checkpointed function is running. Its recompute brings back the inputs of those inside it."""
+"""True while a checkpointed function runs. Checkpoints inside it need not store their inputs."""
 
 
 def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
     """Return `function(*args, **kwargs)`, and keep only the arguments for backward.
 
     Backward calls the function again, with the same random state and autocast. Tensors may be
-    nested in tuples, lists and dicts. `configure`, or the config of the engine whose model is
-    running, says where they are kept.
+    nested in tuples, lists, dicts and whatever else torch's pytree walks. `configure`, or the
+    config of the engine whose model is running, says where they are kept.
     """
     if not callable(function):
         raise TypeError(
@@ -40,46 +40,49 @@ def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) ->
         )
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    return _Call(function, current_checkpointer()).forward(args, kwargs)
+    return _CheckpointCall(function, current_checkpointer()).forward(args, kwargs)
 
 
 non_reentrant_checkpoint = checkpoint
 
 
-@dataclass
-class _Hole:
-    """Marks the place of a tensor among the arguments."""
+class _CheckpointCall:
+    """One call of `checkpoint`. It owns the stored copies of the inputs.
 
-    index: int
-
-
-class _Call:
-    """Lives as long as autograd may ask for the recompute, and so do its copies."""
+    The autograd graph keeps it alive for as long as a recompute is possible. It holds the original
+    arguments only until the forward has begun.
+    """
 
     def __init__(self, function: Callable[..., Any], checkpointer: Checkpointer) -> None:
         self._function, self._checkpointer = function, checkpointer
         self._copies: dict[int, StoredActivation] = {}
 
     def forward(self, args: Any, kwargs: Any) -> Any:
-        self._template, tensors = _take_apart((args, kwargs))
+        leaves, self._structure = tree_flatten((args, kwargs))
+        # Torch gets each tensor once, except inference tensors, which autograd cannot save.
+        by_id = {id(t): t for t in leaves if isinstance(t, Tensor) and not t.is_inference()}
+        tensors, indices = list(by_id.values()), {key: index for index, key in enumerate(by_id)}
+        self._leaves = [(indices[id(x)], None) if id(x) in by_id else (None, x) for x in leaves]
+        """Each leaf of the arguments, as an index into the tensors or else as itself."""
         self._originals: Any = args, kwargs
         accelerators = (t.device for t in tensors if t.device.type not in ("cpu", "meta"))
         self._device = device = next(accelerators, torch.device("cpu"))
-        taken = {
+        stored = {
             index: tensor
             for index, tensor in enumerate(tensors)
-            if not _nested.get() and self._checkpointer.takes(tensor, device)
+            if not _nested.get() and self._checkpointer.should_store(tensor, device)
         }
-        versions = [version(tensor) for tensor in taken.values()]
-        passed = [_stand_in(t) if index in taken else t for index, t in enumerate(tensors)]
+        versions = [version(tensor) for tensor in stored.values()]
+        stand_ins = {index: t.new_empty(()).expand(t.shape) for index, t in stored.items()}
+        passed = [stand_ins.get(index, tensor) for index, tensor in enumerate(tensors)]
         with ExitStack() as stack:
             stack.enter_context(self._checkpointer.boundary("forward", self._function, device))
-            if taken:
-                self._shelf = self._checkpointer.shelf(device)
-                copies = stack.enter_context(self._shelf.storing(list(taken.values())))
-                self._copies = dict(zip(taken, copies, strict=True))
+            if stored:
+                self._store = self._checkpointer.store(device)
+                copies = stack.enter_context(self._store.storing(list(stored.values())))
+                self._copies = dict(zip(stored, copies, strict=True))
             result = torch.utils.checkpoint.checkpoint(self._run, *passed, use_reentrant=False)
-        if versions != [version(tensor) for tensor in taken.values()]:
+        if versions != [version(tensor) for tensor in stored.values()]:
             raise RuntimeError(
                 "A checkpointed function has edited one of its inputs in place, so it cannot be "
                 "recomputed from them. Clone the input inside the function, or use an operation "
@@ -95,8 +98,9 @@ class _Call:
         with self._checkpointer.boundary("recompute", self._function, self._device):
             tensors = list(passed)
             for index, copy in self._copies.items():
-                tensors[index] = self._shelf.restore(copy)
-            return self._call(*_put_together(self._template, tensors))
+                tensors[index] = self._store.restore(copy)
+            leaves = [leaf if index is None else tensors[index] for index, leaf in self._leaves]
+            return self._call(*tree_unflatten(leaves, self._structure))
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         token = _nested.set(True)
@@ -104,37 +108,3 @@ class _Call:
             return self._function(*args, **kwargs)
         finally:
             _nested.reset(token)
-
-
-def _stand_in(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(()).expand(tensor.shape)
-
-
-def _take_apart(arguments: Any) -> tuple[Any, list[Tensor]]:
-    """Return the arguments with holes in place of their tensors, and each tensor once."""
-    holes: dict[int, _Hole] = {}
-    tensors: list[Tensor] = []
-
-    def take(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor) or leaf.is_inference():  # which autograd cannot save
-            return leaf
-        if id(leaf) not in holes:
-            holes[id(leaf)] = _Hole(len(tensors))
-            tensors.append(leaf)
-        return holes[id(leaf)]
-
-    return _map(take, arguments), tensors
-
-
-def _put_together(template: Any, tensors: Sequence[Tensor]) -> Any:
-    return _map(lambda leaf: tensors[leaf.index] if isinstance(leaf, _Hole) else leaf, template)
-
-
-def _map(change: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _map(change, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_map(change, item) for item in value)
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(_map(change, item) for item in value)
-    return change(value)

@@ -1,4 +1,4 @@
-"""One set of options at work: which inputs go on a shelf, and what happens around a call."""
+"""Applying one set of options: which inputs are stored, and what happens around a call."""
 
 import time
 import warnings
@@ -18,15 +18,21 @@ from zeroimpl.torch_private import view_base
 
 
 class Checkpointer:
+    """One set of options, with an `ActivationStore` for each device that inputs have come from.
+
+    `settings.py` keeps one for each engine that has an `activation_checkpointing` block, and one
+    for all other calls.
+    """
+
     def __init__(self, options: ActivationCheckpointing, group: dist.ProcessGroup | None) -> None:
         self._options = options
         self._partition = ActivationPartition(group if options.partition_activations else None)
-        self._shelves: dict[torch.device, ActivationStore] = {}
-        for message in _without_effect(options, group):
+        self._stores: dict[torch.device, ActivationStore] = {}
+        for message in _ineffective_options(options, group):
             warnings.warn(message, ConfigWarning, stacklevel=4)
 
-    def takes(self, tensor: Tensor, device: torch.device) -> bool:
-        """Say whether an input goes on the shelf. A weight never does: its engine has it."""
+    def should_store(self, tensor: Tensor, device: torch.device) -> bool:
+        """Tell whether to store a copy of an input. A weight is never stored: its engine has it."""
         options = self._options
         moves = options.cpu_checkpointing or options.contiguous_memory_optimization
         if not moves and self._partition.size == 1:
@@ -39,20 +45,19 @@ class Checkpointer:
             return False
         return (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0
 
-    def shelf(self, device: torch.device) -> ActivationStore:
-        if device not in self._shelves:
-            self._shelves[device] = ActivationStore(
-                device_at(device), self._options, self._partition
-            )
-        return self._shelves[device]
+    def store(self, device: torch.device) -> ActivationStore:
+        if device not in self._stores:
+            store = ActivationStore(device_at(device), self._options, self._partition)
+            self._stores[device] = store
+        return self._stores[device]
 
     def free(self) -> None:
-        """Let go of the buffers. A graph that still has inputs in one keeps it alive."""
-        self._shelves.clear()
+        """Drop the reused buffers. A graph that still has inputs in one keeps it alive."""
+        self._stores.clear()
 
     @contextmanager
     def boundary(self, phase: str, function: object, device: torch.device) -> Iterator[None]:
-        """Surround a forward or a recompute. A time is true only if the device is waited for."""
+        """Synchronize around a forward or a recompute, and time it, if the options ask for that."""
         if not (self._options.synchronize_checkpoint_boundary or self._options.profile):
             yield
             return
@@ -68,7 +73,7 @@ class Checkpointer:
                 print(f"checkpoint of {_name(function)}: {phase} {milliseconds:.3f} ms")
 
 
-def _without_effect(
+def _ineffective_options(
     options: ActivationCheckpointing, group: dist.ProcessGroup | None
 ) -> Iterator[str]:
     if options.partition_activations and group is None:

@@ -1,11 +1,12 @@
 """Splitting an input over the model-parallel ranks, which all hold the same one.
 
 Note [No fence]
-    The all-gather in backward blocks outside the engine's schedule, yet takes no fence. The ranks
-    of a model-parallel group run the same code on the same data, so they come to it after the
-    same votes and launches: none of them can be waiting for the schedule while another waits here.
-    A fence would instead need all the engine's ranks, and data-parallel ranks are free to make
-    different numbers of checkpoints.
+    The all-gather in backward blocks outside the engine's schedule. That is usually a risk of
+    deadlock, since a peer may be waiting for this rank in a vote, and calls for `engine.fence()`.
+    Here it is safe without one. The ranks of a model-parallel group run the same code on the same
+    data, so they arrive after the same votes and launches: none of them can be waiting for the
+    schedule while another waits here. A fence would even be wrong, because it needs all of the
+    engine's ranks, and data-parallel ranks may make different numbers of checkpoints.
 """
 
 from collections.abc import Sequence
@@ -52,7 +53,7 @@ class ActivationPartition:
             gather(padded, self.own_part(padded), self._group)
 
     def check_once(self, flats: Sequence[Tensor]) -> None:
-        """Compare samples of the first inputs: parts of unlike ones would add up in silence."""
+        """Compare samples of the first inputs. Parts of unequal ones would be joined unnoticed."""
         if self._checked:
             return
         sizes = [(len(flat), flat.dtype) for flat in flats]

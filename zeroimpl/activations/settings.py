@@ -1,4 +1,9 @@
-"""Which options a checkpoint gets: those given to `configure`, over the running engine's block."""
+"""Finding the options of a call of `checkpoint`.
+
+They have two sources. The `activation_checkpointing` block of an engine's config applies while that
+engine's model runs, which hooks on its modules keep track of. What is passed to `configure` applies
+to the whole process, and overrides the block.
+"""
 
 import weakref
 from collections.abc import Iterator
@@ -22,7 +27,7 @@ _BLOCK = "activation_checkpointing"
 
 @dataclass(eq=False)
 class _Scope:
-    """One engine's block. The hooks on its model keep it alive, and with it its buffers."""
+    """One engine's block. The hooks on its model keep it alive, and with it its `Checkpointer`."""
 
     block: ActivationCheckpointing
 
@@ -45,7 +50,7 @@ class _ScopeHooks(CallScope):
 
 @dataclass
 class _Configuration:
-    """What `configure` was last told."""
+    """The arguments of the last `configure`, and the checkpointers that were made with them."""
 
     options: dict[str, Any] | None = None
     group: dist.ProcessGroup | None = None
@@ -56,7 +61,7 @@ class _Configuration:
 
 _configuration = _Configuration()
 _scopes = [_Scope(ActivationCheckpointing())]
-"""The defaults, and then the blocks of the engines whose models are running."""
+"""A stack: the defaults, and then the blocks of the engines whose models are running."""
 
 
 def configure(
@@ -108,7 +113,7 @@ def is_configured() -> bool:
 
 
 def reset() -> None:
-    """Free the reused buffers, at any time. The options stay, and so do graphs that are alive."""
+    """Free the reused buffers. It is safe at any time, and the options stay."""
     for checkpointer in _configuration.checkpointers.values():
         checkpointer.free()
 
@@ -130,13 +135,10 @@ def hook_checkpointing(model: nn.Module, block: ActivationCheckpointing, runtime
         return
     scope = _Scope(block)
     for module in model.modules():
-        if is_called(module) and (module is model or not _is_torchs(module)):
+        from_torch = type(module).__module__.startswith("torch.")
+        if is_called(module) and (module is model or not from_torch):
             hooks: Any = _ScopeHooks(module, scope)
             runtime.other_hooks[module, _BLOCK] = hooks
-
-
-def _is_torchs(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.")
 
 
 def _checked(block: Any) -> ActivationCheckpointing:

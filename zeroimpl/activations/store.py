@@ -1,9 +1,9 @@
-"""The shelf: where copies of a checkpoint's inputs wait for backward.
+"""`ActivationStore`: where copies of a checkpoint's inputs wait for backward.
 
     input --flatten--> own part --copy--> slot ... slot --copy--> own part --all-gather--> input
 
-Copies to and from host memory follow Note [Fork and join], and the host waits for none. On the way
-out the join comes only after the checkpointed function, so the copy overlaps with it.
+Copies to and from host memory run on side streams, and the host waits for none of them; see Note
+[Fork and join]. The copy out is joined only after the checkpointed function, and so overlaps it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,14 +26,18 @@ class StoredActivation:
 
     part: Tensor
     slot: Slot | None
-    """Keeps the arena from lending the memory of `part` again."""
+    """Holding it keeps the arena from reusing the memory of `part`."""
     shape: torch.Size
     strides: tuple[int, ...]
     requires_grad: bool
 
 
 class ActivationStore:
-    """For the inputs on one device."""
+    """Stores and restores the inputs of one device. It owns their `Arena`, if the options need one.
+
+    Each call of `checkpoint` holds its own `StoredActivation`s, and their memory is free again when
+    the call's graph is gone.
+    """
 
     def __init__(
         self, device: Device, options: ActivationCheckpointing, partition: ActivationPartition
@@ -48,16 +52,16 @@ class ActivationStore:
     @contextmanager
     def storing(self, tensors: Sequence[Tensor]) -> Iterator[list[StoredActivation]]:
         """Copy tensors while a `with` block runs, which must not edit them."""
-        flats = [
-            t.detach().as_strided(_unexpanded(t.shape, t.stride()), t.stride()) for t in tensors
-        ]
-        flats = [flat.reshape(-1) for flat in flats]
+        shapes = [(t.detach(), _unexpanded(t.shape, t.stride())) for t in tensors]
+        flats = [t.as_strided(shape, t.stride()).reshape(-1) for t, shape in shapes]
         self._partition.check_once(flats)
         lengths = [self._partition.part_numel(len(flat)) for flat in flats]
         if self._arena is not None:
             sizes = (aligned(n * flat.itemsize) for n, flat in zip(lengths, flats, strict=True))
             self._arena.reserve(self._expected * sum(sizes))
-        copies = [self._make_room(t, length) for t, length in zip(tensors, lengths, strict=True)]
+        copies = [
+            self._allocate_copy(t, length) for t, length in zip(tensors, lengths, strict=True)
+        ]
         copied = None
         try:
             for copy, flat in zip(copies, flats, strict=True):
@@ -77,11 +81,10 @@ class ActivationStore:
         tensor = padded[: shape.numel()].view(shape)
         if tensor.stride() != copy.strides:
             tensor = tensor.new_empty_strided(shape, copy.strides).copy_(tensor)
-        return (
-            tensor.as_strided(copy.shape, copy.strides).detach().requires_grad_(copy.requires_grad)
-        )
+        expanded = tensor.as_strided(copy.shape, copy.strides)
+        return expanded.detach().requires_grad_(copy.requires_grad)
 
-    def _make_room(self, tensor: Tensor, numel: int) -> StoredActivation:
+    def _allocate_copy(self, tensor: Tensor, numel: int) -> StoredActivation:
         if self._arena is None:
             slot, part = None, torch.empty(numel, dtype=tensor.dtype, device=self._device.where)
         else:
@@ -97,5 +100,5 @@ class ActivationStore:
 
 
 def _unexpanded(shape: torch.Size, strides: tuple[int, ...]) -> torch.Size:
-    """A dimension of stride 0 repeats one element, which is kept once."""
+    """Return the shape with 1 for each dimension of stride 0, whose element is stored only once."""
     return torch.Size([size if stride else 1 for size, stride in zip(shape, strides, strict=True)])

@@ -1,7 +1,15 @@
 """Checkpoints: saving, loading into any layout, export, and import from DeepSpeed.
 
-`contents` says what a checkpoint is. A save goes through `snapshot`, `rank_file` and `publishing`,
-and a load through `opening`, `matching` and `filling`.
+Start with `contents.py`, which says what a checkpoint holds in any format. The engine's methods are
+in `engine/checkpoints.py`, and see the engine through `engine_state.py`.
+
+    a save      save.py, with snapshot.py, format/rank_file.py and format/publishing.py
+    a load      load.py, with opening.py, matching.py, remote_files.py and filling.py
+    format/     zeroimpl's own files; docs/reference/checkpoint-format.md specifies them
+    deepspeed/  reading the files that DeepSpeed wrote
+    export/     whole weights, for `from_pretrained`
+
+Activation checkpointing is unrelated, and is in `zeroimpl/activations`.
 """
 
 from zeroimpl.checkpoint.contents import CheckpointError

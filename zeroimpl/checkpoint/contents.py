@@ -1,17 +1,20 @@
 """What a checkpoint holds, whichever format it is in.
 
-A tensor is its elements in one flat order, cut into runs that lie in files:
+A checkpoint has an `Entry` for each tensor of the model. The entry's weight, and each element-wise
+state of the optimizer, is a `Series`: the elements in one flat order, cut into runs of bytes that
+lie in files. Nothing records units, padding or the stage.
 
-    weight [4 x 3]   |0 1 2 3 4 5 6|7 8 9 10 11|      saved by two ranks
+    weight [4 x 3]   |0 1 2 3 4 5 6|7 8 9 10 11|      saved by two ranks, in two runs
                       rank 0's file rank 1's file
                      |0 1 2 3|4 5 6 7|8 9 10 11|      loaded by three
 
-So another world size, stage or plan is an intersection of intervals, which `Series.cut` makes.
+To load into another world size, stage or plan, a rank therefore only intersects the runs with the
+interval that it owns, which `Series.cut` does.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -22,10 +25,11 @@ from torch import Tensor
 CHUNK = 2**20
 """The most elements of a sharded tensor that pass through memory at once."""
 OUTSIDE = "(outside the model"
-"""How the name of a parameter begins that only the optimizer knows."""
+"""The prefix of the name of a parameter that is in the optimizer but not in the model."""
 
 
 def chunks(span: slice) -> Iterator[slice]:
+    """Cut a span into spans of at most `CHUNK` elements."""
     return (slice(s, min(s + CHUNK, span.stop)) for s in range(span.start, span.stop, CHUNK))
 
 
@@ -34,7 +38,7 @@ class CheckpointError(RuntimeError):
 
 
 class ElementRange(NamedTuple):
-    """Bytes that lie side by side in a file."""
+    """A run: consecutive bytes of one file."""
 
     file: str
     """A path relative to the tag's directory, with forward slashes."""
@@ -44,7 +48,7 @@ class ElementRange(NamedTuple):
 
 @dataclass(frozen=True)
 class Series:
-    """A flat tensor: the bytes of its runs, one after another."""
+    """A flat tensor in a checkpoint: the bytes of its runs, one after another."""
 
     dtype: torch.dtype
     runs: tuple[ElementRange, ...]
@@ -55,15 +59,23 @@ class Series:
 
     def cut(self, span: slice) -> "Series":
         """Return the elements from `span.start` to `span.stop`."""
-        return Series(self.dtype, tuple(self._intersect(span)))
-
-    def _intersect(self, span: slice) -> Iterator[ElementRange]:
-        start, stop, position = span.start * self.dtype.itemsize, span.stop * self.dtype.itemsize, 0
+        start, stop = span.start * self.dtype.itemsize, span.stop * self.dtype.itemsize
+        runs, position = [], 0
         for run in self.runs:
             first, last = max(start, position), min(stop, position + run.nbytes)
             if first < last:
-                yield ElementRange(run.file, run.offset + first - position, last - first)
+                runs.append(ElementRange(run.file, run.offset + first - position, last - first))
             position += run.nbytes
+        return Series(self.dtype, tuple(runs))
+
+    def read(self, read_into: Callable[[ElementRange, Tensor], None]) -> Tensor:
+        """Return a flat tensor on the host, which `read_into` fills with the bytes of each run."""
+        out = torch.empty(self.numel, dtype=self.dtype, device="cpu")
+        if self.numel:
+            parts = out.view(torch.uint8).split([run.nbytes for run in self.runs])
+            for run, part in zip(self.runs, parts, strict=True):
+                read_into(run, part)
+        return out
 
 
 @dataclass
@@ -73,7 +85,7 @@ class Entry:
     kind: Literal["trained", "frozen", "buffer"]
     shape: tuple[int, ...]
     dtype: torch.dtype
-    """As the model held it. `values` is wider where there was a master."""
+    """As the model held it. `values` has a wider dtype if the weight had an fp32 master."""
     order: tuple[int, ...]
     """The dimensions from the slowest to the fastest in every series; (0, 1, ...) is row-major."""
     values: Series
@@ -82,7 +94,7 @@ class Entry:
     state: dict[str, Series] = field(default_factory=dict)
     """The optimizer's state that has an element for each of the weight's, such as `exp_avg`."""
     gradient: Series | None = None
-    """What had accumulated, if the save came between two updates."""
+    """The gradient that had accumulated, if the save came between two updates."""
 
     @property
     def numel(self) -> int:
@@ -96,37 +108,42 @@ class Entry:
         dimensions = sorted(range(len(self.order)), key=self.order.__getitem__)
         return flat.view([self.shape[d] for d in self.order]).permute(dimensions)
 
-    def lies_in(self, order: Sequence[int]) -> bool:
-        """Tell whether its elements come in the same sequence in another order of dimensions."""
+    def has_order(self, order: Sequence[int]) -> bool:
+        """Tell whether another order of the dimensions gives the same sequence of elements."""
         mine, other = ([d for d in o if self.shape[d] > 1] for o in (self.order, order))
         return mine == other
 
 
 @dataclass
 class Progress:
+    """The engine's counters."""
+
     global_steps: int = 0
     skipped_steps: int = 0
     global_samples: int = 0
     micro_steps: int | None = None
-    """None if the format does not say, in which case an accumulation window begins."""
+    """None if the format does not record it. A new accumulation window then begins."""
     window_start: int = 0
+    """A micro-step at which an accumulation window began."""
 
 
 @dataclass
 class SavedOptimizer:
+    """The optimizer's state, apart from what is element-wise and so is in the entries."""
+
     name: str | None
-    """Its class, if the format says."""
+    """The name of its class, if the format records it."""
     groups: list[tuple[list[str], dict[str, Any]]]
     """For each parameter group, the names of its entries and its options."""
     scalars: dict[str, dict[str, Any]]
     """By entry, the state that is one value for the whole tensor, such as `step`."""
     flaw: str | None = None
-    """Why training that went on from this state would be wrong."""
+    """If training must not go on from this state, the reason."""
 
 
 @dataclass
-class Training:
-    """All that is the same on every rank and is not in an entry."""
+class TrainingState:
+    """The small state that is the same on every rank and belongs to no entry."""
 
     optimizer: SavedOptimizer | None = None
     scheduler: dict[str, Any] | None = None
@@ -139,18 +156,23 @@ class Training:
     extras: dict[str, Any] = field(default_factory=dict)
     """The rest of the model's state dict, such as what `get_extra_state` returns."""
     accumulation: dict[str, Any] | None = None
-    """What the entries' gradients mean, if they have any."""
+    """If the entries have gradients: the accumulation steps, and the factors in the gradients."""
     model_config: str | None = None
     """The `config.json` of a Transformers model."""
 
 
 class Checkpoint(ABC):
-    """An opened checkpoint. Every failure is a `CheckpointError` that names the file."""
+    """An opened checkpoint: the interface between the formats and all that reads them.
+
+    `opening.py` returns one, which is either a `Reader` or a `DeepSpeedCheckpoint`. Opening reads
+    only the list of entries. Reading does not check the data, so call `verify` on the runs first.
+    Every failure is a `CheckpointError` that names the file.
+    """
 
     directory: Path
-    """The tag's."""
+    """The tag's directory."""
     format: str
-    """In words, with its version."""
+    """The format's name and version, for people to read."""
     world_size: int | None
     stage: int | None
     progress: Progress
@@ -158,8 +180,8 @@ class Checkpoint(ABC):
     """In the order of the state dict."""
 
     @abstractmethod
-    def training(self) -> Training:
-        """Read the small things."""
+    def training(self) -> TrainingState:
+        """Read the state that belongs to no entry."""
 
     def model_extras(self) -> tuple[dict[str, Any], str | None]:
         """Read only `extras` and `model_config`."""
@@ -167,18 +189,19 @@ class Checkpoint(ABC):
         return training.extras, training.model_config
 
     def own_state(self, rank: int) -> dict[str, Any] | None:
-        """Read what one rank saved of its own, such as its random state."""
+        """Read what one rank saved for itself alone, such as the state of its generators."""
         return None
 
     def carried(self, rank: int) -> tuple[str, ElementRange] | None:
-        """Return what one rank carried from step to step, after the checksum of its layout."""
+        """Return the layout's checksum and the place of a rank's errors; see `carried.py`."""
         return None
 
     def carried_index(self) -> Any:
-        """Read what says whose errors lie where in that record, if there is such an index."""
+        """Read the index of those errors, if the checkpoint has one."""
         return None
 
     def all_runs(self) -> list[ElementRange]:
+        """Return what has to be verified to check the whole checkpoint."""
         return [run for e in self.entries.values() for s in e.all_series() for run in s.runs]
 
     def has_checksum(self, run: ElementRange) -> bool:
@@ -199,9 +222,4 @@ class Checkpoint(ABC):
 
     def read(self, series: Series) -> Tensor:
         """Return a flat tensor on the host. Cut a large series first."""
-        out = torch.empty(series.numel, dtype=series.dtype, device="cpu")
-        if series.numel:
-            parts = out.view(torch.uint8).split([run.nbytes for run in series.runs])
-            for run, part in zip(series.runs, parts, strict=True):
-                self.read_into(run, part)
-        return out
+        return series.read(self.read_into)

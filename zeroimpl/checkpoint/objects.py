@@ -1,8 +1,9 @@
-"""Python objects as bytes: `torch.save`'s format, read by the loader that runs no code.
+"""Python objects as bytes: `torch.save`'s format, read with `weights_only=True`.
 
-That loader cannot fill most containers, and the pickles of arrays and paths name modules that
-change with NumPy's and Python's versions. So `array`, `path` and `container` rebuild those. Their
-names, with this module's, are part of the format.
+That loader runs no code from the file, but it cannot fill most containers. Also, the pickles of
+arrays and paths name modules that change with the versions of NumPy and Python. So such objects are
+pickled as calls of `array`, `path` and `container`, which the loader is allowed to make. Saved
+files refer to these functions by name: neither they nor this module can be renamed.
 """
 
 import argparse
@@ -22,11 +23,11 @@ import torch
 
 
 class UnsafeObjectError(ValueError):
-    """Says which class it is, and how to allow it."""
+    """The safe loader refuses an object. The message names its class, and how to allow it."""
 
 
 def array(dtype: str, shape: tuple[int, ...] | None, data: bytes) -> Any:
-    """NumPy refuses to make objects of bytes here. No shape means a scalar."""
+    """Rebuild an array, or a scalar if `shape` is None. NumPy refuses the dtype `object` here."""
     flat = np.frombuffer(data, dtype).copy()
     return flat[0] if shape is None else flat.reshape(shape)
 
@@ -36,6 +37,7 @@ def path(text: str) -> pathlib.Path:
 
 
 def container(kind: type, arguments: tuple | None, items: list, pairs: list) -> Any:
+    """Rebuild a list, a deque or a dict, or an object of a subclass, from its reduced form."""
     made: Any = kind.__new__(kind) if arguments is None else kind(*arguments)  # type: ignore[call-overload]
     for item in items:
         made.append(item)
@@ -52,7 +54,7 @@ _PLAIN_DATA: list[Any] = [
 
 
 def encode(value: Any, named: list[Any] | None = None) -> bytes:
-    """`named` gets the classes and functions that the bytes refer to."""
+    """Pickle a value. The classes and functions that the bytes refer to are added to `named`."""
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, one: Any) -> Any:
@@ -66,6 +68,7 @@ def encode(value: Any, named: list[Any] | None = None) -> bytes:
 
 
 def decode(data: bytes, trusted: Iterable[Any] = ()) -> Any:
+    """Unpickle plain data, the `trusted` classes, and those of torch's `add_safe_globals`."""
     allowed = torch.serialization.get_safe_globals()  # leaving the block removes what it lists
     more = [one for one in (*_PLAIN_DATA, *trusted) if one not in allowed]
     try:

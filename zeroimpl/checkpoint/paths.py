@@ -1,4 +1,4 @@
-"""Files: reading without leaving a directory, and writing so that a crash leaves no half."""
+"""File operations: reading without following links out of a directory, and durable writing."""
 
 import errno
 import os
@@ -18,7 +18,7 @@ def open_inside(directory: Path, name: str) -> int:
                 f"{path} leads out of the checkpoint's directory, and is not followed. If it is a "
                 "link of your own, copy the checkpoint with `cp -rL`."
             )
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a named pipe would block
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a named pipe would block
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing. Restore it, or load an older tag.") from None
     except CheckpointError:
@@ -54,6 +54,7 @@ def temporary_name(path: Path) -> Path:
 
 
 def write_new(path: Path, data: bytes) -> None:
+    """Create a file that must not exist yet, and sync its contents to the disk."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
         write_all(descriptor, memoryview(data), 0)
@@ -63,12 +64,12 @@ def write_new(path: Path, data: bytes) -> None:
 
 
 def sync_directory(directory: Path) -> None:
-    """Make its names outlast a power cut."""
+    """Make the names in a directory survive a power cut."""
     descriptor = os.open(directory, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # as some network mounts say
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # some network mounts cannot
             raise
     finally:
         os.close(descriptor)

@@ -1,7 +1,8 @@
-"""Saving and exiting before the job is killed.
+"""Noticing that a job is about to be killed, for `engine.save_before_leaving()`.
 
-A signal or a deadline reaches the ranks at different moments. Each rank only notes it, and gives
-it as its reason when it comes to the next update. There all ranks hear of it, at the same step.
+A signal or a deadline reaches the ranks at different moments, and a rank that saved at once would
+find its peers in the middle of a step. So each rank only records it, and sends it with its vote at
+the next update. There all ranks learn of it, and they save after the same step.
 """
 
 import math
@@ -15,11 +16,13 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-_displaced: dict[signal.Signals, Any] = {}
-"""The handlers from before, of the signals that are listened for."""
+_previous_handlers: dict[signal.Signals, Any] = {}
+"""For each signal that is being listened for, the handler that it had before."""
 
 
-class Reasons:
+class PreemptionWatcher:
+    """Watches the signals, the time limit and the kill switch of one rank."""
+
     def __init__(
         self,
         signals: Iterable[int],
@@ -34,8 +37,9 @@ class Reasons:
         self._deadline = math.inf if time_limit is None else time.monotonic() + time_limit
         self._switch = None if kill_switch is None else os.path.abspath(kill_switch)
         self.signal: str | None = None
+        """The name of the last signal that has arrived."""
 
-    def __call__(self) -> str | None:
+    def reason(self) -> str | None:
         """Say why this rank wants to leave, if it does."""
         if self.signal is not None:
             return self.signal
@@ -47,33 +51,39 @@ class Reasons:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Replace the signals' handlers for the length of a block."""
         with ExitStack() as stack:
             for number in self._signals:
-                before = signal.signal(number, self._note)
-                _displaced[number] = signal.SIG_DFL if before is None else before
-                stack.callback(_restore, number, _displaced[number])
+                before = signal.signal(number, self._on_signal)
+                _previous_handlers[number] = signal.SIG_DFL if before is None else before
+                stack.callback(_restore, number, _previous_handlers[number])
             yield
 
-    def _note(self, number: int, _: Any) -> None:
+    def _on_signal(self, number: int, _: Any) -> None:
         self.signal = signal.Signals(number).name
 
 
 def _restore(number: signal.Signals, handler: Any) -> None:
     signal.signal(number, handler)
-    _displaced.pop(number, None)
+    _previous_handlers.pop(number, None)
 
 
 def _after_fork() -> None:
-    """Launchers signal all of a job's processes, but a rank needs its loader's until it leaves."""
-    if numbers := set(_displaced):
-        for number, handler in list(_displaced.items()):
+    """In a forked child, put the old handlers back and route the signals to `_filter_signals`.
+
+    A launcher signals all processes of a job, and a `DataLoader` worker that died of it would take
+    its rank down before the save. At the fork it is not yet known whether the child will be a
+    worker.
+    """
+    if numbers := set(_previous_handlers):
+        for number, handler in list(_previous_handlers.items()):
             _restore(number, handler)
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-        threading.Thread(target=_shield, args=(numbers, os.getppid()), daemon=True).start()
+        threading.Thread(target=_filter_signals, args=(numbers, os.getppid()), daemon=True).start()
 
 
-def _shield(numbers: set[signal.Signals], rank: int) -> None:
-    """A loader's worker heeds only its rank. Any other child gets its signals as usual."""
+def _filter_signals(numbers: set[signal.Signals], rank: int) -> None:
+    """Let a `DataLoader` worker obey only its rank's signals, and any other child all of them."""
     while True:
         sent = signal.sigwaitinfo(numbers)
         if get_worker_info() is None:

@@ -1,7 +1,7 @@
-"""Getting parts of files that lie on another host's disk.
+"""Fetching parts of a checkpoint's files from other hosts, for node-local storage.
 
 A rank that lacks a file asks a peer that has it for the blocks that it needs, and keeps them in a
-sparse temporary copy. From then on it reads and checks that copy like any other file.
+sparse temporary copy. From then on it reads and verifies that copy like any other file.
 """
 
 import os
@@ -15,78 +15,77 @@ import torch
 from zeroimpl.checkpoint.contents import CheckpointError, ElementRange
 from zeroimpl.checkpoint.format.reader import Reader
 from zeroimpl.checkpoint.paths import write_all
-from zeroimpl.checkpoint.together import everywhere
 from zeroimpl.distributed.control_group import ControlGroup
+from zeroimpl.schedule.agreement import fail_together
 
-_MESSAGE = 2**24
+_MESSAGE_BYTES = 2**24
 _TAG = 1
 
 
-def borrow(control: ControlGroup, reader: Reader, runs: list[ElementRange], doing: str) -> None:
-    """Call it on all ranks, each with the runs that it will read."""
-    here = {name for name in {run.file for run in runs} if _has(reader, name)}
+def fetch_missing(
+    control: ControlGroup, reader: Reader, runs: list[ElementRange], purpose: str
+) -> None:
+    """Make these runs readable on this rank. Call it on all ranks, each with its own runs."""
+    here = _present(reader, runs)
     lacking = _merged(reader.whole_blocks(run) for run in runs if run.file not in here)
     requests = control.exchange(lacking)
     if not (asked := [run for request in requests for run in request]):
         return
-
-    def offer() -> set[str]:
-        names = {name for name in {run.file for run in asked} if _has(reader, name)}
-        reader.verify(
-            ElementRange(name, 0, 1) for name in names
-        )  # opens them, and checks their tables
-        return names
-
-    offers = everywhere(control.exchange, doing, offer)
-    lenders = {r.file: [rank for rank, has in enumerate(offers) if r.file in has] for r in asked}
-    for name in (name for name, ranks in lenders.items() if not ranks):
+    with fail_together(control.exchange, purpose, CheckpointError) as offers:
+        offers.mine = _present(reader, asked)
+        # Verifying one byte opens a file, and checks its size and its table of checksums.
+        reader.verify(ElementRange(name, 0, 1) for name in offers.mine)
+    holders = {r.file: [n for n, has in enumerate(offers.by_rank) if r.file in has] for r in asked}
+    for name in (name for name, ranks in holders.items() if not ranks):
         raise CheckpointError(
-            f"{doing} failed. {reader.directory / name} is missing on every rank. Restore it, or "
+            f"{purpose} failed. {reader.directory / name} is missing on every rank. Restore it, or "
             "load an older tag. A save to node-local storage needs all of its hosts."
         )
-    failure = _transfer(control, reader, requests, lenders)
-
-    def report() -> None:
+    failure = _transfer(control, reader, requests, holders)
+    with fail_together(control.exchange, purpose, CheckpointError):
         if failure is not None:
             raise failure
-
-    everywhere(control.exchange, doing, report)
 
 
 def _transfer(
     control: ControlGroup,
     reader: Reader,
     requests: list[list[ElementRange]],
-    lenders: dict[str, list[int]],
+    holders: dict[str, list[int]],
 ) -> Exception | None:
-    """All ranks go through one list, so each send meets its receive. A failure stops nothing."""
-    failure, buffer = None, torch.empty(_MESSAGE, dtype=torch.uint8, device="cpu")
-    gloo = control.data  # which connects, and so needs all ranks
-    for borrower, request in enumerate(requests):
+    """Send each rank what it has requested, and return this rank's first error, if any.
+
+    All ranks go through the same list in the same order, so each send meets its receive. A rank
+    that fails to read or write carries on, since its peers would otherwise wait for it.
+    """
+    failure, buffer = None, torch.empty(_MESSAGE_BYTES, dtype=torch.uint8, device="cpu")
+    gloo = control.data  # its first use connects the ranks, so all of them must come here
+    for receiver, request in enumerate(requests):
         tables = [reader.table_run(name) for name in dict.fromkeys(run.file for run in request)]
         for run in _messages([*tables, *request]):
-            lender = lenders[run.file][borrower % len(lenders[run.file])]
+            sender = holders[run.file][receiver % len(holders[run.file])]
             data = buffer[: run.nbytes]
-            if control.rank == borrower:
-                control.wait(control.start(gloo.recv, [data], lender, _TAG))
+            if control.rank == receiver:
+                control.wait(control.start(gloo.recv, [data], sender, _TAG))
             try:
-                if control.rank == lender:
+                if control.rank == sender:
                     reader.read_into(run, data)
-                elif control.rank == borrower:
-                    write_all(_copy(reader, run.file).fileno(), data.numpy().data, run.offset)
+                elif control.rank == receiver:
+                    write_all(_local_copy(reader, run.file).fileno(), data.numpy().data, run.offset)
             except (CheckpointError, OSError) as error:
                 failure = failure or error
-            if control.rank == lender:
-                control.wait(control.start(gloo.send, [data], borrower, _TAG))
+            if control.rank == sender:
+                control.wait(control.start(gloo.send, [data], receiver, _TAG))
     return failure
 
 
-def _has(reader: Reader, name: str) -> bool:
-    return os.path.lexists(reader.directory / name)
+def _present(reader: Reader, runs: list[ElementRange]) -> set[str]:
+    """Return those files of the runs that are on this rank's disk."""
+    return {name for name in {run.file for run in runs} if os.path.lexists(reader.directory / name)}
 
 
-def _copy(reader: Reader, name: str) -> IO[bytes]:
-    """The checkpoint's own disk is more likely to have room than /tmp is."""
+def _local_copy(reader: Reader, name: str) -> IO[bytes]:
+    """Open a file's temporary copy, on the checkpoint's disk if possible: /tmp is often small."""
     for directory in (reader.directory, reader.directory.parent):
         if name not in reader.copies:
             with suppress(OSError):
@@ -97,6 +96,7 @@ def _copy(reader: Reader, name: str) -> IO[bytes]:
 
 
 def _merged(runs: Iterable[ElementRange]) -> list[ElementRange]:
+    """Sort runs, and join those that touch or overlap."""
     merged: list[ElementRange] = []
     for run in sorted(runs):
         last = merged[-1] if merged else None
@@ -108,6 +108,7 @@ def _merged(runs: Iterable[ElementRange]) -> list[ElementRange]:
 
 
 def _messages(runs: Iterable[ElementRange]) -> Iterator[ElementRange]:
+    """Cut runs into the size of one message."""
     for name, offset, nbytes in runs:
-        for start in range(0, nbytes, _MESSAGE):
-            yield ElementRange(name, offset + start, min(_MESSAGE, nbytes - start))
+        for start in range(0, nbytes, _MESSAGE_BYTES):
+            yield ElementRange(name, offset + start, min(_MESSAGE_BYTES, nbytes - start))

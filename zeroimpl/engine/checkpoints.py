@@ -1,4 +1,4 @@
-"""The engine's calls for checkpoints."""
+"""The engine's methods for saving and loading. The work is done in `zeroimpl/checkpoint`."""
 
 import logging
 import os
@@ -9,11 +9,11 @@ from dataclasses import asdict, fields
 from typing import Any, NoReturn
 
 from zeroimpl.checkpoint.contents import CheckpointError, Progress
+from zeroimpl.checkpoint.engine_state import EngineState
 from zeroimpl.checkpoint.export.live import save_weights
 from zeroimpl.checkpoint.format.tags import as_directory
-from zeroimpl.checkpoint.job import EngineState, unguarded
-from zeroimpl.checkpoint.load import Wanted, load
-from zeroimpl.checkpoint.preemption import Reasons
+from zeroimpl.checkpoint.load import LoadOptions, load
+from zeroimpl.checkpoint.preemption import PreemptionWatcher
 from zeroimpl.checkpoint.save import Saver, SaveRequest
 from zeroimpl.engine.base import Base
 from zeroimpl.engine.data import Loaders
@@ -27,12 +27,16 @@ Directory = str | os.PathLike[str]
 
 
 class CheckpointMethods(Base):
-    """Make these calls on every rank. A failure on any rank is a `CheckpointError` on all."""
+    """The part of `ZeroEngine` that saves and loads. It owns the `Saver` and the list of loaders.
+
+    Call these methods on every rank. A failure on any rank is a `CheckpointError` on all.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._saver, self._loaders = Saver(), Loaders()
         self._leave: Callable[[str], NoReturn] | None = None
+        """Inside `save_before_leaving`, the function that saves and exits."""
 
     @uncompiled
     def save_checkpoint(
@@ -45,27 +49,29 @@ class CheckpointMethods(Base):
         *,
         async_save: bool | None = None,
     ) -> bool:
-        """Save all that a run needs to go on, under `save_dir/tag`. Return True.
+        """Save all that a run needs to resume, under `save_dir/tag`. Return True.
 
         Args:
-            tag: by default `global_step<N>`. An earlier save under it lasts until this is whole.
+            tag: by default `global_step<N>`. An earlier save under the same tag stays intact until
+                this one is complete.
             client_state: the script's own state, which `load_checkpoint` returns.
             save_latest: name the tag in `save_dir/latest`.
             exclude_frozen_parameters: leave those out; load with `load_module_strict=False`.
-            async_save: return after a snapshot. By default, as the config's `checkpoint` block.
+            async_save: return after a copy to host memory, and write in the background. The default
+                is that of the config's `checkpoint` block.
         """
-        count, job = self._count, self._job()
+        count, engine = self._count, self._engine_state()
         request = SaveRequest(
-            self._of_this_part(save_dir),
+            self._model_parallel_dir(save_dir),
             f"global_step{count.global_steps}" if tag is None else tag,
             client_state,
             save_latest,
             without_frozen=exclude_frozen_parameters,
-            in_background=job.config.checkpoint.async_save if async_save is None else async_save,
+            in_background=engine.config.checkpoint.async_save if async_save is None else async_save,
             progress=Progress(**{f.name: getattr(count, f.name) for f in fields(Progress)}),
             loaders=self._loaders.positions(),
         )
-        self._saver.save(job, request)
+        self._saver.save(engine, request)
         return True
 
     def wait_for_checkpoint(self) -> None:
@@ -95,20 +101,19 @@ class CheckpointMethods(Base):
                 weights. Every rank then holds the whole state dict.
         """
         self._saver.wait()
-        wanted = Wanted(
-            load_module_strict,
-            load_optimizer_states,
-            load_lr_scheduler_states,
-            load_module_only,
-            custom_load_fn,
-        )
-        with unguarded(self._parts.stepper):
-            loaded = load(self._job(), self._of_this_part(load_dir), tag, wanted)
-        self._check_parts(loaded and loaded.progress.global_steps)
+        wanted = load_module_strict, load_optimizer_states, load_lr_scheduler_states
+        options = LoadOptions(*wanted, load_module_only, custom_load_fn)
+        with ExitStack() as stack:
+            if (stepper := self._parts.stepper) is not None:
+                # A load repairs an interrupted update, so it must be allowed to call `state_dict`.
+                stack.callback(setattr, stepper, "half_updated", stepper.half_updated)
+                stepper.half_updated = False
+            loaded = load(self._engine_state(), self._model_parallel_dir(load_dir), tag, options)
+        self._check_model_parallel_steps(loaded and loaded.progress.global_steps)
         if loaded is None:
             return None, None
-        if self._parts.stepper is not None:
-            self._parts.stepper.half_updated = False
+        if stepper is not None:
+            stepper.half_updated = False
         if not load_module_only:
             vars(self._count).update(asdict(loaded.progress))
             self._loaders.move_to(loaded.loaders, self._parts.config.checkpoint.resume_loaders)
@@ -132,8 +137,8 @@ class CheckpointMethods(Base):
         A name that ends in `.safetensors` is written a unit at a time. Any other gets
         `torch.save`'s format, for which rank 0 holds all weights in host memory.
         """
-        save_dir = self._of_this_part(save_dir)
-        save_weights(self._job(), save_dir, save_filename, exclude_frozen_parameters)
+        save_dir = self._model_parallel_dir(save_dir)
+        save_weights(self._engine_state(), save_dir, save_filename, exclude_frozen_parameters)
         return True
 
     save_fp16_model = save_16bit_model
@@ -149,13 +154,16 @@ class CheckpointMethods(Base):
         client_state: Callable[[], dict[str, Any]] | None = None,
         exit_code: int = 0,
     ) -> Iterator[None]:
-        """Inside this block, all ranks save after the same update and exit, once one has a reason.
+        """Inside this block, save and exit when the job is about to be stopped.
+
+        Once any rank has got a signal, passed the time limit or seen the kill switch, all ranks
+        save after the same update and raise `SystemExit(exit_code)`.
 
         Args:
-            signals: those that are a reason. They no longer stop the process by themselves.
-            time_limit: seconds from now.
-            kill_switch: a file whose existence is a reason.
-            client_state: a function that returns it, called from inside `step`.
+            signals: the signals to react to. They no longer stop the process by themselves.
+            time_limit: in seconds from now.
+            kill_switch: the path of a file. Creating it stops the job.
+            client_state: a function that returns the `client_state`. `step` calls it.
         """
         stepper, passes = self._stepper(), self._parts.runtime.passes
 
@@ -168,37 +176,40 @@ class CheckpointMethods(Base):
                 logger.warning("Step %d is saved, and the job leaves for %s.", step, reason)
             raise SystemExit(exit_code)
 
-        def listen() -> tuple[Reasons, Facts]:
+        def listen() -> tuple[PreemptionWatcher, Facts]:
             if self._leave is not None:
                 raise RuntimeError("This engine is already inside save_before_leaving().")
             if not (client_state is None or callable(client_state)):
                 raise TypeError("client_state must be a function that returns the current dict.")
             as_directory(save_dir)
-            stack.enter_context((reasons := Reasons(signals, time_limit, kill_switch)).listening())
-            return reasons, {}
+            watcher = PreemptionWatcher(signals, time_limit, kill_switch)
+            stack.enter_context(watcher.listening())
+            return watcher, {}
 
         with ExitStack() as stack:
-            reasons = agree(passes, "save_before_leaving()", listen)
-            stepper.reason_to_leave, self._leave = reasons, leave
+            watcher = agree(passes, "save_before_leaving()", listen)
+            stepper.reason_to_leave, self._leave = watcher.reason, leave
             try:
                 yield
             finally:
                 stepper.reason_to_leave = stepper.leaving_for = self._leave = None
-            _, late = passes.barrier("the end of save_before_leaving()", reasons.signal)
-            if any(late):  # a signal after the last update is not swallowed
+            _, late = passes.barrier("the end of save_before_leaving()", watcher.signal)
+            if any(late):  # a signal has come after the last update, and must not be lost
                 leave(next(filter(None, late)))
 
     def _leave_if_asked(self) -> None:
+        """After an update, save and exit if the step's vote has brought a reason to."""
         if self._leave is not None and (reason := self._stepper().leaving_for) is not None:
             self._leave(reason)
 
-    def _of_this_part(self, directory: Directory) -> Directory:
-        """Each part of a model that an `mpu` splits has checkpoints of its own."""
+    def _model_parallel_dir(self, directory: Directory) -> Directory:
+        """With an `mpu`, each part of the model has a directory of checkpoints of its own."""
         if (parallel := self._parts.model_parallel) is None:
             return directory
         return as_directory(directory) / f"mp_rank_{parallel.passes.control.rank:02}"
 
-    def _check_parts(self, step: int | None) -> None:
+    def _check_model_parallel_steps(self, step: int | None) -> None:
+        """Raise unless all parts of the model have loaded the same step."""
         if (parallel := self._parts.model_parallel) is not None:
             _, steps = parallel.passes.barrier("load_checkpoint of a split model", step)
             if len(set(steps)) > 1:
@@ -207,10 +218,8 @@ class CheckpointMethods(Base):
                     "save that was cut short. Load again, with a tag that all of them have."
                 )
 
-    def _job(self) -> EngineState:
+    def _engine_state(self) -> EngineState:
         parts, runtime = self._parts, self._live_runtime()
         call_scope.unwind()
-        steps = self._count.sizes.accumulation
-        return EngineState(
-            self.module, parts.config, runtime, parts.stepper, self.lr_scheduler, steps
-        )
+        scheduler, steps = self.lr_scheduler, self._count.sizes.accumulation
+        return EngineState(self.module, parts.config, runtime, parts.stepper, scheduler, steps)

@@ -1,10 +1,12 @@
 """Reading and writing one parameter's master weight, gradient and optimizer state.
 
-`full` is the whole tensor, and `local` this rank's flat piece of it, which may be empty. Getters
-return copies. Call these on every rank, with the same value for a `full` setter; only the getters
-of a local weight and of local optimizer state may be called on one rank alone.
+In the names, `full` means the whole tensor, and `local` this rank's flat piece of it, which may be
+empty. Getters return copies. Call these functions on every rank, and give a `full` setter the same
+value on all. Only `safe_get_local_fp32_param` and `safe_get_local_optimizer_state` may be called on
+one rank alone.
 
-Gradients exist between backward and the step. They are averaged over ranks, and not scaled.
+Gradients exist between backward and the step. They are averaged over the ranks, and have no loss
+scale in them.
 """
 
 from collections.abc import Callable, Iterable
@@ -32,7 +34,7 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor:
 
 @torch.no_grad()
 def safe_get_local_fp32_param(param: Tensor) -> Tensor:
-    info = _info(param)
+    info = sharded_info(param)
     return _checked(info, _master_piece(info))
 
 
@@ -47,7 +49,7 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
 
 @torch.no_grad()
 def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
-    info = _info(param)
+    info = sharded_info(param)
     _check_piece(value, info)
     runtime = info.unit.owner
     runtime.passes.barrier(f"safe_set_local_fp32_param for {name_of(info)}")
@@ -65,7 +67,7 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
 
 
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
-    info = _info(param)
+    info = sharded_info(param)
     return _checked(info, _gradient_piece(info))
 
 
@@ -97,13 +99,11 @@ def safe_update_full_grad_vectorized(
 @torch.no_grad()
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
     """Return None for a parameter that is not trained, and before its first update."""
-    if not (info := _info(param)).unit.plan.trainable:
+    if not (info := sharded_info(param)).unit.plan.trainable:
         return None
     runtime, state = info.unit.owner, _state(info)
     purpose = f"safe_get_full_optimizer_state for {name_of(info)}"
-    _, messages = runtime.passes.barrier(
-        purpose, {key: shard.dtype for key, shard in state.items()}
-    )
+    _, messages = runtime.passes.barrier(purpose, {key: s.dtype for key, s in state.items()})
     if not (known := {key: dtype for message in messages for key, dtype in message.items()}):
         return None
     if optim_state_key not in known:
@@ -116,7 +116,7 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
-    info = _info(param)
+    info = sharded_info(param)
     shard = _state_shard(info, optim_state_key) if info.unit.plan.trainable else None
     return None if shard is None else _checked(info, shard.read(_span(info)))
 
@@ -136,18 +136,17 @@ def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key
         shard.write(value, _span(info))
 
 
-def _info(param: Tensor) -> ParamInfo:
+def sharded_info(param: Tensor) -> ParamInfo:
+    """Return a parameter's `ParamInfo`, or raise if it is not sharded."""
     if (info := param_info(param)) is None:
         raise ValueError("This tensor is not sharded. Pass a parameter of an engine's model.")
     return info
 
 
 def _trained_info(param: Tensor) -> ParamInfo:
-    info = _info(param)
+    info = sharded_info(param)
     if not info.unit.plan.trainable:
-        raise ValueError(
-            f"{name_of(info)} is frozen or not in the optimizer, so it is not trained."
-        )
+        raise ValueError(f"{name_of(info)} is not trained: it is frozen, or not in the optimizer.")
     return info
 
 
@@ -156,7 +155,7 @@ def _span(info: ParamInfo) -> slice:
 
 
 def _checked(info: ParamInfo, piece: T) -> T:
-    """No vote follows a local read, so a disk that has failed must raise here."""
+    """Return a piece unless a swap file has failed. No vote follows a local read to report it."""
     info.unit.resources.stores.check()
     return piece
 

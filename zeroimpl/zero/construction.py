@@ -1,13 +1,14 @@
-"""Sharding parameters while their modules are being built.
+"""Sharding parameters while their modules are being built, inside a `zero.Init` block.
 
-Torch tells of every parameter and submodule that is registered, but not of a constructor's end.
-So a module's parameters wait, whole, until something else is registered:
+Torch has global hooks for the registration of a parameter and of a submodule, but none for the end
+of a constructor. So a module's parameters wait, whole, until something else is registered:
 
-    self.up = nn.Linear(4, 8)     `weight` and `bias` are registered, and Linear initialises them
-                                  `up` is registered, so both are sharded
-    nn.init.eye_(self.up.weight)  a touch: gather, run on the whole tensor, keep the own slice
+    self.up = nn.Linear(4, 8)      `weight` and `bias` are registered, and Linear initialises them;
+                                   then `up` is registered, so both are sharded
+    nn.init.eye_(self.up.weight)   gathers on demand, runs on the whole tensor, and each rank keeps
+                                   its slice of the result
 
-The moment affects memory alone, since an initialiser that comes later works through a touch.
+The moment of sharding thus affects only memory, and never the values.
 """
 
 import gc
@@ -28,7 +29,7 @@ from zeroimpl.config import Config
 from zeroimpl.device.available import available_host_bytes
 from zeroimpl.distributed.control_group import PeerError
 from zeroimpl.monitor.capacity import gigabytes
-from zeroimpl.schedule.agreement import Facts, agree
+from zeroimpl.schedule.agreement import Facts, agree, barrier_exchange, fail_together
 from zeroimpl.schedule.schedule import OutOfStepError
 from zeroimpl.sharding.parameters.aliasing import find_ties, laid_out_alike
 from zeroimpl.sharding.parameters.classes import move_out
@@ -39,14 +40,14 @@ from zeroimpl.torch_private import storage_users
 from zeroimpl.zero.init_runtime import InitRuntime, can_shard, describe
 
 PURPOSE = "building a model under zero.Init"
-_HEADROOM = 2**29  # bytes of host memory that a construction leaves alone
+_HEADROOM = 2**29  # bytes of host memory that must stay free
 
 current: ContextVar["Construction | None"] = ContextVar("construction", default=None)
 """The innermost construction of this thread. Torch's hooks fire for all threads."""
 
 
 class Cast(NamedTuple):
-    """The dtype that parameters end in, and the config that names the exceptions."""
+    """The dtype that parameters get when the block ends, and the config that keeps some in fp32."""
 
     dtype: torch.dtype
     config: Config
@@ -59,21 +60,30 @@ class Cast(NamedTuple):
 
 
 class Construction:
-    """An outermost `Init` block, together with the blocks nested in it on the same ranks."""
+    """The state of an outermost `Init` block, which nested blocks on the same ranks share.
 
-    def __init__(self, depot: InitRuntime, cast: Cast | None) -> None:
-        self.depot, self._cast = depot, cast
+    `Init` makes one, and keeps it `running` for the block. It owns the registration hooks, and
+    hands each parameter to its `InitRuntime`. Before it does, all ranks check that they have built
+    the same one. A parameter goes through these states:
+
+        whole, in a waiting module -> sharded, in the dtype it was built in -> cast, at the end
+    """
+
+    def __init__(self, runtime: InitRuntime, cast: Cast | None) -> None:
+        self.runtime, self._cast = runtime, cast
         self._waiting: dict[int, nn.Module] = {}
+        """By id, the modules that may have parameters that are still whole."""
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._casts: dict[int, Cast | None] = {}  # by the number of each unit made so far
-        self._displaced = False
+        self._displaced = False  # a sharded parameter has been replaced, as tying weights does
         self._tied: set[nn.Parameter] = set()
         self._checked_bytes = _HEADROOM // 16
-        self._peers_know_of_failure = False
+        self._agreeing = False  # an error from inside `agree` has reached the peers already
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        token, self.depot.on_copy = current.set(self), self._on_copy
+        """Hook all registrations for the length of a block, and shard and cast all at its end."""
+        token, self.runtime.on_copy = current.set(self), self._on_copy
         try:
             with (
                 register_module_parameter_registration_hook(self._on_parameter),
@@ -81,16 +91,20 @@ class Construction:
             ):
                 yield
         except Exception as error:
-            self._report(error)
+            if not self._agreeing and not isinstance(error, PeerError | OutOfStepError):
+                # Peers wait in the `agree` for their next parameter. This vote makes them raise.
+                barrier = barrier_exchange(self.runtime.passes, PURPOSE)
+                with suppress(Exception), fail_together(barrier, PURPOSE):
+                    raise
             raise
         finally:
             current.reset(token)
-            self.depot.on_copy = None
+            self.runtime.on_copy = None
         self._finish()
 
     @contextmanager
     def nested(self, cast: Cast | None) -> Iterator[None]:
-        """What is built in the block ends in a dtype of its own, if `cast` names one."""
+        """Run an inner block, whose parameters get a dtype of their own if `cast` names one."""
         self._shard_waiting()
         outer, self._cast = self._cast, cast or self._cast
         try:
@@ -100,7 +114,7 @@ class Construction:
             self._cast = outer
 
     def take(self, tree: nn.Module) -> None:
-        """Shard all that is still whole in a tree. `to_empty`, for one, registers nothing."""
+        """Shard all that is whole in a tree, even what no hook has seen, as after `to_empty`."""
         for module in tree.modules():
             self._waiting[id(module)] = self._seen[id(module)] = module
         self._shard_waiting()
@@ -108,6 +122,7 @@ class Construction:
     # Hooks
 
     def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter) -> None:
+        """Shard the other modules' parameters. This module may not have initialised its own yet."""
         if current.get() is self:
             old = dict(module.named_parameters(recurse=False)).get(name)
             self._displaced |= old is not None and old is not param and param_info(old) is not None
@@ -121,15 +136,16 @@ class Construction:
             self.take(child)
 
     def _on_copy(self, name: str, copy: nn.Parameter) -> None:
+        """Shard a deep copy of a sharded parameter at once, since no registration follows."""
         if current.get() is self:
-            self.depot.tidy()
+            self.runtime.free_memory()
             self._agree({copy: name})
             self._shard(name, copy)
 
     # Sharding
 
     def _shard_waiting(self, last: bool = False) -> None:
-        self.depot.tidy()
+        self.runtime.free_memory()
         names = {
             param: f"{type(module).__name__}.{name}"
             for module in self._waiting.values()
@@ -138,9 +154,10 @@ class Construction:
         }
         if names or last:
             self._agree(names, last)
-            # An edit through an older view would be lost, so such a parameter waits for its end.
+            # If the script holds a view of a parameter, an edit through it would miss the shard.
+            # So the parameter stays whole until the view is gone on all ranks, or the block ends.
             aliased = [not last and storage_users(p.untyped_storage()) > 2 for p in names]
-            everyone = self.depot.passes.control.exchange(aliased)
+            everyone = self.runtime.passes.control.exchange(aliased)
             for (param, name), *flags in zip(names.items(), *everyone, strict=True):
                 if not any(flags):
                     self._shard(name, param)
@@ -151,9 +168,10 @@ class Construction:
         }
 
     def _shard(self, name: str, param: nn.Parameter) -> None:
-        self._casts[self.depot.shard(name, param, param.detach()).number] = self._cast
+        self._casts[self.runtime.shard(name, param, param.detach()).number] = self._cast
 
     def _agree(self, names: dict[nn.Parameter, str], last: bool = False) -> None:
+        """Raise on all ranks unless all are about to shard the same parameters, and have memory."""
         facts = {
             f"parameter {number}": f"{name} {describe(param)}"
             for number, (param, name) in enumerate(names.items(), start=len(self._casts) + 1)
@@ -165,42 +183,32 @@ class Construction:
             self._check_memory(sum(param.nbytes for param in names))
             return None, facts
 
-        self._peers_know_of_failure = True
-        agree(self.depot.passes, PURPOSE, check)
-        self._peers_know_of_failure = False
+        self._agreeing = True
+        agree(self.runtime.passes, PURPOSE, check)
+        self._agreeing = False
 
-    def _check_memory(self, coming: int) -> None:
-        """The model's size is not known ahead, so stop while there is still room for an error."""
-        resources = self.depot.resources
+    def _check_memory(self, incoming_bytes: int) -> None:
+        """Raise before the host runs out of memory. The model's size is not known in advance."""
+        resources = self.runtime.resources
         kinds = ("host", "device") if resources.device.is_cpu else ("host",)
         held = resources.stores.bytes(*kinds).total()
         if held > self._checked_bytes:
             self._checked_bytes = held + _HEADROOM // 16
-            if (available := available_host_bytes()) < coming + _HEADROOM:
+            if (available := available_host_bytes()) < incoming_bytes + _HEADROOM:
                 raise MemoryError(
                     f"Host memory is running out: this rank's shards take {gigabytes(held)} so "
                     f"far, and {gigabytes(available)} is left. Give Init a config whose "
                     'offload_param has "device": "nvme" and a low max_in_cpu.'
                 )
 
-    # The end
-
-    def _report(self, error: Exception) -> None:
-        """Raise on the ranks that would otherwise wait for this one."""
-
-        def fail() -> tuple[None, Facts]:
-            raise RuntimeError(repr(error))
-
-        if not self._peers_know_of_failure and not isinstance(error, PeerError | OutOfStepError):
-            with suppress(RuntimeError):
-                agree(self.depot.passes, PURPOSE, fail)
+    # At the end of the block
 
     def _finish(self) -> None:
         self._waiting.update(self._seen)  # a parameter may have become whole again
         self._keep_ties_whole()
         self._shard_waiting(last=True)
         if self._displaced:
-            gc.collect()  # a parameter and its unit refer to each other
+            gc.collect()  # a replaced parameter and its unit are a reference cycle
         modules = list(self._seen.values())
         children = {id(child) for module in modules for child in module.children()}
         for root in modules:
@@ -208,7 +216,7 @@ class Construction:
                 self._cast_tree(root)
 
     def _keep_ties_whole(self) -> None:
-        """Parameters that share memory wait for the engine, which can keep them tied."""
+        """Unshard parameters that share their memory, since only an engine can keep them tied."""
         params = (param for module in self._seen.values() for param in module.parameters(False))
         for tie in find_ties(dict.fromkeys(params)):
             first = memory_of(tie[0])
@@ -220,7 +228,7 @@ class Construction:
             self._tied.update(tie)
 
     def _cast_tree(self, root: nn.Module) -> None:
-        """Only now do parameters have the full names by which some are kept in fp32."""
+        """Cast the shards. Only now do parameters have the full names that keep some in fp32."""
         precisions: dict[int, Precision] = {}
         for name, param in root.named_parameters():
             info = param_info(param)
@@ -234,7 +242,7 @@ class Construction:
             if empty:
                 param.data = param.data.to(dtype)
             else:
-                self.depot.cast(param, dtype)
+                self.runtime.cast(param, dtype)
 
 
 def _is_whole(param: nn.Parameter) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import TracebackType
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +21,8 @@ class GatheredParameters:
         params: a tensor, or any iterable of tensors, in any order.
         modifier_rank: the global rank whose edits all ranks get at the end. With None, edits are
             kept as well, and every rank must make the same ones.
-        fwd_module: a module whose forward uses the parameters. Backward finds them by itself, so
-            naming one changes nothing; it is there for scripts written for DeepSpeed.
+        fwd_module: accepted for scripts written for DeepSpeed, and ignored. Backward gathers the
+            parameters that it needs by itself.
         enabled: if false, the block does nothing.
     """
 
@@ -59,22 +58,17 @@ class GatheredParameters:
                 stack.enter_context(runtime.gather_on_demand(list(units)))
                 stack.enter_context(_undoing_merges(units, whole, adapters))
                 if self._modifier_rank is not None:
-                    stack.callback(
-                        _broadcast, runtime, list(units), ranks.index(self._modifier_rank)
-                    )
+                    source = ranks.index(self._modifier_rank)
+                    stack.callback(_broadcast, runtime, list(units), source)
             self._entered.append(stack.pop_all())
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._entered.pop().close()
 
 
 @torch.no_grad()
 def _broadcast(runtime: Runtime, units: list[Unit], source: int) -> None:
+    """Give all ranks the `source` rank's weights. The barrier checks that all name these units."""
     units = [unit for unit in units if unit.residents]
     if not units:
         return
@@ -87,7 +81,7 @@ def _broadcast(runtime: Runtime, units: list[Unit], source: int) -> None:
 
 @contextmanager
 def _undoing_merges(units: Iterable[Unit], whole: bool, adapters: Adapters) -> Iterator[None]:
-    """See Note [Merge and unmerge]. A unit's edits belong to the outermost block that has it."""
+    """Track Note [Merge and unmerge] for the units that no outer block tracks already."""
     merges = {unit: Merges(unit, whole, adapters) for unit in units if unit.merges is None}
     for unit, record in merges.items():
         unit.merges = record

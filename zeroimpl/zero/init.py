@@ -1,15 +1,11 @@
-"""`Init`: build a model that no single rank could hold.
+"""`Init`: building a model that no single rank could hold.
 
-Drawing the same random numbers on all ranks, for the length of a `with` block.
-
-Each rank keeps its own slice of what an initialiser writes. Slices of different draws would not
-make up rank 0's tensor, nor an orthogonal one.
+This file has the arguments and the nesting of blocks. `construction.py` does the sharding.
 """
 
 import pickle
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ContextDecorator, contextmanager, nullcontext
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -24,29 +20,9 @@ from zeroimpl.distributed.control_group import ControlGroup
 from zeroimpl.engine.ranks import choose_ranks, connect
 from zeroimpl.schedule.agreement import Facts, agree
 from zeroimpl.zero.construction import PURPOSE, Cast, Construction, current
-from zeroimpl.zero.init_runtime import InitRuntime, depot_config
+from zeroimpl.zero.init_runtime import InitRuntime, init_config
 
-
-@contextmanager
-def drawing_like_rank_0(control: ControlGroup, device: Device) -> Iterator[None]:
-    """A generator that differed from rank 0's gets its own state back at the end.
-
-    One that agreed goes on, as it would without the block. The ranks must have just met.
-    """
-    every = list(generators(device).values())
-    own = [pickle.dumps(generator.get_state()) for generator in every]
-    first = control.broadcast(own, source=0)
-    differing = [(g, a, b) for g, a, b in zip(every, own, first, strict=True) if a != b]
-    for generator, _, state in differing:
-        generator.set_state(pickle.loads(state))
-    try:
-        yield
-    finally:
-        for generator, state, _ in differing:
-            generator.set_state(pickle.loads(state))
-
-
-_LACKING: dict[str, bool | None] = {
+_UNSUPPORTED: dict[str, bool | None] = {
     "mem_efficient_linear": True,
     "param_swapper": None,
     "sequence_data_parallel_group": None,
@@ -55,7 +31,7 @@ _LACKING: dict[str, bool | None] = {
     "zero_quantized_nontrainable_weights": False,
     "zero_quantized_weights": False,
 }
-"""DeepSpeed's other arguments, each with the value that asks for nothing."""
+"""DeepSpeed's other arguments, each with its default, which is the only value accepted."""
 
 
 class Init(ContextDecorator):
@@ -98,7 +74,7 @@ class Init(ContextDecorator):
         self._entered: list[AbstractContextManager[Any]] = []
         if not enabled:
             return
-        _refuse(others)
+        _refuse_unsupported(others)
         self._group = data_parallel_group or choose_ranks(None, mpu=mpu).group
         if config is not None and config_dict_or_path is not None:
             raise ValueError("config and config_dict_or_path are one argument; pass one of them.")
@@ -123,37 +99,30 @@ class Init(ContextDecorator):
         block.__enter__()
         self._entered.append(block)
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._entered.pop().__exit__(kind, error, traceback)
+    def __exit__(self, *exception: Any) -> None:
+        self._entered.pop().__exit__(*exception)
 
     @contextmanager
     def _block(self) -> Iterator[Construction]:
+        """Join the enclosing block if it has the same ranks, or else begin a `Construction`."""
         outer, group = current.get(), self._group
         if outer is not None and group is None:
-            group = outer.depot.passes.control.group
+            group = outer.runtime.passes.control.group
         device, passes, config_of = connect(self._config, group)
 
         def check() -> tuple[tuple[Cast | None, Config], Facts]:
             config = config_of()
             cast, offload = self._cast(config), self._offload(config, device)
             kept = cast and cast.config.data_types.keep_in_fp32_modules
-            facts = {
-                "dtype": cast and cast.dtype,
-                "keep_in_fp32_modules": kept,
-                "store": offload.device,
-            }
-            settings = depot_config(offload, config.aio)
+            dtype = cast and cast.dtype
+            facts = {"dtype": dtype, "keep_in_fp32_modules": kept, "store": offload.device}
+            settings = init_config(offload, config.aio)
             return (cast, settings), {name: str(fact) for name, fact in facts.items()}
 
-        if outer is not None and outer.depot.passes is passes:
+        if outer is not None and outer.runtime.passes is passes:
             (cast, settings), _ = check()
             wanted = settings.zero_optimization.offload_param.device
-            if wanted not in ("none", outer.depot.offload.device):
+            if wanted not in ("none", outer.runtime.offload.device):
                 raise ValueError(
                     f'This Init asks for "{wanted}", but nested blocks share the store of the '
                     "outermost one. Give that block the same remote_device or config."
@@ -163,7 +132,7 @@ class Init(ContextDecorator):
             return
         cast, settings = agree(passes, PURPOSE, check)
         construction = Construction(InitRuntime(passes, device, settings), cast)
-        with drawing_like_rank_0(passes.control, device), construction.running():
+        with _rank_0_generators(passes.control, device), construction.running():
             yield construction
 
     def _cast(self, config: Config) -> Cast | None:
@@ -187,15 +156,37 @@ class Init(ContextDecorator):
 
 
 def _is_refused(config: ConfigSource) -> bool:
+    """Tell whether a config has errors."""
     try:
         return bool(examine(config)[1].problems)
     except ConfigError:
         return True
 
 
-def _refuse(arguments: dict[str, Any]) -> None:
+def _refuse_unsupported(arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
-        if name not in _LACKING:
+        if name not in _UNSUPPORTED:
             raise TypeError(f"Init has no argument {name!r}.")
-        if value is not None and value != _LACKING[name]:
+        if value is not None and value != _UNSUPPORTED[name]:
             raise ValueError(f"zeroimpl does not have Init's {name}. Leave this argument out.")
+
+
+@contextmanager
+def _rank_0_generators(control: ControlGroup, device: Device) -> Iterator[None]:
+    """Make all ranks draw rank 0's random numbers in a block. Enter it right after a barrier.
+
+    Each rank keeps its own slice of what an initialiser writes. Slices of different draws would not
+    make up rank 0's tensor, nor an orthogonal one. A generator that differed from rank 0's gets its
+    own state back at the end. One that was equal goes on, as it would without the block.
+    """
+    every = list(generators(device).values())
+    own = [pickle.dumps(generator.get_state()) for generator in every]
+    first = control.broadcast(own, source=0)
+    differing = [(g, a, b) for g, a, b in zip(every, own, first, strict=True) if a != b]
+    for generator, _, state in differing:
+        generator.set_state(pickle.loads(state))
+    try:
+        yield
+    finally:
+        for generator, state, _ in differing:
+            generator.set_state(pickle.loads(state))

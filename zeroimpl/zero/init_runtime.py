@@ -1,9 +1,8 @@
-"""The depot: the runtime that keeps sharded parameters until an engine takes them.
+"""`InitRuntime`: the owner of sharded parameters that no engine has taken yet.
 
-Every parameter is a frozen unit of its own, so that it can be cast, resized, discarded or handed
-over without regard to its neighbours. There are no module hooks, and every use is a touch.
-
-Parameters made from a parameter in the depot. No registration hook sees them come.
+`zero.Init` and `load_safetensors` put parameters here. Each is a frozen unit of its own, so that it
+can be cast, resized, discarded or handed to an engine without regard to its neighbours. There are
+no module hooks, so every use of a weight is an on-demand gather.
 """
 
 import sys
@@ -24,7 +23,7 @@ from zeroimpl.device.memory import trim_heap
 from zeroimpl.schedule.agreement import agree
 from zeroimpl.schedule.passes import PassManager
 from zeroimpl.sharding.parameters.classes import Classes, ManagedParam, move_out
-from zeroimpl.sharding.parameters.info import ParamInfo, name_of, param_info
+from zeroimpl.sharding.parameters.info import name_of, param_info
 from zeroimpl.sharding.parameters.placeholder import has_copies
 from zeroimpl.sharding.parameters.raw import dense_strides, set_local_grad
 from zeroimpl.sharding.plan import ParameterPlan, UnitPlan
@@ -32,32 +31,37 @@ from zeroimpl.sharding.runtime import Runtime, hook_gradient
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.placement import Location
 from zeroimpl.storage.pool import BufferPool
+from zeroimpl.zero.accessors import sharded_info
 
 
 class InitUnit(Unit):
-    """A unit whose parameters notice being copied."""
+    """A unit whose parameter also has the methods of `_CopyHooks`."""
 
     def take_over(self) -> None:
         super().take_over()
-        self._classes = [_noticing(classes) for classes in self._classes]
+        self._classes = [_with_copy_hooks(classes) for classes in self._classes]
         for param, classes in zip(self.params, self._classes, strict=True):
             param.__class__ = classes.sharded
 
 
-class _Noticing:
+class _CopyHooks:
+    """Notices when a new parameter is made from this one, which no registration hook reports."""
+
     __slots__ = ()
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> nn.Parameter:
-        """`nn.TransformerEncoder` copies all its layers before it registers the first."""
+        """Report the copy now: `nn.TransformerEncoder` copies all layers before it adds any."""
         copy = super().__deepcopy__(memo)  # type: ignore[misc]
         info: Any = param_info(self)
-        info.unit.owner.copied(info, copy)
+        if (on_copy := info.unit.owner.on_copy) is not None:
+            on_copy(name_of(info), copy)
         return copy
 
     def detach(self: Any) -> Tensor:
-        """`nn.Parameter(weight)`, as in `weight_norm`, insists on the class of a plain parameter.
+        """Support `nn.Parameter(weight)`, as in `weight_norm`, which calls this method.
 
-        The two are meant to share their memory, so this one becomes whole again.
+        That constructor insists on a result of the parameter's own class. The two parameters are
+        meant to share their memory, so this one leaves its unit and becomes whole again.
         """
         if sys._getframe(1).f_code is not nn.Parameter.__new__.__code__:
             return super().detach()  # type: ignore[misc]
@@ -68,14 +72,20 @@ class _Noticing:
 
 
 @cache
-def _noticing(classes: Classes) -> Classes:
-    return Classes(*(type(base.__name__, (_Noticing, base), {}) for base in classes))
+def _with_copy_hooks(classes: Classes) -> Classes:
+    return Classes(*(type(base.__name__, (_CopyHooks, base), {}) for base in classes))
 
 
 class InitRuntime(Runtime):
+    """A stage 3 `Runtime` with no model, whose units come and go one parameter at a time.
+
+    The parameters keep it alive. A parameter comes through `shard` or `add_parameter`, and leaves
+    through `forget` when an engine takes it. Build it on every rank, with a config from
+    `init_config`.
+    """
+
     def __init__(self, passes: PassManager, device: Device, config: Config) -> None:
-        """`config` comes from `depot_config`. Call this on every rank."""
-        # A unit lives as long as its parameter: building a model discards some, to tie others.
+        # A unit lives only as long as its parameter, since tying weights discards parameters.
         units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         super().__init__(passes, device, config, pool=_PoolWithoutSpares(device), units=units)
         self.offload = config.zero_optimization.offload_param
@@ -83,22 +93,23 @@ class InitRuntime(Runtime):
             disk = Location("disk", directory=self.offload.nvme_path)
             agree(passes, "opening the swap file", lambda: (self.resources.stores[disk], {}))
         self.on_copy: Callable[[str, nn.Parameter], None] | None = None
-        """Called with a name and each deep copy of a parameter."""
+        """If set, it is called with the name and the copy whenever a parameter is deep-copied."""
         self._guards: dict[int, RemovableHandle | None] = {}
+        """By unit, the hook that raises if a backward reaches the parameter."""
 
     def shard(self, name: str, param: nn.Parameter, value: Tensor) -> Unit:
-        """Shard a parameter with rank 0's `value`. The ranks must have just met."""
+        """Shard a parameter with rank 0's `value`. It broadcasts, so call it after a barrier."""
         self.resources.pool.clear()
-        unit = self.admit(name, param, value)
+        unit = self.add_parameter(name, param, value)
         whole = unit.flatten(0, value).to(self.resources.device.where).contiguous()
         self.resources.comm.broadcast(whole, source=0)
         unit.write_piece(0, whole[unit.pieces[0].in_parameter])
         return unit
 
-    def admit(self, name: str, param: nn.Parameter, like: Tensor) -> Unit:
-        """Give a parameter a shard of zeros, for the shape, strides and dtype of `like`.
+    def add_parameter(self, name: str, param: nn.Parameter, like: Tensor) -> Unit:
+        """Give a parameter a unit whose shard is zeros, with the layout and dtype of `like`.
 
-        One that is here already keeps its number, by which the ranks know it.
+        A parameter that is here already keeps its unit's number, by which the ranks know it.
         """
         info = param_info(param)
         number = next(self.passes.unit_numbers) if info is None else info.unit.number
@@ -106,7 +117,7 @@ class InitRuntime(Runtime):
         twin = nn.Parameter(_on_meta(like, like.dtype), requires_grad=False)
         twin.__class__ = param.original if isinstance(param, ManagedParam) else type(param)
         unit = InitUnit(number, UnitPlan(name, (described,), ()), [twin], self, self.resources)
-        unit.params = [param]  # the twin only lent its strides and class
+        unit.params = [param]  # the twin has only supplied the strides and the class
         if param.is_meta:
             leave_meta(param, self.resources.device.empty(0, like.dtype))
         unit.take_over()
@@ -116,32 +127,30 @@ class InitRuntime(Runtime):
 
     def cast(self, param: nn.Parameter, dtype: torch.dtype) -> None:
         """Change a parameter's dtype without communication: the layout counts elements."""
-        info = param_info(param)
-        assert info is not None
+        info = sharded_info(param)
         if dtype != param.dtype:
             self.resources.pool.clear()
-            self.admit(name_of(info), param, _on_meta(param, dtype)).shard.copy_from(
-                info.unit.shard
-            )
+            unit = self.add_parameter(name_of(info), param, _on_meta(param, dtype))
+            unit.shard.copy_from(info.unit.shard)
 
-    def tidy(self) -> None:
-        """Release what has been touched, unless a view may still edit it, and free memory."""
+    def free_memory(self) -> None:
+        """Release the gathered units, unless a view may still edit one, and free idle buffers."""
         self.gatherer.release_on_demand()
         self.resources.stores.settle()
         self.resources.stores.staging.clear()
         self.resources.pool.clear()
 
-    # As the keeper of its parameters
+    # What the parameters ask of their owner
 
     def replace(self, param: nn.Parameter, value: Tensor) -> None:
-        info = param_info(param)
-        assert info is not None
+        """Handle `param.data = value` with another shape or dtype, by sharding the new value."""
+        info = sharded_info(param)
         name = name_of(info)
         if has_copies(info.unit.placeholders[info.position], param):
             info.unit.leave_to_aliases(info.position, param.data)
 
         def check() -> tuple[Tensor, dict[str, str]]:
-            allowed = nn.Parameter(value.detach(), param.requires_grad)  # integers have no gradient
+            allowed = nn.Parameter(value.detach(), param.requires_grad)  # raises for integers
             return allowed.detach(), {f"the new data of {name}": describe(value)}
 
         checked = agree(self.passes, "changing the shape or dtype of a sharded parameter", check)
@@ -150,25 +159,21 @@ class InitRuntime(Runtime):
         else:
             move_out(param, checked)
 
-    def copied(self, info: ParamInfo, copy: nn.Parameter) -> None:
-        if self.on_copy is not None:
-            self.on_copy(name_of(info), copy)
-
     def forget(self, param: nn.Parameter, value: Tensor) -> None:
-        info = param_info(param)
-        assert info is not None
-        if (guard := self._guards.pop(info.unit.number, None)) is not None:
+        if (guard := self._guards.pop(sharded_info(param).unit.number, None)) is not None:
             guard.remove()
         super().forget(param, value)
 
     def exclusive_parameters(self) -> Iterable[nn.Parameter]:
+        """Return none, since an engine may take any subset of these parameters."""
         return ()
 
     def close(self) -> None:
-        """An empty depot stays open, since more parameters may come."""
+        """Stay open when the last parameter has left, since more may come."""
 
 
-def depot_config(offload: OffloadParam, aio: Aio) -> Config:
+def init_config(offload: OffloadParam, aio: Aio) -> Config:
+    """Return the config of an `InitRuntime` that keeps its shards where `offload` says."""
     if offload.device == "nvme" and offload.nvme_path is None:
         raise ValueError(
             'Weights on "nvme" need a config with zero_optimization.offload_param.nvme_path.'
@@ -177,7 +182,7 @@ def depot_config(offload: OffloadParam, aio: Aio) -> Config:
 
 
 def can_shard(param: Tensor) -> bool:
-    """Tell whether a parameter has elements, and can lie in a flat buffer."""
+    """Tell whether a parameter is a plain dense tensor with at least one element."""
     ordinary = type(param).__torch_dispatch__ is Tensor.__torch_dispatch__
     if nn.parameter.is_lazy(param) or not ordinary:
         return False
@@ -185,7 +190,7 @@ def can_shard(param: Tensor) -> bool:
 
 
 def describe(tensor: Tensor) -> str:
-    """Say what decides where a tensor's elements lie in the shards."""
+    """Describe the shape, strides and dtype, which must be equal on all ranks to shard a tensor."""
     order = "" if tensor.is_contiguous() else f" with strides {dense_strides(tensor)}"
     return f"{tuple(tensor.shape)}{order}, {tensor.dtype}"
 
@@ -203,18 +208,16 @@ def _on_meta(like: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _refuse_gradient(param: nn.Parameter) -> None:
-    info = param_info(param)
-    assert info is not None
     set_local_grad(param, None)
     raise RuntimeError(
-        f"{name_of(info)} is sharded but in no engine, so nothing would average its gradient over "
-        "the ranks. Pass the model to ZeroEngine before training, or freeze it with "
+        f"{name_of(sharded_info(param))} is sharded but in no engine, so nothing would average its "
+        "gradient over the ranks. Pass the model to ZeroEngine before training, or freeze it with "
         "requires_grad_(False)."
     )
 
 
 class _PoolWithoutSpares(BufferPool):
-    """Recycling saves time, and while a model is built only memory matters."""
+    """Frees each buffer at once, since memory matters more than time while a model is built."""
 
     def give(self, buffer: Tensor) -> None:
         super().give(buffer)
@@ -226,4 +229,4 @@ class _PoolWithoutSpares(BufferPool):
 
     def clear(self) -> None:
         super().clear()
-        trim_heap()  # of the holes that whole tensors leave between shards
+        trim_heap()  # gives back the holes that freed whole tensors leave between the shards

@@ -1,29 +1,41 @@
-"""`load_safetensors`: fill a model's shards straight from a checkpoint."""
+"""`load_safetensors`: filling a model's shards straight from safetensors files.
+
+All ranks first pair the files' keys with the model's tensors, and raise together if they do not
+fit. Then each parameter that is not sharded yet gets an empty shard in an `InitRuntime`, and each
+rank reads its own piece of every parameter. No weight is gathered or sent.
+"""
 
 import os
+import re
 import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from zeroimpl.checkpoint.safetensors.reading import Stored, find_tensors
+from zeroimpl.checkpoint.filling import overwriting_weights
+from zeroimpl.checkpoint.matching import listed
+from zeroimpl.checkpoint.safetensors import StoredTensor, find_tensors
 from zeroimpl.config import Config, ConfigSource, load_config
 from zeroimpl.device.device import Device
-from zeroimpl.engine.startup import connect
-from zeroimpl.schedule.agreement import Facts, agree
+from zeroimpl.engine.ranks import connect
+from zeroimpl.schedule.agreement import Facts, agree, barrier_exchange, fail_together
 from zeroimpl.schedule.passes import PassManager
 from zeroimpl.sharding.parameters.info import ParamInfo, param_info
-from zeroimpl.sharding.unit import Unit
-from zeroimpl.zero.init_runtime import InitRuntime, can_shard, depot_config, describe, leave_meta
-from zeroimpl.zero.matching import KeyMatch, Rename, match
+from zeroimpl.zero.init_runtime import InitRuntime, can_shard, describe, init_config, leave_meta
 
 _PURPOSE = "load_safetensors"
 
+Rename = Callable[[str], str | None]
+Sources = dict[Tensor, tuple[str, StoredTensor]]
+"""For each tensor to fill, its name in the model and its place in the files."""
+
 
 class Skipped(NamedTuple):
-    """What `strict=False` let pass."""
+    """The keys that `strict=False` has skipped, as `load_state_dict` returns them."""
 
     missing_keys: list[str]
     unexpected_keys: list[str]
@@ -56,22 +68,23 @@ def load_safetensors(
         raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
     device, passes = _ranks(model, process_group)
 
-    def check() -> tuple[tuple[KeyMatch, Config], Facts]:
+    def check() -> tuple[tuple[Sources, Skipped, Config], Facts]:
         given = load_config(config)
-        settings = depot_config(given.zero_optimization.offload_param, given.aio)
-        found = match(model, find_tensors(path), strict, rename)
+        settings = init_config(given.zero_optimization.offload_param, given.aio)
+        sources, skipped = _match(model, find_tensors(path), strict, rename)
         _drop_weak_references(model)
-        facts = {name: _check(name, t, stored) for t, (name, stored) in found.sources.items()}
+        facts = {name: _check_tensor(name, t, stored) for t, (name, stored) in sources.items()}
         facts["the store"] = given.zero_optimization.offload_param.device
-        return (found, settings), facts
+        return (sources, skipped, settings), facts
 
-    found, settings = agree(passes, _PURPOSE, check)
+    sources, skipped, settings = agree(passes, _PURPOSE, check)
     with torch.no_grad():
-        _fill(model, found, InitRuntime(passes, device, settings))
-    return Skipped(found.missing, found.unexpected)
+        _fill(model, sources, InitRuntime(passes, device, settings))
+    return skipped
 
 
 def _ranks(model: nn.Module, group: dist.ProcessGroup | None) -> tuple[Device, PassManager]:
+    """Return the device and the ranks over which the model is sharded, or is going to be."""
     runtimes = [info.unit.owner for param in model.parameters() if (info := param_info(param))]
     if not runtimes:
         return connect(None, group)[:2]
@@ -87,19 +100,19 @@ def _ranks(model: nn.Module, group: dist.ProcessGroup | None) -> tuple[Device, P
 
 
 def _drop_weak_references(model: nn.Module) -> None:
-    """Torch's RNNs refer weakly to the weights they last saw, which pins those to `meta`."""
+    """Make torch's RNNs drop their weak references to meta weights, which block `leave_meta`."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             on_meta = [(n, p) for n, p in module.named_parameters(recurse=False) if p.is_meta]
             for name, param in on_meta:
                 setattr(module, name, nn.Parameter(torch.empty_like(param)))
-            module.to(non_blocking=False)  # moves nothing, but looks at the weights again
+            module.to(non_blocking=False)  # moves nothing, but renews the weak references
             for name, param in on_meta:
                 setattr(module, name, param)
 
 
-def _check(name: str, tensor: Tensor, stored: Stored) -> str:
-    """Return what must be the same on all ranks."""
+def _check_tensor(name: str, tensor: Tensor, stored: StoredTensor) -> str:
+    """Raise if a tensor cannot be filled, and return what must be the same on all ranks."""
     if isinstance(tensor, nn.Parameter):
         if tensor.numel() and not can_shard(tensor):
             raise TypeError(f"{name} cannot be sharded. Make it an ordinary dense nn.Parameter.")
@@ -112,41 +125,28 @@ def _check(name: str, tensor: Tensor, stored: Stored) -> str:
     return f"{describe(tensor)}, {state}, stored as {stored.dtype}"
 
 
-def _fill(model: nn.Module, found: KeyMatch, depot: InitRuntime) -> None:
-    infos: dict[ParamInfo, Stored] = {}
-    unsharded: dict[Tensor, Stored] = {}
-    for tensor, (name, stored) in found.sources.items():
+def _fill(model: nn.Module, sources: Sources, runtime: InitRuntime) -> None:
+    infos: dict[ParamInfo, StoredTensor] = {}
+    unsharded: dict[Tensor, StoredTensor] = {}
+    for tensor, (name, stored) in sources.items():
         if isinstance(tensor, nn.Parameter) and can_shard(tensor):
-            infos[param_info(tensor) or ParamInfo(depot.admit(name, tensor, tensor), 0)] = stored
+            infos[
+                param_info(tensor) or ParamInfo(runtime.add_parameter(name, tensor, tensor), 0)
+            ] = stored
         else:
             unsharded[tensor] = stored
 
-    runtimes = dict.fromkeys(info.unit.owner for info in infos)
-    held = {runtime: runtime.gatherer.release_all() for runtime in runtimes}
-    changed: dict[Unit, list[int]] = {}
-    for unit, position in infos:
-        changed.setdefault(unit, []).append(position)
-    for unit in changed:
-        unit.wait()
-        unit.sync_master()
-
-    def read() -> tuple[None, Facts]:
+    barrier, ranks = barrier_exchange(runtime.passes, _PURPOSE), runtime.passes.control.global_ranks
+    with overwriting_weights(infos) as owners, fail_together(barrier, _PURPOSE, ranks=ranks):
         for info, stored in infos.items():
             _read_piece(info, stored)
-            depot.tidy()
-        for runtime in runtimes:
-            runtime.resources.stores.settle()
-        _read_unsharded(model, unsharded, depot.resources.device)
-        return None, {}
-
-    agree(depot.passes, _PURPOSE, read)  # a disk may fail on one rank alone
-    for unit, positions in changed.items():
-        unit.finish_update(positions, wait=True)
-    for runtime, units in held.items():
-        runtime.gatherer.refresh(units)
+            runtime.free_memory()
+        for owner in owners:
+            owner.resources.stores.settle()
+        _read_unsharded(model, unsharded, runtime.resources.device)
 
 
-def _read_piece(info: ParamInfo, stored: Stored) -> None:
+def _read_piece(info: ParamInfo, stored: StoredTensor) -> None:
     unit, index = info
     piece = unit.pieces[index]
     if torch.empty_strided(stored.shape, unit.strides[index], device="meta").is_contiguous():
@@ -156,7 +156,7 @@ def _read_piece(info: ParamInfo, stored: Stored) -> None:
     unit.write_piece(index, mine)
 
 
-def _read_unsharded(model: nn.Module, sources: dict[Tensor, Stored], device: Device) -> None:
+def _read_unsharded(model: nn.Module, sources: dict[Tensor, StoredTensor], device: Device) -> None:
     """Fill buffers, and parameters without elements."""
     successors: dict[Tensor, Tensor] = {}
     for tensor, stored in sources.items():
@@ -171,3 +171,118 @@ def _read_unsharded(model: nn.Module, sources: dict[Tensor, Stored], device: Dev
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer in successors:
                 setattr(module, name, successors[buffer])
+
+
+# Pairing keys with tensors. Nothing here changes the model.
+
+
+def _match(
+    model: nn.Module, checkpoint: Mapping[str, StoredTensor], strict: bool, rename: Rename | None
+) -> tuple[Sources, Skipped]:
+    """Find each tensor in the files, or raise one error that lists every obstacle to loading."""
+    saved = _saved_names(model)
+    names = {**{buffer: [name] for name, buffer in model.named_buffers()}, **saved}
+    known = {name for spellings in names.values() for name in spellings}
+    stored = _with_fitting_prefix(model, _renamed(checkpoint, rename), known)
+
+    sources: Sources = {}
+    missing: list[str] = []
+    unfilled: list[str] = []
+    unsaved: list[str] = []
+    for tensor, spellings in names.items():
+        present = [name for name in spellings if name in stored]
+        if tensor not in saved and not tensor.is_meta:
+            continue
+        if present:  # of a tied tensor's keys the last counts, as in load_state_dict
+            sources[tensor] = present[-1], stored[present[-1]]
+        elif tensor not in saved:
+            unsaved.append(spellings[0])
+        else:
+            (unfilled if tensor.is_meta else missing).append(spellings[0])
+    unexpected = [key for key in stored if key not in known and not _obsolete(model, key)]
+
+    problems = [
+        (
+            "Missing from the checkpoint, and on the meta device",
+            unfilled,
+            "Map other spellings with rename=. For a new part such as a head, build that module "
+            "off the meta device and pass strict=False.",
+        ),
+        (
+            "Missing from the checkpoint",
+            missing if strict else [],
+            "Map other spellings with rename=, or pass strict=False to keep the present values.",
+        ),
+        (
+            "Not in the model",
+            unexpected if strict else [],
+            "Map them with rename=, or pass strict=False to skip them.",
+        ),
+        (
+            "Of the wrong shape or kind",
+            list(_misfits(sources)),
+            "Build the model as it was saved, load, and change it afterwards.",
+        ),
+        (
+            "Buffers on the meta device that checkpoints do not hold",
+            unsaved,
+            "Build their modules again off the meta device, or build the whole model inside "
+            "`with zeroimpl.zero.Init():` instead.",
+        ),
+    ]
+    if lines := [f"\n  {what}: {listed(keys, 5)}. {fix}" for what, keys, fix in problems if keys]:
+        raise ValueError(f"The checkpoint does not fit the model.{''.join(lines)}")
+    return sources, Skipped(missing, unexpected)
+
+
+def _saved_names(model: nn.Module) -> dict[Tensor, list[str]]:
+    """Return the keys of each parameter and persistent buffer. A tied one has several."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no shape yet. Run one forward before loading.")
+    buffers = set(model.buffers())
+    names: dict[Tensor, list[str]] = defaultdict(list)
+    for name, param in model.named_parameters(remove_duplicate=False):
+        names[param].append(name)
+    for name, value in model.state_dict(keep_vars=True).items():
+        if isinstance(value, Tensor) and (value in names or value in buffers):
+            names[value].append(name)
+    return dict(names)
+
+
+def _renamed(
+    checkpoint: Mapping[str, StoredTensor], rename: Rename | None
+) -> dict[str, StoredTensor]:
+    renamed: dict[str, StoredTensor] = {}
+    for key, stored in checkpoint.items():
+        if (name := key if rename is None else rename(key)) in renamed:
+            raise ValueError(f"rename gives the name {name} to two keys, one of them {key}.")
+        if name is not None:
+            renamed[name] = stored
+    return renamed
+
+
+def _with_fitting_prefix(
+    model: nn.Module, stored: dict[str, StoredTensor], known: Collection[str]
+) -> dict[str, StoredTensor]:
+    """Add or remove a Transformers model's `base_model_prefix`, if more keys then match."""
+    if not (prefix := getattr(model, "base_model_prefix", "")):
+        return stored
+    added = {key if key in known else f"{prefix}.{key}": value for key, value in stored.items()}
+    removed = {key.removeprefix(f"{prefix}."): value for key, value in stored.items()}
+    return max(stored, added, removed, key=lambda keys: sum(key in known for key in keys))
+
+
+def _obsolete(model: nn.Module, key: str) -> bool:
+    """Tell whether a Transformers model lists a key as one that only older versions saved."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, key) for pattern in patterns)
+
+
+def _misfits(sources: Sources) -> Iterator[str]:
+    for tensor, (name, stored) in sources.items():
+        kinds = {(d.is_floating_point, d.is_complex) for d in (tensor.dtype, stored.dtype)}
+        if stored.shape != tensor.shape:
+            yield f"{name} is {stored.shape} in the checkpoint but {tuple(tensor.shape)} here"
+        elif len(kinds) > 1 and isinstance(tensor, nn.Parameter):  # most likely quantized
+            yield f"{name} is {stored.dtype} in the checkpoint but {tensor.dtype} here"

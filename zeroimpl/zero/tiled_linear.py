@@ -67,7 +67,7 @@ class TiledLinear(nn.Module):
 
     def forward(self, input_: Tensor | Sequence[Tensor]) -> Any:
         inputs = self._split(input_)
-        with _weights_unseen_by_checkpoints():
+        with _hide_weights_from_checkpoint():
             outputs = [self._run_row(row, inputs) for row in self.linears]
         return self._combine(outputs) if self.combine_out_splits else outputs
 
@@ -78,9 +78,10 @@ class TiledLinear(nn.Module):
 
     @torch.no_grad()
     def copy_params_from(self, other: nn.Module) -> None:
-        """Copy a whole layer's weight and bias. Either layer may be sharded.
+        """Copy a whole layer's weight and bias into the tiles.
 
-        Then call it on every rank. Sharded tiles get the first rank's values.
+        If either layer is sharded, call it on every rank. Sharded tiles get the first rank's
+        values.
         """
         weight, bias = getattr(other, "weight", None), getattr(other, "bias", None)
         found = [getattr(tensor, "shape", None) for tensor in (weight, bias)]
@@ -112,7 +113,7 @@ class TiledLinear(nn.Module):
 
     @torch.no_grad()
     def _rescale(self, tile: Any) -> None:
-        """`nn.Linear` draws within 1/sqrt(fan-in), and the fan-in that counts is the layer's."""
+        """Scale `nn.Linear`'s initial values, which depend on the fan-in, to the whole layer's."""
         methods = ("__init__", "reset_parameters")
         if all(getattr(type(tile), name, None) is getattr(nn.Linear, name) for name in methods):
             for param in tile.parameters():
@@ -154,7 +155,7 @@ class TiledLinearReturnBias(TiledLinear):
                 )
             output, bias = result
             total = output if total is None else total + output
-        # Read later, the parameter itself would gather its tile again.
+        # A clone, since a later use of the parameter itself would gather its tile again.
         return total, None if bias is None else bias.clone()
 
     def _combine(self, outputs: list[Any]) -> Any:
@@ -164,6 +165,7 @@ class TiledLinearReturnBias(TiledLinear):
 
 
 def _boundaries(side: str, features: int, splits: int) -> list[int]:
+    """Return where each tile begins along one side, and where the last one ends."""
     if not isinstance(splits, int) or not 1 <= splits <= features:
         raise ValueError(
             f"{side}_splits must be a whole number from 1 to {side}_features, which is "
@@ -182,11 +184,13 @@ def _first_rank(param: Tensor) -> int | None:
     return None if info is None else info.unit.owner.passes.control.global_ranks[0]
 
 
-def _weights_unseen_by_checkpoints() -> AbstractContextManager[Any]:
-    """Put a pair of hooks that only passes tensors on between a checkpoint's and the engine's.
+def _hide_weights_from_checkpoint() -> AbstractContextManager[Any]:
+    """Keep the recompute of an activation checkpoint from holding all tiles at once.
 
-    The engine hands weights to a checkpoint, whose recompute would keep all tiles until backward
-    has read them. Under any other hooks it saves notes; see Note [Unpack].
+    If the saved-tensor hooks on top are a checkpoint's, the engine passes weights on to them, and
+    the recompute then keeps every tile until backward has read it. So this puts a pair of hooks on
+    top that only forwards to those below. Under any such hooks the engine saves a `SavedWeightRef`
+    in place of a weight; see Note [Unpack].
     """
     if (outer := top_saved_tensor_hooks()) is None:
         return nullcontext()

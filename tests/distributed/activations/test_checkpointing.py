@@ -6,7 +6,7 @@ import json
 import re
 import warnings
 import weakref
-from collections import namedtuple
+from collections import OrderedDict, deque, namedtuple
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -27,6 +27,7 @@ from zeroimpl.activations import settings
 from zeroimpl.activations.arena import Arena, aligned
 from zeroimpl.activations.store import ActivationStore
 from zeroimpl.checkpointing import checkpoint, configure
+from zeroimpl.torch_private import tree_leaves
 from zeroimpl.utils import safe_get_full_grad
 
 OPTIONS = {
@@ -40,17 +41,17 @@ INPUT_BYTES = aligned(5 * WIDTH * 4)
 
 @contextmanager
 def observed():
-    """Start unconfigured and leave no options behind. Record allocations and shelved inputs."""
+    """Start unconfigured and leave no options behind. Record allocations and stored inputs."""
     seen = SimpleNamespace(chunks=[], sizes=[], parts=[])
-    allocate, make_room = Arena._allocate, ActivationStore._make_room
+    allocate, allocate_copy = Arena._allocate, ActivationStore._allocate_copy
 
     def allocating(arena, nbytes):
         seen.chunks.append(weakref.ref(chunk := allocate(arena, nbytes)))
         seen.sizes.append(nbytes)
         return chunk
 
-    def making_room(shelf, tensor, numel):
-        part = (made := make_room(shelf, tensor, numel)).part
+    def allocating_copy(store, tensor, numel):
+        part = (made := allocate_copy(store, tensor, numel)).part
         storage = part.untyped_storage().nbytes()
         seen.parts.append(SimpleNamespace(at=part.data_ptr(), numel=len(part), storage=storage))
         return made
@@ -58,7 +59,7 @@ def observed():
     with (
         patch.object(settings, "_configuration", settings._Configuration()),
         patch.object(Arena, "_allocate", allocating),
-        patch.object(ActivationStore, "_make_room", making_room),
+        patch.object(ActivationStore, "_allocate_copy", allocating_copy),
     ):
         gc.disable()  # memory must come back by reference counts alone
         try:
@@ -158,8 +159,18 @@ def test_awkward_arguments(seen, options, autocast):
     )
 
 
+@pytest.mark.parametrize("container", [OrderedDict, lambda **items: deque(items.values())])
+def test_tensors_are_found_in_any_container_that_pytree_knows(seen, container):
+    configure(None, checkpoint_in_cpu=True)
+    x = torch.arange(3.0, requires_grad=True)
+    result = checkpoint(lambda held: tree_leaves(held)[0].sin(), container(x=x * 2))
+    result.sum().backward()
+    assert len(seen.parts) == 1
+    close(x.grad, 2 * (2 * x.detach()).cos())
+
+
 @pytest.mark.parametrize("options", OPTIONS)
-def test_only_inputs_are_kept_and_a_shelf_takes_those_too(seen, options):
+def test_only_inputs_are_kept_and_the_options_move_those_too(seen, options):
     configure(None, **OPTIONS[options])
     model, inner = Stack(), []
     model.blocks[1].down.register_forward_pre_hook(
@@ -171,7 +182,7 @@ def test_only_inputs_are_kept_and_a_shelf_takes_those_too(seen, options):
     assert torch.equal(gradients(value, model), expected(model))
 
 
-def test_what_stays_off_the_shelf(seen):
+def test_which_inputs_are_not_stored(seen):
     configure(None, checkpoint_in_cpu=True)
     x, marked = torch.ones(3, requires_grad=True), torch.ones(3)
     marked.no_checkpointing = True
@@ -317,7 +328,7 @@ class InTorchsCheckpoint(nn.Module):
 
 @on_ranks(2)
 def test_the_reach_of_an_engines_block():
-    def shelved(model):
+    def stored(model):
         before = len(seen.parts)
         loss(model).backward()
         return len(seen.parts) - before
@@ -331,16 +342,16 @@ def test_the_reach_of_an_engines_block():
         engine, without = twins.engine, ZeroEngine(Stack(), config(3), optimizer=sgd)
         off = config(3, activation_checkpointing={"cpu_checkpointing": False})
         assert hooks(ZeroEngine(Stack(), off)) == hooks(without)
-        assert [shelved(m) for m in (engine, engine.module.stack, without, Stack())] == [3, 3, 0, 0]
+        assert [stored(m) for m in (engine, engine.module.stack, without, Stack())] == [3, 3, 0, 0]
         with pytest.raises(RuntimeError):
             engine(torch.ones(1), None)
-        assert shelved(Stack()) == 0
+        assert stored(Stack()) == 0
         configure(None, synchronize=True)
-        assert shelved(engine) == 3
+        assert stored(engine) == 3
         configure(None, checkpoint_in_cpu=False)
-        assert shelved(engine) == 0
+        assert stored(engine) == 0
         configure(None, {})
-        assert shelved(engine) == 0
+        assert stored(engine) == 0
         engine.destroy()
         assert hooks(twins.model) == 0
 

@@ -2,7 +2,7 @@
 
 Each was saved by `write` on two ranks, between two updates, beside all that it held:
 
-    python tests/distributed/checkpoint/test_formats.py N
+    PYTHONPATH=tests/support python tests/distributed/checkpoint/test_formats.py N
 """
 
 import sys

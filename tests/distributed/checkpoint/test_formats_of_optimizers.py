@@ -1,8 +1,8 @@
-"""What test_formats.py leaves out: each optimizer's state, what ranks carry, strides and extras.
+"""What test_formats.py leaves out: each optimizer's state, compression errors, strides and extras.
 
 Never write formats/N-optimizers again. Each tag was saved by `write` on two ranks:
 
-    python tests/distributed/checkpoint/test_formats_of_optimizers.py N
+    PYTHONPATH=tests/support python tests/distributed/checkpoint/test_formats_of_optimizers.py N
 """
 
 import copy

@@ -11,7 +11,7 @@ from safetensors.torch import save, save_file
 from torch import nn
 
 from zeroimpl import ZeroEngine
-from zeroimpl.checkpoint.safetensors.reading import find_tensors
+from zeroimpl.checkpoint.safetensors import find_tensors
 from zeroimpl.zero import load_safetensors
 
 

@@ -434,7 +434,7 @@ def test_a_model_that_does_not_fit_is_refused_and_unchanged(tmp_path):
 
 
 @on_ranks(2)
-def test_groups_are_told_by_their_parameters(tmp_path):
+def test_groups_are_matched_by_their_parameters(tmp_path):
     def build(*groups):
         model = stack(2)
         listed = [{"params": model[span].parameters(), "lr": lr} for span, lr in groups]

@@ -313,7 +313,7 @@ def test_a_file_system_without_fallocate_gets_a_few_large_writes(tmp_path):
 def test_ranks_that_disagree_get_an_error_and_can_go_on(tmp_path):
     engine, rank = count(build()), dist.get_rank()
     for arguments, message in [
-        ({"tag": f"step{rank}"}, "Ranks differ in the tag: 'step0' on rank 0, but 'step1'"),
+        ({"tag": f"step{rank}"}, "differ in the tag.*step0.*step1"),
         ({"async_save": bool(rank)}, "Ranks differ in the options"),
         ({"tag": "../up" if rank else "a"}, r"on rank 1\. '\.\./up' cannot be a tag"),
         ({"tag": "latest"}, "cannot be a tag"),

@@ -204,7 +204,7 @@ def test_an_engine_inside_the_block(stage):
     with Init(), Init():
         model = stack().append(nn.Linear(13, 13))
         engine = ZeroEngine(model, config(stage), optimizer=sgd)
-        later = stack()  # the engine has left the depot empty
+        later = stack()  # the engine has taken all the parameters that Init held
     assert_sharded(later)
     assert later(batch(0, 0, 2, 13)).isfinite().all()
     twins = Twins(plain, config(3))

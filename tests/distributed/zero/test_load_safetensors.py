@@ -15,7 +15,7 @@ from sharded_building import Oddities, assert_same, assert_sharded, train_beside
 from torch import nn
 
 from zeroimpl import ZeroEngine
-from zeroimpl.checkpoint.safetensors.reading import Stored, find_tensors
+from zeroimpl.checkpoint.safetensors import StoredTensor, find_tensors
 from zeroimpl.sharding.parameters.info import param_info
 from zeroimpl.utils import safe_get_full_fp32_param
 from zeroimpl.zero import GatheredParameters, Init, load_safetensors
@@ -88,7 +88,9 @@ def test_fills_an_engine_and_its_masters(stage, tmp_path):
 def test_each_element_is_read_by_one_rank(tmp_path):
     plain = nn.Linear(96, 96, bias=False).half()
     model = on_meta(nn.Linear, 96, 96, False)
-    with mock.patch.object(Stored, "read_run", autospec=True, side_effect=Stored.read_run) as read:
+    with mock.patch.object(
+        StoredTensor, "read_run", autospec=True, side_effect=StoredTensor.read_run
+    ) as read:
         load_safetensors(model, save(plain.state_dict(), tmp_path / "a.safetensors"))
     start = dist.get_rank() * 96 * 32
     assert [call.args[1] for call in read.call_args_list] == [slice(start, start + 96 * 32)]
@@ -162,9 +164,9 @@ def test_trouble_on_one_rank_raises_on_all(tmp_path):
     with pytest.raises(ValueError, match=r"Ranks differ.*\n.*float16.* on rank 1"):
         load_safetensors(on_meta(stack, 1).half() if odd else model, path)
     assert all(param.is_meta for param in model.parameters())
-    effect = OSError("bad disk") if odd else Stored.read_run
+    effect = OSError("bad disk") if odd else StoredTensor.read_run
     with (
-        mock.patch.object(Stored, "read_run", autospec=True, side_effect=effect),
+        mock.patch.object(StoredTensor, "read_run", autospec=True, side_effect=effect),
         pytest.raises(OSError if odd else RuntimeError, match="bad disk"),
     ):
         load_safetensors(model, path)

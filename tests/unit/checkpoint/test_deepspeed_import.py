@@ -19,7 +19,8 @@ from from_deepspeed.cases import CASES
 
 from zeroimpl import cli
 from zeroimpl.checkpoint.contents import CheckpointError
-from zeroimpl.checkpoint.deepspeed import is_deepspeed, open_deepspeed
+from zeroimpl.checkpoint.deepspeed.files import is_deepspeed
+from zeroimpl.checkpoint.deepspeed.reader import DeepSpeedCheckpoint
 
 WHOLE_MODEL = "mp_rank_00_model_states.pt"
 FROZEN = {"frozen.weight", "frozen.bias"}
@@ -53,7 +54,7 @@ def tensor_of(checkpoint, entry, series=None):
 
 
 def read_all(directory):
-    checkpoint = open_deepspeed(directory)
+    checkpoint = DeepSpeedCheckpoint(directory)
     found = {}
     for name, entry in checkpoint.entries.items():
         for key, series in {"values": entry.values, **entry.state}.items():
@@ -73,7 +74,7 @@ def test_masters_and_moments_are_deepspeeds_to_the_bit(saved, name):
     expected = torch.load(saved / name / "expected.pt")["trained"]
     model = cases.Model(case, seed=0)
     assert is_deepspeed(directory)
-    checkpoint = open_deepspeed(directory, named_groups(model))
+    checkpoint = DeepSpeedCheckpoint(directory, named_groups(model))
     entries = checkpoint.entries
     assert (checkpoint.stage, checkpoint.world_size) == (case.stage, case.ranks)
 
@@ -108,8 +109,8 @@ def test_round_robin_changes_only_the_layout(saved):
 
 
 @pytest.mark.parametrize("name", ["0-fp16", "2-fp16", "3-fp16-host", "universal-2-fp16"])
-def test_the_small_things(saved, name):
-    checkpoint = open_deepspeed(tag_of(saved / name))
+def test_counters_loss_scale_scheduler_and_client_state(saved, name):
+    checkpoint = DeepSpeedCheckpoint(tag_of(saved / name))
     progress, training = checkpoint.progress, checkpoint.training()
     assert (progress.global_steps, progress.skipped_steps, progress.global_samples) == (5, 2, 60)
     scale = {"dynamic": True, "value": 128.0, "clean_steps": 2, "overflows_tolerated": 0}
@@ -146,7 +147,7 @@ def test_stage_0_finds_its_masters_without_an_optimizer(saved, name):
 def test_stage_0_does_not_guess_where_state_belongs(saved, name):
     groups = named_groups(cases.Model(CASES[name], seed=0))
     groups[1] = dict(reversed(groups[1].items()))
-    checkpoint = open_deepspeed(tag_of(saved / name), groups)
+    checkpoint = DeepSpeedCheckpoint(tag_of(saved / name), groups)
     with pytest.warns(UserWarning, match="same groups and order"):
         assert checkpoint.training().optimizer is None
     assert not any(entry.state for entry in checkpoint.entries.values())
@@ -179,7 +180,7 @@ def test_no_code_from_the_file_runs_and_the_rest_loads(copy, tmp_path):
     kept = {"milestones": collections.Counter([3, 3]), "path": Path("a/b"), "dtype": torch.half}
     rewrite(directory / WHOLE_MODEL, **left_out, **kept)
     with pytest.warns(UserWarning) as warned:
-        client_state = open_deepspeed(directory).training().client_state
+        client_state = DeepSpeedCheckpoint(directory).training().client_state
         torch.testing.assert_close(read_all(directory), before, rtol=0, atol=0)
     assert not made.exists()
     assert client_state.keys() == {*cases.client_state(), *kept}
@@ -214,7 +215,7 @@ def test_tensors_of_any_strides_and_extra_state(copy):
     rewrite(directory / WHOLE_MODEL, module=module | tensors | extras)
     found = read_all(directory)
     torch.testing.assert_close({k: found[k, "values"] for k in tensors}, tensors, rtol=0, atol=0)
-    assert open_deepspeed(directory).training().extras == extras
+    assert DeepSpeedCheckpoint(directory).training().extras == extras
 
 
 def test_nothing_leads_out_of_the_directory(copy, tmp_path):
@@ -222,10 +223,10 @@ def test_nothing_leads_out_of_the_directory(copy, tmp_path):
     shutil.move(directory / "zero" / "gain", tmp_path / "gain")
     (directory / "zero" / "gain").symlink_to(tmp_path / "gain")
     with pytest.raises(CheckpointError, match=r"gain/fp32\.pt leads out"):
-        open_deepspeed(directory)
+        DeepSpeedCheckpoint(directory)
     rewrite(directory / WHOLE_MODEL, param_shapes=[{"../../gain": torch.Size()}])
     with pytest.raises(CheckpointError, match=r"\.\./gain/fp32\.pt leads out"):
-        open_deepspeed(directory)
+        DeepSpeedCheckpoint(directory)
 
 
 @pytest.mark.parametrize("name", ["2-fp32", "2-fp32-unzipped", "3-fp32", "3-fp32-nvme"])
@@ -235,11 +236,11 @@ def test_each_missing_or_truncated_file_is_named(copy, name):
         whole = path.read_bytes()
         path.unlink()
         with pytest.raises(CheckpointError, match=f"{path} is missing"):
-            open_deepspeed(directory)
+            DeepSpeedCheckpoint(directory)
         for length in (0, 40, len(whole) // 2):
             path.write_bytes(whole[:length])
             with pytest.raises(CheckpointError, match=f"{path} is damaged"):
-                open_deepspeed(directory)
+                DeepSpeedCheckpoint(directory)
         path.write_bytes(whole)
 
 
@@ -263,11 +264,11 @@ def test_a_flipped_bit_is_an_error_or_changes_nothing(copy):
 
 def test_verify_finds_a_flipped_bit_in_the_records_that_are_asked_for(copy):
     directory = copy("2-fp32")
-    run = open_deepspeed(directory).entries["gain"].state["exp_avg"].runs[0]
+    run = DeepSpeedCheckpoint(directory).entries["gain"].state["exp_avg"].runs[0]
     data = bytearray((directory / run.file).read_bytes())
     data[run.offset] ^= 1
     (directory / run.file).write_bytes(data)
-    checkpoint = open_deepspeed(directory)
+    checkpoint = DeepSpeedCheckpoint(directory)
     checkpoint.verify(checkpoint.entries["gain"].values.runs)
     with pytest.raises(CheckpointError, match=f"{run.file} is damaged.*checksum"):
         checkpoint.verify([run])
@@ -304,7 +305,7 @@ def test_a_pickle_cannot_ask_for_a_huge_memo(copy):
     directory = copy("2-fp32")
     (directory / WHOLE_MODEL).write_bytes(pickle.NONE + pickle.LONG_BINPUT + b"\0\0\0\x01.")
     with pytest.raises(CheckpointError, match="more objects than it has"):
-        open_deepspeed(directory)
+        DeepSpeedCheckpoint(directory)
 
 
 def test_files_left_by_a_larger_world_are_ignored(copy, saved):
@@ -319,7 +320,7 @@ def test_a_file_of_another_save_is_refused(copy, saved, other):
     directory = copy("2-fp16")
     shutil.copy(tag_of(saved / other) / optimizer_file(1), directory)
     with pytest.raises(CheckpointError, match=f"{optimizer_file(1)} is not from the same save"):
-        open_deepspeed(directory)
+        DeepSpeedCheckpoint(directory)
 
 
 @pytest.mark.parametrize(
@@ -336,12 +337,12 @@ def test_other_layouts_are_refused(copy, file, message):
     directory = copy("2-fp32")
     (directory / file).touch()
     with pytest.raises(CheckpointError, match=message):
-        open_deepspeed(directory)
+        DeepSpeedCheckpoint(directory)
 
 
 def test_a_file_that_is_rewritten_after_opening_is_noticed(copy):
     directory = copy("2-fp32")
-    checkpoint = open_deepspeed(directory)
+    checkpoint = DeepSpeedCheckpoint(directory)
     rewrite(directory / WHOLE_MODEL, more=torch.ones(100))
     with pytest.raises(CheckpointError, match="changed while it was being read"):
         checkpoint.read(checkpoint.entries["calls"].values)

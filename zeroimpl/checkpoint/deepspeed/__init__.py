@@ -1,9 +1,6 @@
 """Reading the checkpoints that DeepSpeed wrote, without DeepSpeed and without running their code.
 
-Nothing is converted: every tensor becomes runs of bytes in the files as they are.
+Nothing is converted: every tensor becomes runs of bytes in the files as they are. Start with
+`reader.py`. It reads the optimizer's state with `sharded.py` (stages 1 to 3) or `unsharded.py`
+(stage 0), and both get their files from `files.py`, which parses them with `torch_file.py`.
 """
-
-from zeroimpl.checkpoint.deepspeed.listing import is_deepspeed
-from zeroimpl.checkpoint.deepspeed.reader import open_deepspeed
-
-__all__ = ["is_deepspeed", "open_deepspeed"]

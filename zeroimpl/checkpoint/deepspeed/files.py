@@ -1,7 +1,8 @@
-"""The files of one tag: parsing, checking and reading them, with errors that name them."""
+"""The files of one of DeepSpeed's tags: finding, parsing, verifying and reading them."""
 
 import bisect
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,30 +13,104 @@ import torch
 from torch import Tensor
 
 from zeroimpl.checkpoint.contents import CheckpointError, ElementRange, Series
-from zeroimpl.checkpoint.deepspeed.located import Located
-from zeroimpl.checkpoint.deepspeed.torch_file import ZipRecord, parse
+from zeroimpl.checkpoint.deepspeed.torch_file import LazyTensor, ZipRecord, parse
 from zeroimpl.checkpoint.paths import damaged, open_inside, read_exactly
 
 _CHUNK = 1 << 22
 
+WHOLE_MODEL = "mp_rank_00_model_states.pt"
+SHARDED_MODEL = "zero_pp_rank_{}_mp_rank_00_model_states.pt"
+OPTIMIZER = "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
+UNIVERSAL_OPTIMIZER = "zero/optimizer_state.pt"
 
-class Files:
-    """A universal checkpoint has thousands of files, so none stays open."""
+_DEEPSPEED_FILE = re.compile(r"(.*mp_rank_\d+_|layer_\d+-.*)(model|optim)_states\.pt")
+_UNSUPPORTED = {
+    "expert parallelism": re.compile(r"(layer_\d+_expert_|expp_rank_).*_states\.pt"),
+    "pipeline parallelism": re.compile(r"layer_\d+-.*model_states\.pt"),
+    "tensor or pipeline parallelism": re.compile(r".*mp_rank_0*[1-9]\d*_\w+_states\.pt"),
+}
+
+
+def is_deepspeed(directory: Path) -> bool:
+    """Tell whether a tag's directory has files of DeepSpeed's, even if some are missing."""
+    try:
+        return any(map(_DEEPSPEED_FILE.fullmatch, os.listdir(directory)))
+    except OSError:
+        return False
+
+
+def unsupported(path: Path, what: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} was saved with {what}, which zeroimpl cannot import. Gather the weights into one "
+        "state dict with DeepSpeed, and load that into the model."
+    )
+
+
+class TagFiles:
+    """All access to a tag's files, with errors that name the file.
+
+    It remembers the records of each file that it has parsed. A universal checkpoint has thousands
+    of files, so none stays open. Instead, each opening checks that the file has not changed.
+    """
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._records: dict[str, list[ZipRecord]] = {}
         self._versions: dict[str, tuple[int, int]] = {}
         self._verified: set[tuple[str, ZipRecord]] = set()
+        try:
+            self._names = set(os.listdir(directory))
+        except OSError as error:
+            raise CheckpointError(f"{directory} cannot be listed: {error.strerror}.") from error
+        for what, pattern in _UNSUPPORTED.items():
+            for name in sorted(filter(pattern.fullmatch, self._names)):
+                raise unsupported(directory / name, what)
+
+    # What the names of the files say
+
+    @property
+    def is_universal(self) -> bool:
+        return "zero" in self._names and not any(n.endswith("optim_states.pt") for n in self._names)
+
+    def model_file(self) -> str:
+        """Return the name of rank 0's model file."""
+        return self._template_in_use(WHOLE_MODEL, SHARDED_MODEL).format(0)
+
+    def optimizer_files(self, ranks: int) -> list[str]:
+        """Name each rank's file. Those of higher ranks are from an earlier save, and ignored."""
+        return self.of_each_rank(self._template_in_use(OPTIMIZER, f"bf16_{OPTIMIZER}"), ranks)
+
+    def _template_in_use(self, *templates: str) -> str:
+        """Return the one of these patterns of names that the directory has files of."""
+        patterns = {t: re.escape(t).replace(r"\{\}", r"\d+") for t in templates}
+        found = [t for t in templates if any(re.fullmatch(patterns[t], n) for n in self._names)]
+        if len(found) > 1:
+            one, other = (template.format("*") for template in found)
+            raise CheckpointError(
+                f"{self.directory} has both {one} and {other}, so two runs saved under this tag. "
+                "Move the older run's files away."
+            )
+        return (found or templates)[0]
+
+    def of_each_rank(self, template: str, ranks: int) -> list[str]:
+        for name in map(template.format, range(ranks)):
+            if name not in self._names:
+                raise CheckpointError(
+                    f"{self.directory / name} is missing. Restore it, or load an older tag. If "
+                    "each host saved to its own disk, copy all their files into one directory."
+                )
+        return [template.format(rank) for rank in range(ranks)]
+
+    # Reading them
 
     def load(self, name: str) -> Any:
-        """Return what `torch.save` wrote, with each tensor located and not read."""
-        with self.blaming(name), self._opened(name) as file:
+        """Return what `torch.save` wrote, with a `LazyTensor` for each tensor."""
+        with self.parsing(name), self._opened(name) as file:
             saved, self._records[name] = parse(file, name)
         return saved
 
     def raw(self, name: str, dtype: torch.dtype, numel: int) -> Series:
-        """Return the first elements of a file that has nothing but elements."""
+        """Return the first elements of a swap file, which has no header."""
         with self._opened(name) as file:
             size = os.fstat(file.fileno()).st_size
         if size < numel * dtype.itemsize:
@@ -44,8 +119,8 @@ class Files:
         return Series(dtype, (ElementRange(name, 0, numel * dtype.itemsize),))
 
     @contextmanager
-    def blaming(self, name: str) -> Iterator[None]:
-        """Whatever goes wrong in making sense of a file is reported as that file's fault."""
+    def parsing(self, name: str) -> Iterator[None]:
+        """Report any exception of the block as damage to this file."""
         try:
             yield
         except CheckpointError:
@@ -60,10 +135,10 @@ class Files:
 
     def verify(self, runs: Iterable[ElementRange]) -> None:
         """A checksum covers a whole record, so each one that a run touches is read once."""
-        touched: dict[str, set[ZipRecord]] = {}
+        wanted: dict[str, set[ZipRecord]] = {}
         for run in runs:
-            touched.setdefault(run.file, set()).add(self.record_of(run))
-        for name, some in touched.items():
+            wanted.setdefault(run.file, set()).add(self.record_of(run))
+        for name, some in wanted.items():
             with self._opened(name) as file:
                 for record in sorted(some):
                     if record.crc is not None and (name, record) not in self._verified:
@@ -73,17 +148,16 @@ class Files:
         with self._opened(run.file) as file:
             read_exactly(file.fileno(), out.numpy().data, run.offset, self.directory / run.file)
 
-    def tensor(self, located: Located) -> Tensor:
-        """Check and read a small tensor."""
-        file, offset = located.storage.file, located.storage.offset
-        if not located.numel:
-            return torch.empty(located.shape, dtype=located.dtype, device="cpu")
-        size = located.dtype.itemsize
-        reach = sum((n - 1) * step for n, step in zip(located.shape, located.strides, strict=True))
-        run = ElementRange(file, offset + located.start * size, (reach + 1) * size)
+    def tensor(self, lazy: LazyTensor) -> Tensor:
+        """Verify and read a small tensor."""
+        file, offset = lazy.storage.file, lazy.storage.offset
+        if not lazy.numel:
+            return torch.empty(lazy.shape, dtype=lazy.dtype, device="cpu")
+        size = lazy.dtype.itemsize
+        run = ElementRange(file, offset + lazy.start * size, lazy.extent * size)
         self.verify([run])
-        self.read_into(run, data := torch.empty(run.nbytes, dtype=torch.uint8, device="cpu"))
-        return data.view(located.dtype).as_strided(located.shape, located.strides)
+        flat = Series(lazy.dtype, (run,)).read(self.read_into)
+        return flat.as_strided(lazy.shape, lazy.strides)
 
     def _check(self, file: IO[bytes], name: str, record: ZipRecord) -> None:
         buffer, crc = memoryview(bytearray(min(_CHUNK, record.nbytes))), 0

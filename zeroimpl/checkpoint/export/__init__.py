@@ -1,1 +1,1 @@
-"""Whole weights, out of a checkpoint or a running engine."""
+"""Exporting whole weights, from a checkpoint (`offline.py`) or a running engine (`live.py`)."""

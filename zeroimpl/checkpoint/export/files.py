@@ -1,8 +1,8 @@
-"""Files of whole weights, as `from_pretrained` reads them, written a chunk at a time."""
+"""Writing the files of whole weights that `from_pretrained` reads."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,17 +14,16 @@ from zeroimpl.checkpoint.contents import CheckpointError
 from zeroimpl.checkpoint.format.publishing import writing
 from zeroimpl.checkpoint.matching import listed
 from zeroimpl.checkpoint.paths import sync_directory, temporary_name, write_all
-from zeroimpl.checkpoint.safetensors import header
-from zeroimpl.checkpoint.safetensors.header import Described, flat_on_host
+from zeroimpl.checkpoint.safetensors import CODES, TensorSpec, flat_on_host, make_header
 
 
-class Batch:
-    """Files that take their names together at the end, so that a failure leaves the old ones."""
+class FileBatch:
+    """Writes files under temporary names, and renames all of them if its block succeeds."""
 
     def __init__(self) -> None:
         self._temporary: dict[Path, Path] = {}
 
-    def __enter__(self) -> "Batch":
+    def __enter__(self) -> "FileBatch":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -39,8 +38,8 @@ class Batch:
                     os.unlink(temporary)
 
     @contextmanager
-    def create(self, path: Path, nbytes: int = 0) -> Iterator[int]:
-        """Yield a descriptor."""
+    def _create(self, path: Path, nbytes: int = 0) -> Iterator[int]:
+        """Yield the descriptor of a new temporary file. `nbytes` is only for an error's message."""
         with writing(path, nbytes):
             os.makedirs(path.parent, exist_ok=True)
             self._temporary[path] = temporary_name(path)
@@ -49,47 +48,54 @@ class Batch:
                 os.fsync(file.fileno())
 
     def write_text(self, path: Path, text: str) -> None:
-        with self.create(path) as descriptor:
+        with self._create(path) as descriptor:
             write_all(descriptor, memoryview(text.encode()), 0)
 
     def write_pickle(self, path: Path, state: Mapping[str, object]) -> None:
-        with self.create(path) as descriptor, open(descriptor, "wb", closefd=False) as file:
+        with self._create(path) as descriptor, open(descriptor, "wb", closefd=False) as file:
             try:
                 torch.save(state, file)
-            except RuntimeError as error:  # which is what torch makes of a full disk
+            except RuntimeError as error:  # torch wraps the OSError of a full disk in this
                 raise error.__context__ or error from None
 
+    def write_safetensors(
+        self,
+        path: Path,
+        tensors: Mapping[str, TensorSpec],
+        ties: Mapping[str, str],
+        chunks: Iterable[tuple[str, Tensor]],
+    ) -> None:
+        """Write a safetensors file without holding its tensors in memory.
 
-class SafetensorsFile:
-    """Takes its tensors in any order. Of tied ones it keeps the first, and notes the others."""
-
-    def __init__(self, tensors: Mapping[str, Described], ties: Mapping[str, str]) -> None:
+        Args:
+            ties: for each later name of a tied tensor, its first. They go into the metadata.
+            chunks: a tensor's name and its next elements, in row-major order. The tensors
+                themselves may come in any order.
+        """
         for name, tensor in tensors.items():
-            if tensor.dtype not in header.CODES:
+            if tensor.dtype not in CODES:
                 raise CheckpointError(
                     f"{name} is {tensor.dtype}, which safetensors cannot hold. Write a .bin file."
                 )
         metadata = {alias: name for alias, name in ties.items() if name in tensors}
-        ordered = header.widest_first(tensors)
-        self._header, self._ends = header.header(ordered, {**metadata, "format": "pt"})
-        self.size = len(self._header) + sum(tensor.nbytes for tensor in tensors.values())
-
-    def begin(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        write_all(descriptor, memoryview(self._header), 0)
-
-    def append(self, name: str, values: Tensor) -> None:
-        """Add the next elements of a tensor, in row-major order."""
-        if values.numel():
-            data = flat_on_host(values).view(torch.uint8).numpy().data
-            write_all(self._descriptor, data, self._ends[name])
-            self._ends[name] += len(data)
+        header, ends = make_header(tensors, {**metadata, "format": "pt"})
+        size = len(header) + sum(tensor.nbytes for tensor in tensors.values())
+        with self._create(path, size) as descriptor:
+            write_all(descriptor, memoryview(header), 0)
+            for name, values in chunks:
+                if values.numel():
+                    end, ends[name] = ends[name], ends[name] + values.nbytes
+                    # Keep no view in a variable: a unit is not released while one exists.
+                    write_all(descriptor, flat_on_host(values).view(torch.uint8).numpy().data, end)
 
 
 def write_config(
-    batch: Batch, path: Path, model_config: str, tensors: Mapping[str, Described]
+    batch: FileBatch, path: Path, model_config: str, tensors: Mapping[str, TensorSpec]
 ) -> None:
-    """`from_pretrained` casts to its config's dtype. Of a config that is there, the rest stays."""
+    """Write `config.json` with the dtype of the exported weights, which `from_pretrained` casts to.
+
+    If the file exists, its other fields are kept.
+    """
     try:
         fields = dict(json.loads(path.read_bytes() if path.exists() else model_config))
     except (TypeError, ValueError) as error:

@@ -1,91 +1,70 @@
-"""Whole weights out of a running engine, into one file of rank 0's."""
+"""`engine.save_16bit_model`: the whole weights of a running engine, in one file."""
 
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from zeroimpl.checkpoint.contents import OUTSIDE
-from zeroimpl.checkpoint.export.files import Batch, SafetensorsFile, refuse_extras, write_config
+from zeroimpl.checkpoint.contents import OUTSIDE, CheckpointError
+from zeroimpl.checkpoint.engine_state import EngineState, Inventory, NamedTensor, model_config
+from zeroimpl.checkpoint.export.files import FileBatch, refuse_extras, write_config
 from zeroimpl.checkpoint.format import tags
-from zeroimpl.checkpoint.job import (
-    EngineState,
-    Inventory,
-    Item,
-    model_config,
-    refuse_half_an_update,
-)
-from zeroimpl.checkpoint.safetensors.header import Described
-from zeroimpl.checkpoint.together import everywhere
+from zeroimpl.checkpoint.job import refuse_half_an_update
+from zeroimpl.checkpoint.safetensors import TensorSpec
+from zeroimpl.schedule.agreement import barrier_exchange, fail_together
 from zeroimpl.sharding.unit import Unit
 
 
 @torch.no_grad()
 def save_weights(
-    job: EngineState, directory: str | os.PathLike[str], name: str, without_frozen: bool
+    engine: EngineState, directory: str | os.PathLike[str], name: str, without_frozen: bool
 ) -> None:
-    """The other ranks serve rank 0's gathers while they wait for it."""
-    passes = job.runtime.passes
+    """Have rank 0 write the weights. The other ranks wait in a barrier, and serve its gathers."""
+    passes, purpose = engine.runtime.passes, "Saving the weights"
     passes.barrier("save_16bit_model")
-    everywhere(passes.exchange, "Saving the weights", lambda: refuse_half_an_update(job.stepper))
-    job.reconcile()
-    inventory = Inventory(job)
-
-    def write() -> None:
+    with fail_together(passes.exchange, purpose, CheckpointError):
+        refuse_half_an_update(engine.stepper)
+    engine.reconcile()
+    inventory = Inventory(engine)
+    with fail_together(barrier_exchange(passes, "save_16bit_model"), purpose, CheckpointError):
         if passes.control.rank == 0:
             path = tags.as_directory(directory) / name
             items = [item for item in inventory.items.values() if _is_kept(item, without_frozen)]
-            with Batch() as batch:
-                if path.suffix == ".safetensors":
-                    _write_safetensors(batch, path, items, inventory, model_config(job.model))
-                else:
-                    _write_pickle(batch, path, items, inventory)
-
-    everywhere(lambda m: passes.barrier("save_16bit_model", m)[1], "Saving the weights", write)
+            _write(path, items, inventory, model_config(engine.model))
 
 
-def _write_safetensors(
-    batch: Batch, path: Path, items: list[Item], inventory: Inventory, config: str | None
-) -> None:
-    described = {
-        item.name: Described(tuple(item.tensor.shape), item.tensor.dtype) for item in items
-    }
-    file = SafetensorsFile(described, {a: item.name for item in items for a in item.names[1:]})
-    refuse_extras(inventory.extras, "Use a file name that ends in .bin.")
-    with batch.create(path, file.size) as descriptor, ExitStack() as stack:
-        file.begin(descriptor)
-        for item, values in _gathered(items, stack):
-            file.append(item.name, values)
-    if config is not None:
-        write_config(batch, path.parent / "config.json", config, described)
+def _write(path: Path, items: list[NamedTensor], inventory: Inventory, config: str | None) -> None:
+    with FileBatch() as batch, ExitStack() as stack:
+        if path.suffix != ".safetensors":
+            state = dict(inventory.extras)
+            for item in _gathered(items, stack):
+                state.update(dict.fromkeys(item.names, item.tensor.detach().to("cpu", copy=True)))
+            batch.write_pickle(path, {key: state[key] for key in inventory.keys if key in state})
+            return
+        refuse_extras(inventory.extras, "Use a file name that ends in .bin.")
+        described = {i.name: TensorSpec(tuple(i.tensor.shape), i.tensor.dtype) for i in items}
+        ties = {alias: item.name for item in items for alias in item.names[1:]}
+        chunks = ((item.name, item.tensor) for item in _gathered(items, stack))
+        batch.write_safetensors(path, described, ties, chunks)
+        if config is not None:
+            write_config(batch, path.parent / "config.json", config, described)
 
 
-def _write_pickle(batch: Batch, path: Path, items: list[Item], inventory: Inventory) -> None:
-    state: dict[str, Any] = dict(inventory.extras)
-    with ExitStack() as stack:
-        for item, values in _gathered(items, stack):
-            state.update(dict.fromkeys(item.names, values.detach().to("cpu", copy=True)))
-    batch.write_pickle(path, {name: state[name] for name in inventory.keys if name in state})
-
-
-def _gathered(items: list[Item], stack: ExitStack) -> Iterator[tuple[Item, Tensor]]:
-    """Gather a unit at a time. Closing the stack releases the last."""
-    by_unit: dict[Unit | None, list[Item]] = {}
+def _gathered(items: list[NamedTensor], stack: ExitStack) -> Iterator[NamedTensor]:
+    """Yield the tensors unit by unit, each while it is gathered. Closing `stack` releases it."""
+    by_unit: dict[Unit | None, list[NamedTensor]] = {}
     for item in items:
         by_unit.setdefault(item.info and item.info.unit, []).append(item)
     for unit, members in by_unit.items():
         if unit is not None:
-            runtime = unit.owner
-            stack.callback(runtime.gatherer.release_on_demand)
-            stack.enter_context(runtime.gather_on_demand([unit]))
-        yield from ((item, item.tensor) for item in members)
+            stack.callback(unit.owner.gatherer.release_on_demand)
+            stack.enter_context(unit.owner.gather_on_demand([unit]))
+        yield from members
         stack.close()
 
 
-def _is_kept(item: Item, without_frozen: bool) -> bool:
+def _is_kept(item: NamedTensor, without_frozen: bool) -> bool:
     frozen = isinstance(item.tensor, torch.nn.Parameter) and not item.tensor.requires_grad
     return not item.name.startswith(OUTSIDE) and not (without_frozen and frozen)

@@ -1,9 +1,9 @@
-"""Whole weights out of a checkpoint, in one process and with no model."""
+"""Exporting whole weights from a checkpoint, in one process and without a model."""
 
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from zeroimpl.checkpoint.contents import OUTSIDE, Checkpoint, CheckpointError, Entry, chunks
-from zeroimpl.checkpoint.export.files import Batch, SafetensorsFile, refuse_extras, write_config
+from zeroimpl.checkpoint.export.files import FileBatch, refuse_extras, write_config
 from zeroimpl.checkpoint.matching import listed
 from zeroimpl.checkpoint.opening import open_alone
-from zeroimpl.checkpoint.safetensors.header import Described
+from zeroimpl.checkpoint.safetensors import TensorSpec
 
 WEIGHT_FILES = re.compile(
     r"(pytorch_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
@@ -47,7 +47,7 @@ class ExportedWeight:
 
     def _chunks(self) -> Iterator[Tensor]:
         checkpoint, entry = self._checkpoint, self._entry
-        if not entry.lies_in(range(len(entry.shape))):
+        if not entry.has_order(range(len(entry.shape))):
             checkpoint.verify(entry.values.runs)
             yield entry.shaped(checkpoint.read(entry.values)).reshape(-1).to(self.dtype)
             return
@@ -59,7 +59,10 @@ class ExportedWeight:
 def weights_of(
     checkpoint: Checkpoint, dtype: torch.dtype | None, without_frozen: bool
 ) -> dict[str, ExportedWeight]:
-    """Tied weights are listed once. Without a `dtype`, each is as the model held it."""
+    """List a checkpoint's weights and buffers, each tied one once, without reading them.
+
+    `dtype` applies to floating-point weights of 16 bits or more. All else is as the model held it.
+    """
 
     def dtype_of(entry: Entry) -> torch.dtype:
         packed = not entry.dtype.is_floating_point or entry.dtype.itemsize < 2
@@ -81,8 +84,15 @@ def export(
     progress: Callable[[int], object] = lambda nbytes: None,
     without_extras: bool = False,
 ) -> list[Path]:
-    """Write the files that `from_pretrained` opens, in the place of any that are there."""
-    described = {name: Described(tuple(w.shape), w.dtype) for name, w in weights.items()}
+    """Write the files that `from_pretrained` opens, in place of any that are there, and list them.
+
+    Args:
+        shard_bytes: the size at which a new file begins.
+        safe: write safetensors files, and not `torch.save`'s.
+        progress: is called with each number of bytes that has been written.
+        without_extras: leave out the extra state that safetensors cannot hold, and do not raise.
+    """
+    described = {name: TensorSpec(tuple(w.shape), w.dtype) for name, w in weights.items()}
     ties = {alias: name for name in weights for alias in checkpoint.entries[name].aliases}
     extras, model_config = checkpoint.model_extras()
     if safe and not without_extras:
@@ -92,16 +102,15 @@ def export(
             "`zeroimpl checkpoint export --exclude-extra-state` leaves them out.",
         )
     stem, suffix = ("model", "safetensors") if safe else ("pytorch_model", "bin")
-    shards = _shards(described, shard_bytes)
+    shards = _split_into_files(described, shard_bytes)
     files = {f"{stem}-{n:05}-of-{len(shards):05}.{suffix}": s for n, s in enumerate(shards, 1)}
     files = files if len(shards) > 1 else {f"{stem}.{suffix}": shards[0]}
     places: dict[str, str] = {}
-    with Batch() as batch:
+    with FileBatch() as batch:
         for file, shard in files.items():
             if safe:
-                _stream(
-                    batch, output / file, SafetensorsFile(shard, ties), shard, weights, progress
-                )
+                stream = _stream(weights, shard, progress)
+                batch.write_safetensors(output / file, shard, ties, stream)
                 places.update(dict.fromkeys(shard, file))
             else:
                 state = _with_ties({name: weights[name].contiguous() for name in shard}, ties)
@@ -117,30 +126,24 @@ def export(
         if model_config is not None:
             written.append("config.json")
             write_config(batch, output / written[-1], model_config, described)
-    for name in os.listdir(output):  # a single file of an earlier export would win over an index
+    # Delete what an earlier export has left: `from_pretrained` prefers a single file to an index.
+    for name in os.listdir(output):
         if WEIGHT_FILES.fullmatch(name) and name.startswith(stem) and name not in written:
             os.unlink(output / name)
     return [output / name for name in written]
 
 
 def _stream(
-    batch: Batch,
-    path: Path,
-    file: SafetensorsFile,
-    names: Mapping[str, Described],
-    weights: Mapping[str, ExportedWeight],
-    progress: Callable[[int], object],
-) -> None:
-    with batch.create(path, file.size) as descriptor:
-        file.begin(descriptor)
-        for name in names:
-            for chunk in weights[name]._chunks():
-                file.append(name, chunk)
-                progress(chunk.nbytes)
+    weights: Mapping[str, ExportedWeight], names: Iterable[str], progress: Callable[[int], object]
+) -> Iterator[tuple[str, Tensor]]:
+    for name in names:
+        for chunk in weights[name]._chunks():
+            yield name, chunk
+            progress(chunk.nbytes)
 
 
-def _shards(tensors: Mapping[str, Described], limit: int) -> list[dict[str, Described]]:
-    shards: list[dict[str, Described]] = [{}]
+def _split_into_files(tensors: Mapping[str, TensorSpec], limit: int) -> list[dict[str, TensorSpec]]:
+    shards: list[dict[str, TensorSpec]] = [{}]
     used = 0
     for name, tensor in tensors.items():
         if shards[-1] and used + tensor.nbytes > limit:
@@ -155,7 +158,7 @@ def _with_ties(state: dict[str, Any], ties: Mapping[str, str]) -> dict[str, Any]
     return state | {alias: state[name] for alias, name in ties.items() if name in state}
 
 
-# DeepSpeed's zero_to_fp32, by its names
+# The functions of DeepSpeed's zero_to_fp32.py, under the same names
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
@@ -185,7 +188,7 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     exclude_frozen_parameters: bool = False,
 ) -> None:
     """Write a checkpoint's weights as `pytorch_model.bin` files, or as safetensors."""
-    shard_bytes = _bytes(max_shard_size)
+    shard_bytes = _parse_size(max_shard_size)
     with closing(open_alone(checkpoint_dir, tag)) as checkpoint:
         weights = weights_of(checkpoint, torch.float32, exclude_frozen_parameters)
         export(checkpoint, weights, Path(output_dir), shard_bytes, safe_serialization)
@@ -202,8 +205,8 @@ def load_state_dict_from_zero_checkpoint(
     return model
 
 
-def _bytes(size: str | int | None) -> int:
-    """As on the Hugging Face hub, GB is a power of 1000 and GiB one of 1024."""
+def _parse_size(size: str | int | None) -> int:
+    """Return a size in bytes. As on the Hugging Face hub, a GB is 1000**3 and a GiB 1024**3."""
     if size is None or isinstance(size, int):
         return 2**63 if size is None else size
     if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([KMGT]?)(I?)B?", size.strip().upper())):

@@ -1,6 +1,7 @@
-"""`manifest.json`: what a save holds, and where. See docs/reference/checkpoint-format.md.
+"""`manifest.json`, which lists the files of a save and says where each tensor is in them.
 
-Its first line names the format and holds a checksum of the other lines.
+Its first line names the format and holds a checksum of the other lines. The pydantic models here
+are its schema, and they limit every size, because a manifest may be damaged or forged.
 """
 
 import math
@@ -19,9 +20,9 @@ from zeroimpl.checkpoint.paths import damaged, open_inside, read_exactly
 
 NAME = "manifest.json"
 VERSION = 1
-MOST_BYTES = 2**27
-MOST_DIMENSIONS = 64
-MOST_RANKS = 2**20
+MAX_BYTES = 2**27
+MAX_DIMENSIONS = 64
+MAX_RANKS = 2**20
 
 RANK_FILE = r"[0-9a-f]{12}-rank[0-9]{5,7}\.safetensors"
 DTYPES = {str(d)[len("torch.") :]: d for d in vars(torch).values() if isinstance(d, torch.dtype)}
@@ -33,21 +34,21 @@ _HEAD = re.compile(
     rb'"progress":\{"global_steps":([0-9]{1,19}),.*?"files":\[\{"name":"([0-9a-f]{12})-'
 )
 _HEAD_BYTES = 1024
-_MOST_PROBLEMS = 100
+_MAX_PROBLEMS = 100
 
 
-def _known(name: str) -> str:
+def _check_dtype(name: str) -> str:
     if name not in DTYPES or name.startswith(("qint", "quint")):
         raise ValueError("is no dtype of a plain tensor in this version of torch")
     return name
 
 
 Natural = Annotated[int, Field(ge=0, lt=2**63)]
-Dtype = Annotated[str, AfterValidator(_known)]
+Dtype = Annotated[str, AfterValidator(_check_dtype)]
 
 
 class _FirstError:
-    """`Field(fail_fast=True)`, for a dict."""
+    """Stops the validation of a dict at its first error, as `fail_fast=True` does for a list."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Callable[[Any], Any]) -> Any:
         return {**handler(source), "fail_fast": True}
@@ -58,23 +59,27 @@ class _Strict(BaseModel):
 
 
 class CarriedModel(_Strict):
+    """Where a rank's compression errors are in its file; see `checkpoint/carried.py`."""
+
     layout: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
     offset: Natural
     nbytes: Natural
 
 
 class File(_Strict):
+    """One rank's file."""
+
     name: Annotated[str, Field(pattern=f"^{RANK_FILE}$")]
     checked_bytes: Natural
-    """All but the table of checksums, which follows them."""
+    """The size of the file without the table of checksums at its end."""
     checksum: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
-    """Of that table."""
+    """The checksum of that table."""
     objects: Annotated[dict[str, tuple[Natural, Natural]], _FirstError()]
-    """The offset and the bytes of each."""
+    """The offset and the size of each pickled object."""
     carried: CarriedModel | None = None
 
     def spans(self) -> list[tuple[int, int]]:
-        """The offset and the bytes of all that belongs to no tensor."""
+        """Return the offset and the size of each record that belongs to no tensor."""
         carried = [(self.carried.offset, self.carried.nbytes)] if self.carried else []
         return [*self.objects.values(), *carried]
 
@@ -82,14 +87,16 @@ class File(_Strict):
 class SeriesModel(_Strict):
     dtype: Dtype
     runs: Annotated[list[tuple[Natural, Natural, Natural]], Field(fail_fast=True)]
-    """The number of a file, an offset and the bytes."""
+    """For each run: the index of its file, its offset and its size."""
 
 
 class Tensor(_Strict):
+    """An `Entry`, as the manifest stores it."""
+
     kind: Literal["trained", "frozen", "buffer"]
-    shape: Annotated[list[Natural], Field(max_length=MOST_DIMENSIONS)]
+    shape: Annotated[list[Natural], Field(max_length=MAX_DIMENSIONS)]
     dtype: Dtype
-    order: Annotated[list[Natural], Field(max_length=MOST_DIMENSIONS)]
+    order: Annotated[list[Natural], Field(max_length=MAX_DIMENSIONS)]
     aliases: Annotated[list[str], Field(fail_fast=True)]
     values: SeriesModel
     state: Annotated[dict[str, SeriesModel], _FirstError()]
@@ -125,7 +132,7 @@ class Manifest(_Strict):
     saved_by: str
     stage: Annotated[int, Field(ge=0, le=3)]
     progress: ProgressModel
-    files: Annotated[list[File], Field(min_length=1, max_length=MOST_RANKS, fail_fast=True)]
+    files: Annotated[list[File], Field(min_length=1, max_length=MAX_RANKS, fail_fast=True)]
     """One for each rank."""
     tensors: Annotated[dict[str, Tensor], _FirstError()]
 
@@ -139,7 +146,7 @@ class Manifest(_Strict):
         for number, offset, nbytes in sorted(runs):
             if number >= len(self.files) or offset + nbytes > self.files[number].checked_bytes:
                 raise ValueError("a run lies outside the files")
-            if (number, offset) < last:  # or a small file could claim any amount of memory
+            if (number, offset) < last:  # or a small file could ask for unlimited memory
                 raise ValueError("two runs overlap")
             last = number, offset + nbytes
         return self
@@ -152,15 +159,16 @@ def _first_line(version: int, rest: bytes) -> bytes:
 def encode(manifest: Manifest) -> bytes:
     rest = manifest.model_dump_json(exclude_defaults=True).encode()[1:] + b"\n"
     text = _first_line(VERSION, rest) + rest
-    if len(text) > MOST_BYTES:
+    if len(text) > MAX_BYTES:
         raise CheckpointError(
-            f"The manifest would have {len(text):,} bytes, and at most {MOST_BYTES:,} can be "
+            f"The manifest would have {len(text):,} bytes, and at most {MAX_BYTES:,} can be "
             "loaded. Raise zeroimpl.min_unit_size, so that tensors are cut into fewer runs."
         )
     return text
 
 
 def decode(text: bytes, path: Path) -> Manifest:
+    """Check and parse a manifest. `path` is only for the messages."""
     if (start := _START.match(text)) is None:
         raise damaged(path, "it does not begin as a manifest does")
     first, _, rest = text.partition(b"\n")
@@ -174,7 +182,7 @@ def decode(text: bytes, path: Path) -> Manifest:
     try:
         return Manifest.model_validate_json(b"{" + rest)
     except ValidationError as error:
-        if error.error_count() > _MOST_PROBLEMS:  # which would take long to list
+        if error.error_count() > _MAX_PROBLEMS:  # which would take long to list
             raise damaged(path, f"{error.error_count():,} of its fields are wrong") from None
         problem = error.errors(include_input=False)[0]
         where = ".".join(map(str, problem["loc"]))[:200] or "the top level"
@@ -185,8 +193,8 @@ def read(directory: Path, limit: int | None = None) -> bytes:
     """Return the manifest's text, or only its first `limit` bytes."""
     descriptor = open_inside(directory, NAME)
     try:
-        if (size := os.fstat(descriptor).st_size) > MOST_BYTES:
-            raise damaged(directory / NAME, f"it has {size:,} bytes; the limit is {MOST_BYTES:,}")
+        if (size := os.fstat(descriptor).st_size) > MAX_BYTES:
+            raise damaged(directory / NAME, f"it has {size:,} bytes; the limit is {MAX_BYTES:,}")
         text = bytearray(min(size, limit or size))
         read_exactly(descriptor, memoryview(text), 0, directory / NAME)
         return bytes(text)
@@ -195,7 +203,7 @@ def read(directory: Path, limit: int | None = None) -> bytes:
 
 
 def saved_at(directory: Path) -> int | None:
-    """Return None unless the directory has what looks like a manifest."""
+    """Return the time of the save in a directory, or None if it seems to have no manifest."""
     try:
         head = read(directory, _HEAD_BYTES)
     except CheckpointError:
@@ -205,6 +213,8 @@ def saved_at(directory: Path) -> int | None:
 
 
 class Head(NamedTuple):
+    """The fields that can be read from the first bytes of a manifest."""
+
     global_steps: int
     save_id: str
     """What the names of the save's files begin with."""

@@ -2,37 +2,31 @@
 
     1. Each rank writes a file whose name no earlier save has used, and syncs it.
     2. A leader writes the manifest and `latest` under temporary names, and syncs them.
-    3. It renames the manifest. From here on the tag is the new save; until here, the old one.
+    3. It renames the manifest. Until now the tag was the old save, and now it is the new one.
     4. It renames `latest`.
-    5. It deletes what is no longer needed.
+    5. It deletes the files and the tags that are no longer needed.
 
-The ranks compare notes after each step. Rank 0 leads; with node-local storage, the first rank of
-each disk does.
+The ranks vote between the steps, so none goes on after another has failed. The leader is rank 0, or
+with node-local storage the first rank on each disk.
 
 Note [Two jobs, one tag]
-    Files that the manifest does not name may be left from a crash, or belong to a save that
-    another job is about to publish. Shared disks have no dependable locks, so the order decides:
+    In step 5, a file that the manifest does not list may be left from a crash. But it may also
+    belong to a save that another job is about to publish, and deleting it then would publish a
+    broken checkpoint. Shared disks have no dependable locks, so both sides keep to an order:
 
-    to publish    write the temporary manifest, look for a mark, look for the files, rename
+    to publish    write the temporary manifest, look for a deletion mark, look for the files, rename
     to delete     leave a mark, delete the temporary manifest, read the manifest, delete the files
 
-    However these interleave, either the other job's save fails, or its files are spared.
-
-The saves of this process that are still being written, by whichever engine.
+    However the two interleave, either the other job's save fails, or its files are spared.
 """
 
-import ctypes
 import logging
-import multiprocessing
 import os
 import re
-import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 from zeroimpl.checkpoint.contents import CheckpointError
 from zeroimpl.checkpoint.format import manifest, tags
@@ -42,15 +36,16 @@ from zeroimpl.config.schema import CheckpointConfig
 
 logger = logging.getLogger("zeroimpl")
 
-_OF_A_SAVE = re.compile(
+_SAVE_FILE = re.compile(
     rf"(?={manifest.RANK_FILE}$)([0-9a-f]{{12}}).*"
     rf"|\.(?:{re.escape(manifest.NAME)}|deleting)\.([0-9a-f]{{12}})\.tmp"
 )
 _TEMPORARY_LATEST = re.compile(rf"\.{tags.LATEST}\.[0-9a-f]{{12}}\.tmp")
 
 
-@dataclass
-class Destination:
+class Destination(NamedTuple):
+    """Where a save goes, and the config's `checkpoint` block."""
+
     root: Path
     tag: str
     save_latest: bool
@@ -61,6 +56,7 @@ class Destination:
         return self.root / self.tag
 
     def create(self) -> None:
+        """Create the tag's directory, and sync the parent of each directory that is new."""
         missing = [path for path in (self.directory, *self.directory.parents) if not path.exists()]
         os.makedirs(self.directory, exist_ok=True)
         for path in missing:
@@ -68,22 +64,27 @@ class Destination:
 
 
 class Publication:
-    """Steps 2 to 5, as one rank takes them."""
+    """Steps 2 to 5 on one rank, which does next to nothing unless it is a leader.
+
+    Every rank calls `stage`, `confirm`, `commit` and `delete_old`, in this order.
+    """
 
     def __init__(self, destination: Destination, rank: int) -> None:
         self._to, self._rank = destination, rank
         self._renames: dict[Path, Path] = {}
+        """The temporary file for each final path, in the order of renaming."""
         self._leads = False
 
     def stage(self, listed: Manifest) -> None:
+        """Step 2."""
         to, names = self._to, [file.name for file in listed.files]
-        self._leads, save_id = self._is_leader(names), _save_of(names[0])
+        self._leads, save_id = self._is_leader(names), _save_id_of(names[0])
         if not self._leads:
             return
         text = manifest.encode(listed)
         self._stage(to.directory / manifest.NAME, _staged_manifest(to.directory, save_id), text)
-        if _mark(to.directory, save_id).exists():
-            raise _overtaken(to.directory)
+        if _deletion_mark(to.directory, save_id).exists():
+            raise _concurrent_save(to.directory)
         if to.save_latest:
             self._stage(latest := to.root / tags.LATEST, temporary_name(latest), to.tag.encode())
 
@@ -93,35 +94,36 @@ class Publication:
             write_new(temporary, text)
 
     def confirm(self, own_file: Path) -> None:
-        """Once all leaders have staged, each rank looks for its file: Note [Two jobs, one tag]."""
+        """After all leaders have staged, check this rank's file; see Note [Two jobs, one tag]."""
         if not own_file.exists():
-            raise _overtaken(self._to.directory)
+            raise _concurrent_save(self._to.directory)
 
     def commit(self) -> None:
+        """Steps 3 and 4."""
         for path, temporary in self._renames.items():
             with writing(path, 0):
                 try:
                     os.replace(temporary, path)
                 except FileNotFoundError:
-                    raise _overtaken(path.parent) from None
+                    raise _concurrent_save(path.parent) from None
                 sync_directory(path.parent)
 
-    def abandon(self) -> None:
+    def discard_temporaries(self) -> None:
         for temporary in self._renames.values():
             with suppress(OSError):
                 os.unlink(temporary)
 
-    def tidy(self, listed: Manifest) -> None:
-        """The save has succeeded, so a file that cannot be deleted is only worth a warning."""
+    def delete_old(self, listed: Manifest) -> None:
+        """Step 5. The save has succeeded, so a file that cannot be deleted is only a warning."""
         if not self._leads:
             return
         try:
-            _delete_unlisted(self._to.directory, but=_save_of(listed.files[0].name))
+            _delete_unlisted(self._to.directory, keep=_save_id_of(listed.files[0].name))
             for name in filter(_TEMPORARY_LATEST.fullmatch, os.listdir(self._to.root)):
                 (self._to.root / name).unlink(missing_ok=True)
-            older, remains = self._expired(listed.progress.global_steps)
-            for directory in (*older, *remains):
-                if directory in older:  # first, so that no half of a save passes for one
+            older, unfinished = self._expired(listed.progress.global_steps)
+            for directory in (*older, *unfinished):
+                if directory in older:  # the manifest goes first, so a crash leaves no broken tag
                     (directory / manifest.NAME).unlink(missing_ok=True)
                 _delete_unlisted(directory)
                 while directory != self._to.root and not os.listdir(directory):
@@ -131,6 +133,7 @@ class Publication:
             logger.warning("The checkpoint is saved, but an old one was not deleted: %s", error)
 
     def _is_leader(self, names: list[str]) -> bool:
+        """Tell from the ranks' files whether this rank leads. Raise if a shared disk lacks one."""
         directory = self._to.directory
         if self._to.settings.use_node_local_storage:
             here = set(os.listdir(directory))
@@ -145,10 +148,11 @@ class Publication:
         return self._rank == 0
 
     def _expired(self, global_steps: int) -> tuple[list[Path], list[Path]]:
-        """List the older tags of this series, and the remains of saves that were cut off.
+        """Return the tags that `keep_last` deletes, and the directories of unfinished saves.
 
-        A checkpoint that has trained for more steps than this one is not older, whenever it was
-        saved: the job may have started afresh by mistake.
+        Only tags that differ from the new one in their digits alone are considered. One that has
+        trained for more steps than the new one is spared, whenever it was saved, since this job may
+        have started afresh by mistake.
         """
         to, keep = self._to, self._to.settings.keep_last
         if keep is None:
@@ -156,9 +160,9 @@ class Publication:
         spared = {to.directory.resolve()}
         if os.path.lexists(to.root / tags.LATEST):
             spared.add((to.root / tags.read_latest(to.root)).resolve())
-        times, remains = {}, []
+        times, unfinished = {}, []
         for path in to.root.glob("/".join("*" for _ in Path(to.tag).parts)):
-            if _series(path) != _series(to.directory) or path == to.directory:
+            if _tag_pattern(path) != _tag_pattern(to.directory) or path == to.directory:
                 continue
             if not path.is_dir() or path.resolve() != to.root.resolve() / path.relative_to(to.root):
                 continue  # no link is followed
@@ -167,48 +171,49 @@ class Publication:
                     if manifest.head(path).global_steps <= global_steps:
                         times[path] = time
             elif not os.path.lexists(path / manifest.NAME):
-                remains.append(path)
+                unfinished.append(path)
         older = sorted(times, key=times.__getitem__, reverse=True)[keep - 1 :]
         older = [path for path in older if path.resolve() not in spared]
-        return older, [path for path in remains if path.resolve() not in spared]
+        return older, [path for path in unfinished if path.resolve() not in spared]
 
 
 @contextmanager
 def writing(path: Path, nbytes: int) -> Iterator[None]:
-    """Give a failure the file's name and a remedy."""
+    """Turn an `OSError` into a `CheckpointError` with the file's name and a remedy."""
     try:
         yield
     except OSError as error:
         needs = f" It needs {nbytes:,} bytes." if nbytes else ""
         raise CheckpointError(
-            f"{path} could not be written: {error.strerror or error}.{needs} Make room or repair "
+            f"{path} could not be written: {error.strerror or error}.{needs} Free space or repair "
             "the disk, or choose another directory, and save again."
         ) from error
 
 
-def _series(directory: Path) -> str:
+def _tag_pattern(directory: Path) -> str:
+    """Return a text that is equal for tags that differ only in their digits."""
     return re.sub(r"[0-9]+", "0", str(directory))
 
 
-def _delete_unlisted(directory: Path, but: str = "") -> None:
-    """Delete the files of every save that is not the manifest's: see Note [Two jobs, one tag].
+def _delete_unlisted(directory: Path, keep: str = "") -> None:
+    """Delete the files of every save but the published one; see Note [Two jobs, one tag].
 
-    Whatever else the script has put there stays.
+    Files that the script has put into the directory stay.
     """
     names = os.listdir(directory)
-    for save_id in sorted(set(map(_save_of, names)) - {"", but}):
-        (mark := _mark(directory, save_id)).touch()
+    for save_id in sorted(set(map(_save_id_of, names)) - {"", keep}):
+        (mark := _deletion_mark(directory, save_id)).touch()
         _staged_manifest(directory, save_id).unlink(missing_ok=True)
         published = os.path.lexists(directory / manifest.NAME) and manifest.head(directory).save_id
         for name in names if published != save_id else ():
-            if _save_of(name) == save_id and name != mark.name:
+            if _save_id_of(name) == save_id and name != mark.name:
                 (directory / name).unlink(missing_ok=True)
         mark.unlink(missing_ok=True)
 
 
-def _save_of(name: str) -> str:
+def _save_id_of(name: str) -> str:
     """Return the id of the save to which a file belongs, or "" if it is not zeroimpl's."""
-    found = _OF_A_SAVE.fullmatch(name)
+    found = _SAVE_FILE.fullmatch(name)
     return found[1] or found[2] if found else ""
 
 
@@ -216,55 +221,12 @@ def _staged_manifest(directory: Path, save_id: str) -> Path:
     return directory / f".{manifest.NAME}.{save_id}.tmp"
 
 
-def _mark(directory: Path, save_id: str) -> Path:
+def _deletion_mark(directory: Path, save_id: str) -> Path:
     return directory / f".deleting.{save_id}.tmp"
 
 
-def _overtaken(directory: Path) -> CheckpointError:
+def _concurrent_save(directory: Path) -> CheckpointError:
     return CheckpointError(
         f"Another job has saved to {directory} at the same time, and its save stands. Give each "
         "job a directory of its own."
     )
-
-
-_roots: WeakKeyDictionary[threading.Thread, Path] = WeakKeyDictionary()
-
-
-def start(finish: Callable[[], None], root: Path) -> threading.Thread:
-    """The thread is no daemon, so the interpreter waits for it."""
-    thread = threading.Thread(target=finish, name="zeroimpl save", daemon=False)
-    thread.start()
-    _roots[thread] = root.resolve()
-    return thread
-
-
-def wait_for_saves(directory: Path) -> None:
-    """Before a directory is read or written, let the saves into it end."""
-    for thread, root in list(_roots.items()):
-        if directory.resolve().is_relative_to(root):
-            thread.join()
-
-
-def fail_at_exit(unless: threading.Event) -> None:
-    """Give the process an exit status of 1, unless the event is set before the script ends.
-
-    A scheduler that saw 0 would take the job's last checkpoint to exist.
-    """
-
-    def watch() -> None:
-        while threading.main_thread().is_alive() and not unless.wait(0.1):
-            pass
-        if unless.is_set():
-            return
-        logger.error("The last save has failed, so this process exits with status 1.")
-        if multiprocessing.parent_process() is not None:  # it may end with no exit handlers
-            sys.stdout.flush()
-            os._exit(1)
-        # Python's own exit handlers cannot change the status. One of C's runs after them all.
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
-
-    try:
-        threading.Thread(target=watch, name="zeroimpl failed save", daemon=False).start()
-    except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread once the script has ended
-        watch()

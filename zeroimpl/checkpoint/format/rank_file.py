@@ -1,9 +1,9 @@
-"""Writing one rank's file: safetensors, whose last tensor is a table of checksums.
+"""Writing one rank's file, which is a safetensors file whose last tensor is a table of checksums.
 
     | header | records ... | padding | a checksum for each block before this |
 
-The file passes through buffers. The caller's thread fills them, while writer threads take the
-checksums and hand the bytes to the disk directly, where the page cache would copy them once more.
+The bytes pass through buffers of fixed size. The caller's thread fills them, while writer threads
+compute the checksums and write with direct I/O, which spares a copy into the page cache.
 """
 
 import errno
@@ -23,20 +23,21 @@ from torch import Tensor
 
 from zeroimpl.aio import _native
 from zeroimpl.checkpoint.paths import write_all
-from zeroimpl.checkpoint.safetensors import header
-from zeroimpl.checkpoint.safetensors.header import Described
+from zeroimpl.checkpoint.safetensors import CODES, TensorSpec, make_header
 from zeroimpl.device.host import Host
 from zeroimpl.kernels.ops import copy_past_cache
 
 BLOCK = 2**18
 """The bytes that one checksum covers."""
 DIGEST = 8
+"""The bytes of one checksum."""
 BUFFER = 32 * BLOCK
 WRITERS = 4
 _PAGE = 4096
 
 
 def table_bytes(checked_bytes: int) -> int:
+    """Return the size of the table of checksums for so many bytes."""
     return -(-checked_bytes // BLOCK) * DIGEST
 
 
@@ -46,8 +47,9 @@ class Record(NamedTuple):
     numel: int
     dtype: torch.dtype
     chunks: Callable[[], Iterator[Tensor]]
-    """Yields its elements. Each tensor is valid until the next is asked for."""
+    """Yields its elements. Each chunk is valid only until the next one is asked for."""
     in_memory: bool = True
+    """False if it is offloaded to disk."""
 
     @property
     def nbytes(self) -> int:
@@ -59,52 +61,62 @@ class Record(NamedTuple):
 
 
 class Buffer:
+    """`BUFFER` bytes of host memory, through which a part of the file passes."""
+
     def __init__(self, host: Host) -> None:
         self.tensor = host.empty(BUFFER, torch.uint8)
         self.bytes = self.tensor.numpy().data
         self._on_cpu_rank = host.device.is_host
 
     def put(self, start: int, chunk: Tensor) -> None:
+        """Copy bytes in. A CPU rank bypasses its cache, since only a writer will read them."""
         if self._on_cpu_rank:
             copy_past_cache(self.bytes[start : start + chunk.numel()], chunk)
         else:
             self.tensor[start : start + chunk.numel()].copy_(chunk)
 
 
-class _Filled(NamedTuple):
+class _FilledBuffer(NamedTuple):
     offset: int
     nbytes: int
     buffer: Buffer
 
 
 class RankFile:
+    """One rank's file while it is being written. It owns the descriptor and the writer threads.
+
+    A save calls `start`, `finish` and `close`. Each buffer goes round this cycle:
+
+        free -> being filled -> held, in a background save only -> queued for a writer -> free
+    """
+
     def __init__(self, path: Path, records: Mapping[str, Record]) -> None:
         self.path, self._records = path, records
-        described = header.widest_first({k: _describe(r) for k, r in records.items()})
-        self._keys = list(described)
+        described = {key: _describe(record) for key, record in records.items()}
         nbytes = sum(tensor.nbytes for tensor in described.values())
         self._padding = -nbytes % _PAGE
-        described["padding"] = Described((self._padding,), torch.uint8)
-        described["checksums"] = Described((table_bytes(nbytes),), torch.uint8)
-        while True:  # the table covers the header, which gives the table's size
-            self._header, self.offsets = header.header(described, {"format": "pt"}, _PAGE)
+        """Direct I/O writes whole pages, so the checked bytes end on a page boundary."""
+        described["padding"] = TensorSpec((self._padding,), torch.uint8)
+        described["checksums"] = TensorSpec((table_bytes(nbytes),), torch.uint8)
+        while True:  # the header and the table each depend on the other's size
+            self._header, self.offsets = make_header(described, {"format": "pt"}, _PAGE)
             self.checked_bytes = self.offsets["checksums"]
             self._table = bytearray(table_bytes(self.checked_bytes))
             if described["checksums"].nbytes == len(self._table):
                 break
-            described["checksums"] = Described((len(self._table),), torch.uint8)
+            described["checksums"] = TensorSpec((len(self._table),), torch.uint8)
         self._descriptor: int | None = None
         self._writers: list[threading.Thread] = []
-        self._work: queue.SimpleQueue[_Filled | None] = queue.SimpleQueue()
+        self._work: queue.SimpleQueue[_FilledBuffer | None] = queue.SimpleQueue()
         self._free: queue.SimpleQueue[Buffer] = queue.SimpleQueue()
-        self._held: deque[_Filled] = deque()
+        self._held: deque[_FilledBuffer] = deque()
         self._error: Exception | None = None
 
     def start(self, buffers: list[Buffer], hold: bool) -> None:
-        """Copy all records, after which they may change.
+        """Copy all records, after which their tensors may change.
 
-        With `hold`, the end of the file stays in the buffers until `finish`, and only what does
-        not fit into them is written now.
+        With `hold`, the end of the file stays in the buffers until `finish`, and only what does not
+        fit into them is written now.
         """
         for buffer in buffers:
             self._free.put(buffer)
@@ -115,7 +127,7 @@ class RankFile:
         self._records = {}
 
     def finish(self) -> str:
-        """Put the rest on the disk, from any thread. Return the checksum of the table."""
+        """Write the rest and sync the file, from any thread. Return the checksum of the table."""
         if self._descriptor is None:
             self._open()
         assert self._descriptor is not None
@@ -141,7 +153,7 @@ class RankFile:
 
     @property
     def buffers_needed(self) -> int:
-        """To hold all of the file."""
+        """The number of buffers that would hold the whole file."""
         return -(-self.checked_bytes // BUFFER)
 
     def _open(self) -> None:
@@ -154,11 +166,12 @@ class RankFile:
 
     def _chunks(self) -> Iterator[Tensor]:
         yield torch.frombuffer(bytearray(self._header), dtype=torch.uint8)
-        for key in self._keys:
+        for key in filter(self._records.__contains__, self.offsets):  # in the order of the file
             yield from (chunk.view(torch.uint8) for chunk in self._records[key].chunks())
         yield torch.zeros(self._padding, dtype=torch.uint8, device="cpu")
 
-    def _fill(self) -> Iterator[_Filled]:
+    def _fill(self) -> Iterator[_FilledBuffer]:
+        """Copy the file's bytes into free buffers, and yield each buffer when it is full."""
         position = 0
         for chunk in self._chunks():
             done, nbytes = 0, chunk.numel()
@@ -171,9 +184,10 @@ class RankFile:
                 buffer.put(used, chunk if count == nbytes else chunk[done : done + count])
                 done, position = done + count, position + count
                 if used + count == BUFFER or position == self.checked_bytes:
-                    yield _Filled(position - used - count, used + count, buffer)
+                    yield _FilledBuffer(position - used - count, used + count, buffer)
 
     def _write_behind(self) -> None:
+        """A writer thread. After an error it still frees buffers, so that `_fill` cannot block."""
         while (filled := self._work.get()) is not None:
             try:
                 if self._error is None:
@@ -203,10 +217,11 @@ class RankFile:
             self._writers.pop().join()
 
 
-def _describe(record: Record) -> Described:
-    if record.dtype in header.CODES:
-        return Described((record.numel,), record.dtype)
-    return Described((record.nbytes,), torch.uint8)
+def _describe(record: Record) -> TensorSpec:
+    """Describe a record for the header, as plain bytes if safetensors lacks its dtype."""
+    if record.dtype in CODES:
+        return TensorSpec((record.numel,), record.dtype)
+    return TensorSpec((record.nbytes,), torch.uint8)
 
 
 def _reserve(descriptor: int, nbytes: int) -> None:
@@ -223,7 +238,7 @@ def _reserve(descriptor: int, nbytes: int) -> None:
 
 
 def _set_direct(descriptor: int, direct: bool) -> bool:
-    """Say whether that was possible."""
+    """Turn direct I/O on or off, and return whether that was possible."""
     with suppress(OSError, AttributeError):
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | direct * os.O_DIRECT)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -20,7 +20,7 @@ from zeroimpl.checkpoint.contents import (
     Progress,
     SavedOptimizer,
     Series,
-    Training,
+    TrainingState,
 )
 from zeroimpl.checkpoint.format import manifest
 from zeroimpl.checkpoint.format.rank_file import BLOCK, DIGEST, table_bytes
@@ -28,37 +28,45 @@ from zeroimpl.checkpoint.paths import damaged, open_inside, read_exactly
 
 logger = logging.getLogger("zeroimpl")
 
-_MOST_OPEN = 128
+_MAX_OPEN_FILES = 128
 
 
 @dataclass
-class _File:
+class _FileState:
+    """What has been checked of one file: its table of checksums, and which blocks."""
+
     listed: manifest.File
     table: bytes | None = None
     verified: set[int] = field(default_factory=set)
 
 
 class Reader(Checkpoint):
+    """A checkpoint in zeroimpl's format. It owns the descriptors of the ranks' files.
+
+    It is built from the manifest's text, and opens a file only when it is needed. Each block of a
+    file is verified at most once. It can still be used after `close`, and then opens its files
+    again.
+    """
+
     def __init__(self, directory: Path, text: bytes) -> None:
-        """`text` is the manifest's. The files are opened as they are needed."""
         self.directory, self.format = directory, f"zeroimpl {manifest.VERSION}"
         self.manifest = listed = manifest.decode(text, directory / manifest.NAME)
         self.world_size, self.stage = len(listed.files), listed.stage
         self.progress = Progress(**listed.progress.model_dump())
         self.entries = {name: self._entry(tensor) for name, tensor in listed.tensors.items()}
-        self._files = {file.name: _File(file) for file in listed.files}
+        self._files = {file.name: _FileState(file) for file in listed.files}
         self._descriptors: dict[str, int] = {}
         self.copies: dict[str, IO[bytes]] = {}
-        """Temporary files that stand in for those of other hosts: see `borrowing`."""
-        self.spare_client_state = False
-        """Give an empty one, and a warning, for a `client_state` that may not be loaded."""
+        """Temporary files that stand in for those of other hosts; see `remote_files.py`."""
+        self.skip_unsafe_client_state = False
+        """If the safe loader refuses `client_state`, warn and return an empty one."""
         self._block = memoryview(bytearray(BLOCK))
 
-    def training(self) -> Training:
+    def training(self) -> TrainingState:
         fields, (extras, model_config) = self._object(0, "training"), self.model_extras()
         try:
             optimizer = fields.pop("optimizer")
-            return Training(
+            return TrainingState(
                 optimizer=optimizer and SavedOptimizer(**optimizer),
                 client_state=self._object(0, "client_state"),
                 extras=extras,
@@ -88,6 +96,7 @@ class Reader(Checkpoint):
         return self._object(0, "carried_index") if listed else None
 
     def object_runs(self, rank: int) -> list[ElementRange]:
+        """Return the runs of a rank's pickled objects."""
         files = self.manifest.files[rank : rank + 1]
         return [ElementRange(file.name, *span) for file in files for span in file.objects.values()]
 
@@ -95,20 +104,25 @@ class Reader(Checkpoint):
         return [ElementRange(file.name, 0, file.checked_bytes) for file in self.manifest.files]
 
     def table_run(self, name: str) -> ElementRange:
+        """Return the run of a file's table of checksums."""
         checked = self._files[name].listed.checked_bytes
         return ElementRange(name, checked, table_bytes(checked))
 
     def verify(self, runs: Iterable[ElementRange]) -> None:
-        for name, offset, nbytes in (block for run in runs for block in self._unverified(run)):
-            table, place = self._table(name), offset // BLOCK * DIGEST
-            self._read(name, offset, data := self._block[:nbytes])
-            if xxhash.xxh3_64_digest(data) != table[place : place + DIGEST]:
-                span = f"bytes {offset:,} to {offset + nbytes:,}"
-                raise damaged(self.directory / name, f"{span} do not match their checksum")
-            self._files[name].verified.add(offset // BLOCK)
+        for name, first, nbytes in map(self.whole_blocks, runs):
+            verified = self._files[name].verified
+            for start in range(first, first + nbytes, BLOCK):
+                if (block := start // BLOCK) in verified:
+                    continue
+                table, stop = self._table(name), min(start + BLOCK, first + nbytes)
+                self._read(name, start, data := self._block[: stop - start])
+                if xxhash.xxh3_64_digest(data) != table[block * DIGEST : (block + 1) * DIGEST]:
+                    how = f"bytes {start:,} to {stop:,} do not match their checksum"
+                    raise damaged(self.directory / name, how)
+                verified.add(block)
 
     def whole_blocks(self, run: ElementRange) -> ElementRange:
-        """Widen a run to what its checksums cover."""
+        """Widen a run to the whole blocks that its checksums cover."""
         start, end = run.offset - run.offset % BLOCK, run.offset + run.nbytes
         stop = min(end + -end % BLOCK, self._files[run.file].listed.checked_bytes)
         return ElementRange(run.file, start, stop - start)
@@ -123,10 +137,7 @@ class Reader(Checkpoint):
 
     def _entry(self, tensor: manifest.Tensor) -> Entry:
         def series(listed: manifest.SeriesModel) -> Series:
-            runs = (
-                ElementRange(self.manifest.files[n].name, at, nbytes)
-                for n, at, nbytes in listed.runs
-            )
+            runs = (ElementRange(self.manifest.files[n].name, *span) for n, *span in listed.runs)
             return Series(manifest.DTYPES[listed.dtype], tuple(runs))
 
         return Entry(
@@ -149,7 +160,7 @@ class Reader(Checkpoint):
             return objects.decode(self.read(Series(torch.uint8, (run,))).numpy().tobytes())
         except objects.UnsafeObjectError as error:
             message = f"The {name} in {path} was not loaded: {error}."
-            if name != "client_state" or not self.spare_client_state:
+            if name != "client_state" or not self.skip_unsafe_client_state:
                 raise CheckpointError(message) from None
             logger.warning("%s", message)
             return {}
@@ -161,16 +172,10 @@ class Reader(Checkpoint):
     def _path_of(self, rank: int) -> Path:
         return self.directory / self.manifest.files[rank].name
 
-    def _unverified(self, run: ElementRange) -> Iterator[ElementRange]:
-        name, first, nbytes = self.whole_blocks(run)
-        for start in range(first, first + nbytes, BLOCK):
-            if start // BLOCK not in self._files[name].verified:
-                yield ElementRange(name, start, min(BLOCK, first + nbytes - start))
-
     def _table(self, name: str) -> bytes:
         file = self._files[name]
         if file.table is None:
-            self._descriptor(name)
+            self._descriptor(name)  # checks the size, before that much memory is allocated
             _, offset, nbytes = self.table_run(name)
             self._read(name, offset, table := memoryview(bytearray(nbytes)))
             if xxhash.xxh3_64_hexdigest(table) != file.listed.checksum:
@@ -185,7 +190,7 @@ class Reader(Checkpoint):
         if name in self.copies:
             return self.copies[name].fileno()
         if name not in self._descriptors:
-            if len(self._descriptors) >= _MOST_OPEN:
+            if len(self._descriptors) >= _MAX_OPEN_FILES:
                 self._close_descriptors()
             descriptor, expected = open_inside(self.directory, name), sum(self.table_run(name)[1:])
             if (size := os.fstat(descriptor).st_size) != expected:

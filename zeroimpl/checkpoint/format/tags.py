@@ -1,4 +1,4 @@
-"""Tags: the directories of single saves, and the `latest` file that names one."""
+"""Tags, which are the directories of single saves, and the `latest` file that names one."""
 
 import os
 import re
@@ -12,11 +12,11 @@ from zeroimpl.checkpoint.paths import damaged, open_inside
 
 LATEST = "latest"
 LATEST_UNIVERSAL = "latest_universal"
-_MOST_BYTES = 4096
+_MAX_LATEST_BYTES = 4096
 
 
 def as_directory(path: str | os.PathLike[str]) -> Path:
-    """It is made absolute, since a save may outlast the working directory."""
+    """Check a directory's path and make it absolute: a background save may outlast a `chdir`."""
     if not (text := os.fspath(path)) or re.match(r"\w+://", text):
         raise CheckpointError(f"{text!r} is not a directory's path. Name a local or mounted one.")
     return Path(text).expanduser().absolute()
@@ -32,10 +32,14 @@ def checked_tag(tag: Any) -> str:
 
 
 def find_tag(root: Path, tag: Any, universal: bool = False) -> str | None:
-    """Return None if there is no checkpoint. A tag's own directory may be given as `root`."""
+    """Return the tag to load, "" if `root` is itself a tag's directory, or None if there is none.
+
+    With `universal`, DeepSpeed's `latest_universal` file is preferred to `latest`.
+    """
     if tag is not None:
         return checked_tag(tag) if os.path.isdir(root / checked_tag(tag)) else None
-    if universal and os.path.lexists(root / LATEST):  # a save of zeroimpl's is the later one
+    if universal and os.path.lexists(root / LATEST):
+        # If `latest` names one of zeroimpl's saves, training has gone on since the conversion.
         with suppress(CheckpointError):
             universal = manifest.saved_at(root / read_latest(root)) is None
     for name in (LATEST_UNIVERSAL, LATEST) if universal else (LATEST, LATEST_UNIVERSAL):
@@ -45,8 +49,9 @@ def find_tag(root: Path, tag: Any, universal: bool = False) -> str | None:
 
 
 def read_latest(root: Path, name: str = LATEST) -> str:
+    """Return the tag that a `latest` file names, which must be a directory inside `root`."""
     with os.fdopen(open_inside(root, name), "rb") as file:
-        tag = file.read(_MOST_BYTES).decode("utf-8-sig", errors="replace").strip()
+        tag = file.read(_MAX_LATEST_BYTES).decode("utf-8-sig", errors="replace").strip()
     if not _is_valid(tag):
         raise damaged(root / name, f"{tag[:80]!r} is not a tag inside {root}")
     if not (root / tag).resolve().is_relative_to(root.resolve()):
@@ -55,16 +60,18 @@ def read_latest(root: Path, name: str = LATEST) -> str:
             f"a link of your own, pass {tag!r} as the tag."
         )
     if not (root / tag).is_dir():
-        raise CheckpointError(f"{root / name} names {root / tag}, which is missing. {_tags(root)}")
+        raise CheckpointError(
+            f"{root / name} names {root / tag}, which is missing. {_suggest_tags(root)}"
+        )
     return tag
 
 
 def no_such_tag(root: Path, tag: Any) -> CheckpointError:
     missing = root / (LATEST if tag is None else str(tag))
-    return CheckpointError(f"{missing} does not exist. {_tags(root)}")
+    return CheckpointError(f"{missing} does not exist. {_suggest_tags(root)}")
 
 
-def _tags(root: Path) -> str:
+def _suggest_tags(root: Path) -> str:
     found = [path for path in root.glob("*") if path.is_dir()]
     if not found:
         return "Name the directory that was given to save_checkpoint."

@@ -1,40 +1,43 @@
-"""What an optimizer's files say, whichever layout they have, and in torch.optim's words."""
+"""What is imported from DeepSpeed's optimizer, in one form for all of its layouts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from zeroimpl.checkpoint.contents import Series
-from zeroimpl.checkpoint.deepspeed.located import Located, sizes
-from zeroimpl.checkpoint.deepspeed.pickles import Stranger
+from zeroimpl.checkpoint.deepspeed.torch_file import InertObject, LazyTensor
 
-# Which kernel does the arithmetic is for the optimizer that goes on to say.
+# These keys of a group are not imported. The optimizer that loads it chooses its own kernel.
 _NOT_OPTIONS = {"params", "param_names", "step", "foreach", "fused", "capturable", "differentiable"}
 
 
 @dataclass
-class Weight:
+class SavedWeight:
+    """One parameter's master and optimizer state, under the keys that `torch.optim` uses."""
+
     shape: tuple[int, ...]
     master: Series
     state: dict[str, Series] = field(default_factory=dict)
     scalars: dict[str, Any] = field(default_factory=dict)
     order: tuple[int, ...] | None = None
-    """None for row-major."""
+    """As in an `Entry`, or None for row-major."""
 
 
 @dataclass
-class Trained:
+class Imported:
+    """The trained weights, the parameter groups and the loss scale."""
+
     file: str
-    """Where the groups' options and the loss scale were found."""
+    """The file that has the groups' options and the loss scale."""
     stage: int
-    weights: dict[str, Weight] = field(default_factory=dict)
+    weights: dict[str, SavedWeight] = field(default_factory=dict)
     groups: list[tuple[list[str], dict[str, Any]]] = field(default_factory=list)
     loss_scale: dict[str, Any] | None = None
-    obstacle: str | None = None
-    """Why only the weights can be imported, if so."""
+    unusable: str | None = None
+    """If the optimizer's state cannot be imported, the reason. The weights still can."""
 
     def add_group(self, names: list[str], group: Mapping[str, Any]) -> None:
-        """Call it when `weights` has these names."""
+        """Add a parameter group, whose `names` must be in `weights` already."""
         self.groups.append((names, {k: v for k, v in group.items() if k not in _NOT_OPTIONS}))
         weights = [self.weights[name] for name in names]
         # Apex's FusedAdam counts steps in the group, and DeepSpeed's in its last parameter only.
@@ -48,22 +51,17 @@ class Trained:
 
 
 def is_elementwise(key: str, value: Any) -> bool:
-    return isinstance(value, Located) and len(value.shape) > 0 and key != "step"
-
-
-def shapes_by_group(model: Mapping[str, Any]) -> list[dict[str, tuple[int, ...]]]:
-    """At stage 3, these are the sub-groups."""
-    return [{name: sizes(size) for name, size in group.items()} for group in model["param_shapes"]]
+    return isinstance(value, LazyTensor) and len(value.shape) > 0 and key != "step"
 
 
 def stage_of(wrapper: Mapping[str, Any]) -> int:
-    """The optimizer of stage 1 that accumulates bf16 gradients in fp32 does not say."""
+    """Read the stage. DeepSpeed's bf16 optimizer, which is for stage 1, does not record it."""
     stage = wrapper.get("zero_stage", 1)
-    return int(stage.args[0] if isinstance(stage, Stranger) else stage)
+    return int(stage.args[0] if isinstance(stage, InertObject) else stage)
 
 
 def loss_scale_of(wrapper: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Translate for `LossScale`. Stages 1 to 3 pickle their scaler; stage 0 saves its fields."""
+    """Return a `LossScale`'s state. Stages 1 to 3 pickle their scaler, and stage 0 its fields."""
     scaler = wrapper["loss_scaler"].state if "loss_scaler" in wrapper else wrapper
     if "cur_scale" not in scaler:
         return None

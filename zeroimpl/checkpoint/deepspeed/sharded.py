@@ -1,0 +1,227 @@
+"""Importing the optimizer's state of DeepSpeed's stages 1 to 3.
+
+Each rank has saved a flat partition of the masters, and of each state, for every parameter group.
+With two parameters of 5 and 4 elements on two ranks, and a dot for padding:
+
+                     rank 0         rank 1
+    stages 1, 2    |a a a a a b|  |b b b . . .|     a group is concatenated, and then split
+    stage 3        |a a a b b|    |a a . b b|       each parameter of a sub-group is split
+
+A universal checkpoint, which `ds_to_universal` makes from these, has a file for each whole tensor.
+
+`wrapper` is the state dict of DeepSpeed's ZeRO optimizer, which contains that of the torch one.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from zeroimpl.checkpoint.contents import CheckpointError, Series
+from zeroimpl.checkpoint.deepspeed.files import UNIVERSAL_OPTIMIZER, TagFiles, unsupported
+from zeroimpl.checkpoint.deepspeed.imported import (
+    Imported,
+    SavedWeight,
+    is_elementwise,
+    loss_scale_of,
+    stage_of,
+)
+from zeroimpl.checkpoint.deepspeed.torch_file import LazyTensor
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class _Partition(NamedTuple):
+    """What one rank has of one parameter group, or of one sub-group at stage 3."""
+
+    master: Series
+    state: dict[str, Series]
+    scalars: dict[str, Any]
+
+
+def read_partitions(files: TagFiles, shapes: list[Any]) -> Imported:
+    """Read the ranks' optimizer files. `shapes` has each group's names and shapes."""
+    [first] = files.optimizer_files(1)
+    with files.parsing(first):
+        wrapper = files.load(first)["optimizer_state_dict"]
+        if "ds_zero_partition_groups" in wrapper or len(_partition_counts(wrapper)) > 1:
+            raise unsupported(files.directory / first, "expert parallelism")
+        imported = Imported(first, stage_of(wrapper), loss_scale=loss_scale_of(wrapper))
+        names = files.optimizer_files(*_partition_counts(wrapper))
+        ranks = [_read_rank(files, name, rank, shapes, wrapper) for rank, name in enumerate(names)]
+        for number, group in enumerate(shapes):
+            parts = [of_rank[number] for of_rank in ranks]
+            _check_same_step(files, names, parts)
+            gaps = wrapper.get("param_alignment_paddings")
+            _add_weights(imported, group, parts, gaps[number] if gaps else [0] * len(group))
+        _add_groups(imported, wrapper, shapes)
+    return imported
+
+
+def _inner_optimizer(wrapper: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the state dict of the torch optimizer that DeepSpeed wrapped."""
+    inner = wrapper["optimizer_state_dict" if stage_of(wrapper) == 3 else "base_optimizer_state"]
+    if not isinstance(inner, list):
+        return inner
+    # With `elastic_checkpoint`, there is only a state for each group.
+    step = wrapper.get("base_optimizer_state_step")
+    groups = [{} if step is None else {"step": step} for _ in inner]
+    return {"state": dict(enumerate(inner)), "param_groups": groups}
+
+
+def _add_groups(imported: Imported, wrapper: Mapping[str, Any], shapes: list[Any]) -> None:
+    groups = wrapper.get("param_groups") or _inner_optimizer(wrapper)["param_groups"]
+    for number, group in enumerate(groups):
+        members = group["params"] if imported.stage == 3 else [number]
+        imported.add_group([name for member in members for name in shapes[member]], group)
+
+
+def join_stage_3(ranks: list[Series], start: int, numel: int) -> Series:
+    """Join a parameter of stage 3 from the equal parts that the ranks have of it at `start`."""
+    span = slice(start, start + -(-numel // len(ranks)))
+    return _joined([series.cut(span) for series in ranks]).cut(slice(0, numel))
+
+
+def _joined(parts: list[Series]) -> Series:
+    if len({part.dtype for part in parts}) > 1:
+        raise ValueError("the ranks hold one tensor in different dtypes")
+    return Series(parts[0].dtype, tuple(run for part in parts for run in part.runs))
+
+
+def _partition_counts(wrapper: Mapping[str, Any]) -> set[int]:
+    counts = wrapper["partition_count"]
+    return set(counts) if isinstance(counts, list) else {counts}
+
+
+def _read_rank(
+    files: TagFiles, name: str, rank: int, shapes: list[Shapes], first: Mapping[str, Any]
+) -> list[_Partition]:
+    with files.parsing(name):
+        wrapper = files.load(name)["optimizer_state_dict"] if rank else first
+        stage, [ranks] = stage_of(wrapper), _partition_counts(wrapper)
+        if stage != stage_of(first) or {ranks} != _partition_counts(first):
+            raise _from_another_save(files, name)
+        masters = wrapper["fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"]
+        if len(masters) != len(shapes):
+            raise _from_another_save(files, name)
+        states, parts = _inner_optimizer(wrapper)["state"], []
+        for number, (master, group) in enumerate(zip(masters, shapes, strict=True)):
+            numel = sum(-(-math.prod(shape) // ranks) for shape in group.values())
+            parts.append(
+                _partition(files, rank, master, states.get(number, {}), numel * (stage == 3))
+            )
+            if stage == 3 and parts[-1].master.numel != numel:
+                raise _from_another_save(files, name)
+    return parts
+
+
+def _partition(
+    files: TagFiles, rank: int, master: LazyTensor, state: Mapping[str, Any], numel: int
+) -> _Partition:
+    """Find one partition. With NVMe offload its tensors are empty, and name their swap files."""
+
+    def find(tensor: LazyTensor) -> Series:
+        if tensor.numel or not numel or tensor.swap_name is None:
+            return tensor.series()
+        name = f"offloaded_tensors/rank{rank:02}/{tensor.swap_name}.tensor.swp"
+        return files.raw(name, tensor.dtype, numel)
+
+    flat = {key: find(value) for key, value in state.items() if is_elementwise(key, value)}
+    return _Partition(find(master), flat, {k: v for k, v in state.items() if k not in flat})
+
+
+def _check_same_step(files: TagFiles, names: list[str], parts: list[_Partition]) -> None:
+    """Raise if ranks are at different steps, as after an unfinished save over an old tag."""
+
+    def summary(part: _Partition) -> tuple[Any, ...]:
+        step = part.scalars.get("step")
+        return set(part.state), files.tensor(step).item() if isinstance(step, LazyTensor) else step
+
+    first = summary(parts[0])
+    for name, part in zip(names[1:], parts[1:], strict=True):
+        if summary(part) != first:
+            raise _from_another_save(files, name)
+
+
+def _add_weights(
+    imported: Imported, shapes: Shapes, parts: list[_Partition], gaps: list[int]
+) -> None:
+    masters = [part.master for part in parts]
+    state = {key: [part.state[key] for part in parts] for key in parts[0].state}
+    for key, ranks in list(state.items()):
+        if any(own.numel < master.numel for own, master in zip(ranks, masters, strict=True)):
+            imported.unusable = f"its {key!r} does not have an element for each of a weight's"
+            state = {}
+    found = {
+        key: list(_split_by_parameter(imported.stage, shapes, ranks, gaps))
+        for key, ranks in state.items()
+    }
+    weights = zip(shapes, _split_by_parameter(imported.stage, shapes, masters, gaps), strict=True)
+    for index, (name, master) in enumerate(weights):
+        own = {key: series[index] for key, series in found.items()}
+        imported.weights[name] = SavedWeight(shapes[name], master, own, dict(parts[0].scalars))
+
+
+def _split_by_parameter(
+    stage: int, shapes: Shapes, ranks: list[Series], gaps: list[int]
+) -> Iterator[Series]:
+    """Yield each parameter's series from the partitions. `gaps` has the padding after each."""
+    whole, start = _joined(ranks), 0
+    for shape, gap in zip(shapes.values(), gaps, strict=True):
+        numel = math.prod(shape)
+        if stage == 3:
+            yield join_stage_3(ranks, start, numel)
+            start += -(-numel // len(ranks))
+        else:
+            yield whole.cut(slice(start, start + numel))
+            start += numel + gap
+    if stage < 3 and not 0 <= whole.numel - start < 16 * len(ranks):
+        raise ValueError(f"the ranks have {whole.numel:,} elements of a group of {start:,}")
+
+
+def _from_another_save(files: TagFiles, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{files.directory / name} is not from the same save as the files beside it. Restore them, "
+        "or load an older tag."
+    )
+
+
+# Universal checkpoints
+
+
+def read_universal(files: TagFiles, shapes: list[Any]) -> Imported:
+    with files.parsing(UNIVERSAL_OPTIMIZER):
+        wrapper = files.load(UNIVERSAL_OPTIMIZER)
+        imported = Imported(
+            UNIVERSAL_OPTIMIZER, stage_of(wrapper), loss_scale=loss_scale_of(wrapper)
+        )
+        for number, group in enumerate(shapes):
+            for name, shape in group.items():
+                master = _universal_tensor(files, name, "fp32", shape)
+                state = {
+                    key: _universal_tensor(files, name, key, shape)
+                    for key in ("exp_avg", "exp_avg_sq")
+                }
+                scalars = _universal_step(files, wrapper, number, name)
+                imported.weights[name] = SavedWeight(shape, master, state, scalars)
+        _add_groups(imported, wrapper, shapes)
+    return imported
+
+
+def _universal_tensor(files: TagFiles, name: str, key: str, shape: tuple[int, ...]) -> Series:
+    with files.parsing(file := f"zero/{name}/{key}.pt"):
+        saved = files.load(file)
+        tensor = saved["param"] if isinstance(saved, dict) else saved  # stage 3 saves it bare
+        if tensor.numel != math.prod(shape):
+            raise ValueError(f"it has {tensor.numel:,} elements for a weight of shape {shape}")
+        return tensor.series()
+
+
+def _universal_step(files: TagFiles, wrapper: Any, number: int, name: str) -> dict[str, Any]:
+    if stage_of(wrapper) == 3:
+        state = _inner_optimizer(wrapper)["state"][number]
+        return {"step": state["step"]} if "step" in state else {}
+    file = f"zero/{name}/step.pt"
+    counted_by_group = all(group.get("step") for group in wrapper["param_groups"])
+    if counted_by_group and not (files.directory / file).exists():
+        return {}
+    return {"step": files.load(file)}

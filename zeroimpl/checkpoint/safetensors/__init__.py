@@ -1,1 +1,0 @@
-"""Reading safetensors files in parts, and writing their headers."""
