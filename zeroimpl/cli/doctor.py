@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.self_test:  # A path may be missing on one host only, which all ranks must hear of.
+    if options.self_test:  # It checks the path itself, so that all ranks learn if a host lacks it.
         from zeroimpl.tools.doctor import self_test
 
         return self_test.run(options.nvme_path, options.timeout)

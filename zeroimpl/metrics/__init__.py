@@ -1,1 +1,8 @@
-"""What a run counts and reports about itself. `engine.monitoring` connects it to an engine."""
+"""The measurements that every layer of the engine writes into.
+
+    counters   `Stats` and `Memory`, which `engine.stats()` and `engine.memory()` return
+    timeline   the spans and transfers that a trace and `torch.profiler` show
+    text       numbers and tables formatted for people
+
+This package is at the bottom of the import order. `zeroimpl.monitor` turns it into reports.
+"""

@@ -31,9 +31,9 @@ class Stats:
     wait_seconds: defaultdict[str, float] = field(
         default_factory=lambda: defaultdict(float), compare=False
     )
-    """How long the host has waited, by cause: see docs/guides/traces.md."""
+    """How long the host has waited, by cause. The causes are listed in docs/guides/traces.md."""
     live_parameters: int = 0
-    """Elements that are gathered now, persistent units aside."""
+    """The elements that are gathered now, not counting persistent units."""
     peak_live_parameters: int = 0
 
 
@@ -44,14 +44,14 @@ class Memory:
     weights: int
     gradients: int
     optimizer: int
-    """Masters and optimizer state."""
+    """The fp32 master weights and the optimizer's state."""
     buffers: int
-    """The pool: gathered units, gradients on their way to a shard, and what waits for reuse."""
+    """The buffer pool: gathered units, gradients that are being reduced, and idle buffers."""
     peak_buffers: int
     on_host: int
     """The part of the model state that has been offloaded to host memory."""
     on_disk: int
-    """The part of it that lies in swap files."""
+    """The part of the model state that is in swap files."""
     staging: int
     """Host buffers through which offloaded state travels."""
     peak_staging: int

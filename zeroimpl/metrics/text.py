@@ -1,11 +1,11 @@
-"""Figures and tables for people to read."""
+"""Formatting numbers and tables for people to read."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 
 def amount(value: float, unit: str = "") -> str:
-    """Three digits and a decimal prefix, as in "1.25 GB"."""
+    """Format a value with three digits and a decimal prefix, as in "1.25 GB"."""
     prefixes = ["", "k", "M", "G", "T", "P", "E"]
     while value >= 999.5 and len(prefixes) > 1:
         value /= 1000
@@ -18,8 +18,8 @@ def milliseconds(seconds: float) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], labels: int = 1) -> str:
-    """The first `labels` columns are aligned left, and the figures right."""
-    from tabulate import tabulate  # here, since most runs print no table
+    """Format an indented table, with its first `labels` columns aligned left and the rest right."""
+    from tabulate import tabulate  # Imported late, since most runs print no table.
 
     if not (rows := list(rows)):
         return "  none"

@@ -1,19 +1,18 @@
-"""What a rank does when. It is shown to a trace and to `torch.profiler`, while either is looking.
+"""Record what a rank does when, for a trace and for `torch.profiler`.
 
-    span     |-- forward h.0 --|-- forward h.1 ----|      what the rank is busy with
-    flight   |-- gather h.1 -------|                      what runs beside it
+There are two kinds of event. Spans nest, and say what the rank is busy with. A `Flight` is a
+transfer that overlaps with them, and has two short spans of its own, for its launch and its wait:
+
+    spans    |-- forward h.0 --|-- forward h.1 ----|
+    flight   |-- gather h.1 -------|
              ^ launch          |---| wait
 
-Otherwise nothing is formatted or kept, and only the seconds of waiting are added up.
-
-Timing a device's work without waiting for it.
-
-The host runs ahead of a GPU, so its own clock says little. A span is therefore two stamps in the
-device's stream, and its length is read later, once the device has passed both.
+These calls are on the hot path. Unless a trace or the profiler is recording, they format and keep
+nothing, and only add up the seconds of waiting.
 """
 
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +22,8 @@ from zeroimpl.torch_private import after_backward, is_profiling, profiler_range
 
 
 class Clock(Protocol):
+    """A device's clock. On a GPU a stamp is an event in the current stream, to be read later."""
+
     def stamp(self) -> Any: ...
 
     def has_passed(self, stamp: Any) -> bool: ...
@@ -30,33 +31,11 @@ class Clock(Protocol):
     def seconds_between(self, start: Any, end: Any) -> float: ...
 
 
-class Stopwatch:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-        self._unread: deque[tuple[Any, Any, Callable[[float], None]]] = deque()
-
-    def start(self) -> Any:
-        return self._clock.stamp()
-
-    def stop(self, start: Any, record: Callable[[float], None]) -> None:
-        """End a span. `record` gets its seconds now or later, in the order of these calls."""
-        self._unread.append((start, self._clock.stamp(), record))
-        while self._unread and self._clock.has_passed(self._unread[0][1]):
-            self._read_oldest()
-
-    def read_all(self) -> None:
-        """Wait for the device to pass all spans. Not for use inside a pass."""
-        while self._unread:
-            self._read_oldest()
-
-    def _read_oldest(self) -> None:
-        start, end, record = self._unread.popleft()
-        record(self._clock.seconds_between(start, end))
-
-
 T = TypeVar("T")
 Levels = dict[str, dict[str, int]]
+"""One sample of memory: the bytes by counter ("memory" or "offloaded"), and then by series."""
 Waited = defaultdict[str, float]
+"""Seconds of waiting, by cause."""
 
 
 @dataclass
@@ -70,7 +49,7 @@ class Event:
 
 @dataclass
 class Recording:
-    """Events and levels of memory, with stamps of the device's clock that are read at the end."""
+    """The events and memory samples of a running trace. `Tracer` reads their stamps at the end."""
 
     clock: Clock
     levels: Callable[[], Levels]
@@ -91,13 +70,13 @@ class Recording:
 
 
 class Span:
-    """One that nobody is looking at. A span has begun when it is made, and may be ended twice."""
+    """A span that records nothing. Any span begins when it is made, and may be ended twice."""
 
     def end(self) -> None:
         pass
 
     def end_with_backward(self) -> None:
-        """End when the running backward does, at the latest."""
+        """End this span when the running backward ends, unless it has ended before."""
 
     def __enter__(self) -> None:
         pass
@@ -127,11 +106,15 @@ class _RecordedSpan(Span):
             recording.end(self._event)
 
     def end_with_backward(self) -> None:
-        after_backward(_Ending(self))
+        after_backward(_EndSpanCallback(self))
 
 
-class _Ending:
-    """After an error autograd only drops its callbacks. No range may outlive the profiler."""
+class _EndSpanCallback:
+    """An autograd callback that ends a span when it is called, or else when it is dropped.
+
+    If backward raises, autograd drops its callbacks without calling them. The span must still end,
+    because a profiler range that outlives the profiler corrupts memory.
+    """
 
     def __init__(self, span: Span) -> None:
         self._span = span
@@ -143,7 +126,11 @@ class _Ending:
 
 
 class Timeline:
-    """One for each set of ranks, shared by all its engines."""
+    """Makes the spans of one set of ranks. Their `ControlGroup` owns it, for all their engines.
+
+    The hooks, the passes and the step call it. `recording` is set by a `Tracer` while a trace runs,
+    and is None otherwise.
+    """
 
     def __init__(self) -> None:
         self.recording: Recording | None = None
@@ -157,18 +144,20 @@ class Timeline:
         return _RecordedSpan(self.recording, kind, name, "") if self.is_watched else UNWATCHED
 
     def backward_reaches(self, name: str | None) -> None:
-        """A module's backward lasts until the next one's begins. None is the end of the pass."""
+        """End the last module's backward span and begin this one's. None only ends the last."""
         self._backward.end()
         self._backward = UNWATCHED if name is None else self.span("backward", name)
         self._backward.end_with_backward()
 
     def call(self, kind: str, name: str, cause: str, function: Callable[..., T], *args: Any) -> T:
+        """Call `function` inside a span."""
         if self.recording is None and not is_profiling():
             return function(*args)
         with _RecordedSpan(self.recording, kind, name, cause):
             return function(*args)
 
     def wait(self, cause: str, name: str, waited: Waited, finish: Callable[[], T]) -> T:
+        """Call `finish`, which blocks, inside a `wait` span, and add its seconds to `waited`."""
         began = time.perf_counter()
         result = self.call("wait", name, cause, finish)
         waited[cause] += time.perf_counter() - began
@@ -176,7 +165,11 @@ class Timeline:
 
 
 class Flight:
-    """A transfer, from its launch to the end of the wait for it. It may have ended sooner."""
+    """The record of one transfer, from its launch to the end of the wait for it.
+
+    Whoever starts a collective, a copy or disk I/O makes one, launches through `recorded`, and
+    waits through `wait`. The transfer itself may have finished before the wait.
+    """
 
     def __init__(self, timeline: Timeline, waited: Waited, kind: str, name: str, nbytes: int):
         self._timeline, self._waited, self._kind, self._name = timeline, waited, kind, name
@@ -198,4 +191,4 @@ class Flight:
 
 
 Flights = Callable[[str, str, int], Flight]
-"""Makes one engine's flights, from their kind, name and bytes."""
+"""Makes a `Flight` of one engine from its kind, name and bytes."""

@@ -1,4 +1,4 @@
-"""Whether a plan fits: in host memory, and on the disks. Asked before anything is allocated."""
+"""Check that the model state fits in host memory and on disk, before any of it is allocated."""
 
 import socket
 from collections import Counter, defaultdict
@@ -24,6 +24,7 @@ from zeroimpl.storage.shard import Content
 PURPOSE = "making room for the model state"
 
 Footprint = Mapping[Location, Counter[Content]]
+"""The bytes of one rank's model state, by store and then by content."""
 
 
 def footprint(
@@ -34,7 +35,13 @@ def footprint(
     state_tensors: int,
     in_blocks: bool = True,
 ) -> Footprint:
-    """Return the bytes that one rank keeps in each store. `in_blocks` rounds up those on disk."""
+    """Return the bytes that one rank will keep in each store.
+
+    Args:
+        updater: None for an engine that does not train.
+        state_tensors: how many tensors the optimizer keeps for each parameter, such as 2 for Adam.
+        in_blocks: round each shard on disk up to whole blocks, as the swap file does.
+    """
     zero = config.zero_optimization
     placement, stored = Placement(zero), defaultdict[Location, Counter[Content]](Counter)
 
@@ -44,14 +51,10 @@ def footprint(
 
     for unit in plan.units:
         layout = unit.layout(topology)
-        whole, part, again = layout.numel, layout.shard_numel, unit.secondary_numel(topology)
-        where = placement.place(part, unit.persistent, unit.trainable, again)
-        add(
-            where.weights,
-            Content.WEIGHTS,
-            (whole if unit.persistent else part) * unit.dtype.itemsize,
-        )
-        add(where.weights, Content.WEIGHTS, again * unit.dtype.itemsize)
+        whole, part, secondary = layout.numel, layout.shard_numel, unit.secondary_numel(topology)
+        where = placement.place(part, unit.persistent, unit.trainable, secondary)
+        for numel in (whole if unit.persistent else part, secondary):
+            add(where.weights, Content.WEIGHTS, numel * unit.dtype.itemsize)
         if unit.trainable and updater is not None:
             gradient = gradient_storage(config, unit.dtype, topology)
             master = master_dtype(unit.dtype)
@@ -72,7 +75,10 @@ def footprint(
 
 
 def make_room(runtime: Runtime, stored: Footprint, params: Iterable[nn.Parameter]) -> None:
-    """Reserve the swap files, or raise on every rank. `params` are about to be sharded."""
+    """Check host memory and reserve the swap files. If that fails on any rank, raise on all.
+
+    `params` are about to be sharded, so the host memory that they hold counts as available.
+    """
     device, host = runtime.resources.device, socket.gethostname()
     facts = host, _freed(params, device), available_host_bytes()
     neighbours = [other for other in runtime.passes.control.exchange(facts) if other[0] == host]
@@ -83,7 +89,7 @@ def make_room(runtime: Runtime, stored: Footprint, params: Iterable[nn.Parameter
         _check_host(stored, device, len(neighbours), sum(freed) + min(available))
         for location, contents in stored.items():
             if location.kind == "disk":
-                _reserve(runtime, location, contents.total(), len(neighbours))
+                _reserve_disk(runtime, location, contents.total(), len(neighbours))
         return None, {}
 
     try:
@@ -125,7 +131,7 @@ def _check_host(stored: Footprint, device: Device, ranks: int, available: int) -
         )
 
 
-def _reserve(runtime: Runtime, location: Location, nbytes: int, ranks: int) -> None:
+def _reserve_disk(runtime: Runtime, location: Location, nbytes: int, ranks: int) -> None:
     store = runtime.resources.stores[location]
     assert isinstance(store, DiskStore)
     try:

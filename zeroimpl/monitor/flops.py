@@ -1,4 +1,4 @@
-"""`flops_profiler`: the floating-point operations of one step, by torch's own counter."""
+"""`flops_profiler`: count the floating-point operations of one step with torch's counter."""
 
 import logging
 from collections import Counter
@@ -19,11 +19,13 @@ logger = logging.getLogger("zeroimpl")
 
 
 class FlopsProfile:
+    """The counts of one step. `Reporter` runs each pass inside `counting`, and then `publish`es."""
+
     def __init__(self, settings: FlopsProfiler, model: nn.Module) -> None:
         self.settings, self._model = settings, model
         self.by_phase: Counter[str] = Counter()
         self._by_module: Counter[str] = Counter()
-        """Of the forward, by the names of `named_modules`. A module includes its children."""
+        """The forward's operations, by the names of `named_modules`, including the children's."""
         self._file = Path(settings.output_file).absolute() if settings.output_file else None
         try:
             if self._file is not None:
@@ -33,9 +35,10 @@ class FlopsProfile:
 
     @contextmanager
     def counting(self, phase: str) -> Iterator[None]:
-        from torch.utils.flop_counter import FlopCounterMode  # here, since it imports Triton
+        from torch.utils.flop_counter import FlopCounterMode  # Late, since it imports Triton.
 
-        # The counter cannot see into a graph, and dynamo gives up for good on what it meets here.
+        # The counter cannot see into a compiled graph, and dynamo would stop compiling, for good,
+        # any function that it meets under the counter. So compiled modules run eagerly here.
         with (
             torch.compiler.set_stance("force_eager"),
             FlopCounterMode(display=False, custom_mapping=_cpu_attention()) as counter,
@@ -109,7 +112,7 @@ def _size(module: nn.Module) -> str:
 
 
 def _cpu_attention() -> dict[Any, Any]:
-    """Torch counts attention on a GPU only. The CPU's kernels take the same first arguments."""
+    """Count the CPU's attention kernels, which torch does not, by the formulas for the GPU's."""
     from torch.utils.flop_counter import sdpa_backward_flop_count, sdpa_flop_count
 
     aten = torch.ops.aten

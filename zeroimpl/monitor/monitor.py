@@ -1,9 +1,4 @@
-"""How an engine is watched.
-
-It runs each forward, backward and step inside a `Phase`. On the first rank of a run whose config
-asks for reports, the phases tell a `Reporter`. Otherwise they only look out for an error that says
-that memory has run out.
-"""
+"""The engine's one point of contact with its reports and its out-of-memory notes."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -21,6 +16,12 @@ from zeroimpl.torch_private import uncompiled
 
 
 class Monitor:
+    """Owns the three `Phase`s inside which `ZeroEngine` runs each forward, backward and step.
+
+    Only the first rank has a `Reporter`, and only if the config asks for a report. Without one, the
+    methods do nothing, and the phases only add a note to an out-of-memory error.
+    """
+
     def __init__(self, tracker: MemoryTracker, reporter: Reporter | None) -> None:
         self._reporter = reporter
         self.forward = Phase("forward", tracker, reporter)
@@ -29,13 +30,13 @@ class Monitor:
 
     @uncompiled
     def runner(self, model: nn.Module) -> Callable[..., Any]:
-        """Return the model. While its operations are counted, `torch.compile` must not see it."""
+        """Return what the engine calls: the model, hidden from dynamo while FLOPs are counted."""
         counted = self._reporter is not None and self._reporter.due_profile()
         return torch.compiler.disable(model.__call__) if counted else model
 
-    def note_loss(self, loss: Tensor, terms: LossFactors) -> None:
+    def note_loss(self, loss: Tensor, factors: LossFactors) -> None:
         if self._reporter is not None:
-            self._reporter.note_loss(loss, terms)
+            self._reporter.note_loss(loss, factors)
 
     def note_update(self, stepper: Stepper, count: Accumulation) -> None:
         if self._reporter is not None:
@@ -47,6 +48,12 @@ class Monitor:
 
 
 class Phase:
+    """A reusable context manager around a forward, a backward, a step or start-up.
+
+    It nests, since a recompute may call the engine again. It is a class, and not a generator, so
+    that entering and leaving can each be kept from `torch.compile`.
+    """
+
     def __init__(self, name: str, tracker: MemoryTracker, reporter: Reporter | None = None) -> None:
         self._name, self._tracker, self._reporter = name, tracker, reporter
         self._running: list[AbstractContextManager[None]] = []

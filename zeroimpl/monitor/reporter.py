@@ -1,6 +1,7 @@
-"""The reports that a config asks for, from the first rank.
+"""Print and write the reports that the config asks for, on the first rank.
 
-None of them communicates, and none reads a value from the device before the step is over.
+No report communicates, and none reads a value from the device before the step is over. So turning
+one on neither changes the results nor makes the host wait for a GPU inside a pass.
 """
 
 import json
@@ -18,10 +19,9 @@ from torch import Tensor, nn
 from zeroimpl.config import Config
 from zeroimpl.device.device import Usage
 from zeroimpl.metrics.text import amount
-from zeroimpl.metrics.timeline import Stopwatch
 from zeroimpl.monitor.flops import FlopsProfile
 from zeroimpl.monitor.memory import MemoryTracker
-from zeroimpl.monitor.timers import CollectiveTimer, Times, TrafficLog
+from zeroimpl.monitor.timers import CollectiveTimer, Stopwatch, Times, TrafficLog
 from zeroimpl.monitor.writers import Writers
 from zeroimpl.optim.accumulation import Accumulation
 from zeroimpl.optim.step import Stepper
@@ -31,14 +31,14 @@ from zeroimpl.sharding.runtime import Runtime
 
 
 class Outlets(NamedTuple):
-    """The parts that may fail to start, and so are opened with the engine's other checks."""
+    """The outputs that can fail to open. Start-up opens them early, so all ranks fail together."""
 
     writers: Writers
     profile: FlopsProfile | None
 
 
 def open_outlets(config: Config, model: nn.Module, trains: bool) -> Outlets | None:
-    """None if there is nothing to report. An engine that does not train has no steps to tell of."""
+    """Return None if there is nothing to report. Only an engine that trains reports on steps."""
     profiler = config.flops_profiler
     counts = trains and profiler.enabled and profiler.profile_step >= 0
     profile = FlopsProfile(profiler, model) if counts else None
@@ -49,7 +49,7 @@ def open_outlets(config: Config, model: nn.Module, trains: bool) -> Outlets | No
 
 
 @dataclass
-class _Stretch:
+class _Period:
     """The steps since the last printed report."""
 
     began: float = field(default_factory=time.perf_counter)
@@ -59,21 +59,28 @@ class _Stretch:
 
 
 class Reporter:
+    """Collects times, losses and counts during a step, and reports them after it.
+
+    It owns the timers, the writers and the FLOPs profile. `Monitor` calls `watching` around each
+    phase, `note_loss` in each backward, and `report` after each update. Scalars are written after
+    every step. Printed lines cover the `_Period` since the last print.
+    """
+
     def __init__(
         self, config: Config, outlets: Outlets, runtime: Runtime, tracker: MemoryTracker
     ) -> None:
         self._config, self._runtime, self._tracker = config, runtime, tracker
         self._writers, self._profile = outlets
         self._stopwatch, self._times = Stopwatch(runtime.resources.device), Times()
-        self._stretch, self._steps_done, self._flops = _Stretch(), 0, 0
+        self._period, self._steps_done, self._flops = _Period(), 0, 0
         self._losses: list[tuple[Tensor, float]] = []
         self._weight = 0.0
 
         logs = config.comms_logger.enabled
         log = TrafficLog(config.comms_logger, self._stopwatch) if logs else None
-        self._meter = CollectiveTimer(self._stopwatch, self._times, log)
-        if log or config.wall_clock_breakdown:
-            self._meter.install(runtime.resources.comm)
+        self._timer = CollectiveTimer(self._stopwatch, self._times, log)
+        if (log or config.wall_clock_breakdown) and runtime.resources.comm.everyone.size > 1:
+            runtime.resources.comm.timer = self._timer.measure
         self.close = weakref.finalize(self, _close, self._writers, log)
         """Also runs when the engine is dropped, or the process ends."""
         if config.dump_state:
@@ -84,8 +91,8 @@ class Reporter:
 
     @contextmanager
     def watching(self, phase: str) -> Iterator[None]:
-        """A recompute is part of its backward, and an evaluation is part of no step."""
-        if self._meter.phase or (phase == "forward" and not torch.is_grad_enabled()):
+        """Measure a phase. A recompute counts as its backward, and an evaluation as nothing."""
+        if self._timer.phase or (phase == "forward" and not torch.is_grad_enabled()):
             yield
             return
         profile = None if phase == "step" else self.due_profile()
@@ -95,14 +102,16 @@ class Reporter:
             if profile or self._config.wall_clock_breakdown:
                 record = partial(self._times.add, phase)
                 stack.callback(self._stopwatch.stop, self._stopwatch.start(), record)
-            self._meter.phase = phase
-            stack.callback(setattr, self._meter, "phase", None)
+            self._timer.phase = phase
+            stack.callback(setattr, self._timer, "phase", None)
             yield
         if self._config.memory_breakdown:
-            self._stretch.memory[phase] = self._runtime.resources.device.memory()
+            self._period.memory[phase] = self._runtime.resources.device.memory()
 
-    def note_loss(self, loss: Tensor, terms: LossFactors) -> None:
-        weight, share = terms.weight, self._runtime.reducer.batch_factor if terms.divided else 1.0
+    def note_loss(self, loss: Tensor, factors: LossFactors) -> None:
+        """Keep a micro-batch's loss, on the device, with the weight that its gradient has."""
+        weight = factors.weight
+        share = self._runtime.reducer.batch_factor if factors.divided else 1.0
         if not self._runtime.access.had_backward:  # `zero_grad` may have dropped a batch
             self._losses, self._weight = [], 0.0
         if weight != 0:  # the mean of no tokens is NaN
@@ -110,47 +119,44 @@ class Reporter:
             self._losses.append((kept, weight or share))
             self._weight += weight or 0.0
 
-    # After it
+    # After a step
 
     def report(self, stepper: Stepper, count: Accumulation) -> None:
-        step, period = count.global_steps, self._config.steps_per_print
-        printing = step % (period or 1) == 0
+        step, every = count.global_steps, self._config.steps_per_print
+        printing = step % (every or 1) == 0
         self._stopwatch.read_all()
         if (profile := self.due_profile()) and profile.by_phase:
             profile.publish(step, self._times.total["forward"] + self._times.total["backward"])
             self._flops, self._profile = profile.by_phase.total(), None
-        loss = self._loss() if self._writers or (period and printing) else None
+        loss = self._loss() if self._writers or (every and printing) else None
         if self._writers:
             self._write(loss, stepper, count)
-        self._times.move_to(self._stretch.times)
-        self._stretch.steps += 1
+        self._times.move_to(self._period.times)
+        self._period.steps += 1
         self._losses, self._weight, self._steps_done = [], 0.0, step
         if printing:
             for line in self._lines(loss, stepper, count):
                 print(f"step {step}: {line}", flush=True)
-            self._stretch = _Stretch()
+            self._period = _Period()
 
     def due_profile(self) -> FlopsProfile | None:
+        """Return the FLOPs profile if the current step is the one to count."""
         profile = self._profile
         return profile if profile and self._steps_done >= profile.settings.profile_step else None
 
     def _loss(self) -> float | None:
-        """None after a plain `loss.backward()`, whose loss the engine never sees."""
+        """Return the step's loss, or None if the script called `loss.backward()` itself."""
         if not self._losses:
             return None
         total = sum(loss * share for loss, share in self._losses)
         return float(total) / (self._weight or 1.0)
 
     def _write(self, loss: float | None, stepper: Stepper, count: Accumulation) -> None:
-        """As in DeepSpeed, the loss belongs to the weights before the step, and the rest after."""
+        """Write the loss at the count before the step and the rest after, as DeepSpeed does."""
         size = count.sizes.total
-        before, after = (
-            (count.global_samples - size, count.global_samples)
-            if size
-            else (count.global_steps - 1, count.global_steps)
-        )
+        after = count.global_samples if size else count.global_steps
         if loss is not None:
-            self._writers.write({"train_loss": loss}, before)
+            self._writers.write({"train_loss": loss}, after - (size or 1))
         scalars = {"lr": _rates(stepper)[0], "grad_norm": stepper.grad_norm or 0.0}
         if self._scales_loss(stepper):
             scalars["loss_scale"] = stepper.loss_scale.value
@@ -159,20 +165,20 @@ class Reporter:
         self._writers.write(scalars, after)
 
     def _lines(self, loss: float | None, stepper: Stepper, count: Accumulation) -> Iterator[str]:
-        config, stretch = self._config, self._stretch
+        config, period = self._config, self._period
         if config.steps_per_print:
             yield ", ".join(self._progress(loss, stepper, count))
         if config.wall_clock_breakdown:
-            yield stretch.times.line(stretch.steps)
+            yield period.times.line(period.steps)
         if config.memory_breakdown:
-            after = (f"{amount(u.now, 'B')} after {phase}" for phase, u in stretch.memory.items())
+            after = (f"{amount(u.now, 'B')} after {phase}" for phase, u in period.memory.items())
             # Linux updates a process's peak lazily, so an earlier reading may be the higher one.
-            readings = [*stretch.memory.values(), self._runtime.resources.device.memory()]
+            readings = [*period.memory.values(), self._runtime.resources.device.memory()]
             peak = f"{amount(max(u.peak for u in readings), 'B')} at most"
             yield f"memory {', '.join([*after, peak])}\n{self._tracker.holdings().table()}"
 
     def _progress(self, loss: float | None, stepper: Stepper, count: Accumulation) -> Iterator[str]:
-        seconds = (time.perf_counter() - self._stretch.began) / self._stretch.steps
+        seconds = (time.perf_counter() - self._period.began) / self._period.steps
         if loss is not None:
             yield f"loss {loss:.4g}"
         yield f"lr {' '.join(f'{rate:.3g}' for rate in _rates(stepper))}"

@@ -1,14 +1,13 @@
-"""`wall_clock_breakdown`: where the time of a step goes.
+"""Time the phases of a step (`wall_clock_breakdown`) and its collectives (`comms_logger`).
 
-`comms_logger`: the engine's collectives, by kind and size.
-
-Timing collectives. The meter stands in only while someone is measuring.
+A `Stopwatch` measures work on the device without waiting for it. `Times` adds up the results by
+phase, and `TrafficLog` by kind and size of collective. `CollectiveTimer` feeds both.
 """
 
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,34 +15,60 @@ from torch import Tensor
 
 from zeroimpl.config.monitoring import CommsLogger
 from zeroimpl.distributed.collectives import Transfer
-from zeroimpl.distributed.context import CommContext
 from zeroimpl.metrics.text import amount, milliseconds, table
-from zeroimpl.metrics.timeline import Stopwatch
+from zeroimpl.metrics.timeline import Clock
 
 PHASES = ("forward", "backward", "step")
 
 
+class Stopwatch:
+    """Times work on a device without making the host wait for it.
+
+    The host runs ahead of a GPU, so its own clock says little. A span is therefore two stamps in
+    the device's stream, and its length is read later, once the device has passed both.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._unread: deque[tuple[Any, Any, Callable[[float], None]]] = deque()
+
+    def start(self) -> Any:
+        return self._clock.stamp()
+
+    def stop(self, start: Any, record: Callable[[float], None]) -> None:
+        """End a span. `record` gets its seconds now or later, in the order of these calls."""
+        self._unread.append((start, self._clock.stamp(), record))
+        while self._unread and self._clock.has_passed(self._unread[0][1]):
+            self._read_oldest()
+
+    def read_all(self) -> None:
+        """Wait for the device, and record all spans. Do not call it inside a pass."""
+        while self._unread:
+            self._read_oldest()
+
+    def _read_oldest(self) -> None:
+        start, end, record = self._unread.popleft()
+        record(self._clock.seconds_between(start, end))
+
+
+@dataclass
 class Times:
     """Seconds by phase, added up over micro-batches or steps."""
 
-    def __init__(self) -> None:
-        self.total: defaultdict[str, float] = defaultdict(float)
-        self.waited: defaultdict[str, float] = defaultdict(float)
-        """The part of each phase for which collectives held up the computation."""
+    total: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    waited: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The part of each phase for which collectives held up the computation."""
 
     def add(self, phase: str, seconds: float) -> None:
         self.total[phase] += seconds
 
-    def add_wait(self, phase: str, seconds: float) -> None:
-        self.waited[phase] += seconds
-
     def move_to(self, other: "Times") -> None:
         for phase in PHASES:
-            other.add(phase, self.total.pop(phase, 0.0))
-            other.add_wait(phase, self.waited.pop(phase, 0.0))
+            other.total[phase] += self.total.pop(phase, 0.0)
+            other.waited[phase] += self.waited.pop(phase, 0.0)
 
     def scalars(self) -> dict[str, float]:
-        """Under DeepSpeed's names, in which every collective of a backward is an "allreduce"."""
+        """Return milliseconds under DeepSpeed's names, where any collective is an "allreduce"."""
         seconds = {phase: self.total[phase] for phase in PHASES}
         seconds["backward_allreduce"] = self.waited["backward"]
         seconds["backward_inner"] = self.total["backward"] - self.waited["backward"]
@@ -58,6 +83,7 @@ class Times:
 
 
 _logs: weakref.WeakSet["TrafficLog"] = weakref.WeakSet()
+"""The logs of all live engines, for `log_summary`."""
 
 
 @dataclass
@@ -74,6 +100,8 @@ class TrafficRow:
 
 
 class TrafficLog:
+    """The table of `comms_logger`. It is printed when its engine is destroyed."""
+
     def __init__(self, settings: CommsLogger, stopwatch: Stopwatch) -> None:
         self._settings, self._stopwatch = settings, stopwatch
         self._rows: dict[tuple[str, int], TrafficRow] = {}
@@ -122,41 +150,41 @@ def _cells(row: TrafficRow) -> list[str]:
 
 
 class CollectiveTimer:
-    """Books the time of collectives to the phase that they hold up, and to their row of a log."""
+    """Adds the time of each collective to the phase that it holds up, and to its row of the log.
+
+    `Reporter` sets `phase`, and installs `measure` as `CommContext.timer` if a report needs it.
+    """
 
     def __init__(self, stopwatch: Stopwatch, times: Times, log: TrafficLog | None) -> None:
         self._stopwatch, self._times, self._log = stopwatch, times, log
         self.phase: str | None = None
 
-    def install(self, comm: CommContext) -> None:
-        if comm.everyone.size > 1:
-            comm.timer = self.measure
-
     def measure(self, launch: Callable[..., Transfer], full: Tensor, *args: Any) -> Transfer:
+        """Launch a collective. The launch and the later wait both count as time held up."""
         stopwatch, log = self._stopwatch, self._log
         row = log.launched(launch.__name__, full.nbytes, self.phase) if log else None
         launched = stopwatch.start()
         transfer = launch(full, *args)
-        stopwatch.stop(launched, partial(self._book, self.phase, row))
+        stopwatch.stop(launched, partial(self._add_wait, self.phase, row))
 
         def wait() -> Sequence[Tensor]:
             began = stopwatch.start()
             terms = transfer.wait()
-            stopwatch.stop(began, partial(self._book, self.phase, row))
+            stopwatch.stop(began, partial(self._add_wait, self.phase, row))
             if log and row:
                 stopwatch.stop(launched, partial(log.finished, row))
             return terms
 
-        return _MeteredTransfer(wait)
+        return _TimedTransfer(wait)
 
-    def _book(self, phase: str | None, row: TrafficRow | None, seconds: float) -> None:
+    def _add_wait(self, phase: str | None, row: TrafficRow | None, seconds: float) -> None:
         if phase is not None:
-            self._times.add_wait(phase, seconds)
+            self._times.waited[phase] += seconds
         if row is not None:
             row.waited += seconds
 
 
-class _MeteredTransfer(Transfer):
+class _TimedTransfer(Transfer):
     def __init__(self, finish: Callable[[], Sequence[Tensor]]) -> None:
         self._finish = finish
 

@@ -1,4 +1,7 @@
-"""Recordings as one file in the Chrome trace format: see docs/guides/traces.md."""
+"""Convert recordings to Chrome's trace event format, and write them as one file.
+
+docs/guides/traces.md describes the file, and `tools/report/trace.py` reads it.
+"""
 
 import json
 import os
@@ -14,7 +17,7 @@ _NESTED = {
     **dict.fromkeys(["phase", "forward", "backward", "update"], "compute"),
     **dict.fromkeys(["launch", "wait"], "held up"),
 }
-_SIDE_BY_SIDE = {
+_OVERLAPPING = {
     "gather": "gathers",
     "reduce": "reductions",
     "optimizer": "optimizer's collectives",
@@ -22,13 +25,14 @@ _SIDE_BY_SIDE = {
     "read": "disk reads",
     "write": "disk writes",
 }
-_TRACKS = _NESTED | _SIDE_BY_SIDE
+_TRACKS = _NESTED | _OVERLAPPING
+"""The track on which a viewer shows each kind of event."""
 
 Json = dict[str, Any]
 
 
 def trace_events(recording: Recording, origin: Any, offset: float, rank: int) -> list[Json]:
-    """`origin` is the stamp that lies `offset` seconds after the start of the trace."""
+    """Return one rank's events. The stamp `origin` is `offset` seconds into the trace."""
     clock, last = recording.clock, recording.clock.stamp()
 
     def nanoseconds(stamp: Any) -> int:
@@ -38,11 +42,9 @@ def trace_events(recording: Recording, origin: Any, offset: float, rank: int) ->
     timed = [(nanoseconds(e.start), nanoseconds(e.end or last), e) for e in recording.events]
     for start, end, event in sorted(timed, key=lambda item: (item[0], -item[1])):
         end = max(start, end)  # on a GPU, they may be stamps of two streams
-        place = {"ph": "X", "pid": rank, "tid": rows.place(event.kind, start, end)}
-        times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
-        events.append(
-            {"cat": event.kind, "name": event.name, "args": event.details} | place | times
-        )
+        place: Json = {"ph": "X", "pid": rank, "tid": rows.place(event.kind, start, end)}
+        place |= {"ts": start / 1e3, "dur": (end - start) / 1e3}
+        events.append({"cat": event.kind, "name": event.name, "args": event.details} | place)
     for stamp, levels in recording.samples:
         place = {"ph": "C", "pid": rank, "ts": nanoseconds(stamp) / 1e3}
         events += [{"name": name, "args": values} | place for name, values in levels.items()]
@@ -63,10 +65,14 @@ def write_trace(path: Path, events: Sequence[Sequence[Json]], facts: Json) -> No
 
 
 class _Tracks:
-    """A viewer wants the events of one row to nest, so a track has as many rows as that takes."""
+    """Assigns events to rows, which a viewer shows as threads.
+
+    The events of one row must nest. Transfers overlap, so a track gets as many rows as it needs.
+    """
 
     def __init__(self) -> None:
-        self._open: dict[tuple[str, int], list[int]] = {}  # the ends of what has begun on each
+        self._open: dict[tuple[str, int], list[int]] = {}
+        """For each track and row, the ends of its open events, with the innermost last."""
 
     def place(self, kind: str, start: int, end: int) -> int:
         track, row = _TRACKS[kind], 0
@@ -76,7 +82,7 @@ class _Tracks:
                 ends.pop()
             if not ends or (kind in _NESTED and end <= ends[-1]):
                 ends.append(end)
-                return _number(track, row)
+                return _thread_id(track, row)
             row += 1
 
     def names(self, rank: int) -> Iterator[Json]:
@@ -84,8 +90,8 @@ class _Tracks:
         yield about | {"name": "process_name", "args": {"name": f"rank {rank}"}}
         for track, row in self._open:
             name = {"name": "thread_name", "args": {"name": track}}
-            yield about | name | {"tid": _number(track, row)}
+            yield about | name | {"tid": _thread_id(track, row)}
 
 
-def _number(track: str, row: int) -> int:
+def _thread_id(track: str, row: int) -> int:
     return 1000 * (1 + list(dict.fromkeys(_TRACKS.values())).index(track)) + row

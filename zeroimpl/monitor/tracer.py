@@ -1,4 +1,4 @@
-"""Recording a trace of all ranks, for `engine.trace` or because the config asks for one."""
+"""Record a trace of all ranks, for `engine.trace` or because the config asks for one."""
 
 import errno
 import logging
@@ -32,40 +32,46 @@ _SETTINGS = {
 
 
 class Tracer:
+    """Starts and ends one engine's traces. Every rank has one, and all must call it alike.
+
+    It is idle, or it is running: then its `Recording` is installed in the ranks' shared `Timeline`,
+    which has room for only one. At the end, the first rank collects all events and writes the file.
+    """
+
     def __init__(self, runtime: Runtime, config: Config, trains: bool) -> None:
         self._runtime, self._config, self._trains = runtime, config, trains
         self._timeline = runtime.passes.control.timeline
         self._updates = -1
         self._running: tuple[Recording, Any, float] | None = None
+        """The recording, a stamp taken at its start, and that stamp's time in the trace."""
 
     @contextmanager
     def recording(self, path: Path) -> Iterator[None]:
         self._start(path)
         try:
             yield
-        except BaseException:  # the other ranks may never come
+        except BaseException:  # Write nothing, since the other ranks may never get here.
             self._timeline.recording = self._running = None
             raise
         self._write(path)
 
     def follow_config(self) -> None:
-        """Call it on all ranks after start-up, and after each update."""
+        """Start or end the config's trace if it is due. Call it after start-up and each update."""
         settings, self._updates = self._config.zeroimpl.trace, self._updates + 1
         if not settings.path:
             return
         passes, last = self._runtime.passes, settings.skip_steps + settings.steps
+        rank = passes.control.rank
         if not self._trains:
-            _skipped(passes.control.rank, "this engine has no optimizer. Use engine.trace")
+            _warn_unwritten(rank, "this engine has no optimizer. Use engine.trace")
             return
         if self._updates == 0:
             why = f"it needs {last} updates through engine.step(). Lower its skip_steps or steps"
-            self._unwritten = weakref.finalize(self, _skipped, passes.control.rank, why)
+            self._unwritten = weakref.finalize(self, _warn_unwritten, rank, why)
         if self._updates == settings.skip_steps:
             if any(passes.barrier("starting a trace", self._timeline.recording is not None)[1]):
                 self._unwritten.detach()
-                _skipped(
-                    passes.control.rank, "another trace of these ranks is running, and shows it"
-                )
+                _warn_unwritten(rank, "another trace of these ranks is running, and shows it")
             else:
                 self._start(self._configured_path())
         elif self._updates == last and self._running is not None:
@@ -79,7 +85,7 @@ class Tracer:
     __del__ = close
 
     def _configured_path(self) -> Path:
-        """Each group of ranks has a file of its own."""
+        """Return the config's path, with a suffix if the engine spans only some of the ranks."""
         path, control = Path(self._config.zeroimpl.trace.path), self._runtime.passes.control
         if control.size == dist.get_world_size():
             return path
@@ -101,12 +107,12 @@ class Tracer:
         agree(self._runtime.passes, "starting a trace", check)
         device.drain()
         control.exchange(None)
-        # Ranks on one node share a clock. Nodes are lined up by their leaving that exchange.
+        # Ranks on one node share a clock. Nodes are aligned by when they left that exchange.
         origin, now = device.stamp(), time.perf_counter()
         times = zip(control.exchange(now), control.nodes, strict=True)
         first = min(theirs for theirs, node in times if node == control.nodes[control.rank])
-        self._timeline.recording = recording = Recording(device, partial(_levels, self._runtime))
-        self._running = recording, origin, now - first
+        recording = Recording(device, partial(_sample_memory, self._runtime))
+        self._timeline.recording, self._running = recording, (recording, origin, now - first)
         recording.sample()
 
     def _write(self, path: Path) -> None:
@@ -121,12 +127,12 @@ class Tracer:
 
         def write() -> tuple[None, Facts]:
             if control.rank == 0:
-                write_trace(path, everyone, self._facts())
+                write_trace(path, everyone, self._describe_run())
             return None, {}
 
         agree(passes, "writing the trace", write)
 
-    def _facts(self) -> Json:
+    def _describe_run(self) -> Json:
         runtime, control = self._runtime, self._runtime.passes.control
         topology = runtime.resources.comm.topology
         nodes = {node: number for number, node in enumerate(dict.fromkeys(topology.nodes))}
@@ -136,7 +142,7 @@ class Tracer:
             "shard_groups": [list(row) for row in topology.grid],
             "accumulation": self._config.batch_sizes(control.size).accumulation,
             "config": self._config.model_dump(mode="json", include=_SETTINGS),
-            "units": [_describe(unit) for unit in runtime.units.values()],
+            "units": [_describe_unit(unit) for unit in runtime.units.values()],
         }
 
 
@@ -146,16 +152,16 @@ def check_writable(path: Path) -> None:
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         writable_folder(path.parent)
     except OSError as error:
-        cause = f"Cannot write a trace to {path}: {error.strerror}. Name a file that can be."
+        cause = f"Cannot write a trace to {path}: {error.strerror}. Name a writable file."
         raise OSError(error.errno, cause) from None
 
 
-def _skipped(rank: int, why: str) -> None:
+def _warn_unwritten(rank: int, why: str) -> None:
     if rank == 0:
         logger.warning("zeroimpl.trace has written no trace of an engine: %s.", why)
 
 
-def _describe(unit: Unit) -> Json:
+def _describe_unit(unit: Unit) -> Json:
     plan, layout = unit.plan, unit.layout
     places = zip(plan.parameters, layout.offsets, strict=True)
     return {
@@ -172,7 +178,7 @@ def _describe(unit: Unit) -> Json:
     }
 
 
-def _levels(runtime: Runtime) -> Levels:
+def _sample_memory(runtime: Runtime) -> Levels:
     resources = runtime.resources
     stores, stored = resources.stores, resources.stores.bytes("device")
     units = (unit for unit in runtime.units.values() if not unit.plan.persistent)
@@ -194,7 +200,7 @@ def _levels(runtime: Runtime) -> Levels:
 
 
 def _separate_activations(recording: Recording) -> None:
-    """What the engine does not hold, and is not there all the time, counts as activations."""
+    """Split the memory that is not the engine's: its minimum is `other`, the rest activations."""
     memories = [levels["memory"] for _, levels in recording.samples]
     least = min(memory["other"] for memory in memories)
     for memory in memories:

@@ -1,4 +1,4 @@
-"""`tensorboard`, `csv_monitor` and `wandb`: where the scalars of each step go."""
+"""Write the scalars of each step to `tensorboard`, `csv_monitor` and `wandb`."""
 
 import csv
 import logging
@@ -14,7 +14,7 @@ from zeroimpl.config.monitoring import FileMonitor, Wandb
 logger = logging.getLogger("zeroimpl")
 
 PREFIX = "Train/Samples/"
-"""Of every tag, as in DeepSpeed, so that dashboards carry over."""
+"""The start of every tag. It is DeepSpeed's, so that existing dashboards keep working."""
 
 
 class Writer(Protocol):
@@ -24,7 +24,7 @@ class Writer(Protocol):
 
 
 class CsvWriter:
-    """One file for each tag. A resumed run adds to them."""
+    """Writes one file for each tag. A resumed run appends to them."""
 
     def __init__(self, settings: FileMonitor) -> None:
         self._folder = _job_folder(settings)
@@ -54,7 +54,7 @@ class TensorBoardWriter:
 
 
 class WandbWriter:
-    """The samples are an axis of their own: W&B drops what is logged at an earlier `step`."""
+    """Logs the samples as an axis of their own, since W&B drops values at an earlier `step`."""
 
     AXIS = f"{PREFIX}samples"
 
@@ -70,7 +70,7 @@ class WandbWriter:
         self._run.log({**scalars, self.AXIS: samples})
 
     def close(self) -> None:
-        """The script may go on logging to the run, and W&B ends it with the process."""
+        """Leave the run open: the script may still log to it, and W&B ends it at exit."""
 
 
 _KINDS: dict[str, Any] = {
@@ -81,7 +81,10 @@ _KINDS: dict[str, Any] = {
 
 
 class Writers:
-    """All that a config turns on. One that cannot start is an error; one that fails later stops."""
+    """All the writers that a config enables.
+
+    One that cannot start raises a `ConfigError`. One that fails later is dropped with a warning.
+    """
 
     def __init__(self, config: Config) -> None:
         self._open: dict[str, Writer] = {}
@@ -115,7 +118,7 @@ def _job_folder(settings: FileMonitor) -> Path:
 
 
 def writable_folder(folder: Path) -> Path:
-    """Make a directory, and find out now, not after the first step, if it takes no files."""
+    """Create a directory, and raise now, not after the first step, if it is not writable."""
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
     return folder

@@ -257,7 +257,7 @@ def test_the_comms_logger_counts_every_collective(only_gathers):
 
 
 @on_ranks(2)
-def test_a_watched_engine_is_freed_and_says_its_last(tmp_path):
+def test_a_dropped_engine_is_freed_and_prints_its_summary(tmp_path):
     with printed() as lines:
         engine = ZeroEngine(stack(), config(2, **everything(tmp_path)), optimizer=sgd)
         train(engine, 2)

@@ -80,7 +80,7 @@ def test_a_trace_agrees_with_the_counters_and_changes_nothing(stage, store, opti
     assert Counter(names(path, "gather")) == after.gathers - before.gathers
     assert Counter(names(path, "reduce")) == after.reductions - before.reductions
     assert bool(names(path, "copy")) == ("simulated" in store)
-    assert [n for n in names(path, "phase") if n != "touch"] == ["forward", "backward", "step"]
+    assert [n for n in names(path, "phase") if n != "on_demand"] == ["forward", "backward", "step"]
     assert names(path, "forward") == NAMES == names(path, "backward")[::-1]
     assert set(names(path, "update")) <= set(after.reductions) and names(path, "update")
     assert_rows_nest(own(path))
@@ -170,7 +170,7 @@ def test_no_range_outlives_a_backward_that_raises():
 
 
 @on_ranks(2)
-def test_nothing_is_made_while_nobody_looks():
+def test_no_event_is_made_without_a_trace_or_a_profiler():
     with (
         mock.patch.object(timeline, "_RecordedSpan", None),
         mock.patch.object(timeline, "Event", None),
@@ -194,7 +194,7 @@ def test_the_config_asks_for_a_trace(skip, tmp_path):
 
 
 @on_ranks(2)
-def test_a_trace_that_cannot_be_had(tmp_path):
+def test_a_trace_that_cannot_be_written_raises_or_warns(tmp_path):
     (tmp_path / "file").touch()
     for path in (tmp_path, tmp_path / "file" / "trace.json"):
         with pytest.raises((OSError, RuntimeError), match="Cannot write a trace to"):

@@ -23,7 +23,7 @@ from zeroimpl.aio import SwapFile
 from zeroimpl.optim.optimizers import fused_updater
 from zeroimpl.tools.doctor import parity, self_test, speeds
 from zeroimpl.tools.doctor.finding import Verdict, warning
-from zeroimpl.tools.doctor.job import MOST_LINES, SelfTestJob
+from zeroimpl.tools.doctor.job import MAX_LINES, SelfTestJob
 from zeroimpl.tools.doctor.network import Network
 from zeroimpl.tools.doctor.parity import Case, Parity
 from zeroimpl.tools.doctor.stragglers import find_slow_links, find_slow_ranks
@@ -81,7 +81,7 @@ def test_training_passes_on_the_simulated_gpu(case, dtype, tmp_path):
 
 @on_ranks(3)
 def test_a_job_with_more_ranks_than_batches():
-    many = mock.patch.multiple(parity, _MOST_BATCHES=2, _MOST_RANKS_IN_16_BITS=2)
+    many = mock.patch.multiple(parity, _MAX_BATCHES=2, _MAX_RANKS_IN_16_BITS=2)
     with many, short_job() as job:
         assert Parity(job, "").check(Case(3, "none")).verdict is Verdict.OK
 
@@ -235,7 +235,7 @@ def test_only_a_rank_that_is_slow_every_time_is_named():
     assert find_slow_ranks(lambda: [10, 5]).slow == [1]
 
 
-def model_plan(rings, slow_ranks=(), slow_pairs=(), hiccups=0):
+def find_planted_links(rings, slow_ranks=(), slow_pairs=(), hiccups=0):
     """Each pair is slow by chance at most once."""
     noise, rounds, seen = random.Random(0), [], set()
 
@@ -258,19 +258,18 @@ def model_plan(rings, slow_ranks=(), slow_pairs=(), hiccups=0):
 @pytest.mark.parametrize("nodes", [3, 4, 5, 511, 512])
 def test_a_slow_node_is_named_in_a_bounded_number_of_rounds(nodes):
     rails = [range(rail, 8 * nodes, 8) for rail in range(8)]
-    assert model_plan(rails, hiccups=0.2) == ([], [])
+    assert find_planted_links(rails, hiccups=0.2) == ([], [])
     for node in (0, 1, nodes - 1):
         ranks = list(range(8 * node, 8 * node + 8))
-        assert model_plan(rails, ranks, hiccups=0.1) == (ranks, [])
+        assert find_planted_links(rails, ranks, hiccups=0.1) == (ranks, [])
 
 
 def test_links_that_no_single_rank_explains():
-    assert model_plan([range(12)], slow_ranks=[2, 4]) == ([2, 4], [])  # 3 has only slow neighbours.
-    assert model_plan([range(12)], slow_pairs=[(5, 6)]) == ([], [(5, 6)])
-    assert model_plan([[0, 3], [1, 4], [2, 5]], slow_ranks=[4]) == (
-        [],
-        [(1, 4)],
-    )  # Either end may be.
+    # Rank 3 has only slow neighbours.
+    assert find_planted_links([range(12)], slow_ranks=[2, 4]) == ([2, 4], [])
+    assert find_planted_links([range(12)], slow_pairs=[(5, 6)]) == ([], [(5, 6)])
+    # In a ring of two, either end may be the slow one.
+    assert find_planted_links([[0, 3], [1, 4], [2, 5]], slow_ranks=[4]) == ([], [(1, 4)])
 
 
 def test_the_report_of_thousands_of_ranks_is_short():
@@ -278,8 +277,8 @@ def test_the_report_of_thousands_of_ranks_is_short():
     job.size, job.hosts = 4096, [f"gpu-{rank // 8}" for rank in range(4096)]
     lines = speeds.slow_lines(job, {rank: 1e12 / rank for rank in range(1, 4096, 3)}, "B/s")
     assert lines[0] == "slow: ranks 4090, 4093 of gpu-511, at 244 MB/s"
-    assert len(lines) == MOST_LINES + 1 and lines[-1].endswith("more on 496 host(s)")
-    job.gather = lambda _: [[warning("disk", f"{r} GiB", "Buy one.")] for r in range(4096)]
+    assert len(lines) == MAX_LINES + 1 and lines[-1].endswith("more on 496 host(s)")
+    job.exchange = lambda _: [[warning("disk", f"{r} GiB", "Buy one.")] for r in range(4096)]
     assert [finding.detail for finding in job.merge([])] == ["0 GiB\non all ranks"]
 
 

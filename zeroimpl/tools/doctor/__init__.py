@@ -1,9 +1,13 @@
-"""`zeroimpl doctor`: what this install and this host can do, and a remedy for what they cannot.
+"""`zeroimpl doctor`: check an install, a host or a whole job, with a remedy for each problem.
 
-Whatever touches torch or native code runs in a child process, under a time limit. So an import
-that fails, crashes or hangs is a finding like any other.
+Each check yields a `Finding`, which is one entry of the printed report. There are two modes:
 
-`self_test.py` checks a whole job instead, as one of its ranks.
+- The plain doctor starts at `report`, below. `host` needs only the standard library. The checks in
+  `probes` import torch or native code, so `isolation` runs them in a child process (`prober`) under
+  a time limit. An import that fails, crashes or hangs is then a finding like any other.
+- `--self-test` starts in `self_test`, and runs as one rank of a job. `parity` checks training,
+  `network` and `speeds` measure, `stragglers` decides what is slow, and `supervisor` ends a rank
+  that has raised or is stuck.
 """
 
 from collections.abc import Iterator

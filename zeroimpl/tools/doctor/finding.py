@@ -1,4 +1,4 @@
-"""The doctor's report, and the findings that are its lines."""
+"""A `Finding` is one entry of the doctor's report. This also has the remedies that checks share."""
 
 import textwrap
 from collections.abc import Iterable
@@ -52,14 +52,14 @@ def failure(subject: str, detail: str, remedy: str) -> Finding:
     return Finding(subject, Verdict.FAILED, detail, remedy)
 
 
-def show(findings: Iterable[Finding], aloud: bool = True) -> int:
+def show(findings: Iterable[Finding], prints: bool = True) -> int:
     """Print the findings as they come. Return 1 if any is a failure, and else 0."""
     verdicts = []
     for finding in findings:
-        if aloud:
+        if prints:
             print(finding, flush=True)
         verdicts.append(finding.verdict)
     failures, warnings = verdicts.count(Verdict.FAILED), verdicts.count(Verdict.WARNING)
-    if aloud:
+    if prints:
         print(f"\n{failures} failure(s), {warnings} warning(s).", flush=True)
     return int(failures > 0)

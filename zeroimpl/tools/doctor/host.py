@@ -15,7 +15,7 @@ _CLIENTS = ("transformers", "accelerate", "peft", "trl", "lightning", "deepspeed
 _SHARED_MEMORY = "/dev/shm"
 _ENOUGH_SHARED_MEMORY = 2**29
 _FILES_OF_A_RANK = 512
-"""In a job of any size: up to 64 sockets for votes, NCCL's connections, and Python's own files."""
+"""What a rank opens in any job: up to 64 sockets for votes, NCCL's connections, Python's files."""
 _FILES_FOR_EACH_PEER = 4
 """The store's host has up to 3 connections for each rank, and a CPU rank has 1 for each peer."""
 _LARGE_JOB = 1024
@@ -29,11 +29,11 @@ def examine() -> Iterator[Finding]:
     yield ok("beside it", ", ".join(installed) or f"none of {', '.join(_CLIENTS)}")
     yield from limits()
     if os.path.exists(_YAMA):
-        yield _reading_neighbours()
+        yield _ptrace_scope()
 
 
 def limits(ranks: int = _LARGE_JOB) -> Iterator[Finding]:
-    """Whether this host's limits leave room for a job of so many ranks."""
+    """Check that this host's shared memory and limit on open files suit a job of this size."""
     if os.path.isdir(_SHARED_MEMORY):
         yield _shared_memory()
     yield _open_files(ranks)
@@ -73,12 +73,11 @@ def _open_files(ranks: int) -> Finding:
     return warning("open files", detail, remedy)
 
 
-def _reading_neighbours() -> Finding:
-    """No warning, since the setting protects the host and does not concern GPUs."""
+def _ptrace_scope() -> Finding:
+    """Report `ptrace_scope`. It is never a warning: it protects the host, and GPUs ignore it."""
     with open(_YAMA) as file:
         scope = file.read().strip()
     if scope == "0":
         return ok("ptrace_scope", "0, which lets CPU ranks read each other's memory")
-    return ok(
-        "ptrace_scope", f"{scope}, so CPU ranks without privileges use sockets, a little slower"
-    )
+    effect = "so CPU ranks without privileges use sockets, a little slower"
+    return ok("ptrace_scope", f"{scope}, {effect}")

@@ -1,4 +1,4 @@
-"""Running the probes and the two-rank check in processes that may crash or hang."""
+"""Run the probes and the two-rank check in child processes, which may crash or hang."""
 
 import json
 import os
@@ -16,20 +16,21 @@ from zeroimpl.tools.doctor.probes import PROBES
 
 PASSED = "self-test passed: "
 
-_OF_A_JOB = (
+_JOB_VARIABLES = (
     *("RANK", "GROUP_RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PET_"),
     *("SLURM_", "OMPI_", "MV2_COMM_", "PMI", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
 )
-"""Without these, the two ranks are a job of one host, which listens on the loopback only."""
+"""Prefixes that children do not inherit, so that they form a job of one host on the loopback."""
 _LINES_SHOWN = 12
 
 
 class ChildOutcome(NamedTuple):
     code: int | None
-    """None if time ran out."""
+    """The exit status, or None if time ran out."""
     output: str
 
     def ending(self, timeout: float) -> str:
+        """Say how the child ended, followed by the last lines of its output."""
         if self.code is None:
             how = f"it did not finish in {timeout:g} s"
         elif self.code < 0:
@@ -40,12 +41,19 @@ class ChildOutcome(NamedTuple):
 
 
 def probe(nvme_path: str | None, timeout: float) -> Iterator[Finding]:
-    """All probes share one process, and the import of torch. After a crash, another goes on."""
+    """Run all probes, and yield their findings.
+
+    They share one child process, so that torch is imported once. If it crashes or hangs, the probe
+    that was running has failed, and a new child runs the rest.
+    """
     left = [name for name in PROBES if nvme_path or name != "disk"]
     while left:
-        outcome, lines = _run_probes(left, nvme_path, timeout)
-        for line in lines:
-            if isinstance(line, str):
+        with tempfile.NamedTemporaryFile() as file:
+            child = ["zeroimpl.tools.doctor.prober", file.name, nvme_path or "", *left]
+            outcome = _run(child, timeout)
+            *lines, _ = Path(file.name).read_text().split("\n")  # The last may be incomplete.
+        for line in map(json.loads, lines):
+            if isinstance(line, str):  # The name of a probe that has ended.
                 left.remove(line)
                 continue
             yield (finding := Finding(line[0], Verdict(line[1]), *line[2:]))
@@ -62,6 +70,7 @@ def probe(nvme_path: str | None, timeout: float) -> Iterator[Finding]:
 
 
 def run_self_test(timeout: float, on_gpus: bool) -> Finding:
+    """Launch two ranks on this host, which train at stage 3 and compare with plain PyTorch."""
     launcher = ["zeroimpl", "run", "--quiet", "--standalone", "--nproc-per-node", "2"]
     hidden = {} if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}
     rank = ["--module", "zeroimpl.tools.doctor.self_test", str(timeout)]
@@ -76,20 +85,12 @@ def _needs_torch(names: list[str]) -> Finding:
     return Finding("the rest", Verdict.SKIPPED, f"{', '.join(names)}: they need torch")
 
 
-def _run_probes(
-    names: list[str], nvme_path: str | None, timeout: float
-) -> tuple[ChildOutcome, list[str | list[str]]]:
-    with tempfile.NamedTemporaryFile() as file:
-        outcome = _run(
-            ["zeroimpl.tools.doctor.prober", file.name, nvme_path or "", *names], timeout
-        )
-        *whole_lines, _ = Path(file.name).read_text().split("\n")
-    return outcome, list(map(json.loads, whole_lines))
-
-
 def _run(module: list[str], timeout: float, **variables: str) -> ChildOutcome:
-    """Output goes to a file, because a pipe stays open for as long as any descendant lives."""
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(_OF_A_JOB)}
+    """Run `python -m` with these arguments, and kill it at the timeout.
+
+    Its output goes to a file, because a pipe stays open for as long as any descendant lives.
+    """
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", *module],

@@ -1,4 +1,4 @@
-"""The bandwidth of the engine's collectives, and of the links between pairs of ranks.
+"""Measure the bandwidth of the engine's collectives, and of the links between pairs of ranks.
 
 Bus bandwidth is defined as in nccl-tests: the bytes that each rank has to send, divided by the
 time. Of a buffer of S bytes on N ranks, that is S (N-1)/N for an all-gather or a reduce-scatter,
@@ -18,25 +18,26 @@ from zeroimpl.distributed.collectives import DirectCollectives, StockCollectives
 from zeroimpl.distributed.communicators import Role
 from zeroimpl.distributed.context import CommContext, topology_of
 from zeroimpl.metrics.counters import Stats
+from zeroimpl.metrics.text import amount
 from zeroimpl.tools.doctor.finding import Finding, Verdict, failure, ok, warning
-from zeroimpl.tools.doctor.job import MOST_LINES, SelfTestJob
-from zeroimpl.tools.doctor.speeds import buffer_bytes, rate, slow_lines
+from zeroimpl.tools.doctor.job import MAX_LINES, SelfTestJob
+from zeroimpl.tools.doctor.speeds import buffer_bytes, slow_lines
 from zeroimpl.tools.doctor.stragglers import Pair, find_slow_links
 
-_SMALLEST = 2**19
+_MIN_BYTES = 2**19
 _LONG_ENOUGH = 0.1
-"""Seconds for one all-gather."""
+"""The buffer stops growing once an all-gather takes this many seconds."""
 _REPEATS = 5
 _PERIOD = 61
-_CORRUPT = (
+_CORRUPT_REMEDY = (
     "Do not train on this network. Run again with fewer hosts to find the faulty one. On GPUs, "
     "NCCL_P2P_DISABLE=1, NCCL_IB_DISABLE=1 and NCCL_NVLS_ENABLE=0 each take one path out."
 )
-_WITHIN = (
+_INTRA_NODE = (
     "Compare `nvidia-smi topo -m` and `nvidia-smi nvlink -s` with a healthy host's. On CPU ranks, "
     "look for other processes on their cores."
 )
-_BETWEEN = (
+_INTER_NODE = (
     "Every collective runs at the speed of its slowest link. Check the rate and the error counters "
     "of that host's adapter (`ibstat`, `ethtool`), its cable and its switch, or leave it out."
 )
@@ -47,12 +48,11 @@ class Network:
 
     def __init__(self, job: SelfTestJob) -> None:
         self._job, self._nbytes = job, buffer_bytes(job)
-        topology = topology_of(
-            job.control, job.device, load_config({"zero_optimization": {"stage": 3}})
-        )
+        config = load_config({"zero_optimization": {"stage": 3}})
+        topology = topology_of(job.control, job.device, config)
         self._collectives = CommContext(job.control, job.device, topology, Stats()).shard
         stock = partial(StockCollectives, roles=[Role.GATHERS])
-        self._for_a_pair = stock if topology.shard.ring else DirectCollectives
+        self._pair_collectives = stock if topology.shard.ring else DirectCollectives
 
     def collectives(self) -> Iterator[Finding]:
         """Check each collective's result on a large buffer, and then time it."""
@@ -87,34 +87,37 @@ class Network:
         ]
         for name, run, expected, passes in cases:
             full.copy_(pattern).add_(job.rank % _PERIOD)
-            counts = job.gather(int((run() != expected).count_nonzero()))
+            counts = job.exchange(int((run() != expected).count_nonzero()))
             if wrong := [rank for rank, count in enumerate(counts) if count]:
                 detail = f"{name} gave up to {max(counts):,} wrong value(s)\non {job.name(wrong)}"
-                yield failure("collectives", detail, _CORRUPT)
+                yield failure("collectives", detail, _CORRUPT_REMEDY)
                 continue
             full.zero_()  # Repeated sums would overflow.
-            seconds = max(job.gather(job.seconds_for(run, _REPEATS)))
-            bandwidth = rate(passes * full.nbytes * (size - 1) / size / seconds, "B/s")
+            seconds = max(job.exchange(job.seconds_for(run, _REPEATS)))
+            bandwidth = amount(passes * full.nbytes * (size - 1) / size / seconds, "B/s")
             timing = f"{full.nbytes / 2**20:.0f} MiB in {seconds * 1e3:.1f} ms"
             yield ok("collectives", f"{name}: {bandwidth} bus bandwidth, {timing}")
 
     def links(self) -> Iterator[Finding]:
-        """See Note [Naming the slow]. Call it after `collectives`, which sizes the buffers."""
+        """Find slow links, within nodes and between them: see Note [Finding stragglers].
+
+        Call it after `collectives`, which chooses the size of the buffers.
+        """
         job = self._job
         if job.size > 2 and (rings := [ranks for ranks in job.nodes if len(ranks) > 1]):
-            yield self._survey(rings, buffer_bytes(job) // 4, between_nodes=False)
+            yield self._check_rings(rings, buffer_bytes(job) // 4, between_nodes=False)
         if len(job.nodes) > 1:
             # The n-th ranks of all nodes form a ring, since each may have an adapter of its own.
             rails = list(zip(*job.nodes, strict=False))
-            yield self._survey(rails, self._nbytes // 2, between_nodes=True)
+            yield self._check_rings(rails, self._nbytes // 2, between_nodes=True)
 
     def _choose_buffer(self) -> Tensor:
         """Grow the buffer to its full size, unless the network is too slow for that."""
-        job, nbytes, before = self._job, _SMALLEST, math.inf
+        job, nbytes, before = self._job, _MIN_BYTES, math.inf
         while True:
             numel = 64 * job.size * math.ceil(nbytes / 4 / 64 / job.size)  # in aligned slices
             full = job.device.zeros(numel, torch.float32)
-            seconds = max(job.gather(job.seconds_for(partial(self._all_gather, full), 3)))
+            seconds = max(job.exchange(job.seconds_for(partial(self._all_gather, full), 3)))
             # A time that has not grown with the size is the latency of many ranks.
             if seconds > max(_LONG_ENOUGH, 2 * before) or nbytes == buffer_bytes(job):
                 self._nbytes = nbytes
@@ -125,30 +128,33 @@ class Network:
         self._collectives.all_gather(full).wait()
         return full
 
-    def _survey(self, rings: Sequence[Sequence[int]], nbytes: int, between_nodes: bool) -> Finding:
+    def _check_rings(
+        self, rings: Sequence[Sequence[int]], nbytes: int, between_nodes: bool
+    ) -> Finding:
         job, full = self._job, self._job.device.zeros(nbytes, torch.uint8)
         found = find_slow_links(rings, partial(self._measure_pairs, full))
         speeds = found.speeds
 
         def describe(pair: Pair) -> str:
             ends = " and ".join(job.name([rank]) for rank in pair)
-            return f"{ends}, at {rate(speeds[pair], 'B/s')}"
+            return f"{ends}, at {amount(speeds[pair], 'B/s')}"
 
         # Inside a node, GPUs are often wired unevenly by design. A rank needs only one fast link.
         pairs = [pair for pair in found.slow_pairs if between_nodes or list(pair) in rings]
         pairs.sort(key=speeds.__getitem__)
         slow = slow_lines(job, found.slow_ranks, "B/s")
-        slow += [f"slow: between {describe(pair)}" for pair in pairs[:MOST_LINES]]
-        if len(pairs) > MOST_LINES:
-            slow.append(f"slow too: {len(pairs) - MOST_LINES} more pair(s)")
+        slow += [f"slow: between {describe(pair)}" for pair in pairs[:MAX_LINES]]
+        if len(pairs) > MAX_LINES:
+            slow.append(f"slow too: {len(pairs) - MAX_LINES} more pair(s)")
 
         usual = found.usual if slow else statistics.median_high(speeds.values())
-        each_way = f"{rate(usual, 'B/s')} each way for a pair of ranks"
+        each_way = f"{amount(usual, 'B/s')} each way for a pair of ranks"
         lines = [f"within nodes: {each_way}"]
         if between_nodes:
-            lines = [f"between nodes: {each_way}, {rate(usual * len(rings), 'B/s')} for a node"]
+            lines = [f"between nodes: {each_way}, {amount(usual * len(rings), 'B/s')} for a node"]
         if slow:
-            return warning("links", "\n".join(lines + slow), _BETWEEN if between_nodes else _WITHIN)
+            remedy = _INTER_NODE if between_nodes else _INTRA_NODE
+            return warning("links", "\n".join(lines + slow), remedy)
         lines.append(f"slowest: {describe(min(speeds, key=speeds.__getitem__))}")
         if between_nodes and len(job.nodes) == 2:
             lines.append("it takes three nodes to tell whether one of them is slow")
@@ -158,11 +164,11 @@ class Network:
         """Each pair runs an all-gather of its own, on the job's back end."""
         job, seconds = self._job, 0.0
         own = next((pair for pair in pairs if job.rank in pair), None)
-        two = own and self._for_a_pair(job.control.among(own), job.device)
+        two = own and self._pair_collectives(job.control.among(own), job.device)
         if two:
             job.seconds_for(lambda: two.all_gather(full).wait(), 1)  # This connects them.
-        job.gather(None)
+        job.exchange(None)
         if two:
             seconds = job.seconds_for(lambda: two.all_gather(full).wait(), _REPEATS)
-        times = job.gather(seconds)
+        times = job.exchange(seconds)
         return {pair: full.nbytes / 2 / max(times[rank] for rank in pair) for pair in pairs}

@@ -1,4 +1,4 @@
-"""Training a small model with the engine, and comparing it with plain PyTorch.
+"""Train a small model with the engine, and compare it with plain PyTorch.
 
 The reference runs on the CPU, so a faulty GPU cannot agree with itself. Both runs only record
 their values, and are compared afterwards: a rank that stopped at the first difference would leave
@@ -21,18 +21,18 @@ from zeroimpl.tools.doctor.job import DTYPE_NAMES, SelfTestJob
 from zeroimpl.zero.accessors import safe_get_full_fp32_param, safe_get_full_grad
 
 _STEPS, _MICRO_BATCHES, _ROWS, _INPUTS, _OUTPUTS = 3, 2, 3, 19, 5
-_MOST_BATCHES = 31
+_MAX_BATCHES = 31
 """Beyond so many ranks the batches repeat, which bounds the work of the reference."""
-_MOST_RANKS_IN_16_BITS = 16
+_MAX_RANKS_IN_16_BITS = 16
 """A 16-bit sum rounds once for each rank. Over more ranks, no useful tolerance would hold."""
 _CLIPPING = 0.05
 _ADAM: dict[str, Any] = {"lr": 0.02, "eps": 3e-3, "weight_decay": 0.01}
 """With the usual eps, the sign of a rounding error could decide a whole update."""
 _LOSS_SCALE = 128
 _TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 0.1, torch.float16: 0.02}
-"""Relative to a tensor's largest element."""
+"""The allowed error, relative to a tensor's largest element."""
 _ROUNDING = 3e-7
-"""Allowed on top. An update is the difference of two fp32 weights, and is small in a wide model."""
+"""An absolute allowance, since an update is a small difference between two fp32 weights."""
 _REMEDY = (
     "Do not train with this setup. If only some ranks are named, suspect their device, memory or "
     "disk, and run again without their host. If all are, run on one rank: if that passes, suspect "
@@ -57,7 +57,7 @@ CASES = [Case(0, "none")] + [Case(s, store) for s in (1, 2, 3) for store in ("no
 
 class Mismatch(NamedTuple):
     position: int
-    """In the record. What comes later may be only a consequence."""
+    """Its index in the record. The earliest is reported, since later ones may follow from it."""
     what: str
     how: str
 
@@ -78,7 +78,7 @@ class Parity:
             nn.Linear(23, _OUTPUTS),
         )
         self._model.to(job.half_dtype).float()  # so that both dtypes start from the same weights
-        batches = min(job.size, _MOST_BATCHES)
+        batches = min(job.size, _MAX_BATCHES)
         self._data = torch.rand(_STEPS, _MICRO_BATCHES, batches, _ROWS, _INPUTS + _OUTPUTS) * 2 - 1
         with _without_tf32():
             self._expected = {dtype: self._train_plainly(dtype) for dtype in self._dtypes}
@@ -90,7 +90,7 @@ class Parity:
             with _without_tf32():
                 record, fault = self._train(case, dtype)
             mine = _compare(record, self._expected[dtype], _TOLERANCES[dtype]) or fault
-            mismatches = job.gather(mine)
+            mismatches = job.exchange(mine)
             if first := min(filter(None, mismatches), default=None):
                 ranks = [rank for rank, m in enumerate(mismatches) if m and m.what == first.what]
                 detail = f"in {DTYPE_NAMES[dtype]}, {first.what} {first.how}\non {job.name(ranks)}"
@@ -146,7 +146,7 @@ class Parity:
         masters: dict[str, Any],
         weights: dict[str, Any],
     ) -> Record:
-        """A wrong update would vanish beside the weight itself, so it is recorded separately."""
+        """Name one step's values. The update is separate, since the weight would hide its error."""
         start = self._model.state_dict()
         values = {
             "the loss": torch.stack(losses),
@@ -180,7 +180,7 @@ class Parity:
             config["bf16"] = {"enabled": True}
         if dtype == torch.float16:
             config["fp16"] = {"enabled": True, "loss_scale": _LOSS_SCALE}
-        if self._job.size > _MOST_RANKS_IN_16_BITS:
+        if self._job.size > _MAX_RANKS_IN_16_BITS:
             config["communication_data_type"] = "fp32"
         return config
 
@@ -200,7 +200,7 @@ def _compare(actual: Record, expected: Record, tolerance: float) -> Mismatch | N
 
 
 def _not_as_configured(engine: ZeroEngine, case: Case) -> str | None:
-    """After a step. An engine that shards or offloads nothing would match PyTorch too."""
+    """Check that the engine did shard and offload: one that did not would match PyTorch too."""
     stats, memory = engine.stats(), engine.memory()
     if case.stage == 3 and (stats.live_parameters or any(u.persistent for u in engine.plan.units)):
         return "has not released its parameters"

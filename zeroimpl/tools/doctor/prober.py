@@ -1,4 +1,7 @@
-"""The child process in which the probes run."""
+"""The child process in which the probes run: `python -m` this, FILE, NVME_PATH and their names.
+
+It is apart from `probes.py` because the package imports that, and `-m` would load it twice.
+"""
 
 import json
 import os
@@ -9,7 +12,7 @@ from zeroimpl.tools.doctor.probes import PROBES
 
 
 def _main(findings_path: str, nvme_path: str, *names: str) -> None:
-    """Write a line for each finding, and a probe's name when it has ended."""
+    """Write a line of JSON for each finding, and one with a probe's name when it has ended."""
     with open(findings_path, "w", buffering=1) as file:
         for name in names:
             try:

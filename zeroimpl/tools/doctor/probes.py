@@ -151,7 +151,7 @@ def _nccl(nvme_path: str) -> Findings:
 
 
 def _compare_adam(subject: str, device: str) -> Finding:
-    """One update by the kernel, against its formula: the first step of Adam is lr * sign(g)."""
+    """Check one update by the kernel against a formula: Adam's first step is lr * sign(g)."""
     import torch
 
     from zeroimpl.kernels import AdamSettings, Segment, fused_step, squared_norm
@@ -170,7 +170,7 @@ def _compare_adam(subject: str, device: str) -> Finding:
 
 @contextlib.contextmanager
 def _warnings() -> Iterator[list[str]]:
-    """The library's own warnings already name the cause and the remedy."""
+    """Collect the warnings that zeroimpl logs, which already name a cause and a remedy."""
     messages: list[str] = []
     logger, handler = logging.getLogger("zeroimpl"), BufferingHandler(capacity=100)
     logger.addHandler(handler)
@@ -189,7 +189,7 @@ def _as_warning(subject: str, message: str) -> Finding:
 class Probe(NamedTuple):
     check: Callable[[str], Findings]
     remedy: str
-    """For when the check itself raises, crashes or hangs."""
+    """What to suggest if the check itself raises, crashes or hangs."""
 
 
 _DRIVER = "Check that `nvidia-smi` works, and that the driver suits this build of torch."

@@ -27,7 +27,7 @@ from zeroimpl.tools.doctor.supervisor import Supervisor
 if TYPE_CHECKING:
     from zeroimpl.tools.doctor.job import SelfTestJob
 
-_JOINING = (
+_JOIN_REMEDY = (
     "Check that every rank has started, sees a working device, and can reach MASTER_ADDR and "
     f"MASTER_PORT. {NETWORK}"
 )
@@ -38,10 +38,10 @@ _DISK = (
 
 
 def run(nvme_path: str | None, timeout: float) -> int:
-    """Return the exit status, which is the same on all ranks."""
+    """Run all checks, and return the exit status, which is the same on all ranks."""
     supervisor = Supervisor(timeout)
     job = _join(supervisor, timeout)
-    status = show(examine(job, supervisor, nvme_path), aloud=job.rank == 0)
+    status = show(examine(job, supervisor, nvme_path), prints=job.rank == 0)
     _leave(job, supervisor)
     return status
 
@@ -89,7 +89,7 @@ def examine(job: "SelfTestJob", supervisor: Supervisor, nvme_path: str | None) -
 def _join(supervisor: Supervisor, timeout: float) -> "SelfTestJob":
     with supervisor.watch("engine", f"Run `zeroimpl doctor` there. {REINSTALL}"):
         from zeroimpl.tools.doctor.job import SelfTestJob
-    with supervisor.watch("ranks", _JOINING, joining=True):
+    with supervisor.watch("ranks", _JOIN_REMEDY, joining=True):
         return SelfTestJob(timeout)
 
 
@@ -97,9 +97,8 @@ def _leave(job: "SelfTestJob", supervisor: Supervisor) -> None:
     import torch.distributed as dist
 
     with supervisor.watch("exit", NETWORK):
-        job.gather(
-            None
-        )  # A launcher kills rank 0 if another exits with a failure before it prints.
+        # Wait for rank 0 to print, since a launcher kills it once another rank exits with 1.
+        job.exchange(None)
         dist.destroy_process_group()
 
 
@@ -108,25 +107,25 @@ def _describe(job: "SelfTestJob") -> Iterator[Finding]:
     import torch.distributed as dist
 
     from zeroimpl import __version__
-    from zeroimpl.tools.doctor.job import MOST_LINES, group_ranks
+    from zeroimpl.tools.doctor.job import MAX_LINES, group_ranks
 
     where = job.device.where
     module = torch.get_device_module(where)
     device = "the CPU" if job.device.is_cpu else module.get_device_name(where)
     setup = f"{device}, torch {torch.__version__}, zeroimpl {__version__}"
-    setups = group_ranks(enumerate(job.gather(setup)))
+    setups = group_ranks(enumerate(job.exchange(setup)))
     detail = f"{job.size} rank(s) on {len(job.nodes)} node(s), over {dist.get_backend()}"
     if len(setups) == 1:
         yield ok("ranks", f"{detail}\n{setup}")
     else:
-        rarest = sorted(setups, key=lambda setup: len(setups[setup]))[:MOST_LINES]
+        rarest = sorted(setups, key=lambda setup: len(setups[setup]))[:MAX_LINES]
         lines = [f"{setup}: {job.name(setups[setup])}" for setup in rarest]
         remedy = "Give all ranks the same kind of device and the same versions."
         yield warning("ranks", "\n".join([detail, *lines]), remedy)
 
 
 def _check_host(job: "SelfTestJob") -> list[Finding]:
-    """Those of the plain doctor's checks that bear on this rank."""
+    """Run those of the plain doctor's checks that concern this rank."""
     findings = [*host.limits(job.size), *probes.PROBES["CPU kernels"].check("")]
     if job.device.is_cpu:  # Perhaps it was meant to have a GPU.
         return [*findings, *probes.PROBES["CUDA"].check("")]
@@ -136,7 +135,7 @@ def _check_host(job: "SelfTestJob") -> list[Finding]:
 
 
 def _check_disk(directory: str) -> list[Finding]:
-    """A disk that fails at once is a finding, and the checks that need none go on."""
+    """Report a disk that fails as a finding, so that the checks that need no disk can go on."""
     if not os.path.isdir(directory):  # A swap file would make it, and leave it behind.
         return [failure("disk", f"{directory} is not a directory", _DISK)]
     try:

@@ -1,4 +1,4 @@
-"""How fast each rank computes, copies and swaps. All ranks measure at once, as they train."""
+"""Measure how fast each rank computes, copies and swaps. All do it at once, as in training."""
 
 import os
 import shutil
@@ -14,12 +14,13 @@ from zeroimpl.aio import SwapFile
 from zeroimpl.aio.bandwidth import SMALLEST_FILE, BandwidthMeter
 from zeroimpl.config.offload import Aio
 from zeroimpl.device.host import Host
+from zeroimpl.metrics.text import amount
 from zeroimpl.tools.doctor.finding import Finding, ok, warning
-from zeroimpl.tools.doctor.job import DTYPE_NAMES, MOST_LINES, SelfTestJob, group_ranks
+from zeroimpl.tools.doctor.job import DTYPE_NAMES, MAX_LINES, SelfTestJob, group_ranks
 from zeroimpl.tools.doctor.stragglers import SLOW, RankSpeeds, find_slow_ranks
 
 SECONDS = 0.5
-"""For one measurement."""
+"""The length of one measurement."""
 
 _SLOW_GPU = 0.8
 """Healthy GPUs of one model differ far less than shared CPU cores, buses or disks do."""
@@ -39,7 +40,7 @@ _DISK = (
 
 
 def buffer_bytes(job: SelfTestJob) -> int:
-    """Enough to reach the bandwidth of a bus or a network, and to overflow most caches."""
+    """Return a size that reaches the bandwidth of a bus or a network, and overflows most caches."""
     return _CPU_BYTES if job.device.is_cpu else _GPU_BYTES
 
 
@@ -55,7 +56,7 @@ def compute(job: SelfTestJob) -> Iterator[Finding]:
 
 
 def host_copies(job: SelfTestJob) -> Iterator[Finding]:
-    """Between pinned memory and the device, on the streams that offload uses."""
+    """Measure copies between pinned memory and the device, on the streams that offload uses."""
     device, nbytes = job.device, buffer_bytes(job)
     on_host = Host(device, pinned=True).zeros(nbytes, torch.uint8).fill_(1)
     on_device = device.zeros(nbytes, torch.uint8)
@@ -71,8 +72,8 @@ def host_copies(job: SelfTestJob) -> Iterator[Finding]:
 
 
 def disk(job: SelfTestJob, nvme_path: str) -> Iterator[Finding]:
-    """Through a swap file, which has no name and so cannot be left behind."""
-    disks = list(zip(job.control.nodes, job.gather(os.stat(nvme_path).st_dev), strict=True))
+    """Measure the disk through a swap file, which has no name and so cannot be left behind."""
+    disks = list(zip(job.control.nodes, job.exchange(os.stat(nvme_path).st_dev), strict=True))
     counts = Counter(disks)
     sharers = [counts[disk] for disk in disks]
     room = shutil.disk_usage(nvme_path).free // (2 * job.size)  # All hosts may share one.
@@ -81,47 +82,40 @@ def disk(job: SelfTestJob, nvme_path: str) -> Iterator[Finding]:
         meter.fill(4 * SECONDS)
 
         def measure(direction: str) -> list[float]:
-            """A rank that shares its disk with more ranks gets less of it, which is no fault."""
-            job.gather(None)
+            """Scale each speed to the whole disk, so that sharing it does not look like a fault."""
+            job.exchange(None)
             speed = getattr(meter.measure(Aio(), 2 * SECONDS), direction)
-            return job.gather(speed * sharers[job.rank])
+            return job.exchange(speed * sharers[job.rank])
 
         for direction in ("read", "write"):
             scaled, slow = find_slow_ranks(partial(measure, direction))
             speeds = [speed / count for speed, count in zip(scaled, sharers, strict=True)]
-            what = f"{direction}: {rate(statistics.median_high(scaled), 'B/s')} a disk,"
+            what = f"{direction}: {amount(statistics.median_high(scaled), 'B/s')} a disk,"
             yield _finding(job, "disk", what, RankSpeeds(speeds, slow), "B/s", _DISK)
 
 
-def rate(value: float, unit: str) -> str:
-    """Such as "12.3 GB/s". The prefixes are powers of 1000."""
-    value = float(f"{value:.3g}")
-    power, prefix = next((p for p in ((1e12, "T"), (1e9, "G")) if value >= p[0]), (1e6, "M"))
-    return f"{value / power:g} {prefix}{unit}"
-
-
 def slow_lines(job: SelfTestJob, slow: dict[int, float], unit: str) -> list[str]:
-    """A line for each host that has slow ranks, the slowest first."""
+    """Return a line for each host that has slow ranks, the slowest first."""
     ranks = sorted(slow, key=slow.__getitem__)
     hosts = list(group_ranks((rank, job.hosts[rank]) for rank in ranks).values())
-    lines = [f"slow: {job.name(own)}, at {rate(slow[own[0]], unit)}" for own in hosts[:MOST_LINES]]
-    if rest := [rank for own in hosts[MOST_LINES:] for rank in own]:
+    lines = [f"slow: {job.name(own)}, at {amount(slow[own[0]], unit)}" for own in hosts[:MAX_LINES]]
+    if rest := [rank for own in hosts[MAX_LINES:] for rank in own]:
         lines.append(f"slow too: {job.name(rest)}")
     return lines
 
 
 def _measurement(
-    job: SelfTestJob, work: Callable[[], object], amount: int
+    job: SelfTestJob, work: Callable[[], object], size: int
 ) -> Callable[[], list[float]]:
-    """Return a function that gives every rank's speed, if one call of `work` does `amount`."""
+    """Return a function that gives every rank's speed, if one call of `work` does `size`."""
 
     def measure() -> list[float]:
         job.seconds_for(work, 1)  # The first call may take long, and on some ranks longer.
-        job.gather(None)
+        job.exchange(None)
         end, seconds = time.monotonic() + SECONDS, [job.seconds_for(work, 5)]
         while time.monotonic() < end:
             seconds.append(job.seconds_for(work, 5))
-        return job.gather(amount / statistics.mean(seconds))
+        return job.exchange(size / statistics.mean(seconds))
 
     return measure
 
@@ -130,9 +124,9 @@ def _finding(
     job: SelfTestJob, subject: str, what: str, found: RankSpeeds, unit: str, remedy: str
 ) -> Finding:
     speeds = found.speeds
-    detail = f"{what} {rate(statistics.median_high(speeds), unit)} a rank"
+    detail = f"{what} {amount(statistics.median_high(speeds), unit)} a rank"
     if job.size > 1:
-        detail += f" ({rate(min(speeds), unit)} to {rate(max(speeds), unit)})"
+        detail += f" ({amount(min(speeds), unit)} to {amount(max(speeds), unit)})"
     if not found.slow:
         return ok(subject, detail)
     lines = slow_lines(job, {rank: speeds[rank] for rank in found.slow}, unit)

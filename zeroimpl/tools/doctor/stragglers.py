@@ -1,6 +1,6 @@
-"""Deciding from measured speeds which ranks and links are slow. It measures nothing itself.
+"""Decide from measured speeds which ranks and links are slow. The callers do the measuring.
 
-Note [Naming the slow]
+Note [Finding stragglers]
     Noise makes a rank slow now and then, and a fault does so always. So whatever is slow against
     the median is measured again, and is named only if it was slow every time.
 
@@ -20,7 +20,7 @@ from statistics import median_high
 from typing import NamedTuple
 
 SLOW = 0.6
-"""Below this fraction of the median. A link that has lost half its lanes is at 0.5."""
+"""A speed below this fraction of the median is slow. A link with half its lanes is at 0.5."""
 _RETRIES = 2
 
 Pair = tuple[int, int]
@@ -36,8 +36,9 @@ class RankSpeeds(NamedTuple):
 
 class LinkSpeeds(NamedTuple):
     speeds: dict[Pair, float]
-    """The best that was measured."""
+    """By pair, the best that was measured."""
     usual: float
+    """The median of the ranks' best speeds."""
     slow_ranks: dict[int, float]
     """Those that are slow with every partner, and their best speeds."""
     slow_pairs: list[Pair]

@@ -1,4 +1,4 @@
-"""Ending a rank of the self-test that has raised or is stuck, with one report for the whole job.
+"""End a rank of the self-test that has raised or is stuck, with one report for the whole job.
 
 Its peers may be in a collective, so the ranks cannot agree on anything. Each asks the process
 group's store whether it is the first to fail, and only the first prints.
@@ -19,16 +19,19 @@ from zeroimpl import cluster
 from zeroimpl.tools.doctor.finding import NETWORK, PATIENCE, failure
 
 _GRACE = 30.0
-"""A wait for a peer fails by itself at the timeout, and then takes seconds to say who is absent."""
+"""Extra seconds for a rank that waits for peers: its own timeout error will say who is absent."""
 _STORE_SECONDS = 5.0
-_COMM = os.path.join(os.path.dirname(cluster.__file__), "distributed", "")
+_DISTRIBUTED = os.path.join(os.path.dirname(cluster.__file__), "distributed", "")
 _STDERR = 2
 _FRAMES_SHOWN = 3
 _LINES_SHOWN = 14
 
 
 class Supervisor:
-    """It imports no torch, so that it can watch that import too."""
+    """Runs each check of the self-test under a time limit, and ends the process if one fails.
+
+    Each rank has one. It imports no torch itself, so that it can supervise that import too.
+    """
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._thread = timeout, threading.get_ident()
@@ -48,7 +51,7 @@ class Supervisor:
         """
         done, grace = threading.Event(), 0 if joining else _GRACE
         arguments = subject, remedy, done, grace
-        threading.Thread(target=self._await, args=arguments, daemon=True).start()
+        threading.Thread(target=self._watchdog, args=arguments, daemon=True).start()
         # A call that is stuck while it holds the GIL stops that thread too.
         faulthandler.dump_traceback_later(self._timeout + 2 * _GRACE, exit=True, file=_STDERR)
         try:
@@ -60,27 +63,27 @@ class Supervisor:
             done.set()
             faulthandler.cancel_dump_traceback_later()
 
-    def _await(self, subject: str, remedy: str, done: threading.Event, grace: float) -> None:
-        """A rank that waits for no peer when time is up is itself the cause, and says so first."""
+    def _watchdog(self, subject: str, remedy: str, done: threading.Event, grace: float) -> None:
+        """End the rank at the timeout, or after `grace` more if it is only waiting for peers."""
         if done.wait(self._timeout):
             return
         frames = traceback.extract_stack(sys._current_frames()[self._thread])
-        waits_for_peers = any(frame.filename.startswith(_COMM) for frame in frames)
+        waits_for_peers = any(frame.filename.startswith(_DISTRIBUTED) for frame in frames)
         if not done.wait(grace if waits_for_peers else 0):
-            lines = [f"did not finish in {self._timeout:g} s", *_places(frames)]
+            lines = [f"did not finish in {self._timeout:g} s", *_describe_frames(frames)]
             self._end(subject, lines, f"{remedy} {PATIENCE}", is_cause=not waits_for_peers)
 
     def _report_error(self, subject: str, remedy: str, error: Exception) -> NoReturn:
-        link = sys.modules.get("zeroimpl.distributed.control_group")
+        control = sys.modules.get("zeroimpl.distributed.control_group")
         lines = str(error).strip().splitlines()[:_LINES_SHOWN] or [""]
-        if link is not None and isinstance(error, link.PeerError):
+        if control is not None and isinstance(error, control.PeerError):
             # Its last line is a remedy for a training script.
             lines = [*lines[:-1], *str(error.__cause__ or "").splitlines()[:1]] or lines
             remedy = (
                 f"Look at the log and the host of any rank that is absent. {NETWORK} {PATIENCE}"
             )
             self._end(subject, ["could not reach its peers", *lines], remedy, is_cause=False)
-        frames = _places(traceback.extract_tb(error.__traceback__))
+        frames = _describe_frames(traceback.extract_tb(error.__traceback__))
         headline = f"raised {type(error).__name__}: {lines[0]}"
         self._end(subject, [headline, *lines[1:], *frames], remedy, is_cause=True)
 
@@ -89,11 +92,11 @@ class Supervisor:
         self._ending.acquire()
         try:
             rank, size = _rank_and_size()
-            if self._speaks_for_all(is_cause, rank, size):
+            if self._should_print(is_cause, rank, size):
                 who = f"rank {rank} of {socket.gethostname()}"
                 report = failure(subject, f"{who} " + "\n".join(lines), remedy)
                 print(f"{report}\n\nThe self-test cannot go on.", flush=True)
-            time.sleep(1)  # A launcher kills all ranks when one exits, and so the speaker too.
+            time.sleep(1)  # A launcher kills all ranks when one exits, even one that is printing.
             # Rank 0 may host the store, which ranks that fail a moment later have yet to ask.
             deadline = time.monotonic() + _STORE_SECONDS * (rank == 0)
             while time.monotonic() < deadline and (_add("failures", 0) or size) < size:
@@ -101,12 +104,12 @@ class Supervisor:
         finally:
             os._exit(1)
 
-    def _speaks_for_all(self, is_cause: bool, rank: int, size: int) -> bool:
-        """The first rank to fail speaks. So does the first whose failure is its own, if later."""
+    def _should_print(self, is_cause: bool, rank: int, size: int) -> bool:
+        """The first rank to fail prints. So does the first that is itself a cause, if later."""
         if (place := _add("failures", 1)) is not None:
             return (_add("causes", 1) if is_cause else place) in (1, None)
-        # There is no store. Two ranks speak, in case one of them is gone: two of the job, or if
-        # the ranks have never met, two of each node.
+        # There is no store. Two ranks print, in case one of them is gone: two of the job, or if
+        # the ranks never connected, two of each node.
         if self._joined:
             return rank in (0, size - 1)
         return is_cause or cluster.local_rank() < 2
@@ -132,7 +135,7 @@ def _add(counter: str, amount: int) -> int | None:
 
 
 def _rank_and_size() -> tuple[int, int]:
-    """From the launcher, since there may be no process group."""
+    """Read them from the launcher's variables, since there may be no process group."""
     task = cluster.task_as_rank()
     rank, size = (task.rank, task.size) if task else (0, 1)
     with suppress(ValueError):  # which may be the very error to report
@@ -140,5 +143,5 @@ def _rank_and_size() -> tuple[int, int]:
     return rank, size
 
 
-def _places(frames: traceback.StackSummary) -> list[str]:
+def _describe_frames(frames: traceback.StackSummary) -> list[str]:
     return [f"in {f.name}, {f.filename}:{f.lineno}" for f in reversed(frames[-_FRAMES_SHOWN:])]
