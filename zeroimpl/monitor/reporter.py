@@ -175,7 +175,7 @@ class Reporter:
             # Linux updates a process's peak lazily, so an earlier reading may be the higher one.
             readings = [*period.memory.values(), self._runtime.resources.device.memory()]
             peak = f"{amount(max(u.peak for u in readings), 'B')} at most"
-            yield f"memory {', '.join([*after, peak])}\n{self._tracker.holdings().table()}"
+            yield f"memory {', '.join([*after, peak])}\n{self._tracker.breakdown().table()}"
 
     def _progress(self, loss: float | None, stepper: Stepper, count: Accumulation) -> Iterator[str]:
         seconds = (time.perf_counter() - self._period.began) / self._period.steps

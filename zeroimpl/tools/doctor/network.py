@@ -105,11 +105,11 @@ class Network:
         """
         job = self._job
         if job.size > 2 and (rings := [ranks for ranks in job.nodes if len(ranks) > 1]):
-            yield self._check_rings(rings, buffer_bytes(job) // 4, between_nodes=False)
+            yield self._links(rings, buffer_bytes(job) // 4, between_nodes=False)
         if len(job.nodes) > 1:
             # The n-th ranks of all nodes form a ring, since each may have an adapter of its own.
             rails = list(zip(*job.nodes, strict=False))
-            yield self._check_rings(rails, self._nbytes // 2, between_nodes=True)
+            yield self._links(rails, self._nbytes // 2, between_nodes=True)
 
     def _choose_buffer(self) -> Tensor:
         """Grow the buffer to its full size, unless the network is too slow for that."""
@@ -128,9 +128,7 @@ class Network:
         self._collectives.all_gather(full).wait()
         return full
 
-    def _check_rings(
-        self, rings: Sequence[Sequence[int]], nbytes: int, between_nodes: bool
-    ) -> Finding:
+    def _links(self, rings: Sequence[Sequence[int]], nbytes: int, between_nodes: bool) -> Finding:
         job, full = self._job, self._job.device.zeros(nbytes, torch.uint8)
         found = find_slow_links(rings, partial(self._measure_pairs, full))
         speeds = found.speeds

@@ -20,11 +20,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import matplotlib.style
+from matplotlib import transforms
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator
-from matplotlib.transforms import Affine2D, ScaledTranslation, blended_transform_factory
 
 from zeroimpl.tools.report.files import printable
 from zeroimpl.tools.report.svg import attributes
@@ -130,8 +130,9 @@ class Chart:
         self.legend: dict[str, str] = {}
         """What each style means in this chart."""
         self.bar_count = 0
-        self._pixels = Affine2D().scale(1, -1) + ScaledTranslation(0, 1, axes.transAxes)
-        self._rows = blended_transform_factory(axes.transData, self._pixels)
+        top_left = transforms.ScaledTranslation(0, 1, transforms.BboxTransformTo(axes.bbox))
+        self._pixels = transforms.Affine2D().scale(1, -1) + top_left
+        self._rows = transforms.blended_transform_factory(axes.transData, self._pixels)
 
     def name_row(self, name: str, height: float, **font: Any) -> None:
         baseline = self.y + height / 2 + 4
@@ -151,9 +152,9 @@ class Chart:
 
     def band(self, height: float, until: float | None = None) -> None:
         """Draw a row's background, below the grid."""
-        row = self.y, height
-        look = {"facecolor": COLOURS["band"], "zorder": 0, "transform": self._rows}
-        self.axes.broken_barh([(0, until or self.span)], row, **look, urls=[attributes("band")])
+        width = until or self.span
+        area = self.axes.broken_barh([(0, width)], (self.y, height), transform=self._rows)
+        area.set(facecolor=COLOURS["band"], zorder=0)
 
     def bars(self, bars: Iterable[Bar], height: float, pale: bool = False) -> None:
         """Draw bars in the current row, each with its own tooltip and label."""

@@ -30,10 +30,8 @@ def render_picture(runs: Sequence[Run], which: str) -> str:
     keys = [Patch(color=COLOURS[style], label=name) for style, name in joint_legend(charts).items()]
     rows = math.ceil(len(keys) / _LEGEND_COLUMNS)
     if keys:
-        columns = math.ceil(len(keys) / rows)
-        figure.legend(
-            handles=keys, loc="lower center", ncols=columns, frameon=False, handlelength=1
-        )
+        ncols = math.ceil(len(keys) / rows)
+        figure.legend(handles=keys, loc="lower center", ncols=ncols, frameon=False, handlelength=1)
     stack(figure, charts, above=34, below=16 + 17 * rows)
     elements = svg.render(figure, styles)
 

@@ -51,9 +51,7 @@ class Stall:
 def find_stalls(trace: Trace) -> list[dict[TraceEvent, Stall]]:
     """Return, for each rank, the stall of each of its `launch` and `wait` events."""
     transfers = [_by_key(rank.events) for rank in trace.ranks]
-    stalls = [
-        list(_match_transfers(n, rank.events, transfers[n])) for n, rank in enumerate(trace.ranks)
-    ]
+    stalls = [list(_match_waits(n, r.events, transfers[n])) for n, r in enumerate(trace.ranks)]
     groups = {rank: tuple(group) for group in trace.shard_groups for rank in group}
     everyone = tuple(range(len(trace.ranks)))
     together = defaultdict(list)
@@ -80,7 +78,7 @@ def _by_key(events: Sequence[TraceEvent]) -> dict[Key, list[TraceEvent]]:
     return dict(transfers)
 
 
-def _match_transfers(
+def _match_waits(
     rank: int, events: Sequence[TraceEvent], transfers: dict[Key, list[TraceEvent]]
 ) -> Iterator[Stall]:
     """Pair each wait with its transfer: the first of that key to end after the wait does."""

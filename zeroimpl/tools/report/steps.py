@@ -213,9 +213,8 @@ def _during(samples: list[Sample], start: float, end: float) -> list[Sample]:
 def _intervals(
     events: Iterable[TraceEvent], start: float, end: float, stalls: dict[TraceEvent, Stall]
 ) -> Iterator[Interval]:
-    for begins, ends, enclosing in _cut_at_events(
-        [e for e in events if e.kind in _NESTED], start, end
-    ):
+    nested = [event for event in events if event.kind in _NESTED]
+    for begins, ends, enclosing in _cut_at_events(nested, start, end):
         phase, module, activity = _work(enclosing)
         stall = stalls.get(enclosing[-1]) if enclosing else None
         if stall is None or stall.event.cause not in HELD:
