@@ -174,7 +174,7 @@ def test_no_event_is_made_without_a_trace_or_a_profiler():
     with (
         mock.patch.object(timeline, "_RecordedSpan", None),
         mock.patch.object(timeline, "Event", None),
-        mock.patch("zeroimpl.sharding.hooks._mark_backward", None),
+        mock.patch("zeroimpl.sharding.hooks.tree_leaves", None),  # which finds outputs to hook
     ):
         Twins(LanguageModel(), offloaded(config(3), "nvme")).train(language_loss, steps=2)
 
