@@ -1,4 +1,9 @@
-"""Every call into torch that torch does not promise to keep. Each has a test."""
+"""Every call into torch that is not part of its public API, so a new torch can break only here.
+
+`tests/unit/test_torch_private.py` checks what zeroimpl assumes of these calls. The sections are:
+tensors and pytrees, autograd, saved-tensor hooks, dispatch modes, tensors without memory, modules,
+optimizers, torch.compile, the profiler, and process groups.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -20,10 +25,26 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils.hooks import RemovableHandle
 
-PackHook = Callable[[Tensor], Any]
-UnpackHook = Callable[[Any], Tensor]
+_NO_CONTEXT = nullcontext()
 
-_AS_IT_IS = nullcontext()
+
+# Tensors and pytrees. What runs for every saved tensor or gradient is bound without a wrapper.
+
+storage_address: Callable[[Tensor], int] = vars(torch._C)["_storage_address"]
+"""Return a number that all tensors on one storage share. It raises if there is no storage."""
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""Return a tensor's version counter, which counts in-place edits of it and of its views."""
+
+without_overrides: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+"""A context manager that disables the `__torch_function__` of tensor subclasses."""
+
+NO_OVERRIDE: Any = torch._C._disabled_torch_function_impl
+"""Assign this to a subclass's `__torch_function__` to have torch treat it as a plain tensor."""
+
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+"""torch's walk over nested lists, tuples, dicts and registered classes, such as a ModelOutput."""
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
@@ -31,38 +52,21 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
-# These three are called for every saved tensor or gradient, so they have no wrapper.
-
-storage_address: Callable[[Tensor], int] = vars(torch._C)["_storage_address"]
-"""Return a number that all tensors on one storage share. It raises if there is no storage."""
-
-version: Callable[[Tensor], int] = attrgetter("_version")
-"""Count the in-place edits that autograd has seen on a tensor and its views."""
-
-without_overrides: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
-"""Switch off the `__torch_function__` of tensor subclasses."""
-
-tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
-tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
-"""torch's walk over nested lists, tuples, dicts and registered classes, such as a ModelOutput."""
-
-NO_OVERRIDE: Any = torch._C._disabled_torch_function_impl
-"""The `__torch_function__` of a subclass that torch is to treat as a plain tensor."""
-
-
 def view_base(tensor: Tensor) -> Tensor:
     """Return the tensor that `tensor` is a view of, or `tensor` itself."""
-    base = tensor._base
-    return tensor if base is None else base
+    return tensor if (base := tensor._base) is None else base
+
+
+# Autograd
 
 
 def in_backward() -> bool:
-    """Tell whether autograd is running the caller."""
+    """Tell whether the caller is running inside a backward pass of autograd."""
     return torch._C._current_graph_task_id() != -1
 
 
 def in_function_forward() -> bool:
-    """Tell whether the forward of an `autograd.Function` has led to the caller."""
+    """Tell whether the caller is running inside the forward of an `autograd.Function`."""
     return not torch._C._is_fwd_grad_enabled()
 
 
@@ -71,54 +75,29 @@ def in_plain_backward() -> bool:
     return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
 
 
-def operators_are_intercepted() -> bool:
-    """Tell whether a mode, `torch.func`, forward-mode autograd or a patch may change `F.linear`."""
-    modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
-    transforms = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return bool(modes) or transforms or torch.nn.functional.linear is not torch._C._nn.linear
-
-
-def first_forward_hook(module: torch.nn.Module) -> Callable[..., Any] | None:
-    hooks = (
-        *torch.nn.modules.module._global_forward_hooks.values(),
-        *module._forward_hooks.values(),
-    )
-    return next(iter(hooks), None)
-
-
-def outside_transforms() -> AbstractContextManager[Any]:
-    """Hide zeroimpl's own operators from whatever is rewriting the model's.
-
-    Selective checkpointing counts on a recompute running the very operators of its forward.
-    `torch.func` refuses writes to buffers, and a tracer's fake mode would skip them.
-    """
-    top, transforms = _get_current_dispatch_mode(), torch._C._are_functorch_transforms_active()
-    if top is None and not transforms:
-        return _AS_IT_IS
-    return _without_transforms(top, transforms)
-
-
-@contextmanager
-def _without_transforms(top: Any, transforms: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        if transforms:
-            stack.enter_context(torch._C._DisableFuncTorch())
-        if type(top).__module__ == "torch.utils.checkpoint":
-            stack.enter_context(_pop_mode_temporarily())
-        elif top is not None and top.is_infra_mode():
-            stack.enter_context(_disable_current_modes())
-        yield
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have autograd call `callback` when the running backward ends without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def count_gradient_hooks(leaf: Tensor) -> int:
-    """Count those that run before its gradient is accumulated, and after."""
+    """Count a leaf's hooks, both those before and those after its gradient is accumulated."""
     with without_overrides():
         return len(leaf._backward_hooks or ()) + len(leaf._post_accumulate_grad_hooks or ())
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """Have autograd call `callback` when the running backward ends without an error."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def cast_source(tensor: Tensor) -> Tensor | None:
+    """Return the leaf that `tensor` is an unedited cast of, if autograd recorded one."""
+    node = tensor.grad_fn
+    if node is None or node.name() != "ToCopyBackward0" or tensor._version:
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
+
+
+# Saved-tensor hooks
+
+PackHook = Callable[[Tensor], Any]
+UnpackHook = Callable[[Any], Tensor]
 
 
 def top_saved_tensor_hooks() -> tuple[PackHook, UnpackHook] | None:
@@ -135,41 +114,47 @@ def pop_saved_tensor_hooks() -> None:
 
 
 def saved_tensor_hooks_are_allowed() -> bool:
-    """`torch.func.grad` and its relatives forbid them while they run."""
+    """Return False inside `torch.func.grad` and its relatives, which forbid such hooks."""
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def is_checkpoint_hook(pack: PackHook) -> bool:
+    """Tell whether a pack hook belongs to non-reentrant activation checkpointing."""
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
 
 
 @contextmanager
 def yielding_saved_tensor_hooks(pack: PackHook, unpack: UnpackHook) -> Iterator[None]:
-    """Apply hooks that step aside while `torch.func` forbids all hooks, where others make it raise.
+    """Apply saved-tensor hooks that are suspended while `torch.func` forbids hooks.
 
-    torch announces that to nobody, so its two switches are wrapped for the length of the block.
+    Ordinary hooks would make `torch.func.grad` raise. torch has no callback for the moment at which
+    it forbids or allows hooks, so those two functions are wrapped inside the block.
     """
     switches: Any = torch._C._autograd
     forbid, allow = switches._saved_tensors_hooks_disable, switches._saved_tensors_hooks_enable
-    aside: set[int] = set()  # each thread has its own hooks
+    suspended: set[int] = set()  # each thread has its own hooks
 
     @wraps(forbid)
-    def step_aside(*args: Any, **kwargs: Any) -> None:
+    def suspend(*args: Any, **kwargs: Any) -> None:
         if top_saved_tensor_hooks() == (pack, unpack):
             pop_saved_tensor_hooks()
-            aside.add(get_ident())
+            suspended.add(get_ident())
         try:
             forbid(*args, **kwargs)
         except RuntimeError:  # there are other hooks
-            come_back()
+            resume()
             raise
 
     @wraps(allow)
-    def come_back() -> None:
+    def resume() -> None:
         allow()
-        if get_ident() in aside:
-            aside.remove(get_ident())
+        if get_ident() in suspended:
+            suspended.remove(get_ident())
             push_saved_tensor_hooks(pack, unpack)
 
     push_saved_tensor_hooks(pack, unpack)
-    switches._saved_tensors_hooks_disable = step_aside
-    switches._saved_tensors_hooks_enable = come_back
+    switches._saved_tensors_hooks_disable = suspend
+    switches._saved_tensors_hooks_enable = resume
     try:
         yield
     finally:
@@ -178,78 +163,174 @@ def yielding_saved_tensor_hooks(pack: PackHook, unpack: UnpackHook) -> Iterator[
         pop_saved_tensor_hooks()
 
 
-def is_checkpoint_hook(pack: PackHook) -> bool:
-    """Tell whether a pack hook belongs to non-reentrant activation checkpointing."""
-    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+# Dispatch modes and torch.func
 
 
-def cast_source(tensor: Tensor) -> Tensor | None:
-    """Return the leaf that `tensor` is an unedited cast of, if autograd recorded one."""
-    node = tensor.grad_fn
-    if node is None or node.name() != "ToCopyBackward0" or tensor._version:
-        return None
-    return getattr(node.next_functions[0][0], "variable", None)
+def operators_are_intercepted() -> bool:
+    """Tell whether a mode, `torch.func`, forward-mode autograd or a patch may change `F.linear`."""
+    modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+    transforms = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return bool(modes) or transforms or torch.nn.functional.linear is not torch._C._nn.linear
 
 
-def group_store(group: dist.ProcessGroup) -> dist.Store:
-    """Return the key-value store through which a group's ranks found each other."""
-    return dist.distributed_c10d._get_process_group_store(group)
+def outside_transforms() -> AbstractContextManager[Any]:
+    """Hide the operators inside the block from whatever is transforming the model's operators.
 
-
-def backend_all_gather(backend: Any, full: Tensor, mine: Tensor) -> dist.Work:
-    """Start a back end's own all-gather on connections that belong to no process group."""
-    start = getattr(backend, "all_gather_single", None) or backend._allgather_base
-    return start(full, mine, dist.distributed_c10d.AllgatherOptions())
-
-
-def backend_reduce_scatter(backend: Any, mine: Tensor, full: Tensor) -> dist.Work:
-    start = getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base
-    return start(mine, full, dist.ReduceScatterOptions())
-
-
-def gloo_options(devices: list[Any], timeout: timedelta) -> Any:
-    """Return torch's usual options, for connections on these network devices."""
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices, options._threads, options._timeout = devices, 2 * len(devices), timeout
-    return options
-
-
-def plugin_backend(
-    name: str, label: str, store: dist.Store, rank: int, ranks: list[int], timeout: timedelta
-) -> Any:
-    """Make connections of a back end that `Backend.register_backend` has added, such as HCCL."""
-    create, takes_options = dist.Backend._plugins[name.upper()]
-    if not takes_options:
-        return create(store, rank, len(ranks), timeout)
-    options: Any = torch._C._distributed_c10d._DistributedBackendOptions()
-    options.store, options.group_rank, options.group_size = store, rank, len(ranks)
-    options.timeout, options.group_id, options.global_ranks_in_group = timeout, label, ranks
-    return create(options, None)
-
-
-def is_profiling() -> bool:
-    """Tell whether torch's profiler is recording, on this thread or on all."""
-    return torch.autograd.profiler._is_profiler_enabled
-
-
-def profiler_range(name: str) -> AbstractContextManager[Any]:
-    """Unlike `record_function` it calls no operator, which selective checkpointing would see."""
-    return torch._C._profiler._RecordFunctionFast(name)
+    zeroimpl's own copies need this. Selective checkpointing expects a recompute to run exactly the
+    operators of its forward, `torch.func` refuses writes to outside buffers, and a tracer's fake
+    mode would skip them.
+    """
+    top, transforms = _get_current_dispatch_mode(), torch._C._are_functorch_transforms_active()
+    if top is None and not transforms:
+        return _NO_CONTEXT
+    return _without_transforms(top, transforms)
 
 
 @contextmanager
-def hidden_from_profiler() -> Iterator[None]:
-    torch._C._autograd._enable_record_function(False)
-    try:
+def _without_transforms(top: Any, transforms: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        if transforms:
+            stack.enter_context(torch._C._DisableFuncTorch())
+        if type(top).__module__ == "torch.utils.checkpoint":
+            stack.enter_context(_pop_mode_temporarily())
+        elif top is not None and top.is_infra_mode():
+            stack.enter_context(_disable_current_modes())
         yield
-    finally:
-        torch._C._autograd._enable_record_function(True)
 
 
-def set_backend_timeout(options: Any, timeout: timedelta) -> None:
-    options._timeout = timeout
+# Tensors without memory: see Note [Placeholder] in `sharding/parameters/placeholder.py`.
 
+_KEY = "DeferredInit"
+"""A dispatch key above autograd that torch reserves for outside libraries, and does not use."""
+
+_KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
+_SET_DATA_CHECK = "aten::_has_compatible_shallow_copy_type"
+
+
+class _NoMemory(Tensor):
+    """Only used to create a tensor without storage, which torch allows only for a subclass."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any) -> Any:
+        return NotImplemented
+
+
+def tensor_without_memory(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, why: str
+) -> Tensor:
+    """Return a plain tensor that has no storage, and whose operators go to `intercept_operators`.
+
+    Asking for its data pointer raises, with the message `why` where torch's build allows one.
+    """
+    _let_set_data_pass()
+    wrapper = Tensor._make_wrapper_subclass(
+        _NoMemory, shape, strides, dtype=dtype, device=device, _extra_dispatch_keys=_KEYS
+    )
+    tensor = torch.empty(0, dtype=dtype, device=device)
+    with without_overrides():
+        tensor.data = wrapper  # this copies every dispatch key except Python's
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    if explain := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):  # CUDA builds
+        explain(storage_address(tensor), why)
+    return tensor
+
+
+@cache
+def _let_set_data_pass() -> torch.library.Library:
+    """Exempt the operator that `tensor.data = other` calls, which reads no elements."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(_SET_DATA_CHECK, torch.library.fallthrough_kernel, _KEY)
+    return library  # the cache keeps it, and so the registration, alive
+
+
+def is_intercepted(tensor: Tensor) -> bool:
+    """Tell whether a tensor is, or points at, a `tensor_without_memory`."""
+    return (torch._C._dispatch_keys(tensor) & _KEYS) == _KEYS
+
+
+@contextmanager
+def not_intercepted() -> Iterator[None]:
+    """Stop intercepting, for operators that read no element. Any other would crash."""
+    with without_overrides(), torch._C._ExcludeDispatchKeyGuard(_KEYS):
+        yield
+
+
+@cache
+def intercept_operators(handler: Callable[..., Any]) -> dict[str, torch.library.Library]:
+    """Call `handler(operator, *args, **kwargs)` for each operator on a tensor without memory.
+
+    Under a dispatch mode, torch cannot call a fallback that is written in Python. So each operator
+    that exists now gets a kernel of its own, which takes about 0.1 s in all, and only operators
+    that are registered later rely on the fallback.
+    """
+
+    def kernel(space: str, name: str, overload: str, /, *args: Any, **kwargs: Any) -> Any:
+        packet = getattr(getattr(torch.ops, space), name)
+        return handler(getattr(packet, overload or "default"), *args, **kwargs)
+
+    skip_frames(kernel, callees=True)
+    libraries = {"_": torch.library.Library("_", "IMPL")}
+    libraries["_"].fallback(handler, _KEY)
+    for qualified in set(torch._C._dispatch_get_all_op_names()) - {_SET_DATA_CHECK}:
+        space, _, rest = qualified.partition("::")
+        name, _, overload = rest.partition(".")
+        if space not in libraries:
+            libraries[space] = torch.library.Library(space, "IMPL")
+        native: Any = libraries[space].m
+        native.impl(qualified, _KEY, partial(kernel, space, name, overload), False)
+    return libraries
+
+
+@cache
+def intercept_torchscript(handler: Callable[..., Any]) -> None:
+    """Call `handler(function, args, kwargs)` for each call from Python into TorchScript.
+
+    TorchScript ignores `__torch_function__`, and its fused kernels read memory without calling any
+    operator, so nothing else would notice that it uses a tensor.
+    """
+
+    def patch(kind: Any) -> None:
+        call = kind.__call__
+
+        def __call__(*args: Any, **kwargs: Any) -> Any:
+            return handler(call, args, kwargs)
+
+        skip_frames(__call__, callees=True)
+        kind.__call__ = __call__
+
+    patch(torch._C.ScriptFunction)
+    patch(torch._C.ScriptMethod)
+
+
+# Modules
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the module's own dict of children, which is far faster than `named_children`."""
+    return module._modules
+
+
+def member_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Return the module's own dicts of children and parameters. A scripted module has none."""
+    return [table for table in (module._modules, module._parameters) if isinstance(table, dict)]
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
+
+
+def first_forward_hook(module: torch.nn.Module) -> Callable[..., Any] | None:
+    """Return the forward hook that torch calls first for a module. Global hooks come first."""
+    hooks = torch.nn.modules.module._global_forward_hooks or module._forward_hooks
+    return next(iter(hooks.values()), None)
+
+
+def hook_before_loading(module: torch.nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    """Register a pre-hook for `load_state_dict`, even on a scripted module, which hides it."""
+    return torch.nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)
+
+
+# Optimizers
 
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
@@ -270,138 +351,44 @@ def without_step_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 
 
 def note_step(optimizer: torch.optim.Optimizer) -> None:
-    """Tell torch's schedulers that the optimizer has stepped, or they warn of a wrong order."""
+    """Tell torch's learning-rate schedulers that the optimizer has stepped, or they would warn."""
     vars(optimizer)["_opt_called"] = True
 
 
-# Tensors without memory: see Note [Placeholder].
-
-_KEY = "DeferredInit"
-"""A dispatch key above autograd that torch reserves for outside libraries, and does not use."""
-_KEYS = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY))
-_ASKED_BY_SET_DATA = "aten::_has_compatible_shallow_copy_type"
-
-
-class _NoMemory(Tensor):
-    @classmethod
-    def __torch_dispatch__(cls, *_: Any) -> Any:
-        return NotImplemented
-
-
-def tensor_without_memory(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device, why: str
-) -> Tensor:
-    """Return a plain tensor whose operators are intercepted, and whose address raises."""
-    _let_set_data_pass()
-    wrapper = Tensor._make_wrapper_subclass(
-        _NoMemory, shape, strides, dtype=dtype, device=device, _extra_dispatch_keys=_KEYS
-    )
-    tensor = torch.empty(0, dtype=dtype, device=device)
-    with without_overrides():
-        tensor.data = wrapper  # which copies every dispatch key but Python's own
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    if explain := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):  # CUDA builds
-        explain(storage_address(tensor), why)
-    return tensor
-
-
-@cache
-def _let_set_data_pass() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(_ASKED_BY_SET_DATA, torch.library.fallthrough_kernel, _KEY)
-    return library  # the cache keeps it, and so the registration, alive
-
-
-def is_intercepted(tensor: Tensor) -> bool:
-    return (torch._C._dispatch_keys(tensor) & _KEYS) == _KEYS
-
-
-@contextmanager
-def not_intercepted() -> Iterator[None]:
-    """For operators that read no element. Any other would follow a null pointer."""
-    with without_overrides(), torch._C._ExcludeDispatchKeyGuard(_KEYS):
-        yield
-
-
-@cache
-def intercept_operators(handler: Callable[..., Any]) -> dict[str, torch.library.Library]:
-    """Send `handler` each operator, with its arguments, that is given a tensor without memory.
-
-    Under a dispatch mode torch cannot call a fallback that is in Python. So the operators that
-    exist now get a kernel each, which takes about 0.1 s, and only later ones rely on the fallback.
-    """
-
-    def kernel(space: str, name: str, overload: str, /, *args: Any, **kwargs: Any) -> Any:
-        packet = getattr(getattr(torch.ops, space), name)
-        return handler(getattr(packet, overload or "default"), *args, **kwargs)
-
-    skip_frames(kernel, callees=True)
-    libraries = {"_": torch.library.Library("_", "IMPL")}
-    libraries["_"].fallback(handler, _KEY)
-    for qualified in set(torch._C._dispatch_get_all_op_names()) - {_ASKED_BY_SET_DATA}:
-        space, _, rest = qualified.partition("::")
-        name, _, overload = rest.partition(".")
-        if space not in libraries:
-            libraries[space] = torch.library.Library(space, "IMPL")
-        native: Any = libraries[space].m
-        native.impl(qualified, _KEY, partial(kernel, space, name, overload), False)
-    return libraries
-
-
-@cache
-def intercept_torchscript(handler: Callable[..., Any]) -> None:
-    """Send `handler` each call of TorchScript from Python, as (function, args, kwargs).
-
-    Its fused kernels read addresses and call no operator, and it ignores `__torch_function__`.
-    """
-
-    def patch(kind: Any) -> None:
-        call = kind.__call__
-
-        def __call__(*args: Any, **kwargs: Any) -> Any:
-            return handler(call, args, kwargs)
-
-        skip_frames(__call__, callees=True)
-        kind.__call__ = __call__
-
-    patch(torch._C.ScriptFunction)
-    patch(torch._C.ScriptMethod)
-
-
-# torch.compile. Nothing here imports torch._dynamo before the user has.
+# torch.compile. Nothing here imports torch._dynamo, which is slow, before the user has.
 
 _frames = torch._C._dynamo.eval_frame
+Function = TypeVar("Function", bound=Callable[..., Any])
+_REASON = (
+    "zeroimpl gathers weights and reduces gradients here, which cannot be part of a graph. "
+    "Compile each block instead, or leave out fullgraph=True."
+)
+
+frame_compiler: Callable[[], object | None] = _frames.get_eval_frame_callback
+"""Return what would compile a function that is called now, or None outside `torch.compile`."""
 
 
 def skip_frames(function: Callable[..., Any], callees: bool) -> None:
-    """Keep dynamo from compiling a function when Python calls it. This costs a call nothing."""
+    """Keep dynamo from compiling a function, and optionally its callees, at no cost per call."""
     skip, default = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
     strategy = _frames._FrameExecStrategy(skip, skip if callees else default)
     _frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def break_graph_at(function: Callable[..., Any], reason: str) -> None:
-    """Keep dynamo from tracing into a function from a caller that it compiles."""
+    """Make dynamo break the graph, instead of inlining, where compiled code calls `function`."""
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
 
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_REASON = (
-    "zeroimpl gathers weights and reduces gradients here, which cannot be part of a graph. "
-    "Compile each block instead, or leave out fullgraph=True."
-)
-
-
 def uncompiled(function: Function) -> Function:
-    """Like `torch.compiler.disable`, but with no wrapper to pay for, and no import of dynamo."""
+    """Like `torch.compiler.disable`, but it adds no wrapper and does not import dynamo."""
     break_graph_at(function, _REASON)
     skip_frames(function, callees=True)
     return function
 
 
 def uncompiled_itself(function: Function) -> Function:
-    """The same, for a function whose callees are the user's, and are to be compiled."""
+    """Like `uncompiled`, for a function that calls the user's code, which is still compiled."""
     break_graph_at(function, _REASON)
     skip_frames(function, callees=False)
     return function
@@ -414,11 +401,8 @@ def break_graph(reason: str, remedy: str) -> None:
     unimplemented(gb_type="Sharded weight", context="", explanation=reason, hints=[remedy])
 
 
-frame_compiler: Callable[[], object | None] = _frames.get_eval_frame_callback
-"""Return what would compile a function that is called now, or None outside `torch.compile`."""
-
-
 def _traced_graph() -> Any | None:
+    """Return the `OutputGraph` that dynamo is building on this thread, if it is tracing."""
     if torch._guards.TracingContext.try_get() is None:
         return None
     from torch._dynamo.symbolic_convert import tls
@@ -433,6 +417,7 @@ def tracing_backend() -> Any | None:
 
 
 def records_cuda_graphs(backend: Any) -> bool:
+    """Tell whether a backend of `torch.compile` captures CUDA graphs."""
     settings: dict[str, Any] = getattr(backend, "get_compiler_config", dict)() or {}
     return backend._compiler_name == "cudagraphs" or bool(settings.get("triton.cudagraphs"))
 
@@ -448,28 +433,13 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     return dict(module.named_children()).get("_orig_mod", module)
 
 
-def hook_before_loading(module: torch.nn.Module, hook: Callable[..., None]) -> RemovableHandle:
-    """Do `module.register_load_state_dict_pre_hook`, which a scripted module hides but honours."""
-    return torch.nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)
-
-
-def forward_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
-    return list(module._forward_pre_hooks.values())
-
-
-def children(module: torch.nn.Module) -> dict[str, Any]:
-    """Return the live table of a module's children, which is far faster to read than they are."""
-    return module._modules
-
-
-def member_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """Return the live tables of a module's children and parameters. A scripted one's are fixed."""
-    return [table for table in (module._modules, module._parameters) if isinstance(table, dict)]
-
-
 @contextmanager
 def editing_joint_graphs(edit: Callable[[torch.fx.Graph, dict[Any, Any]], None]) -> Iterator[None]:
-    """Show `edit` each graph of a forward with its backward, and the real inputs by their nodes."""
+    """Inside the block, call `edit(graph, inputs)` on each joint graph before it is partitioned.
+
+    A joint graph holds a compiled forward together with its backward. `inputs` maps its placeholder
+    nodes to the real tensors.
+    """
     import torch._functorch.config as functorch
     import torch.compiler.config as compiler
 
@@ -479,15 +449,15 @@ def editing_joint_graphs(edit: Callable[[torch.fx.Graph, dict[Any, Any]], None])
             origins = {n: n.meta.get("desc") for n in module.graph.find_nodes(op="placeholder")}
             plain = {n: o.idx for n, o in origins.items() if type(o).__name__ == "PlainAOTInput"}
             edit(module.graph, {node: values[index] for node, index in plain.items()})
-        return module if theirs is None else theirs(module, inputs)
+        return module if previous is None else previous(module, inputs)
 
-    theirs, tag = functorch.joint_custom_pass, compiler.cache_key_tag
+    previous, tag = functorch.joint_custom_pass, compiler.cache_key_tag
     functorch.joint_custom_pass = joint_pass
-    compiler.cache_key_tag = f"{tag} {edit.__name__}"  # the key of torch's cache omits the pass
+    compiler.cache_key_tag = f"{tag} {edit.__name__}"  # torch's cache key ignores this pass
     try:
         yield
     finally:
-        functorch.joint_custom_pass, compiler.cache_key_tag = theirs, tag
+        functorch.joint_custom_pass, compiler.cache_key_tag = previous, tag
 
 
 def recompute_in_backward(node: torch.fx.Node) -> None:
@@ -496,14 +466,15 @@ def recompute_in_backward(node: torch.fx.Node) -> None:
 
 
 def save_through_hooks(node: torch.fx.Node) -> None:
-    """Have a node saved in the usual way, even if a custom function only keeps it on its `ctx`."""
+    """Make a node go through saved-tensor hooks, even if a function only stores it on `ctx`."""
     node.meta.pop("saved_tensor_with_no_vc_check", None)
 
 
 def guard_class(tensor: Tensor) -> None:
-    """Have the graph that is being traced check the class of this input before every run.
+    """Make the graph that is being traced check the class of this input before every run.
 
-    Dynamo may skip its own checks of a parameter while the module holds the same object.
+    Dynamo may skip its own guards on a parameter as long as the module holds the same object, which
+    would miss a change of its class.
     """
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource
@@ -517,7 +488,7 @@ def guard_class(tensor: Tensor) -> None:
 
 
 def recheck_parameters(module: torch.nn.Module) -> None:
-    """End that skipping, for the graphs that have already been compiled over a module."""
+    """Make graphs that are already compiled check this module's parameters again."""
     if isinstance(module, torch.jit.ScriptModule):
         return  # dynamo does not trace into one
     for name, param in list(module._parameters.items()):
@@ -526,7 +497,35 @@ def recheck_parameters(module: torch.nn.Module) -> None:
             module._parameters[name] = param
 
 
-# Process groups
+# The profiler
+
+
+def is_profiling() -> bool:
+    """Tell whether torch's profiler is recording, on this thread or on all."""
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def profiler_range(name: str) -> AbstractContextManager[Any]:
+    """Like `record_function`, but it calls no operator that selective checkpointing would see."""
+    return torch._C._profiler._RecordFunctionFast(name)
+
+
+@contextmanager
+def hidden_from_profiler() -> Iterator[None]:
+    """Keep torch's profiler from recording the operators inside the block."""
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
+
+
+# Process groups, and back ends that belong to no process group
+
+
+def group_store(group: dist.ProcessGroup) -> dist.Store:
+    """Return the key-value store through which a group's ranks found each other."""
+    return dist.distributed_c10d._get_process_group_store(group)
 
 
 def backend_timeouts(group: dist.ProcessGroup) -> list[timedelta]:
@@ -548,3 +547,43 @@ def _backends(group: dist.ProcessGroup) -> set[Any]:
     """Return a group's back ends, without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
     backends = (group._get_backend(device) for device in group._device_types)
     return {getattr(backend, "wrapped_pg", backend) for backend in backends}
+
+
+def backend_all_gather(backend: Any, full: Tensor, mine: Tensor) -> dist.Work:
+    """Start an all-gather on a bare back end. The method's name depends on torch's version."""
+    start = getattr(backend, "all_gather_single", None) or backend._allgather_base
+    return start(full, mine, dist.distributed_c10d.AllgatherOptions())
+
+
+def backend_reduce_scatter(backend: Any, mine: Tensor, full: Tensor) -> dist.Work:
+    start = getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base
+    return start(mine, full, dist.ReduceScatterOptions())
+
+
+def backend_all_reduce(backend: Any, tensor: Tensor) -> dist.Work:
+    return backend.allreduce([tensor], dist.AllreduceOptions())
+
+
+def set_backend_timeout(options: Any, timeout: timedelta) -> None:
+    options._timeout = timeout
+
+
+def gloo_options(devices: list[Any], timeout: timedelta) -> Any:
+    """Return torch's usual options, for connections on these network devices."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._threads, options._timeout = devices, 2 * len(devices), timeout
+    return options
+
+
+def plugin_backend(
+    name: str, label: str, store: dist.Store, rank: int, ranks: list[int], timeout: timedelta
+) -> Any:
+    """Create a back end that `Backend.register_backend` has added, such as HCCL."""
+    create, takes_options = dist.Backend._plugins[name.upper()]
+    if not takes_options:
+        return create(store, rank, len(ranks), timeout)
+    options: Any = torch._C._distributed_c10d._DistributedBackendOptions()
+    options.store, options.group_rank, options.group_size = store, rank, len(ranks)
+    options.timeout, options.group_id, options.global_ranks_in_group = timeout, label, ranks
+    return create(options, None)

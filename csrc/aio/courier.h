@@ -1,4 +1,5 @@
-// Reading other processes' memory in the background. zeroimpl/distributed/courier.py has the protocol.
+// The thread with which a CPU rank reads slices from the memory of other ranks on its host.
+// zeroimpl/distributed/cpu/peer_memory.py describes the protocol.
 #pragma once
 
 #include <poll.h>
@@ -11,15 +12,17 @@
 
 namespace zeroimpl::aio {
 
+// From a sender: where a slice is in its memory.
 struct Offer {
   std::uint64_t address, length;
 };
 
+// From this rank: where to copy the next slice that process `pid` offers.
 struct Order {
-  std::uint64_t address, length, pid, offers, receipts;  // the last two are pipes of that process
+  std::uint64_t address, length, pid, offers, receipts;  // the last two are pipes to that peer
 };
 
-// Returns 0 or an errno, as the next three do.
+// Copies `length` bytes from process `pid`. Like the next three functions, returns 0 or an errno.
 inline int read_process(int pid, std::uint64_t source, std::uint64_t target, std::uint64_t length) {
 #ifdef __linux__
   while (length) {  // a call moves at most 2 GiB
@@ -35,7 +38,7 @@ inline int read_process(int pid, std::uint64_t source, std::uint64_t target, std
 #endif
 }
 
-// A message is written in one piece, so it is read in one.
+// Reads one message. Small writes to a pipe are atomic, so a message never arrives in parts.
 template <class Message>
 int receive(int pipe, Message& message) {
   ssize_t size;
@@ -49,7 +52,7 @@ inline int send_byte(int pipe) {
   return size < 0 ? errno : 0;
 }
 
-// Carries out orders until there can be no more, or one fails.
+// Carries out orders until their pipe is closed, or one of them fails.
 inline int serve(int orders, int done) {
   for (Order order{}; receive(orders, order) == 0;) {
     Offer offer{};
@@ -63,12 +66,13 @@ inline int serve(int orders, int done) {
   return 0;
 }
 
-// Counts the bytes that come through a non-blocking pipe. Any thread may wait, also in a finalizer.
+// Counts the bytes that arrive through a non-blocking pipe, each of which stands for one finished
+// copy. It takes no lock, so any thread may wait on it, even inside a finalizer.
 class Tally {
  public:
   explicit Tally(int pipe) : pipe_(pipe) {}
 
-  // Returns 1 once there have been `target`, 0 if not yet, and -1 if the pipe has closed before.
+  // Returns 1 once the count has reached `target`, 0 if not yet, and -1 if the pipe closed first.
   int wait(std::uint64_t target, int milliseconds) {
     pollfd ready{pipe_, POLLIN, 0};
     if (count_ >= target || poll(&ready, 1, milliseconds) <= 0) return count_ >= target;

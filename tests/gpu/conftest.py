@@ -56,7 +56,7 @@ def pytest_runtest_logreport(report):
 
 
 def pytest_sessionfinish(session):
-    """A file may have no test for a world, or none that an earlier try has left."""
+    """It is no error if a file has no test for a world, or if all passed in an earlier run."""
     if (
         gpu_notes.VARIABLE in os.environ
         and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
@@ -104,9 +104,10 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def seconds(request, tmp_path_factory):
-    """What a test may take. A hang in this very process ends it, and xdist starts another.
+    """Return the seconds that a test may take, and end this process if the test hangs in it.
 
-    xdist then gives the same test to the new process, which knows it by the file of its stacks.
+    xdist then starts a new process and gives it the same test. That process finds the file with the
+    stacks of the first attempt, and fails the test with them.
     """
     folder = tmp_path_factory.getbasetemp()
     shared = folder.parent if hasattr(request.config, "workerinput") else folder

@@ -30,17 +30,17 @@ def worlds():
     return found
 
 
-def on_gpus(most_ranks=None, nccl_only=False, simulate=True):
-    """Run the test once in each world. Unless `simulate`, a rehearsal runs it on CPU ranks."""
+def on_gpus(max_ranks=None, nccl_only=False, simulate=True):
+    """Run the test in each world. A rehearsal simulates the GPU, unless `simulate` is False."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(world, seconds, **arguments):
             if nccl_only and ON_A_CARD and world.backend != "nccl":
                 pytest.skip("gloo goes through the host")
-            if most_ranks == 1 < world.size:
+            if max_ranks == 1 < world.size:
                 pytest.skip("the world of one rank runs it")
-            size = min(world.size, most_ranks or world.size)
+            size = min(world.size, max_ranks or world.size)
             device = world.device if ON_A_CARD or simulate else "cpu"
             ranks.run_in(World(size, world.backend, device), body, arguments, seconds)
 

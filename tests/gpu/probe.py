@@ -19,7 +19,7 @@ ROUNDS = 10
 
 
 def collectives(device):
-    """Seconds for one. As in the engine, two communicators are at work at the same time."""
+    """Return the seconds for one collective, with two communicators in use as in the engine."""
     groups = dist.group.WORLD, dist.new_group()
     times = []
     for _ in range(1 + ROUNDS):  # The first connects.
@@ -34,7 +34,7 @@ def collectives(device):
 
 
 def probe(device="cuda"):
-    """A note whose value is 1 if it works. A rehearsal tries gloo on the CPU."""
+    """Return a note whose value is 1 if NCCL works. Without a GPU, it tries gloo on the CPU."""
     backend, where = ("nccl", "cuda") if device == "cuda" else ("gloo", "cpu")
     try:
         seconds = max(run(collectives, 2, where, timeout=SECONDS, backend=backend))

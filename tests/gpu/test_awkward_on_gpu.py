@@ -9,7 +9,7 @@ BF16_INSIDE = {"Lora": 2e-3}
 
 
 @pytest.mark.parametrize("name", CASES)
-@on_gpus(most_ranks=3)  # some of them have a layer for each rank
+@on_gpus(max_ranks=3)  # some of them have a layer for each rank
 def test_awkward_model(name):
     case = CASES[name]
     for settings in (config(3), config(2, store="host")):

@@ -1,4 +1,4 @@
-"""Codecs, lanes and the optimizers that talk, on the GPU."""
+"""Codecs, hierarchical collectives and optimizers with their own collectives, on the GPU."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ def on_two_nodes(zero, precision="fp32", stage=3, **top):
     return settings
 
 
-@on_gpus(most_ranks=1)
+@on_gpus(max_ranks=1)
 def test_the_codec_gives_the_cpu_s_values():
     values = batch(0, 0, 64 * 1001).bfloat16()
     for codec in map(BlockCodec, (8, 4)):
@@ -33,7 +33,7 @@ def test_the_codec_gives_the_cpu_s_values():
 
 @pytest.mark.filterwarnings("ignore::zeroimpl.ConfigWarning")
 @pytest.mark.parametrize(
-    "zero", [{"mics_shard_size": 1}, TWO_HOPS | SECONDARY], ids=["hybrid", "hops"]
+    "zero", [{"mics_shard_size": 1}, TWO_HOPS | SECONDARY], ids=["hybrid", "hierarchical"]
 )
 @on_gpus()
 def test_exact_settings(zero):

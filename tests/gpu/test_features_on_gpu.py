@@ -38,7 +38,7 @@ def test_a_model_built_under_init(store):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("non_blocking", [False, True])
 @on_gpus()
-def test_offload_states_lends_the_memory_and_loses_nothing(non_blocking, stage):
+def test_offload_states_frees_the_memory_and_loses_nothing(non_blocking, stage):
     twins = Twins(LanguageModel(), config(stage, "bf16"), adamw).train(language_loss, steps=1)
     engine, before = twins.engine, allocated()
     engine.offload_states(non_blocking=non_blocking)

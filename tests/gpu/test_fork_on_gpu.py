@@ -30,7 +30,7 @@ def anonymous_bytes_of_a_child():
 
 
 @needs_a_card
-@on_gpus(most_ranks=1)
+@on_gpus(max_ranks=1)
 def test_a_child_has_no_copy_and_the_card_sees_later_writes():
     device = device_for_this_rank()
     target = device.zeros(PINNED, torch.uint8)

@@ -15,7 +15,7 @@ from models import LanguageModel, language_loss
 from oracle import Twins, adamw, config, sgd
 
 from zeroimpl import ZeroEngine
-from zeroimpl.distributed.control_group import ControlGroup
+from zeroimpl.distributed import control_group
 
 
 def compare(stage, precision="fp32", zero=None):
@@ -25,7 +25,7 @@ def compare(stage, precision="fp32", zero=None):
 
 
 def compare_quantized():
-    """The codec rounds, so the oracle is near and no more."""
+    """The codec rounds, so the result only has to be close to plain PyTorch's."""
     torch.manual_seed(0)
     twins = Twins(LanguageModel(), clusters.config(3, clusters.ZEROPP), sgd, tolerance=0.3)
     twins.train(language_loss, steps=1, check_gradients=False, check_weights=False)
@@ -47,9 +47,7 @@ def resume(folder):
 
 def main(folder):
     """Call it on four ranks. Any use of gloo is an error."""
-    with mock.patch.object(
-        ControlGroup, "_new_gloo", side_effect=AssertionError("it has used gloo")
-    ):
+    with mock.patch.object(control_group, "connect_gloo", side_effect=AssertionError("gloo")):
         compare(0)
         compare(1, "fp16")
         compare(2, "bf16", clusters.HYBRID)

@@ -1,6 +1,7 @@
-"""Settings for ranks that are taken to be on nodes, two on each unless a test says otherwise."""
+"""Configs and helpers for ranks that pretend to be on several nodes, by default two on each."""
 
 import oracle
+import torch.nn.functional as F
 
 HYBRID = {"mics_shard_size": 2}
 TWO_HOPS = {"mics_hierarchical_params_gather": True}
@@ -17,7 +18,16 @@ def config(stage, zero, precision="fp32", per_node=2, own=None, **top):
 
 
 def traffic(engine, action):
-    """What an action adds to each counter of bytes."""
+    """Run `action`, and return what it has added to each of the engine's byte counters."""
     before = vars(engine.stats())
     action()
     return {k: v - before[k] for k, v in vars(engine.stats()).items() if k.endswith("_bytes")}
+
+
+def rounded(tensor, bits):
+    """Round like the built-in codec: in blocks of 64, to multiples of a bfloat16 step."""
+    flat, largest = tensor.detach().float().flatten(), 2 ** (bits - 1) - 1
+    blocks = F.pad(flat, (0, -len(flat) % 64)).view(-1, 64)
+    steps = (blocks.abs().amax(1, keepdim=True) / largest).bfloat16().float()
+    codes = (blocks / steps).nan_to_num().round().clamp(-largest, largest)
+    return (codes * steps).flatten()[: len(flat)].view(tensor.shape).to(tensor.dtype)

@@ -3,7 +3,8 @@
     python tests/support/mutations.py [PART OF A FILE:LINE ...]
 
 A copy of the package gets a switch around every wait for a stream, a collective or the disk. A
-first run of the tests notes which waits each one reaches. The exit status is 1 if any can go.
+first run of the tests records which waits each test reaches. Then each wait is switched off in
+turn. The exit status is 1 if the tests still pass without some wait.
 """
 
 import ast
@@ -40,14 +41,14 @@ WAITS = re.compile(
 # These wait for threads and processes.
 ELSEWHERE = (
     "aio/",
-    "distributed/courier.py",
+    "distributed/cpu/peer_memory.py",
     "distributed/hangs/diagnosis.py",
     "distributed/hangs/watchdog.py",
     "tools/",
     "launch/",
     "testing/",
 )
-MOST = 256
+MAX_SITES = 256
 
 SWITCHES = """
 import mmap
@@ -58,7 +59,7 @@ with open({path!r}, "r+b") as file:
 
 def switch(number, wait):
     def switched(*args):
-        flags[{most} + number] = 1
+        flags[{max_sites} + number] = 1
         if not flags[number]:
             return wait(*args)
         owner = getattr(wait, "__self__", None)  # a window or a transfer still gives its tensors
@@ -93,8 +94,10 @@ def instrumented_copy(folder):
     for path in sorted(package.rglob("*.py")):
         if not (name := path.relative_to(package).as_posix()).startswith(ELSEWHERE):
             path.write_text(ast.unparse(Switcher(name, sites).visit(ast.parse(path.read_text()))))
-    (folder / "flags").write_bytes(bytes(2 * MOST))
-    (folder / "switches.py").write_text(SWITCHES.format(path=str(folder / "flags"), most=MOST))
+    (folder / "flags").write_bytes(bytes(2 * MAX_SITES))
+    (folder / "switches.py").write_text(
+        SWITCHES.format(path=str(folder / "flags"), max_sites=MAX_SITES)
+    )
     return sites
 
 
@@ -106,10 +109,10 @@ class Mutator:
     def pytest_runtestloop(self, session):
         reached, survivors, useful = {}, [], []
         for item in session.items:
-            self._flags[MOST:] = bytes(MOST)
+            self._flags[MAX_SITES:] = bytes(MAX_SITES)
             if failure := _failure(item):
                 pytest.exit(f"{item.name} fails with every wait in place: {failure}", 2)
-            reached[item] = self._flags[MOST:]
+            reached[item] = self._flags[MAX_SITES:]
         sys.modules["ranks"].TIMEOUT = 40  # some mutants hang
         for number in self._chosen:
             self._flags[number] = 1

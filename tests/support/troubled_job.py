@@ -25,9 +25,11 @@ from simulated import simulated
 from torch import nn
 
 from zeroimpl import PeerError, ZeroEngine
-from zeroimpl.distributed import communicators, courier
+from zeroimpl.device.memory import never_destroy
+from zeroimpl.distributed import communicators
 from zeroimpl.distributed.collectives import StockCollectives
-from zeroimpl.distributed.control_group import ControlGroup, never_destroy
+from zeroimpl.distributed.control_group import ControlGroup
+from zeroimpl.distributed.cpu import peer_memory
 from zeroimpl.distributed.hangs import watchdog
 from zeroimpl.schedule.passes import passes_for
 
@@ -35,7 +37,7 @@ RANKS = 3
 JOBS_AT_ONCE = 5
 DEADLINE = 90
 LONG = 600
-"""A timeout that no job lives to see."""
+"""A timeout that is longer than any job may take."""
 SHORT = 4
 
 
@@ -66,8 +68,8 @@ def accident(rank, fate, victim, phase, collectives):
             raise ValueError("a bad batch")
         os.kill(os.getpid(), signal.SIGKILL if fate == "kill" else signal.SIGSTOP)
 
-    if collectives == "near":
-        courier.SMALLEST, collectives = 0, "auto"
+    if collectives == "peer_memory":
+        peer_memory.MIN_SLICE_BYTES, collectives = 0, "auto"
     model = stack()
     engine = build(model, collectives)
     train(engine, 2)
@@ -125,7 +127,7 @@ def fewer_batches(rank, short, then_barrier=False):
 
 
 def slow(rank):
-    """Rank 2 dawdles until rank 0 has complained, and then all go on."""
+    """Rank 2 sleeps until rank 0 has logged its warning, and then all ranks continue."""
     engine = build(stack())
     shorten_timeout(engine, 5 * SHORT)
     while rank == 2 and "has waited" not in Path("0").read_text():
@@ -156,16 +158,16 @@ def no_engine(rank):
 def tidy_up(rank, fate, victim):
     """Drop every reference to a group while its worker is stuck on a stopped peer."""
     dist.init_process_group("gloo")
-    link = ControlGroup(dist.group.WORLD, LONG)
-    link.exchange(None)
-    link.set_timeout(SHORT)
+    control = ControlGroup(dist.group.WORLD, LONG)
+    control.exchange(None)
+    control.set_timeout(SHORT)
     if rank == victim:
         os.kill(os.getpid(), signal.SIGSTOP)
     try:
-        link.wait(dist.all_reduce(torch.zeros(1), async_op=True))
+        control.wait(dist.all_reduce(torch.zeros(1), async_op=True))
     except PeerError as error:
         print(error)
-    del link
+    del control
     dist.destroy_process_group()
     gc.collect()
 
@@ -189,7 +191,7 @@ def lingering(rank):
 def stuck_in_teardown(rank):
     """Rank 1's `finally` destroys the group, which like NCCL's waits for the peers."""
     train(engine := build(stack()), 1)
-    watchdog._LONGEST_QUIET_WAIT = SHORT
+    watchdog._MAX_QUIET_SECONDS = SHORT
     if rank == 1:
         dist.ProcessGroup.shutdown = lambda group: dist.barrier(group)
         dist.destroy_process_group()
@@ -216,7 +218,7 @@ def nccl_caught_error(rank, victim):
 
 def nccl_stuck_device(rank):
     on_nccl()
-    watchdog._LONGEST_STRANDED = SHORT
+    watchdog._MAX_STUCK_SECONDS = SHORT
     train(engine := build(model := stack()), 2)
     if rank == 1:
         model[1].up.register_forward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
@@ -225,12 +227,15 @@ def nccl_stuck_device(rank):
 
 def nccl_stuck_communicators(rank):
     device = on_nccl().device
-    link = build(stack(1))._parts.runtime.passes.control
-    group, buffers = StockCollectives(link, device), [device.zeros(6, torch.float32) for _ in "ab"]
+    control = build(stack(1))._parts.runtime.passes.control
+    group, buffers = (
+        StockCollectives(control, device),
+        [device.zeros(6, torch.float32) for _ in "ab"],
+    )
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     never_destroy([group.all_gather(buffers[0]), group.all_reduce(buffers[1]), buffers])
-    link.exchange(None)
+    control.exchange(None)
 
 
 def nccl_clean_exit(rank):

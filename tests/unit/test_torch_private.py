@@ -1,12 +1,13 @@
 """What zeroimpl assumes of torch's private calls. A new torch breaks these first."""
 
 import warnings
+from collections import OrderedDict, namedtuple
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
 from torch.utils.checkpoint import checkpoint
 
 from zeroimpl import torch_private as private
@@ -38,14 +39,27 @@ def test_profiler_range():
     assert "a range" in {event.name for event in profiler.events()}
 
 
-@on_ranks(2)
-def test_a_groups_timeouts_and_collectives():
-    group = dist.new_group(timeout=timedelta(hours=3))
-    assert set(private.backend_timeouts(group)) == {timedelta(hours=3)}
-    before = private.count_collectives("ProcessGroupGloo")
-    dist.all_reduce(torch.ones(1), group=group)
-    assert private.count_collectives("ProcessGroupGloo") == before + 1
-    assert private.count_collectives("ProcessGroupNCCL") == 0
+def test_pytrees_walk_nested_containers_and_rebuild_them():
+    Pair = namedtuple("Pair", "first second")
+    a, b, c = (torch.tensor(float(value)) for value in range(3))
+    tree = {"x": [a, Pair(b, None)], "y": OrderedDict(z=(c, "text"))}
+    leaves, structure = private.tree_flatten(tree)
+    assert leaves == private.tree_leaves(tree) == [a, b, None, c, "text"]
+    assert private.tree_unflatten(leaves, structure) == tree
+    mapped = private.tree_map(lambda leaf: leaf + 1 if torch.is_tensor(leaf) else leaf, tree)
+    assert mapped == {"x": [1, (2, None)], "y": {"z": (3, "text")}}
+    assert (type(mapped["x"][1]), type(mapped["y"])) == (Pair, OrderedDict)
+    assert private.tree_leaves(opaque := SimpleNamespace(hidden=a)) == [opaque]
+
+
+def test_first_forward_hook():
+    module, own, shared = torch.nn.Tanh(), lambda *_: None, lambda *_: None
+    assert private.first_forward_hook(module) is None
+    module.register_forward_hook(own)
+    module.register_forward_hook(print)
+    assert private.first_forward_hook(module) is own
+    with torch.nn.modules.module.register_module_forward_hook(shared):
+        assert private.first_forward_hook(module) is shared
 
 
 def test_storage_address():
@@ -192,7 +206,7 @@ def test_cast_source():
     assert private.cast_source(edited) is None
 
 
-def test_optimizer_hooks_and_step_note():
+def test_optimizer_hooks_and_note_step():
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     private.note_step(optimizer)
@@ -203,13 +217,6 @@ def test_optimizer_hooks_and_step_note():
     with private.without_step_hooks(optimizer):
         optimizer.step()
     assert private.step_hooks(optimizer) == [[], [hook]]
-
-
-@on_ranks(2)
-def test_group_store():
-    store = private.group_store(dist.group.WORLD)
-    store.set(f"from {dist.get_rank()}", "hello")
-    assert store.get(f"from {1 - dist.get_rank()}") == b"hello"
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")

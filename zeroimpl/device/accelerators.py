@@ -1,7 +1,4 @@
-"""A GPU. See Note [Fork and join].
-
-A device other than a CUDA GPU, such as Intel's XPU or Huawei's NPU.
-"""
+"""`Device` for CUDA GPUs and other accelerators. See Note [Fork and join] in `device.py`."""
 
 import logging
 from contextlib import AbstractContextManager
@@ -12,12 +9,16 @@ import torch
 
 from zeroimpl.device.device import Device, Event, Stream, Usage
 
+logger = logging.getLogger("zeroimpl")
+
 
 class Cuda(Device):
+    """A CUDA GPU."""
+
     type, is_host = "cuda", False
 
     def __init__(self, where: torch.device, driver: Any = torch.cuda) -> None:
-        """The tests pass a simulation as the `driver`."""
+        """`driver` is `torch.cuda`, or another module or a simulation with the same interface."""
         super().__init__(where)
         self._driver = driver
         self.inbound, self.outbound = self.new_stream(), self.new_stream()
@@ -74,15 +75,15 @@ class Cuda(Device):
             )
 
     def unpin(self, address: int) -> None:
-        with self._driver.device(self.where):  # the collector may call this on any thread
+        with self._driver.device(self.where):  # a finalizer may call this on any thread
             self._driver.cudart().cudaHostUnregister(address)
 
 
-logger = logging.getLogger("zeroimpl")
-
-
 class Accelerator(Cuda):
-    """Its module in torch has the streams and events of `torch.cuda`, but cannot pin our pages."""
+    """Another accelerator, such as Intel's XPU or Huawei's NPU.
+
+    Its module in torch has the streams and events of `torch.cuda`, but cannot pin existing memory.
+    """
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where, torch.get_device_module(where))
@@ -92,7 +93,7 @@ class Accelerator(Cuda):
         _warn_once(self.type)
 
     def unpin(self, address: int) -> None:
-        pass
+        """Nothing was pinned."""
 
 
 @cache

@@ -14,12 +14,15 @@ _FILES = {  # by controller: the limit, the usage, and the prefix of the rows of
 
 
 def available_host_bytes() -> int:
-    """Swap space counts, so a job that needs more cannot run at any speed."""
-    return min([psutil.virtual_memory().available, *_room_in_groups()]) + psutil.swap_memory().free
+    """Return the free memory plus swap space. A job that needs more cannot run even slowly."""
+    return (
+        min([psutil.virtual_memory().available, *_headroom_in_cgroups()])
+        + psutil.swap_memory().free
+    )
 
 
-def _room_in_groups() -> Iterator[int]:
-    """Containers and Slurm limit a job through control groups, which psutil does not see."""
+def _headroom_in_cgroups() -> Iterator[int]:
+    """Yield the headroom in each enclosing cgroup. Containers and Slurm set such limits."""
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():
             _, controller, path = line.split(":", 2)
@@ -27,10 +30,11 @@ def _room_in_groups() -> Iterator[int]:
                 group = Path(path.lstrip("/"))
                 for folder in (group, *group.parents):
                     with suppress(OSError, ValueError, KeyError):  # no limit is set here
-                        yield _room(_ROOT / controller / folder, *_FILES[controller])
+                        yield _headroom(_ROOT / controller / folder, *_FILES[controller])
 
 
-def _room(folder: Path, limit: str, usage: str, prefix: str) -> int:
-    room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+def _headroom(folder: Path, limit: str, usage: str, prefix: str) -> int:
+    """Return a cgroup's limit minus its usage. The page cache counts as free."""
+    unused = int((folder / limit).read_text()) - int((folder / usage).read_text())
     rows = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    return room + sum(int(rows[prefix + cache]) for cache in ("active_file", "inactive_file"))
+    return unused + sum(int(rows[prefix + cache]) for cache in ("active_file", "inactive_file"))

@@ -1,11 +1,4 @@
-"""Which device a rank uses. Each has one object, so that all engines share its streams.
-
-Running several NCCL ranks on one GPU, to test a job on a host that has too few.
-
-NCCL refuses two ranks whose GPU and host are both the same (`initTransportsRank` in its init.cc).
-It knows a host by NCCL_HOSTID if that is set. So ranks that each name a host of their own may share
-a GPU, and they then talk through sockets, as separate hosts would.
-"""
+"""Which device each rank uses, and how several ranks can use the same GPU in a test."""
 
 import os
 import socket
@@ -21,6 +14,7 @@ _devices: dict[torch.device, Device] = {}
 
 
 def device_at(where: torch.device) -> Device:
+    """Return the one `Device` for a torch device, so that all engines share its streams."""
     if where not in _devices:
         other = Accelerator if _has_own_backend(where.type) else Device
         _devices[where] = Cuda(where) if where.type == "cuda" else other(where)
@@ -28,17 +22,17 @@ def device_at(where: torch.device) -> Device:
 
 
 def device_for_this_rank() -> Device:
-    """Choose the launcher's GPU for this rank if there are GPUs, and the CPU otherwise.
+    """Return the GPU of this rank's local rank, and make it current. Without GPUs, return the CPU.
 
-    A local rank beyond the GPUs wraps around. That alone is no error: gloo lets ranks share a GPU,
-    and under Slurm's --gpus-per-task each rank sees only its own. If two ranks really have the
-    same GPU, NCCL says so when they connect.
+    A local rank beyond the number of GPUs wraps around. That alone is not an error: gloo lets ranks
+    share a GPU, and under Slurm's --gpus-per-task each rank sees only its own. If two ranks really
+    have the same GPU, NCCL reports it when they connect.
     """
     if (kind := _accelerator_type()) is None:
         return device_at(torch.device("cpu"))
     module = torch.get_device_module(kind)
     index = module.current_device()
-    if index == 0:  # anything else is the script's own choice
+    if index == 0:  # any other index was set by the script, and stays
         index = local_rank() % module.device_count()
     module.set_device(index)
     return device_at(torch.device(kind, index))
@@ -52,15 +46,19 @@ def _accelerator_type() -> str | None:
 
 
 def _has_own_backend(device_type: str) -> bool:
-    """Tell whether torch has collectives for a kind of device. For Apple's, it has none."""
+    """Tell whether torch has a collective back end for a type of device. Apple's MPS has none."""
     return dist.Backend.default_device_backend_map.get(device_type, "gloo") != "gloo"
 
 
 def share_gpus() -> None:
     """Let this rank share a GPU with others over NCCL. Call it on all ranks of a job on one host.
 
-    NCCL reads its variables once, so call it before making a process group or an engine. The GPU
-    runs one process at a time, so a collective takes milliseconds: this is for tests only.
+    NCCL refuses two ranks that have both the same GPU and the same host (`initTransportsRank` in
+    its init.cc), and it identifies a host by NCCL_HOSTID if that is set. So each rank gets a host
+    ID of its own, and the ranks then communicate through sockets, as separate hosts would.
+
+    NCCL reads its variables only once, so call this before making a process group or an engine. It
+    is for tests only: the GPU runs one process at a time, so a collective takes milliseconds.
     """
     if dist.is_initialized():
         raise RuntimeError(
@@ -74,7 +72,7 @@ def share_gpus() -> None:
             "hosts. Start at most one rank for each GPU, or use gloo."
         )
     if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
-        return  # The user has chosen NCCL's own way to share a GPU, which 2.30 brought.
+        return  # the user has chosen NCCL's own way to share a GPU, available from 2.30
     os.environ |= {
         "NCCL_HOSTID": f"{socket.gethostname()}-{os.getpid()}",
         "NCCL_NET": "Socket",

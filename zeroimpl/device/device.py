@@ -1,43 +1,35 @@
-"""The interface to a rank's device. The CPU is the device whose streams do nothing.
+"""`Device`: the interface through which zeroimpl allocates memory and orders work on a device.
 
 Note [Fork and join]
-    The model runs on the compute stream, which is whichever is current. Beside it run two streams
-    for copies, and one in each NCCL communicator. All work there has one shape:
+    The model runs on the compute stream, which is whichever stream is current. Beside it there are
+    two streams for copies, and one in each NCCL communicator. All work on those side streams
+    follows one pattern:
 
         compute   --- fill ---+------ other work ------+--- use ---
         side                  +--- copy or collective -+
                              fork                     join
 
-    The side stream first waits for all that has been queued on the compute stream, and later the
-    compute stream waits for the work's event. Buffers are allocated before the fork and kept until
-    the join. So the pool and torch's allocator see a single stream, and may reuse memory at once.
+    At the fork, the side stream waits for everything that is queued on the compute stream. At the
+    join, the compute stream waits for an event that was recorded after the side stream's work.
+    Buffers are allocated before the fork and kept until the join. So the buffer pool and torch's
+    allocator only ever see one stream, and can reuse memory at once, without `record_stream`.
 
-    The host runs ahead of all streams. It waits for an event only to use host memory that a copy
-    has read or written.
-
-The global random generators that a training script draws from.
+    The host runs ahead of all streams. It waits for an event only when it needs host memory that a
+    copy has read or written.
 """
 
-import random
 import resource
 import sys
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-import numpy as np
 import psutil
 import torch
 
-from zeroimpl.device.memory import (
-    HUGE_PAGE,
-    HeapGuard,
-    aligned_buffer,
-    heap_in_use,
-    mapped_bytes,
-    outside_inference_mode,
-)
+from zeroimpl.device.heap import HeapTrimmer, heap_in_use
+from zeroimpl.device.memory import HUGE_PAGE, aligned_buffer, mapped_bytes, outside_inference_mode
+from zeroimpl.device.rng import generators as generators
 
 Event = torch.cuda.Event | None
 Stream = torch.cuda.Stream | None
@@ -53,24 +45,31 @@ class Usage(NamedTuple):
 
 
 def process_memory() -> Usage:
+    """Return this process's resident set size, now and at its peak."""
     unit = 1 if sys.platform == "darwin" else 1024
     now = psutil.Process().memory_info().rss
     return Usage(now, max(now, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit))
 
 
 class Device:
+    """A rank's device. This base class is the CPU, where streams and events are None.
+
+    Code above this package is written once, for a GPU, and its forks and joins do nothing on a CPU.
+    There is one instance for each `torch.device`, from `choice.py`, which owns the copy streams.
+    """
+
     type = "cpu"
     """As in `torch.device`."""
     is_host = True
-    """Whether it works in host memory, so that nothing need be copied between the two."""
+    """Whether it computes in host memory, so that nothing has to be copied between the two."""
     inbound: Stream = None
-    """Copies that bring data to where the device will use it."""
+    """The stream for copies that bring data to where the device will use it."""
     outbound: Stream = None
-    """Copies to the host."""
+    """The stream for copies to the host."""
 
     def __init__(self, where: torch.device) -> None:
         self.where, self.is_cpu = where, where.type == "cpu"
-        self._heap = HeapGuard()
+        self._heap = HeapTrimmer()
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         if self.is_cpu and numel * dtype.itemsize >= HUGE_PAGE:
@@ -83,22 +82,22 @@ class Device:
             return torch.zeros(numel, dtype=dtype, device=self.where)
 
     def return_free_memory(self) -> None:
-        """Give the system the host memory that freed tensors have left with the C allocator."""
-        self._heap.check()
+        """Give the operating system the pages that freed tensors have left in the C heap."""
+        self._heap.trim_if_grown()
 
     def is_offloaded(self, tensor: torch.Tensor) -> bool:
-        """Tell whether a tensor lies in host memory, and that is not this device's own."""
+        """Tell whether a tensor is in host memory, while this device computes elsewhere."""
         return not self.is_host and tensor.is_cpu
 
     def new_stream(self) -> Stream:
         return None
 
     def fork(self, stream: Stream) -> AbstractContextManager[Any]:
-        """Make a side stream current, after all that has been queued on the current one."""
+        """Make a side stream wait for the current one, and make it current inside the block."""
         return _NO_STREAM
 
     def mark(self) -> Event:
-        """Return an event that follows all work queued so far on the current stream."""
+        """Record an event after all work that is queued on the current stream, and return it."""
         return None
 
     def join(self, event: Event) -> None:
@@ -108,7 +107,7 @@ class Device:
         """Make the host wait for an event."""
 
     def start_copy(self, target: torch.Tensor, source: torch.Tensor, stream: Stream) -> Event:
-        """Keep both tensors, and leave them alone, until the event has been joined."""
+        """Start a copy on `stream`. Keep both tensors, unused, until its event has been joined."""
         with self.fork(stream):
             target.copy_(source, non_blocking=not self.is_host)
             return self.mark()
@@ -117,21 +116,22 @@ class Device:
         """Make the host wait for all streams."""
 
     def stamp(self) -> Any:
-        """Note the time at which the current stream comes to this point."""
+        """Return a timestamp for the moment at which the current stream reaches this point."""
         return time.perf_counter()
 
     def has_passed(self, stamp: Any) -> bool:
+        """Tell, without waiting, whether the device has reached a stamp."""
         return True
 
     def seconds_between(self, start: Any, end: Any) -> float:
-        """The host waits until the device has passed both stamps."""
+        """Return the time between two stamps. The host waits until the device has reached both."""
         return end - start
 
     def memory(self) -> Usage:
         return process_memory()
 
     def allocated(self) -> int:
-        """Like `memory().now`, but without what the allocator keeps for reuse."""
+        """Like `memory().now`, but without the free memory that the allocator keeps for reuse."""
         heap = heap_in_use() if self.is_host else None
         return self.memory().now if heap is None else heap + mapped_bytes()
 
@@ -139,32 +139,7 @@ class Device:
         """Give the memory that torch's allocator keeps for reuse back to the driver."""
 
     def pin(self, address: int, nbytes: int) -> None:
-        """Let the device copy to and from this host memory without the host."""
+        """Page-lock host memory, so that the device can copy to and from it asynchronously."""
 
     def unpin(self, address: int) -> None:
-        pass
-
-
-class Generator(NamedTuple):
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], object]
-
-
-def generators(device: Device) -> dict[str, Generator]:
-    found = {
-        "python": Generator(random.getstate, random.setstate),
-        "numpy": Generator(np.random.get_state, np.random.set_state),
-        "torch": _of_torch(torch.default_generator),
-    }
-    if not device.is_cpu:
-        module = torch.get_device_module(device.where)
-        found[device.type] = _of_torch(module.default_generators[device.where.index])
-    return found
-
-
-def _of_torch(generator: torch.Generator) -> Generator:
-    """Equal tensors do not pickle alike, but equal bytes do."""
-    return Generator(
-        lambda: generator.get_state().numpy().tobytes(),
-        lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
-    )
+        """Undo `pin`."""

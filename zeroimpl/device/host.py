@@ -1,14 +1,14 @@
-"""Host memory that a disk or a GPU can read and write by itself.
+"""Host memory that a disk or a GPU can read and write directly.
 
 Note [Pinned memory and fork]
     Linux cannot share a pinned page copy-on-write. So `fork` would copy all pinned memory into each
-    DataLoader worker at once, and before Linux 5.9 it could move the parent to new pages while the
-    GPU went on with the old ones. Pinned memory is therefore left out of forked children, with
+    DataLoader worker at once. Before Linux 5.9 it could even move the parent to new pages while the
+    GPU went on using the old ones. Pinned memory is therefore left out of forked children, with
     MADV_DONTFORK. A shared mapping would avoid the copy too, but it gets no huge pages by default,
     and a child would read and write the parent's live training state.
 
-    A child still inherits the Python objects. Those that lead to pinned memory raise there, and
-    freeing them neither calls CUDA nor unmaps anything.
+    A child still inherits the Python objects. Those that refer to pinned memory raise when they are
+    used there, and freeing them neither calls CUDA nor unmaps anything.
 """
 
 import os
@@ -28,10 +28,10 @@ NOT_INHERITED = (
 
 @dataclass(frozen=True)
 class Host:
-    """Lends whole pages, and pins them itself.
+    """Allocates host tensors as whole pages, and pins them for `device` if `pinned` is set.
 
-    torch's pinned allocator rounds sizes up to a power of two and never gives memory back, which
-    could double what a large model needs.
+    It does not use torch's pinned allocator, which rounds sizes up to a power of two and never
+    frees memory. That could double what a large model needs.
     """
 
     device: Device
@@ -40,27 +40,27 @@ class Host:
 
     @property
     def is_inherited(self) -> bool:
-        """Whether a forked child gets this memory. A CPU rank has nothing to pin it for."""
+        """Whether a forked child inherits this memory. On a CPU rank nothing is really pinned."""
         return not self.pinned or self.device.is_host
 
     def require_memory(self) -> None:
-        """Raise where a use of this memory would crash. See Note [Pinned memory and fork]."""
+        """Raise in a forked child, where using this memory would crash the process."""
         if not self.is_inherited and os.getpid() != self._pid:
             raise RuntimeError(NOT_INHERITED)
 
     def zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        tensor, lease = map_pages(numel * dtype.itemsize)
+        tensor, handle = map_pages(numel * dtype.itemsize)
         if not self.is_inherited:
-            keep_from_children(lease)
+            keep_from_children(handle)
         if self.pinned:
             self.device.pin(tensor.data_ptr(), tensor.nbytes)
-        weakref.finalize(lease, self._release, tensor.data_ptr(), lease.obj).atexit = False
+        weakref.finalize(handle, self._release, tensor.data_ptr(), handle.obj).atexit = False
         return tensor.view(dtype)
 
     empty = zeros
 
     def _release(self, address: int, mapping: object) -> None:
-        """Holding the mapping keeps the pages there until no copy can be using them."""
+        """Unpin a dead buffer. `mapping` keeps its pages until no copy can still be using them."""
         if os.getpid() != self._pid:  # a forked child cannot call CUDA
             return
         self.device.drain()

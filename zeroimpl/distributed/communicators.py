@@ -1,20 +1,21 @@
-"""zeroimpl's own communicators, of whichever back end the script's process group uses.
+"""Creating and closing zeroimpl's own communicators, of the back end that the script's group uses.
 
-None is the script's, so none can pair up with one of its collectives. On a GPU, gathers and
-reductions have one each, with a stream of its own, so a gather that backward is waiting for never
-queues behind a reduction. NCCL needs the same order of launches on all ranks even across
-communicators, which the schedule gives.
+zeroimpl never uses the script's communicators, so its collectives cannot be matched with the
+script's by mistake. On a GPU, gathers and reductions have a communicator each, with its own stream,
+so a gather that backward is waiting for never queues behind a reduction. NCCL requires all ranks to
+launch collectives in the same order even across communicators, and the schedule guarantees that.
 
 Note [MPI]
-    torch runs all MPI collectives of a process under one lock. Two that are in flight on different
-    communicators may take it in different orders on two ranks, and then never end. So under MPI
-    every collective blocks, and none runs on a lane's thread. MPI also knows nothing of streams,
-    and few builds can read a GPU's memory, so a GPU's tensors go through the host.
+    torch runs all MPI collectives of a process under one lock. If two are in flight on different
+    communicators, two ranks may take the lock in opposite orders and deadlock. So under MPI every
+    collective blocks, and none runs on a communication thread. MPI also knows nothing of streams,
+    and few builds can read GPU memory, so GPU tensors are copied through the host.
 
 Note [Leaving NCCL]
-    `shutdown` waits for the peers, which may be waiting for this rank in a vote. So a rank that
-    leaves lets its own collectives end, hangs up, and then aborts, which needs nobody. One abort
-    waits for the stuck kernels of every other communicator, so all run at once.
+    NCCL's `shutdown` waits for the peers, which may themselves be waiting for this rank in a vote.
+    So a rank that exits first lets its own collectives finish, then closes its control sockets, and
+    then calls `abort`, which needs no peer. An abort waits for the stuck kernels of every other
+    communicator, so all communicators are aborted at the same time, each from its own thread.
 """
 
 import enum
@@ -34,9 +35,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zeroimpl.device.device import Device, Event
-from zeroimpl.distributed.control_group import ControlGroup, never_destroy
+from zeroimpl.device.memory import never_destroy
+from zeroimpl.distributed.control_group import ControlGroup
 from zeroimpl.torch_private import (
     backend_all_gather,
+    backend_all_reduce,
     backend_reduce_scatter,
     plugin_backend,
     set_backend_timeout,
@@ -51,18 +54,18 @@ _EXIT_SECONDS = 30
 
 
 class Role(enum.Enum):
+    """What a communicator, or a communication stream, is used for."""
+
     GATHERS = "gathers"
     REDUCTIONS = "reductions"
 
 
-BOTH = (Role.GATHERS, Role.REDUCTIONS)
-
-
 class Communicator:
-    """One back end's connections among the ranks of a link.
+    """One back end object, such as a `ProcessGroupNCCL`, that connects the ranks of a group.
 
-    If it `has_stream`, waiting for a collective holds up a stream and not the host. It then keeps
-    track of the last one, so that another thread can tell whether the device is still in it.
+    `StockCollectives` launches its collectives here. If the communicator `has_stream`, waiting for
+    a collective blocks the current stream and not the host. It then remembers its last collective,
+    so that the watchdog's thread can ask whether the device is still inside one.
     """
 
     def __init__(self, backend: Any, backend_name: str, device: Device) -> None:
@@ -73,7 +76,7 @@ class Communicator:
         self._last_joined: Event = None
 
     def launch(self, start: Callable[..., dist.Work], *tensors: Tensor) -> dist.Work:
-        self._in_a_call = True  # which blocks while NCCL connects, or the device's queue is full
+        self._in_a_call = True  # a launch blocks while NCCL connects or the GPU's queue is full
         try:
             self._last_work = work = start(self.backend, *tensors)
         finally:
@@ -81,32 +84,33 @@ class Communicator:
         return work
 
     def join(self, work: dist.Work, tensors: Sequence[Tensor] = ()) -> None:
-        """Make the current stream wait. The caller has kept the `tensors` alive until now."""
+        """Make the current stream wait for `work`. Passing `tensors` keeps them alive until now."""
         self._in_a_call = True
         try:
             work.wait()
             self._last_joined = self._device.mark()
         finally:
             self._in_a_call = False
-        if work is self._last_work:  # which must go, since it holds its buffers
+        if work is self._last_work:  # drop it, because it keeps the buffers alive
             self._last_work = None
 
     def is_busy(self) -> bool:
-        """A work counts as completed once NCCL has noticed an error. Its kernel may still spin."""
+        """Tell whether the host or the device is still inside one of these collectives.
+
+        torch calls a work completed once NCCL has noticed an error, although its kernel may still
+        be spinning. So this also checks an event that was recorded after the last `join`.
+        """
         work, event = self._last_work, self._last_joined
         try:
             running = work is not None and not work.is_completed()
             return self._in_a_call or running or (event is not None and not event.query())
-        except RuntimeError:  # the device has failed, which the rank's own thread will be told
+        except RuntimeError:  # the device has failed, and the training thread will get that error
             return False
 
 
-_made: weakref.WeakKeyDictionary[ControlGroup, dict[tuple[Device, Role | None], Communicator]]
-_made = weakref.WeakKeyDictionary()
-_on_streams: weakref.WeakKeyDictionary[ControlGroup, list[Communicator]] = (
-    weakref.WeakKeyDictionary()
-)
-"""By whole link, with those of its sub-links."""
+_cache = weakref.WeakKeyDictionary[ControlGroup, dict[tuple[Device, Role | None], Communicator]]()
+_with_streams = weakref.WeakKeyDictionary[ControlGroup, list[Communicator]]()
+"""The communicators that have a stream, by whole control group, including its subgroups'."""
 
 
 def backend_name(control: ControlGroup, device: Device) -> str:
@@ -116,19 +120,19 @@ def backend_name(control: ControlGroup, device: Device) -> str:
 
 
 def communicator_for(control: ControlGroup, device: Device, role: Role) -> Communicator:
-    """The first call for a role connects, so make it on all ranks of the link."""
+    """Return the group's communicator for a role. The first call connects, and needs all ranks."""
     name = backend_name(control, device)
     if name == "gloo":
         return Communicator(control.data, name, device)
     key = device, None if device.is_host or name == "mpi" else role
-    made = _made.setdefault(control, {})
-    if key not in made:
+    cached = _cache.setdefault(control, {})
+    if key not in cached:
         backend = control.connect(role.value, partial(_new_backend, name, control, role))
-        made[key] = communicator = Communicator(backend, name, device)
+        cached[key] = communicator = Communicator(backend, name, device)
         if communicator.has_stream:
-            _keep_track(control.whole, communicator)
-            _greet(control, device, communicator, role)
-    return made[key]
+            _close_with(control.whole, communicator)
+            _warm_up(control, device, communicator, role)
+    return cached[key]
 
 
 def _new_backend(name: str, control: ControlGroup, role: Role, store: dist.Store) -> Any:
@@ -139,7 +143,7 @@ def _new_backend(name: str, control: ControlGroup, role: Role, store: dist.Store
         return classes.ProcessGroupMPI.create(ranks)
     if name == "ucc":
         return classes.ProcessGroupUCC(store, rank, len(ranks), timeout=timeout)
-    if name == "nccl":  # without priority, its kernels would wait for room among the matmuls
+    if name == "nccl":  # at normal priority, its kernels would queue behind the matmuls
         kind = classes.ProcessGroupNCCL
         options = kind.Options(is_high_priority_stream=True)
     elif name == "xccl":
@@ -152,61 +156,56 @@ def _new_backend(name: str, control: ControlGroup, role: Role, store: dist.Store
     return kind(store, rank, len(ranks), options)
 
 
-def _greet(control: ControlGroup, device: Device, communicator: Communicator, role: Role) -> None:
-    """Run each collective that training will, while memory is free and no prefetch is held up.
+def _warm_up(control: ControlGroup, device: Device, communicator: Communicator, role: Role) -> None:
+    """Run each kind of collective once, while memory is still free and no prefetch can be delayed.
 
-    NCCL connects at a communicator's first use, and again at that of each algorithm. That blocks
-    the host until all ranks are there, and allocates.
+    NCCL connects on a communicator's first use, and again on the first use of each algorithm.
+    Connecting allocates device memory, and blocks the host until all ranks have arrived.
     """
     full = device.zeros(control.size * 32, torch.float32)
     mine = device.zeros(32, torch.float32)
-    greetings: list[tuple[Any, ...]] = [(backend_all_gather, full, mine)]
+    collectives: list[tuple[Any, ...]] = [(backend_all_gather, full, mine)]
     if role is Role.REDUCTIONS:
-        greetings = [(backend_reduce_scatter, mine, full), (backend_all_reduce, full)]
-    for greeting in greetings:
-        control.launch(communicator.join, control.launch(communicator.launch, *greeting))
+        collectives = [(backend_reduce_scatter, mine, full), (backend_all_reduce, full)]
+    for collective in collectives:
+        control.launch(communicator.join, control.launch(communicator.launch, *collective))
 
 
-def backend_all_reduce(backend: Any, tensor: Tensor) -> dist.Work:
-    return backend.allreduce([tensor], dist.AllreduceOptions())
+# Closing the communicators: see Note [Leaving NCCL].
 
 
-# See Note [Leaving NCCL]
-
-
-def _keep_track(control: ControlGroup, communicator: Communicator) -> None:
-    if control not in _on_streams:
-        mine = _on_streams.setdefault(control, [])
+def _close_with(control: ControlGroup, communicator: Communicator) -> None:
+    """Close a communicator when its control group ends, and let the watchdog see if it is busy."""
+    if control not in _with_streams:
+        mine = _with_streams.setdefault(control, [])
         control.device_is_busy = lambda: any(each.is_busy() for each in mine)
-        weakref.finalize(control, _leave, mine, weakref.ref(control), getpid())
-    _on_streams[control].append(communicator)
+        weakref.finalize(control, _close, mine, weakref.ref(control), getpid())
+    _with_streams[control].append(communicator)
 
 
-def _leave(
-    communicators: list[Communicator], reference: weakref.ref[ControlGroup], pid: int
-) -> None:
-    """Close a link's communicators, once it has been collected. At exit, close every link's."""
+def _close(communicators: list[Communicator], owner: weakref.ref[ControlGroup], pid: int) -> None:
+    """Close the communicators of a group that was garbage collected, or at exit those of all."""
     if getpid() != pid:  # a forked child inherits finalizers
         return
     groups = []
-    if reference() is not None:
-        groups = list(_on_streams)
-        communicators = [each for control in groups for each in _on_streams.pop(control)]
+    if owner() is not None:  # the finalizer has been called at exit
+        groups = list(_with_streams)
+        communicators = [each for control in groups for each in _with_streams.pop(control)]
     failed = hasattr(sys, "last_value") or any(control.failure is not None for control in groups)
     deadline = time.monotonic() + (_DRAIN_SECONDS_AFTER_A_FAILURE if failed else _DRAIN_SECONDS)
     while any(each.is_busy() for each in communicators) and time.monotonic() < deadline:
         time.sleep(0.01)
     for control in groups:
-        control.hang_up()
+        control.disconnect()
     if not _abort_together([each.backend for each in communicators if each.backend_name == "nccl"]):
-        logger.error("NCCL has not let go of its communicators within %g s.", _ABORT_SECONDS)
+        logger.error("NCCL has not finished aborting its communicators after %g s.", _ABORT_SECONDS)
         if groups:  # CUDA's own exit handlers would wait for the same kernels
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(_EXIT_SECONDS)
 
 
 def _abort_together(backends: list[Any]) -> bool:
-    """Say whether all aborts have ended in time."""
+    """Abort all back ends at the same time, and return whether they finished in time."""
     threads = [threading.Thread(target=backend.abort, daemon=True) for backend in backends]
     for thread in threads:
         try:

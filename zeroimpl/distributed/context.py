@@ -1,6 +1,12 @@
-"""The mesh: a topology's groups, connected, and the way that each gather and reduction takes.
+"""`CommContext`: the one object through which an engine gathers and reduces tensors.
 
-The collectives that an optimizer has of its own.
+It plays the part that the device mesh and its process groups play in FSDP2. `Topology` says which
+groups there are. This module connects them, and chooses an implementation for each collective:
+
+    StockCollectives         GPUs, or any back end but gloo: the back end's own collectives
+    DirectCollectives        CPU ranks on gloo: point-to-point sends
+    PeerMemoryCollectives    CPU ranks of one host: reads of the peer's memory
+    HierarchicalCollectives  several of the above in a row, for hybrid sharding and ZeRO++
 """
 
 from collections.abc import Callable, Sequence
@@ -15,59 +21,24 @@ from zeroimpl.config import Config
 from zeroimpl.device.device import Device
 from zeroimpl.distributed.codecs import BUILT_IN, Codecs, is_quantizable
 from zeroimpl.distributed.collectives import (
+    BOTH,
     Collectives,
-    DirectCollectives,
     FakeCollectives,
+    Sizes,
     StockCollectives,
     Transfer,
 )
 from zeroimpl.distributed.comm_stream import CommStream, comm_stream_for
-from zeroimpl.distributed.communicators import BOTH, Role, backend_name
+from zeroimpl.distributed.communicators import Role, backend_name
 from zeroimpl.distributed.control_group import ControlGroup
-from zeroimpl.distributed.courier import NearCollectives, courier_for
-from zeroimpl.distributed.hierarchical import Feedback, HierarchicalCollectives, Split
+from zeroimpl.distributed.cpu.direct import DirectCollectives
+from zeroimpl.distributed.cpu.peer_memory import PeerMemoryCollectives, peer_memory_for
+from zeroimpl.distributed.hierarchical import Feedback, HierarchicalCollectives, PhaseGroups
 from zeroimpl.distributed.topology import Grid, RankGroup, Route, Sent, Topology
 from zeroimpl.metrics.counters import Stats
 from zeroimpl.metrics.timeline import Flight, Flights
 
 Launcher = Callable[..., Transfer]
-
-
-class OptimizerCollectives:
-    """A group's collectives for an optimizer. They wait for their result, and count their bytes."""
-
-    def __init__(
-        self, collectives: Collectives, group: RankGroup, counted: Callable[..., Any], stats: Stats
-    ) -> None:
-        self._collectives, self._group, self._counted = collectives, group, counted
-        self.rank, self.size, self._stats = group.rank, group.size, stats
-
-    def all_reduce(self, full: Tensor) -> None:
-        self._run(self._group.all_reduce(full.nbytes), self._collectives.all_reduce, full)
-
-    def all_gather(self, full: Tensor) -> None:
-        group, collectives = self._group, self._collectives
-        if group.remote_count:
-            group, collectives = replace(group, ring=True), collectives.in_a_ring()
-        self._run(group.spread(full.nbytes), collectives.all_gather, full)
-
-    def all_to_all(
-        self,
-        incoming: Tensor,
-        outgoing: Tensor,
-        incoming_sizes: Sequence[int] | None = None,
-        outgoing_sizes: Sequence[int] | None = None,
-    ) -> None:
-        sent = self._group.all_to_all(outgoing.nbytes)
-        if outgoing_sizes is not None:
-            sent = self._group.uneven([size * outgoing.itemsize for size in outgoing_sizes])
-        collective = self._collectives.all_to_all
-        self._run(sent, collective, incoming, outgoing, incoming_sizes, outgoing_sizes)
-
-    def _run(self, sent: Sent, collective: Launcher, *args: Any) -> None:
-        self._stats.optimizer_bytes += sent.total
-        collective, flight = self._counted("optimizer", collective.__name__, sent, collective)
-        flight.wait(collective(*args).wait)
 
 
 def topology_of(
@@ -77,6 +48,7 @@ def topology_of(
     grid: Grid | None = None,
     codecs: Codecs = BUILT_IN,
 ) -> Topology:
+    """Return this rank's topology, given the back end that its collectives will use."""
     wanted = config.zeroimpl.collectives
     direct = wanted == "sockets" or (wanted == "auto" and backend_name(control, device) == "gloo")
     ring = not direct or not device.is_host or control.is_fake
@@ -84,6 +56,18 @@ def topology_of(
 
 
 class CommContext:
+    """Launches one engine's collectives, and counts and traces what they send.
+
+    It owns a connected `Collectives` for each group of the topology, and copies of the codecs.
+    `Runtime` creates it. `Unit.gather` calls `all_gather`, the reducer calls `reduce_scatter`, and
+    optimizers that communicate use `for_optimizer`. All connections are made in `__init__`.
+
+        shard       the ranks across which a unit is sharded
+        replicate   the ranks that hold the same shard, as at stage 0 and under hybrid sharding
+        everyone    all ranks of the engine
+        secondary   the ranks that share ZeRO++'s secondary copy of the weights, or None
+    """
+
     def __init__(
         self,
         control: ControlGroup,
@@ -93,46 +77,46 @@ class CommContext:
         collectives: str = "auto",
         codecs: Codecs = BUILT_IN,
     ) -> None:
-        """Connect, with all ranks. `collectives` is the config's key."""
+        """Connect the groups, which needs all ranks. `collectives` is `zeroimpl.collectives`."""
         self.topology, self._control, self._device, self._stats = topology, control, device, stats
         self._streams: set[CommStream] = set()
         self.timer: Launcher | None = None
-        """While `wall_clock_breakdown` or `comms_logger` is on, it makes each collective's call."""
+        """If set, every collective is launched through it, for the timers and `comms_logger`."""
         self.flights: Flights = partial(Flight, control.timeline, stats.wait_seconds)
         self._stock = collectives == "stock"
-        self.codecs = Codecs(*map(copy, codecs))  # each keeps the error of this mesh alone
-        self._gather_price, self._reduce_price = cache(topology.gather), cache(topology.reduce)
-        near = collectives == "auto" and control.size > 1 and not topology.shard.ring
-        self._courier = courier_for(control) if near else None
-        # A communicator takes device memory, so a group gets only those that it will use.
-        in_hops = [Role.REDUCTIONS]  # what is left for it is an optimizer's own collectives
-        self.shard = self._connect(topology.shard, in_hops if topology.two_hops else BOTH)
+        self.codecs = Codecs(*map(copy, codecs))  # copies, since a codec stores its error
+        self._sent_by_gather, self._sent_by_reduce = cache(topology.gather), cache(topology.reduce)
+        try_peer_memory = collectives == "auto" and control.size > 1 and not topology.shard.ring
+        self._peer_memory = peer_memory_for(control) if try_peer_memory else None
+
+        # A communicator takes device memory, so a group gets only those that it will use. If units
+        # travel hierarchically, `shard` is left with only the optimizer's own collectives.
+        self.shard = self._connect(topology.shard, [Role.REDUCTIONS] if topology.two_hops else BOTH)
         self.replicate = self._connect(topology.replicate, [Role.REDUCTIONS])
         self.everyone = self._connect(topology.everyone, [Role.REDUCTIONS])
 
-        self._gathers: dict[Route, Collectives | HierarchicalCollectives] = {
-            Route.EXACT: self.shard
-        }
-        if topology.two_hops:
-            self._gathers[Route.EXACT] = self._gather_in_hops(quantized=False)
+        exact = self._hierarchical_gather(quantized=False) if topology.two_hops else self.shard
+        self._gathers = {Route.EXACT: exact}
         if topology.quantizes_weights:
-            self._gathers[Route.QUANTIZED] = self._gather_in_hops(quantized=True)
+            self._gathers[Route.QUANTIZED] = self._hierarchical_gather(quantized=True)
         self.secondary: Collectives | None = None
         if topology.secondary is not None:
             self.secondary = self._connect(topology.secondary, [Role.GATHERS])
             self._gathers[Route.SECONDARY] = self.secondary
         self._reductions = {
-            (quantizable, replicas): self._reduction(quantizable, replicas)
+            (quantizable, replicas): self._reduction_for(quantizable, replicas)
             for quantizable in (False, True)
             for replicas in (False, True)
         }
 
+    # The collectives of a training step
+
     def all_gather(self, full: Tensor, route: Route, name: str) -> Transfer:
-        """Fill the other ranks' slices of a unit's buffer. `name` is the unit's, for traces."""
-        sent = self._gather_price(full.numel(), full.itemsize, route)
+        """Start to fill the other ranks' slices of a unit's buffer. Traces show it as `name`."""
+        sent = self._sent_by_gather(full.numel(), full.itemsize, route)
         self._stats.gather_bytes += sent.total
         all_gather, flight = self._counted("gather", name, sent, self._gathers[route].all_gather)
-        return _InFlight(flight, all_gather(full))
+        return _TracedTransfer(flight, all_gather(full))
 
     def reduce_scatter(
         self,
@@ -142,12 +126,13 @@ class CommContext:
         borrow: Callable[[int], Tensor],
         feedback: Feedback | None = None,
     ) -> Transfer:
-        """Sum this rank's slice over the shard group and, with `replicas`, over all ranks.
+        """Start to sum this rank's slice over the shard group, or with `replicas` over all ranks.
 
-        `borrow` gives a buffer of so many elements that lasts until the result has been used.
+        `borrow(numel)` must return a scratch buffer that stays valid until the result has been
+        used. Only CPU ranks call it. `feedback` applies only if the gradient is quantized.
         """
         quantizable = is_quantizable(full.dtype)
-        sent = self._reduce_price(full.numel(), full.itemsize, quantizable, replicas)
+        sent = self._sent_by_reduce(full.numel(), full.itemsize, quantizable, replicas)
         self._stats.reduce_bytes += sent.total
         collective: Launcher
         rest: list[Any]
@@ -159,24 +144,42 @@ class CommContext:
             numel = self.shard.scratch_numel(full.numel())
             collective, rest = self.shard.reduce_scatter, [borrow(numel) if numel else None]
         collective, flight = self._counted("reduce", name, sent, collective)
-        return _InFlight(flight, collective(full, *rest))
+        return _TracedTransfer(flight, collective(full, *rest))
 
     def broadcast(self, full: Tensor, source: int) -> None:
+        """Copy `full` from rank `source` to all ranks, and wait for that."""
         self.timed(self.everyone.broadcast)(full, source).wait()
 
+    def for_optimizer(self, collectives: Collectives) -> "OptimizerCollectives":
+        """Wrap `shard`, `replicate` or `everyone` for an optimizer's own collectives."""
+        names = (name for name in ("shard", "replicate") if getattr(self, name) is collectives)
+        group = getattr(self.topology, next(names, "everyone"))
+        return OptimizerCollectives(collectives, group, self._run_for_optimizer)
+
+    def _run_for_optimizer(self, sent: Sent, collective: Launcher, *args: Any) -> None:
+        self._stats.optimizer_bytes += sent.total
+        collective, flight = self._counted("optimizer", collective.__name__, sent, collective)
+        flight.wait(collective(*args).wait)
+
+    # Counters, errors and buffers
+
     def timed(self, collective: Launcher) -> Launcher:
+        """Return `collective`, wrapped in the `timer` if there is one."""
         return collective if self.timer is None else partial(self.timer, collective)
 
     def _counted(
         self, kind: str, name: str, sent: Sent, collective: Launcher
     ) -> tuple[Launcher, Flight]:
-        """Count a collective's bytes, and wrap it for any trace or timer that is running."""
+        """Count a collective's bytes between nodes, and wrap it for any running trace or timer.
+
+        The caller makes the call itself, which keeps the stack from a hook to NCCL short.
+        """
         self._stats.internode_bytes += sent.internode
         flight = self.flights(kind, name, sent.total)
         return flight.recorded(self.timed(collective)), flight
 
     def take_codec_error(self) -> Exception | None:
-        """Return what a codec has raised in the collectives launched so far, and forget it."""
+        """Return and clear the error that a codec has raised in any collective launched so far."""
         if not self._streams:
             return None
         for stream in self._streams:
@@ -188,55 +191,48 @@ class CommContext:
 
     @property
     def buffer_bytes(self) -> int:
+        """The memory that hierarchical collectives keep for their temporaries."""
         return sum(stream.nbytes for stream in self._streams)
 
     def free_buffers(self) -> None:
         for stream in self._streams:
             stream.clear()
 
-    def for_optimizer(self, collectives: Collectives) -> OptimizerCollectives:
-        """`collectives` is `shard`, `replicate` or `everyone`."""
-        names = (name for name in ("shard", "replicate") if getattr(self, name) is collectives)
-        group = getattr(self.topology, next(names, "everyone"))
-        return OptimizerCollectives(collectives, group, self._counted, self._stats)
+    # Connecting, which only `__init__` does
 
-    def _reduction(self, quantizable: bool, replicas: bool) -> HierarchicalCollectives | None:
-        """Return None where one exact collective does it."""
-        topology = self.topology
+    def _hierarchical_gather(self, quantized: bool) -> HierarchicalCollectives:
+        topology, alone = self.topology, Collectives(self._device)
+        stream, connect = self._stream(Role.GATHERS)
+        shard = PhaseGroups(connect(topology.within), connect(topology.across), quantized)
+        return HierarchicalCollectives(stream, shard, PhaseGroups(alone, alone), self.codecs)
+
+    def _reduction_for(self, quantizable: bool, replicas: bool) -> HierarchicalCollectives | None:
+        """Connect the phases of a reduction. Return None if one exact collective is enough."""
+        topology, replicas = self.topology, replicas and self.replicate.size > 1
         quantized = quantizable and topology.quantizes_across
-        split, replicas = quantized or topology.two_hops, replicas and self.replicate.size > 1
-        last_quantized = replicas and quantizable and topology.quantizes_replicas
-        if not (split or last_quantized or (replicas and self.shard.size > 1)):
+        two_phases, alone = quantized or topology.two_hops, Collectives(self._device)
+        quantized_replicas = replicas and quantizable and topology.quantizes_replicas
+        if not (two_phases or quantized_replicas or (replicas and self.shard.size > 1)):
             return None
-        stream, alone = self._stream(Role.REDUCTIONS), Collectives(self._device)
-        if split:
-            shard = self._split(stream, topology.within, topology.across, quantized)
+        stream, connect = self._stream(Role.REDUCTIONS)
+        if two_phases:
+            shard = PhaseGroups(connect(topology.within), connect(topology.across), quantized)
         else:
-            shard = Split(alone, self._on_stream(topology.shard, stream))
-        if last_quantized:
-            last = self._split(stream, topology.replicas_within, topology.replicas_across, True)
+            shard = PhaseGroups(alone, connect(topology.shard))
+        if quantized_replicas:
+            within, across = topology.replicas_within, topology.replicas_across
+            replicate = PhaseGroups(connect(within), connect(across), quantized=True)
         else:
-            last = Split(alone, self._on_stream(topology.replicate, stream) if replicas else alone)
-        return HierarchicalCollectives(stream, shard, last, self.codecs)
+            replicate = PhaseGroups(alone, connect(topology.replicate) if replicas else alone)
+        return HierarchicalCollectives(stream, shard, replicate, self.codecs)
 
-    def _gather_in_hops(self, quantized: bool) -> HierarchicalCollectives:
-        stream, alone = self._stream(Role.GATHERS), Collectives(self._device)
-        shard = self._split(stream, self.topology.within, self.topology.across, quantized)
-        return HierarchicalCollectives(stream, shard, Split(alone, alone), self.codecs)
-
-    def _stream(self, role: Role) -> CommStream:
+    def _stream(self, role: Role) -> tuple[CommStream, Callable[[RankGroup], Collectives]]:
+        """Return a communication stream, and a function that connects a group for use on it."""
         self._streams.add(stream := comm_stream_for(self._control, self._device, role))
-        return stream
-
-    def _split(
-        self, stream: CommStream, within: RankGroup, across: RankGroup, quantized: bool
-    ) -> Split:
-        return Split(self._on_stream(within, stream), self._on_stream(across, stream), quantized)
-
-    def _on_stream(self, group: RankGroup, stream: CommStream) -> Collectives:
-        return self._connect(group, [stream.role], stream.thread)
+        return stream, partial(self._connect, roles=[role], thread=stream.thread)
 
     def _connect(self, group: RankGroup, roles: Sequence[Role], thread: str = "") -> Collectives:
+        """Connect a group, with the fastest implementation that its ranks allow."""
         if group.size == 1 and not (self._stock and self._control.size == 1):
             return Collectives(self._device)
         if self._control.is_fake:
@@ -244,13 +240,15 @@ class CommContext:
         control = self._control.among(group.ranks, thread)
         if group.ring:
             return StockCollectives(control, self._device, roles)
-        courier = None if thread or group.remote_count else self._courier
-        if courier is not None and len(courier.peers.keys() & group.ranks) == group.size - 1:
-            return NearCollectives(control, self._device, courier, group.ranks)
+        peer_memory = None if thread or group.remote_count else self._peer_memory
+        if peer_memory and len(peer_memory.peers.keys() & group.ranks) == group.size - 1:
+            return PeerMemoryCollectives(control, self._device, peer_memory, group.ranks)
         return DirectCollectives(control, self._device)
 
 
-class _InFlight(Transfer):
+class _TracedTransfer(Transfer):
+    """A transfer whose wait is added to the counters of waiting time, and shown in traces."""
+
     def __init__(self, flight: Flight, transfer: Transfer) -> None:
         self._flight: Flight | None = flight
         self._transfer = transfer
@@ -259,3 +257,32 @@ class _InFlight(Transfer):
         terms = () if self._flight is None else self._flight.wait(self._transfer.wait)
         self._flight = None
         return terms
+
+
+class OptimizerCollectives:
+    """One group's collectives for an optimizer such as LAMB, Muon or 1-bit Adam.
+
+    Unlike those of `Collectives`, each call waits for its result. The bytes count as
+    `optimizer_bytes`.
+    """
+
+    def __init__(self, collectives: Collectives, group: RankGroup, run: Callable) -> None:
+        self._collectives, self._group, self._run = collectives, group, run
+        self.rank, self.size = group.rank, group.size
+
+    def all_reduce(self, full: Tensor) -> None:
+        self._run(self._group.all_reduce(full.nbytes), self._collectives.all_reduce, full)
+
+    def all_gather(self, full: Tensor) -> None:
+        group, collectives = self._group, self._collectives
+        if group.remote_count:
+            group, collectives = replace(group, ring=True), collectives.as_ring()
+        self._run(group.spread(full.nbytes), collectives.all_gather, full)
+
+    def all_to_all(
+        self, incoming: Tensor, outgoing: Tensor, sizes_in: Sizes = None, sizes_out: Sizes = None
+    ) -> None:
+        sent = self._group.all_to_all(outgoing.nbytes)
+        if sizes_out is not None:
+            sent = self._group.uneven([size * outgoing.itemsize for size in sizes_out])
+        self._run(sent, self._collectives.all_to_all, incoming, outgoing, sizes_in, sizes_out)

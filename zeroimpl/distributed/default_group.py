@@ -1,9 +1,9 @@
-"""Making torch's default process group, and preparing a rank's process to connect.
+"""Creating or adopting torch's default process group, and finding the timeout that it was given.
 
-The timeout that a script has chosen, which counts wherever the config sets none.
-
-Half an hour is never taken for a choice: it is torch's default, and Trainer and Lightning pass it
-when their user has said nothing. Nor are NCCL's default ten minutes, on a group that uses NCCL.
+If the config sets no timeout, zeroimpl uses the one that the script has chosen for its process
+group. Thirty minutes never counts as a choice, because it is torch's default, which Trainer and
+Lightning pass when their user has set nothing. Nor do ten minutes on an NCCL group, for the same
+reason.
 """
 
 import errno
@@ -27,44 +27,53 @@ from zeroimpl.distributed.network import choose_interface
 from zeroimpl.distributed.rendezvous import serve_store
 from zeroimpl.torch_private import backend_timeouts, count_collectives
 
+logger = logging.getLogger("zeroimpl")
+
 DEFAULT = Config().zeroimpl.timeout
+"""The timeout in seconds if neither the config nor the script has chosen one."""
 
 _NCCL_DEFAULT = timedelta(minutes=10)
-_LONGEST = timedelta(days=100 * 365)  # torch's deadlines overflow after 292 years
+MAX_TIMEOUT = timedelta(days=100 * 365)  # back ends count nanoseconds, which overflow at 292 years
 
-_given: weakref.WeakKeyDictionary[dist.ProcessGroup, float] = weakref.WeakKeyDictionary()
-"""What `init_distributed` was told, by the default group of that time."""
+_init_timeouts = weakref.WeakKeyDictionary[dist.ProcessGroup, float]()
+"""The timeout that was passed to `init_distributed`, by the default group at that time."""
+_used_ports: set[int] = set()
+"""The ports of earlier groups. An engine may keep such a store alive, with stale addresses."""
+
+
+# The timeout
 
 
 def of_the_script(*groups: dist.ProcessGroup | None) -> float | None:
-    """Return the seconds chosen for the first of `groups` that has a choice.
+    """Return the timeout in seconds that the script has chosen, or None.
 
-    After them comes the default group, and then DEEPSPEED_TIMEOUT.
+    It looks at each of `groups` in turn, then at the default group, and then at DEEPSPEED_TIMEOUT.
     """
     for group in (*groups, dist.group.WORLD):
-        if group is not None and (seconds := _given.get(group) or _of_group(group)):
+        if group is not None and (seconds := _init_timeouts.get(group) or _of_group(group)):
             return seconds
     return _of_variable()
 
 
 def from_argument(timeout: timedelta | None) -> float | None:
-    """Check the argument of `init_distributed`, and return its seconds if it is a choice."""
+    """Check the `timeout` of `init_distributed`. Return its seconds, or None for the default."""
     if timeout is None or timeout == dist.default_pg_timeout:
         return None
     if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
         raise ValueError(
             f"timeout must be a positive timedelta, such as timedelta(hours=2), not {timeout!r}."
         )
-    return min(timeout, _LONGEST).total_seconds()
+    return min(timeout, MAX_TIMEOUT).total_seconds()
 
 
 def choose_for_default_group(seconds: float) -> None:
+    """Record a timeout for the default group, which may already have been made with another."""
     assert dist.group.WORLD is not None
-    _given[dist.group.WORLD] = seconds
+    _init_timeouts[dist.group.WORLD] = seconds
 
 
 def as_timedelta(seconds: float) -> timedelta:
-    return timedelta(seconds=min(seconds, _LONGEST.total_seconds()))
+    return timedelta(seconds=min(seconds, MAX_TIMEOUT.total_seconds()))
 
 
 def _of_group(group: dist.ProcessGroup) -> float | None:
@@ -87,20 +96,18 @@ def _of_variable() -> float | None:
     return as_timedelta(60 * minutes).total_seconds()
 
 
-logger = logging.getLogger("zeroimpl")
-
-_used_ports: set[int] = set()
-"""Those of earlier groups, whose engines may keep the store up with its old addresses."""
+# Creating or adopting the group
 
 
 def join_or_make(device: Device, timeout: float, port: int = DEFAULT_PORT) -> dist.ProcessGroup:
-    """Adopt torch's default group, or make it: from the launcher's variables, or of one rank."""
+    """Return the default group. If there is none, make it from the launcher's variables, if any."""
     if dist.is_initialized():
         prepare_beside_the_script()
     else:
-        # Ranks start at different speeds, and the script's own collectives use this group.
-        patience = max(as_timedelta(timeout), dist.default_pg_timeout)
-        make_default_group(dist.get_default_backend_for_device(device.where), patience, port)
+        # Never go below torch's default: ranks start at different speeds, and the script's own
+        # collectives use this group too.
+        limit = max(as_timedelta(timeout), dist.default_pg_timeout)
+        make_default_group(dist.get_default_backend_for_device(device.where), limit, port)
     assert dist.group.WORLD is not None
     return dist.group.WORLD
 
@@ -108,7 +115,10 @@ def join_or_make(device: Device, timeout: float, port: int = DEFAULT_PORT) -> di
 def make_default_group(
     backend: str, timeout: timedelta, port: int, rank: int = -1, size: int = -1
 ) -> None:
-    """Make the group at MASTER_ADDR. A negative `rank` or `size` is read from the environment."""
+    """Make the group at MASTER_ADDR. A negative `rank` or `size` is read from the environment.
+
+    If all ranks are on this host, the store listens on the loopback interface only.
+    """
     if rank < 0 and (task := task_as_rank()):
         task.export(port)
     size = int(os.environ.get("WORLD_SIZE", "1")) if size < 0 else size
@@ -126,11 +136,11 @@ def make_default_group(
         )
     rank = int(os.environ["RANK"]) if rank < 0 else rank
     port = int(os.environ.setdefault("MASTER_PORT", str(port)))
-    serves = one_host and not _launcher_has_the_store()
+    serves = one_host and not environment.launcher_hosts_store()
     if serves:
         os.environ["MASTER_ADDR"] = LOOPBACK
     with serving_on_loopback(port, serves and rank == 0):
-        if _launcher_has_the_store() or port in _used_ports:
+        if environment.launcher_hosts_store() or port in _used_ports:
             store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
             store = _of_this_attempt(store, rank, size, timeout)
             dist.init_process_group(backend, None, timeout, size, rank, store)
@@ -140,21 +150,21 @@ def make_default_group(
 
 
 def make_default_group_at(url: str, backend: str, timeout: timedelta, rank: int, size: int) -> None:
-    """Make the group by one of torch's `init_method`s, such as tcp://HOST:PORT or file://PATH."""
+    """Make the group from one of torch's `init_method` URLs, such as tcp://HOST:PORT."""
     parts = urlsplit(url)
     query = parse_qs(parts.query)
     own_rank = int(query.get("rank", [rank])[0])
     address = parts.hostname if parts.scheme == "tcp" else None
     one_host = _prepare(int(query.get("world_size", [size])[0]), address)
     serves = False
-    if one_host and address and parts.port and not _launcher_has_the_store():
+    if one_host and address and parts.port and not environment.launcher_hosts_store():
         url, serves = parts._replace(netloc=f"{LOOPBACK}:{parts.port}").geturl(), own_rank == 0
     with serving_on_loopback(parts.port or 0, serves):
         dist.init_process_group(backend, url, timeout, size, rank)
 
 
 def prepare_beside_the_script() -> None:
-    """Prepare for zeroimpl's own connections, in a process that has its default group already."""
+    """Prepare for zeroimpl's own connections, when the script has already made the group."""
     was_ordered = environment.LAUNCH_ORDER in os.environ
     _prepare(dist.get_world_size(), os.environ.get("MASTER_ADDR"), is_connected=True)
     if not was_ordered and dist.get_rank() == 0 and count_collectives("ProcessGroupNCCL"):
@@ -166,56 +176,55 @@ def prepare_beside_the_script() -> None:
         )
 
 
-def _prepare(size: int, meeting: str | None, is_connected: bool = False) -> bool:
+def _prepare(size: int, master: str | None, is_connected: bool = False) -> bool:
     """Set this process's limits and variables, and return whether all ranks are on this host."""
     environment.raise_open_file_limit()
     environment.order_nccl_launches()
-    # If the script has made the group, rank 0's store is open to other hosts, whatever it calls it.
-    if one_host := environment.is_on_one_host(size, None if is_connected else meeting):
+    # If the script has made the group, its store listens on every interface. So a MASTER_ADDR of
+    # localhost does not prove that all ranks are on this host.
+    if one_host := environment.is_on_one_host(size, None if is_connected else master):
         environment.keep_to_loopback()
-    elif meeting:
-        choose_interface(meeting)
+    elif master:
+        choose_interface(master)
     return one_host
-
-
-def _launcher_has_the_store() -> bool:
-    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 @contextmanager
 def serving_on_loopback(port: int, enabled: bool = True) -> Iterator[None]:
-    """Have the store that torch serves at `port` within this block listen on the loopback only.
+    """Make the store that torch opens at `port` inside this block listen on the loopback only.
 
-    torch shares one server among a process's stores on the same port, so it will take this one.
+    torch shares one server among all of a process's stores on the same port. So this starts a
+    server on the loopback first, and torch then reuses it.
     """
     server = None
     try:
         server = serve_store(LOOPBACK, port) if enabled else None
     except OSError as error:
-        # If an earlier group of this process has the port, torch shares its server. If another
-        # process has it, torch says so.
+        # If an earlier group of this process has the port, torch shares that group's server. If
+        # another process has it, torch raises its own error.
         if error.errno != errno.EADDRINUSE:
             raise
     yield
     del server
 
 
-def _of_this_attempt(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:
-    """Return a part of a store that holds no addresses from before a restart, or of an old group.
+def _of_this_attempt(store: dist.Store, rank: int, size: int, limit: timedelta) -> dist.Store:
+    """Return a prefix of `store` that holds no addresses from before a restart or an earlier group.
 
-    Hosts may count their restarts differently. So each rank draws a ticket, which is new, and rank
-    0 answers all tickets with its own.
+    The ranks must agree on a new prefix, but their hosts may have counted restarts differently. So
+    each rank takes a number from a counter in the store, which no rank has had before. Rank 0
+    answers every number with its own, which becomes the prefix.
     """
     store = dist.PrefixStore("zeroimpl attempts", store)
-    attempt = store.add("tickets", 1)
+    attempt = store.add("counter", 1)
     if rank != 0:
         attempt = int(store.get(f"answer {attempt}"))
         store.add(f"arrived {attempt}", 1)
-    answered, deadline = 0, time.monotonic() + patience.total_seconds()
+    answered, deadline = 0, time.monotonic() + limit.total_seconds()
     while rank == 0 and (missing := size - 1 - store.add(f"arrived {attempt}", 0)):
         if time.monotonic() > deadline:
             raise TimeoutError(f"{missing} of {size} ranks have not started. See their logs.")
-        for ticket in range(answered + 1, (answered := store.add("tickets", 0)) + 1):
-            store.set(f"answer {ticket}", str(attempt))
+        for number in range(answered + 1, (answered := store.add("counter", 0)) + 1):
+            store.set(f"answer {number}", str(attempt))
         time.sleep(0.01)
     return dist.PrefixStore(str(attempt), store)

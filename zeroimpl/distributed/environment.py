@@ -1,7 +1,7 @@
-"""The variables and limits that a process needs before gloo or NCCL makes its first connection.
+"""The environment variables and limits that a process needs before gloo or NCCL first connects.
 
-The launcher sets them for its ranks to inherit, and a rank sets them again in case something else
-has started it. A variable that the user has set stays as it is. Nothing here imports torch.
+The launcher sets them for its ranks to inherit. Each rank sets them again, in case another launcher
+has started it. A variable that the user has set is left alone. This module does not import torch.
 """
 
 import os
@@ -16,7 +16,7 @@ LAUNCH_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
 
 
 def raise_open_file_limit() -> None:
-    """Raise the soft limit, often 1,024, to the hard one. A store has sockets for every rank."""
+    """Raise the soft limit, often 1,024, to the hard one. The store has sockets for every rank."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS reports no hard limit, and then refuses that
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -25,9 +25,9 @@ def raise_open_file_limit() -> None:
 def order_nccl_launches() -> None:
     """Have NCCL start the kernels of all communicators in the order in which they were launched.
 
-    Gathers, reductions and the script's own collectives use three communicators. Without this, two
-    GPUs may start their kernels in opposite orders, and deadlock. NCCL has the variable from 2.26
-    on, and reads it once, by its first collective at the latest.
+    Gathers, reductions and the script's own collectives use three communicators. Without this
+    variable, two GPUs may start their kernels in opposite orders and deadlock. NCCL supports it
+    from version 2.26, and reads it only once, at its first collective at the latest.
     """
     os.environ.setdefault(LAUNCH_ORDER, "1")
 
@@ -40,16 +40,21 @@ def keep_to_loopback() -> None:
                 os.environ[name] = os.environ.get(name) or interface
 
 
-def is_on_one_host(size: int, meeting: str | None) -> bool:
+def launcher_hosts_store() -> bool:
+    """Tell whether torchrun's agent serves the process group's store, rather than rank 0."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def is_on_one_host(size: int, master: str | None) -> bool:
     """Tell whether all `size` ranks of this job are known to be on this host.
 
-    `meeting` is the address of rank 0. A loopback address counts only if the launcher does not
-    speak of other hosts, since the first of several may well call itself localhost.
+    `master` is the address of rank 0. A loopback address is enough only if the launcher's variables
+    do not indicate other hosts, since the first of several hosts may call itself localhost.
     """
     local_size, task = os.environ.get("LOCAL_WORLD_SIZE"), this_task()
     if size == 1 or local_size == str(size):
         return True
-    meets_here = meeting in ("localhost", LOOPBACK, "::1")
+    master_is_local = master in ("localhost", LOOPBACK, "::1")
     if task is not None:
-        return task.local_size == task.size and (task.size == size or meets_here)
-    return local_size is None and meets_here
+        return task.local_size == task.size and (task.size == size or master_is_local)
+    return local_size is None and master_is_local

@@ -1,4 +1,7 @@
-"""This node on the network: what it is called, and by which interface its peers reach it."""
+"""This node's name and addresses, and the interface through which its peers can reach it.
+
+Throughout, `master` is the host at which the ranks rendezvous, usually MASTER_ADDR.
+"""
 
 import hashlib
 import ipaddress
@@ -17,16 +20,16 @@ _FAMILIES = (socket.AF_INET, socket.AF_INET6)
 
 
 def node_name() -> str:
-    """Such as "node 1 (worker-2)". Containers can share a hostname."""
+    """Name this node for a report, as in "node 1 (worker-2)". Containers can share a host name."""
     number = os.environ.get("GROUP_RANK") or os.environ.get("SLURM_NODEID")
     return f"node {number} ({socket.gethostname()})" if number else socket.gethostname()
 
 
 @cache
 def host_identity() -> str:
-    """Return a name that two processes share only if they reach each other on the loopback."""
+    """Return a name that two processes share only if they can reach each other on the loopback."""
     facts = [socket.gethostname(), *sorted(_interfaces())]
-    with suppress(OSError):  # Linux alone has these
+    with suppress(OSError):  # only Linux has these
         facts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
         facts.append(os.readlink("/proc/self/ns/net"))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
@@ -38,8 +41,8 @@ def listen_at(address: str, port: int = 0) -> socket.socket:
     return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
 
 
-def own_address(meeting: str) -> str:
-    """Return the address at which other nodes reach this one. They met at the host `meeting`."""
+def own_address(master: str) -> str:
+    """Return the address at which other nodes can reach this one."""
     if name := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
         addresses = psutil.net_if_addrs().get(name, [])
         for one in sorted(addresses, key=lambda one: one.family):  # IPv4 first
@@ -49,7 +52,7 @@ def own_address(meeting: str) -> str:
             f"GLOO_SOCKET_IFNAME is {name}, but {socket.gethostname()} has no such interface with "
             f"an address. It has {', '.join(sorted(set(_interfaces().values()))) or 'only lo'}."
         )
-    return next(iter(_usable_addresses(meeting)), LOOPBACK)
+    return next(iter(_usable_addresses(master)), LOOPBACK)
 
 
 def is_this_node(host: str) -> bool:
@@ -57,43 +60,48 @@ def is_this_node(host: str) -> bool:
 
 
 def is_a_second_address(host: str) -> bool:
-    """Whether `host` is this node, at another address than the loopback or its hostname's."""
+    """Tell whether `host` is this node, at neither the loopback nor its host name's address."""
     own = {address for address in _own_addresses(host) if not _is_loopback(address)}
     return bool(own) and own.isdisjoint(_own_addresses(socket.gethostname()))
 
 
-def choose_interface(meeting: str) -> None:
-    """Keep gloo off the loopback, in a job whose nodes meet at the host `meeting`."""
-    if not os.environ.get("GLOO_SOCKET_IFNAME") and (address := outward_address(meeting)):
+def choose_interface(master: str) -> None:
+    """Set GLOO_SOCKET_IFNAME if gloo's own choice would be unreachable from other nodes."""
+    if not os.environ.get("GLOO_SOCKET_IFNAME") and (address := outward_address(master)):
         os.environ["GLOO_SOCKET_IFNAME"] = _interfaces()[address]
 
 
-def outward_address(meeting: str) -> str | None:
-    """The address to tell the other nodes, unless that of the hostname will do."""
-    if meeting == "localhost" or _is_loopback(meeting):
+def outward_address(master: str) -> str | None:
+    """Return the address to give other nodes, or None if the host name's address will do."""
+    if master == "localhost" or _is_loopback(master):
         return None
-    best, by_name = _usable_addresses(meeting)[:1], _own_addresses(socket.gethostname())[:1]
+    best, by_name = _usable_addresses(master)[:1], _own_addresses(socket.gethostname())[:1]
     return best[0] if best and best != by_name else None
 
 
-def _usable_addresses(meeting: str) -> list[str]:
-    """Return this node's addresses other than the loopback, the best first.
+def _usable_addresses(master: str) -> list[str]:
+    """Return this node's addresses other than the loopback, with the best first.
 
-    That of the hostname is the usual choice, but Debian and Ubuntu resolve it to 127.0.1.1. On
-    the node where the ranks meet, the name `meeting` may resolve to the loopback too.
+    The host name's address is the usual choice, but Debian and Ubuntu resolve it to 127.0.1.1. Next
+    comes the address from which this node reaches `master`, which on that node itself may be the
+    loopback too. Last come the addresses of the main interface.
     """
     interfaces = _interfaces()
     main = _main_interface(set(interfaces.values()))
-    preferred = [*_own_addresses(socket.gethostname())[:1], _address_towards(meeting)]
+    preferred = [*_own_addresses(socket.gethostname())[:1], _address_towards(master)]
     preferred += [address for address, name in interfaces.items() if name == main]
     usable = [address for address in preferred if address in interfaces]
-    # A job that has only ever used NCCL names its network in NCCL's variable alone.
+    # A job that is set up for NCCL may name its network only in NCCL_SOCKET_IFNAME.
     for_nccl = [a for a in (*usable, *interfaces) if _is_named_for_nccl(interfaces[a])]
     return for_nccl or usable
 
 
 def _is_named_for_nccl(interface: str) -> bool:
-    """NCCL_SOCKET_IFNAME lists prefixes. `^` in front excludes them, and `=` makes them exact."""
+    """Tell whether NCCL_SOCKET_IFNAME selects an interface.
+
+    The variable lists prefixes. A leading `^` excludes them, and a leading `=` makes them exact
+    names.
+    """
     if not (setting := os.environ.get("NCCL_SOCKET_IFNAME")):
         return False
     excludes, setting = setting.startswith("^"), setting.removeprefix("^")
@@ -103,7 +111,7 @@ def _is_named_for_nccl(interface: str) -> bool:
 
 
 def _own_addresses(host: str) -> list[str]:
-    """Those of a name's addresses on which this node can listen."""
+    """Return those of `host`'s addresses on which this node can listen."""
     own = []
     with suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
@@ -114,7 +122,7 @@ def _own_addresses(host: str) -> list[str]:
 
 
 def _address_towards(host: str) -> str:
-    """Connecting a datagram socket looks up the route, and sends nothing."""
+    """Return the source address of the route to `host`. Connecting by UDP sends no packet."""
     with suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
             with suppress(OSError), socket.socket(family, kind) as probe:
@@ -124,7 +132,7 @@ def _address_towards(host: str) -> str:
 
 
 def _interfaces() -> dict[str, str]:
-    """The interface of each address that another node could reach."""
+    """Map each address that another node could reach to the name of its interface."""
     return {
         one.address: name
         for name, addresses in psutil.net_if_addrs().items()
@@ -135,7 +143,7 @@ def _interfaces() -> dict[str, str]:
 
 
 def _main_interface(names: set[str]) -> str | None:
-    """The only one, or else that of the default route."""
+    """Return the only one of `names`, or else the one that has the default route."""
     if len(names) == 1:
         return names.pop()
     routes = map(str.split, _ROUTES.read_text().splitlines()) if _ROUTES.exists() else ()
@@ -143,6 +151,6 @@ def _main_interface(names: set[str]) -> str | None:
 
 
 def _is_loopback(address: str) -> bool:
-    with suppress(ValueError):  # a name
+    with suppress(ValueError):  # it is a host name
         return ipaddress.ip_address(address).is_loopback
     return False

@@ -11,7 +11,7 @@ from zeroimpl.torch_private import group_store
 
 
 def store_of(group: dist.ProcessGroup) -> dist.Store:
-    """Return the group's store. torch gives an MPI group none, so its first rank then hosts one."""
+    """Return the group's store. An MPI group has none in torch, so its first rank starts one."""
     if group.size() == 1 or dist.get_backend(group) == "fake":
         return dist.HashStore()
     if dist.get_backend() != "mpi":
@@ -21,8 +21,8 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
     place: list[Any] = [None]
     store = None
     if group.rank() == 0:
-        meeting = os.environ.get("MASTER_ADDR", "")
-        store = serve_store(LOOPBACK if len(set(hosts)) == 1 else network.own_address(meeting))
+        master = os.environ.get("MASTER_ADDR", "")
+        store = serve_store(LOOPBACK if len(set(hosts)) == 1 else network.own_address(master))
         place = [(store.host, store.port)]
     dist.broadcast_object_list(place, group=group, group_src=0)
     host, port = place[0]
@@ -30,10 +30,10 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 
 
 def serve_store(address: str, port: int = 0) -> dist.TCPStore:
-    """Serve a store at one address only. Port 0 takes a free one.
+    """Start a store's server that listens at one address only. Port 0 takes a free port.
 
-    Whatever host torch's TCPStore is given, it listens on every interface, and it asks for no
-    password. So it gets a socket that is already bound, and closes that when it is dropped.
+    Whatever host it is given, torch's TCPStore listens on every interface, without authentication.
+    So it is handed a socket that is already bound, which it closes when it is destroyed.
     """
     listener = network.listen_at(address, port)
     return dist.TCPStore(
@@ -48,17 +48,18 @@ def serve_store(address: str, port: int = 0) -> dist.TCPStore:
 
 
 def _uses_libuv() -> bool:
-    """Some builds of torch lack it, and tell their users to set this variable."""
+    """Some builds of torch lack libuv, and tell their users to set USE_LIBUV=0."""
     return os.environ.get("USE_LIBUV", "1") == "1"
 
 
-def innermost(store: dist.Store) -> dist.Store:
+def base_store(store: dist.Store) -> dist.Store:
+    """Return the store underneath any prefixes."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store
 
 
-def meeting_host(store: dist.Store) -> str:
-    """Return a host that all ranks have reached, or "" if none is known."""
-    inner = innermost(store)
+def store_host(store: dist.Store) -> str:
+    """Return the host of the store, which all ranks can reach, or "" if it is unknown."""
+    inner = base_store(store)
     return inner.host if isinstance(inner, dist.TCPStore) else os.environ.get("MASTER_ADDR", "")

@@ -1,4 +1,4 @@
-"""Which ranks talk to which, and how many bytes that takes. Integers only.
+"""Which ranks form which groups, and how many bytes each collective sends.
 
 The ranks form a grid. A row shards the model, and a column holds copies of one shard:
 
@@ -6,9 +6,12 @@ The ranks form a grid. A row shards the model, and a column holds copies of one 
     shard group     | 0  1  |  2  3 |                        mics_shard_size 4
     its replica                       | 4  5  |  6  7 |
 
-For rank 1, `shard` is (0, 1, 2, 3) and `replicate` is (1, 5). A collective of the shard group may
-take two hops, `within` its node (0, 1) and `across` nodes (1, 3), so that no element crosses
-between two nodes twice. Stage 0 has rows of one rank, and plain ZeRO has one row.
+For rank 1, `shard` is (0, 1, 2, 3) and `replicate` is (1, 5). A hierarchical collective of the
+shard group has two phases, one `within` the node (0, 1) and one `across` nodes (1, 3), so that no
+element is sent between two nodes twice. At stage 0 each row is one rank. Plain ZeRO has one row.
+
+This module does not import torch. The engine's counters, `forecast` and the estimator all take
+their traffic figures from it.
 """
 
 import enum
@@ -21,14 +24,14 @@ from typing import NamedTuple
 from zeroimpl.config import Config, ConfigError
 
 BLOCK = 64
-"""So many elements share a scale when they are quantized."""
+"""The number of elements that share a scale when they are quantized."""
 WEIGHT_BITS, GRADIENT_BITS = 8, 4
 
 Grid = Sequence[Sequence[int]]
 
 
 class Packing(NamedTuple):
-    """A codec makes so many bytes of each block of so many elements."""
+    """The compression of a codec: each `block` elements are encoded as `row` bytes."""
 
     block: int
     row: int
@@ -38,18 +41,21 @@ class Packing(NamedTuple):
 
 
 def quantized(bits: int) -> Packing:
+    """Return the packing of the built-in codec: the codes, and two bytes for their scale."""
     return Packing(BLOCK, BLOCK * bits // 8 + 2)
 
 
 class Packings(NamedTuple):
+    """The packing for each kind of traffic. It mirrors `codecs.Codecs`."""
+
     weights: Packing = quantized(WEIGHT_BITS)
     gradients: Packing = quantized(GRADIENT_BITS)
     sums: Packing = quantized(WEIGHT_BITS)
-    """Of gradients, on their way back to the replicas."""
+    """For gradients that have been summed, when they are gathered back to all replicas."""
 
 
 class Route(enum.Enum):
-    """How a unit is gathered."""
+    """How a unit is gathered: from its shards, exact or quantized, or from its secondary shards."""
 
     EXACT = enum.auto()
     QUANTIZED = enum.auto()
@@ -58,7 +64,7 @@ class Route(enum.Enum):
 
 @dataclass(frozen=True)
 class Sent:
-    """The bytes that one rank sends."""
+    """The bytes that one rank sends, and how many of them go to other nodes."""
 
     total: int = 0
     internode: int = 0
@@ -72,13 +78,15 @@ class Sent:
 
 @dataclass(frozen=True)
 class RankGroup:
+    """A group of ranks as this rank sees it. Its methods return what a collective sends."""
+
     ranks: tuple[int, ...]
     rank: int
-    """This rank's place among them."""
+    """This rank's index in `ranks`."""
     remote: tuple[bool, ...]
-    """For each, whether it is on another node than this rank."""
+    """For each of `ranks`, whether it is on another node than this rank."""
     ring: bool
-    """Slices are passed round a ring, and not sent to each rank directly."""
+    """Whether slices are passed around a ring, as in NCCL, or sent to each rank directly."""
 
     @property
     def size(self) -> int:
@@ -89,26 +97,32 @@ class RankGroup:
         return sum(self.remote)
 
     def spread(self, nbytes: int) -> Sent:
-        """An all-gather or a reduce-scatter, of a buffer of `nbytes`."""
-        return self._round_the_ring(nbytes) if self.ring else self.all_to_all(nbytes)
+        """Return what an all-gather or a reduce-scatter of a full buffer of `nbytes` sends."""
+        return self._around_the_ring(nbytes) if self.ring else self.all_to_all(nbytes)
 
     def all_reduce(self, nbytes: int) -> Sent:
-        return self._round_the_ring(nbytes) * 2
+        return self._around_the_ring(nbytes) * 2
 
     def all_to_all(self, nbytes: int) -> Sent:
         return Sent(nbytes - nbytes // self.size, nbytes // self.size * self.remote_count)
 
     def uneven(self, nbytes: Sequence[int]) -> Sent:
-        """An all-to-all with so many bytes for each rank."""
+        """Return what an all-to-all sends that has `nbytes[r]` bytes for rank r."""
         far = (size for size, remote in zip(nbytes, self.remote, strict=True) if remote)
         return Sent(sum(nbytes) - nbytes[self.rank], sum(far))
 
-    def _round_the_ring(self, nbytes: int) -> Sent:
+    def _around_the_ring(self, nbytes: int) -> Sent:
         total = nbytes - nbytes // self.size
         return Sent(total, total * self.remote[(self.rank + 1) % self.size])
 
 
 class Topology:
+    """The groups that one rank belongs to, and the kinds of collective that the config asks for.
+
+    It is computed once, without communication, and does not change. `CommContext` connects its
+    groups, and the planner reads the alignment that quantization requires from it.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -118,14 +132,14 @@ class Topology:
         grid: Grid | None = None,
         packings: Packings = Packings(),  # noqa: B008
     ) -> None:
-        """`nodes` names each rank's node. A `grid` is a device mesh's choice of rows."""
+        """`nodes` names each rank's node. `grid` has the rows of the user's device mesh, if any."""
         zero, count = config.zero_optimization, len(nodes)
         if per_node := config.zeroimpl.ranks_per_node:
             nodes = [other // per_node for other in range(count)]
         self._rank, self.nodes, self._ring = rank, nodes, ring
         self._packings = packings
         self.notes: list[str] = []
-        """Keys that do less on these ranks than they may seem to."""
+        """Warnings about config keys that have no effect on these ranks."""
 
         self.grid = grid = self._grid(config, grid)
         row = next(row for row in grid if rank in row)
@@ -137,6 +151,7 @@ class Topology:
         self.replicas_within, self.replicas_across = self._split(self.replicate)
         local = self.within.size
         self.two_hops = zero.mics_hierarchical_params_gather and local > 1
+        """Whether exact gathers and reductions are hierarchical."""
         if zero.mics_hierarchical_params_gather and zero.stage and local == 1:
             why = "has one rank on each node, or nodes of unequal size"
             self.notes.append(
@@ -145,13 +160,14 @@ class Topology:
             )
 
         self.secondary: RankGroup | None = None
+        """The ranks among which ZeRO++ keeps a second copy of the weights, to gather from."""
         if zero.stage == 3 and zero.zero_hpz_partition_size > 1:
             size = self._divisor("zero_hpz_partition_size", zero.zero_hpz_partition_size, len(row))
             if size < len(row):
                 self.secondary = self._group(row[place - place % size :][:size])
 
         self.quantizes_weights = zero.zero_quantized_weights and zero.stage == 3 and len(row) > 1
-        # Gradients stay exact inside a node, unless the job has no slower link than that.
+        # Gradients are quantized only between nodes, unless the whole job is on one node.
         wanted, one_node = zero.zero_quantized_gradients, not self.everyone.remote_count
         self.quantizes_replicas = wanted and len(grid) > 1
         self.quantizes_replicas &= one_node or self.replicate.remote_count > 0
@@ -159,11 +175,12 @@ class Topology:
         self.quantizes_across &= (one_node and len(grid) == 1) or self.shard.remote_count > 0
 
         self.block = max(each.block for each in packings) if self.quantizes_weights or wanted else 1
-        """Every parameter must start on a multiple of this."""
+        """Every parameter must start at a multiple of this many elements."""
         self.parts = len(grid) if wanted else 1
-        """Every shard must split into so many runs of whole blocks."""
+        """Every shard must divide into this many equal parts, each of whole blocks."""
 
     def gather(self, numel: int, itemsize: int, route: Route) -> Sent:
+        """Return what this rank sends in the all-gather of a unit of `numel` elements."""
         if route is Route.SECONDARY:
             assert self.secondary is not None
             return self.secondary.spread(numel * itemsize)
@@ -173,7 +190,11 @@ class Topology:
         return self.across.spread(nbytes // self.within.size) + self.within.spread(nbytes)
 
     def reduce(self, numel: int, itemsize: int, quantizable: bool, replicas: bool) -> Sent:
-        """Without `replicas`, the sum covers the shard group only."""
+        """Return what this rank sends in the reduction of a gradient of `numel` elements.
+
+        Without `replicas`, the sum covers only the shard group. The phases are those of
+        `HierarchicalCollectives._reduce`.
+        """
         column, part = numel // self.within.size, numel // self.shard.size
         _, gradients, sums = self._packings
         sent = self.within.spread(numel * itemsize)
@@ -194,12 +215,13 @@ class Topology:
         return sent
 
     def quantized_elements(self, numel: int) -> int:
-        """Say how many elements of a gradient go through a quantized hop, over both hops."""
+        """Count the elements of a gradient that enter a quantized phase, over both such phases."""
         column = numel // self.within.size
         part = numel // self.shard.size // self.replicas_within.size
         return column * self.quantizes_across + part * self.quantizes_replicas
 
     def _grid(self, config: Config, given: Grid | None) -> Grid:
+        """Return the rows of the grid, from the device mesh or else from the config."""
         zero, count = config.zero_optimization, len(self.nodes)
         width = zero.mics_shard_size if zero.stage else 1
         if given is not None and zero.stage:
@@ -215,7 +237,11 @@ class Topology:
         return [range(first, first + width) for first in range(0, count, width)]
 
     def _divisor(self, key: str, size: int, ranks: int) -> int:
-        """A config for a large job is often tried on a small one, so too large a size passes."""
+        """Check that a group size from the config divides `ranks`, and return the size to use.
+
+        A config for a large job is often tried on a small one, so a size that is too large only
+        warns.
+        """
         path = f"zero_optimization.{key}"
         if size >= ranks:
             self.notes.append(f"{path}: has no effect: {size} covers all {ranks} ranks that shard")
@@ -226,7 +252,11 @@ class Topology:
         return size
 
     def _split(self, group: RankGroup) -> tuple[RankGroup, RankGroup]:
-        """Return the hops within a node and across nodes. If one will do, it is the second."""
+        """Return the groups of the intra-node and the inter-node phase.
+
+        If the group lies on one node, or its nodes have unequal numbers of ranks, the first is this
+        rank alone and the second is the whole group.
+        """
         ranks, place = group.ranks, group.rank
         runs = {len(list(run)) for _, run in groupby(self.nodes[other] for other in ranks)}
         local = runs.pop() if len(runs) == 1 and group.remote_count else 1

@@ -1,17 +1,19 @@
-"""The sockets over which ranks vote: a tree, with rank 0 at its root.
+"""The tree of TCP sockets that carries votes and other control messages. Rank 0 is its root.
 
     0 ─┬─ 1, 2, 3                  A rank's parent is its own number with the lowest nonzero
-       ├─ 4 ─── 5, 6, 7            digit cleared, in base 4. So a subtree is a run of ranks, and
+       ├─ 4 ─── 5, 6, 7            digit cleared, in base 4. So a subtree is a range of ranks, and
        ├─ 8 ─── 9, 10, 11          the lowest levels lie within a node. With 4,096 ranks the tree
        └─ 12 ── 13, 14, 15         is 6 deep, and its root has 18 children.
 
-In a round, values are combined on their way up, and the root's result comes back down.
+The only operation is an all-reduce of Python objects, called a round. Each rank combines its own
+value with those of its children and sends the result to its parent. The root's result then travels
+back down to every rank.
 
-Note [Hanging up]
-    A round needs every rank, so once one has gone no further round can succeed. A rank that finds
-    a socket closed therefore closes its others, and the news crosses the job as fast as a vote.
-    That is why these are plain sockets: a wait of gloo's watches one peer, and cannot be ended by
-    another thread or by Ctrl-C.
+Note [Disconnecting]
+    A round needs every rank, so once one rank has gone no further round can succeed. A rank that
+    finds a socket closed therefore closes its other sockets too, and the failure reaches all ranks
+    as fast as a vote would. This is why the tree does not use gloo: a wait in gloo watches only one
+    peer, and neither another thread nor Ctrl-C can end it.
 """
 
 import json
@@ -32,18 +34,18 @@ import torch.distributed as dist
 
 from zeroimpl.cluster import LOOPBACK
 from zeroimpl.distributed import network
-from zeroimpl.distributed.rendezvous import meeting_host
+from zeroimpl.distributed.rendezvous import store_host
 
 T = TypeVar("T")
 Combine = Callable[[Sequence[T]], T]
-"""Makes one value of several, which come in the order of their ranks."""
+"""Reduces several values to one. It receives them in the order of their ranks."""
 
 _RADIX = 4
 _LENGTH = struct.Struct("<Q")
 _TOKEN_BYTES = 16
-_HUNG_UP = "A peer has closed its connection."
-_NAP = 1.0
-_LONGEST_WAIT = 2_000_000  # seconds; a store counts milliseconds in an int
+_PEER_CLOSED = "A peer has closed its connection."
+_POLL_SECONDS = 1.0
+_MAX_WAIT_SECONDS = 2_000_000  # a store counts its timeout in milliseconds, in an int
 _CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -56,15 +58,15 @@ def children_of(rank: int, size: int) -> Iterator[int]:
 
 
 class TreeError(ConnectionError):
-    """A peer has hung up, or has not come in time."""
+    """A peer has closed its connection, or has not responded in time."""
 
 
 class UnreachableError(TreeError):
-    """The address that a peer has given does not lead to it."""
+    """This rank could not connect to the address that its parent published."""
 
 
 class _Edge:
-    """A socket to the parent or to a child. It carries one message each way in a round."""
+    """A non-blocking socket to the parent or a child. A round sends one message each way on it."""
 
     def __init__(self, connected: socket.socket) -> None:
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -85,9 +87,9 @@ class _Edge:
         except BlockingIOError:
             return
         except OSError as error:
-            raise TreeError(_HUNG_UP) from error
+            raise TreeError(_PEER_CLOSED) from error
         if not received:
-            raise TreeError(_HUNG_UP)
+            raise TreeError(_PEER_CLOSED)
         self.inbox += received
 
     def write(self) -> None:
@@ -96,11 +98,13 @@ class _Edge:
         except BlockingIOError:
             return
         except OSError as error:
-            raise TreeError(_HUNG_UP) from error
+            raise TreeError(_PEER_CLOSED) from error
 
 
 @dataclass
 class _TreeRound:
+    """The progress of a round. It is kept so that a round can resume after a signal."""
+
     value: Any
     combine: Combine[Any]
     to_all: bool
@@ -109,65 +113,72 @@ class _TreeRound:
 
 
 class Tree:
-    """One rank's sockets. `Link` owns it, and one thread at a time runs its rounds."""
+    """One rank's sockets to its parent and its children.
+
+    A `ControlGroup` owns it, and one thread at a time runs its rounds. It is connected from its
+    construction until `disconnect` or `close`, after which every round raises `TreeError`.
+    """
 
     def __init__(self, store: dist.Store, rank: int, size: int, seconds: float) -> None:
-        """Connect, with all ranks. The store carries two keys a rank, each read once."""
-        self.hung_up = False
+        """Connect, which needs all ranks. Each rank adds two keys to the store, each read once."""
+        self.disconnected = False
         self._round: _TreeRound | None = None
         self._in_round = threading.RLock()
         deadline = time.monotonic() + seconds
         store.set(f"host {rank}", network.host_identity())
-        with ExitStack() as unless_done:
-            self._children = _accept_children(store, rank, size, deadline, unless_done)
-            self._parent = _join_parent(store, rank, deadline) if rank else None
-            unless_done.pop_all()
+        with ExitStack() as on_failure:
+            self._children = _accept_children(store, rank, size, deadline, on_failure)
+            self._parent = _connect_to_parent(store, rank, deadline) if rank else None
+            on_failure.pop_all()
         self._edges = [*self._children, *filter(None, [self._parent])]
 
     def reduce(self, value: T, combine: Combine[T], seconds: float, to_all: bool = True) -> Any:
         """Return the combination of all ranks' values. Without `to_all`, only rank 0 gets it."""
         deadline = time.monotonic() + seconds
         with self._in_round:
-            if self.hung_up:
-                raise TreeError(_HUNG_UP)
-            if self._round is not None:  # a signal has cut it short, and the peers still need it
+            if self.disconnected:
+                raise TreeError(_PEER_CLOSED)
+            if self._round is not None:  # a signal interrupted it, and the peers still need it
                 self._finish(self._round, deadline)
             self._round = _TreeRound(value, combine, to_all)
             return self._finish(self._round, deadline)
 
-    def hang_up(self) -> None:
-        """End every round of every rank, now and later. Any thread may call it."""
-        self.hung_up = True
+    def disconnect(self) -> None:
+        """Make the current and all later rounds fail, on every rank. Any thread may call it."""
+        self.disconnected = True
         for edge in self._edges:
             with suppress(OSError):
                 edge.socket.shutdown(socket.SHUT_RDWR)
 
-    def pass_on_hang_up(self) -> bool:
-        """Between rounds, hang up if a neighbour has. Say whether this rank has hung up."""
-        if not self.hung_up and self._in_round.acquire(blocking=False):
+    def propagate_disconnect(self) -> bool:
+        """Disconnect if a neighbour has, and return whether this rank is disconnected.
+
+        The watchdog calls it, so that a failure spreads even while this rank is not in a round.
+        """
+        if not self.disconnected and self._in_round.acquire(blocking=False):
             try:
                 if _poll(dict.fromkeys(self._edges, _CLOSED), 0):
-                    self.hang_up()
+                    self.disconnect()
             finally:
                 self._in_round.release()
-        return self.hung_up
+        return self.disconnected
 
     def close(self) -> None:
-        """Close this process's descriptors. In a forked child, that leaves the parent's open."""
-        self.hung_up = True
+        """Close this process's descriptors. In a forked child, the parent's stay open."""
+        self.disconnected = True
         for edge in self._edges:
             edge.socket.close()
 
     def _finish(self, round_: _TreeRound, deadline: float) -> Any:
-        """Run a round to its end, unless a signal handler that votes does so first."""
+        """Run a round to its end, unless a signal handler that starts a round finishes it first."""
         while self._round is round_ and (awaited := self._advance(round_)):
-            for edge in _poll(awaited, min(_remaining(deadline), _NAP)):
+            for edge in _poll(awaited, min(_remaining(deadline), _POLL_SECONDS)):
                 if not round_.sent_down:
                     edge.read()
         return round_.value
 
     def _advance(self, round_: _TreeRound) -> dict[_Edge, int]:
-        """Do all that needs no waiting, and return the events to wait for, if any are left."""
+        """Do every part of a round that needs no waiting, and return the events to wait for."""
         children, parent = self._children, self._parent
         if not round_.sent_up and all(child.has_message() for child in children):
             if children:
@@ -183,7 +194,7 @@ class Tree:
             for child in children:
                 child.inbox, child.outbox = bytearray(), reply
             round_.sent_down = True
-        # Until the result is here, any neighbour that hangs up must end the wait.
+        # Until the result has arrived, watch all sockets, so that a closed one ends the wait.
         awaited = {} if round_.sent_down else dict.fromkeys(self._edges, select.POLLIN)
         for edge in reversed(self._edges):  # the deepest subtree first
             if edge.outbox:
@@ -196,6 +207,7 @@ class Tree:
 
 
 def _frame(value: Any) -> memoryview:
+    """Pickle a value, and put its length in front."""
     body = pickle.dumps(value)
     return memoryview(_LENGTH.pack(len(body)) + body)
 
@@ -208,9 +220,10 @@ def _poll(events: dict[_Edge, int], seconds: float) -> list[_Edge]:
 
 
 def _remaining(deadline: float) -> float:
+    """Return the seconds until `deadline`, or raise if it has passed."""
     if (seconds := deadline - time.monotonic()) <= 0:
-        raise TreeError("A peer has not come in time.")
-    return min(seconds, _LONGEST_WAIT)
+        raise TreeError("A peer has not responded in time.")
+    return min(seconds, _MAX_WAIT_SECONDS)
 
 
 # Connecting
@@ -219,42 +232,44 @@ def _remaining(deadline: float) -> float:
 def _accept_children(
     store: dist.Store, rank: int, size: int, deadline: float, closer: ExitStack
 ) -> list[_Edge]:
-    """Listen until each child has connected and shown the token that the store held for it.
+    """Listen until each child has connected and sent the token that the store holds for it.
 
-    Messages are pickles, so nothing else may get in. If the children are all on this host, the
-    port is on the loopback.
+    Messages are pickles, so a connection without a valid token must never be read from. If all
+    children are on this host, the port is opened on the loopback interface only.
     """
     if not (children := list(children_of(rank, size))):
         return []
     hosts = {_get(store, f"host {child}", deadline).decode() for child in children}
     local = hosts == {network.host_identity()}
-    address = LOOPBACK if local else network.own_address(meeting_host(store))
+    address = LOOPBACK if local else network.own_address(store_host(store))
     tokens = [secrets.token_bytes(_TOKEN_BYTES) for _ in children]
     edges: dict[bytes, _Edge] = {}
     callers: list[_Edge] = []
     with network.listen_at(address) as listener:
         for child, token in zip(children, tokens, strict=True):
-            invitation = address, listener.getsockname()[1], token.hex()
-            store.set(f"parent {child}", json.dumps(invitation))
-        door = _Edge(listener)
+            contact = address, listener.getsockname()[1], token.hex()
+            store.set(f"parent {child}", json.dumps(contact))
+        listening = _Edge(listener)
         while len(edges) < len(tokens):
-            for edge in _poll(dict.fromkeys([door, *callers], select.POLLIN), _remaining(deadline)):
-                if edge is door:
-                    with suppress(ConnectionError, BlockingIOError):  # it has left again
+            for edge in _poll(
+                dict.fromkeys([listening, *callers], select.POLLIN), _remaining(deadline)
+            ):
+                if edge is listening:
+                    with suppress(ConnectionError, BlockingIOError):  # the caller has left
                         callers.append(_Edge(closer.enter_context(listener.accept()[0])))
-                elif (shown := _shown_token(edge)) is not None:
+                elif (received := _read_token(edge)) is not None:
                     callers.remove(edge)
-                    if shown in tokens and shown not in edges:
-                        edges[shown] = edge
+                    if received in tokens and received not in edges:
+                        edges[received] = edge
                     else:
                         edge.socket.close()
-    for stranger in callers:
-        stranger.socket.close()
+    for caller in callers:  # they have not sent a token
+        caller.socket.close()
     return [edges[token] for token in tokens]
 
 
-def _shown_token(caller: _Edge) -> bytes | None:
-    """Read on, and return None while the token is incomplete."""
+def _read_token(caller: _Edge) -> bytes | None:
+    """Read more of a caller's token. Return None while it is incomplete and more may come."""
     try:
         received = caller.socket.recv(_TOKEN_BYTES - len(caller.inbox))
     except ConnectionError:
@@ -266,7 +281,7 @@ def _shown_token(caller: _Edge) -> bytes | None:
     return token
 
 
-def _join_parent(store: dist.Store, rank: int, deadline: float) -> _Edge:
+def _connect_to_parent(store: dist.Store, rank: int, deadline: float) -> _Edge:
     address, port, token = json.loads(_get(store, f"parent {rank}", deadline))
     seconds = _remaining(deadline)
     try:
@@ -282,5 +297,5 @@ def _join_parent(store: dist.Store, rank: int, deadline: float) -> _Edge:
 
 
 def _get(store: dist.Store, key: str, deadline: float) -> bytes:
-    store.wait([key], timedelta(seconds=max(_remaining(deadline), 0.01)))  # 0 would be for ever
+    store.wait([key], timedelta(seconds=max(_remaining(deadline), 0.01)))  # 0 means no timeout
     return store.get(key)

@@ -29,7 +29,7 @@ from zeroimpl.distributed.control_group import ControlGroup
 
 @pytest.fixture
 def fresh_ranks():
-    """The test replaces the ranks' default group, or breaks their link."""
+    """The test replaces the ranks' default group, or breaks their control group."""
     yield
     _stop()
 
@@ -53,7 +53,7 @@ def test_a_registered_back_end_carries_every_collective(tmp_path, fresh_ranks):
 
 
 class Mpi(store_backend.StoreBackend):
-    """As torch's: it adds no 16-bit floats, and two collectives in flight may deadlock."""
+    """Like torch's MPI: it cannot add 16-bit floats, and two collectives in flight may deadlock."""
 
     in_flight, memory = 0, None
 
@@ -135,15 +135,15 @@ def test_a_back_end_with_streams_of_its_own(name):
     ],
 )
 @on_ranks(4)
-def test_each_communicator_is_named_greeted_and_used(stage, zero, expected):
+def test_each_communicator_is_named_warmed_up_and_used(stage, zero, expected):
     with simulated() as simulator:
         Twins(stack(2), clusters.config(stage, zero)).train(square_loss, steps=1)
     found = []
     for each in simulator.communicators:
         role, ranks = each.options.group_name.split("-")[1], each.options.global_ranks_in_group
         assert ranks[each._rank] == dist.get_rank()
-        greeting = ["an all-gather"] if role == "gathers" else ["a reduce-scatter", "an all-reduce"]
-        assert each.launched[: len(greeting)] == greeting and each.launched[len(greeting) :]
+        warm_up = ["an all-gather"] if role == "gathers" else ["a reduce-scatter", "an all-reduce"]
+        assert each.launched[: len(warm_up)] == warm_up and each.launched[len(warm_up) :]
         found.append(f"{role} of {len(ranks)}")
     assert found == expected
     assert len({each.options.group_name for each in simulator.communicators}) == len(found)
@@ -186,15 +186,15 @@ def test_nccls_own_errors_are_not_lost_peers(message, blames_peers, expected, fr
 
 
 @on_ranks(2)
-def test_a_link_that_is_dropped_waits_for_no_peer():
-    """The collector runs at another time on each rank, and `shutdown` would wait for them all."""
+def test_a_control_group_that_is_dropped_waits_for_no_peer():
+    """Each rank collects garbage at another time, and `shutdown` would wait for all of them."""
     with simulated() as simulator:
-        link = ControlGroup(dist.group.WORLD, 60)
-        group = StockCollectives(link, simulator.device)
+        control = ControlGroup(dist.group.WORLD, 60)
+        group = StockCollectives(control, simulator.device)
         group.all_reduce(simulator.device.zeros(4, torch.float32)).wait()
         if dist.get_rank() == 1:
             dist.barrier()
-        del link, group
+        del control, group
         gc.collect()
         assert [each.aborted.is_set() for each in simulator.communicators] == [True, True]
         if dist.get_rank() == 0:

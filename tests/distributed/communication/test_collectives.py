@@ -6,7 +6,8 @@ import torch.distributed as dist
 from ranks import on_ranks
 
 from zeroimpl.device.device import Device
-from zeroimpl.distributed.collectives import DirectCollectives, StockCollectives
+from zeroimpl.distributed.collectives import StockCollectives
+from zeroimpl.distributed.cpu.direct import DirectCollectives
 from zeroimpl.schedule.passes import passes_for
 from zeroimpl.torch_private import storage_users
 
@@ -14,9 +15,9 @@ from zeroimpl.torch_private import storage_users
 @pytest.mark.parametrize("stock", [False, True])
 @on_ranks(3)
 def test_nothing_points_into_a_buffer_after_the_wait(stock):
-    """A stray reference looks like a user's view. gloo's thread keeps one about a time in ten."""
-    link = passes_for(dist.group.WORLD, 60).control
-    group = (StockCollectives if stock else DirectCollectives)(link, Device(torch.device("cpu")))
+    """A stray reference would look like a user's view. gloo's thread leaves one in 10% of calls."""
+    control = passes_for(dist.group.WORLD, 60).control
+    group = (StockCollectives if stock else DirectCollectives)(control, Device(torch.device("cpu")))
     full, scratch = torch.zeros(96), torch.zeros(64)
     launches = {
         "broadcast": lambda: group.broadcast(full, 0),

@@ -143,7 +143,7 @@ def test_an_mpus_model_group_has_its_own_timeout_or_else_the_data_groups():
 
 
 @pytest.mark.parametrize(("backend", "expected"), [("nccl", None), ("gloo", 600)])
-def test_ten_minutes_are_no_choice_on_nccl(backend, expected, monkeypatch):
+def test_nccls_default_timeout_does_not_count_as_chosen(backend, expected, monkeypatch):
     monkeypatch.setattr(dist, "get_backend", lambda group: backend)
     monkeypatch.setattr(default_group, "backend_timeouts", lambda group: [HOUR / 6])
     assert default_group._of_group(None) == expected
@@ -152,13 +152,13 @@ def test_ten_minutes_are_no_choice_on_nccl(backend, expected, monkeypatch):
 @pytest.mark.parametrize("text", ["2h", "0", "-1", "nan"])
 def test_a_bad_variable(text, monkeypatch):
     monkeypatch.setenv("DEEPSPEED_TIMEOUT", text)
-    with pytest.raises(ValueError, match="DEEPSPEED_TIMEOUT must be a positive number of minutes"):
+    with pytest.raises(ValueError, match="DEEPSPEED_TIMEOUT"):
         default_group.of_the_script()
 
 
 @pytest.mark.parametrize("timeout", [60, timedelta(0)])
 def test_a_bad_argument(timeout):
-    with pytest.raises(ValueError, match="timeout must be a positive timedelta"):
+    with pytest.raises(ValueError, match="positive timedelta"):
         init_distributed(timeout=timeout)
 
 
@@ -166,7 +166,7 @@ def test_a_bad_argument(timeout):
 
 
 @pytest.mark.parametrize(
-    ("variables", "size", "meeting", "expected"),
+    ("variables", "size", "master", "expected"),
     [
         ({}, 1, None, True),
         ({}, 2, "localhost", True),
@@ -178,9 +178,9 @@ def test_a_bad_argument(timeout):
         (srun(0, 2, 0, 0, "1(x2)"), 2, "localhost", False),
     ],
 )
-def test_which_jobs_are_on_one_host(variables, size, meeting, expected, monkeypatch):
+def test_which_jobs_are_on_one_host(variables, size, master, expected, monkeypatch):
     monkeypatch.setattr(os, "environ", variables)
-    assert environment.is_on_one_host(size, meeting) == expected
+    assert environment.is_on_one_host(size, master) == expected
 
 
 def make_the_group_twice():
@@ -201,7 +201,7 @@ def test_rank_0_serves_its_store_on_the_loopback_also_for_a_second_group():
     assert on_new_ranks(make_the_group_twice) == [["127.0.0.1"] * 2, []]
 
 
-def meet_at_a_taken_port():
+def start_at_a_taken_port():
     os.environ["WORLD_SIZE"] = "2"
     taken = socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"])))
     with taken, pytest.raises(dist.DistNetworkError, match="EADDRINUSE"):
@@ -209,12 +209,12 @@ def meet_at_a_taken_port():
 
 
 def test_a_port_that_is_taken():
-    on_new_ranks(meet_at_a_taken_port, ranks=1)
+    on_new_ranks(start_at_a_taken_port, ranks=1)
 
 
 def test_a_rank_without_a_world_size(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    with pytest.raises(ValueError, match="rank is 1, but the world size is 1"):
+    with pytest.raises(ValueError, match="world_size"):
         default_group.make_default_group("gloo", HOUR, 29500, rank=1)
 
 

@@ -1,4 +1,4 @@
-"""Hybrid sharding, two hops and the secondary shard give plain PyTorch's result."""
+"""Hybrid sharding, hierarchical collectives and the secondary shard match plain PyTorch."""
 
 import warnings
 from queue import SimpleQueue
@@ -23,7 +23,7 @@ from zeroimpl.schedule.passes import passes_for
 from zeroimpl.utils import safe_set_full_fp32_param
 from zeroimpl.zero import GatheredParameters, Init
 
-WAYS = {"hybrid": HYBRID, "two hops": TWO_HOPS, "secondary": SECONDARY}
+WAYS = {"hybrid": HYBRID, "hierarchical": TWO_HOPS, "secondary": SECONDARY}
 
 
 def step(engine, loss=square_loss):
@@ -37,8 +37,8 @@ def step(engine, loss=square_loss):
         *(("hybrid", stage, "fp32", "device") for stage in (1, 2, 3)),
         ("hybrid", 2, "fp16", "host, simulated"),
         ("hybrid", 3, "bf16", "nvme"),
-        ("two hops", 1, "bf16", "device, simulated"),
-        ("two hops", 3, "fp32", "device"),
+        ("hierarchical", 1, "bf16", "device, simulated"),
+        ("hierarchical", 3, "fp32", "device"),
         *(("secondary", 3, "fp32", s) for s in ("device", "nvme", "host, simulated")),
         ("secondary", 3, "bf16", "nvme, simulated"),
     ],
@@ -56,7 +56,7 @@ def test_two_by_two(way, stage, precision, store):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "ParameterContainers"])
 @on_ranks(4)
 def test_awkward_models(name):
-    """They take turns. The one that is left out has parameters for three ranks."""
+    """The models alternate between two settings. The one left out is built for three ranks."""
     way = ["hybrid", "secondary"][list(CASES).index(name) % 2]
     case, settings = CASES[name], config(3, WAYS[way], gradient_accumulation_steps=2)
     twins = Twins(case(), settings, tolerance=2e-3 if name == "Lora" else None)
@@ -157,7 +157,7 @@ def edit_gathered(engine, model):
             model[1].up.weight.mul_(-2)
 
 
-def edit_by_touch(engine, model):
+def edit_on_demand(engine, model):
     model[1].up.weight.data.mul_(-2)
 
 
@@ -171,7 +171,7 @@ def edit_by_accessor(engine, model):
 
 @pytest.mark.parametrize("way", ["hybrid", "secondary"])
 @pytest.mark.parametrize(
-    "edit", [edit_gathered, edit_by_touch, edit_by_state_dict, edit_by_accessor]
+    "edit", [edit_gathered, edit_on_demand, edit_by_state_dict, edit_by_accessor]
 )
 @on_ranks(4)
 def test_an_edit_reaches_every_copy(way, edit):
@@ -244,7 +244,7 @@ def test_a_trained_embedding_with_a_max_norm_is_refused():
     [("Muon", 3, HYBRID, {}), ("Lamb", 2, TWO_HOPS, {}), ("OneBitAdam", 0, {}, {"freeze_step": 1})],
 )
 @on_ranks(4)
-def test_optimizers_that_talk_do_the_same_across_nodes(name, stage, zero, params):
+def test_optimizers_with_collectives_do_the_same_across_nodes(name, stage, zero, params):
     def run(per_node):
         torch.manual_seed(0)
         settings = config(stage, zero if per_node == 2 else {}, "fp32", per_node)
@@ -258,24 +258,22 @@ def test_optimizers_that_talk_do_the_same_across_nodes(name, stage, zero, params
 
 
 @on_ranks(1)
-def test_a_finalizer_that_runs_on_a_lane_does_not_wait_for_it():
-    link = passes_for(dist.group.WORLD, 60).control
-    lane = comm_stream_for(link, Device(torch.device("cpu")), Role.GATHERS)
+def test_a_finalizer_on_a_communication_thread_does_not_wait_for_that_thread():
+    control = passes_for(dist.group.WORLD, 60).control
+    stream = comm_stream_for(control, Device(torch.device("cpu")), Role.GATHERS)
     later, order = SimpleQueue(), []
-    lane.run(lambda: (later.get().wait(), order.append(1)))
-    later.put(lane.run(lambda: order.append(2)))
-    lane.run(lambda: None).wait()
+    stream.run(lambda: (later.get().wait(), order.append(1)))
+    later.put(stream.run(lambda: order.append(2)))
+    stream.run(lambda: None).wait()
     assert order == [1, 2]
 
 
 @on_ranks(4)
 def test_sizes_that_do_not_fit_the_ranks():
     for key in ("mics_shard_size", "zero_hpz_partition_size"):
-        with pytest.raises(
-            ConfigError, match=f"{key}: 3 does not divide 4 ranks; use one of 1, 2, 4"
-        ):
+        with pytest.raises(ConfigError, match=f"{key}: .* 1, 2, 4"):
             ZeroEngine(nn.Linear(2, 2), config(3, {key: 3}))
-        with pytest.warns(ConfigWarning, match=f"{key}: has no effect: 16 covers all 4 ranks"):
+        with pytest.warns(ConfigWarning, match=f"{key}: has no effect"):
             twins = Twins(stack(1), config(3, {key: 16}))
         twins.train(square_loss, steps=1)
 

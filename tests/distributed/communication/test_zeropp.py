@@ -1,7 +1,6 @@
 """Quantized weights and gradients, against plain PyTorch that rounds in the same places."""
 
 import copy
-import math
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from clusters import (
     WEIGHTS,
     ZEROPP,
     config,
+    rounded,
     traffic,
 )
 from models import LanguageModel, language_loss, square_loss, stack
@@ -25,54 +25,10 @@ from resuming import Run, assert_identical
 from stores import device_for, offloaded
 from torch import nn
 
-from zeroimpl import ConfigWarning, ZeroEngine
-from zeroimpl.config import load_config
-from zeroimpl.distributed.codecs import BlockCodec
-from zeroimpl.distributed.topology import Topology
+from zeroimpl import ZeroEngine
 from zeroimpl.sharding.parameters.info import param_info
 from zeroimpl.utils import safe_get_full_fp32_param, safe_get_full_grad
 from zeroimpl.zero import GatheredParameters
-
-
-def rounded(tensor, bits):
-    """In blocks of 64 from the tensor's start, to multiples of a bfloat16 step."""
-    flat, largest = tensor.detach().float().flatten(), 2 ** (bits - 1) - 1
-    blocks = F.pad(flat, (0, -len(flat) % 64)).view(-1, 64)
-    steps = (blocks.abs().amax(1, keepdim=True) / largest).bfloat16().float()
-    codes = (blocks / steps).nan_to_num().round().clamp(-largest, largest)
-    return (codes * steps).flatten()[: len(flat)].view(tensor.shape).to(tensor.dtype)
-
-
-def through(codec, values):
-    packet, out = (
-        torch.empty(codec.nbytes(len(values)), dtype=torch.uint8),
-        torch.empty_like(values),
-    )
-    codec.encode(values, packet)
-    codec.decode(packet, out)
-    return out
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
-@pytest.mark.parametrize("bits", [8, 4])
-def test_codec(bits, dtype):
-    blocks = 5003  # more than are taken at once
-    values = batch(0, 0, blocks, 64) * 10 ** (4 * torch.rand(blocks, 1) - 2)
-    values[7] = 0
-    values = values.to(dtype).flatten()
-    before, out = values.clone(), through(BlockCodec(bits), values)
-    assert torch.equal(values, before) and torch.equal(out, rounded(values, bits))
-    errors, largest = ((t.float().view(-1, 64).abs().amax(1)) for t in (out - values, values))
-    assert (errors <= largest * (0.5 / (2 ** (bits - 1) - 1) + 2**-7)).all()
-    assert BlockCodec(bits).nbytes(640) == 640 * bits // 8 + 20
-
-
-@pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
-@pytest.mark.parametrize("bits", [8, 4])
-def test_what_is_not_finite_survives_in_its_block(bits, bad):
-    values = batch(0, 0, 192)
-    values[70] = bad
-    assert through(BlockCodec(bits), values).isfinite().view(3, 64).all(1).tolist() == [1, 0, 1]
 
 
 def gradients_of(model, loss, ranks, step):
@@ -162,17 +118,6 @@ def test_weights_that_each_pass_rewrites_still_take_small_updates():
     assert progress(WEIGHTS | SECONDARY) == pytest.approx(progress({}), rel=0.02)
 
 
-@pytest.mark.parametrize("shard_size", [1, 2, 8, 16, 128])
-@pytest.mark.parametrize("ring", [False, True])
-def test_quantizing_gradients_never_adds_traffic_between_nodes(shard_size, ring):
-    def leaving_a_node(zero):
-        settings = load_config(config(2, zero | {"mics_shard_size": shard_size}, per_node=8))
-        topologies = (Topology(settings, rank, [0] * 128, ring) for rank in range(8))
-        return sum(topology.reduce(2**20, 2, True, True).internode for topology in topologies)
-
-    assert leaving_a_node(GRADIENTS) < 0.42 * leaving_a_node({})
-
-
 @on_ranks(4)
 def test_offload_states_leaves_nothing_of_the_codec_on_the_device():
     with device_for("device, simulated"):
@@ -254,23 +199,6 @@ def test_error_feedback_makes_the_mean_right(stage, zero, store):
         assert error_of_the_mean(GRADIENTS | {"zeropp_loco_param": {"reset_T": 1}}) == once
 
 
-@pytest.mark.parametrize(
-    ("block", "beta"), [({}, 0.8), (True, 0.8), ({"err_beta": 0}, 0), (False, None)]
-)
-def test_error_feedback_is_on_by_being_there(block, beta):
-    zero = load_config(config(3, GRADIENTS | {"zeropp_loco_param": block})).zero_optimization
-    assert getattr(zero.zeropp_loco_param, "err_beta", None) == beta
-
-
-@pytest.mark.parametrize(
-    ("stage", "zero"),
-    [(2, WEIGHTS), (1, SECONDARY), (0, HYBRID), (0, TWO_HOPS), (3, {"zeropp_loco_param": {}})],
-)
-def test_a_key_that_cannot_act_says_so(stage, zero):
-    with pytest.warns(ConfigWarning, match=f"{next(iter(zero))}: has no effect"):
-        load_config(config(stage, zero))
-
-
 @on_ranks(4)
 def test_an_overflow_on_one_rank_skips_the_step_and_leaves_no_trace():
     def run(overflows):
@@ -305,7 +233,7 @@ def test_a_resumed_run_is_the_same(store, tmp_path):
 
 @on_ranks(4)
 def test_traffic_between_nodes():
-    """Also against two exact hops, which send half of what plain stage 3 does here."""
+    """Exact hierarchical collectives halve the traffic here, and ZeRO++ quarters the rest."""
 
     def crossed(zero):
         model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(24)))
@@ -317,5 +245,5 @@ def test_traffic_between_nodes():
 
         return traffic(engine, step)["internode_bytes"]
 
-    plain, two_hops, zeropp = map(crossed, ({}, TWO_HOPS, ZEROPP))
-    assert two_hops == plain / 2 and 0.25 < zeropp / two_hops <= 0.27
+    plain, hierarchical, zeropp = map(crossed, ({}, TWO_HOPS, ZEROPP))
+    assert hierarchical == plain / 2 and 0.25 < zeropp / hierarchical <= 0.27

@@ -41,7 +41,7 @@ def allowed():
 
 @pytest.fixture
 def nodes(cuts):
-    """Meanwhile the jobs with a cut link wait for their timeouts."""
+    """Depends on `cuts`, so that the jobs with a cut network link time out in the background."""
     with two_nodes() as nodes:
         yield nodes
 

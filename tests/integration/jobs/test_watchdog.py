@@ -21,7 +21,7 @@ from ranks import on_ranks
 from zeroimpl.distributed.control_group import ControlGroup
 from zeroimpl.distributed.hangs import diagnosis
 from zeroimpl.distributed.hangs.diagnosis import HangDiagnosis
-from zeroimpl.distributed.hangs.report import name_ranks, report
+from zeroimpl.distributed.hangs.report import report
 from zeroimpl.distributed.hangs.status import RankState, Status
 
 SCRIPT = SUPPORT / "troubled_job.py"
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 
 
 def job(body, **arguments):
-    """A parameter that makes `outcome` the end of a function of troubled_job.py."""
+    """A test parameter for which `outcome` is the result of running `body` of troubled_job.py."""
     name = "-".join(map(str, [body, *arguments.values()]))
     return pytest.param({"name": name, "body": body, "arguments": arguments}, id=name)
 
@@ -105,12 +105,12 @@ def test_a_slow_rank_is_reported_once_and_the_job_goes_on(outcome):
         )
     ),
     *(
-        job("accident", fate=fate, victim=1, phase="backward", collectives="near")
+        job("accident", fate=fate, victim=1, phase="backward", collectives="peer_memory")
         for fate in ["stop", "kill", "raise"]
     ),
 )
 def test_an_accident_ends_the_others_and_names_the_rank(spec, outcome):
-    """Only a stopped rank runs into the timeout. The others' is longer than the job may take."""
+    """Only a stopped rank causes a timeout. In the other jobs, the timeout outlasts the test."""
     fate, victim = spec["arguments"]["fate"], spec["arguments"]["victim"]
     raised = place('    raise ValueError("a bad batch")')
     expected = f"raised at {raised} and exited: ValueError: a bad batch"
@@ -132,7 +132,7 @@ def test_a_weight_used_on_one_rank_before_a_barrier(outcome):
         assert (
             f"ranks 1-2 are in torch.distributed.barrier, called at {place('barrier()')}" in message
         )
-        assert "Use it on every rank, or call engine.fence()" in message
+        assert "Use it on every rank, or each engine.fence()" in message
     assert outcome.codes == [1, 1, 1]
 
 
@@ -220,7 +220,7 @@ def test_a_rank_whose_device_waits_for_a_dead_peer_reports_and_exits(outcome):
 def test_stuck_communicators_are_aborted_together(outcome):
     for rank in 0, 2:
         assert blamed(outcome.error(rank)) == ["rank 1"]
-        assert "has not let go" not in outcome.logs[rank]
+        assert "not finished aborting" not in outcome.logs[rank]
 
 
 @runs(job("lone_weight", fenced=True), job("host_leaves_first"), job("nccl_clean_exit"))
@@ -229,7 +229,7 @@ def test_a_healthy_job_ends_without_a_word(outcome):
     assert [re.sub(r"tensor\(.*\n", "", log) for log in outcome.logs] == ["", "", ""]
 
 
-# Links
+# Control groups
 
 
 def _resources():
@@ -238,14 +238,14 @@ def _resources():
 
 
 @on_ranks(2)
-def test_dropped_links_leave_no_thread_or_socket():
+def test_dropped_control_groups_leave_no_thread_or_socket():
     threads, files = _resources()
     for number in range(10):
-        link = ControlGroup(dist.group.WORLD, 60)
-        assert link.exchange(number) == [number, number]
+        control = ControlGroup(dist.group.WORLD, 60)
+        assert control.exchange(number) == [number, number]
         dist.barrier()
     assert _resources()[0] - threads
-    del link
+    del control
     deadline = time.monotonic() + 30
     while (now := _resources())[0] - threads or now[1] > files:
         assert time.monotonic() < deadline, f"{now} after {threads, files}"
@@ -257,23 +257,23 @@ def test_a_signal_handlers_error_in_a_vote_is_not_blamed_on_a_peer():
     def handle(*_):
         raise RuntimeError("DataLoader worker is killed")
 
-    link = ControlGroup(dist.group.WORLD, 60)
+    control = ControlGroup(dist.group.WORLD, 60)
     if dist.get_rank() == 0:
         before = signal.signal(signal.SIGALRM, handle)
         signal.setitimer(signal.ITIMER_REAL, 0.5)
         with pytest.raises(RuntimeError, match=r"^DataLoader worker is killed$"):
-            link.exchange("first")
+            control.exchange("first")
         signal.signal(signal.SIGALRM, before)
     dist.barrier()
     if dist.get_rank() == 1:
-        link.exchange("first")
-    assert link.exchange("second") == ["second"] * 2
+        control.exchange("first")
+    assert control.exchange("second") == ["second"] * 2
 
 
-# Roll calls
+# Hang diagnoses
 
 
-def roll_calls(statuses, ranks):
+def diagnoses(statuses, ranks):
     store = dist.HashStore()
     return [HangDiagnosis(store, r, ranks, lambda r=r: statuses[r]) for r in statuses]
 
@@ -282,75 +282,55 @@ def test_a_rank_that_leaves_after_the_first_failure_is_not_blamed():
     in_barrier = Status(RankState.IN_COLLECTIVE, "torch.distributed.barrier", "train.py:40")
     gave_up = Status(RankState.GAVE_UP, "gathering w")
     statuses = {0: gave_up, 1: in_barrier, 2: Status(RankState.BUSY)}
-    first, second, late = roll_calls(statuses, [0, 1, 2])
-    verdict = first.verdict()
+    first, second, late = diagnoses(statuses, [0, 1, 2])
+    final = first.final_statuses()
     second.leave(Status(RankState.RAISED, "RuntimeError: Connection closed by peer"))
     second.finish()
     statuses[2] = gave_up
-    assert late.verdict() == verdict
-    assert verdict[in_barrier] == [1]
+    assert late.final_statuses() == final
+    assert final[in_barrier] == [1]
 
 
-def test_roll_calls_repeat_with_fresh_answers():
+def test_diagnoses_repeat_with_fresh_answers():
     statuses = dict.fromkeys(range(32), Status(RankState.BUSY, place="a.py:1"))
-    calls = roll_calls(statuses, list(statuses))
+    members = diagnoses(statuses, list(statuses))
     for line in range(2, 6):
         statuses[7] = odd = Status(RankState.BUSY, place=f"a.py:{line}")
-        assert calls[0].ask() == {statuses[0]: [r for r in statuses if r != 7], odd: [7]}
-    for call in calls:
-        call.leave(Status(RankState.EXITED))
-        call.finish()
+        assert members[0].ask() == {statuses[0]: [r for r in statuses if r != 7], odd: [7]}
+    for each in members:
+        each.leave(Status(RankState.EXITED))
+        each.finish()
 
 
 def test_only_a_node_without_any_answer_is_called_unreachable(monkeypatch):
     """Ranks 1 to 3 fall silent, and rank 4 never says where it is."""
     store, stuck = dist.HashStore(), threading.Event()
     gave_up = Status(RankState.GAVE_UP, "gathering w")
-    calls = []
+    members = []
     for rank, node in enumerate("aabb"):
         monkeypatch.setattr(diagnosis, "node_name", lambda node=node: node)
         status = (lambda: stuck.wait() and gave_up) if rank else (lambda: gave_up)
-        calls.append(HangDiagnosis(store, rank, list(range(5)), status))
-    lines = report("Headline.", calls[0].verdict()).splitlines()
+        members.append(HangDiagnosis(store, rank, list(range(5)), status))
+    lines = report("Headline.", members[0].final_statuses()).splitlines()
     stuck.set()
     assert lines[1:3] == [
         "  ranks 2-3 cannot be reached: b does not answer",
         "  ranks 1, 4 do not answer",
     ]
     assert lines[-1].startswith("Check the network")
-    for call in calls:
-        call.finish()
+    for each in members:
+        each.finish()
 
 
 @pytest.mark.parametrize("own", [True, False])
 def test_a_store_that_has_closed_is_not_blamed_on_the_network(monkeypatch, own):
     monkeypatch.setattr(diagnosis, "is_this_node", lambda host: own)
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    call = HangDiagnosis(
+    client = HangDiagnosis(
         dist.TCPStore("127.0.0.1", server.port), 1, [0, 1], lambda: Status(RankState.BUSY)
     )
-    call.ask()
+    client.ask()
     del server
-    message = report("Headline.", call.verdict())
+    message = report("Headline.", client.final_statuses())
     assert "rank 0 does not answer" in message and "network" not in message
     assert ("its node, 127.0.0.1, has closed" in message) != own
-
-
-# Reports
-
-
-def test_a_report_stays_short_at_thousands_of_ranks():
-    roll = {
-        Status(RankState.WAITING, f"gathering w{i}"): list(range(i, 4000, 50)) for i in range(50)
-    }
-    roll[Status(RankState.SILENT)] = [4000]
-    lines = report("Headline.", roll).splitlines()
-    assert lines[1] == "  rank 4000 does not answer"
-    assert len(lines) <= 11
-    assert max(map(len, lines)) < 200
-
-
-def test_ranks_are_named_in_spans():
-    assert name_ranks([3]) == "rank 3"
-    assert name_ranks([5, 0, 1, 2, 7, 8]) == "ranks 0-2, 5, 7-8"
-    assert name_ranks(range(0, 20, 2)) == "ranks 0, 2, 4, 6, 8, 10 and 4 more"

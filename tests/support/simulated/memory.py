@@ -13,7 +13,7 @@ POISON = 255  # a NaN in every floating-point type
 
 
 class DeviceFault(AssertionError):
-    """What a real device would do wrong in silence, or refuse."""
+    """A mistake that a real device would refuse, or that would silently give a wrong result."""
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Region:
 
 
 class Memory:
-    """It knows the engine's own allocations. Any other tensor may be on either side."""
+    """The engine's own allocations, by address. Any other tensor may be on either side."""
 
     def __init__(self, on_free):
         self._on_free, self._starts, self._regions = on_free, [], {}
@@ -80,7 +80,7 @@ class Memory:
         return sum(len(region.bytes) for region in self.regions(kind))
 
     def alias(self, tensor):
-        """The same elements, as a stream knows them: by address, which keeps nothing alive."""
+        """Return a view by address, as a stream holds it, which does not keep the tensor alive."""
         if (region := self.of(tensor)) is None:
             return tensor.detach()
         start, stop = span(tensor)

@@ -123,7 +123,7 @@ class Communicator:
                 target.copy_(result)
 
         self._last = work
-        streams.put_off(stream, arrive, lambda: _has_succeeded(work))
+        streams.defer(stream, arrive, lambda: _has_succeeded(work))
         return Work(streams, stream.record_event(), work)
 
 

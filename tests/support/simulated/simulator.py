@@ -1,4 +1,4 @@
-"""The simulator: it sees every operation, decides who runs it, and checks what it touches."""
+"""The simulator: it sees every operation, decides who runs it, and checks the memory it uses."""
 
 import os
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ _READ_BY_THE_HOST = (aten._local_scalar_dense.default, aten.equal.default, aten.
 
 @dataclass(frozen=True)
 class Speeds:
-    """Per second."""
+    """The modelled rates, per second."""
 
     flops: float = 400e12
     device_bytes: float = 3e12
@@ -29,17 +29,20 @@ class Speeds:
 
 @contextmanager
 def unseen():
+    """Run operations without the simulator seeing them."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
         yield
 
 
 class Simulator(TorchDispatchMode):
+    """A dispatch mode that assigns each operation to a stream or the host, and checks for races."""
+
     def __init__(self, speeds):
         super().__init__()
         self.speeds, self.streams, self.memory = speeds, Streams(), Memory(self._check_free)
         self._pid = os.getpid()
         self.faults = []
-        """Also those that could not be raised, or that the code under test has caught."""
+        """Every fault, including those that could not be raised or that the tested code caught."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -51,11 +54,11 @@ class Simulator(TorchDispatchMode):
             reads, writes = _operands(func, args, kwargs)
             flops = 2 * args[-2].numel() * args[-1].shape[-1] if func in _PRODUCTS else 0
             if self.compute(func, reads, writes, flops) and func in _READ_BY_THE_HOST:
-                self.streams.host_waits += 1  # and no order follows: it may have been a host tensor
+                self.streams.host_waits += 1  # it orders nothing: the tensor may be on the host
         return func(*args, **kwargs)
 
     def compute(self, what, reads, writes, flops=0):
-        """Note a kernel, on the side where its tensors are. Say whether that is the device."""
+        """Record a kernel on the side where its tensors are. Return whether that is the device."""
         sides = {r.on_host for t in (*reads, *writes) if (r := self.memory.of(t))}
         nbytes = sum(t.nbytes for t in (*reads, *writes) if t.layout is torch.strided)
         if len(sides) > 1:
@@ -68,7 +71,7 @@ class Simulator(TorchDispatchMode):
             self.fail(f"{what} runs on {stream.name}, which is for copies.")
         seconds = max(flops / self.speeds.flops, nbytes / self.speeds.device_bytes)
         self.run(stream, what, reads, writes, seconds)
-        if stream is not self.streams.compute:  # a lane, whose kernel is about to read
+        if stream is not self.streams.compute:  # a communication stream, about to read its inputs
             self.streams.finish(stream.clock)
         return True
 
@@ -120,7 +123,7 @@ class Simulator(TorchDispatchMode):
         if stream is streams.compute:
             copy()
         else:
-            streams.put_off(stream, copy)
+            streams.defer(stream, copy)
         if crosses and not non_blocking:
             stream.record_event().synchronize()
         elif "pageable" in kinds:  # CUDA may make the host wait, but does not promise to

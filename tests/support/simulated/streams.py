@@ -64,7 +64,7 @@ class Streams:
     def __init__(self):
         self.host, self.all, self.host_waits = Agent("the host"), [], 0
         self.current = self.compute = self.new("the compute stream")
-        self._put_off, self._running = [], []
+        self._deferred, self._running = [], []
 
     def new(self, name):
         self.all.append(Stream(self, name))
@@ -78,18 +78,18 @@ class Streams:
         finally:
             self.current = before
 
-    def put_off(self, stream, action, is_ready=lambda: True):
-        self._put_off.append((stream, stream.clock[stream], action, is_ready))
+    def defer(self, stream, action, is_ready=lambda: True):
+        self._deferred.append((stream, stream.clock[stream], action, is_ready))
 
     def could_finish(self, clock):
         """Whether all that comes before a clock has what it needs from the other ranks."""
-        jobs = [*self._put_off, *(job for due in list(self._running) for job in due)]
+        jobs = [*self._deferred, *(job for due in list(self._running) for job in due)]
         return all(job[3]() for job in jobs if job[1] <= clock.get(job[0], 0))
 
     def finish(self, clock):
         """Carry out all that comes before a clock, in the order in which it was queued."""
-        due = [job for job in self._put_off if job[1] <= clock.get(job[0], 0)]
-        self._put_off = [job for job in self._put_off if job[1] > clock.get(job[0], 0)]
+        due = [job for job in self._deferred if job[1] <= clock.get(job[0], 0)]
+        self._deferred = [job for job in self._deferred if job[1] > clock.get(job[0], 0)]
         self._running.append(due)
         try:
             for _, _, action, _ in due:

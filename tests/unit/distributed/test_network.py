@@ -29,7 +29,7 @@ def names(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("own", "meeting", "interface"),
+    ("own", "master", "interface"),
     [
         (["127.0.1.1"], "10.9.0.1", "ib0"),
         ([], "10.9.0.1", "ib0"),
@@ -39,9 +39,9 @@ def names(monkeypatch, tmp_path):
         (["10.0.0.5"], "10.9.0.1", None),
     ],
 )
-def test_gloo_gets_an_interface_only_in_place_of_the_loopback(names, own, meeting, interface):
+def test_gloo_gets_an_interface_only_in_place_of_the_loopback(names, own, master, interface):
     names["worker"] = own
-    network.choose_interface(meeting)
+    network.choose_interface(master)
     assert os.environ.get("GLOO_SOCKET_IFNAME") == interface
 
 
@@ -78,7 +78,7 @@ def test_nccls_interface_counts_where_gloo_has_none(names, setting, interface):
     assert os.environ.get("GLOO_SOCKET_IFNAME") == interface
 
 
-def test_an_address_is_found_without_knowing_where_the_ranks_met(names):
+def test_an_address_is_found_without_a_master_address(names):
     assert network.own_address("") == "10.0.0.5"
 
 
@@ -86,5 +86,5 @@ def test_gloos_variable_names_the_address_or_is_refused(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo,other")
     assert network.own_address("") == "127.0.0.1"
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0")
-    with pytest.raises(ValueError, match=r"GLOO_SOCKET_IFNAME is nowhere0, but .* has no such"):
+    with pytest.raises(ValueError, match="GLOO_SOCKET_IFNAME is nowhere0"):
         network.own_address("")

@@ -17,7 +17,7 @@ from zeroimpl.distributed import network
 from zeroimpl.distributed.tally import by_rank, take_tally
 from zeroimpl.distributed.tree import Tree, TreeError, UnreachableError, children_of
 
-PATIENCE = 60
+TIMEOUT = 60
 
 
 def joined(parts):
@@ -28,12 +28,12 @@ def joined(parts):
 def trees(size, store=None):
     store = store or dist.HashStore()
     with ThreadPoolExecutor(size) as pool:
-        made = list(pool.map(lambda rank: Tree(store, rank, size, PATIENCE), range(size)))
+        made = list(pool.map(lambda rank: Tree(store, rank, size, TIMEOUT), range(size)))
         try:
             yield made, pool
         finally:
             for tree in made:
-                tree.hang_up()
+                tree.disconnect()
     for tree in made:
         tree.close()
 
@@ -54,11 +54,11 @@ def test_the_tree_holds_each_rank_once_in_order_and_is_shallow(size):
 def test_all_ranks_get_all_messages_whatever_their_size(size):
     def program(rank):
         def all_reduce(value, combine):
-            return made[rank].reduce(value, combine, PATIENCE)
+            return made[rank].reduce(value, combine, TIMEOUT)
 
         small = take_tally(rank // 3, all_reduce)
         large = by_rank(take_tally(bytes([rank]) * 300_000 * (rank % 4), all_reduce))
-        return small, list(map(len, large)), made[rank].reduce([rank], joined, PATIENCE, False)
+        return small, list(map(len, large)), made[rank].reduce([rank], joined, TIMEOUT, False)
 
     with trees(size) as (made, pool):
         tallies, lengths, collected = zip(*pool.map(program, range(size)), strict=True)
@@ -72,15 +72,15 @@ def test_all_ranks_get_all_messages_whatever_their_size(size):
 def test_a_rank_that_leaves_ends_every_wait_even_past_a_busy_rank(leaver):
     def wait(rank):
         with pytest.raises(TreeError, match="closed"):
-            made[rank].reduce([], joined, PATIENCE)
-        made[rank].hang_up()
+            made[rank].reduce([], joined, TIMEOUT)
+        made[rank].disconnect()
 
     with trees(22) as (made, pool):
         busy = 16
         waits = [pool.submit(wait, rank) for rank in range(22) if rank not in (leaver, busy)]
-        assert not made[busy].pass_on_hang_up()
+        assert not made[busy].propagate_disconnect()
         made[leaver].close()
-        while not made[busy].pass_on_hang_up():  # as its watchdog would
+        while not made[busy].propagate_disconnect():  # as its watchdog would
             time.sleep(0.01)
         for done in waits:
             done.result()
@@ -88,8 +88,8 @@ def test_a_rank_that_leaves_ends_every_wait_even_past_a_busy_rank(leaver):
 
 def test_a_rank_may_leave_straight_after_the_last_round():
     def program(rank):
-        result = made[rank].reduce([bytes(100_000)], joined, PATIENCE)
-        made[rank].hang_up()
+        result = made[rank].reduce([bytes(100_000)], joined, TIMEOUT)
+        made[rank].disconnect()
         return len(result)
 
     for _ in range(5):
@@ -102,22 +102,22 @@ def test_a_rank_may_leave_straight_after_the_last_round():
 def test_a_signal_in_a_round_leaves_the_ranks_in_step(rank, handler):
     def peer():
         arrived.wait()
-        return [made[1 - rank].reduce([name], joined, PATIENCE) for name in "ab"]
+        return [made[1 - rank].reduce([name], joined, TIMEOUT) for name in "ab"]
 
     def handle(*_):
         arrived.set()
         if handler == "raises":
             raise KeyboardInterrupt
-        results.append(made[rank].reduce(["b"], joined, PATIENCE))
+        results.append(made[rank].reduce(["b"], joined, TIMEOUT))
 
     arrived, results, before = threading.Event(), [], signal.signal(signal.SIGALRM, handle)
     with trees(2) as (made, pool):
         theirs = pool.submit(peer)
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         try:
-            assert made[rank].reduce(["a"], joined, PATIENCE) == ["a", "a"]
+            assert made[rank].reduce(["a"], joined, TIMEOUT) == ["a", "a"]
         except KeyboardInterrupt:
-            results.append(made[rank].reduce(["b"], joined, PATIENCE))
+            results.append(made[rank].reduce(["b"], joined, TIMEOUT))
         finally:
             signal.signal(signal.SIGALRM, before)
         assert theirs.result() == [["a", "a"], *results] == [["a", "a"], ["b", "b"]]
@@ -132,21 +132,21 @@ def listening():
     return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
 
 
-def test_the_port_is_on_the_loopback_takes_no_stranger_and_closes():
+def test_the_port_is_on_the_loopback_needs_a_token_and_closes():
     store, before = dist.HashStore(), listening()
     store.set("host 1", network.host_identity())
     with ThreadPoolExecutor(1) as pool:
-        root = pool.submit(Tree, store, 0, 2, PATIENCE)
+        root = pool.submit(Tree, store, 0, 2, TIMEOUT)
         address, port, _ = json.loads(store.get("parent 1"))
         assert listening() - before == {("127.0.0.1", port)}
-        silent, wrong = (socket.create_connection((address, port), PATIENCE) for _ in range(2))
+        silent, wrong = (socket.create_connection((address, port), TIMEOUT) for _ in range(2))
         with silent, wrong:
             wrong.sendall(bytes(16))
             assert wrong.recv(1) == b""
-            child = Tree(store, 1, 2, PATIENCE)
+            child = Tree(store, 1, 2, TIMEOUT)
             assert silent.recv(1) == b""
-        theirs = pool.submit(root.result().reduce, [0], joined, PATIENCE)
-        assert child.reduce([1], joined, PATIENCE) == theirs.result() == [0, 1]
+        theirs = pool.submit(root.result().reduce, [0], joined, TIMEOUT)
+        assert child.reduce([1], joined, TIMEOUT) == theirs.result() == [0, 1]
     assert listening() == before
     child.close()
     root.result().close()
@@ -160,4 +160,4 @@ def test_a_parent_of_another_host_listens_where_that_can_reach_it():
         Tree(store, 0, 2, 0.05)
     assert json.loads(store.get("parent 1"))[0] == "127.0.0.2"
     with pytest.raises(UnreachableError, match=r"at 127\.0\.0\.2.*set GLOO_SOCKET_IFNAME"):
-        Tree(store, 1, 2, PATIENCE)
+        Tree(store, 1, 2, TIMEOUT)

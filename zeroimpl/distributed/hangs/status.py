@@ -1,4 +1,4 @@
-"""What a rank says about itself in a roll call, read from its own stack."""
+"""What a rank reports about itself in a hang diagnosis, read from its own Python stack."""
 
 import enum
 import gc
@@ -9,31 +9,34 @@ import traceback
 from types import FrameType
 from typing import NamedTuple
 
-_LONGEST_EXCEPTION = 300
-_NEVER_THE_USERS = sys.stdlib_module_names | {"torch", "zeroimpl"}
+_MAX_EXCEPTION_CHARS = 300
+_NOT_USER_CODE = sys.stdlib_module_names | {"torch", "zeroimpl"}
 _COLLECTIVES = "torch.distributed.distributed_c10d"
-_WALKING = threading.Lock()
-_RUNNING_A_MODEL = ("torch.nn.modules.module", "torch.autograd.graph")
+_STACK_LOCK = threading.Lock()
+_FORWARD_OR_BACKWARD = ("torch.nn.modules.module", "torch.autograd.graph")
 
 
 class RankState(enum.IntEnum):
-    """Where a rank stands. The lower the number, the likelier that it holds the others up."""
+    """What a rank is doing. The lower the value, the likelier it is to be the cause of a hang."""
 
-    CUT_OFF = 0
-    """Silent, with its whole node."""
+    UNREACHABLE = 0
+    """Neither this rank nor any other on its node has answered."""
     SILENT = 1
+    """It has not answered."""
     RAISED = 2
     EXITED = 3
     IN_COLLECTIVE = 4
-    """In a collective of the user's."""
+    """It is in one of the script's own `torch.distributed` calls."""
     BUSY = 5
+    """It is running, and not waiting for any peer."""
     WAITING = 6
+    """It is waiting for a peer inside zeroimpl."""
     GAVE_UP = 7
     """It was waiting, and is about to raise `PeerError`."""
 
 
 class Status(NamedTuple):
-    """Ranks that are in the same place have equal statuses."""
+    """One rank's answer. Ranks in the same place have equal statuses, and share a report's line."""
 
     state: RankState
     what: str = ""
@@ -41,18 +44,24 @@ class Status(NamedTuple):
     place: str = ""
     """The file and line in the user's code."""
     in_model: bool = False
-    """Inside a forward or a backward."""
-    touching: bool = False
-    """Using a released weight directly."""
+    """Whether it is inside a forward or a backward."""
+    on_demand: bool = False
+    """Whether it is gathering a weight on demand, for a use outside the weight's module."""
+
+
+RanksByStatus = dict[Status, list[int]]
+"""The result of a hang diagnosis: the global ranks that have each status, in ascending order."""
 
 
 def of_waiting(state: RankState, what: str, threads: list[int]) -> Status:
+    """Return the status of a rank that is waiting inside zeroimpl for `what`."""
     stack = _stack(threads)
-    touching = any(frame.f_code.co_name == "__torch_function__" for frame, _ in stack)
-    return Status(state, what, _place(stack), _in_model(stack), touching)
+    on_demand = any(frame.f_code.co_name == "__torch_function__" for frame, _ in stack)
+    return Status(state, what, _place(stack), _in_model(stack), on_demand)
 
 
 def of_running(thread: int) -> Status:
+    """Return the status of a rank that is not waiting inside zeroimpl."""
     stack = _stack([thread])
     for frame, _ in reversed(stack):
         if _module(frame) == _COLLECTIVES:
@@ -61,7 +70,7 @@ def of_running(thread: int) -> Status:
     return Status(RankState.BUSY, "", _place(stack), _in_model(stack))
 
 
-def is_destroying_the_world(thread: int) -> bool:
+def is_destroying_default_group(thread: int) -> bool:
     """Tell whether a thread is in `destroy_process_group`, for the default group."""
     for frame, _ in _stack([thread]):
         if frame.f_code.co_name == "destroy_process_group" and _module(frame) == _COLLECTIVES:
@@ -71,17 +80,16 @@ def is_destroying_the_world(thread: int) -> bool:
 
 
 def of_exiting() -> Status:
-    """At exit, Python has left the exception that ended the program in `sys.last_value`."""
+    """Return the status at exit. If an exception ended the program, it is in `sys.last_value`."""
     error: BaseException | None = getattr(sys, "last_value", None)
     return Status(RankState.EXITED) if error is None else of_raising(error)
 
 
 def of_raising(error: BaseException) -> Status:
-    first_line = str(error).strip().partition("\n")[0][:_LONGEST_EXCEPTION]
+    first_line = str(error).strip().partition("\n")[0][:_MAX_EXCEPTION_CHARS]
     what = f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
-    return Status(
-        RankState.RAISED, what, _place(list(traceback.walk_tb(error.__traceback__))[::-1])
-    )
+    stack = list(traceback.walk_tb(error.__traceback__))[::-1]
+    return Status(RankState.RAISED, what, _place(stack))
 
 
 _Stack = list[tuple[FrameType, int]]
@@ -89,11 +97,12 @@ _Stack = list[tuple[FrameType, int]]
 
 
 def _stack(threads: list[int]) -> _Stack:
-    """Join the threads' stacks: on a GPU, autograd's thread works for the one that called it.
+    """Concatenate the stacks of `threads`. On a GPU, backward runs on a thread of autograd's.
 
-    Python 3.11 can crash if it collects garbage while it looks at another thread's frames.
+    Garbage collection is off meanwhile, because Python 3.11 can crash if it collects while it reads
+    another thread's frames.
     """
-    with _WALKING:
+    with _STACK_LOCK:
         collects = gc.isenabled()
         gc.disable()
         try:
@@ -110,11 +119,11 @@ def _stack(threads: list[int]) -> _Stack:
 
 
 def _place(stack: _Stack) -> str:
-    """Find the innermost line of the user's own, or else of a library that the user called."""
+    """Return the innermost line of the user's own code, or else of a library that it called."""
     lines = [
         (frame.f_code.co_filename, line)
         for frame, line in stack
-        if _module(frame).partition(".")[0] not in _NEVER_THE_USERS
+        if _module(frame).partition(".")[0] not in _NOT_USER_CODE
     ]
     own = [(file, line) for file, line in lines if f"-packages{os.sep}" not in file]
     for file, line in own or lines:
@@ -123,7 +132,7 @@ def _place(stack: _Stack) -> str:
 
 
 def _in_model(stack: _Stack) -> bool:
-    return any(_module(frame) in _RUNNING_A_MODEL for frame, _ in stack)
+    return any(_module(frame) in _FORWARD_OR_BACKWARD for frame, _ in stack)
 
 
 def _module(frame: FrameType) -> str:

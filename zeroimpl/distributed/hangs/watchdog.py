@@ -1,4 +1,4 @@
-"""Noticing a long wait, and explaining a failed one. See Note [Roll call]."""
+"""Noticing a long wait for a peer, and explaining a failed one. See Note [Hang diagnosis]."""
 
 import atexit
 import logging
@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
@@ -15,45 +15,43 @@ from zeroimpl.distributed.hangs.diagnosis import HangDiagnosis
 from zeroimpl.distributed.hangs.report import activity, report
 from zeroimpl.distributed.hangs.status import RankState, Status
 
+if TYPE_CHECKING:
+    from zeroimpl.distributed.control_group import ControlGroup
+
 logger = logging.getLogger("zeroimpl")
 
-_LONGEST_QUIET_WAIT = 60.0
-_LONGEST_STRANDED = 30.0
+_MAX_QUIET_SECONDS = 60.0
+"""A longer wait is reported with a warning."""
+_MAX_STUCK_SECONDS = 30.0
+"""How long the device may stay in a collective after a peer has gone, before the rank exits."""
 _PERIOD = 0.25
 
 Wait = tuple[float, int]
-"""When a wait began, by `time.monotonic`, and the thread that is in it."""
+"""When a wait began, by `time.monotonic`, and the thread that is waiting."""
 
 
 class Watchdog:
-    """Watches the waits of one link. All that a healthy wait does is to set `wait`.
+    """Watches the waits of one control group, from a thread of its own.
 
-    `describe` says what the rank waits for. `is_stranded` says whether a peer has gone while this
-    rank's device is in a collective. `hang_up` ends the peers' votes. All three are called on
-    other threads than the rank's own.
+    `ControlGroup.launch` sets `wait` around every call that may block, which is all that a healthy
+    wait costs. The thread looks at it four times a second, and logs a report if it has lasted too
+    long. If the wait fails, `launch` calls `give_up` for the text of its `PeerError`.
+
+    The control group owns the watchdog. The watchdog refers to it only weakly, and ends with it.
     """
 
-    def __init__(
-        self,
-        store: dist.Store,
-        rank: int,
-        ranks: list[int],
-        timeout: float,
-        describe: Callable[[], str],
-        is_stranded: Callable[[], bool],
-        hang_up: Callable[[], None],
-    ) -> None:
-        self.timeout = timeout
+    def __init__(self, control: "ControlGroup", store: dist.Store) -> None:
+        self.timeout = control.timeout.total_seconds()
         self.wait: Wait | None = None
-        self._rank, self._describe, self._is_stranded = rank, describe, is_stranded
-        self._hang_up = hang_up
+        self._control, self._rank = weakref.ref(control), control.global_ranks[control.rank]
         self._user_thread = threading.get_ident()
         self._gave_up: Status | None = None
         self._closed = False
-        self._roll_call = HangDiagnosis(store, rank, ranks, self._status)
-        self._thread = threading.Thread(target=self._watch, name="zeroimpl-watchdog", daemon=True)
-        self._thread.start()
+        self.diagnosis = HangDiagnosis(store, self._rank, control.global_ranks, self._status)
+        threading.Thread(target=self._watch, name="zeroimpl-watchdog", daemon=True).start()
         _watchdogs.add(self)
+        left = Status(RankState.EXITED, "left the process group")
+        weakref.finalize(control, self.close, left).atexit = False
 
     def give_up(self, wait: Wait) -> str:
         """Tell the other ranks that a wait has failed, and return the report."""
@@ -61,84 +59,88 @@ class Watchdog:
         self._gave_up = mine = self._waiting(RankState.GAVE_UP, wait)
         verb = f"gave up after {waited:.0f} s" if waited >= self.timeout else "lost its peers"
         headline = f"Rank {self._rank} {verb} while {activity(mine)}."
-        return report(headline, self._roll_call.verdict())
+        return report(headline, self.diagnosis.final_statuses())
 
-    def announce(self, farewell: Status) -> None:
-        """Leave the answer that the peers' reports are to give for this rank."""
-        self._roll_call.leave(farewell)
-
-    def close(self, farewell: Status) -> None:
-        """Let the threads end. It takes no lock, so a finalizer may call it on any thread."""
+    def close(self, last_status: Status) -> None:
+        """Let both threads end. It takes no lock, so a finalizer may call it on any thread."""
         self._closed = True
-        self._roll_call.leave(farewell)
-
-    def finish(self) -> None:
-        self._roll_call.finish()
+        self.diagnosis.leave(last_status)
 
     def _watch(self) -> None:
-        reported, free_at = None, time.monotonic()
+        reported, unstuck_at = None, time.monotonic()
         while not self._closed:
-            wait, quiet = self.wait, min(_LONGEST_QUIET_WAIT, self.timeout / 2)
+            wait, quiet = self.wait, min(_MAX_QUIET_SECONDS, self.timeout / 2)
             is_long = wait is not None and time.monotonic() - wait[0] > quiet
             if wait is not None and is_long and wait is not reported and self._gave_up is None:
                 reported = wait
                 self._warn(wait)
-            if not self._is_stranded():
-                free_at = time.monotonic()
-            elif time.monotonic() - free_at > _LONGEST_STRANDED:
+            if not self._is_stuck_on_device():
+                unstuck_at = time.monotonic()
+            elif time.monotonic() - unstuck_at > _MAX_STUCK_SECONDS:
                 self._end_process()
             time.sleep(_PERIOD)
 
-    def _end_process(self) -> None:
-        """The host is, or soon will be, blocked on the device, where no exception can reach it.
+    def _is_stuck_on_device(self) -> bool:
+        """A method of its own, so that `_watch` does not keep the group alive while it sleeps."""
+        return (control := self._control()) is not None and control.is_stuck_on_device()
 
-        Aborting the collective would let it go on with garbage, which the script might save.
+    def _end_process(self) -> None:
+        """Log a report and exit, because the device is in a collective that can never finish.
+
+        The host is blocked on the device, or soon will be, and no exception can reach it there.
+        Aborting the collective would let the script continue with garbage, which it might save.
         """
-        self._gave_up = mine = self._gave_up or self._waiting(
-            RankState.GAVE_UP, (0, self._user_thread)
-        )
+        wait = 0, self._user_thread
+        self._gave_up = mine = self._gave_up or self._waiting(RankState.GAVE_UP, wait)
         headline = (
             f"Rank {self._rank} exits at {mine.place or 'an unknown line'}: a peer has gone, and "
-            f"its device has been stuck in a collective for {_LONGEST_STRANDED:g} s since."
+            f"its device has been stuck in a collective for {_MAX_STUCK_SECONDS:g} s since."
         )
-        logger.critical(report(headline, self._roll_call.verdict()))
+        logger.critical(report(headline, self.diagnosis.final_statuses()))
         logging.shutdown()
         os._exit(1)
 
     def _warn(self, wait: Wait) -> None:
-        mine, roll = self._waiting(RankState.WAITING, wait), self._roll_call.ask()
-        waiting = [ranks[0] for answer, ranks in roll.items() if answer.state is RankState.WAITING]
+        """Run a diagnosis of a long wait. Only the lowest waiting rank logs the report."""
+        mine, statuses = self._waiting(RankState.WAITING, wait), self.diagnosis.ask()
+        waiting = [ranks[0] for each, ranks in statuses.items() if each.state is RankState.WAITING]
         speaks_for_all = self._rank <= min(waiting, default=self._rank)
         if speaks_for_all and self.wait is wait and self._gave_up is None:
             headline = (
                 f"Rank {self._rank} has waited {time.monotonic() - wait[0]:.0f} s while "
                 f"{activity(mine)}. It gives up after {self.timeout:g} s."
             )
-            logger.warning(report(headline, roll))
+            logger.warning(report(headline, statuses))
 
     def _status(self) -> Status:
+        """Return this rank's answer to a diagnosis. The diagnosis thread calls it."""
         wait = self.wait
         if self._gave_up is not None:
             return self._gave_up
         if wait is not None:
             return self._waiting(RankState.WAITING, wait)
-        if status.is_destroying_the_world(self._user_thread):
-            self._hang_up()  # NCCL's shutdown waits for the peers, and one waits for this rank
+        if status.is_destroying_default_group(self._user_thread) and (control := self._control()):
+            control.disconnect()  # NCCL's shutdown waits for the peers, and one waits for this rank
         return status.of_running(self._user_thread)
 
     def _waiting(self, state: RankState, wait: Wait) -> Status:
-        return status.of_waiting(state, self._describe(), [wait[1], self._user_thread])
+        what = "closing" if (control := self._control()) is None else control.describe()
+        return status.of_waiting(state, what, [wait[1], self._user_thread])
 
 
 _watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_watchdogs.clear)  # their threads have stayed behind
+os.register_at_fork(after_in_child=_watchdogs.clear)  # a child does not inherit their threads
 
 
 @atexit.register
-def _say_farewell() -> None:
-    """Also ends the threads: one that comes back from torch during shutdown aborts the process."""
-    watchdogs, farewell = list(_watchdogs), status.of_exiting()
+def _finish_at_exit() -> None:
+    """Publish why this rank is exiting, and wait for the diagnosis threads to end.
+
+    A thread that returns from a call into torch during the interpreter's shutdown aborts the
+    process.
+    """
+    watchdogs, last_status = list(_watchdogs), status.of_exiting()
     for watchdog in watchdogs:
-        watchdog.close(farewell)
+        watchdog.close(last_status)
     for watchdog in watchdogs:
-        watchdog.finish()
+        watchdog.diagnosis.finish()

@@ -1,4 +1,4 @@
-"""The variables under which NCCL lets ranks share a GPU. Only a card can show that it then does."""
+"""The variables that let NCCL ranks share a GPU. `tests/gpu` checks that NCCL then does."""
 
 import os
 from unittest import mock
@@ -30,7 +30,7 @@ def variables_when_joining(backend, gpus):
 
 
 @pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
-def test_nccl_ranks_on_one_gpu_pass_for_hosts_that_meet_on_the_loopback(backend):
+def test_nccl_ranks_on_one_gpu_look_like_hosts_connected_by_the_loopback(backend):
     first, second = run(2, variables_when_joining, backend=backend, gpus=1)
     assert first["NCCL_HOSTID"] != second["NCCL_HOSTID"]
     assert (first["NCCL_NET"], first["NCCL_SOCKET_IFNAME"]) == ("Socket", "lo")
