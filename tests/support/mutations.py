@@ -36,14 +36,15 @@ TESTS = [
 ]
 WAITS = re.compile(
     r"(?!.*(flight|timeline)\.wait)(.*\.)?(wait|wait_event|wait_stream|synchronize|drain|await_copies|finish_transfers)"
-    r"|.*\._await_copy|.*\._finish_(earlier|writes)|.*(device|control)\.join|.*(copy_engine|stores|disk)\.settle"
+    r"|.*\._await_copy|.*\._finish_(earlier|writes)|.*device\.join|.*(copy_engine|stores|disk)\.settle"
 )
-# These wait for threads and processes.
+# These wait for threads and processes, or run on a fake device.
 ELSEWHERE = (
     "aio/",
     "distributed/cpu/peer_memory.py",
     "distributed/hangs/diagnosis.py",
     "distributed/hangs/watchdog.py",
+    "engine/simulation/",
     "tools/",
     "launch/",
     "testing/",

@@ -14,8 +14,8 @@ _REMEDIES = {
         "not answer, and at whether it is down or ran out of memory."
     ),
     RankState.SILENT: (
-        "A rank that does not answer was killed or stopped, has lost its network, or has not built "
-        "its engine. Look at its log, and at whether its host ran out of memory."
+        "A rank that does not answer was killed or stopped, is unreachable, or has not built its "
+        "engine. Look at its log, and at whether its host ran out of memory."
     ),
     RankState.RAISED: (
         "That exception is the cause. Its traceback is in the log of the rank that raised."
