@@ -1,7 +1,7 @@
 """Where a gathered unit's parameters point: into the unit's buffer, or at memory outside it.
 
-In a training step all parameters are views of the buffer, and only `_bind` runs. The rest of this
-file is for scripts that keep aliases of weights.
+In an ordinary step, `_bind` makes all parameters views of the buffer, and `is_aliased` finds no
+other user of it. The rest of this file is for scripts that keep aliases of weights.
 
 Note [Aliases]
     In plain PyTorch, `p.data`, `p.detach()` and views of `p` see its updates and can edit it. After

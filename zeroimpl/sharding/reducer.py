@@ -39,9 +39,9 @@ from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.pool import Views
 from zeroimpl.storage.window import Window
 
-MOST_IN_FLIGHT = 4
+MAX_IN_FLIGHT = 4
 """More reductions than this hide no more time, however large `reduce_bucket_size` is."""
-MOST_FILLING = 4
+MAX_FILLING = 4
 """Beyond this many incomplete units, the stalest is reduced: the rest of it may never come."""
 
 
@@ -159,7 +159,7 @@ class Reducer:
         if gradient.deliveries != gradient.expected:
             if gradient.kept is None and not unit.plan.tied:
                 self._filling[gradient] = None
-            if len(self._filling) <= MOST_FILLING or gradient not in self._filling:
+            if len(self._filling) <= MAX_FILLING or gradient not in self._filling:
                 return
             unit = next(iter(self._filling)).unit
         entry = Collective(self.op, unit.number)
@@ -355,7 +355,7 @@ class Reducer:
         """Finish earlier reductions until one of `numel` elements fits in `reduce_bucket_size`."""
         bucket = self._config.zero_optimization.reduce_bucket_size or 0
         while self._in_flight and (
-            len(self._in_flight) >= MOST_IN_FLIGHT
+            len(self._in_flight) >= MAX_IN_FLIGHT
             or numel + sum(reduction.gradient.unit.numel for reduction in self._in_flight) > bucket
         ):
             self._finish_oldest()

@@ -1,9 +1,8 @@
-"""The attributes that DeepSpeed puts on a parameter at stage 3. zeroimpl itself reads none of them.
+"""The attributes that DeepSpeed puts on a parameter at stage 3. The core reads none of them.
 
 Libraries such as Transformers take `hasattr(param, "ds_id")` to mean that a parameter is sharded.
 
-In DeepSpeed, `ds_tensor` is where a rank's part of the weights is stored, so scripts free the GPU
-with
+In DeepSpeed, `ds_tensor` is where a rank's weights are stored, so scripts free the GPU with
 
     param.ds_tensor.data = param.ds_tensor.data.to("cpu")
 
