@@ -19,11 +19,9 @@ MODELS = {
 }
 
 
-def write_model(folder, name):
-    path = folder / "config.json"
-    path.write_text(
-        json.dumps({"vocab_size": 101, "bos_token_id": 1, "eos_token_id": 2} | MODELS[name])
-    )
+def write_model(folder, name, **changes):
+    path, tokens = folder / "config.json", {"vocab_size": 101, "bos_token_id": 1, "eos_token_id": 2}
+    path.write_text(json.dumps(tokens | MODELS[name] | changes))
     return str(path)
 
 

@@ -16,6 +16,7 @@ from zeroimpl.engine.simulation.events import EventKind
 from zeroimpl.tools.estimate import models
 from zeroimpl.tools.estimate.job import Setting
 from zeroimpl.tools.estimate.recording import Recorder
+from zeroimpl.tools.estimate.repeats import middle_blocks
 
 SMALL = ["--params", "2M", "--gpus", "2"]
 
@@ -85,7 +86,7 @@ def levels(events):
 def test_three_blocks_without_values_take_what_five_real_ones_do(name, checkpointing, tmp_path):
     path, flags = write_model(tmp_path, name), ["--checkpointing"] * checkpointing
     estimator = estimator_for(path, "--cpu-ranks", 1, "--sequence-length", 19, *flags)
-    (skipping,) = models.find_repeats(estimator.model.module)
+    (skipping,) = estimator.model.repeats
     predicted = models._record(
         estimator.model.module, estimator.job, estimator.config, (3, 19), [skipping]
     )
@@ -117,6 +118,37 @@ def test_a_gpus_attention_keeps_no_matrix_of_scores(tmp_path):
     )
     scores = 2 * 12 * 1024**2 * 4
     assert 3 < (on_cpu - on_gpu) / scores < 3.5  # after softmax, the mask, and after dropout
+
+
+@pytest.mark.parametrize(
+    ("flags", "base", "settings"),
+    [
+        (
+            "--gpus 8",
+            {"torch_autocast": {"enabled": True}},
+            [Setting(2), Setting(3, "host", "host")],
+        ),
+        (
+            "--cpu-ranks 4 --checkpointing --accumulation 3",
+            {"zero_optimization": {"mics_shard_size": 2, "stage3_prefetch_bucket_size": 5e8}},
+            [Setting(3, "disk", "disk")],
+        ),
+    ],
+)
+def test_leaving_out_the_middle_blocks_changes_no_figure(
+    flags, base, settings, tmp_path, monkeypatch
+):
+    sizes = {"num_hidden_layers": 50, "hidden_size": 8192, "intermediate_size": 28672}
+    path, base = write_model(tmp_path, "llama", **sizes), json.dumps(base)
+    estimator = estimator_for(path, *flags.split(), "--sequence-length", 8, "--config", base)
+    for setting in settings:
+        config = estimator._config(setting)
+        (repeats,), plan = estimator.model.repeats, estimator._plan(config).plan
+        assert middle_blocks(repeats, plan, config.zero_optimization)
+    shortened = [estimator.row(setting) for setting in settings]
+    monkeypatch.setattr("zeroimpl.tools.estimate.rows.middle_blocks", lambda *_: [])
+    assert shortened == [estimator.row(setting) for setting in settings]
+    assert not estimator.unknown
 
 
 def test_a_llama_of_405b(tmp_path):

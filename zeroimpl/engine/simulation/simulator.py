@@ -12,7 +12,7 @@ over only its first tiles.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -25,10 +25,10 @@ from zeroimpl.config import Config
 from zeroimpl.distributed.topology import Sent, Topology
 from zeroimpl.engine.simulation import fakes
 from zeroimpl.engine.simulation.events import EventKind, OpEvent
-from zeroimpl.optim.tiles import Tile, cut
-from zeroimpl.optim.updaters import Work
+from zeroimpl.optim.tiles import Tile, Work, cut
 from zeroimpl.schedule.passes import PassManager
 from zeroimpl.schedule.schedule import CollectiveSchedule, PassKind
+from zeroimpl.sharding.budget import GatherBudget
 from zeroimpl.sharding.gatherer import BackwardToken
 from zeroimpl.sharding.gradients.gradient import Gradient, early_reductions
 from zeroimpl.sharding.model_plan import ModelPlan
@@ -78,8 +78,15 @@ class Simulator:
         on_gpu: bool,
         state_tensors: int = 0,
         state_dtype: torch.dtype | None = None,
+        left_out: Container[str] = (),
     ) -> None:
-        """The optimizer keeps `state_tensors` for each weight, by default in the master's dtype."""
+        """Build the runtime and its units.
+
+        Args:
+            state_tensors: how many elements of state the optimizer keeps for each weight.
+            state_dtype: their dtype, by default the master's.
+            left_out: the names of units to leave out. The activations of their modules still count.
+        """
         self._zero, self._topology = config.zero_optimization, topology
         self._accumulation = config.batch_sizes(topology.everyone.size).accumulation
         control: Any = fakes.FakeControlGroup()
@@ -97,7 +104,9 @@ class Simulator:
         self._units_of: dict[str, list[Unit]] = defaultdict(list)  # by the path of a module
         self._places: dict[str, tuple[Unit, int]] = {}  # by the name of a parameter
         self._optimizer_state: dict[Gradient, dict[str, Shard]] = {}
-        for number, plan in enumerate(model_plan.plan.units):
+        plans = model_plan.plan.units
+        self._persistent = {p.name for plan in plans if plan.persistent for p in plan.parameters}
+        for number, plan in enumerate(plan for plan in plans if plan.name not in left_out):
             params = [model_plan.named[parameter.name] for parameter in plan.parameters]
             unit = fakes.FakeUnit(number, plan, params, runtime, resources)
             runtime.units[number], passes.owners[number] = unit, runtime
@@ -111,7 +120,7 @@ class Simulator:
                     str(key): unit.optimizer_store.allocate(Content.OPTIMIZER_STATE, *shape)
                     for key in range(state_tensors)
                 }
-        runtime.gatherer.set_budget()
+        runtime.gatherer.budget = GatherBudget(self._zero, plans)
 
         self._cost = StepCost()
         self._running: Counter[Unit] = Counter()  # the calls of a unit's modules that have begun
@@ -165,10 +174,12 @@ class Simulator:
 
     def _replay_pass(self, events: Iterator[OpEvent]) -> None:
         for event in events:
-            kind, name, rise, net, _ = event
+            kind, name, rise, net, cast = event
             self._measure(self._activations + rise)
             self._activations += net
-            if name in self._places:
+            if cast and name in self._persistent:  # autograd keeps autocast's copy of the weight
+                self._activations += cast if kind is EventKind.SAVE else -cast
+            elif name in self._places:
                 self._replay_on_weight(event, *self._places[name])
             elif kind is EventKind.END_OF_FORWARD:
                 return
@@ -189,8 +200,8 @@ class Simulator:
                 runtime.note_gradient()
                 runtime.reducer.slot(unit, index)  # `Reducer.deliver`, without the copy
                 runtime.reducer.count_delivery(unit)
-        elif unit.plan.persistent:  # autograd then keeps autocast's copy of the weight
-            self._activations += event.cast if kind is EventKind.SAVE else -event.cast
+        elif unit.plan.persistent:
+            return
         elif kind is EventKind.SAVE:
             self._tokens[event.name].append(runtime.gatherer.token(unit))
         elif kind is EventKind.UNPACK:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,10 @@ class Model:
     def parameters(self) -> int:
         return sum(param.numel() for param in self.module.parameters())
 
+    @cached_property
+    def repeats(self) -> list[RepeatedBlocks]:
+        return find_repeats(self.module)
+
     @property
     def can_checkpoint(self) -> bool:
         return getattr(self.module, "supports_gradient_checkpointing", False)
@@ -57,7 +62,7 @@ def stand_in(parameters: int) -> Model:
     step = len(_TWELFTHS)
     blocks = (nn.Sequential(*matrices[i : i + step]) for i in range(0, len(matrices), step))
     note = f"Buffers are those of a transformer of this size with {layers} equal blocks."
-    return Model("A model", nn.Sequential(*blocks), notes=[note])
+    return Model("A model", nn.ModuleList(blocks), notes=[note])
 
 
 def from_transformers(source: str) -> Model:
@@ -115,7 +120,7 @@ def record(model: Model, job: EstimateJob, config: Config, micro_batch: int) -> 
     if job.checkpointing and not model.can_checkpoint:
         raise ConfigError(f"--checkpointing: {model.name} does not support it; leave it out")
     _check_length(module, job.sequence_length)
-    shape, runs = (micro_batch, job.sequence_length), find_repeats(module)
+    shape, runs = (micro_batch, job.sequence_length), model.repeats
     try:
         with quietly():
             try:

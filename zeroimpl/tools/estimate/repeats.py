@@ -1,9 +1,12 @@
-"""Saves time on deep models: of many identical blocks, only the first two and the last are run.
+"""Saves time on deep models, by recording and simulating only a few of many identical blocks.
 
-The events of the second block are then copied for each one that was skipped:
+The recording runs the first two blocks and the last. The events of the second block are then copied
+for each one that was skipped:
 
     blocks that run   0  1  .  .  .  5       a skipped block returns the output of block 1
     events            0  1  1' 1' 1' 5
+
+The simulation leaves out the units of the blocks in the middle: see `middle_blocks`.
 """
 
 from collections.abc import Iterator
@@ -13,8 +16,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.engine.simulation.events import EventKind, OpEvent
-from zeroimpl.sharding.plan import join_path
+from zeroimpl.sharding.budget import lineage
+from zeroimpl.sharding.plan import Plan, UnitPlan, join_path
+
+_MARGIN_UNITS = 16
+"""A pool forgets a buffer, and reaches its steady state, within about this many units."""
 
 
 class RepeatedBlocks(NamedTuple):
@@ -50,6 +58,30 @@ def find_repeats(model: nn.Module) -> list[RepeatedBlocks]:
                 yield RepeatedBlocks(paths[0], paths[1], paths[2:-1], paths[-1])
 
     return list(runs(model, ""))
+
+
+def middle_blocks(run: RepeatedBlocks, plan: Plan, zero: ZeroOptimization) -> list[list[str]]:
+    """Return the names of the units of each block that a simulation may leave out, or nothing.
+
+    Far from both ends of a run, every block causes the same traffic, and the pools no longer grow.
+    How far that is depends on how far prefetch and reductions reach.
+    """
+    weights, optimizer = zero.offload_param, zero.offload_optimizer
+    placed_unevenly = optimizer.ratio < 1 or (weights.device == "nvme" and weights.max_in_cpu)
+    if placed_unevenly or zero.max_reuse_distance:  # with reuse, the pools depend on the depth
+        return []
+    blocks: dict[str, list[UnitPlan]] = {path: [] for path in run.skipped}
+    for unit in plan.units:
+        homes = {next(filter(blocks.__contains__, lineage(p.name)), "") for p in unit.parameters}
+        if len(homes) == 1:  # a unit that spans blocks, such as one of all the norms, stays in
+            blocks.get(homes.pop(), []).append(unit)
+    shapes = {tuple((u.numel, u.persistent) for u in units) for units in blocks.values()}
+    if len(shapes) > 1 or not (sizes := [numel for numel, _ in shapes.pop()]):
+        return []
+    margin = ((zero.prefetch_bucket_size or 0) + (zero.reduce_bucket_size or 0)) // sum(sizes)
+    margin += (_MARGIN_UNITS + weights.buffer_count) // len(sizes)
+    middle = [[unit.name for unit in units] for units in blocks.values()][margin : -margin - 1]
+    return middle if 2 * len(middle) > len(blocks) else []  # two short simulations must be quicker
 
 
 def empty_copy(block: nn.Module) -> nn.Module:

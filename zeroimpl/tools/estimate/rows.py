@@ -3,7 +3,8 @@
 from collections import Counter
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 
 import torch
 from torch.optim import Adam, AdamW
@@ -22,6 +23,7 @@ from zeroimpl.sharding.plan import Plan
 from zeroimpl.tools.estimate.configs import ACCUMULATION, config_for
 from zeroimpl.tools.estimate.job import Cluster, EstimateJob, Setting
 from zeroimpl.tools.estimate.models import Model, UnknownActivations, quietly, record
+from zeroimpl.tools.estimate.repeats import middle_blocks
 
 _CPU = torch.device("cpu")
 
@@ -133,11 +135,9 @@ class Estimator:
 
     def row(self, setting: Setting) -> Row:
         config, cluster, state = self._config(setting), self.job.cluster, self.state(setting)
-        plan, topology = self._plan(config), self._topology(config, 0)
-        updater, tensors = self.optimizer(setting.stage)
-        simulator = Simulator(plan, config, topology, cluster.on_gpus, tensors, updater.state_dtype)
-        cost = simulator.run(self._recorded[0])
-        comm_buffers = _comm_stream_bytes(plan.plan, topology)
+        topology = self._topology(config, 0)
+        cost = self._simulate(config, topology)
+        comm_buffers = _comm_stream_bytes(self._plan(config).plan, topology)
         buffers = cost.buffers + comm_buffers
         device, host = state.device + buffers + cost.activations, state.host + cost.peak_staging
         if not cluster.on_gpus:
@@ -151,6 +151,24 @@ class Estimator:
             Needs(device, host * cluster.per_node, state.disk * cluster.per_node),
             self._traffic(config, cost),
         )
+
+    def _simulate(self, config: Config, topology: Topology) -> StepCost:
+        """Simulate a step. A deep model runs twice instead, with one middle block and with none.
+
+        The difference in traffic is that of one block, and is added for each that was left out.
+        """
+        plan, zero = self._plan(config), config.zero_optimization
+        (updater, tensors), on_gpus = self.optimizer(zero.stage), self.job.cluster.on_gpus
+        simulator = partial(
+            Simulator, plan, config, topology, on_gpus, tensors, updater.state_dtype
+        )
+        runs = (middle_blocks(run, plan.plan, zero) for run in self.model.repeats)
+        blocks: list[list[str]] = max(runs, key=len, default=[])
+        cost = simulator({*chain(*blocks[1:])}).run(self._recorded[0])
+        if blocks:
+            one = cost.counts - simulator({*chain(*blocks)}).run(self._recorded[0]).counts
+            cost.counts.update({key: n * (len(blocks) - 1) for key, n in one.items()})
+        return cost
 
     @cached_property
     def _recorded(self) -> tuple[list[OpEvent], str | None]:
@@ -183,8 +201,9 @@ class Estimator:
         ranks = range(self.job.cluster.per_node)
         node = [cost.sent(self._topology(config, rank)) for rank in ranks]
         internode = sum(gathered.internode + reduced.internode for gathered, reduced in node)
-        moved = (cost.counts[key] for key in ("host", "read", "written"))
-        return Traffic(*(sent.total for sent in node[0]), internode, *moved)
+        (gathered, reduced), moved = node[0], cost.counts
+        network = gathered.total, reduced.total, internode
+        return Traffic(*network, moved["host"], moved["read"], moved["written"])
 
 
 def _comm_stream_bytes(plan: Plan, topology: Topology) -> int:
