@@ -37,29 +37,29 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# `python -m benchmarks` lists every subject; docs/reference/benchmarks.md has the figures.
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.train $(ARGS)
-	$(BIN)/python -m benchmarks.overhead
-	$(BIN)/python -m benchmarks.kernel
-	$(BIN)/python -m benchmarks.aio
-	$(BIN)/python -m benchmarks.nvme
+	$(BIN)/python -m benchmarks race --lineup usual $(ARGS)
+	$(BIN)/python -m benchmarks overhead --measure breakdown
+	$(BIN)/python -m benchmarks kernel
+	$(BIN)/python -m benchmarks aio
+	$(BIN)/python -m benchmarks nvme
 
 bench-race: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.race --workloads gpt2 --fresh
-	$(BIN)/python -m benchmarks.race --workloads llama-deep --rounds 3
-	$(BIN)/python -m benchmarks.race
-	$(BIN)/python -m benchmarks.host_time
-	$(BIN)/python -m benchmarks.tracing
-	$(BIN)/python -m benchmarks.scaling --rounds 4
-	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks race --workloads gpt2 --fresh
+	$(BIN)/python -m benchmarks race --workloads llama-deep --rounds 3
+	$(BIN)/python -m benchmarks race
+	$(BIN)/python -m benchmarks overhead --measure host-time tracing
+	$(BIN)/python -m benchmarks scaling --rounds 4
+	$(BIN)/python -m benchmarks soak
 
 bench-checkpoint: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.checkpoint $(ARGS)
-	$(BIN)/python -m benchmarks.checkpoint --memory
+	$(BIN)/python -m benchmarks checkpoint $(ARGS)
+	$(BIN)/python -m benchmarks checkpoint --memory
 
 bench-cluster: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.cluster $(ARGS)
-	$(BIN)/python -m benchmarks.convergence
+	$(BIN)/python -m benchmarks cluster $(ARGS)
+	$(BIN)/python -m benchmarks convergence
 
 clean:
 	rm -rf $(VENV) $(GPU_VENV) $(WHEELS) build dist *.egg-info zeroimpl/*/*.so
@@ -96,7 +96,7 @@ WARM_UP = $(PYTHON) -c 'import torch._dynamo; from transformers import LlamaForC
 SET_UP = deadline=$$(($$(date +%s) + $(GPU_SECONDS))) && $(MAKE) --no-print-directory gpu-venv
 
 gpu:
-	@$(SET_UP) && exec $(GPU_PYTHON) -m benchmarks.gpu_suite --device $(DEVICE) --deadline $$deadline \
+	@$(SET_UP) && exec $(GPU_PYTHON) -m benchmarks gpu --device $(DEVICE) --deadline $$deadline \
 		--results "$(RESULTS)" $(if $(RESUME),--resume "$(RESUME)") $(ARGS)
 
 gpu-test:
@@ -104,7 +104,7 @@ gpu-test:
 		tests/gpu -n $(GPU_WORKERS) --dist loadgroup -q --tb=short --deadline $$deadline $(ARGS)
 
 gpu-bench:
-	@$(SET_UP) && $(GPU_PYTHON) -m benchmarks.gpu --device $(DEVICE) \
+	@$(SET_UP) && $(GPU_PYTHON) -m benchmarks race --device $(DEVICE) \
 		--seconds $$((deadline - $$(date +%s))) $(ARGS)
 
 # DeepSpeed is published as source only. With none of its operators built, its wheel is portable.

@@ -7,7 +7,7 @@ import pytest
 from native.emulation import require
 from swapping import linux_only
 
-from benchmarks import aio
+from benchmarks.io import aio
 from zeroimpl.config.offload import Aio
 
 pytestmark = linux_only
@@ -28,5 +28,6 @@ def test_the_comparison(tmp_path, capsys):
 
 def test_the_time_for_a_steps_traffic(tmp_path):
     settings = Aio(single_submit=True, overlap_events=False)
-    assert aio.fio_seconds(str(tmp_path), 5_000_000, 0, 2, settings, rounds=1) > 0
+    with aio.written_file(str(tmp_path), 5_000_000, 2, settings) as on_file:
+        assert on_file.seconds("read", 5_000_000) > on_file.seconds("write", 0) == 0
     assert not os.listdir(tmp_path)

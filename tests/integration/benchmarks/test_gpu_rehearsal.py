@@ -6,14 +6,14 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from paths import ROOT
 
-from benchmarks import gpu
-from benchmarks.gpu_races import ORDER, races
-from benchmarks.launch import RunFailed, RunTimedOut
-from benchmarks.results import Run
+from benchmarks.harness.launch import RunFailed, RunTimedOut
+from benchmarks.training import gpu_races, race, runner
 
 pytest.importorskip("transformers")
 
@@ -70,13 +70,14 @@ def test_gpu_bench():
 
 
 @pytest.fixture
-def meet(monkeypatch, capsys):
+def play(monkeypatch, capsys):
     """Runs the benchmark on made-up outcomes and a clock of its own. Each run takes 40 s."""
 
-    def hold(outcomes, *arguments):
+    def run_race(outcomes, *arguments):
         clock = [0.0]
 
-        def launch(name, workload, steps, warmup, timeout, rig):
+        def run(job, timeout, *_):
+            name, _, steps, _ = job.arguments
             outcome = outcomes.get(name, 1.0)
             if outcome == "hangs" or timeout < 40:
                 clock[0] += timeout
@@ -85,22 +86,23 @@ def meet(monkeypatch, capsys):
             if isinstance(outcome, Exception):
                 raise outcome
             seconds, loss = outcome if isinstance(outcome, tuple) else (outcome, 5.0)
-            return Run([seconds] * steps, [loss] * (warmup + steps), 2**30, 2**30, 3 * 2**30)
+            memory = {"peak_bytes": 2**30, "setup_peak_bytes": 1, "peak_device_bytes": 3 * 2**30}
+            return [{"seconds": [seconds] * steps, "losses": [loss] * steps, **memory}]
 
-        monkeypatch.setattr(gpu, "launch", launch)
-        monkeypatch.setattr(gpu, "monotonic", lambda: clock[0])
-        monkeypatch.setattr(gpu, "find_gpus", lambda *_: (1, "a card"))
-        monkeypatch.setattr(gpu, "find_spec", lambda package: True)
-        monkeypatch.setattr(gpu, "BUILD", "")
-        status = gpu.main(["--only", "1b", "3b", *arguments])
-        return status, capsys.readouterr().out, clock[0]
+        monkeypatch.setattr(race, "RankLauncher", lambda _: nullcontext(SimpleNamespace(run=run)))
+        monkeypatch.setattr(race.command, "require", lambda *_: None)
+        monkeypatch.setattr(runner, "monotonic", lambda: clock[0])
+        monkeypatch.setattr(gpu_races, "find_gpus", lambda _: (1, "a card"))
+        monkeypatch.setattr(gpu_races, "BUILD", "")
+        status = race.main(["--device", "cuda", "--only", "1b", "3b", *arguments])
+        return status, "".join(capsys.readouterr()), clock[0]
 
-    return hold
+    return run_race
 
 
-def test_ratios_are_taken_against_the_fastest_rival(meet):
+def test_ratios_are_taken_against_the_fastest_rival(play):
     seconds = {"pytorch": 0.99, "pytorch-autocast": 2.0, "zeroimpl-stock": 1.1}
-    status, output, _ = meet(seconds | {"deepspeed-gpu-host": 3.0, "deepspeed-reflow": 1.6})
+    status, output, _ = play(seconds | {"deepspeed-gpu-host": 3.0, "deepspeed-reflow": 1.6})
     assert status == 0
     assert "plain PyTorch: 0.990, meets" in output and "forced on: 0.900, MISSES" in output
     assert "DeepSpeed's: 1.600, meets" in output
@@ -108,16 +110,16 @@ def test_ratios_are_taken_against_the_fastest_rival(meet):
 
 
 @pytest.mark.parametrize("outcome", ["hangs", RunFailed("rank 0 crashed"), (1.0, 5.2)], ids=str)
-def test_a_bad_run_fails_the_benchmark_and_spares_the_others(meet, outcome):
-    status, output, _ = meet({"zeroimpl-stock": outcome})
+def test_a_bad_run_fails_the_benchmark_and_spares_the_others(play, outcome):
+    status, output, _ = play({"zeroimpl-stock": outcome})
     assert status == 1
     assert re.search(r"^error: .*zeroimpl-stock", output, re.MULTILINE)
     assert "plain PyTorch: 1.000" in output and "| FSDP2, host offload" in output
 
 
 @pytest.mark.parametrize(("seconds", "status"), [(230, 0), (130, 1)])
-def test_what_does_not_fit_in_the_time_is_named(meet, seconds, status):
-    actual, output, taken = meet({}, "--seconds", str(seconds))
+def test_what_does_not_fit_in_the_time_is_named(play, seconds, status):
+    actual, output, taken = play({}, "--seconds", str(seconds))
     assert taken <= seconds and actual == status
     assert re.search(r"--only .*1b/deepspeed-gpu .*3b/fsdp2-gpu-host", output)
     assert ("not measured: Host offload" in output) == bool(status)
@@ -125,7 +127,9 @@ def test_what_does_not_fit_in_the_time_is_named(meet, seconds, status):
 
 def test_gpus_get_a_rank_each_and_a_single_one_is_also_shared():
     def rigs(gpus):
-        return {(race.rig.backend, race.rig.ranks) for race in races("cuda", gpus).values()}
+        return {
+            (one.rig.backend, one.rig.ranks) for one in gpu_races.plan("cuda", gpus)[0].values()
+        }
 
     assert rigs(4) == {("nccl", 4)} and rigs(1) == {("nccl", 1), ("gloo", 2)}
-    assert {entry.race for entry in ORDER} == set(races("cuda", 1))
+    assert gpu_races.plan("cuda", 1)[1] == gpu_races.ORDER

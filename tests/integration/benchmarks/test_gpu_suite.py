@@ -9,17 +9,18 @@ import time
 import pytest
 from paths import ROOT
 
-from benchmarks import gpu_suite
-from benchmarks.gpu_notes import Note
-from benchmarks.gpu_plan import PROBE, Case, Wave, waves, worlds
-from benchmarks.gpu_races import BARS
-from benchmarks.gpu_results import Result, summary
+from benchmarks.gpu import suite as gpu_suite
+from benchmarks.gpu.plan import PROBE, Case, Wave, waves, worlds
+from benchmarks.gpu.results import Result, summary
+from benchmarks.harness.notes import Note
+from benchmarks.training import race
+from benchmarks.training.gpu_races import BARS
 
 pytestmark = pytest.mark.slow
 
 PRELUDE = """
 import os, subprocess, sys, time
-from benchmarks.gpu_notes import Note, record, recorded
+from benchmarks.harness.notes import Note, record, recorded
 os.chdir(sys.argv[1])
 with open("started", "a") as file:
     print(sys.argv[2], file=file)
@@ -149,7 +150,20 @@ def test_the_plan_runs_every_file_in_both_worlds_and_benchmarks_alone(gpus, nccl
     assert timed and all(len(wave.cases) == 1 for wave in timed)
 
 
-def test_the_summary_owns_up_to_gloo_and_takes_the_fastest_rival():
+@pytest.mark.parametrize("gpus", [1, 4])
+def test_the_race_takes_the_options_of_every_benchmark_in_the_plan(gpus):
+    """A rehearsal runs only some of them, and a card gives no second chance."""
+    cases = [case for wave in waves("cuda", gpus, lambda: True) for case in wave.cases]
+    benchmarks = [shlex.split(case.command) for case in cases if case.name.startswith("bench/")]
+    assert benchmarks
+    for _, *words in benchmarks:
+        assert words[:3] == ["-m", "benchmarks", "race"]
+        race.settle_options(args := race.make_parser().parse_args(words[3:]))
+        _, entries = race.plan(args, gpus)
+        assert {str(entry) for entry in entries} == set(args.only) - {"kernel"}
+
+
+def test_the_summary_names_a_fallback_to_gloo_and_takes_the_fastest_rival():
     def ratio(value, card):
         return Result("passed", 1, card, notes={BARS[0].title: Note("measured", f"{value}", value)})
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from benchmarks.init_memory import MIB, Size, measure, model_bytes
+from benchmarks.tools.init_memory import MIB, Size, measure, model_bytes
 
 SIZE, RANKS = Size(layers=8, width=1024), 2
 SLACK = 6 * MIB

@@ -1,7 +1,6 @@
 """Checks of commands that CI cannot run: `python -m pages.checks CHECK COMMAND...`."""
 
 import argparse
-import importlib
 import os
 import re
 import runpy
@@ -17,21 +16,16 @@ def parser(*words):
     """Start a Python program in the clone, and end it once its parser has taken the arguments."""
     parse = argparse.ArgumentParser.parse_args
 
-    def parse_and_leave(*arguments):
+    def parse_and_exit(*arguments):
         parse(*arguments)
         os._exit(0)
 
     os.chdir(ROOT)
     sys.argv = list(words[2:] if words[1] == "-m" else words[1:])
     start = runpy.run_module if words[1] == "-m" else runpy.run_path
-    with mock.patch.object(argparse.ArgumentParser, "parse_args", parse_and_leave):
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", parse_and_exit):
         start(sys.argv[0], run_name="__main__")
     sys.exit("It parsed no arguments.")
-
-
-def module(python, flag, name):
-    """Import a module that takes no arguments."""
-    assert callable(importlib.import_module(name).main)
 
 
 def plan(program, *words):
@@ -49,7 +43,7 @@ def plan(program, *words):
 
 
 def make(program, *words):
-    """`make -n`, and that the Makefile uses each variable."""
+    """Run `make -n`, and check that the Makefile uses each variable that the command sets."""
     for name in (word.partition("=")[0] for word in words if "=" in word):
         assert f"$({name})" in (ROOT / "Makefile").read_text(), f"The Makefile has no {name}."
     subprocess.run([program, "-n", *words], cwd=ROOT, check=True)
@@ -66,7 +60,7 @@ def pip(program, *words):
 
 
 def apt(*words):
-    """The packages are among those that CI installs."""
+    """Check that the packages are among those that CI installs."""
     installed = re.search(r"packages=\((.*?)\)", (ROOT / ".ci/run").read_text(), re.DOTALL)
     packages = words[words.index("install") + 1 :]
     assert packages and set(packages) <= set(installed[1].split()), ".ci/run does not install it."

@@ -1,12 +1,14 @@
 """The commands that do not run as their pages show them, by the words that they begin with.
 
-Each names a check in checks.py and gives a reason. One that no page has any more is an error.
+Each entry says what happens instead, and why. An entry that no page needs any more fails a test.
 """
 
 from typing import NamedTuple
 
 
 class Checked(NamedTuple):
+    """The command does not run, but is handed to a function of checks.py."""
+
     check: str
     reason: str
 
@@ -15,7 +17,7 @@ class Checked(NamedTuple):
 
 
 class Smaller(NamedTuple):
-    """It does run, with some words replaced."""
+    """The command runs, with some words replaced."""
 
     old: str
     new: str
@@ -26,17 +28,8 @@ class Smaller(NamedTuple):
         return command.replace(self.old, self.new)
 
 
-_BENCHMARKS = """aio checkpoint cluster convergence drop_in host_time kernel nvme overhead
-race scaling soak train"""
-
 EXEMPT = {
-    **{
-        f"python -m benchmarks.{name}": Checked("parser", "takes minutes, gigabytes or DeepSpeed")
-        for name in _BENCHMARKS.split()
-    },
-    "python -m benchmarks.planning": Checked("module", "takes a minute"),
-    "python -m benchmarks.tracing": Checked("module", "takes a minute"),
-    "python -m benchmarks.kernel_gpu": Checked("parser", "needs a GPU"),
+    "python -m benchmarks": Checked("parser", "takes minutes, gigabytes, DeepSpeed or a GPU"),
     "python -m tests.support.from_deepspeed.make": Checked("parser", "needs DeepSpeed"),
     "zeroimpl run --hostfile hosts --no_ssh": Checked("plan", "needs a second host"),
     "zeroimpl run --nnodes 2": Checked("plan", "needs a second host"),
@@ -52,6 +45,6 @@ EXEMPT = {
 
 
 def exemption(command):
-    """The key in EXEMPT, or None."""
+    """Return the command's key in EXEMPT, or None if it runs as it is."""
     words = command.split()
     return next((key for key in EXEMPT if words[: len(key.split())] == key.split()), None)

@@ -1,6 +1,8 @@
 """What the pages' `python` fragments rely on, and what they must have done.
 
-Each function runs on every rank, around one block. `page` is the module of the page's script.
+Each function is a generator that runs on every rank, around one block. Before its `yield` it gives
+the block the names that it uses, and afterwards it checks the block's effect. `page` is the module
+in which the page's blocks run.
 """
 
 import contextlib
@@ -21,7 +23,7 @@ from oracle import batch
 from torch import nn
 
 import zeroimpl
-from benchmarks.planning import JOBS, llama
+from benchmarks.cluster.planning import JOBS, llama
 from zeroimpl.activations import settings
 
 STAGE_3 = {"zero_optimization": {"stage": 3}}
@@ -31,7 +33,7 @@ TINY_LLAMA |= {"num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": Fa
 
 
 class Model(nn.Module):
-    """It returns its loss."""
+    """A model whose forward returns its loss."""
 
     def __init__(self):
         super().__init__()
@@ -263,14 +265,14 @@ def _local_folder(name, **options):
     return name
 
 
-def lent_device(page):
+def offloaded_states(page):
     give(page, engine=trained_engine(), generate_with_another_model=mock.Mock())
     yield
     train(page.engine)
 
 
 def monitored_run():
-    """No fragment: this returns the reports of the run that monitoring.md has samples from."""
+    """Return what the run prints that monitoring.md quotes. This one wraps no block."""
     halves = (nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024)) for _ in range(2))
     config = CONFIG | {"steps_per_print": 2, "wall_clock_breakdown": True, "memory_breakdown": True}
     config |= {"comms_logger": {"enabled": True}}

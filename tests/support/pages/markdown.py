@@ -46,7 +46,7 @@ def place(page, line):
 
 
 def blocks(page):
-    """Raises if any code would escape the tests."""
+    """Return the page's code blocks. Raises for code that is unfenced or of no known language."""
     found = []
     for token in _tokens(page):
         if token.type not in ("fence", "code_block", "html_block"):

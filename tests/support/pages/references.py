@@ -46,7 +46,7 @@ def _link_problem(page, target):
 
 
 def _command_problem(span):
-    """A command in the text may be cut short, but it has no verb or flag that does not exist."""
+    """A command in running text may be incomplete, but each of its verbs and flags must exist."""
     with contextlib.redirect_stderr(io.StringIO()) as error, contextlib.suppress(SystemExit):
         cli._parser().parse_args(span.partition("|")[0].removesuffix("...").split()[1:])
     found = re.search(r"(invalid choice|unrecognized arguments): \S+", error.getvalue())

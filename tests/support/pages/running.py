@@ -31,17 +31,19 @@ def run_page(page, support, folder, shell):
         (folder / name).write_text(text)
     found = [dataclasses.replace(one, text=one.text.replace(DISK, str(disk))) for one in found]
     with contextlib.ExitStack() as stack:
-        run = _Run(found, support, folder, shell, stack)
+        run = _PageRun(found, support, folder, shell, stack)
         for block in found:
-            run.take(block)
+            run.check_block(block)
 
 
-class _Run:
+class _PageRun:
+    """What carries over from block to block: the folder, the ranks, and the last output."""
+
     def __init__(self, found, support, folder, shell, stack):
         self.blocks, self.support, self.folder, self.shell = found, support, folder, shell
         self.stack, self.on_ranks, self.output = stack, None, ""
 
-    def take(self, block):
+    def check_block(self, block):
         name = block.file_name or _entry(self.support.saved_as, block)
         check = _entry(self.support.checks, block)
         if name:
@@ -109,4 +111,5 @@ def _find_excerpt(block):
 
 
 def _entry(table, block):
+    """Look the block up in one of the tables of `Support`."""
     return next((value for key, value in table.items() if key in block.text), None)

@@ -19,6 +19,8 @@ _STRICT = "set -eu -o pipefail; trap 'echo \"command $command failed\" >&2' ERR"
 
 
 class Shell:
+    """Runs blocks. It owns the server of warm.py, whose commands it keeps in `commands_folder`."""
+
     def __init__(self, commands_folder):
         self._variables = {k: v for k, v in os.environ.items() if not k.startswith(OF_A_JOB)} | {
             "PATH": os.pathsep.join(

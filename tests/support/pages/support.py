@@ -13,7 +13,7 @@ from pages.markdown import ROOT
 
 @dataclass(frozen=True)
 class Support:
-    """Where a key stands for a block, it is a piece of text that only this block has."""
+    """One page's needs. A table names a block by a piece of text that only this block has."""
 
     ranks: int = 2
     own_processes: bool = False  # for a script that leaves its processes unfit for other tests
@@ -28,7 +28,7 @@ class Support:
 
 
 def printed(varying=r"(?!)"):
-    """The block's lines are in the last output, apart from what the pattern matches."""
+    """Return a check that the last output has the block's lines, apart from what is `varying`."""
 
     def lines(text):
         return [" ".join(re.sub(varying, "_", line).split()) for line in text.splitlines()]
@@ -142,7 +142,7 @@ SUPPORT = {
             "Floating-point operations": reported(r"step \d+|[\d,.]+ (ms|[MGT]FLOP)"),
         }
     ),
-    "docs/guides/offload.md": Support(around={"offload_states(": fragments.lent_device}),
+    "docs/guides/offload.md": Support(around={"offload_states(": fragments.offloaded_states}),
     "docs/guides/optimizers.md": Support(around={"mark_for_muon(": fragments.new_optimizer}),
     "docs/guides/training.md": Support(
         around={

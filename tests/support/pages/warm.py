@@ -1,11 +1,11 @@
 """A `python` that starts in 0.1 s and not in 3, because it is a fork of one that has torch.
 
-    bash, the launcher, ... --> bin/python: `ask`  --socket-->  `serve`
-                                   exit status  <-------------    `_keep`, a fork for each request
-                                                                    `_become`, a fork of that
+    bash, the launcher, ... --> bin/python: `client`  --socket-->  `serve`
+                                   exit status  <---------------    `_supervise`, a fork of it
+                                                                      `_run_python`, a fork of that
 
-The fork gets the asker's arguments, variables, directory and open files. Its `sys.executable` is
-bin/python, so the ranks that it launches are forks too. It is killed if the asker dies.
+The fork gets the client's arguments, variables, directory and open files. Its `sys.executable` is
+bin/python, so the ranks that it launches are forks too. It is killed if the client dies.
 """
 
 import atexit
@@ -23,10 +23,10 @@ import threading
 
 PRELOADED = ("torch", "torch._dynamo", "torch.distributed.run", "zeroimpl.compat.initialize")
 COMMANDS = {"python": "", "zeroimpl": "-m zeroimpl", "torchrun": "-m torch.distributed.run"}
-MOST_FILES = 128
+MAX_FILES = 128
 
 
-def ask(folder, *words):
+def client(folder, *words):
     words = words[1:] if words[:1] == ("-u",) else words
     if not words or (words[0].startswith("-") and words[0] not in ("-m", "-c")):
         os.execv(sys.executable, [sys.executable, *words])
@@ -49,7 +49,7 @@ def serve(folder):
     import select
     import shlex
 
-    head = shlex.join([sys.executable, "-IS", __file__, "ask", folder])
+    head = shlex.join([sys.executable, "-IS", __file__, "client", folder])
     for name, words in COMMANDS.items():
         with open(f"{folder}/{name}", "w") as file:
             file.write(f'#!/bin/sh\nexec {head} {words} "$@"\n')
@@ -67,30 +67,30 @@ def serve(folder):
         connection, _ = listener.accept()
         if os.fork() == 0:
             listener.close()
-            _keep(connection)
+            _supervise(connection)
         connection.close()
     with contextlib.suppress(ChildProcessError):
         while True:
             os.wait()
 
 
-def _keep(connection):
-    _, files, *_ = socket.recv_fds(connection, 1, MOST_FILES)
+def _supervise(connection):
+    _, files, *_ = socket.recv_fds(connection, 1, MAX_FILES)
     with connection.makefile() as lines:
         numbers, *request = json.loads(lines.readline())
     if (pid := os.fork()) == 0:
         connection.close()
         _adopt(files, numbers)
-        _exit_after(_become, *request)
+        _exit_after(_run_python, *request)
 
-    def kill_when_the_asker_dies():
+    def kill_when_the_client_dies():
         connection.recv(1)
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
 
     for file in files:
         os.close(file)
-    threading.Thread(target=kill_when_the_asker_dies).start()
+    threading.Thread(target=kill_when_the_client_dies).start()
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     with contextlib.suppress(OSError):
         connection.sendall(str(status).encode())
@@ -98,7 +98,7 @@ def _keep(connection):
 
 
 def _exit_after(function, *arguments):
-    """Exit as Python does, short of taking torch apart, which would cost 0.3 s."""
+    """Exit as Python does, but without unloading the modules, which would cost 0.3 s."""
     status = 0
     try:
         function(*arguments)
@@ -119,6 +119,7 @@ def _exit_after(function, *arguments):
 
 
 def _adopt(files, numbers):
+    """Give the received descriptors the numbers that they have in the client."""
     aside = [fcntl.fcntl(file, fcntl.F_DUPFD, max(numbers) + 1) for file in files]
     for file in files:
         os.close(file)
@@ -127,7 +128,7 @@ def _adopt(files, numbers):
         os.close(file)
 
 
-def _become(directory, variables, words):
+def _run_python(directory, variables, words):
     import tempfile
 
     os.chdir(directory)
@@ -154,4 +155,4 @@ def _become(directory, variables, words):
 
 
 if __name__ == "__main__":
-    {"ask": ask, "serve": serve}[sys.argv[1]](*sys.argv[2:])
+    {"client": client, "serve": serve}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,1 @@
+"""The optimizer kernels: on the processor (`cpu`), and on a GPU (`cuda`)."""
