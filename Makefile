@@ -83,9 +83,10 @@ WHEELS ?= .wheels
 WHEELS_PYTHON ?= 3.12
 WHEELS_ARCH ?= x86_64
 # With torch, NumPy and Transformers, which the machine must have, these meet every requirement.
+# `zeroimpl doctor`, which `make gpu` runs, fails if one is missing.
 GPU_TOOLS := 'setuptools>=77,<82' 'pybind11>=2.12' ninja pytest pytest-xdist
 GPU_LIBRARIES := packaging 'pydantic>=2.12' 'hjson>=3.1' 'jinja2>=3' 'safetensors>=0.4' 'psutil>=5.9' \
-	'pyyaml>=6' 'tabulate>=0.9' tqdm 'xxhash>=3' einops msgpack py-cpuinfo
+	'matplotlib>=3.8' 'pyyaml>=6' 'ruamel.yaml>=0.18' 'tabulate>=0.9' tqdm 'xxhash>=3' einops msgpack py-cpuinfo
 OFFLINE = $(if $(wildcard $(WHEELS)),--isolated --no-index --find-links $(WHEELS))
 GPU_INSTALL = PATH="$(abspath $(GPU_VENV))/bin:$$PATH:$$($(PYTHON) -c 'import sys; print(sys.prefix)')/bin" \
 	$(GPU_VENV)/bin/python -m pip install $(OFFLINE) --disable-pip-version-check --quiet --no-compile \
@@ -108,12 +109,14 @@ gpu-bench:
 		--seconds $$((deadline - $$(date +%s))) $(ARGS)
 
 # DeepSpeed is published as source only. With none of its operators built, its wheel is portable.
+# matplotlib pulls in NumPy, which is large, and which the machine has.
 gpu-wheels:
 	rm -f $(WHEELS)/*.whl
 	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary :all: \
 		--python-version $(WHEELS_PYTHON) --platform manylinux_2_28_$(WHEELS_ARCH) \
 		--platform manylinux2014_$(WHEELS_ARCH) --platform manylinux2010_$(WHEELS_ARCH) \
 		$(GPU_TOOLS) $(GPU_LIBRARIES) $(MORE_WHEELS)
+	$(if $(MORE_WHEELS),,rm -f $(WHEELS)/numpy-*.whl)
 	DS_BUILD_OPS=0 $(PYTHON) -m pip wheel --quiet --wheel-dir $(WHEELS) --no-deps --use-pep517 \
 		$$(grep -o 'deepspeed==[0-9.]*' pyproject.toml)
 	@du -sh $(WHEELS)

@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import matplotlib
+from matplotlib.figure import Figure
+
 from benchmarks.harness import command
 from benchmarks.harness.launch import ROOT
 
@@ -32,8 +35,6 @@ Plots = Iterator[tuple[str, Any]]  # a file's stem, and its figure
 
 
 def panels(height: float, *grid: int, **options: Any) -> tuple[Any, Any]:
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(WIDTH, height), layout="constrained")
     return figure, figure.subplots(*grid, squeeze=False, **options)
 
@@ -168,9 +169,6 @@ def main(argv: list[str] | None = None) -> int:
     add("--out", type=Path, default=ROOT / "docs" / "images", help="default: docs/images")
     add("--format", choices=["svg", "png"], default="svg", help="default: %(default)s")
     args = parser.parse_args(argv)
-    command.require(parser, ["matplotlib"])
-    import matplotlib
-
     matplotlib.rcParams.update(STYLE)
     figures = {}
     for path in args.files:

@@ -53,7 +53,6 @@ def test_each_plotted_table_of_the_page_has_figures():
 
 
 def test_plots_refuses_a_file_that_holds_no_results(tmp_path, capsys):
-    pytest.importorskip("matplotlib")
     (path := tmp_path / "other.json").write_text(json.dumps({"kind": "other"}))
     with pytest.raises(SystemExit):
         plots.main([str(path), "--out", str(tmp_path)])
