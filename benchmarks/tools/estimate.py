@@ -24,7 +24,7 @@ from benchmarks.harness import command, report
 from benchmarks.harness.launch import swap_directory
 from benchmarks.harness.rank import memory_status, reset_peak_memory
 from zeroimpl.cli import estimate
-from zeroimpl.device.memory import trim_heap
+from zeroimpl.device.heap import trim_heap
 from zeroimpl.testing import run
 from zeroimpl.tools.estimate.configs import config_for
 from zeroimpl.tools.estimate.job import Setting

@@ -8,7 +8,7 @@
 #include <memory>
 #include <system_error>
 
-#include "aio/courier.h"
+#include "aio/peer_reader.h"
 #include "aio/engine.h"
 #include "aio/space.h"
 

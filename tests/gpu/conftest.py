@@ -16,7 +16,8 @@ import torch
 from layouts import DEVICE, ON_A_CARD, WORLDS, worlds
 from probe import probe
 
-from benchmarks import gpu_notes, gpu_plan
+from benchmarks.gpu import plan as gpu_plan
+from benchmarks.harness import notes as gpu_notes
 
 SECONDS = 60 if ON_A_CARD else 180  # for one test, which may have to start CUDA and NCCL
 GRACE = 10

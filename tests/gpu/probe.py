@@ -10,8 +10,8 @@ import time
 import torch
 import torch.distributed as dist
 
-from benchmarks.gpu_notes import Note, record
-from benchmarks.gpu_plan import PROBE
+from benchmarks.gpu.plan import PROBE
+from benchmarks.harness.notes import Note, record
 from zeroimpl.testing import RankError, run
 
 SECONDS = 60

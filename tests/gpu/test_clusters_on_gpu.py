@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from clusters import FEEDBACK, SECONDARY, TWO_HOPS, ZEROPP
+from clusters import FEEDBACK, HIERARCHICAL, SECONDARY, ZEROPP
 from layouts import config, on_gpus, train
 from models import LanguageModel, language_loss
 from oracle import DEVICE, Twins, batch
@@ -33,7 +33,7 @@ def test_the_codec_gives_the_cpu_s_values():
 
 @pytest.mark.filterwarnings("ignore::zeroimpl.ConfigWarning")
 @pytest.mark.parametrize(
-    "zero", [{"mics_shard_size": 1}, TWO_HOPS | SECONDARY], ids=["hybrid", "hierarchical"]
+    "zero", [{"mics_shard_size": 1}, HIERARCHICAL | SECONDARY], ids=["hybrid", "hierarchical"]
 )
 @on_gpus()
 def test_exact_settings(zero):

@@ -2,8 +2,8 @@
 
 import pytest
 from layouts import config, on_gpus
-from lending import train_with_rollouts
 from models import LanguageModel, language_loss
+from moving_through_data import train_with_rollouts
 from oracle import Twins, adamw
 
 

@@ -51,7 +51,7 @@ def main(folder):
         compare(0)
         compare(1, "fp16")
         compare(2, "bf16", clusters.HYBRID)
-        compare(3, "bf16", clusters.TWO_HOPS | clusters.SECONDARY)
+        compare(3, "bf16", clusters.HIERARCHICAL | clusters.SECONDARY)
         compare_quantized()
         compare_compressed()
         resume(folder)

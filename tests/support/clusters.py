@@ -4,7 +4,7 @@ import oracle
 import torch.nn.functional as F
 
 HYBRID = {"mics_shard_size": 2}
-TWO_HOPS = {"mics_hierarchical_params_gather": True}
+HIERARCHICAL = {"mics_hierarchical_params_gather": True}
 SECONDARY = {"zero_hpz_partition_size": 2}
 WEIGHTS = {"zero_quantized_weights": True}
 GRADIENTS = {"zero_quantized_gradients": True}

@@ -47,6 +47,7 @@ print(*added())
 """
 SLOW_TO_IMPORT = {
     *("accelerate", "safetensors", "sympy", "tensorboard", "transformers", "wandb", "yaml"),
+    *("matplotlib", "ruamel"),
     *("torch._dynamo", "torch._inductor", "torch.distributed.checkpoint"),
     *("torch.distributed.elastic", "torch.distributed.tensor", "torch.utils.cpp_extension"),
 }

@@ -21,7 +21,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from zeroimpl.checkpoint.contents import Checkpoint, CheckpointError, ElementRange, Series, chunks
+from zeroimpl.checkpoint.contents import ByteRange, Checkpoint, CheckpointError, Series, chunks
 from zeroimpl.checkpoint.engine_state import EngineState, plain_name
 from zeroimpl.checkpoint.format.rank_file import Record
 from zeroimpl.optim.onebit.exchange import SERVER_ERROR, WORKER_ERROR, error_spans
@@ -125,7 +125,7 @@ class Carried:
                     continue
                 if not 0 <= offset <= run.nbytes - (nbytes := numel * shard.dtype.itemsize):
                     raise CheckpointError("Its carried_index points outside the errors.")
-                series = Series(shard.dtype, (ElementRange(run.file, run.offset + offset, nbytes),))
+                series = Series(shard.dtype, (ByteRange(run.file, run.offset + offset, nbytes),))
                 copies.append(CarriedCopy(series, shard, span.start))
         return copies, bool(offsets) or not copies
 

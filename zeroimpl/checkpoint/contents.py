@@ -37,7 +37,7 @@ class CheckpointError(RuntimeError):
     """A checkpoint could not be saved, is damaged, or does not fit the engine."""
 
 
-class ElementRange(NamedTuple):
+class ByteRange(NamedTuple):
     """A run: consecutive bytes of one file."""
 
     file: str
@@ -51,7 +51,7 @@ class Series:
     """A flat tensor in a checkpoint: the bytes of its runs, one after another."""
 
     dtype: torch.dtype
-    runs: tuple[ElementRange, ...]
+    runs: tuple[ByteRange, ...]
 
     @property
     def numel(self) -> int:
@@ -64,11 +64,11 @@ class Series:
         for run in self.runs:
             first, last = max(start, position), min(stop, position + run.nbytes)
             if first < last:
-                runs.append(ElementRange(run.file, run.offset + first - position, last - first))
+                runs.append(ByteRange(run.file, run.offset + first - position, last - first))
             position += run.nbytes
         return Series(self.dtype, tuple(runs))
 
-    def read(self, read_into: Callable[[ElementRange, Tensor], None]) -> Tensor:
+    def read(self, read_into: Callable[[ByteRange, Tensor], None]) -> Tensor:
         """Return a flat tensor on the host, which `read_into` fills with the bytes of each run."""
         out = torch.empty(self.numel, dtype=self.dtype, device="cpu")
         if self.numel:
@@ -192,7 +192,7 @@ class Checkpoint(ABC):
         """Read what one rank saved for itself alone, such as the state of its generators."""
         return None
 
-    def carried(self, rank: int) -> tuple[str, ElementRange] | None:
+    def carried(self, rank: int) -> tuple[str, ByteRange] | None:
         """Return the layout's checksum and the place of a rank's errors; see `carried.py`."""
         return None
 
@@ -200,20 +200,20 @@ class Checkpoint(ABC):
         """Read the index of those errors, if the checkpoint has one."""
         return None
 
-    def all_runs(self) -> list[ElementRange]:
+    def all_runs(self) -> list[ByteRange]:
         """Return what has to be verified to check the whole checkpoint."""
         return [run for e in self.entries.values() for s in e.all_series() for run in s.runs]
 
-    def has_checksum(self, run: ElementRange) -> bool:
+    def has_checksum(self, run: ByteRange) -> bool:
         """Say whether `verify` would notice a changed byte in this run."""
         return True
 
     @abstractmethod
-    def verify(self, runs: Iterable[ElementRange]) -> None:
+    def verify(self, runs: Iterable[ByteRange]) -> None:
         """Raise unless these runs can be read, and are as they were written."""
 
     @abstractmethod
-    def read_into(self, run: ElementRange, out: Tensor) -> None:
+    def read_into(self, run: ByteRange, out: Tensor) -> None:
         """Fill a flat `uint8` tensor on the host, of `run.nbytes` elements."""
 
     @abstractmethod

@@ -26,9 +26,9 @@ from zeroimpl.checkpoint import matching
 from zeroimpl.checkpoint.carried import Carried, CarriedCopy
 from zeroimpl.checkpoint.contents import (
     OUTSIDE,
+    ByteRange,
     Checkpoint,
     CheckpointError,
-    ElementRange,
     Progress,
 )
 from zeroimpl.checkpoint.engine_state import EngineState, Inventory, NamedTensor, plain_name
@@ -37,7 +37,7 @@ from zeroimpl.checkpoint.format.reader import Reader
 from zeroimpl.checkpoint.matching import listed
 from zeroimpl.checkpoint.opening import open_together
 from zeroimpl.checkpoint.remote_files import fetch_missing
-from zeroimpl.device.device import generators
+from zeroimpl.device.rng import generators
 from zeroimpl.schedule.agreement import barrier_exchange, fail_together
 from zeroimpl.sharding.parameters.info import ParamInfo
 
@@ -173,7 +173,7 @@ class _Load:
         pairs = self._optimizer.pairs if self._optimizer else []
         with_state = [_info(item) for item, name in pairs if self._has_state(name)]
         if stepper and (frozen := [u.params[index] for u, index in with_state if u not in trained]):
-            stepper.train_as_well(frozen)
+            stepper.groups.shard_even_if_frozen(frozen)
 
     def _find_errors(self) -> None:
         self._errors, left_out = self._carried.find(self._checkpoint, self._passes.control.rank)
@@ -188,7 +188,7 @@ class _Load:
         entry = self._entries[name]
         return bool(entry.state or entry.gradient or self._optimizer.scalars[name])
 
-    def _runs_to_read(self) -> list[ElementRange]:
+    def _runs_to_read(self) -> list[ByteRange]:
         names = self._entries if self._options.custom_load else self._unsharded_entries().values()
         sources = [*self._weights(), *(source for _, source in self._states()), *self._gradients()]
         needed = [*(self._entries[name].values for name in names), *(s.needed() for s in sources)]
@@ -318,7 +318,7 @@ class _Load:
             if dtype.is_floating_point and source.entry.values.dtype != unit.master.dtype:
                 dtype = unit.master.dtype
             source.copy_to(self._checkpoint, state.shard(unit, key, dtype))
-            optimizer.state[unit.params[index]][key] = state.show(unit, index, key)
+            optimizer.state[unit.params[index]][key] = state.view(unit, index, key)
         if training.loss_scale is not None:
             stepper.loss_scale.load_state_dict(training.loss_scale)
         stepper.configure_reducer()

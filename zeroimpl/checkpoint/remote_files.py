@@ -12,7 +12,7 @@ from typing import IO
 
 import torch
 
-from zeroimpl.checkpoint.contents import CheckpointError, ElementRange
+from zeroimpl.checkpoint.contents import ByteRange, CheckpointError
 from zeroimpl.checkpoint.format.reader import Reader
 from zeroimpl.checkpoint.paths import write_all
 from zeroimpl.distributed.control_group import ControlGroup
@@ -23,7 +23,7 @@ _TAG = 1
 
 
 def fetch_missing(
-    control: ControlGroup, reader: Reader, runs: list[ElementRange], purpose: str
+    control: ControlGroup, reader: Reader, runs: list[ByteRange], purpose: str
 ) -> None:
     """Make these runs readable on this rank. Call it on all ranks, each with its own runs."""
     here = _present(reader, runs)
@@ -34,7 +34,7 @@ def fetch_missing(
     with fail_together(control.exchange, purpose, CheckpointError) as offers:
         offers.mine = _present(reader, asked)
         # Verifying one byte opens a file, and checks its size and its table of checksums.
-        reader.verify(ElementRange(name, 0, 1) for name in offers.mine)
+        reader.verify(ByteRange(name, 0, 1) for name in offers.mine)
     holders = {r.file: [n for n, has in enumerate(offers.by_rank) if r.file in has] for r in asked}
     for name in (name for name, ranks in holders.items() if not ranks):
         raise CheckpointError(
@@ -50,7 +50,7 @@ def fetch_missing(
 def _transfer(
     control: ControlGroup,
     reader: Reader,
-    requests: list[list[ElementRange]],
+    requests: list[list[ByteRange]],
     holders: dict[str, list[int]],
 ) -> Exception | None:
     """Send each rank what it has requested, and return this rank's first error, if any.
@@ -79,7 +79,7 @@ def _transfer(
     return failure
 
 
-def _present(reader: Reader, runs: list[ElementRange]) -> set[str]:
+def _present(reader: Reader, runs: list[ByteRange]) -> set[str]:
     """Return those files of the runs that are on this rank's disk."""
     return {name for name in {run.file for run in runs} if os.path.lexists(reader.directory / name)}
 
@@ -95,9 +95,9 @@ def _local_copy(reader: Reader, name: str) -> IO[bytes]:
     return reader.copies[name]
 
 
-def _merged(runs: Iterable[ElementRange]) -> list[ElementRange]:
+def _merged(runs: Iterable[ByteRange]) -> list[ByteRange]:
     """Sort runs, and join those that touch or overlap."""
-    merged: list[ElementRange] = []
+    merged: list[ByteRange] = []
     for run in sorted(runs):
         last = merged[-1] if merged else None
         if last and last.file == run.file and run.offset <= last.offset + last.nbytes:
@@ -107,8 +107,8 @@ def _merged(runs: Iterable[ElementRange]) -> list[ElementRange]:
     return merged
 
 
-def _messages(runs: Iterable[ElementRange]) -> Iterator[ElementRange]:
+def _messages(runs: Iterable[ByteRange]) -> Iterator[ByteRange]:
     """Cut runs into the size of one message."""
     for name, offset, nbytes in runs:
         for start in range(0, nbytes, _MESSAGE_BYTES):
-            yield ElementRange(name, offset + start, min(_MESSAGE_BYTES, nbytes - start))
+            yield ByteRange(name, offset + start, min(_MESSAGE_BYTES, nbytes - start))

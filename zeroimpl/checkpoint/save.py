@@ -33,7 +33,7 @@ from zeroimpl.checkpoint.format import manifest, tags
 from zeroimpl.checkpoint.format.manifest import Manifest
 from zeroimpl.checkpoint.format.publishing import Destination, Publication, writing
 from zeroimpl.checkpoint.format.rank_file import BUFFER, WRITERS, Buffer, RankFile
-from zeroimpl.checkpoint.job import refuse_half_an_update
+from zeroimpl.checkpoint.interrupted_update import refuse_half_an_update
 from zeroimpl.checkpoint.paths import sync_directory
 from zeroimpl.checkpoint.snapshot import (
     CARRIED,
@@ -151,7 +151,7 @@ def _prepare(
         runtime.flush()
         runtime.access.untrained.agree()
         if engine.stepper is not None and runtime.access.untrained.existing:
-            engine.stepper.take_in_newcomers()
+            engine.stepper.groups.shard_newly_trainable()
         runtime.access.write_back()
     runtime.passes.barrier("save_checkpoint")
     with fail_together(runtime.passes.exchange, _SAVING, CheckpointError) as shared:

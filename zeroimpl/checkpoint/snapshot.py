@@ -28,7 +28,7 @@ from zeroimpl.checkpoint.engine_state import (
 )
 from zeroimpl.checkpoint.format.rank_file import Record
 from zeroimpl.checkpoint.safetensors import flat_on_host
-from zeroimpl.device.device import generators
+from zeroimpl.device.rng import generators
 from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.parameters.info import ParamInfo
 from zeroimpl.sharding.unit import Unit

@@ -77,14 +77,14 @@ def _inspect(checkpoint: "Checkpoint", options: argparse.Namespace) -> None:
 
 def _verify(checkpoint: "Checkpoint", options: argparse.Namespace) -> None:
     """Read all of a checkpoint, and compare it with its checksums."""
-    from zeroimpl.checkpoint.contents import ElementRange
+    from zeroimpl.checkpoint.contents import ByteRange
 
     runs = checkpoint.all_runs()
     with _progress_bar(total := sum(run.nbytes for run in runs)) as bar:
         for file, offset, nbytes in runs:
             for start in range(0, nbytes, _VERIFY_CHUNK_BYTES):
                 count = min(_VERIFY_CHUNK_BYTES, nbytes - start)
-                checkpoint.verify([ElementRange(file, offset + start, count)])
+                checkpoint.verify([ByteRange(file, offset + start, count)])
                 bar.update(count)
     if not (unchecked := [run for run in runs if not checkpoint.has_checksum(run)]):
         files = len({run.file for run in runs})

@@ -10,7 +10,7 @@ import torch
 from zeroimpl.compat.names import explain_missing
 from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.choice import device_for_this_rank
-from zeroimpl.device.memory import trim_heap
+from zeroimpl.device.heap import trim_heap
 
 _FROM_TORCH = """
     Event Stream current_device current_stream default_stream device_count empty_cache get_rng_state

@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from zeroimpl.compat import initialize as own
 from zeroimpl.config import ConfigError
 from zeroimpl.engine.engine import ZeroEngine
-from zeroimpl.sharding.parameters.classes import ZeroParamStatus
+from zeroimpl.sharding.parameters.ds_attributes import ZeroParamStatus
 from zeroimpl.torch_private import in_backward
 
 
@@ -40,7 +40,7 @@ def _follow_lightning_trainer(engine: ZeroEngine, config: Any) -> None:
         return
     # Lightning now calls `engine.step` only for an update, and ends each epoch with one.
     type(strategy).handles_gradient_accumulation = False
-    counts_micro_batches = engine._count.managed
+    counts_micro_batches = engine._progress.managed
 
     def backward(loss: Tensor, retain_graph: bool | None = None) -> Tensor:
         accumulating = trainer.fit_loop._should_accumulate()

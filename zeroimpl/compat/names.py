@@ -62,7 +62,7 @@ _LOADER = _from("zeroimpl.compat.initialize", "RepeatingLoader")
 _TILING = _from("zeroimpl.zero", "TiledLinear TiledLinearReturnBias")
 _PARTITIONING = (
     _from("zeroimpl.zero", "GatheredParameters Init")
-    | _from("zeroimpl.sharding.parameters.classes", "ZeroParamStatus")
+    | _from("zeroimpl.sharding.parameters.ds_attributes", "ZeroParamStatus")
     | _from(_UTILS, "register_external_parameter unregister_external_parameter")
 )
 _MICS = _from("zeroimpl.zero", MiCS_Init="Init")

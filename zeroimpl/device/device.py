@@ -29,7 +29,6 @@ import torch
 
 from zeroimpl.device.heap import HeapTrimmer, heap_in_use
 from zeroimpl.device.memory import HUGE_PAGE, aligned_buffer, mapped_bytes, outside_inference_mode
-from zeroimpl.device.rng import generators as generators
 
 Event = torch.cuda.Event | None
 Stream = torch.cuda.Stream | None

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from zeroimpl.device.heap import trim_heap as trim_heap
-
 HUGE_PAGE = 2**21
 
 _NO_CONTEXT = nullcontext()

@@ -230,10 +230,3 @@ def _as_bytes(flat: Tensor) -> Tensor:
 def _as_real(flat: Tensor) -> Tensor:
     """View complex numbers as pairs of real ones, which every back end can add."""
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
-
-
-def __getattr__(name: str) -> Any:
-    """Forward `DirectCollectives`, which is defined in `cpu/direct.py` and imports this module."""
-    if name != "DirectCollectives":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return __import__("zeroimpl.distributed.cpu.direct", fromlist=[name]).DirectCollectives

@@ -91,11 +91,13 @@ class CommContext:
 
         # A communicator takes device memory, so a group gets only those that it will use. If units
         # travel hierarchically, `shard` is left with only the optimizer's own collectives.
-        self.shard = self._connect(topology.shard, [Role.REDUCTIONS] if topology.two_hops else BOTH)
+        self.shard = self._connect(
+            topology.shard, [Role.REDUCTIONS] if topology.hierarchical else BOTH
+        )
         self.replicate = self._connect(topology.replicate, [Role.REDUCTIONS])
         self.everyone = self._connect(topology.everyone, [Role.REDUCTIONS])
 
-        exact = self._hierarchical_gather(quantized=False) if topology.two_hops else self.shard
+        exact = self._hierarchical_gather(quantized=False) if topology.hierarchical else self.shard
         self._gathers = {Route.EXACT: exact}
         if topology.quantizes_weights:
             self._gathers[Route.QUANTIZED] = self._hierarchical_gather(quantized=True)
@@ -210,7 +212,7 @@ class CommContext:
         """Connect the phases of a reduction. Return None if one exact collective is enough."""
         topology, replicas = self.topology, replicas and self.replicate.size > 1
         quantized = quantizable and topology.quantizes_across
-        two_phases, alone = quantized or topology.two_hops, Collectives(self._device)
+        two_phases, alone = quantized or topology.hierarchical, Collectives(self._device)
         quantized_replicas = replicas and quantizable and topology.quantizes_replicas
         if not (two_phases or quantized_replicas or (replicas and self.shard.size > 1)):
             return None

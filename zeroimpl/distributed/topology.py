@@ -150,7 +150,7 @@ class Topology:
         self.within, self.across = self._split(self.shard)
         self.replicas_within, self.replicas_across = self._split(self.replicate)
         local = self.within.size
-        self.two_hops = zero.mics_hierarchical_params_gather and local > 1
+        self.hierarchical = zero.mics_hierarchical_params_gather and local > 1
         """Whether exact gathers and reductions are hierarchical."""
         if zero.mics_hierarchical_params_gather and zero.stage and local == 1:
             why = "has one rank on each node, or nodes of unequal size"
@@ -184,7 +184,7 @@ class Topology:
         if route is Route.SECONDARY:
             assert self.secondary is not None
             return self.secondary.spread(numel * itemsize)
-        if route is Route.EXACT and not self.two_hops:
+        if route is Route.EXACT and not self.hierarchical:
             return self.shard.spread(numel * itemsize)
         nbytes = numel * itemsize if route is Route.EXACT else self._packings.weights.nbytes(numel)
         return self.across.spread(nbytes // self.within.size) + self.within.spread(nbytes)
@@ -200,7 +200,7 @@ class Topology:
         sent = self.within.spread(numel * itemsize)
         if quantizable and self.quantizes_across:
             sent += self.across.all_to_all(gradients.nbytes(column))
-        elif self.two_hops:
+        elif self.hierarchical:
             sent += self.across.spread(column * itemsize)
         else:
             sent = self.shard.spread(numel * itemsize)

@@ -4,20 +4,20 @@ from typing import Any
 
 from torch import nn
 
-from zeroimpl.checkpoint.job import refuse_half_an_update
-from zeroimpl.engine.startup import Parts
+from zeroimpl.checkpoint.interrupted_update import refuse_half_an_update
+from zeroimpl.engine.startup import EngineParts
 from zeroimpl.optim.accumulation import Accumulation
 from zeroimpl.optim.step import Stepper
 from zeroimpl.sharding.runtime import Runtime
 
 
-class Base(nn.Module):
+class EngineBase(nn.Module):
     """The base of `ZeroEngine`, whose constructor sets these attributes."""
 
     module: nn.Module
     lr_scheduler: Any
-    _parts: Parts
-    _count: Accumulation
+    _parts: EngineParts
+    _progress: Accumulation
 
     def _live_runtime(self) -> Runtime:
         if self._parts.runtime.closed:
@@ -38,9 +38,9 @@ class Base(nn.Module):
 
     def _prepare_micro_batch(self) -> None:
         """Tell the runtime whether the next micro-batch is the last of its step."""
-        count = self._count
-        at_boundary = count.at_boundary and count.managed
-        self._parts.runtime.begin_micro_batch(at_boundary, count.sizes.accumulation)
+        progress = self._progress
+        at_boundary = progress.at_boundary and progress.managed
+        self._parts.runtime.begin_micro_batch(at_boundary, progress.sizes.accumulation)
 
     def _prepare_export(self) -> None:
         refuse_half_an_update(self._parts.stepper)

@@ -15,7 +15,7 @@ from zeroimpl.checkpoint.format.tags import as_directory
 from zeroimpl.checkpoint.load import LoadOptions, load
 from zeroimpl.checkpoint.preemption import PreemptionWatcher
 from zeroimpl.checkpoint.save import Saver, SaveRequest
-from zeroimpl.engine.base import Base
+from zeroimpl.engine.base import EngineBase
 from zeroimpl.engine.data import Loaders
 from zeroimpl.schedule.agreement import Facts, agree
 from zeroimpl.sharding import call_scope
@@ -26,7 +26,7 @@ logger = logging.getLogger("zeroimpl")
 Directory = str | os.PathLike[str]
 
 
-class CheckpointMethods(Base):
+class CheckpointMethods(EngineBase):
     """The part of `ZeroEngine` that saves and loads. It owns the `Saver` and the list of loaders.
 
     Call these methods on every rank. A failure on any rank is a `CheckpointError` on all.
@@ -60,7 +60,7 @@ class CheckpointMethods(Base):
             async_save: return after a copy to host memory, and write in the background. The default
                 is that of the config's `checkpoint` block.
         """
-        count, engine = self._count, self._engine_state()
+        count, engine = self._progress, self._engine_state()
         request = SaveRequest(
             self._model_parallel_dir(save_dir),
             f"global_step{count.global_steps}" if tag is None else tag,
@@ -115,9 +115,9 @@ class CheckpointMethods(Base):
         if stepper is not None:
             stepper.half_updated = False
         if not load_module_only:
-            vars(self._count).update(asdict(loaded.progress))
+            vars(self._progress).update(asdict(loaded.progress))
             self._loaders.move_to(loaded.loaders, self._parts.config.checkpoint.resume_loaders)
-        count = self._count
+        count = self._progress
         if count.micro_steps is None:
             count.micro_steps = count.global_steps * count.sizes.accumulation
         if not loaded.mid_window:
@@ -172,7 +172,7 @@ class CheckpointMethods(Base):
                 self._saver.wait()
             self.save_checkpoint(save_dir, None, client_state and client_state(), async_save=False)
             if passes.control.rank == 0:
-                step = self._count.global_steps
+                step = self._progress.global_steps
                 logger.warning("Step %d is saved, and the job leaves for %s.", step, reason)
             raise SystemExit(exit_code)
 
@@ -221,5 +221,5 @@ class CheckpointMethods(Base):
     def _engine_state(self) -> EngineState:
         parts, runtime = self._parts, self._live_runtime()
         call_scope.unwind()
-        scheduler, steps = self.lr_scheduler, self._count.sizes.accumulation
+        scheduler, steps = self.lr_scheduler, self._progress.sizes.accumulation
         return EngineState(self.module, parts.config, runtime, parts.stepper, scheduler, steps)

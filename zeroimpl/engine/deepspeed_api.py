@@ -11,11 +11,11 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from zeroimpl.config import BatchSizes
 from zeroimpl.engine import weights
-from zeroimpl.engine.base import Base
+from zeroimpl.engine.base import EngineBase
 from zeroimpl.engine.data import ROUTES, Loader, Loaders, check_loadable
 
 
-class DeepSpeedMethods(Base):
+class DeepSpeedMethods(EngineBase):
     """A part of `ZeroEngine`. Each name means what it does in DeepSpeed."""
 
     training_dataloader: DataLoader | None
@@ -59,41 +59,41 @@ class DeepSpeedMethods(Base):
     @property
     def micro_steps(self) -> int:
         """Calls of `step`."""
-        return self._count.micro_steps
+        return self._progress.micro_steps
 
     @property
     def global_steps(self) -> int:
         """Accumulation boundaries, skipped steps included."""
-        return self._count.global_steps
+        return self._progress.global_steps
 
     @global_steps.setter
     def global_steps(self, value: int) -> None:
-        self._count.global_steps = operator.index(value)
+        self._progress.global_steps = operator.index(value)
 
     @property
     def skipped_steps(self) -> int:
-        return self._count.skipped_steps
+        return self._progress.skipped_steps
 
     @skipped_steps.setter
     def skipped_steps(self, value: int) -> None:
-        self._count.skipped_steps = operator.index(value)
+        self._progress.skipped_steps = operator.index(value)
 
     @property
     def global_samples(self) -> int:
         """Samples trained on, if the config gives a batch size, and 0 otherwise."""
-        return self._count.global_samples
+        return self._progress.global_samples
 
     @global_samples.setter
     def global_samples(self, value: int) -> None:
-        self._count.global_samples = operator.index(value)
+        self._progress.global_samples = operator.index(value)
 
     def was_step_applied(self) -> bool:
         """Say whether the last `step` changed the weights."""
-        return self._count.step_applied
+        return self._progress.step_applied
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Say whether the next `step` updates the weights."""
-        return self._count.at_boundary
+        return self._progress.at_boundary
 
     def get_global_grad_norm(self) -> float | None:
         """Return the last step's norm: unscaled, before clipping, and inf if it was skipped."""
@@ -106,13 +106,13 @@ class DeepSpeedMethods(Base):
     # The config
 
     def train_batch_size(self) -> int | None:
-        return self._count.sizes.total
+        return self._progress.sizes.total
 
     def train_micro_batch_size_per_gpu(self) -> int | None:
-        return self._count.sizes.micro
+        return self._progress.sizes.micro
 
     def gradient_accumulation_steps(self) -> int:
-        return self._count.sizes.accumulation
+        return self._progress.sizes.accumulation
 
     def gradient_clipping(self) -> float:
         return self._parts.config.gradient_clipping
@@ -154,7 +154,7 @@ class DeepSpeedMethods(Base):
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the number of accumulation steps, so that they make up this batch size."""
-        micro = self._count.sizes.micro
+        micro = self._progress.sizes.micro
         if micro is None:
             raise ValueError("To change the batch size, set train_micro_batch_size_per_gpu.")
         accumulation, rest = divmod(train_batch_size, micro * self.world_size)
@@ -164,8 +164,8 @@ class DeepSpeedMethods(Base):
                 f"micro-batch of {micro} times {self.world_size} ranks. "
                 f"Got {train_batch_size}."
             )
-        self._count.sizes = BatchSizes(train_batch_size, micro, accumulation)
-        self._count.window_start = self._count.micro_steps
+        self._progress.sizes = BatchSizes(train_batch_size, micro, accumulation)
+        self._progress.window_start = self._progress.micro_steps
         self._prepare_micro_batch()
 
     # Data and whole weights
@@ -196,7 +196,7 @@ class DeepSpeedMethods(Base):
             )
         control, training = self._parts.runtime.passes.control, self.training_dataloader
         options: dict[str, Any] = {
-            "batch_size": check_loadable(dataset, batch_size or self._count.sizes.micro),
+            "batch_size": check_loadable(dataset, batch_size or self._progress.sizes.micro),
             "collate_fn": collate_fn or (None if training is None else training.collate_fn),
             "drop_last": self._parts.config.dataloader_drop_last,
             "num_workers": num_local_io_workers or 0,

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader
 
 from zeroimpl.activations.settings import hook_checkpointing
-from zeroimpl.checkpoint.job import guard_state_dicts
+from zeroimpl.checkpoint.interrupted_update import guard_state_dicts
 from zeroimpl.config import ConfigSource, read_config
 from zeroimpl.engine import weights
 from zeroimpl.engine.buffers import broadcast_buffers, fence_sync_batch_norms
@@ -86,11 +86,11 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
     ) -> None:
         super().__init__()
         extensions = NONE if extensions is None else extensions
-        request = EngineArguments(
+        arguments = EngineArguments(
             model, config, optimizer, lr_scheduler, model_parameters, extensions
         )
-        self._parts = parts = start(request, choose_ranks(process_group, device_mesh, mpu))
-        self._count = Accumulation(parts.sizes, parts.config.managed_gradient_accumulation)
+        self._parts = parts = start(arguments, choose_ranks(process_group, device_mesh, mpu))
+        self._progress = Accumulation(parts.sizes, parts.config.managed_gradient_accumulation)
         self.module, self.training = model, model.training
         self.config = read_config(parts.config)
         self.optimizer = ShardedOptimizer(parts.stepper) if parts.stepper else None
@@ -168,20 +168,20 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
         self._parts.monitor.note_loss(loss, factors)
         with self._parts.monitor.backward:
             runtime.backward(loss, factors, retain_graph)
-        batches = self._count.sizes.accumulation
+        batches = self._progress.sizes.accumulation
         return loss * (1 / batches) if scale_wrt_gas and weight is None and batches > 1 else loss
 
     @uncompiled
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """End a micro-batch. At a boundary, update, and step the scheduler with `lr_kwargs`."""
-        stepper, count = self._stepper(), self._count
-        count.step_applied = self._loaders.just_loaded = False
-        if count.at_boundary:
+        stepper, progress = self._stepper(), self._progress
+        progress.step_applied = self._loaders.just_loaded = False
+        if progress.at_boundary:
             with self._parts.monitor.step:
-                stepper.step(count.micro_steps)
+                stepper.step(progress.micro_steps)
             self._after_update(lr_kwargs)
-        stepper.runtime.access.end_micro_batch(updated=count.at_boundary)
-        count.micro_steps += 1
+        stepper.runtime.access.end_micro_batch(updated=progress.at_boundary)
+        progress.micro_steps += 1
         self._prepare_micro_batch()
         self._leave_if_asked()
 
@@ -216,12 +216,12 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         """Say whether `step` updates the weights, from now until this is called again."""
-        if not self._count.managed:
+        if not self._progress.managed:
             raise RuntimeError(
                 "With managed_gradient_accumulation false, every step() is a boundary. Call step() "
                 "only when you want an update, or remove that key."
             )
-        self._count.forced_boundary = bool(is_boundary)
+        self._progress.forced_boundary = bool(is_boundary)
         self._prepare_micro_batch()
 
     # Ranks that differ
@@ -243,7 +243,7 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
         while (barrier := passes.barrier(IDLE))[0] != IDLE:
             purpose, messages = barrier
             _engines[passes, purpose]._step_while_idle(messages)
-        self._count.micro_steps = max(passes.control.exchange(self._count.micro_steps))
+        self._progress.micro_steps = max(passes.control.exchange(self._progress.micro_steps))
         self._prepare_micro_batch()
 
     # Whole weights
@@ -354,7 +354,7 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
         if (stepper := self._parts.stepper) is not None and not stepper.runtime.in_pass():
             self._new_parameters.scan(after_forward)
             if shard:
-                stepper.take_in_unknown(self._new_parameters.take())
+                stepper.groups.shard_unknown(self._new_parameters.take())
 
     def _checked_weight(self, weight: float | Tensor | None) -> float | None:
         runtime = self._parts.runtime
@@ -366,24 +366,24 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
 
     def _after_update(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Count the update, step the learning-rate scheduler, and report."""
-        parts, stepper, count = self._parts, self._stepper(), self._count
-        count.count_update(stepper.overflow, stepper.backwards)
+        parts, stepper, progress = self._parts, self._stepper(), self._progress
+        progress.count_update(stepper.overflow, stepper.backwards)
         loco = parts.config.zero_optimization.zeropp_loco_param
-        if loco is not None and (stepper.overflow or count.global_steps % loco.reset_T == 0):
+        if loco is not None and (stepper.overflow or progress.global_steps % loco.reset_T == 0):
             parts.runtime.reducer.forget_errors()
         if self.optimizer is not None:
             self.optimizer._note_step()
         if self.lr_scheduler is not None and not stepper.overflow:
-            step_scheduler(self.lr_scheduler, lr_kwargs, count.sizes.total)
+            step_scheduler(self.lr_scheduler, lr_kwargs, progress.sizes.total)
         if parts.config.zeroimpl.broadcast_buffers:
             parts.runtime.passes.barrier(stepper.purpose)
             broadcast_buffers(self.module, parts.runtime, stepper.first_active_rank)
-        parts.monitor.note_update(stepper, count)
+        parts.monitor.note_update(stepper, progress)
         parts.tracer.follow_config()
 
     def _restart_step(self) -> None:
         """Go back to the first micro-batch, since an error has dropped the gradients."""
-        self._count.rewind()
+        self._progress.rewind()
         self._parts.runtime.access.accumulating = False
         self._prepare_micro_batch()
 
@@ -393,6 +393,6 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
         micro_steps = next(Arrival(*message) for message in messages if message).micro_steps
         if micro_steps is not None:
             self._after_update()
-            self._count.micro_steps = micro_steps + 1
+            self._progress.micro_steps = micro_steps + 1
             self._prepare_micro_batch()
             self._leave_if_asked()

@@ -12,7 +12,7 @@ from zeroimpl.config import ConfigSource
 from zeroimpl.engine.ranks import choose_ranks, connect
 from zeroimpl.engine.simulation.events import assumed_events
 from zeroimpl.engine.simulation.simulator import Simulator
-from zeroimpl.engine.startup import EngineArguments, OptimizerArgument, lay_out
+from zeroimpl.engine.startup import EngineArguments, OptimizerArgument, plan_engine
 from zeroimpl.sharding.extensions import NONE, Extensions
 from zeroimpl.sharding.plan import Plan
 from zeroimpl.storage.shard import Content
@@ -52,12 +52,16 @@ def forecast(
     ranks = choose_ranks(process_group, device_mesh, mpu)
     device, passes, config_of = connect(config, ranks.group)
     settings, extensions = config_of(), NONE if extensions is None else extensions
-    request = EngineArguments(model, config, optimizer, None, model.parameters(), extensions)
-    laid = lay_out(request, settings, passes.control, device, ranks.grid, needs_values=False)
-    plan, topology = laid.model_plan.plan, laid.topology
-    stored = sum(laid.footprint.values(), Counter[Content]())
-    simulator = Simulator(laid.model_plan, settings, topology, on_gpu=not device.is_host)
-    gathered, reduced = simulator.run(assumed_events(model, laid.model_plan.named)).sent(topology)
+    arguments = EngineArguments(model, config, optimizer, None, model.parameters(), extensions)
+    planned = plan_engine(
+        arguments, settings, passes.control, device, ranks.grid, needs_values=False
+    )
+    plan, topology = planned.model_plan.plan, planned.topology
+    stored = sum(planned.footprint.values(), Counter[Content]())
+    simulator = Simulator(planned.model_plan, settings, topology, on_gpu=not device.is_host)
+    gathered, reduced = simulator.run(assumed_events(model, planned.model_plan.named)).sent(
+        topology
+    )
     return Forecast(
         plan,
         shards={unit.name: unit.layout(topology).shard_numel for unit in plan.units},

@@ -29,7 +29,7 @@ from zeroimpl.engine.cpu_gradients import hook_cpu_gradients
 from zeroimpl.engine.ranks import EngineRanks, connect
 from zeroimpl.engine.state_dict_hooks import hook_loading
 from zeroimpl.engine.validation import all_problems_at_once
-from zeroimpl.monitor.capacity import Footprint, footprint, make_room
+from zeroimpl.monitor.capacity import Footprint, check_capacity, footprint
 from zeroimpl.monitor.memory import MemoryTracker
 from zeroimpl.monitor.monitor import Monitor, Phase
 from zeroimpl.monitor.reporter import Outlets, Reporter, open_outlets
@@ -39,7 +39,7 @@ from zeroimpl.optim.foreign.elementwise import count_state_tensors
 from zeroimpl.optim.local import LocalUpdater
 from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.norm import ModelParallel
-from zeroimpl.optim.optimizers.muon_updater import mark_for_muon
+from zeroimpl.optim.optimizers.muon import mark_for_muon
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.ties import refuse_ties
@@ -68,7 +68,7 @@ class EngineArguments:
 
 
 @dataclass
-class Parts:
+class EngineParts:
     """What `start` has built, and `ZeroEngine` owns."""
 
     config: Config
@@ -84,7 +84,7 @@ class Parts:
 
 
 @dataclass
-class LaidOut:
+class EnginePlan:
     """What follows from the arguments, before the value of any weight is read."""
 
     topology: Topology
@@ -98,7 +98,7 @@ class LaidOut:
 class _Checked:
     config: Config
     sizes: BatchSizes
-    laid: LaidOut
+    planned: EnginePlan
     lr_scheduler: Any
     outlets: Outlets | None
 
@@ -109,37 +109,41 @@ class StartupObserver:
     def edit_arguments(self, arguments: EngineArguments) -> EngineArguments:
         return arguments
 
-    def planned(self, config: Config, laid: LaidOut, plan: Callable[[Config], LaidOut]) -> None:
+    def planned(
+        self, config: Config, planned: EnginePlan, plan: Callable[[Config], EnginePlan]
+    ) -> None:
         """Called before any memory is allocated. `plan` plans the model for another config."""
 
-    def started(self, parts: Parts) -> None:
+    def started(self, parts: EngineParts) -> None:
         """Called once the model is sharded."""
 
 
 observer = StartupObserver()
 
 
-def start(request: EngineArguments, ranks: EngineRanks) -> Parts:
+def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
     """Check, plan and shard. Call it on all ranks."""
-    request = observer.edit_arguments(request)
-    device, passes, config_of = connect(request.config, ranks.group)
+    arguments = observer.edit_arguments(arguments)
+    device, passes, config_of = connect(arguments.config, ranks.group)
 
     def check() -> tuple[_Checked, Facts]:
-        own = request.optimizer is not None, request.lr_scheduler is not None
-        with all_problems_at_once(request.config, passes.control.size, *own):
-            return _check(request, config_of(), passes.control, device, ranks)
+        own = arguments.optimizer is not None, arguments.lr_scheduler is not None
+        with all_problems_at_once(arguments.config, passes.control.size, *own):
+            return _check(arguments, config_of(), passes.control, device, ranks)
 
     checked = agree(passes, "building the engine", check)
-    model, config, laid = request.model, checked.config, checked.laid
-    updater, model_parallel = laid.updater, ranks.model_parallel(config)
+    model, config, planned = arguments.model, checked.config, checked.planned
+    updater, model_parallel = planned.updater, ranks.model_parallel(config)
     tensors = (*model.parameters(), *model.buffers())
     devices = {t: torch.device("cpu") if param_info(t) else t.device for t in tensors}
 
-    runtime = Runtime(passes, device, config, laid.topology, None, request.extensions, laid.codecs)
-    make_room(runtime, laid.footprint, laid.model_plan.named.values())
-    tracker = MemoryTracker(runtime, config, laid.footprint)
+    runtime = Runtime(
+        passes, device, config, planned.topology, None, arguments.extensions, planned.codecs
+    )
+    check_capacity(runtime, planned.footprint, planned.model_plan.named.values())
+    tracker = MemoryTracker(runtime, config, planned.footprint)
     with Phase("start-up", tracker):
-        runtime.adopt(model, laid.model_plan.plan, laid.model_plan.named)
+        runtime.adopt(model, planned.model_plan.plan, planned.model_plan.named)
         place_the_rest(model, config, device)
     hook_loading(runtime, model)
     hook_cpu_gradients(model, runtime)
@@ -162,7 +166,7 @@ def start(request: EngineArguments, ranks: EngineRanks) -> Parts:
     monitor = Monitor(
         tracker, checked.outlets and Reporter(config, checked.outlets, runtime, tracker)
     )
-    parts = Parts(
+    parts = EngineParts(
         config,
         checked.sizes,
         runtime,
@@ -178,29 +182,29 @@ def start(request: EngineArguments, ranks: EngineRanks) -> Parts:
     return parts
 
 
-def lay_out(
-    request: EngineArguments,
+def plan_engine(
+    arguments: EngineArguments,
     config: Config,
     control: ControlGroup,
     device: Device,
     grid: Grid | None,
     needs_values: bool = True,
-) -> LaidOut:
+) -> EnginePlan:
     """Work out the groups of ranks, the units, the optimizer and the memory that they need."""
-    model = request.model
+    model = arguments.model
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
-    check_extensions(extensions := request.extensions, config)
+    check_extensions(extensions := arguments.extensions, config)
     codecs = codecs_of(extensions, device.where)
     topology = topology_of(control, device, config, grid, codecs)
     Findings(warnings=list(topology.notes)).report()
-    optimizer = _optimizer(request, config)
+    optimizer = _optimizer(arguments, config)
     if control.size > 1:
         _refuse_max_norm(model, optimizer)
     updater, state_tensors = None, 0
     if optimizer is not None:
         # A config builds one of torch's own Adams only where it says so, with `torch_adam`.
-        as_given = request.optimizer is None and type(optimizer) in (Adam, AdamW)
+        as_given = arguments.optimizer is None and type(optimizer) in (Adam, AdamW)
         updater = updater_for(optimizer, config, device.where, as_given)
         state_tensors = count_state_tensors(updater, device.where)
     found = plan_model(model, config, _optimized(optimizer), None, needs_values, extensions)
@@ -212,11 +216,11 @@ def lay_out(
             "zero_optimization.offload_param.max_in_cpu: rules out the store extension, since all "
             "shards stay in memory; lower it, or offload an optimizer's state"
         )
-    return LaidOut(topology, found, updater, stored, codecs)
+    return EnginePlan(topology, found, updater, stored, codecs)
 
 
 def _check(
-    request: EngineArguments,
+    arguments: EngineArguments,
     config: Config,
     control: ControlGroup,
     device: Device,
@@ -224,30 +228,32 @@ def _check(
 ) -> tuple[_Checked, Facts]:
     """Run this rank's checks, and return the facts that must be the same on all ranks."""
     sizes = config.batch_sizes(control.size)
-    laid, model = lay_out(request, config, control, device, ranks.grid), request.model
-    optimizer = laid.updater.optimizer if laid.updater else None
-    built = replace(request, optimizer=optimizer)
-    observer.planned(config, laid, lambda other: lay_out(built, other, control, device, ranks.grid))
-    if request.optimizer is None and optimizer is not None:
-        _refuse_automatic_rate(request.config)
+    planned, model = plan_engine(arguments, config, control, device, ranks.grid), arguments.model
+    optimizer = planned.updater.optimizer if planned.updater else None
+    built = replace(arguments, optimizer=optimizer)
+    observer.planned(
+        config, planned, lambda other: plan_engine(built, other, control, device, ranks.grid)
+    )
+    if arguments.optimizer is None and optimizer is not None:
+        _refuse_automatic_rate(arguments.config)
     facts = {
         **dict(flattened(config.shared(), "config key ")),
         "the device mesh": str(ranks.grid),
-        "the extensions": str(list(given_in(request.extensions))),
-        "the codecs": str(laid.codecs.packings()),
+        "the extensions": str(list(given_in(arguments.extensions))),
+        "the codecs": str(planned.codecs.packings()),
         "the optimizer": type(optimizer).__name__,
         **dict(buffer_facts(model)),
-        **dict(laid.model_plan.facts()),
+        **dict(planned.model_plan.facts()),
     }
-    names = {param: name for name, param in laid.model_plan.named.items()}
+    names = {param: name for name, param in planned.model_plan.named.items()}
     for number, group in enumerate(optimizer.param_groups if optimizer else ()):
         facts[f"optimizer group {number}"] = str(sorted(names[p] for p in group["params"]))
-    scheduler = choose_scheduler(request.lr_scheduler, config, optimizer)
+    scheduler = choose_scheduler(arguments.lr_scheduler, config, optimizer)
     reports = control.rank == 0 and (ranks.model_group is None or ranks.model_group.rank() == 0)
     outlets = open_outlets(config, model, optimizer is not None) if reports else None
     if control.rank == 0 and config.zeroimpl.trace.path:
         check_writable(Path(config.zeroimpl.trace.path))
-    return _Checked(config, sizes, laid, scheduler, outlets), facts
+    return _Checked(config, sizes, planned, scheduler, outlets), facts
 
 
 def _refuse_automatic_rate(source: ConfigSource) -> None:
@@ -275,9 +281,9 @@ def _refuse_max_norm(model: nn.Module, optimizer: Optimizer | None) -> None:
             )
 
 
-def _optimizer(request: EngineArguments, config: Config) -> Optimizer | None:
+def _optimizer(arguments: EngineArguments, config: Config) -> Optimizer | None:
     """Return the optimizer that was passed, or build one from a function or from the config."""
-    given = request.optimizer
+    given = arguments.optimizer
     if isinstance(given, ShardedOptimizer) or "zero_grad" in getattr(given, "__dict__", ()):
         raise ValueError(
             "This optimizer belongs to another engine, and holds only pieces of its state. "
@@ -285,8 +291,8 @@ def _optimizer(request: EngineArguments, config: Config) -> Optimizer | None:
         )
     if isinstance(given, Optimizer):
         return given
-    listed = request.model_parameters
-    params = list(request.model.parameters() if listed is None else listed)
+    listed = arguments.model_parameters
+    params = list(arguments.model.parameters() if listed is None else listed)
     if given is not None:
         built = given(params) if callable(given) else given
         if not isinstance(built, Optimizer):
@@ -298,7 +304,7 @@ def _optimizer(request: EngineArguments, config: Config) -> Optimizer | None:
     if not params or (config.optimizer is None and listed is None):
         return None
     if config.optimizer is not None and config.optimizer.type.lower() == "muon":
-        mark_for_muon(request.model)
+        mark_for_muon(arguments.model)
     return build_optimizer(config.optimizer, params)
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from zeroimpl.sharding.call_scope import Hook
-from zeroimpl.sharding.parameters.classes import DeferredTensor
 from zeroimpl.sharding.parameters.info import name_of, param_info
+from zeroimpl.sharding.parameters.on_demand import DeferredTensor
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.torch_private import hook_before_loading
 

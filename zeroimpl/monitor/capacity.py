@@ -69,12 +69,12 @@ def footprint(
             for _ in range(state_tensors):
                 itemsize = (updater.state_dtype or master).itemsize
                 add(where.optimizer, Content.OPTIMIZER_STATE, part * itemsize)
-            hidden = round(part * updater.hidden_state(topology.replicate.size))
+            hidden = round(part * updater.extra_state_per_weight(topology.replicate.size))
             add(where.optimizer, Content.OPTIMIZER_STATE, hidden * master.itemsize)
     return stored
 
 
-def make_room(runtime: Runtime, stored: Footprint, params: Iterable[nn.Parameter]) -> None:
+def check_capacity(runtime: Runtime, stored: Footprint, params: Iterable[nn.Parameter]) -> None:
     """Check host memory and reserve the swap files. If that fails on any rank, raise on all.
 
     `params` are about to be sharded, so the host memory that they hold counts as available.

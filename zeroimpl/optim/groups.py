@@ -153,7 +153,7 @@ def _moving_gradients(runtime: Runtime, params: Sequence[nn.Parameter]) -> Itera
     pieces = {}
     for info in filter(access.untrained.exists, infos):
         precision = torch.promote_types(info.unit.plan.dtype, torch.float32)
-        piece = access.piece(info, access.meet(info)[1], precision)
+        piece = access.piece(info, access.sync_shards(info)[1], precision)
         pieces[info.unit.params[info.position]] = info, piece
     # A parameter that was in no unit has an ordinary gradient on each rank, yet to be reduced.
     plain = {param: grad for param in params if (grad := local_grad(param)) is not None}

@@ -112,7 +112,7 @@ class OptimizerState:
         """Reset a parameter's piece of an existing shard to zero, and return its view."""
         if key in self._views.get(id(unit.params[index]), ()):
             self.shards[unit][key].write(0, unit.pieces[index].in_shard)
-        return self.show(unit, index, key)
+        return self.view(unit, index, key)
 
     def filled(self, unit: Unit, index: int, key: str, value: complex) -> Tensor | OnDisk:
         """Fill a parameter's piece of a shard, which need not exist yet, and return its view."""
@@ -120,9 +120,9 @@ class OptimizerState:
         if not value:
             return self.zeros(unit, index, key)
         shard.write(torch.tensor(value, dtype=shard.dtype), unit.pieces[index].in_shard)
-        return self.show(unit, index, key)
+        return self.view(unit, index, key)
 
-    def show(self, unit: Unit, index: int, key: str) -> Tensor | OnDisk:
+    def view(self, unit: Unit, index: int, key: str) -> Tensor | OnDisk:
         """Make the view of a parameter's piece, which the caller puts in `optimizer.state`."""
         shard, span = self.shards[unit][key], unit.pieces[index].in_shard
         on_rebinding = partial(_report_rebinding, weakref.ref(self), weakref.ref(unit), index, key)
@@ -132,12 +132,12 @@ class OptimizerState:
         self._views.setdefault(id(unit.params[index]), {})[key] = value
         return value
 
-    def show_anew(self, unit: Unit) -> None:
+    def refresh_views(self, unit: Unit) -> None:
         """Replace a unit's views in `optimizer.state`, after its shards have changed stores."""
         for index, param in enumerate(unit.params):
             if param in self._optimizer.state:
                 state = self._optimizer.state[param]
-                state.update({k: self.show(unit, index, k) for k in self.elementwise(unit, index)})
+                state.update({k: self.view(unit, index, k) for k in self.elementwise(unit, index)})
 
     def await_copies(self) -> None:
         """Wait for the step's copies to state that `offload_states` has moved to the host.
@@ -199,7 +199,7 @@ class OptimizerState:
             return value
         dtype = unit.master.dtype if value.is_floating_point() else value.dtype
         self.shard(unit, key, dtype).write(value.detach(), piece.in_shard)
-        return self.show(unit, index, key)
+        return self.view(unit, index, key)
 
 
 def _report_rebinding(

@@ -27,7 +27,7 @@ from zeroimpl.optim.local import LocalUpdater, keeps_own_gradients
 from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.norm import GlobalNorm
 from zeroimpl.optim.ties import in_rounds, refuse_ties
-from zeroimpl.optim.tiles import Tile, TileTensors, Work, cut
+from zeroimpl.optim.tiles import Tile, TileTensors, UpdateWork, cut
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.sharding import call_scope
 from zeroimpl.sharding.gradients.gradient import Culprit, Gradient
@@ -119,10 +119,8 @@ class Stepper:
         """The name of the step's barriers, which hang reports show."""
         self.norm = GlobalNorm(runtime)
         self.groups = ParameterGroups(runtime, updater, adopt, self.purpose)
-        # The engine and checkpoints add parameters between steps through these.
-        self.take_in_unknown = self.groups.shard_unknown
-        self.take_in_newcomers = self.groups.shard_newly_trainable
-        self.train_as_well = self.groups.shard_even_if_frozen
+        self.after_step: Callable[[], None] = lambda: None
+        """Called at the end of every step, also of a skipped one. `zeroimpl tune` times by it."""
         self.reason_to_leave: Callable[[], str | None] | None = None
         """Asked at each step whether the job should save and exit, as after a preemption signal."""
         self._local = updater if isinstance(updater, LocalUpdater) else None
@@ -185,6 +183,7 @@ class Stepper:
             runtime.end_step(unscale)  # clears the gradients
         if not self.overflow and any(arrival.micro_steps is None for arrival in arrivals):
             runtime.access.note_spent(report.unused)
+        self.after_step()
 
     # The beginning
 
@@ -192,7 +191,7 @@ class Stepper:
         """Reduce the gradients that were held back, and exchange `Arrival`s in a barrier."""
         runtime = self.runtime
         runtime.access.refuse_late_edits()
-        runtime.access.follow_given()
+        runtime.access.reassign_edited()
         if not keeps_own_gradients(runtime):
             runtime.flush()
         leaving = self.reason_to_leave() if self.reason_to_leave else None
@@ -282,7 +281,7 @@ class Stepper:
         self._skips_in_a_row = 0
         if self._local is not None and any(unit.external for unit in runtime.units.values()):
             refuse_ties(updater.optimizer, find_ties(runtime.exclusive_parameters()))
-        all_work = Work(runtime, {}, grad_scale, self.config.zero_optimization)
+        all_work = UpdateWork(runtime, {}, grad_scale, self.config.zero_optimization)
         for unit, gradient in runtime.reducer.gradients.items():
             if groups := self.groups.by_position(unit, unused.get(unit.number, 0)):
                 unit.wait()
@@ -299,7 +298,7 @@ class Stepper:
         updater.finish(all_work)
         self.half_updated = False
 
-    def update_unit(self, work: Work, gradient: Gradient, tiles: Iterable[Tile]) -> None:
+    def update_unit(self, work: UpdateWork, gradient: Gradient, tiles: Iterable[Tile]) -> None:
         """Update this rank's shard of one unit, and make the result the unit's current weights.
 
         It depends on no other unit's update. Call it without autograd, after the updater's
@@ -313,11 +312,11 @@ class Stepper:
                 self.updater.update(tile, tensors, work.grad_scale)
 
         for tile in tiles:
-            work.use(tile, update)
+            work.process(tile, update)
         # A rank that holds only padding has no tile, but its peers still need it for the gather.
         unit.finish_update(work.groups[gradient], wait=not work.settings.overlap_comm)
 
-    def _open_tiles(self, work: Work) -> Iterator[Tile | None]:
+    def _open_tiles(self, work: UpdateWork) -> Iterator[Tile | None]:
         """Open the tiles of one unit after the other, and yield None after each unit's last."""
         for gradient, groups in work.groups.items():
             if self._local is None:  # a local updater has done all its work in `begin`

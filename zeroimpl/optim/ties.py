@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroimpl.optim.tiles import Work
+from zeroimpl.optim.tiles import UpdateWork
 from zeroimpl.sharding.gradients.access import assemble, shaped
 from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.parameters.aliasing import find_ties, laid_out_alike
@@ -34,7 +34,7 @@ class _Tie(NamedTuple):
     """The parameters that this step updates, in the optimizer's order."""
 
 
-def in_rounds(work: Work, optimizer: Optimizer) -> Iterator[Work]:
+def in_rounds(work: UpdateWork, optimizer: Optimizer) -> Iterator[UpdateWork]:
     """Yield the work of each round. The caller must finish it before it asks for the next."""
     runtime = work.runtime
     if not any(unit.external for unit in runtime.units.values()):
@@ -67,7 +67,7 @@ def refuse_ties(optimizer: Optimizer, ties: Sized) -> None:
         )
 
 
-def _ties(work: Work, optimizer: Optimizer) -> Iterator[_Tie]:
+def _ties(work: UpdateWork, optimizer: Optimizer) -> Iterator[_Tie]:
     runtime, groups = work.runtime, work.groups
     optimized = [param for group in optimizer.param_groups for param in group["params"]]
     params = dict.fromkeys([*optimized, *runtime.exclusive_parameters()])

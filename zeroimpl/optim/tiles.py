@@ -48,7 +48,7 @@ class TilePart(NamedTuple):
 class Tile:
     """Open windows on the same run of all of a unit's shards.
 
-    `cut` makes it, and `Work.use` takes it through its states:
+    `cut` makes it, and `UpdateWork.process` takes it through its states:
 
         reading (from the constructor) -> in use (from `wait`) -> writing (from `close`)
 
@@ -165,11 +165,10 @@ def ahead(items: Iterable[T], distance: int) -> Iterator[T]:
         yield made.popleft()
 
 
-class Work(NamedTuple):
+class UpdateWork(NamedTuple):
     """What one step is to update, with the methods that move its tiles through the pipeline.
 
     It is the same on all ranks. `Stepper` makes it, and passes it to the `Updater`.
-    It has nothing to do with the `Work` of a collective in `torch.distributed`.
     """
 
     runtime: Runtime
@@ -184,7 +183,7 @@ class Work(NamedTuple):
         offload = self.settings.offload_optimizer
         return ahead(tiles, offload.buffer_count * offload.pipeline_read)
 
-    def use(self, tile: Tile, function: TileFunction) -> None:
+    def process(self, tile: Tile, function: TileFunction) -> None:
         """Wait for a tile, apply `function` unless a disk has failed, and start to write it."""
         stores, tensors = self.runtime.resources.stores, tile.wait()
         if intact := stores.failure is None:
@@ -207,7 +206,7 @@ class Work(NamedTuple):
             for tile in cut(gradient, state.get(gradient.unit, {}), groups, limit, changes_weights)
         )
         for tile in self.read_ahead(tiles):
-            self.use(tile, function)
+            self.process(tile, function)
 
     def require_intact_stores(self) -> None:
         """Raise on all ranks if a disk has failed on one. It reads as zeros: see Note [Failures].

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from zeroimpl.optim.piece_calls import FlatPiece, Method, PieceCalls, class_step
 from zeroimpl.optim.state import OptimizerState
-from zeroimpl.optim.tiles import Tile, TilePart, TileTensors, Work
+from zeroimpl.optim.tiles import Tile, TilePart, TileTensors, UpdateWork
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.torch_private import note_step
 
@@ -56,7 +56,7 @@ class Updater:
         """
         return None
 
-    def hidden_state(self, replicas: int) -> float:
+    def extra_state_per_weight(self, replicas: int) -> float:
         """Return the elements of state for each weight that `sample_state` does not show."""
         return 0
 
@@ -74,7 +74,7 @@ class Updater:
         for index in positions:
             self.state.of(unit, index)
 
-    def begin(self, work: Work) -> None:
+    def begin(self, work: UpdateWork) -> None:
         """Do whatever needs the other ranks. All units are prepared, and no tile is open yet."""
 
     def update(self, tile: Tile, tensors: TileTensors, grad_scale: float) -> None:
@@ -129,13 +129,13 @@ class Updater:
                 elif value.data_ptr() != (place := tensors.state[key][part.in_tile]).data_ptr():
                     place.copy_(value)
                 if part.last:
-                    state[key] = self.state.show(unit, part.position, key)
+                    state[key] = self.state.view(unit, part.position, key)
         if part.last:
             kept = self.optimizer.state[unit.params[part.position]]
             kept.clear()
             kept.update(state)
 
-    def finish(self, work: Work) -> None:
+    def finish(self, work: UpdateWork) -> None:
         """End the step, and apply the changes that the optimizer made to its groups, once."""
         if self.shares_changes and work.runtime.resources.comm.shard.size > 1:
             self.calls.share(work.runtime.passes.exchange)

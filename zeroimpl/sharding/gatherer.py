@@ -107,7 +107,7 @@ class Gatherer:
         """Units that stay gathered only because another tensor shares their memory."""
         self._aliased_in_pass: dict[Unit, None] = {}
         """Those of them whose alias was made in the running pass, and so may soon be gone."""
-        self.addressed: list[Tensor] = []
+        self.address_aliases: list[Tensor] = []
         """Aliases of sharded weights whose `data_ptr` has been taken, to keep the address valid."""
         self.holds_everything = False
         """The script holds every unit, as in `GatheredParameters`, so a forward needs no peer."""
@@ -258,7 +258,7 @@ class Gatherer:
 
     def release_on_demand(self) -> None:
         """Release the units that were gathered between passes, so that edits reach the shards."""
-        self.addressed.clear()
+        self.address_aliases.clear()
         for unit, residency in list(self._resident.items()):
             if residency.outside_pass and not residency.holders:
                 self._end_residency(unit)
@@ -415,7 +415,7 @@ class Gatherer:
         """Give up a unit's buffer, unless the unit is resident, is reserved or has an alias."""
         if unit in self._resident or unit in self._reserved or unit.state is UnitState.RELEASED:
             return
-        if unit.keeps_buffer():
+        if unit.has_live_alias():
             self._aliased[unit] = None
             if self._passes.kind is not None:
                 self._aliased_in_pass[unit] = None

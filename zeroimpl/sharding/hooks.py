@@ -52,7 +52,7 @@ class ModuleHooks(CallScope):
         ):
             if releases and not gatherer.holds_everything:
                 passes.require()
-            addressed = len(gatherer.addressed)
+            addressed = len(gatherer.address_aliases)
             try:
                 gatherer.hold(units, called=True, compiled=region is not None)  # pre-forward
                 with (
@@ -61,7 +61,7 @@ class ModuleHooks(CallScope):
                 ):
                     yield  # the module's forward
             finally:  # post-forward
-                del gatherer.addressed[addressed:]
+                del gatherer.address_aliases[addressed:]
                 gatherer.drop(units)
 
     def after_forward(self, output: Any) -> None:

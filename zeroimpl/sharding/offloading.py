@@ -103,4 +103,4 @@ def _refresh_state_views(runtime: Runtime) -> None:
     """Point the tensors in `optimizer.state` at the shards' new memory."""
     if (state := runtime.optimizer_state) is not None:
         for unit in state.shards:
-            state.show_anew(unit)
+            state.refresh_views(unit)

@@ -117,7 +117,7 @@ class Runtime:
         for unit in list(self.units.values()):
             params = [param for param in unit.params if param_info(param)]
             with self.gather_on_demand([unit]):
-                own = not unit.keeps_buffer()  # aliases stay with a parameter that does not move
+                own = not unit.has_live_alias()  # aliases stay with a parameter that does not move
                 values = [p.detach().to(devices.get(p, p.device), copy=own) for p in params]
             for param, value in zip(params, values, strict=True):
                 classes.move_out(param, value)
@@ -127,8 +127,8 @@ class Runtime:
         unit, index = known_info(param)
         if (handle := self._gradient_hooks.pop(param, None)) is not None:
             handle.remove()
-        unit.vacate(index, value)
-        if unit.residents:
+        unit.remove_param(index, value)
+        if unit.num_params:
             return
         self.gatherer.forget(unit)
         self.reducer.gradients.pop(unit, None)
@@ -204,7 +204,7 @@ class Runtime:
             unit.move_weights(unit.shard.home, non_blocking=False)
             return
         unit.leaving.add(info.position)
-        if len(unit.leaving) >= unit.residents and not self.in_pass():
+        if len(unit.leaving) >= unit.num_params and not self.in_pass():
             unit.leaving.clear()
             if unit not in self.gatherer.release_all():
                 unit.move_weights(self.resources.stores[Location("host")], non_blocking=False)
@@ -252,7 +252,7 @@ class Runtime:
 
     def backward(self, loss: Tensor, factors: LossFactors, retain_graph: bool | None) -> None:
         """Run autograd as one pass. The hooks gather the weights and reduce the gradients."""
-        self.access.follow_given()
+        self.access.reassign_edited()
         self.access.note_backward()
         self.reducer.in_backward = True
         with self.passes.during(PassKind.BACKWARD, (self.number,), self.backward_needs_peers()):

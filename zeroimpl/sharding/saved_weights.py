@@ -178,7 +178,7 @@ def _reference(
 def _weight_for(ref: SavedWeightRef) -> Tensor:
     """Gather the unit of a reference, and rebuild the tensor that autograd has saved."""
     unit, position, token, saved_version, cast, dtype, geometry, source = ref
-    if unit.residents < len(unit.params) and param_info(unit.params[position]) is None:
+    if unit.num_params < len(unit.params) and param_info(unit.params[position]) is None:
         raise RuntimeError(
             f"Backward needs {unit.plan.parameters[position].name}, but its engine has been "
             "destroyed or has sharded it anew since the forward. Run the forward again."

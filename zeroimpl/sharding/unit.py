@@ -77,7 +77,7 @@ class Unit(BoundUnit):
     ) -> None:
         """Allocate the shards, as zeros. The parameters are unchanged until `take_over`."""
         super().__init__(number, plan, params, resources)
-        self.owner, self.residents = owner, len(params)
+        self.owner, self.num_params = owner, len(params)
         self.is_rounded = False
         """`full` has approximate weights, as from a quantized gather, which suit only computing."""
         self._before_edits: Tensor | None = None
@@ -135,15 +135,15 @@ class Unit(BoundUnit):
         self.version_aliases = [version_alias(param) for param in self.params]
         if self.plan.persistent:
             self.to_gathered()
-        self.note_versions()
+        self.versions_changed()
 
-    def vacate(self, index: int, value: Tensor) -> None:
+    def remove_param(self, index: int, value: Tensor) -> None:
         """Let a parameter leave for the memory of `value`. A dummy parameter takes its position.
 
         The unit's other parameters leave before the script runs again, so edits need to be written
         back only when the first one does.
         """
-        if self.residents == len(self.params):
+        if self.num_params == len(self.params):
             self.write_back_edits()
         self.leave_to_aliases(index, value)
         self.external.pop(index, None)
@@ -160,7 +160,7 @@ class Unit(BoundUnit):
         self._classes[index] = managed.Classes(nn.Parameter, nn.Parameter)
         self._versions -= version(self.version_aliases[index])
         self.version_aliases[index] = version_alias(self.params[index])
-        self.residents -= 1
+        self.num_params -= 1
 
     # Gather and release
 
@@ -300,22 +300,22 @@ class Unit(BoundUnit):
         if self.secondary is not None:
             self.secondary.valid = False  # see Note [Secondary]
 
-    def keeps_buffer(self) -> bool:
+    def has_live_alias(self) -> bool:
         """Return whether releasing the unit would cut an alias off from its parameter."""
         self.wait()
-        self.maybe_edited |= (moved := self.note_versions())  # `set_` may have moved a parameter
+        self.maybe_edited |= (moved := self.versions_changed())  # `set_` may have moved a parameter
         if moved or not all(map(MemoryClaim.is_needed, self.external.values())):
             self.write_back_edits()
         return self.is_aliased()
 
-    def note_versions(self) -> bool:
+    def versions_changed(self) -> bool:
         """Return whether any parameter's version counter has moved since the last call."""
         before, self._versions = self._versions, sum(map(version, self.version_aliases))
         return before != self._versions
 
     def write_back_edits(self) -> None:
         """Write this rank's slice of the buffer to the shard, if need be: see Note [Edits]."""
-        if not self._bound or not (self.note_versions() or self.maybe_edited):
+        if not self._bound or not (self.versions_changed() or self.maybe_edited):
             return
         self._copy_in_external()
         assert self.full is not None
@@ -421,7 +421,7 @@ class Unit(BoundUnit):
     def _bump_versions(self, changed: Iterable[int]) -> None:
         """Move version counters, so that autograd refuses a backward through the old weights."""
         torch.autograd.graph.increment_version([self.version_aliases[index] for index in changed])
-        self.note_versions()
+        self.versions_changed()
 
     def _new_placeholder(self, index: int) -> Tensor:
         shape, strides, _ = self.geometry[index]

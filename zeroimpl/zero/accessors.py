@@ -172,7 +172,7 @@ def _gradient_piece(info: ParamInfo) -> Tensor | None:
     if not info.unit.plan.trainable and not gradients.untrained.exists(info):
         return None
     gradients.write_back()
-    used, unscale = gradients.meet(info)
+    used, unscale = gradients.sync_shards(info)
     precision = torch.promote_types(info.unit.plan.dtype, torch.float32)
     return gradients.piece(info, unscale, precision) if used else None
 

@@ -69,7 +69,7 @@ class GatheredParameters:
 @torch.no_grad()
 def _broadcast(runtime: Runtime, units: list[Unit], source: int) -> None:
     """Give all ranks the `source` rank's weights. The barrier checks that all name these units."""
-    units = [unit for unit in units if unit.residents]
+    units = [unit for unit in units if unit.num_params]
     if not units:
         return
     first = units[0].plan.parameters[0].name

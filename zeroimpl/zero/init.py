@@ -15,7 +15,8 @@ from torch import nn
 from zeroimpl.config import Config, ConfigError, ConfigSource
 from zeroimpl.config.load import examine
 from zeroimpl.config.offload import OffloadParam
-from zeroimpl.device.device import Device, generators
+from zeroimpl.device.device import Device
+from zeroimpl.device.rng import generators
 from zeroimpl.distributed.control_group import ControlGroup
 from zeroimpl.engine.ranks import choose_ranks, connect
 from zeroimpl.schedule.agreement import Facts, agree

@@ -19,7 +19,7 @@ from zeroimpl.config import Config
 from zeroimpl.config.offload import Aio, OffloadParam
 from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.device.device import Device
-from zeroimpl.device.memory import trim_heap
+from zeroimpl.device.heap import trim_heap
 from zeroimpl.schedule.agreement import agree
 from zeroimpl.schedule.passes import PassManager
 from zeroimpl.sharding.parameters.classes import Classes, ManagedParam, move_out

@@ -89,7 +89,7 @@ def over_mpi(folder):
         mock.patch("zeroimpl.distributed.rendezvous.group_store", return_value=dist.Store()),
     ):
         backend_job.compare(2, "bf16", clusters.HYBRID)
-        backend_job.compare(3, "fp16", clusters.TWO_HOPS)
+        backend_job.compare(3, "fp16", clusters.HIERARCHICAL)
         with simulated() as simulator:
             Mpi.memory = simulator.memory
             with mock.patch.object(dist, "get_backend_config", return_value="cuda:mpi"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from awkward import CASES
-from clusters import HYBRID, SECONDARY, TWO_HOPS, config, traffic
+from clusters import HIERARCHICAL, HYBRID, SECONDARY, config, traffic
 from models import LanguageModel, language_loss, size, square_loss, stack
 from oracle import Twins, adamw, batch, close, sgd
 from ranks import on_ranks
@@ -23,7 +23,7 @@ from zeroimpl.schedule.passes import passes_for
 from zeroimpl.utils import safe_set_full_fp32_param
 from zeroimpl.zero import GatheredParameters, Init
 
-WAYS = {"hybrid": HYBRID, "hierarchical": TWO_HOPS, "secondary": SECONDARY}
+WAYS = {"hybrid": HYBRID, "hierarchical": HIERARCHICAL, "secondary": SECONDARY}
 
 
 def step(engine, loss=square_loss):
@@ -241,7 +241,11 @@ def test_a_trained_embedding_with_a_max_norm_is_refused():
 
 @pytest.mark.parametrize(
     ("name", "stage", "zero", "params"),
-    [("Muon", 3, HYBRID, {}), ("Lamb", 2, TWO_HOPS, {}), ("OneBitAdam", 0, {}, {"freeze_step": 1})],
+    [
+        ("Muon", 3, HYBRID, {}),
+        ("Lamb", 2, HIERARCHICAL, {}),
+        ("OneBitAdam", 0, {}, {"freeze_step": 1}),
+    ],
 )
 @on_ranks(4)
 def test_optimizers_with_collectives_do_the_same_across_nodes(name, stage, zero, params):
@@ -281,9 +285,9 @@ def test_sizes_that_do_not_fit_the_ranks():
 @pytest.mark.parametrize(
     ("zero", "per_node", "collectives"),
     [
-        (TWO_HOPS, 2, "auto"),
-        (TWO_HOPS | {"zero_hpz_partition_size": 3}, 3, "stock"),
-        (TWO_HOPS, 4, "auto"),  # nodes of unequal size
+        (HIERARCHICAL, 2, "auto"),
+        (HIERARCHICAL | {"zero_hpz_partition_size": 3}, 3, "stock"),
+        (HIERARCHICAL, 4, "auto"),  # nodes of unequal size
         ({"mics_shard_size": 3}, 3, "stock"),
         ({"mics_shard_size": 1}, 2, "auto"),
     ],

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from clusters import (
     FEEDBACK,
     GRADIENTS,
+    HIERARCHICAL,
     HYBRID,
     SECONDARY,
-    TWO_HOPS,
     WEIGHTS,
     ZEROPP,
     config,
@@ -245,5 +245,5 @@ def test_traffic_between_nodes():
 
         return traffic(engine, step)["internode_bytes"]
 
-    plain, hierarchical, zeropp = map(crossed, ({}, TWO_HOPS, ZEROPP))
+    plain, hierarchical, zeropp = map(crossed, ({}, HIERARCHICAL, ZEROPP))
     assert hierarchical == plain / 2 and 0.25 < zeropp / hierarchical <= 0.27

@@ -23,7 +23,7 @@ from zeroimpl.compat.accelerator import get_accelerator
 from zeroimpl.compat.zero_utils import clone_tensors_for_torch_save
 from zeroimpl.config import load_config
 from zeroimpl.optim.optimizers.fused_updater import FusedUpdater, updater_for
-from zeroimpl.sharding.parameters.classes import ZeroParamStatus
+from zeroimpl.sharding.parameters.ds_attributes import ZeroParamStatus
 
 ROOT = Path(zeroimpl.__file__).parent.parent
 ACTIVATE = "import zeroimpl; zeroimpl.compat.activate()\n"

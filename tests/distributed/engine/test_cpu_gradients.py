@@ -116,7 +116,10 @@ def test_a_large_linear_layers_gradient_is_made_in_place(stage, tied, seen_by):
 @on_ranks(2)
 def test_awkward_models_with_all_short_cuts(name):
     """That is, with every slice read from the peer's memory too."""
-    with every_linear_is_large(), mock.patch("zeroimpl.distributed.courier.SMALLEST", 0):
+    with (
+        every_linear_is_large(),
+        mock.patch("zeroimpl.distributed.cpu.peer_memory.MIN_SLICE_BYTES", 0),
+    ):
         twins = Twins(CASES[name](), config(3), tolerance=2e-3 if name == "Lora" else None)
         twins.train(CASES[name].loss, steps=2, check_weights=False).check_weights()
 

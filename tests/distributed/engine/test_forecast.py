@@ -6,12 +6,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from clusters import FEEDBACK, GRADIENTS, HYBRID, SECONDARY, TWO_HOPS, ZEROPP, config, traffic
+from clusters import FEEDBACK, GRADIENTS, HIERARCHICAL, HYBRID, SECONDARY, ZEROPP, config, traffic
 from models import LanguageModel, language_loss
 from oracle import adamw
 from ranks import on_ranks
 
-from benchmarks.planning import JOBS, fake_rank, llama
+from benchmarks.cluster.planning import JOBS, fake_rank, llama
 from zeroimpl import ZeroEngine, forecast
 from zeroimpl.distributed.communicators import backend_all_reduce
 from zeroimpl.distributed.control_group import ControlGroup
@@ -44,11 +44,11 @@ def compare(settings, tied):
     [
         *((stage, {}, stage == 3) for stage in range(4)),
         (0, GRADIENTS, False),
-        (1, TWO_HOPS, False),
+        (1, HIERARCHICAL, False),
         (2, HYBRID | FEEDBACK, False),
         (3, {}, False),
         (3, HYBRID, True),
-        (3, TWO_HOPS | SECONDARY, False),
+        (3, HIERARCHICAL | SECONDARY, False),
         (3, ZEROPP | FEEDBACK, True),
     ],
 )

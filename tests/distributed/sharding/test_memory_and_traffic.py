@@ -118,7 +118,9 @@ def test_the_kernel_sees_no_more_traffic_than_real_ddp_makes(stage):
     x, build = torch.ones(2, 512), lambda: nn.Sequential(*(nn.Linear(512, 512) for _ in range(6)))
     ddp = nn.parallel.DistributedDataParallel(build())
     engine = ZeroEngine(build(), config(stage), optimizer=adamw)
-    with mock.patch("zeroimpl.distributed.courier.SMALLEST", 2**40):  # all through the sockets
+    with mock.patch(
+        "zeroimpl.distributed.cpu.peer_memory.MIN_SLICE_BYTES", 2**40
+    ):  # all through the sockets
         ratio = written_by(engine_step) / written_by(lambda: ddp(x).sum().backward())
     assert 0.99 < ratio < (1.01 if stage == 2 else 1.5)
 

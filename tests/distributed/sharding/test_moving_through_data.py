@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from lending import (
+from models import WIDTH, LanguageModel, language_loss, square_loss, stack
+from moving_through_data import (
     Gpu,
     offload_model,
     offload_optimizer,
@@ -15,7 +16,6 @@ from lending import (
     reload_optimizer,
     train_with_rollouts,
 )
-from models import WIDTH, LanguageModel, language_loss, square_loss, stack
 from offloading import nadam
 from oracle import Twins, adamw, close, config, sgd
 from ranks import on_ranks

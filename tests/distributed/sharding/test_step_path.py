@@ -11,7 +11,7 @@ from oracle import adamw, config
 from ranks import on_ranks
 
 import zeroimpl
-from zeroimpl.distributed.collectives import DirectCollectives
+from zeroimpl.distributed.cpu.direct import DirectCollectives
 
 PACKAGE = str(Path(zeroimpl.__file__).parent)
 

@@ -9,7 +9,7 @@ from estimating import estimator_for, with_weights, write_model
 from models import LanguageModel, language_loss
 from ranks import run
 
-from benchmarks.estimate import MODELS
+from benchmarks.tools.estimate import MODELS
 from zeroimpl import initialize
 from zeroimpl.cli import main
 from zeroimpl.engine.simulation.events import EventKind

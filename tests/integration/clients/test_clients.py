@@ -9,7 +9,7 @@ from aliased import JobFailed, job
 from paths import SUPPORT
 from torch.utils.data import DataLoader, DistributedSampler
 
-from benchmarks.drop_in import SCRIPT, trainer_config
+from benchmarks.tools.drop_in import SCRIPT, trainer_config
 from zeroimpl.checkpoint import get_fp32_state_dict_from_zero_checkpoint
 
 CLIENTS = SUPPORT / "clients"

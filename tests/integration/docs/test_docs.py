@@ -84,7 +84,7 @@ def planted(folder, text):
         ("~~~text\nzeroimpl gone\n~~~", 4, "invalid choice"),
         ("~~~sh\nif true; then\n~~~", 4, "no whole command"),
         ("~~~console\n$ true\nfalse\n$ false\n~~~", 6, "status 1"),
-        ("~~~sh\npython -m benchmarks.train --round-count 3\n~~~", 4, "unrecognized arguments"),
+        ("~~~sh\npython -m benchmarks race --round-count 3\n~~~", 4, "unrecognized arguments"),
         ("~~~sh\nzeroimpl run --nnodes 2 a.py\n~~~", 4, "give --hostfile"),
         ("~~~sh\nmake gpu-test gpu-tset\n~~~", 4, "No rule"),
         ("~~~sh\nsudo apt-get install libaoi-dev\n~~~", 4, "does not install"),

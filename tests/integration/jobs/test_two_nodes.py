@@ -17,9 +17,16 @@ from launching import is_gone
 from paths import SUPPORT
 from two_node_job import SETTINGS, TIMEOUT
 
-from benchmarks import cluster
-from benchmarks.results import Run
-from benchmarks.two_nodes import ADDRESSES, INTERFACE, NODES, NoNamespaces, launcher, two_nodes
+from benchmarks.cluster import slow_link
+from benchmarks.cluster.two_nodes import (
+    ADDRESSES,
+    INTERFACE,
+    NODES,
+    NoNamespaces,
+    launcher,
+    two_nodes,
+)
+from benchmarks.harness.results import Run
 
 SCRIPT = str(SUPPORT / "two_node_job.py")
 DEADLINE = 400
@@ -195,14 +202,14 @@ def test_a_cut_link_ends_both_nodes_with_a_diagnosis(cuts, name):
 
 def test_the_race_compares_with_plain_stage_3():
     def rounds(seconds, crossed, loss):
-        return [cluster.Result(Run([seconds] * 2, [9.0, loss], 0, 0), 0.9 * crossed, crossed)]
+        return [slow_link.Result(Run([seconds] * 2, [9.0, loss], 0, 0), 0.9 * crossed, crossed)]
 
     results = {"plain": rounds(2, 4e8, 8.0), "zero++": rounds(0.5, 1e8, 8.1)}
-    cells = [cell.strip() for cell in cluster.table(results).splitlines()[-1].split("|")]
+    cells = [cell.strip() for cell in slow_link.table(results).splitlines()[-1].split("|")]
     assert cells[2:-1] == ["500", "500-500", "4.00x", "90.0", "100.0", "0.250", "8.10000"]
-    assert cluster.check_losses(results, bf16=False) == []
+    assert slow_link.check_losses(results, bf16=False) == []
     results |= {"hybrid": rounds(1, 2e8, 8.1), "1-bit": rounds(1, 1e7, float("nan"))}
-    wrong, lost = cluster.check_losses(results, bf16=False)
+    wrong, lost = slow_link.check_losses(results, bf16=False)
     assert "hybrid has loss 8.1" in wrong and "1-bit" in lost
 
 

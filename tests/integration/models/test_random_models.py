@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from clusters import HYBRID, SECONDARY, TWO_HOPS
+from clusters import HIERARCHICAL, HYBRID, SECONDARY
 from oracle import Twins, adamw, batch, config, sgd
 from ranks import on_ranks
 from stores import STORES, device_for, offloaded
@@ -118,8 +118,8 @@ def draw_settings(rng):
 
 def on_two_nodes(settings, rng):
     zero = settings["zero_optimization"]
-    ways = [{}, HYBRID, {"mics_shard_size": 1}, TWO_HOPS] if zero["stage"] else [{}]
-    ways += [SECONDARY, SECONDARY, SECONDARY | TWO_HOPS] * (zero["stage"] == 3)
+    ways = [{}, HYBRID, {"mics_shard_size": 1}, HIERARCHICAL] if zero["stage"] else [{}]
+    ways += [SECONDARY, SECONDARY, SECONDARY | HIERARCHICAL] * (zero["stage"] == 3)
     own = settings["zeroimpl"] | {"ranks_per_node": 2}
     return settings | {"zero_optimization": zero | rng.choice(ways), "zeroimpl": own}
 

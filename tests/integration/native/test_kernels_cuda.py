@@ -15,7 +15,7 @@ from native import cuda_emulation
 from native.cases import ADAMW, DTYPES, assert_same_buffers, buffers_for, randn, random_buffers
 
 import zeroimpl.kernels
-from benchmarks import kernel_gpu
+from benchmarks.kernels import cuda as kernel_gpu
 from zeroimpl.kernels import Buffers, Segment, cuda, fused_step, fused_step_many, squared_norm
 
 BLOCK = 4096  # the update's elements, and those of a round of the fp32 norm

@@ -10,7 +10,7 @@ import pytest
 from report_job import NAMES, record
 from report_traces import report
 
-from benchmarks.pictures import chromium
+from benchmarks.tools.screenshot import chromium
 
 HOSTILE = [
     "</script><img src=x onerror=alert(1)>",

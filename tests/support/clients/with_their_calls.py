@@ -21,8 +21,8 @@ from deepspeed.checkpoint.utils import clone_tensors_for_torch_save
 from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.zero import GatheredParameters
-from lending import Gpu, offload_model, reload_model, train_with_rollouts
 from models import VOCABULARY, WIDTH, Block, LanguageModel, language_loss, square_loss, tokens
+from moving_through_data import Gpu, offload_model, reload_model, train_with_rollouts
 from oracle import Twins, adamw, assert_released, batch, close, config
 from safetensors.torch import load_file
 from simulated import simulated

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks.launch import Rig, running, stop_ranks_on_signals, wait_for
+from benchmarks.harness.launch import Rig, running, stop_ranks_on_signals, wait_for
 from tests.support.from_deepspeed import cases
 
 

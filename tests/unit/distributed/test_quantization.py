@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from clusters import GRADIENTS, HYBRID, SECONDARY, TWO_HOPS, WEIGHTS, config, rounded
+from clusters import GRADIENTS, HIERARCHICAL, HYBRID, SECONDARY, WEIGHTS, config, rounded
 from oracle import batch
 
 from zeroimpl import ConfigWarning
@@ -66,7 +66,7 @@ def test_error_feedback_is_on_by_being_there(block, beta):
 
 @pytest.mark.parametrize(
     ("stage", "zero"),
-    [(2, WEIGHTS), (1, SECONDARY), (0, HYBRID), (0, TWO_HOPS), (3, {"zeropp_loco_param": {}})],
+    [(2, WEIGHTS), (1, SECONDARY), (0, HYBRID), (0, HIERARCHICAL), (3, {"zeropp_loco_param": {}})],
 )
 def test_a_key_that_cannot_act_says_so(stage, zero):
     with pytest.warns(ConfigWarning, match=f"{next(iter(zero))}: has no effect"):

@@ -12,7 +12,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from zeroimpl.checkpoint.contents import CheckpointError, ElementRange, Series
+from zeroimpl.checkpoint.contents import ByteRange, CheckpointError, Series
 from zeroimpl.checkpoint.deepspeed.torch_file import LazyTensor, ZipRecord, parse
 from zeroimpl.checkpoint.paths import damaged, open_inside, read_exactly
 
@@ -116,7 +116,7 @@ class TagFiles:
         if size < numel * dtype.itemsize:
             raise damaged(self.directory / name, f"it ends before byte {numel * dtype.itemsize:,}")
         self._records[name] = [ZipRecord(0, size, None)]
-        return Series(dtype, (ElementRange(name, 0, numel * dtype.itemsize),))
+        return Series(dtype, (ByteRange(name, 0, numel * dtype.itemsize),))
 
     @contextmanager
     def parsing(self, name: str) -> Iterator[None]:
@@ -129,11 +129,11 @@ class TagFiles:
             how = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or repr(error)
             raise damaged(self.directory / name, how[:200].rstrip(".")) from error
 
-    def record_of(self, run: ElementRange) -> ZipRecord:
+    def record_of(self, run: ByteRange) -> ZipRecord:
         records = self._records[run.file]
         return records[bisect.bisect_right(records, run.offset, key=lambda one: one.offset) - 1]
 
-    def verify(self, runs: Iterable[ElementRange]) -> None:
+    def verify(self, runs: Iterable[ByteRange]) -> None:
         """A checksum covers a whole record, so each one that a run touches is read once."""
         wanted: dict[str, set[ZipRecord]] = {}
         for run in runs:
@@ -144,7 +144,7 @@ class TagFiles:
                     if record.crc is not None and (name, record) not in self._verified:
                         self._check(file, name, record)
 
-    def read_into(self, run: ElementRange, out: Tensor) -> None:
+    def read_into(self, run: ByteRange, out: Tensor) -> None:
         with self._opened(run.file) as file:
             read_exactly(file.fileno(), out.numpy().data, run.offset, self.directory / run.file)
 
@@ -154,7 +154,7 @@ class TagFiles:
         if not lazy.numel:
             return torch.empty(lazy.shape, dtype=lazy.dtype, device="cpu")
         size = lazy.dtype.itemsize
-        run = ElementRange(file, offset + lazy.start * size, lazy.extent * size)
+        run = ByteRange(file, offset + lazy.start * size, lazy.extent * size)
         self.verify([run])
         flat = Series(lazy.dtype, (run,)).read(self.read_into)
         return flat.as_strided(lazy.shape, lazy.strides)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from zeroimpl.checkpoint.contents import (
+    ByteRange,
     Checkpoint,
     CheckpointError,
-    ElementRange,
     Entry,
     Progress,
     SavedOptimizer,
@@ -79,13 +79,13 @@ class DeepSpeedCheckpoint(Checkpoint):
                 extras=rebuild(self._files, self._file, "state_dict", extras),
             )
 
-    def has_checksum(self, run: ElementRange) -> bool:
+    def has_checksum(self, run: ByteRange) -> bool:
         return self._files.record_of(run).crc is not None
 
-    def verify(self, runs: Iterable[ElementRange]) -> None:
+    def verify(self, runs: Iterable[ByteRange]) -> None:
         self._files.verify(runs)
 
-    def read_into(self, run: ElementRange, out: Tensor) -> None:
+    def read_into(self, run: ByteRange, out: Tensor) -> None:
         self._files.read_into(run, out)
 
     def close(self) -> None:

@@ -27,7 +27,7 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from zeroimpl.checkpoint.contents import ElementRange, Series
+from zeroimpl.checkpoint.contents import ByteRange, Series
 
 _MAX_RUNS = 1 << 20
 _MAX_PICKLE_BYTES = 1 << 30
@@ -82,7 +82,7 @@ class LazyTensor(NamedTuple):
         steps = [[i * self.strides[dim] for i in range(self.shape[dim])] for dim in outer]
         starts = (self.start + sum(index) for index in itertools.product(*steps))
         file, offset, size = self.storage.file, self.storage.offset, self.dtype.itemsize
-        runs = tuple(ElementRange(file, offset + start * size, length * size) for start in starts)
+        runs = tuple(ByteRange(file, offset + start * size, length * size) for start in starts)
         return Series(self.dtype, runs)
 
     def _rows(self, order: range | tuple[int, ...]) -> tuple[list[int], int]:

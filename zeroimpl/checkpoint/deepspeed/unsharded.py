@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zeroimpl.checkpoint.contents import ElementRange, Series
+from zeroimpl.checkpoint.contents import ByteRange, Series
 from zeroimpl.checkpoint.deepspeed.files import TagFiles
 from zeroimpl.checkpoint.deepspeed.imported import (
     Imported,
@@ -81,7 +81,7 @@ def _add_flat_group(
     assert flat.master is not None
     master = flat.master.series()
     for storage in dict.fromkeys(p.storage for n, p in params.items() if n not in imported.weights):
-        whole = Series(storage.dtype, (ElementRange(storage.file, storage.offset, storage.nbytes),))
+        whole = Series(storage.dtype, (ByteRange(storage.file, storage.offset, storage.nbytes),))
         if whole.numel == master.numel and _rounds_to(files, master, whole):
             break
     else:

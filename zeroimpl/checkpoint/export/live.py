@@ -11,7 +11,7 @@ from zeroimpl.checkpoint.contents import OUTSIDE, CheckpointError
 from zeroimpl.checkpoint.engine_state import EngineState, Inventory, NamedTensor, model_config
 from zeroimpl.checkpoint.export.files import FileBatch, refuse_extras, write_config
 from zeroimpl.checkpoint.format import tags
-from zeroimpl.checkpoint.job import refuse_half_an_update
+from zeroimpl.checkpoint.interrupted_update import refuse_half_an_update
 from zeroimpl.checkpoint.safetensors import TensorSpec
 from zeroimpl.schedule.agreement import barrier_exchange, fail_together
 from zeroimpl.sharding.unit import Unit

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from zeroimpl.checkpoint import objects
 from zeroimpl.checkpoint.contents import (
+    ByteRange,
     Checkpoint,
     CheckpointError,
-    ElementRange,
     Entry,
     Progress,
     SavedOptimizer,
@@ -85,30 +85,30 @@ class Reader(Checkpoint):
         names = self.manifest.files[rank].objects.keys() & {"random", "buffers", "client_state"}
         return {name: self._object(rank, name) for name in names}
 
-    def carried(self, rank: int) -> tuple[str, ElementRange] | None:
+    def carried(self, rank: int) -> tuple[str, ByteRange] | None:
         for file in self.manifest.files[rank : rank + 1]:
             if (carried := file.carried) is not None:
-                return carried.layout, ElementRange(file.name, carried.offset, carried.nbytes)
+                return carried.layout, ByteRange(file.name, carried.offset, carried.nbytes)
         return None
 
     def carried_index(self) -> Any:
         listed = "carried_index" in self.manifest.files[0].objects
         return self._object(0, "carried_index") if listed else None
 
-    def object_runs(self, rank: int) -> list[ElementRange]:
+    def object_runs(self, rank: int) -> list[ByteRange]:
         """Return the runs of a rank's pickled objects."""
         files = self.manifest.files[rank : rank + 1]
-        return [ElementRange(file.name, *span) for file in files for span in file.objects.values()]
+        return [ByteRange(file.name, *span) for file in files for span in file.objects.values()]
 
-    def all_runs(self) -> list[ElementRange]:
-        return [ElementRange(file.name, 0, file.checked_bytes) for file in self.manifest.files]
+    def all_runs(self) -> list[ByteRange]:
+        return [ByteRange(file.name, 0, file.checked_bytes) for file in self.manifest.files]
 
-    def table_run(self, name: str) -> ElementRange:
+    def table_run(self, name: str) -> ByteRange:
         """Return the run of a file's table of checksums."""
         checked = self._files[name].listed.checked_bytes
-        return ElementRange(name, checked, table_bytes(checked))
+        return ByteRange(name, checked, table_bytes(checked))
 
-    def verify(self, runs: Iterable[ElementRange]) -> None:
+    def verify(self, runs: Iterable[ByteRange]) -> None:
         for name, first, nbytes in map(self.whole_blocks, runs):
             verified = self._files[name].verified
             for start in range(first, first + nbytes, BLOCK):
@@ -121,13 +121,13 @@ class Reader(Checkpoint):
                     raise damaged(self.directory / name, how)
                 verified.add(block)
 
-    def whole_blocks(self, run: ElementRange) -> ElementRange:
+    def whole_blocks(self, run: ByteRange) -> ByteRange:
         """Widen a run to the whole blocks that its checksums cover."""
         start, end = run.offset - run.offset % BLOCK, run.offset + run.nbytes
         stop = min(end + -end % BLOCK, self._files[run.file].listed.checked_bytes)
-        return ElementRange(run.file, start, stop - start)
+        return ByteRange(run.file, start, stop - start)
 
-    def read_into(self, run: ElementRange, out: Tensor) -> None:
+    def read_into(self, run: ByteRange, out: Tensor) -> None:
         self._read(run.file, run.offset, out.numpy().data)
 
     def close(self) -> None:
@@ -137,7 +137,7 @@ class Reader(Checkpoint):
 
     def _entry(self, tensor: manifest.Tensor) -> Entry:
         def series(listed: manifest.SeriesModel) -> Series:
-            runs = (ElementRange(self.manifest.files[n].name, *span) for n, *span in listed.runs)
+            runs = (ByteRange(self.manifest.files[n].name, *span) for n, *span in listed.runs)
             return Series(manifest.DTYPES[listed.dtype], tuple(runs))
 
         return Entry(
@@ -155,7 +155,7 @@ class Reader(Checkpoint):
         file, path = self.manifest.files[rank], self._path_of(rank)
         if name not in file.objects:
             raise damaged(self.directory / manifest.NAME, f"it lists no {name}")
-        self.verify([run := ElementRange(file.name, *file.objects[name])])
+        self.verify([run := ByteRange(file.name, *file.objects[name])])
         try:
             return objects.decode(self.read(Series(torch.uint8, (run,))).numpy().tobytes())
         except objects.UnsafeObjectError as error:

@@ -1,7 +1,7 @@
 """Exchanging slices between CPU ranks of one host, by reading the peer's memory directly.
 
 A socket copies the data twice, into the kernel and out again. Linux's `process_vm_readv` copies it
-once. Each rank has a native thread (`csrc/aio/courier.h`) that makes those reads, and four small
+once. Each rank has a thread (`csrc/aio/peer_reader.h`) that makes those reads, and four small
 messages coordinate the transfer of one slice:
 
     message   from                     to                       meaning

@@ -113,7 +113,7 @@ class FakeCommContext:
         self.calls[ReduceCall(numel, full.itemsize, is_quantizable(full.dtype), replicas)] += 1
         # CPU ranks that send to each other directly receive into a buffer from the pool.
         topology, shard = self.topology, self.topology.shard
-        hierarchical = topology.two_hops or topology.quantizes_across
+        hierarchical = topology.hierarchical or topology.quantizes_across
         hierarchical |= replicas and topology.replicate.size > 1
         if shard.size > 1 and not shard.ring and not hierarchical:
             scratch(numel - numel // shard.size)

@@ -25,7 +25,7 @@ from zeroimpl.config import Config
 from zeroimpl.distributed.topology import Sent, Topology
 from zeroimpl.engine.simulation import fakes
 from zeroimpl.engine.simulation.events import EventKind, OpEvent
-from zeroimpl.optim.tiles import Tile, Work, cut
+from zeroimpl.optim.tiles import Tile, UpdateWork, cut
 from zeroimpl.schedule.passes import PassManager
 from zeroimpl.schedule.schedule import CollectiveSchedule, PassKind
 from zeroimpl.sharding.budget import GatherBudget
@@ -231,9 +231,9 @@ class Simulator:
     def _update(self) -> None:
         """Walk over the first tiles as the step does, for the buffers that this takes."""
         self._runtime.gatherer.release_all()
-        work = Work(self._runtime, {}, 1.0, self._zero)
+        work = UpdateWork(self._runtime, {}, 1.0, self._zero)
         for tile in work.read_ahead(islice(self._tiles(), _MAX_TILES)):
-            work.use(tile, lambda *_: self._measure(activations=0))
+            work.process(tile, lambda *_: self._measure(activations=0))
         self._resources.stores.settle()
 
     def _count_update(self) -> None:

@@ -32,7 +32,7 @@ from zeroimpl.optim.foreign.trial import (
 from zeroimpl.optim.piece_calls import Method, is_plain
 from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.ties import in_rounds
-from zeroimpl.optim.tiles import Tile, TileTensors, Work
+from zeroimpl.optim.tiles import Tile, TileTensors, UpdateWork
 from zeroimpl.sharding import call_scope
 from zeroimpl.sharding.parameters.info import param_info
 
@@ -185,7 +185,7 @@ class _MethodRouter:
         still_gathered = runtime.gatherer.release_all()
         stepper.groups.refresh()
         trained = {g: stepper.groups.by_position(u) for u, g in runtime.reducer.gradients.items()}
-        work = Work(runtime, trained, 1.0, stepper.config.zero_optimization)
+        work = UpdateWork(runtime, trained, 1.0, stepper.config.zero_optimization)
         for gradient, groups in work.groups.items():
             gradient.unit.wait()
             gradient.unit.sync_master()

@@ -21,7 +21,7 @@ from zeroimpl.optim.onebit.param_step import ParamStep, variance_steps
 from zeroimpl.optim.onebit.updater import CompressedOptimizer, CompressedUpdater
 from zeroimpl.optim.optimizers.common import Group, check_options
 from zeroimpl.optim.optimizers.lamb import Lamb
-from zeroimpl.optim.tiles import Work
+from zeroimpl.optim.tiles import UpdateWork
 from zeroimpl.sharding.unit import Unit
 
 FRESH, COEFF, FACTOR = "exp_avg_sq_fresh", "coeff", "factor"
@@ -86,8 +86,10 @@ class OneBitLambUpdater(CompressedUpdater):
         self._scalars: list[tuple[dict[str, Any], str, Tensor]] = []
         """(state, key, value on the device), which `finish` reads back with a single wait."""
 
-    def hidden_state(self, replicas: int) -> float:
-        return super().hidden_state(replicas) + 1  # `sample_state` lacks the fresh variance
+    def extra_state_per_weight(self, replicas: int) -> float:
+        return (
+            super().extra_state_per_weight(replicas) + 1
+        )  # `sample_state` lacks the fresh variance
 
     def add(self, unit: Unit) -> None:
         self.state.shard(unit, FRESH, unit.master.dtype)
@@ -126,7 +128,7 @@ class OneBitLambUpdater(CompressedUpdater):
         param.master.sub_(_update(param).mul_(factor), alpha=_rate(param) * state[COEFF])
         self._scalars.append((state, FACTOR, factor))
 
-    def finish(self, work: Work) -> None:
+    def finish(self, work: UpdateWork) -> None:
         if self._scalars:
             values = torch.stack([value.double() for _, _, value in self._scalars]).tolist()
             for (state, key, _), value in zip(self._scalars, values, strict=True):

@@ -21,7 +21,7 @@ from zeroimpl.optim.local import LocalUpdater, keeps_own_gradients
 from zeroimpl.optim.onebit.exchange import WORKER_ERROR, CompressedAllReduce, add_errors
 from zeroimpl.optim.onebit.param_step import VARIANCE_STEPS, ParamStep, variance_steps
 from zeroimpl.optim.optimizers.common import Group
-from zeroimpl.optim.tiles import Work
+from zeroimpl.optim.tiles import UpdateWork
 from zeroimpl.optim.updaters import CountingUpdater
 from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.parameters.info import ParamInfo
@@ -86,7 +86,7 @@ class CompressedUpdater(LocalUpdater, CountingUpdater):
 
     # The `Updater` interface
 
-    def hidden_state(self, replicas: int) -> float:
+    def extra_state_per_weight(self, replicas: int) -> float:
         return 1 + 1 / replicas  # the worker's and the server's error buffers
 
     def add(self, unit: Unit) -> None:
@@ -102,12 +102,12 @@ class CompressedUpdater(LocalUpdater, CountingUpdater):
             state = self._state_of(unit, index)
             state.update({"step": int(state["step"]), VARIANCE_STEPS: variance_steps(state)})
 
-    def begin(self, work: Work) -> None:
+    def begin(self, work: UpdateWork) -> None:
         self._exchange(work.runtime, self._step_locally(work))
 
     # The step
 
-    def _step_locally(self, work: Work) -> Iterator[tuple[ParamStep, Tensor]]:
+    def _step_locally(self, work: UpdateWork) -> Iterator[tuple[ParamStep, Tensor]]:
         """Take the exact steps, and yield each other parameter with the values that it sends."""
         runtime, groups = work.runtime, self.optimizer.param_groups
         own = keeps_own_gradients(runtime)

@@ -97,8 +97,8 @@ class ZeroOneAdamUpdater(CompressedUpdater):
         self._extra_shards: dict[Unit, dict[str, Shard]] = {}
         """The anchor and the progress. No checkpoint has them, since a save exchanges first."""
 
-    def hidden_state(self, replicas: int) -> float:
-        return super().hidden_state(replicas) + 2  # the anchor and the progress
+    def extra_state_per_weight(self, replicas: int) -> float:
+        return super().extra_state_per_weight(replicas) + 2  # the anchor and the progress
 
     def add(self, unit: Unit) -> None:
         super().add(unit)

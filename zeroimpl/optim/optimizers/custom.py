@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zeroimpl.optim.optimizers.common import run_closure, with_gradients
-from zeroimpl.optim.tiles import Tile, TileTensors, Work
+from zeroimpl.optim.tiles import Tile, TileTensors, UpdateWork
 from zeroimpl.optim.updaters import CountingUpdater
 
 
@@ -100,7 +100,7 @@ class PieceUpdater(CountingUpdater):
         self.keys, self._width = optimizer.state_names, _check_on_pieces(optimizer)
         self._totals: dict[nn.Parameter, list[float]] = {}
 
-    def begin(self, work: Work) -> None:
+    def begin(self, work: UpdateWork) -> None:
         params = [g.unit.params[index] for g, groups in work.groups.items() for index in groups]
         rows, shape = {param: row for row, param in enumerate(params)}, (len(params), self._width)
         comm, device = work.runtime.resources.comm, work.runtime.resources.device.where

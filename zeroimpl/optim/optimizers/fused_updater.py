@@ -18,7 +18,7 @@ from zeroimpl.optim.optimizers.fused import (
     initial_state,
     require_real,
 )
-from zeroimpl.optim.tiles import Tile, TilePart, TileTensors, Work
+from zeroimpl.optim.tiles import Tile, TilePart, TileTensors, UpdateWork
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.sharding.unit import Unit
 
@@ -93,7 +93,7 @@ class FusedUpdater(Updater):
             for gap in map(slice, starts, stops):
                 weights[gap] = master[gap]
 
-    def finish(self, work: Work) -> None:
+    def finish(self, work: UpdateWork) -> None:
         self._steps.clear()
         super().finish(work)
 

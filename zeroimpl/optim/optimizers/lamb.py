@@ -24,7 +24,7 @@ from torch.optim.optimizer import ParamsT
 
 from zeroimpl.kernels import squared_norm
 from zeroimpl.optim.optimizers.common import Group, check_options, run_closure, with_gradients
-from zeroimpl.optim.tiles import Tile, TileTensors, Work, blocks
+from zeroimpl.optim.tiles import Tile, TileTensors, UpdateWork, blocks
 from zeroimpl.optim.updaters import MOMENTS, CountingUpdater
 
 
@@ -107,7 +107,7 @@ class LambUpdater(CountingUpdater):
     _trust_ratios: dict[nn.Parameter, float]
     """Set by `begin`, for `update`."""
 
-    def begin(self, work: Work) -> None:
+    def begin(self, work: UpdateWork) -> None:
         """Update the moments, and compute each parameter's trust ratio."""
         groups = {
             gradient.unit.params[position]: self.optimizer.param_groups[group]
@@ -162,7 +162,7 @@ def _sum_by_parameter(params: Iterable[nn.Parameter], found: list[_Squares]) -> 
     return list(sums.values())
 
 
-def _sum_over_ranks(own: list[list[float]], work: Work) -> list[list[float]]:
+def _sum_over_ranks(own: list[list[float]], work: UpdateWork) -> list[list[float]]:
     """All-reduce the squares over all ranks, so that replicas get the same bits.
 
     Each element then counts once for each replica, which cancels in the trust ratio.

@@ -23,9 +23,8 @@ from zeroimpl.optim.optimizers import muon
 from zeroimpl.optim.optimizers.common import Group
 from zeroimpl.optim.optimizers.fused import adam_settings
 from zeroimpl.optim.optimizers.muon import MARK, aspect_scale, matrices_in, orthogonalized
-from zeroimpl.optim.optimizers.muon import mark_for_muon as mark_for_muon
 from zeroimpl.optim.optimizers.whole_tensors import WholeGradients, WholeTensorJob, with_full_range
-from zeroimpl.optim.tiles import Tile, TileTensors, Work, blocks
+from zeroimpl.optim.tiles import Tile, TileTensors, UpdateWork, blocks
 from zeroimpl.optim.updaters import MOMENTS, Updater
 from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.unit import Unit
@@ -41,7 +40,7 @@ class MuonUpdater(Updater, ABC):
         self.state.shard(unit, self.momentum, unit.master.dtype)
         super().add(unit)
 
-    def begin(self, work: Work) -> None:
+    def begin(self, work: UpdateWork) -> None:
         """Leave each matrix's orthogonalized direction in the place of its gradient."""
         groups = self.optimizer.param_groups
         matrices: dict[Gradient, dict[int, int]] = defaultdict(dict)
@@ -137,7 +136,7 @@ class MuonWithAuxAdamUpdater(MuonUpdater):
     def sample_state(self, group: Group, ones: Tensor) -> dict[str, Any]:
         return {"exp_avg": ones} if group[MARK] else {"step": 1, **dict.fromkeys(MOMENTS, ones)}
 
-    def begin(self, work: Work) -> None:
+    def begin(self, work: UpdateWork) -> None:
         for gradient, positions in work.groups.items():
             for position, number in positions.items():
                 if not self.optimizer.param_groups[number][MARK]:
@@ -189,7 +188,7 @@ class TorchMuonUpdater(MuonUpdater):
     def sample_state(self, group: Group, ones: Tensor) -> dict[str, Any]:
         return {self.momentum: ones}
 
-    def begin(self, work: Work) -> None:
+    def begin(self, work: UpdateWork) -> None:
         self._check_groups()  # torch does not check groups that are added later
         super().begin(work)
 

@@ -138,27 +138,27 @@ class GradientAccess:
     @torch.no_grad()
     def assemble_whole(self, info: ParamInfo) -> Tensor:
         """Return a copy of the whole gradient. While it has views, it stays in the same memory."""
-        self.follow_given(info)
+        self.reassign_edited(info)
         self.refuse_late_edits()
         for other, full in list(self.assembled.items()):
             if other == info or not full.is_reachable:  # so a loop over all holds one at a time
                 self._close(other, full)
                 if other != info:
                     del self.assembled[other]
-        _, unscale = self.meet(info)
+        _, unscale = self.sync_shards(info)
         earlier = self.assembled[info].flat if info in self.assembled else None
         flat = assemble(self._passes, info, self.piece(info, unscale), earlier)
         full = self.assembled.setdefault(info, FullGradient(flat, unscale))
         full.unscale, full.is_open, full.is_outdated, full.when_closed = unscale, True, False, None
         return shaped(info, flat)
 
-    def meet(self, info: ParamInfo) -> tuple[bool, float]:
+    def sync_shards(self, info: ParamInfo) -> tuple[bool, float]:
         """Bring the shards up to date, by reducing what has been held back. Call it on all ranks.
 
         Return whether any rank has the gradient, and the factor that unscales the shards.
         """
         self.untrained.check(info)
-        self.follow_given(info)
+        self.reassign_edited(info)
         self._flush()
         used = bool(self._reducer.gradient_of(info.unit).used >> info.position & 1)
         purpose = f"a use of the gradient of {name_of(info)}"
@@ -250,7 +250,7 @@ class GradientAccess:
         reducer.discard_one(unit, index)
 
         if value is not None:
-            unscale = reducer.unscale([]) if reducer.weight is None else self.meet(info)[1]
+            unscale = reducer.unscale([]) if reducer.weight is None else self.sync_shards(info)[1]
             factor = 1 / (unscale * reducer.share * self._passes.control.size)
             on_device = value.to(unit.resources.device.where)
             reducer.put(reducer.gradient_of(unit), index, on_device, factor)
@@ -258,7 +258,7 @@ class GradientAccess:
                 self._given[info] = value.detach(), version(value)
         self._note_assignment(info, value is not None)
 
-    def follow_given(self, only: ParamInfo | None = None) -> None:
+    def reassign_edited(self, only: ParamInfo | None = None) -> None:
         """Assign again each `x` of `p.grad = x` that the script has edited since, on all ranks."""
         for info in [info for info in self._given if only in (None, info)]:
             if info in self._given and version(self._given[info][0]) != self._given[info][1]:
@@ -270,7 +270,7 @@ class GradientAccess:
         """Set this rank's piece of a gradient, straight in the shard. Call it on all ranks."""
         self._given.pop(info, None)
         self.write_back()
-        self._write_piece(info, value, unscale=self.meet(info)[1])
+        self._write_piece(info, value, unscale=self.sync_shards(info)[1])
         self._reducer.gradient_of(info.unit).used |= 1 << info.position
         self._note_assignment(info, True)
 

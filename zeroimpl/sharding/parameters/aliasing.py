@@ -92,7 +92,7 @@ def memory_to_keep(
         kept.update(zip(group, views, strict=True))
     infos = {param: param_info(param) for param in dtypes}
     own = {info.unit for info in infos.values() if info and info.unit.owner is owner}
-    aliased = {unit for unit in own if unit.full is not None and unit.keeps_buffer()}
+    aliased = {unit for unit in own if unit.full is not None and unit.has_live_alias()}
     for param, info in infos.items():
         if is_intercepted(param):
             continue

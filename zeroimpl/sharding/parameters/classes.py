@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from zeroimpl import torch_private
 from zeroimpl.sharding.parameters import on_demand
 from zeroimpl.sharding.parameters.ds_attributes import DeepSpeedAttributes
-from zeroimpl.sharding.parameters.ds_attributes import ZeroParamStatus as ZeroParamStatus
 from zeroimpl.sharding.parameters.full_gradient import DeferredGradient, require_gradient
 from zeroimpl.sharding.parameters.info import INFO, ParamInfo, known_info, name_of, param_info
 from zeroimpl.sharding.parameters.merging import Merges, caller_name, recorded

@@ -156,7 +156,7 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
             unit.owner.write(ParamInfo(unit, index), args[1].expand(args[0].shape))
             return first
         if func in metadata.GIVE_ADDRESS and not unit.plan.persistent:
-            unit.owner.gatherer.addressed.append(fetch_weight(weakref.ref(unit), index))
+            unit.owner.gatherer.address_aliases.append(fetch_weight(weakref.ref(unit), index))
     return _run_with_values(func, args, kwargs)
 
 

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from zeroimpl.config import load_config
-from zeroimpl.distributed.collectives import DirectCollectives, StockCollectives
+from zeroimpl.distributed.collectives import StockCollectives
 from zeroimpl.distributed.communicators import Role
 from zeroimpl.distributed.context import CommContext, topology_of
+from zeroimpl.distributed.cpu.direct import DirectCollectives
 from zeroimpl.metrics.counters import Stats
 from zeroimpl.metrics.text import amount
 from zeroimpl.tools.doctor.finding import Finding, Verdict, failure, ok, warning

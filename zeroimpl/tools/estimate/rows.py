@@ -16,7 +16,7 @@ from zeroimpl.engine.simulation.simulator import Simulator, StepCost
 from zeroimpl.monitor.capacity import footprint
 from zeroimpl.optim.factory import build_optimizer, updater_for
 from zeroimpl.optim.foreign.elementwise import count_state_tensors
-from zeroimpl.optim.optimizers.muon_updater import mark_for_muon
+from zeroimpl.optim.optimizers.muon import mark_for_muon
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.sharding.model_plan import ModelPlan, plan_model
 from zeroimpl.sharding.plan import Plan
@@ -208,8 +208,8 @@ class Estimator:
 
 def _comm_stream_bytes(plan: Plan, topology: Topology) -> int:
     """Bound the buffers of hierarchical collectives: one unit for gathers, two for reductions."""
-    gathers = topology.two_hops or topology.quantizes_weights
-    reductions = topology.two_hops or topology.quantizes_across or topology.quantizes_replicas
+    gathers = topology.hierarchical or topology.quantizes_weights
+    reductions = topology.hierarchical or topology.quantizes_across or topology.quantizes_replicas
     hybrid = topology.shard.size > 1 and topology.replicate.size > 1 and not topology.shard.ring
     if not (units := gathers + max(2 * reductions, hybrid)):
         return 0

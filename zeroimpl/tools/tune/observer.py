@@ -4,6 +4,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from zeroimpl.config import Config, ConfigError, load_config, read_config
 from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.engine import startup
-from zeroimpl.engine.startup import EngineArguments, LaidOut, Parts, StartupObserver
+from zeroimpl.engine.startup import EngineArguments, EngineParts, EnginePlan, StartupObserver
 from zeroimpl.monitor.memory import MemoryTracker
 from zeroimpl.optim import onebit
 from zeroimpl.optim.step import Stepper
@@ -55,17 +56,19 @@ class TrialObserver(StartupObserver):
             config = changed(config, self._orders.changes)
         return replace(arguments, config=changed(config, _NO_RECORDS))
 
-    def started(self, parts: Parts) -> None:
+    def started(self, parts: EngineParts) -> None:
         if parts.stepper is not None:
             if self._writer.trains:
                 self._writer.stop("second engine")
             self._writer.trains = True
             self._writer.write("engine", values=values_of(parts.config), work=_work(parts))
-            self._time(parts.stepper)
+            parts.stepper.after_step = partial(self._record_step, parts.stepper)
 
-    def planned(self, config: Config, laid: LaidOut, plan: Callable[[Config], LaidOut]) -> None:
+    def planned(
+        self, config: Config, planned: EnginePlan, plan: Callable[[Config], EnginePlan]
+    ) -> None:
         """Ask the planner about all layouts now, since the engine's start may run out of memory."""
-        if laid.updater is None or not self._orders.wants_profile:
+        if planned.updater is None or not self._orders.wants_profile:
             return
         needs = {}
         for layout in LAYOUTS:
@@ -80,17 +83,7 @@ class TrialObserver(StartupObserver):
                 kind: sum(sizes.total() for where, sizes in stored.items() if where.kind == kind)
                 for kind in ("device", "host", "disk")
             }
-        self._writer.write("profile", profile=asdict(_profile(config, laid, needs)))
-
-    def _time(self, stepper: Stepper) -> None:
-        """Every update goes through `carry_out`, also on an idle rank and by `optimizer.step()`."""
-        carry_out = stepper.carry_out
-
-        def carry_out_and_record(messages: Any) -> None:
-            carry_out(messages)
-            self._record_step(stepper)
-
-        stepper.carry_out = carry_out_and_record  # type: ignore[method-assign]
+        self._writer.write("profile", profile=asdict(_profile(config, planned, needs)))
 
     def _record_step(self, stepper: Stepper) -> None:
         device = stepper.runtime.resources.device
@@ -111,7 +104,7 @@ class TrialObserver(StartupObserver):
             self._writer.stop("done")
 
 
-def _work(parts: Parts) -> dict[str, Any]:
+def _work(parts: EngineParts) -> dict[str, Any]:
     """Describe the work of a step, which must be the same in all trials."""
     units = [unit.plan for unit in parts.runtime.units.values()]
     return {
@@ -121,18 +114,18 @@ def _work(parts: Parts) -> dict[str, Any]:
     }
 
 
-def _profile(config: Config, laid: LaidOut, needs: dict[str, dict[str, int]]) -> JobProfile:
-    assert laid.updater is not None
+def _profile(config: Config, planned: EnginePlan, needs: dict[str, dict[str, int]]) -> JobProfile:
+    assert planned.updater is not None
     where, zero, optimizer = (
         device_for_this_rank().where,
         config.zero_optimization,
-        laid.updater.optimizer,
+        planned.updater.optimizer,
     )
     compresses = any(steps_like(optimizer, kind) for kind in onebit.OFFERED.values())
-    units = laid.model_plan.plan.units
+    units = planned.model_plan.plan.units
     sizes = sorted(unit.numel for unit in units if not unit.tied) or [0]
     return JobProfile(
-        ranks=laid.topology.shard.size * laid.topology.replicate.size,
+        ranks=planned.topology.shard.size * planned.topology.replicate.size,
         gpu_bytes=torch.cuda.mem_get_info(where)[1] if where.type == "cuda" else None,
         elements=sum(unit.numel for unit in units),
         units=len(units),
