@@ -29,10 +29,10 @@ from zeroimpl.engine.cpu_gradients import hook_cpu_gradients
 from zeroimpl.engine.ranks import EngineRanks, connect
 from zeroimpl.engine.state_dict_hooks import hook_loading
 from zeroimpl.engine.validation import all_problems_at_once
-from zeroimpl.monitor.capacity import Footprint, check_capacity, footprint
+from zeroimpl.monitor.capacity import Footprint, footprint, reserve_capacity
 from zeroimpl.monitor.memory import MemoryTracker
 from zeroimpl.monitor.monitor import Monitor, Phase
-from zeroimpl.monitor.reporter import Outlets, Reporter, open_outlets
+from zeroimpl.monitor.reporter import Reporter, ReportOutputs, open_report_outputs
 from zeroimpl.monitor.tracer import Tracer, check_writable
 from zeroimpl.optim.factory import build_optimizer, choose_scheduler, updater_for
 from zeroimpl.optim.foreign.elementwise import count_state_tensors
@@ -100,7 +100,7 @@ class _Checked:
     sizes: BatchSizes
     planned: EnginePlan
     lr_scheduler: Any
-    outlets: Outlets | None
+    outputs: ReportOutputs | None
 
 
 class StartupObserver:
@@ -116,6 +116,9 @@ class StartupObserver:
 
     def started(self, parts: EngineParts) -> None:
         """Called once the model is sharded."""
+
+    def failed(self, error: BaseException) -> None:
+        """Called with each error that leaves the engine's start-up, forward, backward or step."""
 
 
 observer = StartupObserver()
@@ -140,8 +143,9 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
     runtime = Runtime(
         passes, device, config, planned.topology, None, arguments.extensions, planned.codecs
     )
-    check_capacity(runtime, planned.footprint, planned.model_plan.named.values())
+    reserve_capacity(runtime, planned.footprint, planned.model_plan.named.values())
     tracker = MemoryTracker(runtime, config, planned.footprint)
+    tracker.on_error = observer.failed
     with Phase("start-up", tracker):
         runtime.adopt(model, planned.model_plan.plan, planned.model_plan.named)
         place_the_rest(model, config, device)
@@ -164,7 +168,7 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
         stepper = Stepper(runtime, updater, config, scale, adopt)
         stepper.norm.model_parallel = model_parallel
     monitor = Monitor(
-        tracker, checked.outlets and Reporter(config, checked.outlets, runtime, tracker)
+        tracker, checked.outputs and Reporter(config, checked.outputs, runtime, tracker)
     )
     parts = EngineParts(
         config,
@@ -250,10 +254,10 @@ def _check(
         facts[f"optimizer group {number}"] = str(sorted(names[p] for p in group["params"]))
     scheduler = choose_scheduler(arguments.lr_scheduler, config, optimizer)
     reports = control.rank == 0 and (ranks.model_group is None or ranks.model_group.rank() == 0)
-    outlets = open_outlets(config, model, optimizer is not None) if reports else None
+    outputs = open_report_outputs(config, model, optimizer is not None) if reports else None
     if control.rank == 0 and config.zeroimpl.trace.path:
         check_writable(Path(config.zeroimpl.trace.path))
-    return _Checked(config, sizes, planned, scheduler, outlets), facts
+    return _Checked(config, sizes, planned, scheduler, outputs), facts
 
 
 def _refuse_automatic_rate(source: ConfigSource) -> None:

@@ -74,7 +74,7 @@ def footprint(
     return stored
 
 
-def check_capacity(runtime: Runtime, stored: Footprint, params: Iterable[nn.Parameter]) -> None:
+def reserve_capacity(runtime: Runtime, stored: Footprint, params: Iterable[nn.Parameter]) -> None:
     """Check host memory and reserve the swap files. If that fails on any rank, raise on all.
 
     `params` are about to be sharded, so the host memory that they hold counts as available.

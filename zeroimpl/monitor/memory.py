@@ -7,7 +7,7 @@ own holders. Whatever else is in use counts as "activations and all else".
 import errno
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -81,6 +81,8 @@ class MemoryTracker:
     """
 
     def __init__(self, runtime: Runtime, config: Config, footprint: Footprint) -> None:
+        self.on_error: Callable[[BaseException], None] = lambda error: None
+        """Called with each error after `explain`. The tuner ends its trial there."""
         self._runtime, self._config, self._footprint = runtime, config, footprint
         device = "host" if runtime.resources.device.is_host else "device"
         self._places = {"device": device, "host": "host", "disk": "disk"}
@@ -106,6 +108,7 @@ class MemoryTracker:
             if side := _exhausted_side(error):
                 note = self._note("host" if self._runtime.resources.device.is_host else side, phase)
                 getattr(error, "add_note", logger.error)(note)  # Python 3.10 has no notes.
+        self.on_error(error)
 
     def _note(self, side: Side, phase: str) -> str:
         control, breakdown = self._runtime.passes.control, self.breakdown()

@@ -30,14 +30,14 @@ from zeroimpl.sharding.plan import Plan
 from zeroimpl.sharding.runtime import Runtime
 
 
-class Outlets(NamedTuple):
+class ReportOutputs(NamedTuple):
     """The outputs that can fail to open. Start-up opens them early, so all ranks fail together."""
 
     writers: Writers
     profile: FlopsProfile | None
 
 
-def open_outlets(config: Config, model: nn.Module, trains: bool) -> Outlets | None:
+def open_report_outputs(config: Config, model: nn.Module, trains: bool) -> ReportOutputs | None:
     """Return None if there is nothing to report. Only an engine that trains reports on steps."""
     profiler = config.flops_profiler
     counts = trains and profiler.enabled and profiler.profile_step >= 0
@@ -45,7 +45,7 @@ def open_outlets(config: Config, model: nn.Module, trains: bool) -> Outlets | No
     writers = Writers(config if trains else Config())
     prints = config.steps_per_print or config.wall_clock_breakdown or config.memory_breakdown
     wanted = profile or writers or config.comms_logger.enabled or config.dump_state
-    return Outlets(writers, profile) if wanted or (trains and prints) else None
+    return ReportOutputs(writers, profile) if wanted or (trains and prints) else None
 
 
 @dataclass
@@ -67,10 +67,10 @@ class Reporter:
     """
 
     def __init__(
-        self, config: Config, outlets: Outlets, runtime: Runtime, tracker: MemoryTracker
+        self, config: Config, outputs: ReportOutputs, runtime: Runtime, tracker: MemoryTracker
     ) -> None:
         self._config, self._runtime, self._tracker = config, runtime, tracker
-        self._writers, self._profile = outlets
+        self._writers, self._profile = outputs
         self._stopwatch, self._times = Stopwatch(runtime.resources.device), Times()
         self._period, self._steps_done, self._flops = _Period(), 0, 0
         self._losses: list[tuple[Tensor, float]] = []

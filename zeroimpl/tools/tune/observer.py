@@ -11,9 +11,7 @@ import torch
 
 from zeroimpl.config import Config, ConfigError, load_config, read_config
 from zeroimpl.device.choice import device_for_this_rank
-from zeroimpl.engine import startup
 from zeroimpl.engine.startup import EngineArguments, EngineParts, EnginePlan, StartupObserver
-from zeroimpl.monitor.memory import MemoryTracker
 from zeroimpl.optim import onebit
 from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.updaters import steps_like
@@ -35,18 +33,11 @@ class TrialObserver(StartupObserver):
         self._steps = self._skipped = 0
         self._stamp: Any = None
 
-    def install(self) -> None:
-        explain = MemoryTracker.explain
-
-        def explain_and_stop(tracker: MemoryTracker, error: BaseException, phase: str) -> None:
-            """A script that caught this would go on with a smaller batch, or without the batch."""
-            explain(tracker, error, phase)
-            if exhausted(error):
-                traceback.print_exception(error)
-                self._writer.stop("error", **facts_of(error))
-
-        MemoryTracker.explain = explain_and_stop  # type: ignore[assignment, method-assign]
-        startup.observer = self
+    def failed(self, error: BaseException) -> None:
+        """End the trial if memory has run out. A script might go on with a smaller batch."""
+        if exhausted(error):
+            traceback.print_exception(error)
+            self._writer.stop("error", **facts_of(error))
 
     def edit_arguments(self, arguments: EngineArguments) -> EngineArguments:
         config = read_config(arguments.config)

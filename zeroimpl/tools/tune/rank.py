@@ -34,13 +34,13 @@ def main(folder: str, script: str, *arguments: str) -> None:
 
 
 def _prepare(orders: Orders, writer: RecordWriter) -> None:
-    def watch_engines(_: Any) -> None:
+    def watch_engines(startup: Any) -> None:
         from zeroimpl.tools.tune.observer import TrialObserver
 
-        TrialObserver(orders, writer).install()
+        startup.observer = TrialObserver(orders, writer)
 
     Guards(writer, orders.began).install(after_import)
-    after_import.add("zeroimpl.engine.engine", watch_engines)
+    after_import.add("zeroimpl.engine.startup", watch_engines)
     after_import.add("zeroimpl.zero.init", partial(_patch_init, orders, writer))
     after_import.add("accelerate.utils.deepspeed", partial(_patch_accelerate, orders, writer))
 
