@@ -6,6 +6,7 @@
     gpu/           a card, or the simulated one                     make gpu-test
     support/       oracles, models, scripts and data; on the tests' import path
 
+The folders in a tier mirror the packages. communication/ stands for zeroimpl/distributed.
 Only `make gpu-test` lets the tests see a machine's GPUs.
 """
 

@@ -73,7 +73,7 @@ class FakeRuntime:
     def launcher(self, entry):
         return lambda *arguments: None
 
-    def resident(self):
+    def in_memory(self):
         return ()
 
 

@@ -40,7 +40,7 @@ class Rank:
     def __init__(self, network, rank, depth):
         self.network, self.rank, self.depth = network, rank, depth
         self.log, self.reserved, self.delivered = network.logs[rank], Counter(), {}
-        self.gone, self.resident = set(), ()
+        self.gone, self.gathered = set(), ()
         self.schedule = CollectiveSchedule(self.exchange, self)
 
     def exchange(self, message):
@@ -70,17 +70,17 @@ class Rank:
     def may_prefetch(self, current, ahead):
         return len(ahead) <= self.depth
 
-    def run(self, kind, key, needs, resident=()):
+    def run(self, kind, key, needs, gathered=()):
         self.delivered.clear()
-        self.schedule.open(kind, key, resident)
+        self.schedule.open(kind, key, gathered)
         for entry in needs:
-            in_memory = entry.op is Op.GATHER and entry.unit in resident
+            in_memory = entry.op is Op.GATHER and entry.unit in gathered
             held, before = self.reserved[entry] > 0, len(self.log)
             self.schedule.need(entry, in_memory or held)
             if not in_memory:
                 assert held or self.delivered[entry] >= before
                 assert set(self.network.collect(self.delivered[entry])) == {entry}
-            ahead = [e for e in self.reserved.elements() if e.unit not in resident]
+            ahead = [e for e in self.reserved.elements() if e.unit not in gathered]
             assert len(ahead) <= self.depth
         self.schedule.close()
         assert not +self.reserved

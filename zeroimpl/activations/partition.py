@@ -1,11 +1,11 @@
 """Splitting an input over the model-parallel ranks, which all hold the same one.
 
-Note [No fence]
+Note [No barrier]
     The all-gather in backward blocks outside the engine's schedule. That is usually a risk of
     deadlock, since a peer may be waiting for this rank in a vote, and calls for `engine.fence()`.
     Here it is safe without one. The ranks of a model-parallel group run the same code on the same
     data, so they arrive after the same votes and launches: none of them can be waiting for the
-    schedule while another waits here. A fence would even be wrong, because it needs all of the
+    schedule while another waits here. A barrier would even be wrong, since it needs all of the
     engine's ranks, and data-parallel ranks may make different numbers of checkpoints.
 """
 
@@ -47,7 +47,7 @@ class ActivationPartition:
         return flat[self.rank * length : (self.rank + 1) * length]
 
     def gather(self, padded: Tensor) -> None:
-        """Fill in the other ranks' parts. See Note [No fence]."""
+        """Fill in the other ranks' parts. See Note [No barrier]."""
         if self.size > 1:
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             gather(padded, self.own_part(padded), self._group)

@@ -9,6 +9,10 @@ in `engine/checkpoints.py`, and see the engine through `engine_state.py`.
     deepspeed/  reading the files that DeepSpeed wrote
     export/     whole weights, for `from_pretrained`
 
+`carried.py` saves what each rank keeps for itself, such as compression errors, and `objects.py`
+Python objects. `preemption.py` saves before a job is killed, and `interrupted_update.py` refuses to
+save half a step. `paths.py` and `safetensors.py` read and write the files.
+
 Activation checkpointing is unrelated, and is in `zeroimpl/activations`.
 """
 

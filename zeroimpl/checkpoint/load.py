@@ -61,7 +61,7 @@ class LoadResult(NamedTuple):
     client_state: dict[str, Any]
     progress: Progress
     loaders: list[dict[str, Any]]
-    mid_window: bool
+    mid_accumulation: bool
     """Gradients have been restored, so the accumulation goes on where it was."""
 
 
@@ -124,8 +124,8 @@ class _Load:
                 generator.set_state(self._own["random"][name])
         client_state = self._own.get("client_state", self._training.client_state)
         loaders = self._training.loaders if self._resumes else []
-        path, mid_window = str(checkpoint.directory), self._accumulation is not None
-        return LoadResult(path, client_state, checkpoint.progress, loaders, mid_window)
+        path, mid_accumulation = str(checkpoint.directory), self._accumulation is not None
+        return LoadResult(path, client_state, checkpoint.progress, loaders, mid_accumulation)
 
     # Phases 2 and 3: match, and list what has to be verified
 

@@ -58,19 +58,19 @@ def broadcast_buffers(model: nn.Module, runtime: Runtime, source: int = 0) -> No
             buffer.copy_(received)
 
 
-def fence_sync_batch_norms(model: nn.Module, runtime: Runtime) -> None:
+def hook_sync_batch_norms(model: nn.Module, runtime: Runtime) -> None:
     """Put a barrier before the collectives that `SyncBatchNorm` runs inside a pass."""
 
-    def fence(*_: Any) -> None:
+    def barrier(*_: Any) -> None:
         runtime.passes.barrier("SyncBatchNorm")
 
     def before(module: nn.Module, args: Any) -> None:
         if module.training:
-            fence()
+            barrier()
 
     def after(module: nn.Module, args: Any, output: Tensor) -> None:
         if module.training and output.requires_grad:
-            output.register_hook(fence)
+            output.register_hook(barrier)
 
     for module in model.modules():
         if isinstance(module, nn.SyncBatchNorm):

@@ -120,7 +120,7 @@ class CheckpointMethods(EngineBase):
         count = self._progress
         if count.micro_steps is None:
             count.micro_steps = count.global_steps * count.sizes.accumulation
-        if not loaded.mid_window:
+        if not loaded.mid_accumulation:
             count.window_start = count.micro_steps
         self._prepare_micro_batch()
         return loaded.path, loaded.client_state

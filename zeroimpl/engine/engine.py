@@ -19,7 +19,7 @@ from zeroimpl.activations.settings import hook_checkpointing
 from zeroimpl.checkpoint.interrupted_update import guard_state_dicts
 from zeroimpl.config import ConfigSource, read_config
 from zeroimpl.engine import weights
-from zeroimpl.engine.buffers import broadcast_buffers, fence_sync_batch_norms
+from zeroimpl.engine.buffers import broadcast_buffers, hook_sync_batch_norms
 from zeroimpl.engine.checkpoints import CheckpointMethods
 from zeroimpl.engine.data import cast_inputs
 from zeroimpl.engine.deepspeed_api import DeepSpeedMethods
@@ -101,7 +101,7 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
             _engines[parts.runtime.passes, parts.stepper.purpose] = self
             guard_state_dicts(parts.stepper, model)
         self._new_parameters = NewParameters(model, parts.runtime.resources.device.where)
-        fence_sync_batch_norms(model, parts.runtime)
+        hook_sync_batch_norms(model, parts.runtime)
         hook_checkpointing(model, parts.config.activation_checkpointing, parts.runtime)
         parts.runtime.after_dropped_step = weakref.WeakMethod(self._restart_step)
         self._prepare_micro_batch()

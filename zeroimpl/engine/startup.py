@@ -325,10 +325,10 @@ class _LateAdoption:
     config: Config
     optimizer: Optimizer
 
-    def __call__(self, newcomers: Sequence[nn.Parameter]) -> list[Unit]:
+    def __call__(self, params: Sequence[nn.Parameter]) -> list[Unit]:
         def check() -> tuple[ModelPlan, Facts]:
-            moving = set(newcomers)
-            for param in newcomers:
+            moving = set(params)
+            for param in params:
                 if (info := param_info(param)) is not None:
                     moving.update(info.unit.params)
             trained, extensions = _optimized(self.optimizer), self.runtime.extensions

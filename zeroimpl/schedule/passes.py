@@ -46,7 +46,7 @@ class Participant(Protocol):
 
     @property
     def gatherer(self) -> Any:
-        """The engine's `Gatherer`, of which `resident`, `reserve` and `may_prefetch` are called."""
+        """Its `Gatherer`, of which `in_memory`, `reserve` and `may_prefetch` are called."""
 
     def launcher(self, entry: Collective) -> Launch:
         """Return the function that launches a collective on one of this engine's units."""
@@ -126,7 +126,7 @@ class _Pass:
     """Peers may need this rank, so the pass must open and close even if it needs nothing itself."""
     opened: bool = False
     """It is open in the schedule."""
-    fences: int = 0
+    barriers: int = 0
     """How many barriers have divided it. Each part has a learnt order of its own."""
     ends_with_autograd: bool = False
     """It is a plain `loss.backward()`, so only a callback from autograd can end it."""
@@ -279,12 +279,12 @@ class PassManager:
         assert current is not None
         self._waiting = reason
         if not current.opened:
-            key = None if current.key is None else (current.key, current.fences)
+            key = None if current.key is None else (current.key, current.barriers)
             engines, kind = current.participants, current.kind
-            resident = [number for engine in engines for number in engine.gatherer.resident()]
+            gathered = [number for engine in engines for number in engine.gatherer.in_memory()]
             if kind is PassKind.ON_DEMAND and any(engine.awaits_update() for engine in engines):
                 kind = PassKind.LATE_ON_DEMAND
-            self.schedule.open(kind, key, resident)
+            self.schedule.open(kind, key, gathered)
             current.opened = current.required = True
         return self.schedule
 
@@ -307,7 +307,7 @@ class PassManager:
             self.notice_backward()
         if self._current is not None:
             self._close(self._current)
-            self._current.fences += 1
+            self._current.barriers += 1
         else:
             self.epoch += 1  # so all ranks ask again for a unit that only some have gathered
         self._waiting = f"waiting for all ranks in {purpose}"

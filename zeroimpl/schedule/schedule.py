@@ -125,7 +125,7 @@ class _Opening(NamedTuple):
 
     kind: int
     key: Hashable
-    resident: tuple[int, ...]
+    gathered: tuple[int, ...]
     outdated: bool
     """The learnt order names a unit that this rank no longer has, so all ranks must forget it."""
 
@@ -136,7 +136,7 @@ class _Progress:
 
     order: CollectiveOrder | None = None
     """None between passes, and in a pass for which the ranks have not all named the same order."""
-    resident: frozenset[int] = frozenset()
+    gathered: frozenset[int] = frozenset()
     """The units that all ranks had in memory when the pass opened. Their gathers are omitted."""
     turn: int = -1
     """The index of the last entry that this rank has needed or skipped."""
@@ -171,17 +171,17 @@ class CollectiveSchedule:
         self._digest = 0
         self.votes = 0
 
-    def open(self, kind: PassKind, key: Hashable | None, resident: Sequence[int] = ()) -> None:
+    def open(self, kind: PassKind, key: Hashable | None, gathered: Sequence[int] = ()) -> None:
         """Begin a pass, serving other ranks for as long as they are in one that comes first.
 
         Args:
             key: together with `kind`, names the order to follow. With None, nothing is learnt.
-            resident: the numbers of the units that this rank has in memory.
+            gathered: the numbers of the units that this rank has in memory.
         """
         order = self._orders.get((kind, key))
         outdated = order is not None and not all(map(self._executor.knows, order.entries))
         while True:
-            ballots = self._vote(_State.OPEN, (int(kind), key, tuple(resident), outdated))
+            ballots = self._vote(_State.OPEN, (int(kind), key, tuple(gathered), outdated))
             if any(ballot.state in (_State.ASK, _State.CLOSE) for ballot in ballots):
                 continue  # some ranks are still in an earlier pass
             opening = [_Opening(*b.detail) for b in ballots if b.state == _State.OPEN]
@@ -194,8 +194,8 @@ class CollectiveSchedule:
         if any(other.outdated for other in opening):
             del self._orders[kind, key]
         progress.order = order = self._order_for((kind, key))
-        progress.resident = frozenset(resident).intersection(*(o.resident for o in opening))
-        if progress.resident:
+        progress.gathered = frozenset(gathered).intersection(*(o.gathered for o in opening))
+        if progress.gathered:
             for index, entry in enumerate(order.entries):
                 if self._is_omitted(entry):
                     self._reserve(index, entry)
@@ -339,7 +339,7 @@ class CollectiveSchedule:
         return self._executor.launcher(entry)
 
     def _is_omitted(self, entry: Collective) -> bool:
-        return entry.op is Op.GATHER and entry.unit in self._progress.resident
+        return entry.op is Op.GATHER and entry.unit in self._progress.gathered
 
     def _record_use(self, index: int, entry: Collective) -> None:
         self._progress.used |= 1 << index

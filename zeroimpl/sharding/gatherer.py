@@ -24,6 +24,7 @@ unit is resident, is reserved for a prefetch, or has an alias: see Note [Aliases
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -168,12 +169,18 @@ class Gatherer:
 
     def fetch(self, unit: Unit, token: BackwardToken) -> Tensor:
         """Gather a unit if need be, and return its buffer, for autograd to read a saved weight."""
-        if self._passes.kind is PassKind.BACKWARD:
-            if not self._is_being_read(unit, token):
-                self._gather_for_backward(unit, token)
-        else:
-            with self._passes.during(PassKind.ON_DEMAND):
-                self._gather_for_backward(unit, token)
+        in_its_pass = self._passes.kind is PassKind.BACKWARD
+        if not (in_its_pass and self._is_being_read(unit, token)):
+            with nullcontext() if in_its_pass else self._passes.during(PassKind.ON_DEMAND):
+                residency = self._residency(unit)
+                if (awaited := weakref.ref(token)) not in residency.awaited:
+                    residency.awaited.append(awaited)
+                residency.holders += 1
+                try:
+                    self._request(unit, residency)
+                finally:
+                    residency.holders -= 1
+                unit.wait()
         unit.write_back_edits()
         assert unit.full is not None
         return unit.full
@@ -229,7 +236,7 @@ class Gatherer:
             del self._reserved[unit]
             self._release_if_unwanted(unit)
 
-    def resident(self) -> list[int]:
+    def in_memory(self) -> list[int]:
         """Return the numbers of the units that this rank has in memory as a pass opens."""
         return [unit.number for unit in {**self._resident, **self._aliased} if unit.is_in_memory]
 
@@ -341,17 +348,6 @@ class Gatherer:
         ):
             return False
         return unit.state is UnitState.GATHERED and weakref.ref(token) in residency.awaited
-
-    def _gather_for_backward(self, unit: Unit, token: BackwardToken) -> None:
-        residency = self._residency(unit)
-        if (awaited := weakref.ref(token)) not in residency.awaited:
-            residency.awaited.append(awaited)
-        residency.holders += 1
-        try:
-            self._request(unit, residency)
-        finally:
-            residency.holders -= 1
-        unit.wait()
 
     def _request(self, unit: Unit, residency: _Residency) -> bool:
         """Tell the schedule that this rank needs a unit, and release those that it no longer needs.

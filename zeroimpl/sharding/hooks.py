@@ -10,7 +10,7 @@ Only the modules that the plan names have hooks, and their ancestors. Any other 
 gathered on demand: see Note [On-demand gathers] in `parameters/on_demand.py`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +67,9 @@ class ModuleHooks(CallScope):
     def after_forward(self, output: Any) -> None:
         """While a trace is recorded, mark the moment at which backward reaches this module."""
         timeline, name = self._runtime.timeline, self.name
-        for leaf in tree_leaves(output) if name and timeline.is_watched else ():
+        if not (name and timeline.is_watched):
+            return
+        for leaf in tree_leaves(dict(output) if isinstance(output, Mapping) else output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                 leaf.grad_fn.register_prehook(uncompiled(lambda _: timeline.backward_reaches(name)))
                 return

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -34,11 +34,21 @@ from zeroimpl.sharding.shards import Resources
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.placement import Location
 from zeroimpl.storage.pool import BufferPool
+from zeroimpl.storage.shard import Shard
 from zeroimpl.storage.stores import Failure, OffloadError, Stores
 from zeroimpl.torch_private import in_function_forward, outside_transforms, uncompiled
 
-if TYPE_CHECKING:
-    from zeroimpl.optim.state import OptimizerState
+
+class OptimizerShards(Protocol):
+    """The optimizer's state, as `offload_states` and the accessors see it. `optim` has it."""
+
+    shards: dict[Unit, dict[str, Shard]]
+
+    def elementwise(self, unit: Unit, index: int) -> dict[str, Shard]: ...
+
+    def refresh_views(self, unit: Unit) -> None: ...
+
+    def take_back_rebound(self) -> None: ...
 
 
 class Runtime:
@@ -80,7 +90,7 @@ class Runtime:
         self.reducer = Reducer(passes, self.resources, config, self.units, self._before_reduction)
         self.access = GradientAccess(passes, self.reducer, self.flush)
         passes.participants[self.number] = self
-        self.optimizer_state: OptimizerState | None = None
+        self.optimizer_state: OptimizerShards | None = None
         self.after_dropped_step: Callable[[], Callable[[], None] | None] = lambda: None
         """A weak reference to the method by which the engine then rewinds its counters."""
         self.load_hooks: dict[nn.Module, RemovableHandle] = {}

@@ -29,6 +29,7 @@ class ShardStore(ABC):
     on_host = False
     """Whether its own windows are in host memory, and not on the device."""
     in_memory = True
+    """Whether a window can be a view. If not, each is a copy, and callers avoid needless ones."""
     is_inherited = True
     """Whether a forked child may use views of it. See Note [Pinned memory and fork]."""
 

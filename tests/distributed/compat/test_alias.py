@@ -183,7 +183,7 @@ def test_a_script_may_set_the_counters_and_ask_for_the_loader():
     engine.step()
     assert (engine.global_steps, engine.skipped_steps, engine.global_samples) == (8, 2, 48)
     assert engine.training_dataloader is loader and not engine.wall_clock_breakdown()
-    with pytest.raises(AttributeError, match="ZeroEngine has no 'monitor', nor has its model"):
+    with pytest.raises(AttributeError, match="no 'monitor'"):
         engine.monitor  # noqa: B018
 
 

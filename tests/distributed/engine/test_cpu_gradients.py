@@ -114,7 +114,7 @@ def test_a_large_linear_layers_gradient_is_made_in_place(stage, tied, seen_by):
 
 @pytest.mark.parametrize("name", CASES)
 @on_ranks(2)
-def test_awkward_models_with_all_short_cuts(name):
+def test_awkward_models_with_all_gradients_in_place(name):
     """That is, with every slice read from the peer's memory too."""
     with (
         every_linear_is_large(),
@@ -176,7 +176,7 @@ class Selective(nn.Sequential):
 
 @pytest.mark.parametrize("stage", [1, 3])
 @on_ranks(2)
-def test_selective_checkpointing_sees_neither_gathers_nor_short_cuts(stage):
+def test_selective_checkpointing_sees_neither_gathers_nor_gradients_in_place(stage):
     with every_linear_is_large():
         Twins(Selective(*stack()), config(stage)).train(
             square_loss, check_weights=False

@@ -184,7 +184,7 @@ def test_a_codec_that_raises_on_one_rank_ends_the_step_on_all(which, method, zer
             RuntimeError, match=r"codec has raised KeyError\('no table'\) on rank 1"
         ):
             loss = language_loss(engine, dist.get_rank(), 7)
-            assert which == "gradient_codec", "a loss has come from spoilt weights"
+            assert which == "gradient_codec", "a loss has come from corrupted weights"
             engine.backward(loss)
         codec.broken = None
         gc.collect()  # the traceback has views of a unit, which keep it gathered

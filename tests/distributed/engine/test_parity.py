@@ -58,15 +58,15 @@ def test_settings_change_no_result(options, stage):
 
 
 @STAGES
-@pytest.mark.parametrize("wire", [None, "fp32"])
+@pytest.mark.parametrize("reduce_dtype", [None, "fp32"])
 @on_ranks(3)
-def test_fp32_accumulation_with_bf16(wire, stage):
+def test_fp32_accumulation_with_bf16(reduce_dtype, stage):
     settings = config(
         stage,
         "bf16",
         gradient_accumulation_steps=2,
         data_types={"grad_accum_dtype": "fp32"},
-        communication_data_type=wire,
+        communication_data_type=reduce_dtype,
     )
     memory = Twins(LanguageModel(), settings).train(language_loss).engine.memory()
     assert memory.gradients == 2 * memory.weights // (3 if stage == 2 else 1)

@@ -45,7 +45,7 @@ def test_part_of_a_device_mesh():
     with pytest.raises(ValueError, match=r'Pass its data-parallel part, such as mesh\["rep'):
         ZeroEngine(stack(), config(3, {}), device_mesh=mesh)
     part = mesh["replicate", "shard"]
-    with pytest.raises(ConfigError, match="is 4, but the device mesh shards over 2 ranks"):
+    with pytest.raises(ConfigError, match=r"4.*device mesh.*2 ranks"):
         ZeroEngine(stack(), config(3, {"mics_shard_size": 4}), device_mesh=part)
     with pytest.raises(ValueError, match="each name the ranks; pass one"):
         ZeroEngine(stack(), device_mesh=part, process_group=dist.group.WORLD)

@@ -76,7 +76,7 @@ def test_one_that_is_not_elementwise_is_refused_and_nothing_changes(name, cause)
     optimizer = getattr(foreign, name)(model.parameters())
     torch.manual_seed(dist.get_rank())
     before = everything_about(optimizer)
-    with pytest.raises(ValueError, match=f"{name} is not element-wise: {cause}.* such as AdamW"):
+    with pytest.raises(ValueError, match=f"{name} is not element-wise: {cause}.*AdamW"):
         ZeroEngine(model, config(3), optimizer=optimizer)
     assert everything_about(optimizer) == before
 

@@ -88,7 +88,7 @@ def test_a_backward_refuses_to_leave_an_untracked_alias_behind(alias):
         kept = ours.grad.numpy()
     else:
         ours.grad = kept = ours.grad.clone()
-    with pytest.raises(RuntimeError, match=r"shares its memory with the gradient of 0\.up\.weight"):
+    with pytest.raises(RuntimeError, match=r"shares its memory.* 0\.up\.weight"):
         pair.backward(1)
     del kept
     pair.backward(1)

@@ -32,8 +32,8 @@ def test_all_ranks_launch_the_same_and_get_what_they_need(size, depth, chaos, se
                     extra = rng.choice(list(PassKind)), rng.choice([None, 0, 1]), FORWARD
                     passes.insert(rng.randrange(len(passes) + 1), extra)
             for kind, key, needs in passes:
-                resident = [UNITS - 1] * (step > 1) + [0] * (rng.random() < chaos)
-                rank.run(kind, key, perturb(needs, chaos, rng), resident)
+                gathered = [UNITS - 1] * (step > 1) + [0] * (rng.random() < chaos)
+                rank.run(kind, key, perturb(needs, chaos, rng), gathered)
             assert rank.schedule.barrier("step", rank.rank) == ("step", list(range(size)))
 
     simulate(size, program, depth)

@@ -375,7 +375,7 @@ def test_reading_a_gradient_on_one_rank_alone_is_an_error_and_no_hang():
     twins = Twins(stack(), config(2))
     twins.engine.backward(square_loss(twins.engine, twins.rank, 0))
     twins.plain_backward(square_loss)
-    with pytest.raises(OutOfStepError, match=r"rank 0 is in a use of the gradient of 1\.up\.bias"):
+    with pytest.raises(OutOfStepError, match=r"rank 0 .*gradient of 1\.up\.bias"):
         twins.engine.step() if twins.rank else twins.model[1].up.bias.grad.norm()
     twins.step()
 

@@ -18,7 +18,11 @@ PACKAGE = str(Path(zeroimpl.__file__).parent)
 
 @pytest.mark.parametrize(
     ("collective", "hook", "most_calls", "most_files"),
-    [("all_gather", "around_forward", 8, 5), ("reduce_scatter", "post_accumulate_grad", 7, 4)],
+    [
+        ("all_gather", "around_forward", 8, 5),
+        ("all_gather", "unpack", 9, 5),
+        ("reduce_scatter", "post_accumulate_grad", 7, 4),
+    ],
 )
 @on_ranks(2)
 def test_few_calls_lie_between_a_hook_and_its_collective(collective, hook, most_calls, most_files):

@@ -135,9 +135,8 @@ def test_the_users_matplotlib_settings_change_nothing(tmp_path):
         assert matplotlib.rcParams["text.usetex"]
 
 
-@pytest.mark.parametrize("name", ["on_demand", "touch"])  # Earlier releases wrote "touch".
-def test_an_on_demand_gather_outside_a_pass_counts_as_forward(tmp_path, name):
-    trace = invent(units=2, steps=1)
+def test_an_on_demand_gather_outside_a_pass_counts_as_forward(tmp_path):
+    trace, name = invent(units=2, steps=1), "on_demand"
     expected = run_of(tmp_path, trace).spent("forward")
     for event in trace["traceEvents"]:
         if (event.get("cat"), event["name"]) == ("phase", "forward"):

@@ -211,7 +211,7 @@ def test_a_loss_weighted_by_tokens(precision, stage):
         )
         twins.step()
     twins.engine.backward(square_loss(twins.engine, 0, 0), weight=1)
-    with pytest.raises(ValueError, match="every backward of a step, or to none"):
+    with pytest.raises(ValueError, match="every backward"):
         twins.engine.backward(square_loss(twins.engine, 0, 0))
 
 

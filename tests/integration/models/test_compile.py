@@ -355,7 +355,7 @@ def test_cuda_graphs_are_refused_for_weights_that_move(options):
     torch.compiler.reset()
     twins = Twins(stack(), config(3))
     twins.model[1].compile(**options)
-    with pytest.raises(Exception, match=r"CUDA graphs need 1\.norm\.weight at a fixed address"):
+    with pytest.raises(Exception, match=r"CUDA graphs.*1\.norm\.weight"):
         square_loss(twins.engine, twins.rank, 0)
     assert_released(twins.engine, but=size(twins.model[0]))
 

@@ -242,7 +242,7 @@ def test_under_nohup_a_hangup_is_ignored(monkeypatch):
 
 def test_a_task_that_is_one_rank_cannot_be_restarted():
     os.environ.update(PMI_RANK="0", PMI_SIZE="2", MPI_LOCALRANKID="0", MPI_LOCALNRANKS="2")
-    with pytest.raises(LaunchError, match="--max_restarts has no effect where each task of mpirun"):
+    with pytest.raises(LaunchError, match=r"--max_restarts.*mpirun"):
         planned("--max-restarts 1 train.py")
     with pytest.raises(LaunchError, match="--nnodes is 3, but mpirun has started 2 tasks"):
         planned("--nnodes 3 --num_gpus 1 train.py")

@@ -81,6 +81,8 @@ class OneBitLamb(CompressedOptimizer, Lamb):
 
 
 class OneBitLambUpdater(CompressedUpdater):
+    """Runs `OneBitLamb` for the step: exact LAMB until `freeze_step`, and compressed after it."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
         self._scalars: list[tuple[dict[str, Any], str, Tensor]] = []

@@ -89,6 +89,8 @@ class _LocalSteps:
 
 
 class ZeroOneAdamUpdater(CompressedUpdater):
+    """Runs `ZeroOneAdam` for the step. It owns each parameter's record of its local steps."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
         self._since_exchange: dict[ParamInfo, _LocalSteps] = {}

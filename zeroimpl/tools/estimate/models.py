@@ -150,7 +150,7 @@ def _record(
         checkpoint_blocks(copy, context_fn=lambda: (nullcontext(), kernels()))
     dtype = precision.dtype or torch.float32
     in_fp32 = {dtype, *gradient_dtypes(config, dtype)} == {torch.float32}
-    recorder = Recorder(copy, runs, short_cuts=in_fp32 and not job.cluster.on_gpus)
+    recorder = Recorder(copy, runs, cpu_gradients=in_fp32 and not job.cluster.on_gpus)
     for run in runs:
         skip(copy, run)
 

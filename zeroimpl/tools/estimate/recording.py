@@ -30,9 +30,9 @@ class Recorder(TorchDispatchMode):
     """
 
     def __init__(
-        self, model: nn.Module, runs: Collection[RepeatedBlocks] = (), short_cuts: bool = False
+        self, model: nn.Module, runs: Collection[RepeatedBlocks] = (), cpu_gradients: bool = False
     ) -> None:
-        """With `short_cuts`, large gradients are never allocated: see `engine/cpu_gradients.py`."""
+        """With `cpu_gradients`, large ones are never allocated: see `engine/cpu_gradients.py`."""
         super().__init__()
         self._events: list[OpEvent] = []
         self._names = {p.untyped_storage(): name for name, p in model.named_parameters()}
@@ -43,7 +43,7 @@ class Recorder(TorchDispatchMode):
             self._count(buffer)
         for path, module in model.named_modules():
             if any(True for _ in module.parameters()):
-                self._hook(path, module, short_cuts)
+                self._hook(path, module, cpu_gradients)
         for path in (path for run in runs for path in (run.first, run.sample)):
             model.get_submodule(path).register_forward_hook(partial(self._hook_output, path))
         for name, param in model.named_parameters():
@@ -89,14 +89,14 @@ class Recorder(TorchDispatchMode):
         self._events.append(OpEvent(kind, name, self._peak, self._level, cast))
         self._level = self._peak = 0
 
-    def _hook(self, path: str, module: nn.Module, short_cuts: bool) -> None:
+    def _hook(self, path: str, module: nn.Module, cpu_gradients: bool) -> None:
         module.register_forward_pre_hook(lambda *_: self._add_event(EventKind.PRE_FORWARD, path))
         module.register_forward_hook(
             lambda *_: self._add_event(EventKind.POST_FORWARD, path), always_call=True
         )
-        if short_cuts and is_plain(module, nn.Embedding):
+        if cpu_gradients and is_plain(module, nn.Embedding):
             module.register_forward_hook(self._divert_embedding, prepend=True)
-        if short_cuts and is_large_linear(module):
+        if cpu_gradients and is_large_linear(module):
             module.register_forward_hook(self._divert_linear, prepend=True)
 
     def _divert_linear(self, module: Any, args: Any, output: Tensor) -> Tensor | None:

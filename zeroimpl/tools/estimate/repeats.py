@@ -72,9 +72,9 @@ def middle_blocks(run: RepeatedBlocks, plan: Plan, zero: ZeroOptimization) -> li
         return []
     blocks: dict[str, list[UnitPlan]] = {path: [] for path in run.skipped}
     for unit in plan.units:
-        homes = {next(filter(blocks.__contains__, lineage(p.name)), "") for p in unit.parameters}
-        if len(homes) == 1:  # a unit that spans blocks, such as one of all the norms, stays in
-            blocks.get(homes.pop(), []).append(unit)
+        owners = {next(filter(blocks.__contains__, lineage(p.name)), "") for p in unit.parameters}
+        if len(owners) == 1:  # a unit that spans blocks, such as one of all the norms, stays in
+            blocks.get(owners.pop(), []).append(unit)
     shapes = {tuple((u.numel, u.persistent) for u in units) for units in blocks.values()}
     if len(shapes) > 1 or not (sizes := [numel for numel, _ in shapes.pop()]):
         return []

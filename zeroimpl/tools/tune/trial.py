@@ -30,6 +30,8 @@ _TIME_TO_DIE = 60.0
 
 @dataclass
 class Trial:
+    """One run of the script. `run` starts it, reads its records until it stops, and kills it."""
+
     job: Job
     folder: Path
     settings: TrialSettings

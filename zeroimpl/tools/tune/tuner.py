@@ -38,6 +38,8 @@ class _Interrupted(Exception):
 
 
 class Tuner:
+    """Owns the `Search` and the logs' folder. `tune` runs the trials and writes the winner."""
+
     def __init__(self, options: Namespace) -> None:
         self._options, self._job = options, _job(options)
         self._settings = TrialSettings(options.warmup, options.steps, options.max_memory)
