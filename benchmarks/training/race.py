@@ -48,7 +48,8 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("on CPU ranks").add_argument
     add("--lineup", choices=["fastest", "usual"], help="default: fastest")
     add("--workloads", nargs="+", choices=WORKLOADS, metavar="NAME",
-        help="a race for each, out of %(choices)s (default: six variations, or gpt2)")  # fmt: skip
+        help="a race for each, out of %(choices)s (default: six variations, or gpt2). For a quick "
+        "try, take tiny with --lineup usual")  # fmt: skip
     add("--fresh", action="store_true", help="start each rank afresh, instead of forking it")
     add("--search", action="store_true", help="time every candidate once, instead of racing")
     add("--searched", type=command.output_file, default=lineups.SEARCHED, metavar="FILE",

@@ -47,6 +47,7 @@ from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.host import Host
 from zeroimpl.distributed.control_group import ControlGroup
 from zeroimpl.schedule.agreement import fail_together, require_same
+from zeroimpl.sharding.edit_check import check_all_edits
 from zeroimpl.storage.stores import OffloadError
 
 logger = logging.getLogger("zeroimpl")
@@ -153,7 +154,7 @@ def _prepare(
         if engine.stepper is not None and runtime.access.untrained.existing:
             engine.stepper.groups.shard_newly_trainable()
         runtime.access.write_back()
-    runtime.passes.barrier("save_checkpoint")
+    check_all_edits(runtime, "save_checkpoint")
     with fail_together(runtime.passes.exchange, _SAVING, CheckpointError) as shared:
         root, tag = tags.as_directory(request.directory), tags.checked_tag(request.tag)
         wait_for_saves(root)

@@ -254,11 +254,17 @@ class StateCollector:
         for number, bits in (pair for summary in summaries for pair in summary.used.items()):
             used[number] = used.get(number, 0) | bits
         uncounted = any(summary.uncounted for summary in summaries)
+        if uncounted and self._engine.runtime.access.accumulating:
+            raise CheckpointError(
+                "This save comes between a backward and its step, so it would lose the earlier "
+                "micro-batches of this update. Save after engine.step()."
+            )
         if uncounted or (used and not self._engine.runtime.access.accumulating):
             if self._rank == 0:
                 logger.warning(
-                    "The checkpoint lacks the gradients since the last update. Save after "
-                    "engine.step(), for a resumed run to equal this one."
+                    "The checkpoint lacks the gradients of the last backward, as one of plain "
+                    "PyTorch would, so a resumed script must repeat it. Or save after "
+                    "engine.step()."
                 )
             return {}
         return used

@@ -37,8 +37,9 @@ COMMENT_KEY = r"^(//|#|[_$]*[Cc]omment|\$schema$)"
 their editor."""
 
 _QUOTED = r'"(?:[^"\\\n]|\\.)*"?' + r"|'(?:[^'\\\n]|\\.)*'?"
-_LITERALS = {"True": True, "False": False, "None": None, "Infinity": math.inf, "auto": "auto"}
-_LITERAL = re.compile(rf"({'|'.join(_LITERALS)})(?=[ \t]*([,}}\]#\r\n]|//|/\*|$))")
+_LITERALS: dict[str, Any] = {"true": True, "false": False, "null": None}
+_LITERALS |= {"True": True, "False": False, "None": None, "Infinity": math.inf}
+_WORD = re.compile(r"([A-Za-z_][\w.-]*)(?=[ \t]*([,}\]\r\n]|$)|[ \t]+(#|//|/\*))")
 
 
 def read_mapping(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,11 +152,11 @@ def _scan_unquoted(decoder: Any, text: str, start: int) -> tuple[Any, int]:
     """Read the unquoted value at `start` for the Hjson decoder. Return it and where it ends.
 
     In Hjson, any unquoted value but a number, `true`, `false` or `null` is a string that runs to
-    the end of its line. So `True,` would be the string "True,", and `run1  # new` would keep its
-    comment. The first is read as a literal here, and the second is refused.
+    the end of its line. So `True,` would be the string "True,", and `run 1  # new` would keep its
+    comment. A single word ends at the comma or the comment here, and longer text is refused.
     """
-    if literal := _LITERAL.match(text, start):
-        return _LITERALS[literal[1]], literal.end()
+    if word := _WORD.match(text, start):
+        return _LITERALS.get(word[1], word[1]), word.end()
     value, end = hjson.decoder.scantfnns(decoder, text, start)
     if not isinstance(value, str):  # `hjson` makes 0.0 an int, and torch refuses that as a beta.
         return json.loads(text[start:end].strip()), end
@@ -202,13 +203,12 @@ def _check_yaml(node: Any, counter: Iterator[int]) -> None:
     if node.id != "scalar":
         for child in chain(*node.value) if node.id == "mapping" else node.value:
             _check_yaml(child, counter)
+    elif node.end_mark.index - node.start_mark.index > len(node.value) and not node.anchor:
+        pass  # It has quotes or a tag, which say what it is.
     elif not node.style and re.fullmatch("None|(?i:yes|no|on|off)", node.value):
         # YAML 1.2 reads these as text, and a script or Accelerate would take "no" for true.
         node.tag = "tag:yaml.org,2002:" + ("null" if node.value == "None" else "bool")
     elif node.tag.endswith(":timestamp") or (
-        node.tag.endswith(":int") and re.match(r"[-+]?0.", node.value)
+        node.tag.endswith(":int") and re.match(r"[-+]?0\d", node.value)
     ):
-        raise ValueError(
-            f"{line}: YAML does not keep {node.value} as written; put a name or a date in quotes, "
-            "and write a number in decimal without leading zeros"
-        )
+        node.tag = "tag:yaml.org,2002:str"  # As a name, a date or 007 must stay as it is written.

@@ -8,6 +8,7 @@ from zeroimpl.checkpoint.interrupted_update import refuse_half_an_update
 from zeroimpl.engine.startup import EngineParts
 from zeroimpl.optim.accumulation import Accumulation
 from zeroimpl.optim.step import Stepper
+from zeroimpl.sharding.edit_check import check_all_edits
 from zeroimpl.sharding.runtime import Runtime
 
 
@@ -45,6 +46,8 @@ class EngineBase(nn.Module):
     def _prepare_export(self) -> None:
         refuse_half_an_update(self._parts.stepper)
         self._reconcile()
+        if (runtime := self._parts.runtime).stage == 3 and runtime.failure is None:
+            check_all_edits(runtime, "an export of the weights")
 
     def _reconcile(self) -> None:
         """Make all ranks' weights equal again, if the optimizer has taken local steps."""

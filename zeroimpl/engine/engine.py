@@ -188,7 +188,7 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard all gradients, also those of parameters that another optimizer trains."""
-        self._parts.runtime.access.zero_grad(untrained_too=True)
+        self._parts.runtime.access.zero_grad(set_to_none, untrained_too=True)
 
     @uncompiled
     def scale(self, loss: Tensor) -> Tensor:

@@ -7,7 +7,7 @@
 Every check comes before the first change to the model, and an error on one rank is one on all.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.optim import Adam, AdamW, Optimizer
 
-from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource
+from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource, read_config
 from zeroimpl.config.findings import Findings
 from zeroimpl.config.load import examine
 from zeroimpl.device.device import Device
@@ -45,12 +45,16 @@ from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.ties import refuse_ties
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.schedule.agreement import Facts, agree, flattened
+from zeroimpl.sharding.edit_check import check_all_edits
 from zeroimpl.sharding.extensions import NONE, Extensions, check_extensions, codecs_of, given_in
 from zeroimpl.sharding.model_plan import LEAF_MARK, ModelPlan, leaves, plan_model
 from zeroimpl.sharding.parameters.info import param_info
 from zeroimpl.sharding.precision import named_dtype
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
+
+_ABSOLUTE_RATES = {"warmup_max_lr", "cycle_max_lr", "lr_range_test_min_lr", "max_lr"}
+"""With any of these arguments, a scheduler overwrites the optimizer's own rate."""
 
 OptimizerArgument = Optimizer | Callable[[Any], Optimizer] | None
 
@@ -140,6 +144,10 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
     tensors = (*model.parameters(), *model.buffers())
     devices = {t: torch.device("cpu") if param_info(t) else t.device for t in tensors}
 
+    earlier = dict.fromkeys(info.unit for p in model.parameters() if (info := param_info(p)))
+    for owner in dict.fromkeys(unit.owner for unit in earlier):  # `zero.Init`, or another engine
+        check_all_edits(owner, "building the engine", (u for u in earlier if u.owner is owner))
+
     runtime = Runtime(
         passes, device, config, planned.topology, None, arguments.extensions, planned.codecs
     )
@@ -202,7 +210,7 @@ def plan_engine(
     codecs = codecs_of(extensions, device.where)
     topology = topology_of(control, device, config, grid, codecs)
     Findings(warnings=list(topology.notes)).report()
-    optimizer = _optimizer(arguments, config)
+    optimizer = _optimizer(arguments, config, will_train=needs_values)
     if control.size > 1:
         _refuse_max_norm(model, optimizer)
     updater, state_tensors = None, 0
@@ -238,8 +246,6 @@ def _check(
     observer.planned(
         config, planned, lambda other: plan_engine(built, other, control, device, ranks.grid)
     )
-    if arguments.optimizer is None and optimizer is not None:
-        _refuse_automatic_rate(arguments.config)
     facts = {
         **dict(flattened(config.shared(), "config key ")),
         "the device mesh": str(ranks.grid),
@@ -260,9 +266,12 @@ def _check(
     return _Checked(config, sizes, planned, scheduler, outputs), facts
 
 
-def _refuse_automatic_rate(source: ConfigSource) -> None:
-    """Trainer and Accelerate fill in the rate. The optimizer's default is not what was meant."""
-    if "optimizer.params.lr" in examine(source)[1].automatic:
+def _refuse_automatic_rate(config: Config, params: Sequence[Any]) -> None:
+    """Refuse a rate of "auto" that would be used. The optimizer's default is not what was meant."""
+    scheduled = config.scheduler is not None and _ABSOLUTE_RATES & config.scheduler.params.keys()
+    if scheduled or all(isinstance(group, Mapping) and "lr" in group for group in params):
+        return
+    if "optimizer.params.lr" in examine(read_config(config))[1].automatic:
         raise ConfigError(
             'optimizer.params.lr: is "auto", which only Trainer and Accelerate fill in; give the '
             "learning rate as a number"
@@ -285,7 +294,7 @@ def _refuse_max_norm(model: nn.Module, optimizer: Optimizer | None) -> None:
             )
 
 
-def _optimizer(arguments: EngineArguments, config: Config) -> Optimizer | None:
+def _optimizer(arguments: EngineArguments, config: Config, will_train: bool) -> Optimizer | None:
     """Return the optimizer that was passed, or build one from a function or from the config."""
     given = arguments.optimizer
     if isinstance(given, ShardedOptimizer) or "zero_grad" in getattr(given, "__dict__", ()):
@@ -309,6 +318,8 @@ def _optimizer(arguments: EngineArguments, config: Config) -> Optimizer | None:
         return None
     if config.optimizer is not None and config.optimizer.type.lower() == "muon":
         mark_for_muon(arguments.model)
+    if will_train:
+        _refuse_automatic_rate(config, params)
     return build_optimizer(config.optimizer, params)
 
 

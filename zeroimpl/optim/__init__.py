@@ -12,7 +12,7 @@
     sharded_optimizer.py  `engine.optimizer`
     factory.py            building an optimizer and a scheduler, and choosing the updater
 
-The step also uses `norm.py`, `loss_scale.py`, `ties.py` and `edit_check.py`. The engine uses
+The step also uses `norm.py`, `loss_scale.py` and `ties.py`. The engine uses
 `accumulation.py` and `lr_schedules.py`.
 
 An element-wise optimizer needs no code here, and one that needs sums over whole parameters can be a

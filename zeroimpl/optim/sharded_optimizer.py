@@ -87,7 +87,7 @@ class ShardedOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients accumulated since the last step."""
-        self._stepper.zero_grad()
+        self._stepper.zero_grad(set_to_none)
 
     def offload_states(
         self,

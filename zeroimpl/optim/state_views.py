@@ -6,6 +6,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from zeroimpl.device.host import NOT_INHERITED
@@ -27,7 +28,7 @@ class StateView(Tensor):
 
     It differs from a plain tensor in two ways. It reports `view.data = other`: see
     Note [Rebound state]. And it refuses to be indexed, because the script would mean an index into
-    the whole tensor. Results of operations on it, copies and pickles are plain tensors.
+    the whole tensor. Results of arithmetic on it, copies and pickles are plain tensors.
     """
 
     __torch_function__ = nn.Parameter.__torch_function__  # torch's marker for no override
@@ -45,11 +46,6 @@ class StateView(Tensor):
         if self.on_rebinding is not None:
             self.on_rebinding(self)
 
-    def detach(self) -> Tensor:
-        alias: Any = Tensor.detach(self)
-        alias.__class__, alias.is_whole = StateView, self.is_whole
-        return alias
-
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(Tensor.detach(self))
 
@@ -64,7 +60,11 @@ def _refusing_indices(name: str) -> Callable[..., Any]:
     def method(view: StateView, *args: Any, **kwargs: Any) -> Any:
         index = args[0] if name.startswith("__") else None
         takes_all = index is ... or (isinstance(index, slice) and index == slice(None))
-        if not (view.is_whole or takes_all):
+        is_mask = isinstance(index, Tensor) and (index.dtype, index.shape) == (
+            torch.bool,
+            view.shape,
+        )
+        if not (view.is_whole or takes_all or is_mask):
             raise IndexError(
                 "optimizer.state holds this rank's flat piece of each tensor, so an index would "
                 "not mean the elements that it means in the parameter. Use "
@@ -75,8 +75,19 @@ def _refusing_indices(name: str) -> Callable[..., Any]:
     return method
 
 
+def _keeping_class(name: str) -> Callable[..., Any]:
+    def method(view: StateView, *args: Any, **kwargs: Any) -> Any:
+        alias = getattr(Tensor.detach(view), name)(*args, **kwargs)
+        alias.__class__, alias.is_whole = StateView, view.is_whole
+        return alias
+
+    return method
+
+
 for _name in _INDEXING.split():
     setattr(StateView, _name, _refusing_indices(_name))
+for _name in ("detach", "flatten", "ravel", "reshape", "view"):
+    setattr(StateView, _name, _keeping_class(_name))
 
 
 def state_view(

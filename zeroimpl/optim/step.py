@@ -21,7 +21,6 @@ from typing import NamedTuple
 import torch
 
 from zeroimpl.config import Config
-from zeroimpl.optim.edit_check import check_edits, has_edits
 from zeroimpl.optim.groups import ParameterGroups, ShardParameters
 from zeroimpl.optim.local import LocalUpdater, keeps_own_gradients
 from zeroimpl.optim.loss_scale import LossScale
@@ -30,6 +29,7 @@ from zeroimpl.optim.ties import in_rounds, refuse_ties
 from zeroimpl.optim.tiles import Tile, TileTensors, UpdateWork, cut
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.sharding import call_scope
+from zeroimpl.sharding.edit_check import check_edits, edited_units
 from zeroimpl.sharding.gradients.gradient import Culprit, Gradient
 from zeroimpl.sharding.parameters.aliasing import find_ties
 from zeroimpl.sharding.runtime import Runtime
@@ -190,7 +190,6 @@ class Stepper:
     def _flush_and_wait(self, micro_steps: int | None) -> list[tuple | None]:
         """Reduce the gradients that were held back, and exchange `Arrival`s in a barrier."""
         runtime = self.runtime
-        runtime.access.refuse_late_edits()
         runtime.access.reassign_edited()
         if not keeps_own_gradients(runtime):
             runtime.flush()
@@ -234,10 +233,12 @@ class Stepper:
         gradients = runtime.reducer.gradients.values()
         masks = ((g.unit.number, ~g.used & ((1 << len(g.unit.params)) - 1)) for g in gradients)
         unused = {number: mask for number, mask in masks if mask}
-        edited = not (self._local and self._local.diverged()) and has_edits(runtime)
-        mine = _Report(squared_norm, unused, runtime.reducer.weight, culprit, gathered, edited)
+        edited = [] if self._local and self._local.diverged() else edited_units(runtime)
+        mine = _Report(
+            squared_norm, unused, runtime.reducer.weight, culprit, gathered, bool(edited)
+        )
         if (report := runtime.passes.all_reduce(mine, _combined)).edited:
-            check_edits(runtime)
+            check_edits(runtime, edited)
         return report
 
     def _skip_or_clip(self, norm: float) -> float:
@@ -357,11 +358,11 @@ class Stepper:
             unit.finish_update(positions, wait=True)
         self._await_writes()
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, set_to_none: bool) -> None:
         """Discard the gradients of the optimizer's parameters."""
         for param in self.groups.untrained if self.runtime.access.may_clear() else ():
             param.grad = None
-        self.runtime.access.zero_grad()
+        self.runtime.access.zero_grad(set_to_none)
 
 
 def refuse_step(*_: object) -> None:

@@ -142,7 +142,7 @@ class Runtime:
             return
         self.gatherer.forget(unit)
         self.reducer.gradients.pop(unit, None)
-        self.access.untrained.forget(unit)
+        self.access.forget(unit)
         del self.units[unit.number], self.passes.owners[unit.number]
         self._regions.forget()
         for hooks in self._module_hooks.values():
@@ -262,7 +262,6 @@ class Runtime:
 
     def backward(self, loss: Tensor, factors: LossFactors, retain_graph: bool | None) -> None:
         """Run autograd as one pass. The hooks gather the weights and reduce the gradients."""
-        self.access.reassign_edited()
         self.access.note_backward()
         self.reducer.in_backward = True
         with self.passes.during(PassKind.BACKWARD, (self.number,), self.backward_needs_peers()):
@@ -368,6 +367,8 @@ class Runtime:
 
     def before_pass_closes(self, kind: PassKind) -> None:
         self.reducer.before_pass_closes(kind)
+        if kind is PassKind.BACKWARD:
+            self.access.refresh_copies()
 
     def post_pass(self, kind: PassKind) -> None:
         if kind is not PassKind.ON_DEMAND:

@@ -88,7 +88,9 @@ class Unit(BoundUnit):
         self.maybe_edited = False
         """Something has had access to the weights in a way that moves no version counter."""
         self.edit_checksums: dict[int, Tensor] = {}
-        """By position, the checksums of the parameters that were edited since the last step."""
+        """By position, the checksums of the parameters that were edited since the last check."""
+        self._lost_edits: dict[int, Tensor] = {}
+        """By position, whether a later gather has brought something else than this rank's edit."""
         self.merges: Merges | None = None
         """Set inside `GatheredParameters`: see Note [Merge and unmerge]."""
         self.leaving: set[int] = set()
@@ -195,6 +197,9 @@ class Unit(BoundUnit):
             self.state = UnitState.GATHERED
             if self._at_exit is not None:
                 self._at_exit.detach()
+            for index in () if self.is_rounded else self.edit_checksums:
+                differs = self._checksum_of(index) != self.edit_checksums[index]
+                self._lost_edits[index] = differs | self._lost_edits.get(index, False)
         elif self.full is None and self.plan.persistent:
             self.full = self._whole.at_home()
 
@@ -248,6 +253,7 @@ class Unit(BoundUnit):
         """
         self._bump_versions(changed)
         self.edit_checksums.clear()
+        self._lost_edits.clear()
         if self.secondary is not None:
             self.secondary.valid = False
         if not self.plan.persistent:
@@ -269,6 +275,7 @@ class Unit(BoundUnit):
         assert self.full is not None
         self.resources.comm.broadcast(self.full, source)
         self._copy_out_external(self.external)
+        self._lost_edits.clear()  # all ranks have one value again
         self.maybe_edited = True
         self.write_back_edits()
 
@@ -322,10 +329,8 @@ class Unit(BoundUnit):
         mine = self.resources.comm.shard.own_slice(self.full)
         self.master_is_behind |= self.plan.persistent or self._update_shard(mine)
         self._update_secondary(self.full)
-        for index, start in enumerate(self.layout.offsets):
-            self._record_checksum(
-                index, self.full[start : start + self.plan.parameters[index].numel]
-            )
+        positions = () if self.is_rounded else range(len(self.params))  # ranks round differently
+        self.edit_checksums = {index: self._checksum_of(index) for index in positions}
         self.maybe_edited = self.is_aliased() and (self.maybe_edited or bool(self.external))
 
     def sync_master(self, search: slice | None = WHOLE) -> None:
@@ -374,12 +379,24 @@ class Unit(BoundUnit):
         self.sync_master(piece.in_shard)
         flat = self.flatten(index, value)
         self.write_piece(index, flat[piece.in_parameter])
-        self._record_checksum(index, flat)
+        self.edit_checksums[index] = checksum(flat.to(self.resources.device.where, self.plan.dtype))
+        self._lost_edits.pop(index, None)
         self._update_secondary(flat, self.layout.offsets[index])
         if self.full is not None:
             self.view(self.full, index).copy_(value)
             self._copy_out_external({index} & self.external.keys())
         self._bump_versions([index])
+
+    def take_edit_checksums(self) -> tuple[dict[int, int], list[int]]:
+        """Return the checksums, and the positions whose edit a gather has contradicted. Reset both.
+
+        A persistent unit's are taken afresh, since a collective may have edited it unnoticed.
+        """
+        totals, lost = self.edit_checksums, self._lost_edits
+        self.edit_checksums, self._lost_edits = {}, {}
+        if self.plan.persistent and self.full is not None and self.state is UnitState.GATHERED:
+            totals = {index: self._checksum_of(index) for index in totals}
+        return {i: int(total) for i, total in totals.items()}, [i for i in lost if lost[i]]
 
     def restore_precision(self, index: int, saved: Tensor) -> None:
         """Load a saved piece of the master, in the elements where it still rounds to the weight."""
@@ -407,16 +424,10 @@ class Unit(BoundUnit):
         self.shard.write(mine)
         return True
 
-    def _record_checksum(self, index: int, flat: Tensor) -> None:
-        """Record an edit for the step to compare across ranks, unless ranks may rightly differ.
-
-        They may in rounded weights. They also may in a frozen persistent weight, where each rank
-        keeps all of its own edit, as it does in a module's buffer.
-        """
-        if self.is_rounded:
-            self.edit_checksums.pop(index, None)
-        elif self.plan.trainable or not self.plan.persistent:
-            self.edit_checksums[index] = checksum(flat.to(self.plan.dtype))
+    def _checksum_of(self, index: int) -> Tensor:
+        assert self.full is not None
+        start = self.layout.offsets[index]
+        return checksum(self.full[start : start + self.plan.parameters[index].numel])
 
     def _bump_versions(self, changed: Iterable[int]) -> None:
         """Move version counters, so that autograd refuses a backward through the old weights."""

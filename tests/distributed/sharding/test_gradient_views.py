@@ -1,4 +1,4 @@
-"""Whatever shares a gradient's memory has plain PyTorch's values, or its use is an error."""
+"""Whatever shares a gradient's memory has plain PyTorch's values."""
 
 import copy
 import io
@@ -67,43 +67,79 @@ def test_one_rank_alone_can_use_a_view_that_is_up_to_date():
     pair.step()
 
 
+def flat_buffer(weights):
+    flat = torch.cat([weight.grad.flatten() for weight in weights])
+    for weight, part in zip(weights, flat.chunk(len(weights)), strict=True):
+        weight.grad = part.view_as(weight)
+    return flat
+
+
+def assigned(weights):
+    weights[0].grad = grad = weights[0].grad.nan_to_num()
+    return grad
+
+
+ALIASES = {
+    "numpy": lambda weights: torch.from_numpy(weights[0].grad.cpu().numpy()),
+    "assigned": assigned,
+    "flat buffer": flat_buffer,
+}
+
+
+@pytest.mark.parametrize("keepers", [(0, 1), (1,), ()])
+@pytest.mark.parametrize(("alias", "stage"), list(zip(ALIASES, (1, 2, 3), strict=True)))
 @on_ranks(2)
-def test_a_view_that_has_missed_a_backward_raises_once_the_gradient_is_gone():
-    pair = Pair(2)
+def test_any_alias_follows_a_backward_on_the_ranks_that_keep_it(alias, stage, keepers):
+    pair = Pair(stage)
     pair.backward(0)
-    view = pair.model[0].up.weight.grad.view(-1)
-    pair.backward(1)
-    pair.step()
-    with pytest.raises(RuntimeError, match="has been cleared"):
-        view.sum()
-
-
-@pytest.mark.parametrize("alias", ["numpy", "assigned"])
-@on_ranks(2)
-def test_a_backward_refuses_to_leave_an_untracked_alias_behind(alias):
-    pair = Pair(2)
-    pair.backward(0)
-    ours, _ = pair.weights()
-    if alias == "numpy":
-        kept = ours.grad.numpy()
-    else:
-        ours.grad = kept = ours.grad.clone()
-    with pytest.raises(RuntimeError, match=r"shares its memory.* 0\.up\.weight"):
-        pair.backward(1)
-    del kept
-    pair.backward(1)
+    ours, plain = (ALIASES[alias](side) for side in zip(*map(pair.weights, (0, 1)), strict=True))
+    ours = ours if pair.rank in keepers else None
+    square_loss(pair.engine, pair.rank, 1).backward()
+    (sum(square_loss(pair.plain, rank, 1) for rank in range(2)) / 2).backward()
+    pair.backward(2)
+    if ours is not None:
+        close(ours, plain)
     pair.step()
 
 
 @on_ranks(2)
-def test_an_edit_of_an_array_counts_or_raises():
+def test_an_array_can_be_edited_after_an_assignment_to_another_gradient():
     pair = Pair(2)
     pair.backward(0)
     arrays = [weight.grad.numpy() for weight in pair.weights()]
     for array, other in zip(arrays, pair.weights(1), strict=True):
         array *= 2
         other.grad = other.grad * 0.5
-    arrays[0] *= 2
-    with pytest.raises(RuntimeError, match="edited through a NumPy array"):
-        pair.engine.step()
+        array *= 2
+    pair.step()
+
+
+@on_ranks(2)
+def test_float_copies_the_gradient_of_a_16_bit_weight():
+    engine = ZeroEngine(model := stack(), config(2, "bf16"), optimizer=sgd)
+    engine.backward(square_loss(engine, engine.global_rank, 0))
+    first = model[0].up.weight.grad.detach().float()
+    expected = first.clone()
+    engine.backward(square_loss(engine, engine.global_rank, 1))
+    assert torch.equal(first, expected)
+    first.zero_()
+    assert model[0].up.weight.grad.any()
+
+
+@pytest.mark.parametrize("cleared_by", ["model", "optimizer"])
+@pytest.mark.parametrize("stage", range(4))
+@on_ranks(2)
+def test_zero_grad_can_leave_zeros_which_views_follow_and_the_step_uses(stage, cleared_by):
+    pair = Pair(stage)
+    optimizers = pair.engine.optimizer, pair.optimizer
+    pair.backward(0)
+    views = [weight.grad.view(-1) for weight in pair.weights()]
+    for batch in (1, 2):
+        for optimizer, model in zip(optimizers, (pair.model, pair.plain), strict=True):
+            optimizer.step()
+            (model if cleared_by == "model" else optimizer).zero_grad(set_to_none=False)
+        assert not views[0].any()
+        pair.engine.backward(square_loss(pair.model[:2], pair.rank, batch))
+        (sum(square_loss(pair.plain[:2], rank, batch) for rank in range(2)) / 2).backward()
+        close(*views)
     pair.step()

@@ -4,14 +4,14 @@ import pytest
 import torch
 from clusters import HYBRID
 from models import square_loss, stack
-from oracle import Twins, config
+from oracle import Twins, config, sgd
 from ranks import on_ranks
 from stores import device_for, offloaded
 from torch import nn
 
-from zeroimpl import ZeroEngine
-from zeroimpl.config import ConfigError
-from zeroimpl.zero import GatheredParameters
+from zeroimpl import CheckpointError, ZeroEngine
+from zeroimpl.config import ConfigError, load_config
+from zeroimpl.zero import GatheredParameters, Init
 
 
 def in_a_block(weight, rank):
@@ -20,7 +20,16 @@ def in_a_block(weight, rank):
             weight.zero_()
 
 
+def then_read_again(weight, rank):
+    nn.init.normal_(weight, generator=torch.manual_seed(rank))
+    with GatheredParameters(weight):
+        pass
+    weight.data.norm()
+
+
 EDITS = {
+    "then read again": then_read_again,
+    "rows shuffled": lambda weight, rank: weight.copy_(weight.roll(rank, 0)),
     "random": lambda weight, rank: nn.init.normal_(weight, generator=torch.manual_seed(rank)),
     "one rank": lambda weight, rank: rank == 1 and weight.data.mul_(2),
     "one rank's copy": lambda weight, rank: rank == 0 and weight.copy_(torch.ones(weight.shape)),
@@ -56,6 +65,47 @@ def test_edits_that_differ_between_ranks_stop_the_step(stage, precision, store, 
         engine.destroy()
 
 
+@pytest.mark.parametrize("use", ["save", "save frozen", "export", "engine"])
+@on_ranks(2)
+def test_a_mix_of_edits_gets_into_no_checkpoint_export_or_engine(use, tmp_path):
+    with Init(enabled=use == "engine"):
+        model = stack()
+    weight = model[1].up.weight.requires_grad_(use != "save frozen")
+    settings = config(1 if use == "save frozen" else 3)
+    engine = None if use == "engine" else ZeroEngine(model, settings, optimizer=sgd)
+    nn.init.orthogonal_(weight, generator=torch.manual_seed(torch.distributed.get_rank()))
+    with pytest.raises(RuntimeError, match="has edited"):
+        if engine is None:
+            ZeroEngine(model, settings, optimizer=sgd)
+        elif use == "export":
+            engine.full_state_dict()
+        else:
+            engine.save_checkpoint(tmp_path)
+
+
+@on_ranks(2)
+def test_a_broadcast_mends_unequal_edits():
+    engine = ZeroEngine(model := stack(), config(2, "bf16"), optimizer=sgd)
+    model.load_state_dict({k: v + engine.global_rank for k, v in model.state_dict().items()})
+    for tensor in model.state_dict().values():
+        torch.distributed.broadcast(tensor, 0)
+    engine.backward(square_loss(engine, engine.global_rank, 0))
+    engine.step()
+    assert engine.was_step_applied()
+
+
+@on_ranks(2)
+def test_a_save_that_would_lose_finished_micro_batches_raises(tmp_path):
+    twins = Twins(stack(), config(2, gradient_accumulation_steps=3))
+    for batch in range(2):
+        twins.engine.backward(square_loss(twins.engine, twins.rank, batch))
+        if batch:
+            with pytest.raises(CheckpointError, match="earlier micro-batches"):
+                twins.engine.save_checkpoint(tmp_path)
+        twins.engine.step()
+    twins.engine.save_checkpoint(tmp_path)
+
+
 @pytest.mark.parametrize("stage", [0, 2, 3])
 @on_ranks(3)
 def test_a_read_on_one_rank_is_no_edit(stage):
@@ -76,17 +126,24 @@ def test_the_optimizers_state_refuses_indices_and_takes_other_edits(stage):
     for use in (
         lambda: ours.__setitem__([1, 2], 0),
         lambda: ours.data[1].zero_(),
+        lambda: ours.view(-1)[:8].zero_(),
         lambda: ours.detach().index_fill_(0, torch.tensor([1]), 0),
     ):
         with pytest.raises(IndexError, match="safe_set_full_optimizer_state"):
             use()
     for state in (ours, plain):
         state[:] *= 0.5
+        state[state < 0] = 0
     twins.train(square_loss, 1)
 
 
 @on_ranks(2)
 def test_a_learning_rate_that_nobody_has_filled_in_is_refused():
     settings = config(1, optimizer={"type": "AdamW", "params": {"lr": "auto"}})
-    with pytest.raises(ConfigError, match=r"optimizer\.params\.lr"):
-        ZeroEngine(stack(), settings)
+    for source in (settings, load_config(settings)):
+        with pytest.raises(ConfigError, match=r"optimizer\.params\.lr"):
+            ZeroEngine(stack(), source)
+    groups = [{"params": (model := stack()).parameters(), "lr": 2e-5}]
+    assert ZeroEngine(model, settings, model_parameters=groups).get_lr() == [2e-5]
+    scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": 2e-5}}
+    assert ZeroEngine(stack(), settings | {"scheduler": scheduler}).get_lr()[0] <= 2e-5

@@ -28,8 +28,20 @@ def test_encodings_and_line_ends(tmp_path, text, encoding, newline):
     assert load_config(str(path)).zero_optimization.stage == 3
 
 
+@pytest.mark.parametrize("end", ["", ",", ", // why", " # why", " ,# why"])
+@pytest.mark.parametrize("word", ["run1", "nullable", "Nonesuch", "a-b.c"])
+def test_an_unquoted_word_ends_at_a_comma_or_a_comment(word, end):
+    assert read_config(f'{{"name": {word}{end}\n"on": true}}') == {"name": word, "on": True}
+
+
+@pytest.mark.parametrize("written", ["007", "2024-01-02", "!!str no"])
+def test_yaml_keeps_a_name_as_it_is_written(written, tmp_path):
+    (path := tmp_path / "config.yaml").write_text(f"wandb:\n  group: {written}")
+    assert load_config(path).wandb.group == written.removeprefix("!!str ")
+
+
 @pytest.mark.parametrize("end", [",", ", // why", " # why", " ,# why"])
-@pytest.mark.parametrize("name", ["run1", "/data/${USER}", "s3://runs/1", "nullable", "Nonesuch"])
+@pytest.mark.parametrize("name", ["run 1", "/data/${USER}", "s3://runs/1"])
 def test_an_unquoted_name_must_end_its_line(name, end):
     text = '{"tensorboard": {\n"job_name": NAME\n"enabled": true, // on\n}}'
     expected = {"tensorboard": {"job_name": name, "enabled": True}}
@@ -124,8 +136,6 @@ def doubling(levels, form):
     [
         ("fp16:\n  enabled: true\n  enabled: false", '"enabled" appears twice'),
         ("fp16: {<<: {}, enabled: true, enabled: false}", '"enabled" appears twice'),
-        ("wandb:\n  group: 007", "line 2: .*007.*in quotes"),
-        ("wandb:\n  group: 2024-01-02", "line 2: .*2024-01-02.*in quotes"),
         ("gradient_clipping: {{ clip }}", "line 1: .*in quotes"),
         ("%YAML 1.9\n---\na: 1", "is not YAML"),
         ("fp16:\n\tenabled: true", "line 2, column 1"),

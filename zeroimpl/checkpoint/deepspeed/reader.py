@@ -190,7 +190,10 @@ class DeepSpeedCheckpoint(Checkpoint):
         for state in scalars.values():
             if isinstance(state.get("step"), int):  # torch's optimizers take only a tensor
                 state["step"] = torch.tensor(float(state["step"]), device="cpu")
-        return SavedOptimizer(None, groups, scalars, self._flaw())
+        flaw = self._flaw()
+        if any(len(state) < len(imported.weights[name].scalars) for name, state in scalars.items()):
+            flaw = "Its optimizer's state holds objects that cannot be read without running code"
+        return SavedOptimizer(None, groups, scalars, flaw)
 
     def _flaw(self) -> str | None:
         """Recognise the state that DeepSpeed 0.20.3 computes wrongly at stage 0 with a loss scale.

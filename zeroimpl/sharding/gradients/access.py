@@ -11,7 +11,8 @@ a write-back cache is:
                writes its own piece of the copy back.
     assign     `p.grad = x` gives `x` to the reducer, as if autograd had delivered it. `x` then
                counts as a copy too: if the script edits it, it is assigned again.
-    backward   It adds to the shards alone, which outdates all copies: see Note [Gradient views].
+    backward   It adds to the shards alone, so the copies that the script still holds are assembled
+               again at its end: see Note [Gradient views].
 
 A read is a collective, and so is the first test after a backward. Both begin with a barrier, so a
 rank that does either alone gets an `OutOfStepError` and does not hang.
@@ -24,16 +25,16 @@ import torch
 from torch import Tensor
 
 from zeroimpl.schedule.passes import PassManager
+from zeroimpl.sharding.gradients.copies import FullGradient, held_by_the_script
 from zeroimpl.sharding.gradients.untrained import UntrainedGradients
-from zeroimpl.sharding.parameters.full_gradient import SPENT, FullGradient, is_shared
+from zeroimpl.sharding.parameters.deferred_gradient import SPENT
 from zeroimpl.sharding.parameters.info import ParamInfo, name_of
 from zeroimpl.sharding.reducer import Reducer
-from zeroimpl.torch_private import in_backward, version
+from zeroimpl.sharding.unit import Unit
+from zeroimpl.torch_private import in_backward
 
 
-def assemble(
-    passes: PassManager, info: ParamInfo, piece: Tensor, out: Tensor | None = None
-) -> Tensor:
+def assemble(passes: PassManager, info: ParamInfo, piece: Tensor) -> Tensor:
     """Join all ranks' pieces of a parameter into one flat tensor. Call it right after a barrier.
 
     The pieces differ in length, so each rank puts its own among zeros, and those are all-reduced.
@@ -43,7 +44,7 @@ def assemble(
     if resources.stores.disks:
         passes.exchange(None)  # which raises if any rank has failed to read its piece
         resources.stores.check()
-    flat = resources.device.zeros(plan.numel, piece.dtype) if out is None else out.zero_()
+    flat = resources.device.zeros(plan.numel, piece.dtype)
     flat[unit.pieces[index].in_parameter] = piece
     resources.comm.timed(resources.comm.shard.all_reduce)(flat).wait()
     return flat
@@ -81,9 +82,13 @@ class GradientAccess:
         """Those whose stamp is `SPENT`."""
 
         # The copies
-        self.assembled: dict[ParamInfo, FullGradient] = {}
-        self._given: dict[ParamInfo, tuple[Tensor, int]] = {}
-        """The `x` of `p.grad = x` and its version, for as long as the script can edit it."""
+        self._copies: dict[ParamInfo, FullGradient] = {}
+        self._handed_out: set[ParamInfo] = set()
+        """Those of which any rank may hold a copy. This set is the same on all ranks."""
+        self._are_outdated = False
+        """A backward is adding to the shards, and the copies have yet to follow."""
+        self._last_copies: dict[ParamInfo, FullGradient | None] = {}
+        """Those that the last clearing has cut off, for `keep_as_zeros` to take up again."""
 
         # The progress of the step
         self.had_backward = False
@@ -139,18 +144,27 @@ class GradientAccess:
     def assemble_whole(self, info: ParamInfo) -> Tensor:
         """Return a copy of the whole gradient. While it has views, it stays in the same memory."""
         self.reassign_edited(info)
-        self.refuse_late_edits()
-        for other, full in list(self.assembled.items()):
-            if other == info or not full.is_reachable:  # so a loop over all holds one at a time
-                self._close(other, full)
-                if other != info:
-                    del self.assembled[other]
+        self.write_back(spare_others_than=info)  # so a loop over all gradients holds one at a time
         _, unscale = self.sync_shards(info)
-        earlier = self.assembled[info].flat if info in self.assembled else None
-        flat = assemble(self._passes, info, self.piece(info, unscale), earlier)
-        full = self.assembled.setdefault(info, FullGradient(flat, unscale))
-        full.unscale, full.is_open, full.is_outdated, full.when_closed = unscale, True, False, None
-        return shaped(info, flat)
+        whole = shaped(info, assemble(self._passes, info, self.piece(info, unscale))).detach()
+        if info in self._copies:
+            self._copies[info].tensor.data.copy_(whole)
+        self._copies.setdefault(info, FullGradient(whole)).open(unscale)
+        self._handed_out.add(info)
+        return self._copies[info].tensor.detach()
+
+    def refresh_copies(self) -> None:
+        """At the end of a backward, assemble again the gradients that any rank holds a copy of."""
+        if self._handed_out:
+            infos = {(info.unit.number, info.position): info for info in self._handed_out}
+            held = held_by_the_script(self._copies)
+            mine = [key for key, info in infos.items() if info in held]
+            _, everyone = self._passes.barrier("a backward after a use of p.grad", mine)
+            self._handed_out = set()
+            self._copies = {info: self._copies[info] for info in held}
+            for key in sorted(set(chain(*everyone))):
+                self.assemble_whole(infos[key])
+        self._are_outdated = False
 
     def sync_shards(self, info: ParamInfo) -> tuple[bool, float]:
         """Bring the shards up to date, by reducing what has been held back. Call it on all ranks.
@@ -177,26 +191,33 @@ class GradientAccess:
 
     # Edit
 
-    def write_back(self) -> None:
-        """Write the edits of all assembled gradients to the shards, which are about to be used."""
-        for info, full in list(self.assembled.items()):
-            if full.is_open and is_shared(full.flat):
-                full.when_closed = full.flat.clone()
-            self._close(info, full)
-            if not full.is_reachable:
-                del self.assembled[info]
-
     @torch.no_grad()
-    def _close(self, info: ParamInfo, full: FullGradient) -> None:
-        if full.is_open:
-            mine = full.flat[info.unit.pieces[info.position].in_parameter]
-            self._write_piece(info, mine, full.unscale)
-            full.is_open = False
+    def write_back(self, spare_others_than: ParamInfo | None = None) -> None:
+        """Write the edits of the open copies to the shards, which are about to be used.
+
+        The copies that the script still holds are closed, and the others forgotten. If one is
+        named, the other held copies stay open.
+        """
+        held = held_by_the_script(self._copies) if self._copies else ()
+        for info, copy in list(self._copies.items()):
+            if info in held and spare_others_than not in (None, info):
+                continue
+            if copy.unscale is not None:
+                whole = info.unit.flatten(info.position, copy.tensor)
+                self._write_piece(
+                    info, whole[info.unit.pieces[info.position].in_parameter], copy.unscale
+                )
+                if info in held:
+                    copy.close()
+                else:
+                    del self._copies[info]
+            elif info not in held and not copy.was_edited_since_closing():
+                del self._copies[info]
 
     def _write_piece(self, info: ParamInfo, value: Tensor, unscale: float) -> None:
         """Write an unscaled piece to the shard. Elements that are unchanged keep their bits."""
         gradient = self._reducer.gradient_of(info.unit)
-        changed = value != self.piece(info, unscale)
+        changed = value != self.piece(info, unscale, value.dtype)
         if not gradient.filled:
             gradient.write(0)
             gradient.filled = True
@@ -204,18 +225,6 @@ class GradientAccess:
             span = info.unit.pieces[info.position].in_shard
             scaled = value.to(torch.promote_types(value.dtype, torch.float32)) / unscale
             gradient.write(torch.where(changed, scaled, gradient.shard.read(span)), span)
-
-    def refuse_late_edits(self) -> None:
-        """Raise if a copy was edited after its write-back, which only an untracked alias can do."""
-        for info, full in self.assembled.items():
-            before, now = full.when_closed, full.flat.view(torch.uint8)
-            if before is not None and not torch.equal(before.view(torch.uint8), now):
-                full.when_closed = None
-                raise RuntimeError(
-                    f"The gradient of {name_of(info)} was edited through a NumPy array or an "
-                    "address from before the last assignment to a gradient, so the edit would be "
-                    "lost. Take that from p.grad again just before the edit."
-                )
 
     # Assign
 
@@ -239,12 +248,6 @@ class GradientAccess:
         elif not self.untrained.exists(info) and value is None:  # `exists` may be a barrier too
             return
 
-        # Drop the old gradient, and stop watching the given tensors that the script has let go of.
-        self._given = {
-            other: (given, seen)
-            for other, (given, seen) in self._given.items()
-            if other != info and (version(given) != seen or is_shared(given))
-        }
         self._retire([info])
         self.write_back()
         reducer.discard_one(unit, index)
@@ -254,21 +257,24 @@ class GradientAccess:
             factor = 1 / (unscale * reducer.share * self._passes.control.size)
             on_device = value.to(unit.resources.device.where)
             reducer.put(reducer.gradient_of(unit), index, on_device, factor)
-            if not value.is_inference() and value.layout is torch.strided:
-                self._given[info] = value.detach(), version(value)
+            self._handed_out.add(info)
+            can_follow = value.layout is torch.strided and 0 not in value.stride()
+            if can_follow and on_device is value and not value.is_inference():
+                self._copies[info] = FullGradient(value.detach())
+                self._copies[info].close()
         self._note_assignment(info, value is not None)
 
     def reassign_edited(self, only: ParamInfo | None = None) -> None:
-        """Assign again each `x` of `p.grad = x` that the script has edited since, on all ranks."""
-        for info in [info for info in self._given if only in (None, info)]:
-            if info in self._given and version(self._given[info][0]) != self._given[info][1]:
+        """Assign again each closed copy that the script has edited, as it must on all ranks."""
+        for info in [info for info in self._copies if only in (None, info)]:
+            if info in self._copies and self._copies[info].was_edited_since_closing():
                 stamp = self._stamps.get(info)
-                self.assign(info, self._given[info][0])
+                self.assign(info, self._copies[info].tensor)
                 self._stamps.update({info: stamp} if stamp else {})  # it is the same gradient
 
     def replace_piece(self, info: ParamInfo, value: Tensor) -> None:
         """Set this rank's piece of a gradient, straight in the shard. Call it on all ranks."""
-        self._given.pop(info, None)
+        self._copies.pop(info, None)  # as after `p.grad = x`, earlier views keep their values
         self.write_back()
         self._write_piece(info, value, unscale=self.sync_shards(info)[1])
         self._reducer.gradient_of(info.unit).used |= 1 << info.position
@@ -288,30 +294,19 @@ class GradientAccess:
 
     def note_backward(self, inside_forward: bool = False) -> None:
         """Prepare for autograd to add to the shards. It is called for every gradient."""
-        if self.assembled or self._given:
-            self._outdate_copies()
+        if self._copies:
+            if not self._are_outdated:
+                self._are_outdated = True
+                self.reassign_edited()
+            if any(copy.unscale is not None for copy in self._copies.values()):
+                self.write_back()
+        if self._last_copies:
+            self._last_copies = {}
         self.had_backward = self.uncounted = self.untrained.outdated = True
         self.had_loss |= not inside_forward
         self._assigned.clear()
         self._spent.clear()
         self.unused = None
-
-    def _outdate_copies(self) -> None:
-        """Write back the copies, and raise for one that has an alias that cannot be refreshed."""
-        self.refuse_late_edits()
-        copies = [(info, given) for info, (given, _) in self._given.items()]
-        for info, copy in copies + [(info, full.flat) for info, full in self.assembled.items()]:
-            if is_shared(copy):
-                raise RuntimeError(
-                    f"The script still has a tensor or an array that shares its memory with the "
-                    f"gradient of {name_of(info)}. A backward adds to the shards, and would leave "
-                    "it with old values. Delete it first, or use copies, as in p.grad = x.clone() "
-                    "and p.grad.numpy().copy()."
-                )
-        self._given.clear()
-        self.write_back()
-        for full in self.assembled.values():
-            full.is_outdated = True
 
     def end_micro_batch(self, updated: bool) -> None:
         self.accumulating, self.uncounted = not updated, False
@@ -341,16 +336,43 @@ class GradientAccess:
             "zero_grad(). To drop a step on purpose, call it between backward and engine.step()."
         )
 
-    def zero_grad(self, untrained_too: bool = False) -> None:
+    def zero_grad(self, set_to_none: bool = True, untrained_too: bool = False) -> None:
         if not self.may_clear():
             return
         self._barrier_to_clear("zero_grad()")
+        existing = set() if set_to_none else self._with_gradient()
         self.discard()
         if untrained_too:
             if any(gradient.filled for gradient in self._reducer.untrained.values()):
                 self._passes.barrier("zero_grad()")
-            self._retire([*self._stamps, *self.assembled])
+            self._retire([*self._stamps, *self._handed_out])
             self.untrained.discard()
+        self.keep_as_zeros(existing)
+
+    def _with_gradient(self) -> set[ParamInfo]:
+        """Return the trained parameters that have a gradient on any rank. All ranks must ask."""
+        trained = sorted(self._trained_except({}), key=lambda i: (i.unit.number, i.position))
+        return {info for info in trained if self.stamp(info) is not None}
+
+    @torch.no_grad()
+    def keep_as_zeros(self, infos: Iterable[ParamInfo]) -> None:
+        """Give cleared parameters a gradient of zeros, as `zero_grad(set_to_none=False)` does.
+
+        The next step then moves them by their momentum and weight decay even if they go unused.
+        """
+        for info in infos:
+            gradient = self._reducer.gradient_of(info.unit)
+            if not gradient.filled:
+                gradient.write(0)
+            gradient.filled, gradient.used = True, gradient.used | 1 << info.position
+            self._spent.discard(info)
+            self._assigned[info] = True
+            if info in self._last_copies:
+                self._handed_out.add(info)
+                if (copy := self._last_copies.pop(info)) is not None:
+                    copy.tensor.zero_()
+                    copy.close()
+                    self._copies[info] = copy
 
     def discard(self) -> None:
         """Clear the gradients of the trained units. No reduction may be in flight."""
@@ -359,18 +381,25 @@ class GradientAccess:
             if self._reducer.weight is not None:
                 self.untrained.lose_weights()
         self._reducer.discard()
-        self._retire([i for i in (*self._stamps, *self.assembled) if i.unit.plan.trainable])
-        for record in (self._given, self._assigned, self._spent):
-            record.clear()
+        trained = [i for i in {*self._stamps, *self._handed_out} if i.unit.plan.trainable]
+        self._last_copies |= {i: self._copies.get(i) for i in trained if i in self._handed_out}
+        self._retire(trained)
+        self._assigned.clear()
+        self._spent.clear()
         self.unused = None
-        self.had_backward = self.had_loss = self.uncounted = False
+        self.had_backward = self.had_loss = self.uncounted = self._are_outdated = False
+
+    def forget(self, unit: Unit) -> None:
+        """Take note that a unit has been dissolved."""
+        self._retire(ParamInfo(unit, index) for index in range(len(unit.params)))
+        self.untrained.forget(unit)
 
     def _retire(self, infos: Iterable[ParamInfo]) -> None:
-        """Cut the handles and views of these gradients off from the shards."""
+        """Cut the handles and copies of these gradients off. The copies keep their last values."""
         for info in infos:
             self._stamps.pop(info, None)
-            if (full := self.assembled.pop(info, None)) is not None:
-                full.is_cleared = True
+            self._copies.pop(info, None)
+            self._handed_out.discard(info)
 
     def _barrier_to_clear(self, purpose: str) -> None:
         """Once reduced, a rank's gradients are in all shards, so all ranks must clear them."""

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from zeroimpl import torch_private
 from zeroimpl.sharding.parameters import on_demand
+from zeroimpl.sharding.parameters.deferred_gradient import DeferredGradient, require_gradient
 from zeroimpl.sharding.parameters.ds_attributes import DeepSpeedAttributes
-from zeroimpl.sharding.parameters.full_gradient import DeferredGradient, require_gradient
 from zeroimpl.sharding.parameters.info import INFO, ParamInfo, known_info, name_of, param_info
 from zeroimpl.sharding.parameters.merging import Merges, caller_name, recorded
 from zeroimpl.sharding.parameters.on_demand import DeferredTensor, ShardedParam, unmanaged
@@ -111,12 +111,9 @@ class ManagedParam(DeepSpeedAttributes):
     @grad.setter
     @uncompiled
     def grad(self: Any, value: Tensor | None) -> None:
-        if isinstance(value, DeferredGradient):
-            if value.param is self and value.is_whole():
-                require_gradient(self, value.stamp)
-                return  # the assignment that ends `p.grad *= 2`, whose edit has already been made
-            if value.full is not None:
-                on_demand.materialize(value)
+        if isinstance(value, DeferredGradient) and value.param is self:
+            require_gradient(self, value.stamp)
+            return  # the assignment that ends `p.grad *= 2`, whose edit has already been made
         if isinstance(value, DeferredTensor):
             value = value.clone()
         info = known_info(self)

@@ -89,14 +89,14 @@ class DeferredTensor(Tensor):
     ) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, DeferredTensor) and first.follow_redirection():
-            if (result := first.answer(func, args)) is not None:
+            if (result := first.answer(func, args, kwargs)) is not None:
                 return result
             if metadata.needs_own_memory(func, args, kwargs):
                 materialize(first, standalone=func in metadata.GIVE_ADDRESS)
                 return func(*args, **kwargs)
         return _dispatch(func, args, kwargs)
 
-    def answer(self, func: Callable[..., Any], args: Sequence[Any]) -> Tensor | None:
+    def answer(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Tensor | None:
         """Return the result of a method if it needs no values, and otherwise None."""
         return self.make(self, self, self.param) if func in DETACH else None
 
@@ -221,8 +221,7 @@ def _run_with_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
         result = func(*args, **kwargs)
         for unit, index in infos:
             unit.require_shape(index)
-    gradients = [leaf for leaf in deferred if leaf.stands_for == "gradient"]
-    return tree_map(gradients[0].defer_if_view, result) if gradients else result
+    return result
 
 
 def _fetched(leaf: Any) -> Any:

@@ -20,11 +20,26 @@ def dense_strides(param: Tensor) -> tuple[int, ...]:
     return torch.empty_like(twin).stride()
 
 
-def checksum(flat: Tensor) -> Tensor:
-    """Add up the elements' bits as integers, so that a tensor's checksum is that of its pieces."""
+_PERIOD = 4093
+"""A prime, so that no usual length of a row is a multiple of it."""
+
+
+def checksum(flat: Tensor, start: int = 0) -> Tensor:
+    """Add up the elements' bits as integers, each times a factor that depends on its position.
+
+    `start` is the position of the first. Checksums of pieces then add up, modulo 2**64.
+    """
     integers = {1: torch.int8, 2: torch.int16}.get(flat.itemsize, torch.int32)
-    chunks = flat.detach().contiguous().view(integers).split(2**20)  # each is widened to 64 bits
-    return torch.stack([chunk.sum() for chunk in chunks]).sum()
+    words = flat.detach().contiguous().view(integers)
+    columns = words.new_zeros(_PERIOD, dtype=torch.int64)
+    for chunk in words.split(256 * _PERIOD):  # each is widened to 64 bits
+        whole, rest = divmod(len(chunk), _PERIOD)
+        columns += chunk[: whole * _PERIOD].view(whole, _PERIOD).sum(0)
+        columns[:rest] += chunk[whole * _PERIOD :]
+    first = start * flat.itemsize // words.itemsize
+    return (
+        columns * (torch.arange(first, first + _PERIOD, device=flat.device) % _PERIOD + 1)
+    ).sum()
 
 
 def local_grad(param: Tensor) -> Tensor | None:

@@ -1,0 +1,84 @@
+"""Checking that all ranks have edited the weights in the same way.
+
+When a script edits a gathered weight, each rank writes only its own slice of the result back to its
+shard. If the edits differ, or one rank makes none, the shards hold a mix that no rank has computed.
+So a unit keeps a checksum of each whole parameter that it has written back (`Unit.edit_checksums`).
+They are compared before the shards are put to use: in the step, a save, an export at stage 3, and
+when an engine takes parameters over from `zero.Init`.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from zeroimpl.sharding.parameters.raw import checksum
+from zeroimpl.sharding.runtime import Runtime
+from zeroimpl.sharding.unit import Unit
+
+Checksums = dict[tuple[int, int], int]
+"""Checksums by the unit's number and the parameter's position."""
+
+
+def edited_units(runtime: Runtime) -> list[Unit]:
+    """Write back the edits of the trained units, and return the units that the step must check.
+
+    Each rank computes with its own copy of a frozen persistent unit, as it does with a buffer. So
+    those may differ until a save.
+    """
+    for unit in runtime.reducer.gradients:
+        unit.write_back_edits()
+    edited = (unit for unit in runtime.units.values() if unit.edit_checksums)
+    return [unit for unit in edited if unit.plan.trainable or not unit.plan.persistent]
+
+
+def check_all_edits(runtime: Runtime, purpose: str, units: Iterable[Unit] | None = None) -> None:
+    """Wait for all ranks, and check the edits of these units, or by default of all."""
+    runtime.passes.barrier(purpose)
+    units = list(runtime.units.values() if units is None else units)
+    for unit in units:
+        unit.write_back_edits()
+    check_edits(runtime, units)
+
+
+def check_edits(runtime: Runtime, units: Iterable[Unit]) -> None:
+    """Raise if some rank's edit is not what the shards now hold. Call it on all ranks."""
+    passes, mine, mixed = runtime.passes, Checksums(), []
+    for unit in units:
+        totals, lost = unit.take_edit_checksums()
+        mine |= {(unit.number, index): total for index, total in totals.items()}
+        mixed += [(unit.number, index) for index in lost]
+    everyone, mixed_by_rank = zip(*passes.exchange((mine, mixed)), strict=True)
+    ranks = passes.control.global_ranks
+    culprits = [
+        (key, rank) for rank, keys in zip(ranks, mixed_by_rank, strict=True) for key in keys
+    ]
+    if disputed := {key for theirs in everyone for key, _ in theirs.items() ^ everyone[0].items()}:
+        # A rank that has merely read `p.data` also has a checksum, which its peers lack. That is
+        # harmless if it matches the shards. Checksums of pieces add up to that of the parameter.
+        pieces = {key: _piece_checksum(runtime.units[key[0]], key[1]) for key in disputed}
+        stored, replicas = passes.all_reduce(pieces, _added), runtime.resources.comm.replicate.size
+        for rank, theirs in zip(ranks, everyone, strict=True):
+            wrong = (
+                k for k in disputed & theirs.keys() if (replicas * theirs[k] - stored[k]) % 2**64
+            )
+            culprits += [(key, rank) for key in wrong]
+    if culprits:
+        (number, index), rank = min(culprits)
+        raise RuntimeError(
+            f"Rank {rank} has edited {runtime.units[number].plan.parameters[index].name} in a way "
+            "that another rank has not, so the ranks no longer hold one weight. Make the same edit "
+            "on every rank. For a random edit, or one rank's, use `with zeroimpl.zero."
+            "GatheredParameters(params, modifier_rank=0):`. Statistics that follow each rank's "
+            "data belong in a buffer."
+        )
+
+
+def _piece_checksum(unit: Unit, index: int) -> int:
+    piece = unit.pieces[index]
+    return int(checksum(unit.shard.read(piece.in_shard), piece.in_parameter.start))
+
+
+def _added(parts: Sequence[Checksums]) -> Checksums:
+    total = Counter[tuple[int, int]]()
+    for part in parts:
+        total.update(part)
+    return dict(total)
