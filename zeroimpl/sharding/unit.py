@@ -26,7 +26,7 @@ import os
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -87,8 +87,11 @@ class Unit(BoundUnit):
         self.state = UnitState.GATHERED if plan.persistent else UnitState.RELEASED
         self.maybe_edited = False
         """Something has had access to the weights in a way that moves no version counter."""
-        self.edit_checksums: dict[int, Tensor] = {}
-        """By position, the checksums of the parameters that were edited since the last check."""
+        self.edit_checksums: dict[int, Any] = {}
+        """By position, the checksums of the parameters that were edited since the last check.
+
+        A persistent unit's may be None, since the check takes them afresh.
+        """
         self._lost_edits: dict[int, Tensor] = {}
         """By position, whether a later gather has brought something else than this rank's edit."""
         self.merges: Merges | None = None
@@ -330,7 +333,8 @@ class Unit(BoundUnit):
         self.master_is_behind |= self.plan.persistent or self._update_shard(mine)
         self._update_secondary(self.full)
         positions = () if self.is_rounded else range(len(self.params))  # ranks round differently
-        self.edit_checksums = {index: self._checksum_of(index) for index in positions}
+        later = self.plan.persistent
+        self.edit_checksums = {i: None if later else self._checksum_of(i) for i in positions}
         self.maybe_edited = self.is_aliased() and (self.maybe_edited or bool(self.external))
 
     def sync_master(self, search: slice | None = WHOLE) -> None:
@@ -394,8 +398,8 @@ class Unit(BoundUnit):
         """
         totals, lost = self.edit_checksums, self._lost_edits
         self.edit_checksums, self._lost_edits = {}, {}
-        if self.plan.persistent and self.full is not None and self.state is UnitState.GATHERED:
-            totals = {index: self._checksum_of(index) for index in totals}
+        if self.plan.persistent:
+            totals = {index: self._checksum_of(index) for index in totals if self.full is not None}
         return {i: int(total) for i, total in totals.items()}, [i for i in lost if lost[i]]
 
     def restore_precision(self, index: int, saved: Tensor) -> None:

@@ -34,6 +34,7 @@ EXEMPT = {
     "zeroimpl run --hostfile hosts --no_ssh": Checked("plan", "needs a second host"),
     "zeroimpl run --nnodes 2": Checked("plan", "needs a second host"),
     "zeroimpl tune-nvme": Smaller("1G --seconds 60", "16M --seconds 0.2", "takes a minute"),
+    "make demo": Checked("make", "installs; test_demo.py runs its script"),
     "make gpu-wheels": Checked("make", "downloads"),
     "make gpu": Checked("make", "needs a GPU; test_gpu_rehearsal.py rehearses it"),
     "make gpu-test": Checked("make", "needs a GPU; test_gpu_rehearsal.py rehearses it"),
