@@ -143,10 +143,7 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
     updater, model_parallel = planned.updater, ranks.model_parallel(config)
     tensors = (*model.parameters(), *model.buffers())
     devices = {t: torch.device("cpu") if param_info(t) else t.device for t in tensors}
-
-    earlier = dict.fromkeys(info.unit for p in model.parameters() if (info := param_info(p)))
-    for owner in dict.fromkeys(unit.owner for unit in earlier):  # `zero.Init`, or another engine
-        check_all_edits(owner, "building the engine", (u for u in earlier if u.owner is owner))
+    _check_earlier_edits(model)
 
     runtime = Runtime(
         passes, device, config, planned.topology, None, arguments.extensions, planned.codecs
@@ -264,6 +261,13 @@ def _check(
     if control.rank == 0 and config.zeroimpl.trace.path:
         check_writable(Path(config.zeroimpl.trace.path))
     return _Checked(config, sizes, planned, scheduler, outputs), facts
+
+
+def _check_earlier_edits(model: nn.Module) -> None:
+    """Check the parameters that `zero.Init` or another engine has sharded, before taking them."""
+    units = dict.fromkeys(info.unit for p in model.parameters() if (info := param_info(p)))
+    for owner in dict.fromkeys(unit.owner for unit in units):
+        check_all_edits(owner, "building the engine", (u for u in units if u.owner is owner))
 
 
 def _refuse_automatic_rate(config: Config, params: Sequence[Any]) -> None:

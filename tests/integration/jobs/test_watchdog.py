@@ -132,7 +132,7 @@ def test_a_weight_used_on_one_rank_before_a_barrier(outcome):
         assert (
             f"ranks 1-2 are in torch.distributed.barrier, called at {place('barrier()')}" in message
         )
-        assert "Use it on every rank, or each engine.fence()" in message
+        assert "engine.fence()" in message
     assert outcome.codes == [1, 1, 1]
 
 

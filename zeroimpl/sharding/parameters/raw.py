@@ -32,7 +32,8 @@ def checksum(flat: Tensor, start: int = 0) -> Tensor:
     integers = {1: torch.int8, 2: torch.int16}.get(flat.itemsize, torch.int32)
     words = flat.detach().contiguous().view(integers)
     columns = words.new_zeros(_PERIOD, dtype=torch.int64)
-    for chunk in words.split(256 * _PERIOD):  # each is widened to 64 bits
+    # Each chunk is widened to 64 bits. On the host, large temporaries would fragment the heap.
+    for chunk in words.split((8 if flat.is_cpu else 1024) * _PERIOD):
         whole, rest = divmod(len(chunk), _PERIOD)
         columns += chunk[: whole * _PERIOD].view(whole, _PERIOD).sum(0)
         columns[:rest] += chunk[whole * _PERIOD :]
