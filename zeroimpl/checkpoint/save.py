@@ -149,6 +149,7 @@ def _prepare(
     runtime = engine.runtime
     engine.reconcile()
     if runtime.access.accumulating:  # between two updates, the gradients so far are saved too
+        runtime.access.reassign_edited()
         runtime.flush()
         runtime.access.untrained.agree()
         if engine.stepper is not None and runtime.access.untrained.existing:

@@ -260,7 +260,7 @@ class StateCollector:
                 "micro-batches of this update. Save after engine.step()."
             )
         if uncounted or (used and not self._engine.runtime.access.accumulating):
-            if self._rank == 0:
+            if self._rank == 0 and (uncounted or self._engine.runtime.access.had_backward):
                 logger.warning(
                     "The checkpoint lacks the gradients of the last backward, as one of plain "
                     "PyTorch would, so a resumed script must repeat it. Or save after "

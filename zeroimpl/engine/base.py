@@ -46,7 +46,8 @@ class EngineBase(nn.Module):
     def _prepare_export(self) -> None:
         refuse_half_an_update(self._parts.stepper)
         self._reconcile()
-        if (runtime := self._parts.runtime).stage == 3 and runtime.failure is None:
+        runtime = self._parts.runtime
+        if runtime.stage == 3 and runtime.failure is None and not runtime.closed:
             check_all_edits(runtime, "an export of the weights")
 
     def _reconcile(self) -> None:

@@ -181,8 +181,8 @@ class Stepper:
             self.configure_reducer()
         finally:
             runtime.end_step(unscale)  # clears the gradients
-        if not self.overflow and any(arrival.micro_steps is None for arrival in arrivals):
-            runtime.access.note_spent(report.unused)
+        by_optimizer = any(arrival.micro_steps is None for arrival in arrivals)
+        runtime.access.note_spent(report.unused if by_optimizer else None)
         self.after_step()
 
     # The beginning

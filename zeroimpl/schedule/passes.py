@@ -252,6 +252,7 @@ class PassManager:
     def recover(self) -> None:
         """End the pass of a plain `loss.backward()` that raised, since autograd will not."""
         if self._current is not None and self._current.ends_with_autograd and not in_backward():
+            self._current.ends_with_autograd = False  # ending it may lead here again
             self.end()
 
     @contextmanager

@@ -22,7 +22,7 @@ def edited_units(runtime: Runtime) -> list[Unit]:
     """Write back the edits of the trained units, and return the units that the step must check.
 
     Each rank computes with its own copy of a frozen persistent unit, as it does with a buffer. So
-    those may differ until a save.
+    those may differ until `check_all_edits`.
     """
     for unit in runtime.reducer.gradients:
         unit.write_back_edits()

@@ -18,7 +18,7 @@ Note [Edits]
     A script may edit a gathered weight in place. The unit detects that by the parameters' version
     counters, or by `maybe_edited` where they would not move. Each rank then writes its own slice of
     the buffer back to its shard, without communication, so all ranks must make the same edit. To
-    verify that, each records a checksum of the whole parameter, which the step compares.
+    verify that, each records a checksum of the whole parameter, which `edit_check` compares.
 """
 
 import enum
@@ -92,6 +92,8 @@ class Unit(BoundUnit):
 
         A persistent unit's may be None, since the check takes them afresh.
         """
+        self._unverified: set[int] = set()
+        """The positions that were edited since the last gather."""
         self._lost_edits: dict[int, Tensor] = {}
         """By position, whether a later gather has brought something else than this rank's edit."""
         self.merges: Merges | None = None
@@ -200,9 +202,8 @@ class Unit(BoundUnit):
             self.state = UnitState.GATHERED
             if self._at_exit is not None:
                 self._at_exit.detach()
-            for index in () if self.is_rounded else self.edit_checksums:
-                differs = self._checksum_of(index) != self.edit_checksums[index]
-                self._lost_edits[index] = differs | self._lost_edits.get(index, False)
+            if self._unverified and not self.is_rounded:
+                self._verify_edits()
         elif self.full is None and self.plan.persistent:
             self.full = self._whole.at_home()
 
@@ -335,6 +336,7 @@ class Unit(BoundUnit):
         positions = () if self.is_rounded else range(len(self.params))  # ranks round differently
         later = self.plan.persistent
         self.edit_checksums = {i: None if later else self._checksum_of(i) for i in positions}
+        self._unverified.update(positions)
         self.maybe_edited = self.is_aliased() and (self.maybe_edited or bool(self.external))
 
     def sync_master(self, search: slice | None = WHOLE) -> None:
@@ -385,6 +387,7 @@ class Unit(BoundUnit):
         self.write_piece(index, flat[piece.in_parameter])
         self.edit_checksums[index] = checksum(flat.to(self.resources.device.where, self.plan.dtype))
         self._lost_edits.pop(index, None)
+        self._unverified.add(index)
         self._update_secondary(flat, self.layout.offsets[index])
         if self.full is not None:
             self.view(self.full, index).copy_(value)
@@ -427,6 +430,13 @@ class Unit(BoundUnit):
                     return False
         self.shard.write(mine)
         return True
+
+    def _verify_edits(self) -> None:
+        """Compare a fresh gather with this rank's last edits, whose checksums may be replaced."""
+        for index in self._unverified & self.edit_checksums.keys():
+            differs = self._checksum_of(index) != self.edit_checksums[index]
+            self._lost_edits[index] = differs | self._lost_edits.get(index, False)
+        self._unverified = set()
 
     def _checksum_of(self, index: int) -> Tensor:
         assert self.full is not None

@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from models import square_loss, stack
+from models import WIDTH, square_loss, stack
 from oracle import close, config, sgd
 from ranks import on_ranks
 
@@ -143,3 +143,55 @@ def test_zero_grad_can_leave_zeros_which_views_follow_and_the_step_uses(stage, c
         (sum(square_loss(pair.plain[:2], rank, batch) for rank in range(2)) / 2).backward()
         close(*views)
     pair.step()
+
+
+@on_ranks(2)
+def test_an_edit_survives_the_backward_of_another_engine():
+    pair, other = Pair(2), Pair(2)
+    pair.backward(0)
+    for model in (pair.model, pair.plain):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3, foreach=True)
+    other.backward(0)
+    pair.step()
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+@on_ranks(2)
+def test_zeros_that_are_assigned_and_zeros_that_are_kept_share_a_unit(stage):
+    pair = Pair(stage)
+    for model, optimizer in ((pair.model, pair.engine.optimizer), (pair.plain, pair.optimizer)):
+        square_loss(model, 0, 0).backward()
+        optimizer.step()
+        first, *others = model.parameters()
+        first.grad = torch.zeros(first.shape)
+        for param in others:
+            param.grad.zero_()
+    pair.backward(1)
+    pair.step()
+
+
+@on_ranks(2)
+def test_a_backward_that_raises_after_a_use_of_a_gradient_leaves_the_engine_usable():
+    pair = Pair(2)
+    pair.backward(0)
+    pair.model[0].up.weight.grad.norm()
+    x = pair.model[0](torch.ones(2, WIDTH))
+    x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        pair.model[1](x).sum().backward()
+    pair.engine.fence()
+    for cleared in (pair.engine, pair.plain):
+        cleared.zero_grad()
+    pair.backward(1)
+    pair.step()
+
+
+@on_ranks(2)
+def test_a_view_outlasts_a_skipped_step():
+    engine = ZeroEngine(model := stack(), config(2, "fp16"), optimizer=sgd)
+    engine.backward(square_loss(engine, 0, 0) * torch.inf)
+    view = model[0].up.weight.grad.view(-1)
+    engine.optimizer.step()
+    engine.optimizer.zero_grad(set_to_none=False)
+    engine.backward(square_loss(engine, 0, 0))
+    assert view.any() and torch.equal(view.clone(), model[0].up.weight.grad.flatten())

@@ -14,8 +14,8 @@ a write-back cache is:
     backward   It adds to the shards alone, so the copies that the script still holds are assembled
                again at its end: see Note [Gradient views].
 
-A read is a collective, and so is the first test after a backward. Both begin with a barrier, so a
-rank that does either alone gets an `OutOfStepError` and does not hang.
+A read, an assignment and the first test after a backward need all ranks. Each leads to a barrier,
+so a rank that does one alone gets an `OutOfStepError` and does not hang.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -87,7 +87,7 @@ class GradientAccess:
         """Those of which any rank may hold a copy. This set is the same on all ranks."""
         self._are_outdated = False
         """A backward is adding to the shards, and the copies have yet to follow."""
-        self._last_copies: dict[ParamInfo, FullGradient | None] = {}
+        self._last_copies: dict[ParamInfo, Tensor | None] = {}
         """Those that the last clearing has cut off, for `keep_as_zeros` to take up again."""
 
         # The progress of the step
@@ -156,12 +156,15 @@ class GradientAccess:
     def refresh_copies(self) -> None:
         """At the end of a backward, assemble again the gradients that any rank holds a copy of."""
         if self._handed_out:
+            if not self._are_outdated:  # the backward has not reached this engine's model
+                self.reassign_edited()
             infos = {(info.unit.number, info.position): info for info in self._handed_out}
             held = held_by_the_script(self._copies)
             mine = [key for key, info in infos.items() if info in held]
             _, everyone = self._passes.barrier("a backward after a use of p.grad", mine)
+            self.write_back()
             self._handed_out = set()
-            self._copies = {info: self._copies[info] for info in held}
+            self._copies = {info: copy for info, copy in self._copies.items() if info in held}
             for key in sorted(set(chain(*everyone))):
                 self.assemble_whole(infos[key])
         self._are_outdated = False
@@ -311,13 +314,16 @@ class GradientAccess:
     def end_micro_batch(self, updated: bool) -> None:
         self.accumulating, self.uncounted = not updated, False
 
-    def note_spent(self, unused: dict[int, int]) -> None:
+    def note_spent(self, unused: dict[int, int] | None) -> None:
         """After `optimizer.step()`, keep `p.grad` from being None for all but the `unused` bits.
 
         A plain optimizer leaves the gradients, and wrappers such as Lookahead test them to see
-        which parameters it has updated.
+        which parameters it has updated. After `engine.step()`, which clears them, `unused` is None.
         """
-        self._spent = self._trained_except(unused)
+        if unused is None:
+            self._last_copies = {}
+        else:
+            self._spent = self._trained_except(unused)
 
     # Clear
 
@@ -348,6 +354,7 @@ class GradientAccess:
             self._retire([*self._stamps, *self._handed_out])
             self.untrained.discard()
         self.keep_as_zeros(existing)
+        self._last_copies = {}
 
     def _with_gradient(self) -> set[ParamInfo]:
         """Return the trained parameters that have a gradient on any rank. All ranks must ask."""
@@ -362,17 +369,18 @@ class GradientAccess:
         """
         for info in infos:
             gradient = self._reducer.gradient_of(info.unit)
-            if not gradient.filled:
+            if not gradient.filled and gradient.pending is None:  # or its reduction brings zeros
                 gradient.write(0)
-            gradient.filled, gradient.used = True, gradient.used | 1 << info.position
+                gradient.filled = True
+            gradient.used |= 1 << info.position
             self._spent.discard(info)
             self._assigned[info] = True
             if info in self._last_copies:
                 self._handed_out.add(info)
-                if (copy := self._last_copies.pop(info)) is not None:
-                    copy.tensor.zero_()
-                    copy.close()
-                    self._copies[info] = copy
+                if (tensor := self._last_copies.pop(info)) is not None:
+                    tensor.data.zero_()
+                    self._copies[info] = FullGradient(tensor)
+                    self._copies[info].close()
 
     def discard(self) -> None:
         """Clear the gradients of the trained units. No reduction may be in flight."""
@@ -382,7 +390,9 @@ class GradientAccess:
                 self.untrained.lose_weights()
         self._reducer.discard()
         trained = [i for i in {*self._stamps, *self._handed_out} if i.unit.plan.trainable]
-        self._last_copies |= {i: self._copies.get(i) for i in trained if i in self._handed_out}
+        held = held_by_the_script(self._copies)
+        for info in self._handed_out.intersection(trained):
+            self._last_copies[info] = self._copies[info].tensor if info in held else None
         self._retire(trained)
         self._assigned.clear()
         self._spent.clear()
@@ -392,6 +402,7 @@ class GradientAccess:
     def forget(self, unit: Unit) -> None:
         """Take note that a unit has been dissolved."""
         self._retire(ParamInfo(unit, index) for index in range(len(unit.params)))
+        self._last_copies = {}
         self.untrained.forget(unit)
 
     def _retire(self, infos: Iterable[ParamInfo]) -> None:

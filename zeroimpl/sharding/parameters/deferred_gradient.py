@@ -37,8 +37,9 @@ class DeferredGradient(DeferredTensor):
     def answer(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Tensor | None:
         if self.stamp is SPENT and func is Tensor.zero_:  # `model.zero_grad(set_to_none=False)`
             info = known_info(self.param)
-            info.unit.owner.access.keep_as_zeros([info])
-            return self
+            if info.unit.owner.access.stamp(info) is SPENT:
+                info.unit.owner.access.keep_as_zeros([info])
+                return self
         if func in DETACH:
             return self.make(self, self, self.param, stamp=self.stamp)
         if func in _CASTS and self.dtype != self.param.dtype:
