@@ -366,8 +366,10 @@ class Runtime:
             self.access.untrained.expect_backward(self.units.values())
 
     def before_pass_closes(self, kind: PassKind) -> None:
+        # Another model's backward must not involve this engine, which a peer may have collected.
+        reached = kind is PassKind.BACKWARD and self.reducer.in_backward
         self.reducer.before_pass_closes(kind)
-        if kind is PassKind.BACKWARD:
+        if reached:
             self.access.refresh_copies()
 
     def post_pass(self, kind: PassKind) -> None:

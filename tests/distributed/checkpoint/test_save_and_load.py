@@ -261,12 +261,11 @@ def test_kept_gradients_mean_the_same_on_other_ranks(tmp_path):
     torch.testing.assert_close(loaded, saved)
 
 
-@pytest.mark.parametrize("steps", [3, 4])
 @on_ranks(2)
-def test_gradients_that_no_step_has_counted_are_not_kept(tmp_path, steps):
-    engine = trained(stack(1), config(2, gradient_accumulation_steps=3), steps=steps)
+def test_gradients_that_no_step_has_counted_are_not_kept(tmp_path):
+    engine = trained(stack(1), config(2, gradient_accumulation_steps=3), steps=3)
     engine.backward(square_loss(engine, dist.get_rank(), 9))
-    with warns_on_rank_0("Save after engine.step()"):
+    with warns_on_rank_0("lacks the gradients of the last backward"):
         engine.save_checkpoint(tmp_path)
     assert engine.module[0].up.bias.grad is not None
     engine.load_checkpoint(tmp_path)

@@ -1,6 +1,7 @@
 """Whatever shares a gradient's memory has plain PyTorch's values."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -153,6 +154,18 @@ def test_an_edit_survives_the_backward_of_another_engine():
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3, foreach=True)
     other.backward(0)
     pair.step()
+
+
+@on_ranks(2)
+def test_an_engine_that_one_rank_has_dropped_stays_out_of_other_backwards():
+    old, pair = Pair(0), Pair(0)
+    old.backward(0)
+    old.model[0].up.bias.grad.norm()
+    if old.rank == 0:
+        del old
+        gc.collect()
+    pair.backward(0)
+    close(pair.model[0].up.bias.grad.clone(), pair.plain[0].up.bias.grad)
 
 
 @pytest.mark.parametrize("stage", [0, 1])

@@ -40,7 +40,8 @@ def one_steady_step(engine, loss):
 
 def tensor_bytes():
     """All memory behind live tensors, found without the engine's help."""
-    gc.collect()
+    while gc.collect():  # an earlier test's finalizers may let go of more garbage
+        pass
     spans = set()
     with torch._C.DisableTorchFunctionSubclass():
         for thing in gc.get_objects():

@@ -156,7 +156,7 @@ class GradientAccess:
     def refresh_copies(self) -> None:
         """At the end of a backward, assemble again the gradients that any rank holds a copy of."""
         if self._handed_out:
-            if not self._are_outdated:  # the backward has not reached this engine's model
+            if not self._are_outdated:  # this rank has had no copy for `note_backward` to look at
                 self.reassign_edited()
             infos = {(info.unit.number, info.position): info for info in self._handed_out}
             held = held_by_the_script(self._copies)
