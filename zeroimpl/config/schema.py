@@ -21,6 +21,7 @@ from zeroimpl.config.offload import (
     OffloadOptimizer,
     OffloadParam,
 )
+from zeroimpl.config.overlap import Overlap, Reflow
 from zeroimpl.config.values import (
     AnyCase,
     AutoOrNames,
@@ -40,6 +41,7 @@ from zeroimpl.config.values import (
     is_unset,
     unquote,
 )
+from zeroimpl.config.zenflow import ZenFlow
 
 _MONITORING_KEYS = (
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
@@ -167,6 +169,10 @@ class ZeroOptimization(ConfigBlock):
     """Where the shards of the weights are kept, at stage 3."""
     offload_optimizer: OffloadOptimizer = OffloadOptimizer()
     """Where masters, optimizer state and, from stage 2, gradients are kept."""
+    reflow: Reflow | None = None
+    """Threads and cores for the offloaded update, which overlaps with the passes in any case."""
+    zenflow: ZenFlow | None = None
+    """Update the columns with the largest gradients in each step, and the others less often."""
     mics_shard_size: GroupSize = None
     """Shard within groups of this many consecutive ranks, and replicate across them."""
     mics_hierarchical_params_gather: Flag = False
@@ -213,6 +219,8 @@ class Zeroimpl(ConfigBlock):
     """Seconds that a rank waits for its peers. If unset, the script's own timeout applies."""
     broadcast_buffers: Flag = False
     """Copy buffers to all ranks after every step too, from the first rank that is not idle."""
+    overlap: Overlap = Overlap()
+    """How the update of offloaded state hides behind forward and backward."""
     trace: TraceConfig = TraceConfig()
     """A trace of all ranks, for Perfetto and `zeroimpl report`."""
 

@@ -1,0 +1,7 @@
+"""The block of the schema for ZenFlow."""
+
+from zeroimpl.config.values import ConfigBlock
+
+
+class ZenFlow(ConfigBlock):
+    pass
