@@ -20,8 +20,14 @@ std::vector<std::string> bound_vector_paths() {
   return names;
 }
 
-void bound_update(const std::string& path, const std::vector<Row>& rows, std::size_t threads) {
-  update(find_path(path), to_ranges(rows), threads);
+void bound_update(const std::string& path, const std::vector<Row>& rows, std::size_t threads,
+                  const std::vector<std::array<Address, 3>>& into) {
+  std::vector<Target> targets;
+  for (const auto& [master, exp_avg, exp_avg_sq] : into) {
+    targets.push_back({reinterpret_cast<void*>(master), reinterpret_cast<void*>(exp_avg),
+                       reinterpret_cast<void*>(exp_avg_sq)});
+  }
+  update(find_path(path), to_ranges(rows), threads, targets);
 }
 
 double bound_squared_norm(const std::string& path, Address data, int dtype, std::size_t length,
@@ -47,7 +53,8 @@ PYBIND11_MODULE(_native, module) {
   using namespace pybind11::literals;
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("vector_paths", zeroimpl::bound_vector_paths);
-  module.def("update", zeroimpl::bound_update, "path"_a, "rows"_a, "threads"_a, without_gil);
+  module.def("update", zeroimpl::bound_update, "path"_a, "rows"_a, "threads"_a,
+             "into"_a = py::tuple(), without_gil);
   module.def("squared_norm", zeroimpl::bound_squared_norm, "path"_a, "data"_a, "dtype"_a,
              "length"_a, "threads"_a, without_gil);
   module.def("copy_past_cache", zeroimpl::bound_copy_past_cache, "target"_a, "source"_a,

@@ -114,10 +114,14 @@ inline void round_state(std::uint32_t counter, V& exp_avg, V& exp_avg_sq) {
 // `range` comes by value: the compiler then knows that no store changes it.
 // With this many loops in a file, the compiler would stop inlining unless it is told to.
 template <class V, class Variant, class Grad, class Weight>
-[[gnu::flatten]] void update_loop(const Range range, std::size_t begin, std::size_t end) {
+[[gnu::flatten]] void update_loop(const Range range, const Target target, std::size_t begin,
+                                  std::size_t end) {
   const auto* grad = static_cast<const Grad*>(range.grad);
   auto* first = static_cast<typename Variant::State*>(range.exp_avg);
   auto* second = static_cast<typename Variant::State*>(range.exp_avg_sq);
+  auto* new_master = static_cast<float*>(target.master);
+  auto* new_first = static_cast<typename Variant::State*>(target.exp_avg);
+  auto* new_second = static_cast<typename Variant::State*>(target.exp_avg_sq);
   auto* weight = static_cast<Weight*>(range.weight);
 
   const auto update = [=](auto here) {
@@ -133,11 +137,11 @@ template <class V, class Variant, class Grad, class Weight>
     if (range.keep_edits) master = with_edits<Weight>(master, here.load(weight));
     apply(rule, range.coefficients, here.load(grad), master, exp_avg, exp_avg_sq);
     if constexpr (Variant::rounds) round_state(range.counter + here.index, exp_avg, exp_avg_sq);
-    here.store(range.master, master);
-    if (has_exp_avg(rule)) here.store(first, exp_avg);
-    if (has_exp_avg_sq(rule)) here.store(second, exp_avg_sq);
+    here.store(new_master, master);
+    if (has_exp_avg(rule)) here.store(new_first, exp_avg);
+    if (has_exp_avg_sq(rule)) here.store(new_second, exp_avg_sq);
   };
-  const auto round = [=](auto here) { here.store(weight, here.load(range.master)); };
+  const auto round = [=](auto here) { here.store(weight, here.load(new_master)); };
 
   constexpr std::size_t kStrip = 256;
   for (std::size_t start = begin; start < end; start += kStrip) {
@@ -148,9 +152,9 @@ template <class V, class Variant, class Grad, class Weight>
 }
 
 template <class V>
-void update_kernel(const Range& range, std::size_t begin, std::size_t end) {
+void update_kernel(const Range& range, const Target& target, std::size_t begin, std::size_t end) {
   with_types(range, [&](auto variant, auto grad, auto weight) {
-    update_loop<V, decltype(variant), decltype(grad), decltype(weight)>(range, begin, end);
+    update_loop<V, decltype(variant), decltype(grad), decltype(weight)>(range, target, begin, end);
   });
 }
 

@@ -43,21 +43,33 @@ const Path& find_path(const std::string& name) {
   throw std::invalid_argument("this processor has no vector path named '" + name + "'");
 }
 
-void update(const Path& path, const std::vector<Range>& ranges, std::size_t threads) {
+void update(const Path& path, const std::vector<Range>& ranges, std::size_t threads,
+            const std::vector<Target>& targets) {
+  if (!targets.empty() && targets.size() != ranges.size()) {
+    throw std::invalid_argument("each range needs a target");
+  }
   struct Block {
     const Range* range;
+    Target target;
     std::size_t begin, end;
   };
   std::vector<Block> blocks;
   std::size_t elements = 0;
-  for (const Range& range : ranges) {
+  for (std::size_t i = 0; i < ranges.size(); ++i) {
+    const Range& range = ranges[i];
+    const Target target =
+        targets.empty() ? Target{range.master, range.exp_avg, range.exp_avg_sq} : targets[i];
+    if (range.length && (!target.master || (has_exp_avg(range.rule) && !target.exp_avg) ||
+                         (has_exp_avg_sq(range.rule) && !target.exp_avg_sq))) {
+      throw std::invalid_argument("a target has a null address");
+    }
     for (std::size_t begin = 0; begin < range.length; begin += kBlock) {
-      blocks.push_back({&range, begin, std::min(begin + kBlock, range.length)});
+      blocks.push_back({&range, target, begin, std::min(begin + kBlock, range.length)});
     }
     elements += range.length;
   }
   parallel_for(blocks.size(), std::min(threads, elements / kUpdatePerThread), [&](std::size_t i) {
-    path.update(*blocks[i].range, blocks[i].begin, blocks[i].end);
+    path.update(*blocks[i].range, blocks[i].target, blocks[i].begin, blocks[i].end);
   });
 }
 

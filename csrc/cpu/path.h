@@ -8,6 +8,13 @@
 
 namespace zeroimpl {
 
+// Where the new values of a Range go: to its own arrays, or to others that overlap none of them.
+struct Target {
+  void* master;
+  void* exp_avg;
+  void* exp_avg_sq;
+};
+
 // Note [One symbol per path]
 // The linker keeps one copy of each inline function, and may pick the one compiled for AVX-512
 // for every caller. So a path's file defines its vector type in an unnamed namespace, everything
@@ -15,7 +22,7 @@ namespace zeroimpl {
 // of the standard library. All its code then has internal linkage, and it exports just its Path.
 struct Path {
   const char* name;
-  void (*update)(const Range& range, std::size_t begin, std::size_t end);
+  void (*update)(const Range& range, const Target& target, std::size_t begin, std::size_t end);
   double (*squared_norm)(const void* data, DType dtype, std::size_t begin, std::size_t end);
 };
 

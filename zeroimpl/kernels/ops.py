@@ -64,12 +64,20 @@ def fused_step(
     grad_scale: float = 1.0,
     *,
     keep_edits: bool = False,
+    threads: int | None = None,
+    into: tuple[Tensor, Tensor | None, Tensor | None] | None = None,
 ) -> None:
     """Update the `segments` of flat tensors of one length, with the gradient `grad * grad_scale`.
 
     `weight`, if given, receives the new master rounded to its dtype. `grad` and the elements
-    outside the segments stay as they are. `keep_edits` is as in `fused_step_many`.
+    outside the segments stay as they are. `keep_edits` is as in `fused_step_many`. `threads` is the
+    most CPU threads to use, by default torch's number.
+
+    With `into`, the new master, `exp_avg` and `exp_avg_sq` of the segments go to these three
+    tensors, and the old ones are only read. State that a segment's rule does not use is not copied.
     """
+    if threads is not None and threads < 1:
+        raise ValueError(f"threads must be at least 1, got {threads}.")
     if master.dim() != 1:
         raise ValueError(f"master must be 1-D, but has shape {tuple(master.shape)}.")
     _check_segments(segments, master.numel(), len(groups))
@@ -84,7 +92,12 @@ def fused_step(
         (offset * reals, length * reals, _counter(step, first), *updates[group, step])
         for offset, length, group, step, first in segments
     ]
-    _run([(buffers, ranges)], keep_edits)
+    if into is None:
+        _run([(buffers, ranges)], keep_edits, threads)
+    else:
+        target = _checked_buffers(Buffers(into[0], grad, into[1], into[2], weight), rules)
+        _check_target(buffers, target)
+        _run_into(buffers, target, ranges, keep_edits, threads)
 
 
 def fused_step_many(
@@ -140,6 +153,12 @@ def _checked_buffers(buffers: Buffers, rules: Iterable[Rule]) -> Buffers:
     return Buffers._make(tensors)
 
 
+def _check_target(buffers: Buffers, target: Buffers) -> None:
+    for name, old, new in zip(buffers._fields, buffers, target, strict=True):
+        if old is not None and new is not None and new.dtype != old.dtype:
+            raise TypeError(f"{name} is {old.dtype}, but its tensor in `into` is {new.dtype}.")
+
+
 def _check_segments(segments: Sequence[Segment], size: int, group_count: int) -> None:
     end = 0
     for segment in sorted(segments):
@@ -154,7 +173,9 @@ def _check_segments(segments: Sequence[Segment], size: int, group_count: int) ->
             end = offset + length
 
 
-def _run(work: Sequence[tuple[Buffers, list[_Range]]], keep_edits: bool) -> None:
+def _run(
+    work: Sequence[tuple[Buffers, list[_Range]]], keep_edits: bool, threads: int | None = None
+) -> None:
     """Send each update to its back end, and move the version counters of what native code wrote."""
     cpu_rows: list[Row] = []
     gpu_rows: dict[int, list[Row]] = defaultdict(list)
@@ -173,8 +194,30 @@ def _run(work: Sequence[tuple[Buffers, list[_Range]]], keep_edits: bool) -> None
     for device, rows in gpu_rows.items():
         cuda.update(rows, device)
     if cpu_rows:
-        _native.update(vector_path(), cpu_rows, torch.get_num_threads())
+        _native.update(vector_path(), cpu_rows, threads or torch.get_num_threads())
     torch.autograd.graph.increment_version(written)
+
+
+def _run_into(
+    buffers: Buffers, target: Buffers, ranges: list[_Range], keep_edits: bool, threads: int | None
+) -> None:
+    """Update out of place. Only the CPU kernel does so itself; the others update a copy."""
+    if not all(t.is_cpu and is_native(t) for t in (*buffers, *target) if t is not None):
+        for offset, length, _, rule, _ in ranges:
+            pairs = zip(
+                (buffers.master, *buffers.state), (target.master, *target.state), strict=True
+            )
+            for (old, new), used in zip(pairs, (True, *rule.has), strict=True):
+                if used and old is not None and new is not None:
+                    span = slice(offset, offset + length)
+                    new.detach().view(-1)[span].copy_(old.detach().view(-1)[span])
+        _run([(target, ranges)], keep_edits, threads)
+        return
+    into = [(row[0], row[2], row[3]) for row in _rows(target, ranges, keep_edits)]
+    rows = _rows(buffers, ranges, keep_edits)
+    _native.update(vector_path(), rows, threads or torch.get_num_threads(), into)
+    written = (target.master, *target.state, target.weight)
+    torch.autograd.graph.increment_version([t for t in written if t is not None])
 
 
 def _rows(buffers: Buffers, ranges: list[_Range], keep_edits: bool) -> list[Row]:

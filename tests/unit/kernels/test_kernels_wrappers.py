@@ -134,6 +134,53 @@ def test_the_forced_path_and_the_thread_count_reach_native_code():
         pass
 
 
+def test_the_caller_may_choose_the_thread_count():
+    with mock.patch.object(_native, "update") as update, threads(3):
+        fused_step(*random_buffers(8), WHOLE, [ADAMW], threads=5)
+        fused_step(*random_buffers(8), WHOLE, [ADAMW], threads=2, into=torch.zeros(3, 8).unbind())
+    assert [call.args[2] for call in update.call_args_list] == [5, 2]
+    with pytest.raises(ValueError, match="at least 1"):
+        fused_step(*random_buffers(8), WHOLE, [ADAMW], threads=0)
+
+
+@pytest.mark.parametrize("path", [*vector_paths(), "fallback"])
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_update_into_other_tensors_has_the_same_bits(path, state_dtype):
+    def make():
+        buffers = buffers_for(ADAMW, 601, state_dtype)
+        buffers.weight[::2] = buffers.master[::2]
+        return (
+            Buffers(*(t.as_subclass(Subclass) for t in buffers)) if path == "fallback" else buffers
+        )
+
+    segments = [Segment(3, 290, 0, 4, 77), Segment(300, 299, 0, 2)]
+    inside = torch.zeros(601, dtype=torch.bool)
+    inside[3:293] = inside[300:599] = True
+    for settings in RULES.values():
+        given, before, expected = (make() for _ in range(3))
+        into = tuple(torch.full_like(t, 9.0) for t in (given.master, *given.state))
+        with force_vector_path("scalar" if path == "fallback" else path):
+            fused_step(*given, segments, [settings], 0.3, keep_edits=True, into=into)
+        fused_step(*expected, segments, [settings], 0.3, keep_edits=True)
+        assert_same_buffers(given, before._replace(weight=expected.weight))
+        news = (expected.master, *expected.state)
+        for actual, new, used in zip(into, news, (True, *settings.rule.has), strict=True):
+            assert torch.equal(actual, torch.where(inside & used, new, 9.0))
+
+
+@pytest.mark.parametrize(
+    ("into", "error", "message"),
+    [
+        (lambda: torch.zeros(3, 7).unbind(), ValueError, "has shape"),
+        (lambda: torch.zeros(3, 8).double().unbind(), TypeError, "in `into` is torch.float64"),
+        (lambda: (*torch.zeros(2, 8), None), ValueError, "needs exp_avg_sq"),
+    ],
+)
+def test_bad_tensors_to_update_into_are_refused(into, error, message):
+    with pytest.raises(error, match=message):
+        fused_step(*random_buffers(8), WHOLE, [ADAMW], into=into())
+
+
 def test_autograd_sees_the_writes():
     buffers = random_buffers(8)
     before = [tensor._version for tensor in buffers]
