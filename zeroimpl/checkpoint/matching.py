@@ -93,7 +93,7 @@ def match_optimizer(
         for state in (*saved.scalars.values(), *(entry.state for entry in entries.values())):
             thaw(state)
     same_class = saved.name == type(updater.optimizer).__name__
-    optional = updater.optional_keys if isinstance(updater, FusedUpdater) else set()
+    optional = updater.optional_keys
     pair_of = {item.tensor: (item, name) for item, name in found.pairs if item.info}
     result = OptimizerMatch([], [], {}, [])
     for number, group in enumerate(engine.groups):

@@ -29,6 +29,7 @@ from zeroimpl.config.offload import AIO_IN_OFFLOAD, Aio, Offload
 from zeroimpl.config.schema import Config, ErrorFeedback, ZeroOptimization
 from zeroimpl.config.source import is_comment
 from zeroimpl.config.values import ConfigBlock, fold, is_unset, unquote
+from zeroimpl.config.zenflow import ZenFlow
 
 _LAUNCH_FILE = (
     "this is Accelerate's launch file, not a config; give it to `accelerate launch --config_file`"
@@ -39,6 +40,8 @@ _ADDED_BY_TRL = (
     "zero_optimization.stage3_prefetch_bucket_size",
 )
 """Top-level keys that TRL puts into a reference model's config, where no user can remove them."""
+_ON_IF_EMPTY = (ErrorFeedback, ZenFlow)
+"""The blocks whose mere presence turns a feature on."""
 
 _adapter = functools.cache(TypeAdapter)
 
@@ -188,7 +191,7 @@ class KeyScreener:
         if not self._is_block(value, block.model_fields, self.written[path]):
             return None
         kept = self._screen(value, block, path)
-        return kept if kept or block is ErrorFeedback else None  # It is on even if it is empty.
+        return kept if kept or block in _ON_IF_EMPTY else None
 
     def _apply(self, rule: Rule, value: Any, where: str) -> None:
         """Apply a rule of `foreign_keys` to a key's value."""

@@ -14,6 +14,8 @@ from zeroimpl.sharding.unit import Unit
 class LocalUpdater(Updater, ABC):
     """An updater that communicates by itself, does all its work in `begin`, and gets no tiles."""
 
+    takes_tiles = False
+
     @abstractmethod
     def wants_own_gradients(self) -> bool:
         """Tell whether the reducer is to leave the next step's gradients unreduced."""

@@ -320,7 +320,7 @@ class Stepper:
     def _open_tiles(self, work: UpdateWork) -> Iterator[Tile | None]:
         """Open the tiles of one unit after the other, and yield None after each unit's last."""
         for gradient, groups in work.groups.items():
-            if self._local is None:  # a local updater has done all its work in `begin`
+            if self.updater.takes_tiles:
                 state = self.updater.state.shards.get(gradient.unit, {})
                 yield from cut(gradient, state, groups, work.settings.sub_group_size)
             yield None

@@ -42,12 +42,19 @@ class Updater:
     """Whether `update` itself notices an edited weight, which differs from its rounded master."""
     state_dtype: torch.dtype | None = None
     """The dtype of the element-wise state, if it is not the master's."""
+    takes_tiles = True
+    """Whether `update` is to be called. If not, `begin` does all the work."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self.state = optimizer, OptimizerState(optimizer)
         self.calls = PieceCalls(optimizer)
         self.shares_changes = False
         """Whether the optimizer's step changes its groups or attributes, such as a step counter."""
+
+    @property
+    def optional_keys(self) -> set[str]:
+        """The state keys that a checkpoint may have or lack, whatever `sample_state` says."""
+        return set()
 
     def sample_state(self, group: Mapping[str, Any], ones: Tensor) -> dict[str, Any] | None:
         """Return the state that a parameter like `ones` has after a step, for its keys and shapes.

@@ -4,7 +4,7 @@ import enum
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -65,6 +65,8 @@ class Shard:
         """Where it is now, and where the config places it. They differ after `move`."""
         self.content, self.numel, self.dtype = content, numel, dtype
         self._extent, self._copy_engine = extent, store.copy_engine
+        self.before_use: Callable[[], None] | None = None
+        """Called by `open` and `move`, for an updater that keeps newer elements elsewhere."""
 
     def needs_copy(self, on_host: bool) -> bool:
         return not self.store.in_memory or self._crosses(on_host)
@@ -79,6 +81,8 @@ class Shard:
         copy_engine = self._copy_engine
         if span is not WHOLE and span.start == span.stop:  # a parameter's piece may be empty
             return Window(copy_engine.device.empty(0, self.dtype))
+        if self.before_use is not None:
+            self.before_use()
         copy_engine.settle(self._extent)
         window = self._extent.open(span, read)
         if on_host is None or not self._crosses(on_host):
@@ -164,6 +168,8 @@ class Shard:
     def move(self, store: ShardStore, keep: bool = True, non_blocking: bool = False) -> None:
         """Move to another store in memory. Unless `keep`, the elements become zero."""
         if store is not self.store:
+            if self.before_use is not None:
+                self.before_use()
             extent = store.extent(self.content, self.numel, self.dtype)
             if keep:
                 window = extent.open(WHOLE, read=False)

@@ -45,7 +45,6 @@ class FusedUpdater(Updater):
 
     @property
     def optional_keys(self) -> set[str]:
-        """The state keys that a checkpoint may have or lack, whatever `sample_state` says."""
         if self._kind is SGD:
             return {"step", "momentum_buffer"}
         return {"step"} if self._kind is FusedLion._kind else set()

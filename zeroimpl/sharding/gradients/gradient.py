@@ -18,7 +18,7 @@ Note [Accumulating 16-bit gradients]
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -120,6 +120,10 @@ class Gradient:
         """That sum lacks the other replicas' gradients. All ranks agree on this."""
         self.norm: Norm | None = None
         """Its squared norm, if that was taken on its way to an offloaded store, to spare a read."""
+        self.summarize: Callable[[Tensor], object] | None = None
+        """An updater's function, which is shown the shard on the device at that moment too."""
+        self.summary: object = None
+        """What it has returned, unless the shard has changed since."""
         self.carried: dict[str, Shard] = {}
         """What this rank alone carries from step to step, such as the errors of compression."""
         if numel := error_numel(config, unit.plan, resources.comm.topology):
@@ -166,6 +170,7 @@ class Gradient:
             if unneeded or self.kept is not None:
                 self.shard, self.is_widened = self._planned_shard(), False
         self.filled, self.partial, self.used, self.reductions = False, False, 0, 0
+        self.summary = None
 
     # The full buffer
 
@@ -254,6 +259,7 @@ class Gradient:
         if not resources.comm.codecs.gradients.keeps_zeros:
             self._clear_padding(shard)
         self.norm = _norm(shard, resources.device.is_host) if window.is_copy else None
+        self.summary = self.summarize(shard) if self.summarize and window.is_copy else None
         window.close(changed=True)
         self.filled = True
 
@@ -265,7 +271,7 @@ class Gradient:
 
     def write(self, value: Tensor | int, span: slice = WHOLE) -> None:
         self.shard.write(value, span)
-        self.norm = None
+        self.norm = self.summary = None
 
     def _planned_shard(self) -> Shard:
         layout = self.unit.layout
