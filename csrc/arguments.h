@@ -38,7 +38,8 @@ inline Range to_range(const Row& row) {
                state_dtype, rule_code, keep_edits, counter, c] = row;
   const Rule rule = to_rule(rule_code);
   const bool has_state = (exp_avg || !has_exp_avg(rule)) && (exp_avg_sq || !has_exp_avg_sq(rule));
-  if (length && !(master && grad && has_state && (weight || !keep_edits))) {
+  const bool has_master = master || (weight && to_dtype(weight_dtype) != DType::float32);
+  if (length && !(has_master && grad && has_state && (weight || !keep_edits))) {
     throw std::invalid_argument("a range has a null address");
   }
   if (to_dtype(state_dtype) == DType::float16) {

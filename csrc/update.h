@@ -42,7 +42,7 @@ struct Coefficients {
 
 // A run of elements that share their rule and coefficients.
 struct Range {
-  float* master;
+  float* master;  // null if the weight is its own master, which then has 16 bits
   const void* grad;
   void* exp_avg;  // either may be null if the rule does not have it
   void* exp_avg_sq;
@@ -53,12 +53,12 @@ struct Range {
   DType state_dtype;  // float32 or bfloat16
   Rule rule;
   bool keep_edits;        // start from the weight wherever it is no longer the rounded master
-  std::uint32_t counter;  // of the first element: see Note [Stochastic rounding]
+  std::uint32_t counter;  // of the first element: see rounding.h
   Coefficients coefficients;
 };
 
-// The compile-time variant of a loop. Adam with fp32 state has specialised loops. All other cases
-// branch on the rule at run time, since a loop for each would triple the build time.
+// The compile-time variant of a loop. Adam has specialised loops. The other rules share theirs and
+// branch at run time, since a loop for each would triple the build time.
 template <class Element, bool kOnlyAdam>
 struct Variant {
   using State = Element;
@@ -72,12 +72,17 @@ auto with_types(const Range& range, Function function) {
   return with_element_type(range.grad_dtype, [&](auto grad) {
     return with_element_type(range.weight_dtype, [&](auto weight) {
       if (range.state_dtype == DType::bfloat16) {
+        if (range.rule == Rule::adam) return function(Variant<BFloat16, true>{}, grad, weight);
         return function(Variant<BFloat16, false>{}, grad, weight);
       }
       if (range.rule == Rule::adam) return function(Variant<float, true>{}, grad, weight);
       return function(Variant<float, false>{}, grad, weight);
     });
   });
+}
+
+ZEROIMPL_ANY_DEVICE float if_equal(float a, float b, float then, float other) {
+  return a == b ? then : other;
 }
 
 ZEROIMPL_ANY_DEVICE float if_less(float a, float b, float then, float other) {
@@ -121,27 +126,6 @@ ZEROIMPL_ANY_DEVICE void apply(Rule rule, const Coefficients& c, V grad, V& mast
     change = change * (rule == Rule::nesterov ? grad + V(c.beta1) * exp_avg : exp_avg);
   }
   master = V(c.decay) * master - change;
-}
-
-// Note [Stochastic rounding]
-// bf16 values lie 0.4% to 0.8% apart, so rounding to nearest would undo a decay by beta2 = 0.999
-// at every step. State is instead rounded up or down with the odds that keep its expected value.
-// The noise is a hash of a counter, which the caller makes of the step and the element's index in
-// its parameter. So Note [Same bits everywhere] still holds, and there is no generator to save.
-// The hash is MurmurHash3's finaliser. Its low half serves exp_avg, and its high half exp_avg_sq.
-//
-// Bits is std::uint32_t or a vector of them.
-template <class Bits>
-ZEROIMPL_ANY_DEVICE Bits noise_of(Bits counter) {
-  counter = (counter ^ (counter >> 16)) * 0x85EBCA6Bu;
-  counter = (counter ^ (counter >> 13)) * 0xC2B2AE35u;
-  return counter ^ (counter >> 16);
-}
-
-// Rounds the bits of a float that is not a NaN to those of a float that bf16 holds exactly.
-template <class Bits>
-ZEROIMPL_ANY_DEVICE Bits round_with(Bits noise, Bits bits) {
-  return (bits + (noise & 0xFFFFu)) & 0xFFFF0000u;
 }
 
 }  // namespace zeroimpl

@@ -178,14 +178,17 @@ def across_rules(start: Tensor, grad: Tensor, rounds: int) -> None:
     state = State(start, grad)
     narrow = state.exp_avg.bfloat16(), state.exp_avg_sq.bfloat16()
 
-    def update(settings: Settings, exp_avg: Tensor, exp_avg_sq: Tensor) -> Step:
-        arrays = state.master, grad, exp_avg, exp_avg_sq, state.weight
+    def update(settings: Settings, first: Tensor, second: Tensor, has_master: bool = True) -> Step:
+        master, weight = (state.master, state.weight) if has_master else (state.weight, None)
+        arrays = master, grad, first, second, weight
         return lambda: fused_step(*arrays, [Segment(0, len(start), 0, 2)], [settings], 0.5)
 
     wide = state.exp_avg, state.exp_avg_sq
     steps = {
         "AdamW": update(SETTINGS, *wide),
         "AdamW, bf16 state": update(SETTINGS, *narrow),
+        "AdamW, bf16 master": update(SETTINGS, *wide, has_master=False),
+        "AdamW, all in bf16": update(SETTINGS, *narrow, has_master=False),
         "Lion": update(LionSettings(1e-4, 0.9, 0.99), *wide),
         "Adagrad": update(AdagradSettings(1e-2, 1e-10), *wide),
         "SGD with momentum": update(SgdSettings(1e-3, 0.9), *wide),

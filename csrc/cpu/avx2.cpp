@@ -17,17 +17,6 @@ __m256 from_bfloat16(__m128i halves) {
   return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), indices));
 }
 
-// As in scalar.cpp, eight at a time.
-__m128i to_bfloat16(__m256 values) {
-  const __m256i bits = _mm256_castps_si256(values);
-  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-  const __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF));
-  const __m256i rounded = _mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16);
-  const __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
-  const __m256i result = _mm256_blendv_epi8(rounded, _mm256_set1_epi32(0x7FC0), is_nan);
-  return _mm_packus_epi32(_mm256_castsi256_si128(result), _mm256_extracti128_si256(result, 1));
-}
-
 struct Avx2 {
   static constexpr std::size_t lanes = 8;
   __m256 raw;
@@ -42,9 +31,14 @@ struct Avx2 {
   static Avx2 load(const Float16* from) { return _mm256_cvtph_ps(load_halves(from)); }
 
   void store(float* to) const { _mm256_storeu_ps(to, raw); }
-  void store(BFloat16* to) const { store_halves(to, to_bfloat16(raw)); }
   void store(Float16* to) const {
     store_halves(to, _mm256_cvtps_ph(raw, _MM_FROUND_TO_NEAREST_INT));
+  }
+  // Packing works within each half of a register, so the middle two quarters then change places.
+  static void store_upper(BFloat16* to, Avx2 a, Avx2 b) {
+    const __m256i packed = _mm256_packus_epi32(_mm256_srli_epi32(_mm256_castps_si256(a.raw), 16),
+                                               _mm256_srli_epi32(_mm256_castps_si256(b.raw), 16));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(packed, 0xD8));
   }
 
   friend Avx2 operator+(Avx2 a, Avx2 b) { return _mm256_add_ps(a.raw, b.raw); }
@@ -52,6 +46,9 @@ struct Avx2 {
   friend Avx2 operator*(Avx2 a, Avx2 b) { return _mm256_mul_ps(a.raw, b.raw); }
   friend Avx2 operator/(Avx2 a, Avx2 b) { return _mm256_div_ps(a.raw, b.raw); }
   friend Avx2 sqrt(Avx2 a) { return _mm256_sqrt_ps(a.raw); }
+  friend bool has_nan(Avx2 a) {
+    return _mm256_movemask_ps(_mm256_cmp_ps(a.raw, a.raw, _CMP_UNORD_Q));
+  }
   friend Avx2 if_equal(Avx2 a, Avx2 b, Avx2 then, Avx2 other) {
     return _mm256_blendv_ps(other.raw, then.raw, _mm256_cmp_ps(a.raw, b.raw, _CMP_EQ_OQ));
   }

@@ -1,4 +1,4 @@
-// The path for x86-64 with AVX-512F. AVX512-BF16 goes unused: it flushes subnormals to zero.
+// The path for x86-64 with AVX-512F and BW. AVX512-BF16 goes unused: it flushes subnormals.
 
 // GCC 12 warns of the deliberately undefined vectors in its own header.
 #pragma GCC diagnostic push
@@ -22,14 +22,8 @@ void store_halves(void* to, __m256i halves) {
   _mm256_storeu_si256(static_cast<__m256i*>(to), halves);
 }
 
-// As in scalar.cpp, sixteen at a time.
-__m256i to_bfloat16(__m512 values) {
-  const __m512i bits = _mm512_castps_si512(values);
-  const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
-  const __m512i bias = _mm512_add_epi32(odd, _mm512_set1_epi32(0x7FFF));
-  const __m512i rounded = _mm512_srli_epi32(_mm512_add_epi32(bits, bias), 16);
-  const __mmask16 is_nan = _mm512_cmp_ps_mask(values, values, _CMP_UNORD_Q);
-  return _mm512_cvtepi32_epi16(_mm512_mask_blend_epi32(is_nan, rounded, _mm512_set1_epi32(0x7FC0)));
+__m256i upper_halves(__m512 values) {
+  return _mm512_cvtepi32_epi16(_mm512_srli_epi32(_mm512_castps_si512(values), 16));
 }
 
 struct Avx512 {
@@ -46,9 +40,12 @@ struct Avx512 {
   static Avx512 load(const Float16* from) { return _mm512_cvtph_ps(load_halves(from)); }
 
   void store(float* to) const { _mm512_storeu_ps(to, raw); }
-  void store(BFloat16* to) const { store_halves(to, to_bfloat16(raw)); }
   void store(Float16* to) const {
     store_halves(to, _mm512_cvtps_ph(raw, _MM_FROUND_TO_NEAREST_INT));
+  }
+  static void store_upper(BFloat16* to, Avx512 a, Avx512 b) {
+    store_halves(to, upper_halves(a.raw));
+    store_halves(to + lanes, upper_halves(b.raw));
   }
 
   friend Avx512 operator+(Avx512 a, Avx512 b) { return _mm512_add_ps(a.raw, b.raw); }
@@ -56,6 +53,7 @@ struct Avx512 {
   friend Avx512 operator*(Avx512 a, Avx512 b) { return _mm512_mul_ps(a.raw, b.raw); }
   friend Avx512 operator/(Avx512 a, Avx512 b) { return _mm512_div_ps(a.raw, b.raw); }
   friend Avx512 sqrt(Avx512 a) { return _mm512_sqrt_ps(a.raw); }
+  friend bool has_nan(Avx512 a) { return _mm512_cmp_ps_mask(a.raw, a.raw, _CMP_UNORD_Q); }
   friend Avx512 if_equal(Avx512 a, Avx512 b, Avx512 then, Avx512 other) {
     return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a.raw, b.raw, _CMP_EQ_OQ), other.raw, then.raw);
   }

@@ -1,11 +1,4 @@
-// The kernels, written once over a vector type. See Note [One symbol per path].
-//
-// A vector type V holds V::lanes floats and provides:
-//   V(float), + - * /, sqrt(v), and the floats themselves as v.raw
-//   V::load(from), v.store(to)    for float, BFloat16 and Float16, at any alignment;
-//                                 stores round to nearest, ties to even
-//   if_equal(a, b, then, other)   lane by lane, as is if_less
-//   V::Sums                       V::lanes doubles, with add_squares(v) and store(to)
+// The kernels, written once over a vector type: see cpu/vectors.h and Note [One symbol per path].
 #pragma once
 
 #include <cstddef>
@@ -13,141 +6,100 @@
 #include <cstring>
 
 #include "update.h"
+#include "cpu/narrowing.h"
 #include "cpu/path.h"
+#include "cpu/vectors.h"
 #include "dtype.h"
+#include "rounding.h"
 
 namespace zeroimpl {
 
-// The elements [index, index + V::lanes) of any array.
-template <class V>
-struct WholeVector {
-  std::size_t index;
+// A range is updated a strip at a time. The first loop leaves all results in fp32, and a second
+// rounds them to 16 bits while they are still in the L1 cache. Rounding each at once would wait on
+// the square root and the division, and make the loop slower than memory.
+constexpr std::size_t kStrip = kNoiseRun;
 
-  template <class T>
-  V load(const T* array) const {
-    return V::load(array + index);
+// The first loop, over the elements [start, start + count). The three results start at index 0.
+template <class V, class Variant, class Grad, class Weight>
+inline void compute_strip(const Range& range, std::size_t start, std::size_t count,
+                          float* new_master, float* new_first, float* new_second) {
+  const auto* grad = static_cast<const Grad*>(range.grad);
+  const auto* first = static_cast<const typename Variant::State*>(range.exp_avg);
+  const auto* second = static_cast<const typename Variant::State*>(range.exp_avg_sq);
+  const auto* weight = static_cast<const Weight*>(range.weight);
+  const Rule rule = Variant::only_adam ? Rule::adam : range.rule;
+
+  V total(0.0f);
+  for_each_vector<V>(0, count, [&](auto in_strip) {
+    auto here = in_strip;
+    here.index += start;
+    here.prefetch(grad);
+    if (range.master) here.prefetch(range.master);
+    if (has_exp_avg(rule)) here.prefetch(first);
+    if (has_exp_avg_sq(rule)) here.prefetch(second);
+    if (weight) here.prefetch(weight);
+    V master = range.master ? here.load(range.master) : here.load(weight);
+    V exp_avg = has_exp_avg(rule) ? here.load(first) : V(0.0f);
+    V exp_avg_sq = has_exp_avg_sq(rule) ? here.load(second) : V(0.0f);
+    if (range.keep_edits) {  // the master where it still rounds to the weight, else the weight
+      const V edited = here.load(weight);
+      master = if_equal(nearest<Weight>(master), edited, master, edited);
+    }
+    apply(rule, range.coefficients, here.load(grad), master, exp_avg, exp_avg_sq);
+    total = total + master;
+    in_strip.store(new_master, master);
+    if (has_exp_avg(rule)) in_strip.store(new_first, exp_avg);
+    if (has_exp_avg_sq(rule)) in_strip.store(new_second, exp_avg_sq);
+  });
+
+  // A NaN that came in with a payload has reached the master too, so one test finds them all.
+  if (has_nan(total)) {
+    make_nans_plain<V>(new_master, count);
+    if (has_exp_avg(rule)) make_nans_plain<V>(new_first, count);
+    if (has_exp_avg_sq(rule)) make_nans_plain<V>(new_second, count);
   }
-
-  template <class T>
-  void store(T* array, V value) const {
-    value.store(array + index);
-  }
-
-  // Asks for memory that the loop will soon reach. A prefetch beyond an array's end is harmless.
-  template <class T>
-  void prefetch(const T* array) const {
-    constexpr std::size_t kAhead = 384;
-    const auto address = reinterpret_cast<std::uintptr_t>(array) + (index + kAhead) * sizeof(T);
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
-  }
-};
-
-// Fewer elements than a vector holds. They pass through a zero-padded copy, so that the end of a
-// range runs the same instructions as the rest and touches no memory beyond it.
-template <class V>
-struct PartialVector {
-  std::size_t index;
-  std::size_t count;
-
-  template <class T>
-  V load(const T* array) const {
-    T padded[V::lanes] = {};
-    std::memcpy(padded, array + index, count * sizeof(T));
-    return V::load(padded);
-  }
-
-  template <class T>
-  void store(T* array, V value) const {
-    T padded[V::lanes];
-    value.store(padded);
-    std::memcpy(array + index, padded, count * sizeof(T));
-  }
-
-  void prefetch(const void*) const {}
-};
-
-// Calls `visit` with a WholeVector or a PartialVector for each stretch of [begin, end), in order.
-template <class V, class Visit>
-inline void for_each_vector(std::size_t begin, std::size_t end, const Visit& visit) {
-  std::size_t index = begin;
-  for (; index + V::lanes <= end; index += V::lanes) visit(WholeVector<V>{index});
-  if (index < end) visit(PartialVector<V>{index, end - index});
 }
 
-// Returns the master where it still rounds to the weight, and the weight where that was edited.
-template <class Weight, class V>
-inline V with_edits(V master, V weight) {
-  Weight rounded[V::lanes];
-  master.store(rounded);
-  return if_equal(V::load(rounded), weight, master, weight);
-}
-
-template <class V>
-struct BitsOf {
-  typedef std::uint32_t Type __attribute__((vector_size(sizeof(V))));
-};
-
-// Rounds both moments to bf16 values: see Note [Stochastic rounding]. `counter` is for lane 0.
-template <class V>
-inline void round_state(std::uint32_t counter, V& exp_avg, V& exp_avg_sq) {
-  using Bits = typename BitsOf<V>::Type;
-  static constexpr std::uint32_t kLanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  static_assert(sizeof(Bits) <= sizeof kLanes);
-  const auto round = [](Bits noise, V value) {
-    Bits bits;
-    V rounded = value;
-    std::memcpy(&bits, &value.raw, sizeof bits);
-    bits = round_with(noise, bits);
-    std::memcpy(&rounded.raw, &bits, sizeof bits);
-    return if_equal(value, value, rounded, value);
-  };
-  Bits lanes;
-  std::memcpy(&lanes, kLanes, sizeof lanes);
-  const Bits noise = noise_of(lanes + counter);
-  exp_avg = round(noise, exp_avg);
-  exp_avg_sq = round(noise >> 16, exp_avg_sq);
-}
-
-// The weights are written one strip behind the update, from masters that are still in the L1 cache.
-// Rounding each at once would wait on the square root and the division, and make the loop slower
-// than memory.
-// `range` comes by value: the compiler then knows that no store changes it.
+// `range` and `target` come by value: the compiler then knows that no store changes them.
 // With this many loops in a file, the compiler would stop inlining unless it is told to.
 template <class V, class Variant, class Grad, class Weight>
 [[gnu::flatten]] void update_loop(const Range range, const Target target, std::size_t begin,
                                   std::size_t end) {
-  const auto* grad = static_cast<const Grad*>(range.grad);
-  auto* first = static_cast<typename Variant::State*>(range.exp_avg);
-  auto* second = static_cast<typename Variant::State*>(range.exp_avg_sq);
-  auto* new_master = static_cast<float*>(target.master);
-  auto* new_first = static_cast<typename Variant::State*>(target.exp_avg);
-  auto* new_second = static_cast<typename Variant::State*>(target.exp_avg_sq);
-  auto* weight = static_cast<Weight*>(range.weight);
+  const Rule rule = Variant::only_adam ? Rule::adam : range.rule;
+  const bool rounds_master = sizeof(Weight) < sizeof(float) && !range.master;
+  alignas(64) float unrounded[3][kStrip];
 
-  const auto update = [=](auto here) {
-    const Rule rule = Variant::only_adam ? Rule::adam : range.rule;
-    here.prefetch(grad);
-    here.prefetch(range.master);
-    if (has_exp_avg(rule)) here.prefetch(first);
-    if (has_exp_avg_sq(rule)) here.prefetch(second);
-    if (weight) here.prefetch(weight);
-    V master = here.load(range.master);
-    V exp_avg = has_exp_avg(rule) ? here.load(first) : V(0.0f);
-    V exp_avg_sq = has_exp_avg_sq(rule) ? here.load(second) : V(0.0f);
-    if (range.keep_edits) master = with_edits<Weight>(master, here.load(weight));
-    apply(rule, range.coefficients, here.load(grad), master, exp_avg, exp_avg_sq);
-    if constexpr (Variant::rounds) round_state(range.counter + here.index, exp_avg, exp_avg_sq);
-    here.store(new_master, master);
-    if (has_exp_avg(rule)) here.store(new_first, exp_avg);
-    if (has_exp_avg_sq(rule)) here.store(new_second, exp_avg_sq);
-  };
-  const auto round = [=](auto here) { here.store(weight, here.load(new_master)); };
+  for (std::size_t start = begin, count; start < end; start += count) {
+    const std::uint32_t counter = range.counter + start;
+    // A strip that needs noise ends with its run of counters.
+    count = kStrip - (Variant::rounds || rounds_master ? counter % kNoiseRun : 0);
+    if (count > end - start) count = end - start;
 
-  constexpr std::size_t kStrip = 256;
-  for (std::size_t start = begin; start < end; start += kStrip) {
-    const std::size_t stop = end - start < kStrip ? end : start + kStrip;
-    for_each_vector<V>(start, stop, update);
-    if (weight) for_each_vector<V>(start, stop, round);
+    // Results that stay in fp32 go straight to their arrays.
+    const auto at = [&](void* array) { return static_cast<float*>(array) + start; };
+    float* master = rounds_master ? unrounded[0] : at(target.master);
+    float* first = Variant::rounds || !has_exp_avg(rule) ? unrounded[1] : at(target.exp_avg);
+    float* second = Variant::rounds || !has_exp_avg_sq(rule) ? unrounded[2] : at(target.exp_avg_sq);
+    compute_strip<V, Variant, Grad, Weight>(range, start, count, master, first, second);
+
+    Rounder<V, BFloat16> round_first(Rounded::exp_avg, counter);
+    Rounder<V, BFloat16> round_second(Rounded::exp_avg_sq, counter);
+    Rounder<V, Weight> round_master(Rounded::master, counter);
+    for_each_vector<Pair<V>>(0, count, [&](auto in_strip) {
+      auto here = in_strip;
+      here.index += start;
+      if (Variant::rounds && has_exp_avg(rule)) {
+        here.store(static_cast<BFloat16*>(target.exp_avg), round_first(in_strip.load(first)));
+      }
+      if (Variant::rounds && has_exp_avg_sq(rule)) {
+        here.store(static_cast<BFloat16*>(target.exp_avg_sq), round_second(in_strip.load(second)));
+      }
+      if (rounds_master) {
+        here.store(static_cast<Weight*>(target.master), round_master(in_strip.load(master)));
+      } else if (range.weight) {
+        here.store(static_cast<Weight*>(range.weight), for_nearest<Weight>(in_strip.load(master)));
+      }
+    });
   }
 }
 

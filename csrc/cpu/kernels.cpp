@@ -19,7 +19,9 @@ constexpr std::size_t kNormPerThread = 4 * kBlock;
 std::vector<const Path*> detect_paths() {
   std::vector<const Path*> paths;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f")) paths.push_back(&avx512_path);
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+    paths.push_back(&avx512_path);
+  }
   // Every processor with AVX2 and FMA also has F16C, which not every compiler can test for.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) paths.push_back(&avx2_path);
 #elif defined(__aarch64__)
@@ -57,8 +59,8 @@ void update(const Path& path, const std::vector<Range>& ranges, std::size_t thre
   std::size_t elements = 0;
   for (std::size_t i = 0; i < ranges.size(); ++i) {
     const Range& range = ranges[i];
-    const Target target =
-        targets.empty() ? Target{range.master, range.exp_avg, range.exp_avg_sq} : targets[i];
+    const Target own{range.master ? range.master : range.weight, range.exp_avg, range.exp_avg_sq};
+    const Target target = targets.empty() ? own : targets[i];
     if (range.length && (!target.master || (has_exp_avg(range.rule) && !target.exp_avg) ||
                          (has_exp_avg_sq(range.rule) && !target.exp_avg_sq))) {
       throw std::invalid_argument("a target has a null address");

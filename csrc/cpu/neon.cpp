@@ -6,15 +6,6 @@
 namespace zeroimpl {
 namespace {
 
-// As in scalar.cpp, four at a time.
-uint16x4_t to_bfloat16(float32x4_t values) {
-  const uint32x4_t bits = vreinterpretq_u32_f32(values);
-  const uint32x4_t odd = vandq_u32(vshrq_n_u32(bits, 16), vdupq_n_u32(1));
-  const uint32x4_t rounded = vaddq_u32(bits, vaddq_u32(odd, vdupq_n_u32(0x7FFF)));
-  const uint32x4_t is_number = vceqq_f32(values, values);
-  return vshrn_n_u32(vbslq_u32(is_number, rounded, vdupq_n_u32(0x7FC00000)), 16);
-}
-
 struct Neon {
   static constexpr std::size_t lanes = 4;
   float32x4_t raw;
@@ -31,14 +22,18 @@ struct Neon {
   }
 
   void store(float* to) const { vst1q_f32(to, raw); }
-  void store(BFloat16* to) const { vst1_u16(&to->bits, to_bfloat16(raw)); }
   void store(Float16* to) const { vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(raw))); }
+  static void store_upper(BFloat16* to, Neon a, Neon b) {
+    const uint16x4_t low = vshrn_n_u32(vreinterpretq_u32_f32(a.raw), 16);
+    vst1q_u16(&to->bits, vshrn_high_n_u32(low, vreinterpretq_u32_f32(b.raw), 16));
+  }
 
   friend Neon operator+(Neon a, Neon b) { return vaddq_f32(a.raw, b.raw); }
   friend Neon operator-(Neon a, Neon b) { return vsubq_f32(a.raw, b.raw); }
   friend Neon operator*(Neon a, Neon b) { return vmulq_f32(a.raw, b.raw); }
   friend Neon operator/(Neon a, Neon b) { return vdivq_f32(a.raw, b.raw); }
   friend Neon sqrt(Neon a) { return vsqrtq_f32(a.raw); }
+  friend bool has_nan(Neon a) { return !vminvq_u32(vceqq_f32(a.raw, a.raw)); }
   friend Neon if_equal(Neon a, Neon b, Neon then, Neon other) {
     return vbslq_f32(vceqq_f32(a.raw, b.raw), then.raw, other.raw);
   }

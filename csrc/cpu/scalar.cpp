@@ -28,12 +28,6 @@ std::uint32_t round_off(std::uint32_t bits, int count) {
   return (bits + just_under_half + ((bits >> count) & 1)) >> count;
 }
 
-// bf16 is the upper half of an fp32. Rounding a NaN's bits could make it a number.
-BFloat16 to_bfloat16(float value) {
-  if (value != value) return {0x7FC0};
-  return {static_cast<std::uint16_t>(round_off(to_bits(value), 16))};
-}
-
 // fp16 has 13 fewer mantissa bits than fp32, and an exponent bias of 15 instead of 127.
 constexpr int kExtraMantissaBits = 13;
 constexpr std::uint32_t kExtraBias = (127 - 15) << 23;
@@ -70,14 +64,18 @@ struct Scalar {
   static Scalar load(const Float16* from) { return from_float16(*from); }
 
   void store(float* to) const { *to = raw; }
-  void store(BFloat16* to) const { *to = to_bfloat16(raw); }
   void store(Float16* to) const { *to = to_float16(raw); }
+  static void store_upper(BFloat16* to, Scalar a, Scalar b) {
+    to[0].bits = to_bits(a.raw) >> 16;
+    to[1].bits = to_bits(b.raw) >> 16;
+  }
 
   friend Scalar operator+(Scalar a, Scalar b) { return a.raw + b.raw; }
   friend Scalar operator-(Scalar a, Scalar b) { return a.raw - b.raw; }
   friend Scalar operator*(Scalar a, Scalar b) { return a.raw * b.raw; }
   friend Scalar operator/(Scalar a, Scalar b) { return a.raw / b.raw; }
   friend Scalar sqrt(Scalar a) { return sqrtf(a.raw); }
+  friend bool has_nan(Scalar a) { return a.raw != a.raw; }
   friend Scalar if_equal(Scalar a, Scalar b, Scalar then, Scalar other) {
     return a.raw == b.raw ? then : other;
   }

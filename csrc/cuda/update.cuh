@@ -15,6 +15,7 @@
 
 #include "update.h"
 #include "cuda/pack.cuh"
+#include "rounding.h"
 
 namespace zeroimpl::cuda {
 
@@ -47,45 +48,67 @@ __device__ bool is_edited(Weight weight, float master) {
   return widen(rounded) != widen(weight);
 }
 
-// See Note [Stochastic rounding].
-inline __device__ float round_state(std::uint32_t noise, float value) {
-  if (value != value) return value;
-  std::uint32_t bits;
-  memcpy(&bits, &value, sizeof bits);
-  bits = round_with(noise, bits);
-  memcpy(&value, &bits, sizeof bits);
-  return value;
-}
+// Rounds a pack's values one after the other: see Note [Stochastic rounding].
+class Rounder {
+ public:
+  __device__ Rounder(Rounded array, std::uint32_t counter)
+      : array_(array), counter_(counter), line_(noise_line(array, counter)) {}
+
+  __device__ void operator()(float value, float& to) { to = value; }
+  __device__ void operator()(float value, BFloat16& to) {
+    to.bits = bits_of<std::uint32_t>(round_with(next(), with_plain_nans(value), to)) >> 16;
+  }
+  __device__ void operator()(float value, Float16& to) {
+    narrow(round_with(next(), value, to), to);
+  }
+
+ private:
+  __device__ std::uint32_t next() {
+    const std::uint32_t noise = line_.start & 0xFFFFu;
+    line_.start += line_.slope;
+    if (++counter_ % kNoiseRun == 0) line_ = noise_line(array_, counter_);
+    return noise;
+  }
+
+  Rounded array_;
+  std::uint32_t counter_;
+  NoiseLine line_;
+};
 
 // Updates the elements [index, index + N). All the loads come first, so that they overlap.
 template <unsigned N, class Variant, class Grad, class Weight>
 __device__ void update_pack(const Range& range, std::size_t index) {
   using State = typename Variant::State;
   const Rule rule = Variant::only_adam ? Rule::adam : range.rule;
+  const bool has_master = sizeof(Weight) == sizeof(float) || range.master;
+  const bool reads_weight = range.keep_edits || !has_master;
   const auto grad = load<N>(static_cast<const Grad*>(range.grad) + index);
-  auto master = load<N>(range.master + index);
+  Pack<float, N> master{};
+  if (has_master) master = load<N>(range.master + index);
   Pack<State, N> first{}, second{};
   if (has_exp_avg(rule)) first = load<N>(static_cast<const State*>(range.exp_avg) + index);
   if (has_exp_avg_sq(rule)) second = load<N>(static_cast<const State*>(range.exp_avg_sq) + index);
   Pack<Weight, N> weight{};
-  if (range.keep_edits) weight = load<N>(static_cast<const Weight*>(range.weight) + index);
+  if (reads_weight) weight = load<N>(static_cast<const Weight*>(range.weight) + index);
 
+  const std::uint32_t counter = range.counter + index;
+  Rounder round_first(Rounded::exp_avg, counter), round_second(Rounded::exp_avg_sq, counter);
   for (unsigned i = 0; i < N; ++i) {
     const bool edited = is_edited(weight.at[i], master.at[i]);
-    if (range.keep_edits && edited) master.at[i] = widen(weight.at[i]);
+    if (!has_master || (range.keep_edits && edited)) master.at[i] = widen(weight.at[i]);
     float exp_avg = widen(first.at[i]), exp_avg_sq = widen(second.at[i]);
     apply(rule, range.coefficients, widen(grad.at[i]), master.at[i], exp_avg, exp_avg_sq);
-    if constexpr (Variant::rounds) {
-      const std::uint32_t noise = noise_of<std::uint32_t>(range.counter + index + i);
-      exp_avg = round_state(noise, exp_avg);
-      exp_avg_sq = round_state(noise >> 16, exp_avg_sq);
-    }
-    narrow(exp_avg, first.at[i]);
-    narrow(exp_avg_sq, second.at[i]);
-    narrow(master.at[i], weight.at[i]);
+    round_first(exp_avg, first.at[i]);
+    round_second(exp_avg_sq, second.at[i]);
+  }
+  if (has_master) {
+    for (unsigned i = 0; i < N; ++i) narrow(master.at[i], weight.at[i]);
+    store(range.master + index, master);
+  } else {
+    Rounder round(Rounded::master, counter);
+    for (unsigned i = 0; i < N; ++i) round(master.at[i], weight.at[i]);
   }
 
-  store(range.master + index, master);
   if (has_exp_avg(rule)) store(static_cast<State*>(range.exp_avg) + index, first);
   if (has_exp_avg_sq(rule)) store(static_cast<State*>(range.exp_avg_sq) + index, second);
   if (range.weight) store(static_cast<Weight*>(range.weight) + index, weight);
@@ -95,11 +118,12 @@ __device__ void update_pack(const Range& range, std::size_t index) {
 template <class State, class Grad, class Weight>
 __device__ bool in_phase(const Range& range) {
   const auto agrees = [&](const auto* array) {
-    return !array || phase<kUpdatePack>(array) == phase<kUpdatePack>(range.master);
+    return !array ||
+           phase<kUpdatePack>(array) == phase<kUpdatePack>(static_cast<const Grad*>(range.grad));
   };
   return agrees(static_cast<const State*>(range.exp_avg)) &&
          agrees(static_cast<const State*>(range.exp_avg_sq)) &&
-         agrees(static_cast<const Grad*>(range.grad)) &&
+         agrees(range.master) &&
          agrees(static_cast<const Weight*>(range.weight));
 }
 
@@ -110,7 +134,8 @@ __global__ void __launch_bounds__(kThreads) update_kernel(const Table table) {
   const std::size_t begin = std::size_t{blockIdx.x - table.first_block[number]} * kUpdateBlock;
   const unsigned count = range.length - begin < kUpdateBlock ? range.length - begin : kUpdateBlock;
 
-  const unsigned head = (kUpdatePack - phase<kUpdatePack>(range.master + begin)) % kUpdatePack;
+  const Grad* grad = static_cast<const Grad*>(range.grad) + begin;
+  const unsigned head = (kUpdatePack - phase<kUpdatePack>(grad)) % kUpdatePack;
   const bool packs = in_phase<typename Variant::State, Grad, Weight>(range) && count > head;
   const unsigned body = packs ? (count - head) / kUpdatePack * kUpdatePack : 0;
 

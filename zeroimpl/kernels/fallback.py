@@ -16,22 +16,27 @@ CHUNK = 1 << 22
 # torch adds up a row of this length on one thread, so the sum does not depend on the thread count.
 _ROW = 1 << 11
 
+# As in csrc/rounding.h, where `exp_avg` and `exp_avg_sq` are the arrays 0 and 1.
+_NOISE_RUN, _MASTER = 256, 2
+
 
 def update(rule: Rule, c: Coefficients, buffers: Buffers, counter: int, keep_edits: bool) -> None:
     """Apply the arithmetic of csrc/update.h to 1-D tensors."""
     master, weight = buffers.master, buffers.weight
     if keep_edits and weight is not None:
         master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))
-    grad = buffers.grad.to(master.dtype) * c.grad_scale
+    wide = master.to(torch.promote_types(master.dtype, torch.float32))
+    grad = buffers.grad.to(wide.dtype) * c.grad_scale
     if c.l2:
-        grad.add_(master, alpha=c.l2)
+        grad.add_(wide, alpha=c.l2)
     stored = {i: t for i, t in enumerate(buffers.state) if t is not None and rule.has[i]}
-    state = {i: tensor.to(master.dtype) for i, tensor in stored.items()}
-    _apply_rule(rule, c, master.mul_(c.decay), grad, state)
-    if any(tensor.dtype != master.dtype for tensor in stored.values()):
-        noise = _noise(torch.arange(counter, counter + len(master), device=master.device))
-        for i, tensor in stored.items():
-            tensor.copy_(_round_with(noise >> 16 * i, state[i].float()))
+    state = {i: tensor.to(wide.dtype) for i, tensor in stored.items()}
+    _apply_rule(rule, c, wide.mul_(c.decay), grad, state)
+    results = {**state, _MASTER: wide}
+    for array, tensor in {**stored, _MASTER: master}.items():
+        if tensor.dtype != wide.dtype:
+            noise = _noise(array, counter, len(tensor), tensor.device)
+            tensor.copy_(_round_with(noise, results[array].float(), tensor.dtype))
     if weight is not None:
         weight.copy_(master)
 
@@ -58,19 +63,28 @@ def _apply_rule(
         master.sub_(direction, alpha=c.step_size)
 
 
-def _noise(counter: Tensor) -> Tensor:
-    """Hash the counters as in Note [Stochastic rounding] in csrc/update.h, in int64 for uint32."""
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        counter = counter & 0xFFFFFFFF
-        counter = (counter ^ (counter >> shift)) * (factor - 2**32)  # so that int64 holds it
-    counter = counter & 0xFFFFFFFF
-    return counter ^ (counter >> 16)
+def _noise(array: int, counter: int, length: int, device: torch.device) -> Tensor:
+    """Return 16 bits for each of `length` counters: see Note [Stochastic rounding]."""
+    skipped = counter % _NOISE_RUN
+    hashes = torch.arange(counter - skipped, counter + length, _NOISE_RUN, device=device) + array
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # in int64 for uint32
+        hashes = hashes & 0xFFFFFFFF
+        hashes = (hashes ^ (hashes >> shift)) * (factor - 2**32)  # so that int64 holds it
+    start, slope = ((hashes ^ (hashes >> 16)) & 0xFFFF).int(), ((hashes >> 16) & 0xFFFF).int()
+    places = torch.arange(_NOISE_RUN, dtype=torch.int32, device=device)
+    return (start[:, None] + slope[:, None] * places).view(-1)[skipped : skipped + length] & 0xFFFF
 
 
-def _round_with(noise: Tensor, value: Tensor) -> Tensor:
-    """Round fp32 values to ones that bf16 holds, by adding 16 bits of noise and truncating."""
-    bits = (value.view(torch.int32) + (noise & 0xFFFF).int()) & -0x10000
-    return torch.where(value.isnan(), value, bits.view(torch.float32))
+def _round_with(noise: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round fp32 values to ones that `dtype` holds, by adding noise and truncating."""
+    if dtype == torch.bfloat16:
+        rounded = ((value.view(torch.int32) + noise) & -0x10000).view(torch.float32)
+    else:  # subnormals are rounded among the smallest normal numbers, which have their spacing
+        tiny = torch.finfo(dtype).tiny
+        shift = torch.where(value.abs() < tiny, torch.where(value < 0, -tiny, tiny), 0).float()
+        bits = ((value + shift).view(torch.int32) + (noise >> 3)) & -0x2000
+        rounded = bits.view(torch.float32) - shift
+    return torch.where(value.isnan(), value, rounded)
 
 
 def squared_norm(flat: Tensor) -> Tensor:

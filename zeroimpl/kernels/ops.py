@@ -7,6 +7,9 @@
     exp_avg     <--------------------+    all but Adagrad and SGD without momentum
     exp_avg_sq  <--------------------+    Adam and Adagrad
 
+A master in bf16 or fp16 is its own weight. Like bf16 state, it is rounded stochastically, and the
+arithmetic is in fp32 all the same.
+
 They check every argument before they update anything, so an error leaves all tensors unchanged.
 `squared_norm` gives the gradient norm, which is also the overflow check. `copy_past_cache` fills a
 checkpoint's buffers.
@@ -34,8 +37,9 @@ from zeroimpl.kernels.tensors import (
 )
 
 # How far the rounding counter moves in each step. Multiples of 2^32 over the golden ratio are
-# spread as evenly as possible, so that steps get unrelated noise.
-_STEP_STRIDE = 0x9E3779B9
+# spread as evenly as possible, so that steps get unrelated noise. It is a whole number of runs of
+# counters, so that the kernel's strips start at the same elements in every step.
+_STEP_STRIDE = 0x9E377900
 
 
 class Segment(NamedTuple):
@@ -45,7 +49,7 @@ class Segment(NamedTuple):
     length: int
     group: int  # an index into the groups
     step: int  # the number of this update, counted from 1
-    in_parameter: int = 0  # its offset in its parameter, which seeds the rounding of bf16 state
+    in_parameter: int = 0  # its offset in its parameter, which seeds the stochastic rounding
 
 
 # A segment as native code takes it: offset and length in real elements, the rounding counter of its
@@ -127,12 +131,15 @@ def _checked_buffers(buffers: Buffers, rules: Iterable[Rule]) -> Buffers:
     """Check that the tensors suit each other and the rules, and return them as real tensors."""
     master = buffers.master
     shape, device, dtype = master.shape, master.device, master.dtype
-    if dtype.to_real() not in (torch.float32, torch.float64):
-        raise TypeError(f"master must have single or double precision, not {dtype}.")
+    if dtype not in DTYPE_CODES and dtype.to_real() not in (torch.float32, torch.float64):
+        raise TypeError(f"master must be 16-bit, or have single or double precision, not {dtype}.")
+    if dtype.itemsize == 2 and buffers.weight is not None:
+        raise TypeError(f"A {dtype} master is its own weight, so weight must be None.")
+    wide = torch.promote_types(dtype, torch.float32)
     state = {tensor.dtype for tensor in buffers.state if tensor is not None}
-    if len(state) > 1 or not state <= {dtype, torch.bfloat16}:
+    if len(state) > 1 or not state <= {wide, torch.bfloat16}:
         raise TypeError(
-            f"exp_avg and exp_avg_sq must both have the master's dtype, {dtype}, or both bfloat16."
+            f"With a {dtype} master, exp_avg and exp_avg_sq must both be {wide}, or both bfloat16."
         )
     for rule in rules:
         for name, needed in zip(("exp_avg", "exp_avg_sq"), rule.has, strict=True):
@@ -213,7 +220,7 @@ def _run_into(
                     new.detach().view(-1)[span].copy_(old.detach().view(-1)[span])
         _run([(target, ranges)], keep_edits, threads)
         return
-    into = [(row[0], row[2], row[3]) for row in _rows(target, ranges, keep_edits)]
+    into = [(row[0] or row[4], row[2], row[3]) for row in _rows(target, ranges, keep_edits)]
     rows = _rows(buffers, ranges, keep_edits)
     _native.update(vector_path(), rows, threads or torch.get_num_threads(), into)
     written = (target.master, *target.state, target.weight)
@@ -224,10 +231,12 @@ def _rows(buffers: Buffers, ranges: list[_Range], keep_edits: bool) -> list[Row]
     master, grad, exp_avg, exp_avg_sq, weight = (0 if t is None else t.data_ptr() for t in buffers)
     grad_dtype = buffers.grad.dtype
     weight_dtype = torch.float32 if buffers.weight is None else buffers.weight.dtype
+    if buffers.master.itemsize == 2:  # native code takes it as a weight that has no master
+        master, weight, weight_dtype, keep_edits = 0, master, buffers.master.dtype, False
     state_dtype = next((t.dtype for t in buffers.state if t is not None), torch.float32)
     return [
         (
-            master + offset * 4,
+            master and master + offset * 4,
             grad + offset * grad_dtype.itemsize,
             exp_avg and exp_avg + offset * state_dtype.itemsize,
             exp_avg_sq and exp_avg_sq + offset * state_dtype.itemsize,

@@ -17,7 +17,8 @@ DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 class Buffers(NamedTuple):
     """The tensors of one update, which are contiguous and have the same shape and device.
 
-    The state has the master's dtype, or is bf16. State that the rule does not use may be None.
+    The state has the master's dtype, but fp32 at least, or is bf16. State that the rule does not
+    use may be None. With a 16-bit master, there is no `weight`.
     """
 
     master: Tensor

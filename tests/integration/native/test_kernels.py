@@ -14,6 +14,7 @@ from native.cases import (
     assert_same_bits,
     assert_same_buffers,
     buffers_for,
+    narrow_buffers,
     randn,
     random_buffers,
     threads,
@@ -249,6 +250,49 @@ def test_bf16_state_keeps_exact_values_infinities_and_nans():
     buffers = Buffers(torch.zeros_like(grad), grad, torch.full_like(grad, -0.0).bfloat16(), None)
     step_whole(buffers, SgdSettings(0.0, momentum=1.0), grad_scale=1.0)
     assert_same_bits(buffers.exp_avg.float(), grad)
+
+
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", SIXTEEN_BIT, ids=str)
+def test_a_16_bit_master_is_a_neighbour_of_the_fp32_result_on_any_path(dtype, state_dtype):
+    segments = [Segment(0, 3, 0, 3), Segment(3, 290, 0, 3, 3), Segment(293, 308, 0, 3, 293)]
+    for settings in RULES.values():
+        cut, whole, wide = (narrow_buffers(settings, 601, dtype, state_dtype) for _ in range(3))
+        fused_step(*cut, segments, [settings], 0.3, keep_edits=True)
+        assert_same_buffers(cut, on_scalar_path(step_whole, whole, settings))
+        wide = on_scalar_path(step_whole, wide._replace(master=wide.master.float()), settings)
+        assert_same_buffers(cut._replace(master=wide.master), wide)
+        nearest = wide.master.to(dtype)
+        toward = torch.where(wide.master > nearest, math.inf, -math.inf).to(dtype)
+        is_other = cut.master == nearest.nextafter(toward)
+        assert (is_other | (cut.master == nearest)).all() and 0.15 < is_other.float().mean() < 0.35
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start", "spacing"),
+    [(torch.bfloat16, 1.5, 2**-7), (torch.float16, -1.5, 2**-10), (torch.float16, 0.0, 2**-24)],
+    ids=str,
+)
+def test_updates_far_below_a_16_bit_masters_spacing_add_up(dtype, start, spacing):
+    size, steps, share = 2048, 25, 1 / 50
+    signs = torch.tensor([1.0, -1.0]).repeat(size // 2)
+    buffers = Buffers(torch.full((size,), start, dtype=dtype), signs, None, None)
+    for step in range(1, steps + 1):
+        step_whole(buffers, SgdSettings(share * spacing), step, grad_scale=-1.0)
+    # In spacings, each element's move is a binomial. Rounding to nearest would give 0.
+    moves = (buffers.master.double() - start) * signs / spacing
+    variance = steps * share * (1 - share)
+    assert moves.mean().item() == pytest.approx(steps * share, abs=4 * (variance / size) ** 0.5)
+    assert moves.var().item() == pytest.approx(variance, rel=0.2)
+
+
+@pytest.mark.parametrize("dtype", SIXTEEN_BIT, ids=str)
+def test_a_16_bit_master_keeps_exact_values_infinities_and_nans(dtype):
+    full_nans = torch.tensor([0x7FFFFFFF, -1] * 8, dtype=torch.int32).view(torch.float32)
+    values = torch.cat([every_value(dtype)[1::7].float(), torch.tensor([math.inf]), full_nans])
+    buffers = Buffers(torch.zeros_like(values, dtype=dtype), values, None, None)
+    step_whole(buffers, SgdSettings(1.0), grad_scale=-1.0)
+    assert_same_bits(buffers.master, values.to(dtype))
 
 
 def test_threads_do_not_change_the_update():

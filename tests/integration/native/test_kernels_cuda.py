@@ -12,7 +12,15 @@ from unittest import mock
 import pytest
 import torch
 from native import cuda_emulation
-from native.cases import ADAMW, DTYPES, assert_same_buffers, buffers_for, randn, random_buffers
+from native.cases import (
+    ADAMW,
+    DTYPES,
+    assert_same_buffers,
+    buffers_for,
+    narrow_buffers,
+    randn,
+    random_buffers,
+)
 
 import zeroimpl.kernels
 from benchmarks.kernels import cuda as kernel_gpu
@@ -67,6 +75,14 @@ def test_one_array_out_of_phase_with_the_others(gpu, name, state_dtype):
         assert_same_as_on_the_cpu(
             lambda offset=offset: make(offset), lambda b: fused_step_many([(b, ADAMW, 2)])
         )
+
+
+def test_noise_follows_the_counter_within_a_pack(gpu):
+    segments = [Segment(600 * i + i, 590, 0, 3, in_parameter=250 + 2 * i) for i in range(4)]
+    assert_same_as_on_the_cpu(
+        lambda: narrow_buffers(ADAMW, 2400, torch.bfloat16, torch.bfloat16),
+        lambda b: fused_step(*b, segments, [ADAMW]),
+    )
 
 
 @pytest.mark.parametrize("count", [0, 1, TABLE, TABLE + 1, 400])

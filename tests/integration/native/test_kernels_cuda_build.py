@@ -13,7 +13,7 @@ from native.emulation import ROOT
 from native.gpu_code import find_tool, images
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_100"]
-KERNELS = 3 * 9 + 3 + 1  # each variant with each pair of dtypes, each dtype's squares, their total
+KERNELS = 4 * 9 + 3 + 1  # each variant with each pair of dtypes, each dtype's squares, their total
 
 
 def output_of(*command, **options):

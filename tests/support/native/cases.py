@@ -49,6 +49,14 @@ def buffers_for(settings: Settings, size: int, state_dtype: torch.dtype) -> Buff
     return Buffers(master, grad, *(t.to(state_dtype) if has else None for t, has in pairs), weight)
 
 
+def narrow_buffers(
+    settings: Settings, size: int, dtype: torch.dtype, state_dtype: torch.dtype = torch.float32
+) -> Buffers:
+    """With a 16-bit master, which is its own weight."""
+    buffers = buffers_for(settings, size, state_dtype)
+    return buffers._replace(master=buffers.master.to(dtype), weight=None)
+
+
 def assert_same_bits(actual: Tensor, expected: Tensor) -> None:
     """Signed zeros differ, and all NaNs count as one."""
     assert actual.dtype == expected.dtype

@@ -15,7 +15,7 @@ namespace {
 
 struct Request {
   std::uint64_t is_update, threads, length, grad_dtype, weight_dtype, state_dtype, rule, keep_edits;
-  std::uint64_t counter, has_exp_avg, has_exp_avg_sq, has_weight;
+  std::uint64_t counter, has_master, has_exp_avg, has_exp_avg_sq, has_weight;
   Coefficients coefficients;
 };
 
@@ -29,14 +29,16 @@ Bytes receive(std::size_t length, DType dtype) {
   return bytes;
 }
 
-float* floats(Bytes& bytes) { return reinterpret_cast<float*>(bytes.data()); }
+float* floats(Bytes& bytes) {
+  return bytes.empty() ? nullptr : reinterpret_cast<float*>(bytes.data());
+}
 
 void serve_update(const Path& path, const Request& request) {
   const auto grad_dtype = static_cast<DType>(request.grad_dtype);
   const auto weight_dtype = static_cast<DType>(request.weight_dtype);
   const auto state_dtype = static_cast<DType>(request.state_dtype);
   Bytes grad = receive(request.length, grad_dtype);
-  Bytes master = receive(request.length, DType::float32);
+  Bytes master = receive(request.has_master ? request.length : 0, DType::float32);
   Bytes exp_avg = receive(request.has_exp_avg ? request.length : 0, state_dtype);
   Bytes exp_avg_sq = receive(request.has_exp_avg_sq ? request.length : 0, state_dtype);
   Bytes weight = receive(request.has_weight ? request.length : 0, weight_dtype);

@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parents[3]
 X86_OBJECTS = ["scalar.o", "avx2.o", "avx512.o"]
 
 ITEM_SIZES = {code: dtype.itemsize for dtype, code in DTYPE_CODES.items()}
-_REQUEST = struct.Struct("<12Q10f")
+_REQUEST = struct.Struct("<13Q10f")
 
 _BUILD_FILE = """\
 cxx = {compiler}
@@ -132,14 +132,14 @@ class Driver(Pipe):
         for row in rows:
             master, grad, *optional = arrays_of(row)
             written = [master, *optional]
-            present = (bool(address) for address, _ in optional)
+            present = (bool(address) for address, _ in written)
             request = _REQUEST.pack(True, threads, *row[5:-1], *present, *row[-1])
             self.send(request, [grad, *written])
             for address, size in written:
                 ctypes.memmove(address, self.receive(size), size)
 
     def squared_norm(self, path: str, data: int, dtype: int, length: int, threads: int) -> float:
-        request = _REQUEST.pack(False, threads, length, dtype, *[0] * 18)
+        request = _REQUEST.pack(False, threads, length, dtype, *[0] * 19)
         self.send(request, [(data, length * ITEM_SIZES[dtype])])
         return struct.unpack("<d", self.receive(8))[0]
 

@@ -10,8 +10,10 @@ import torch
 from native.cases import (
     ADAMW,
     RULES,
+    assert_same_bits,
     assert_same_buffers,
     buffers_for,
+    narrow_buffers,
     randn,
     random_buffers,
     threads,
@@ -22,6 +24,7 @@ from zeroimpl.kernels import (
     Buffers,
     LionSettings,
     Segment,
+    SgdSettings,
     _native,
     fallback,
     force_vector_path,
@@ -32,7 +35,7 @@ from zeroimpl.kernels import (
     vector_paths,
 )
 from zeroimpl.kernels.coefficients import Rule
-from zeroimpl.kernels.ops import copy_past_cache
+from zeroimpl.kernels.ops import _counter, copy_past_cache
 
 WHOLE = [Segment(0, 8, 0, 1)]
 
@@ -51,8 +54,9 @@ class Subclass(torch.Tensor):
     ("name", "make", "error", "message"),
     [
         ("master", lambda: torch.zeros(2, 4), ValueError, "1-D"),
-        ("master", lambda: torch.zeros(8).bfloat16(), TypeError, "single or double"),
-        ("exp_avg", lambda: torch.zeros(8).half(), TypeError, "master's dtype"),
+        ("master", lambda: torch.zeros(8).int(), TypeError, "single or double"),
+        ("master", lambda: torch.zeros(8).bfloat16(), TypeError, "its own weight"),
+        ("exp_avg", lambda: torch.zeros(8).half(), TypeError, "both be torch.float32"),
         ("exp_avg", lambda: torch.zeros(8).bfloat16(), TypeError, "or both bfloat16"),
         ("exp_avg", lambda: None, ValueError, "ADAM needs exp_avg"),
         ("exp_avg_sq", lambda: torch.zeros(7), ValueError, "exp_avg_sq has shape"),
@@ -104,6 +108,7 @@ def test_native_code_raises_on_bad_arguments():
         _native.update("mmx", [], 1)
     for addresses, state_dtype, rule, message in [
         ((0, 0, 0, 0), 0, Rule.SGD, "null address"),
+        ((0, 8, 8, 8), 0, Rule.SGD, "null address"),
         ((8, 8, 0, 8), 0, Rule.LION, "null address"),
         ((8, 8, 8, 0), 0, Rule.ADAGRAD, "null address"),
         ((8, 8, 8, 8), 0, len(Rule), "rule code"),
@@ -166,6 +171,15 @@ def test_an_update_into_other_tensors_has_the_same_bits(path, state_dtype):
         news = (expected.master, *expected.state)
         for actual, new, used in zip(into, news, (True, *settings.rule.has), strict=True):
             assert torch.equal(actual, torch.where(inside & used, new, 9.0))
+
+
+def test_a_16_bit_master_is_updated_into_another():
+    given, before, expected = (narrow_buffers(ADAMW, 601, torch.bfloat16) for _ in range(3))
+    into = tuple(map(torch.zeros_like, (given.master, *given.state)))
+    fused_step(*given, [Segment(0, 601, 0, 2, 77)], [ADAMW], into=into)
+    fused_step(*expected, [Segment(0, 601, 0, 2, 77)], [ADAMW])
+    assert_same_buffers(given, before)
+    assert_same_buffers(Buffers(into[0], given.grad, *into[1:]), expected)
 
 
 @pytest.mark.parametrize(
@@ -235,6 +249,46 @@ def test_the_fallback_has_every_rule_and_the_same_noise(name, state_dtype, monke
         wrapped = (None if tensor is None else tensor.as_subclass(Subclass) for tensor in other)
         fused_step(*wrapped, segments, [RULES[name]], 0.3)
     torch.testing.assert_close(other[:4], native[:4], rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_fallback_rounds_a_16_bit_master_as_native_code_does(dtype, monkeypatch):
+    monkeypatch.setattr(fallback, "CHUNK", 300)
+    size, sgd = 1001, [SgdSettings(lr=1.0)]  # whose arithmetic has one rounding in both
+    native = (randn(size, 0) * (4 * randn(size, 1) - 8).exp()).to(dtype)
+    other, grad = native.clone(), native.float() * randn(size, 2)
+    grad[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    segments = [Segment(0, size, 0, 4, in_parameter=2**32 - 100)]
+    fused_step(native, grad, None, None, None, segments, sgd)
+    with mock.patch.object(_native, "update", side_effect=AssertionError):
+        fused_step(other.as_subclass(Subclass), grad, None, None, None, segments, sgd)
+    assert_same_bits(other, native)
+
+
+def test_the_noise_is_uniform_and_unrelated_between_elements_steps_and_arrays():
+    steps, size = 4096, 520
+    draws = [
+        [fallback._noise(array, _counter(step, 250), size, "cpu") for step in range(1, steps + 1)]
+        for array in range(3)
+    ]
+    noise = torch.stack([torch.stack(rows) for rows in draws])  # (array, step, element)
+
+    def assert_even(cells):
+        """A chi-squared test of each column over 64 cells. Of 10^9, one would exceed the limit."""
+        counts = torch.zeros(64, cells.shape[1]).scatter_add_(0, cells.long(), cells * 0 + 1.0)
+        expected = len(cells) / 64
+        chi_squared = ((counts - expected) ** 2 / expected).sum(0)
+        assert chi_squared.max() < 156 and 50 < chi_squared.mean() < 76
+
+    top = noise >> 13
+    for array in range(3):
+        assert_even(noise[array] >> 10)
+        assert_even(noise[array] & 63)
+        assert_even(top[array] * 8 + top[array - 1])
+        for lag in (1, 2, 3):
+            assert_even(top[array, lag:] * 8 + top[array, :-lag])
+    for lag in (1, 2, 3, 8, 16, 64, 128, 255, 256):
+        assert_even(top[0, :, lag:] * 8 + top[0, :, :-lag])
 
 
 def test_settings_of_two_rules_with_equal_numbers_are_not_confused():

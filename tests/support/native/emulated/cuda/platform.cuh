@@ -71,4 +71,8 @@ void narrow(float value, T& to) {
   Scalar(value).store(&to);
 }
 
+inline void narrow(float value, BFloat16& to) {
+  to.bits = value != value ? 0x7FFF : round_off(to_bits(value), 16);
+}
+
 }  // namespace zeroimpl::cuda
