@@ -297,7 +297,7 @@ class _Load:
                 source.copy_to(self._checkpoint, *dict.fromkeys([unit.master, unit.shard]))
             elif unit.has_master and (saved := [v for _, v in source.read(self._checkpoint)]):
                 # The custom function has set the 16-bit weights. Add the masters' lower bits.
-                unit.restore_precision(index, torch.cat(saved).to(unit.master.dtype))
+                unit.restore_precision(index, torch.cat(saved).to(unit.update_dtype))
 
     def _fill_optimizer(self) -> None:
         stepper, match, training = self._engine.stepper, self._optimizer, self._training
@@ -315,8 +315,8 @@ class _Load:
                 optimizer.state[item.tensor].update(match.scalars[name])
         for key, source in self._states():
             (unit, index), dtype = source.info, source.series.dtype
-            if dtype.is_floating_point and source.entry.values.dtype != unit.master.dtype:
-                dtype = unit.master.dtype
+            if dtype.is_floating_point and source.entry.values.dtype != unit.update_dtype:
+                dtype = unit.update_dtype
             source.copy_to(self._checkpoint, state.shard(unit, key, dtype))
             optimizer.state[unit.params[index]][key] = state.view(unit, index, key)
         if training.loss_scale is not None:

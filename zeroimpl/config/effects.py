@@ -65,7 +65,7 @@ def _why_inactive(config: Config, block: ConfigBlock, path: str, name: str) -> s
     elif (
         name not in ("enabled", "bf16_optimizer_states")
         and not getattr(block, "enabled", True)
-        and not scales_for_autocast
+        and not (scales_for_autocast and name != "fp16_master_weights_and_grads")
     ):
         return "its block is not enabled"
     if name in _DYNAMIC_SCALE_ONLY and config.fp16.loss_scale:

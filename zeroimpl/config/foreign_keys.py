@@ -190,9 +190,7 @@ FOREIGN_KEYS: dict[str, dict[str, Rule]] = {
     },
     "aio": {"use_gds": Unsupported("GPUDirect Storage")},
     "optimizer": {"legacy_fusion": Ignored("there is one fused optimizer", _OFF)},
-    "fp16": {"fp16_master_weights_and_grads": Unsupported("16-bit masters")},
     "bf16": {
-        "bf16_master_weights_and_grads": Unsupported("16-bit masters"),
         "immediate_grad_update": Ignored("gradients are always accumulated as they arrive", _ON),
     },
     "torch_autocast": {

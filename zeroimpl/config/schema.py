@@ -80,6 +80,8 @@ class Fp16(ConfigBlock):
     """Count only overflows in a row."""
     auto_cast: Flag = False
     """Cast floating-point inputs to float16."""
+    fp16_master_weights_and_grads: Flag = False
+    """Keep no float32 masters: update the float16 weights, with stochastic rounding."""
 
 
 class Bf16(ConfigBlock):
@@ -88,7 +90,9 @@ class Bf16(ConfigBlock):
     check_grad_overflow: Flag = True
     """Skip a step whose gradients are not finite."""
     bf16_optimizer_states: Flag = False
-    """Keep the fused optimizers' state in bfloat16. The masters stay in float32."""
+    """Keep the fused optimizers' state in bfloat16."""
+    bf16_master_weights_and_grads: Flag = False
+    """Keep no float32 masters: update the bfloat16 weights, with stochastic rounding."""
 
 
 class TorchAutocast(ConfigBlock):
@@ -329,6 +333,14 @@ class Config(ConfigBlock):
         if micro is None:
             return BatchSizes(total, total // product, steps or 1)
         return BatchSizes(total, micro, total // (micro * world_size))
+
+    def key_for_16_bit_masters(self) -> str | None:
+        """Return the path of the key that asks for 16-bit masters, if its block is enabled."""
+        if self.fp16.enabled and self.fp16.fp16_master_weights_and_grads:
+            return "fp16.fp16_master_weights_and_grads"
+        if self.bf16.enabled and self.bf16.bf16_master_weights_and_grads:
+            return "bf16.bf16_master_weights_and_grads"
+        return None
 
     def shared(self) -> dict[str, Any]:
         """Return the values that must be equal on all ranks. Disks and monitoring may differ."""

@@ -69,6 +69,11 @@ def lerp(runtime: Runtime, target: nn.Module, source: nn.Module, weight: float) 
                 f"The two models differ in {name}; they must have the same parameters."
             )
     infos = {name: (param_info(ours[name]), param_info(theirs[name])) for name in ours}
+    if 0 < weight < 1 and any(info and info.unit.has_16_bit_master for info, _ in infos.values()):
+        raise ValueError(
+            "This engine trains with 16-bit masters, in which small steps towards another model "
+            "would vanish. Build it with no optimizer, or without *_master_weights_and_grads."
+        )
     runtime.passes.barrier("engine.lerp_()")
     owners = {info.unit.owner for pair in infos.values() for info in pair if info}
     for owner in owners:

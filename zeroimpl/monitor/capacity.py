@@ -15,7 +15,7 @@ from zeroimpl.schedule.agreement import Facts, agree
 from zeroimpl.sharding.gradients.gradient import ERROR_DTYPE, error_numel, gradient_storage
 from zeroimpl.sharding.parameters.info import param_info
 from zeroimpl.sharding.plan import Plan
-from zeroimpl.sharding.precision import master_dtype
+from zeroimpl.sharding.precision import dtype_without_master, master_dtype
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.storage.disk import DiskStore, whole_blocks
 from zeroimpl.storage.placement import Location, Placement
@@ -64,7 +64,7 @@ def footprint(
                 add(where.gradients, Content.GRADIENTS, part * gradient.shard.itemsize)
             errors = error_numel(config, unit, topology)
             add(where.gradients, Content.GRADIENTS, errors * ERROR_DTYPE.itemsize)
-            if master != unit.dtype:
+            if unit.dtype not in (master, dtype_without_master(config)):
                 add(where.optimizer, Content.MASTERS, part * master.itemsize)
             for _ in range(state_tensors):
                 itemsize = (updater.state_dtype or master).itemsize

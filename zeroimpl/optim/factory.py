@@ -64,6 +64,12 @@ def updater_for(
             f"bf16.bf16_optimizer_states: {type(optimizer).__name__} does not run on the fused "
             "kernel here; remove this key, or use Adam, AdamW, Lion, Adagrad or SGD"
         )
+    if (key := config.key_for_16_bit_masters()) and not updater.rounds_masters:
+        raise ConfigError(
+            f"{key}: {type(optimizer).__name__} does not run on the fused kernel here, and would "
+            "lose its small updates in 16 bits; remove this key, or use Adam, AdamW, Lion, Adagrad "
+            "or SGD"
+        )
     return updater
 
 

@@ -116,7 +116,7 @@ class OptimizerState:
 
     def filled(self, unit: Unit, index: int, key: str, value: complex) -> Tensor | OnDisk:
         """Fill a parameter's piece of a shard, which need not exist yet, and return its view."""
-        shard = self.shard(unit, key, unit.master.dtype)
+        shard = self.shard(unit, key, unit.update_dtype)
         if not value:
             return self.zeros(unit, index, key)
         shard.write(torch.tensor(value, dtype=shard.dtype), unit.pieces[index].in_shard)
@@ -186,7 +186,7 @@ class OptimizerState:
         if not dtype.is_floating_point:
             return dtype
         from_torch = type(self._optimizer).__module__.startswith("torch.optim.")
-        return self.dtype or (unit.master.dtype if from_torch else dtype)
+        return self.dtype or (unit.update_dtype if from_torch else dtype)
 
     def _store(self, unit: Unit, index: int, key: str, value: Tensor) -> Tensor | OnDisk:
         """Copy an element-wise tensor into its shard and return the view. Return others as is."""
@@ -197,7 +197,7 @@ class OptimizerState:
             value = unit.flatten(index, value)[piece.in_parameter]
         elif value.shape != (piece.length,):
             return value
-        dtype = unit.master.dtype if value.is_floating_point() else value.dtype
+        dtype = unit.update_dtype if value.is_floating_point() else value.dtype
         self.shard(unit, key, dtype).write(value.detach(), piece.in_shard)
         return self.view(unit, index, key)
 

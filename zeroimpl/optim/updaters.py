@@ -41,7 +41,9 @@ class Updater:
     keeps_edits = False
     """Whether `update` itself notices an edited weight, which differs from its rounded master."""
     state_dtype: torch.dtype | None = None
-    """The dtype of the element-wise state, if it is not the master's."""
+    """The dtype of the element-wise state, if it is not the unit's `update_dtype`."""
+    rounds_masters = False
+    """Whether it is set up for 16-bit masters, which `update` rounds stochastically."""
     takes_tiles = True
     """Whether `update` is to be called. If not, `begin` does all the work."""
 

@@ -13,8 +13,19 @@ def named_dtype(name: str | None) -> torch.dtype | None:
 
 
 def master_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which the optimizer keeps such weights, which has at least 32 bits."""
+    """Return the dtype in which the optimizer updates such weights, which has at least 32 bits."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def dtype_without_master(config: Config) -> torch.dtype | None:
+    """Return the 16-bit dtype whose weights are to be trained with no fp32 copy, if there is one.
+
+    Their shard is then the master, as it is for fp32 weights. The fused kernel widens each element
+    for the update, and rounds it stochastically.
+    """
+    if config.key_for_16_bit_masters() is None:
+        return None
+    return torch.float16 if config.fp16.enabled else torch.bfloat16
 
 
 def gradient_dtypes(config: Config, dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:

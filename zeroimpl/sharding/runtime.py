@@ -28,6 +28,7 @@ from zeroimpl.sharding.parameters.aliasing import memory_to_keep
 from zeroimpl.sharding.parameters.info import ParamInfo, known_info, name_of, param_info
 from zeroimpl.sharding.parameters.on_demand import on_demand_ops
 from zeroimpl.sharding.plan import Plan, UnitPlan, is_called, lineage
+from zeroimpl.sharding.precision import dtype_without_master
 from zeroimpl.sharding.reducer import Reducer
 from zeroimpl.sharding.saved_weights import saved_weight_hooks
 from zeroimpl.sharding.shards import Resources
@@ -79,7 +80,7 @@ class Runtime:
         comm = CommContext(control, device, topology, stats, config.zeroimpl.collectives, codecs)
         report = partial(passes.report, self.number)
         stores = Stores(device, pool, config, stats, comm.flights, report, extensions.store)
-        self.resources = Resources(device, comm, stores, pool, stats)
+        self.resources = Resources(device, comm, stores, pool, stats, dtype_without_master(config))
         self.units = {} if units is None else units
         """By their numbers, which are the same on all ranks."""
         self.closed = False

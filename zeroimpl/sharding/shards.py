@@ -1,7 +1,8 @@
 """What one rank keeps of a unit's weights at all times, whether or not the unit is gathered.
 
     shard       its slice of the weights. For a persistent unit, that is a view of the full buffer
-    master      the same slice in fp32, if the weights are trained and have 16 bits
+    master      the same slice in fp32, if the weights are trained and have 16 bits, unless the
+                config asks for 16-bit masters
     secondary   a larger slice, under ZeRO++'s `zero_hpz_partition_size`
 
 Note [Secondary]
@@ -47,6 +48,7 @@ class Resources:
     stores: Stores
     pool: BufferPool
     stats: Stats
+    dtype_without_master: torch.dtype | None = None
     edited: set[tuple[int, bool]] = field(default_factory=set)
     """The edits to announce in the next pass: see `Participant.note_edit`."""
 
@@ -118,6 +120,8 @@ class UnitShards:
             self._allocate_whole()
         else:
             self.shard = stores[self.locations.weights].allocate(Content.WEIGHTS, numel, plan.dtype)
+        self.has_16_bit_master = plan.trainable and plan.dtype == resources.dtype_without_master
+        """The weights have 16 bits, and yet the optimizer updates the shard itself."""
         self._master = self._allocate_master() if plan.trainable else None
         self.master_is_behind = False
         """The shard has edits that the master lacks. The master takes them only when it is used, so
@@ -131,14 +135,16 @@ class UnitShards:
 
     @property
     def master(self) -> Shard:
-        """This rank's weights at the optimizer's precision. For fp32 weights, it is the shard."""
+        """This rank's weights as the optimizer keeps them. With no fp32 copy, it is the shard."""
         if self.master_is_behind:
             self._update_master(WHOLE)
         return self.shard if self._master is None else self._master
 
     @property
-    def master_dtype(self) -> torch.dtype:
-        return self.plan.dtype if self._master is None else self._master.dtype
+    def update_dtype(self) -> torch.dtype:
+        """The dtype of the optimizer's arithmetic, and by default of its state."""
+        is_updated = self.plan.trainable or self._master is not None
+        return master_dtype(self.plan.dtype) if is_updated else self.plan.dtype
 
     @property
     def has_master(self) -> bool:
@@ -150,7 +156,7 @@ class UnitShards:
         return (self._whole if self.plan.persistent else self.shard).store
 
     def keep_master(self) -> None:
-        """Give 16-bit weights an fp32 master from now on, even if they are frozen."""
+        """Give frozen 16-bit weights an fp32 master from now on."""
         if self._master is None and (master := self._allocate_master()) is not None:
             master.copy_from(self.shard)
             self._master = master
@@ -200,6 +206,6 @@ class UnitShards:
         return self._whole.at_home()
 
     def _allocate_master(self) -> Shard | None:
-        if (dtype := master_dtype(self.plan.dtype)) == self.plan.dtype:
+        if (dtype := master_dtype(self.plan.dtype)) == self.plan.dtype or self.has_16_bit_master:
             return None
         return self.optimizer_store.allocate(Content.MASTERS, self.layout.shard_numel, dtype)

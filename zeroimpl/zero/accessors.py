@@ -83,7 +83,7 @@ def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
     info = _trained_info(param)
     _check_piece(value, info)
-    info.unit.owner.access.replace_piece(info, value.to(param.device, info.unit.master.dtype))
+    info.unit.owner.access.replace_piece(info, value.to(param.device, info.unit.update_dtype))
 
 
 @torch.no_grad()

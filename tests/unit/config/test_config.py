@@ -133,7 +133,6 @@ def test_constructor_params_are_unquoted_and_lose_auto():
         ("aio.thread_count", 0, "greater than or equal to 1"),
         ("zero_optimization.zero_hpz_partition_size", 0, "must be greater"),
         ("zero_optimization.mics_shard_size", -2, "must be greater"),
-        ("bf16.bf16_master_weights_and_grads", True, "16-bit masters"),
         ("tensor_parallel.autotp_size", 2, "tensor parallelism"),
         ("comet.enabled", "true", "Comet"),
         ("zero_optimization.zero_quantized_nontrainable_weights", True, "stored quantized"),
@@ -286,7 +285,7 @@ def test_old_and_new_offload_keys_complete_each_other():
 def test_a_block_that_is_off_may_keep_its_leftovers():
     raw = {
         "$schema": "config.schema.json",
-        "fp16": {"enabled": "false", "fp16_master_weights_and_grads": True, "_comment": "old"},
+        "fp16": {"enabled": "false", "_comment": "old"},
         "zero_optimization": {"offload_optimizer": {"device": "none", "super_offload": True}},
         "tensor_parallel": {"enabled": False, "autotp_size": 4},
         "wandb": "false",

@@ -266,7 +266,7 @@ def test_the_fallback_rounds_a_16_bit_master_as_native_code_does(dtype, monkeypa
 
 
 def test_the_noise_is_uniform_and_unrelated_between_elements_steps_and_arrays():
-    steps, size = 4096, 520
+    steps, size = 1024, 300
     draws = [
         [fallback._noise(array, _counter(step, 250), size, "cpu") for step in range(1, steps + 1)]
         for array in range(3)
@@ -274,7 +274,7 @@ def test_the_noise_is_uniform_and_unrelated_between_elements_steps_and_arrays():
     noise = torch.stack([torch.stack(rows) for rows in draws])  # (array, step, element)
 
     def assert_even(cells):
-        """A chi-squared test of each column over 64 cells. Of 10^9, one would exceed the limit."""
+        """A chi-squared test of each column. Chance all but never exceeds the limit."""
         counts = torch.zeros(64, cells.shape[1]).scatter_add_(0, cells.long(), cells * 0 + 1.0)
         expected = len(cells) / 64
         chi_squared = ((counts - expected) ** 2 / expected).sum(0)

@@ -115,7 +115,7 @@ class Simulator:
                 self._units_of[path].append(unit)
             if plan.trainable:
                 runtime.reducer.gradients[unit] = gradient = fakes.FakeGradient(unit, config)
-                shape = unit.layout.shard_numel, state_dtype or unit.master_dtype
+                shape = unit.layout.shard_numel, state_dtype or unit.update_dtype
                 self._optimizer_state[gradient] = {
                     str(key): unit.optimizer_store.allocate(Content.OPTIMIZER_STATE, *shape)
                     for key in range(state_tensors)

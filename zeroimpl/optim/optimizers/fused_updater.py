@@ -34,8 +34,14 @@ class FusedUpdater(Updater):
 
     keeps_edits = True
 
-    def __init__(self, optimizer: Optimizer, state_dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        state_dtype: torch.dtype | None = None,
+        rounds_masters: bool = False,
+    ) -> None:
         super().__init__(optimizer)
+        self.rounds_masters = rounds_masters
         self._kind = TORCH_KINDS.get(type(optimizer)) or cast(FusedOptimizer, optimizer)._kind
         self.state_dtype = self.state.dtype = state_dtype
         # torch's SGD keeps no count of its steps, but the rounding of bf16 state needs one.
@@ -51,12 +57,13 @@ class FusedUpdater(Updater):
 
     def sample_state(self, group: Mapping[str, Any], ones: Tensor) -> dict[str, Any]:
         state = dict.fromkeys(self._kind.keys(group), ones)
-        return {"step": 1, **state} if state and self._keeps_count else state
+        counts = self.rounds_masters or (state and self._keeps_count)
+        return {"step": 1, **state} if counts else state
 
     def add(self, unit: Unit) -> None:
         if self._kind is not SGD:  # SGD has state only while some group has momentum
             for key in self._kind.keys(self.optimizer.param_groups[0]):
-                self.state.shard(unit, key, unit.master.dtype)
+                self.state.shard(unit, key, unit.update_dtype)
         super().add(unit)
 
     def prepare(self, unit: Unit, positions: Mapping[int, int]) -> None:
@@ -65,12 +72,16 @@ class FusedUpdater(Updater):
         for index, number in positions.items():
             state, group, keys = self.state.of(unit, index), groups[number], keys_of[number]
             fresh = [key for key in keys if state.get(key) is None]
+            if self._kind is SGD and fresh:
+                state.pop("step", None)  # a momentum that starts late is not dampened either
+            elif self.rounds_masters and not keys:
+                state.setdefault("step", 0)
             # SGD stores no count. It only needs to know whether this is the first step.
             self._steps[unit, index] = step = int(state.pop("step", 0 if fresh else 1)) + 1
-            if keys and self._keeps_count:
+            if (keys and self._keeps_count) or self.rounds_masters:
                 state["step"] = step
             for key in fresh:
-                value = initial_state(self.optimizer, group, unit.master.dtype)
+                value = initial_state(self.optimizer, group, unit.update_dtype)
                 state[key] = self.state.filled(unit, index, key, value)
 
     def update(self, tile: Tile, tensors: TileTensors, grad_scale: float) -> None:
@@ -127,8 +138,9 @@ def updater_for(optimizer: Optimizer, config: Config) -> Updater | None:
                 "Leave fp32_optimizer_states out."
             )
         return None
+    rounds_masters = config.key_for_16_bit_masters() is not None
     if not (asks_for_bf16 or config.bf16.bf16_optimizer_states):
-        return FusedUpdater(optimizer)
+        return FusedUpdater(optimizer, None, rounds_masters)
     for param in (param for group in groups for param in group["params"] if param.requires_grad):
         require_real(param)
-    return FusedUpdater(optimizer, torch.bfloat16)
+    return FusedUpdater(optimizer, torch.bfloat16, rounds_masters)

@@ -184,13 +184,13 @@ class GradientAccess:
         return any(uses), self._reducer.unscale(weights)
 
     def piece(self, info: ParamInfo, unscale: float, dtype: torch.dtype | None = None) -> Tensor:
-        """Return an unscaled copy of this rank's piece, by default in the dtype of the master."""
+        """Return an unscaled copy of this rank's piece, by default in the dtype of the update."""
         unit, index = info
         gradient = self._reducer.gradient_of(unit)
         piece = gradient.shard.read(unit.pieces[index].in_shard)
         piece = piece.to(torch.promote_types(unit.plan.dtype, torch.float32))
         piece = piece * unscale if gradient.filled else torch.zeros_like(piece)
-        return piece.to(dtype or unit.master_dtype)
+        return piece.to(dtype or unit.update_dtype)
 
     # Edit
 

@@ -31,7 +31,7 @@ class DeferredGradient(DeferredTensor):
     def of(param: nn.Parameter, stamp: object) -> "DeferredGradient":
         unit, index = known_info(param)
         source = Source(partial(_fetch, param, stamp))
-        nothing = placeholder(*unit.geometry[index][:2], unit.master_dtype, param.device, source)
+        nothing = placeholder(*unit.geometry[index][:2], unit.update_dtype, param.device, source)
         return DeferredGradient.make(nothing, nothing, param, stamp=stamp)
 
     def answer(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Tensor | None:
