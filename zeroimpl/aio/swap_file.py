@@ -145,6 +145,9 @@ class SwapFile:
                     raise self._no_room(error.errno, offset, nbytes) from None
                 raise
 
+    def free_bytes(self) -> int | None:
+        return free_bytes(self._file.fileno())
+
     def discard(self, offset: int, nbytes: int) -> None:
         """Free a range's space, if the file system can. It does nothing once the file is closed."""
         check_range(offset, nbytes)

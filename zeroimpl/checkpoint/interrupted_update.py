@@ -1,8 +1,7 @@
 """Keeping an interrupted update out of everything that saves or exports weights.
 
-An exception inside the step, such as Ctrl-C, leaves some shards updated and others not. Such
-weights belong to no step of the run, so they are refused until a checkpoint has been loaded or
-another step has completed.
+An exception inside the step, such as Ctrl-C, or a disk that fails during the update, leaves some
+shards updated and others not. Such weights belong to no step of the run, so they are refused.
 """
 
 import weakref
@@ -16,12 +15,18 @@ from zeroimpl.sharding.call_scope import Hook
 
 
 def refuse_half_an_update(stepper: Stepper | None) -> None:
-    """Raise if the last update was interrupted.
-
-    The exception is an update that a failed disk has stopped. All ranks have been told of that, and
-    may save what is left.
-    """
-    if stepper is not None and stepper.half_updated and stepper.runtime.failure is None:
+    """Wait for the last update, and raise if it was interrupted or has failed."""
+    if stepper is None:
+        return
+    stepper.wait()
+    runtime = stepper.runtime
+    if runtime.failed_during_update or (stepper.half_updated and runtime.failure is not None):
+        raise CheckpointError(
+            f"The last update has failed, so only some of the weights have taken it. "
+            f"{runtime.failure} To rescue weights that are not on that disk as they are, call "
+            "engine.destroy() and save the model."
+        )
+    if stepper.half_updated:
         raise CheckpointError(
             "The last update was interrupted, so only some of the weights have taken it. "
             "Resume from an earlier checkpoint. To save on a signal, train inside "

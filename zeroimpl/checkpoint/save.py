@@ -159,8 +159,8 @@ def _prepare(
     with fail_together(runtime.passes.exchange, _SAVING, CheckpointError) as shared:
         root, tag = tags.as_directory(request.directory), tags.checked_tag(request.tag)
         wait_for_saves(root)
-        runtime.resources.stores.check()
         refuse_half_an_update(engine.stepper)
+        runtime.resources.stores.check()
         collector = StateCollector(engine, request.client_state, request.without_frozen)
         options = request.save_latest, request.without_frozen, request.in_background
         shared.mine = tag, tuple(map(bool, options)), collector.summary()

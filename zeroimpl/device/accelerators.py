@@ -31,6 +31,9 @@ class Cuda(Device):
         stream.wait_stream(self._driver.current_stream(self.where))
         return self._driver.stream(stream)
 
+    def using(self, stream: Stream) -> AbstractContextManager[Any]:
+        return self._driver.stream(stream)
+
     def mark(self) -> Event:
         return self._driver.current_stream(self.where).record_event()
 
@@ -41,6 +44,9 @@ class Cuda(Device):
     def synchronize(self, event: Event) -> None:
         if event is not None:
             event.synchronize()
+
+    def has_reached(self, event: Event) -> bool:
+        return event is None or event.query()
 
     def drain(self) -> None:
         self._driver.synchronize(self.where)

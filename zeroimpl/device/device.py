@@ -95,6 +95,10 @@ class Device:
         """Make a side stream wait for the current one, and make it current inside the block."""
         return _NO_STREAM
 
+    def using(self, stream: Stream) -> AbstractContextManager[Any]:
+        """Make a stream current inside the block, without making it wait for anything."""
+        return _NO_STREAM
+
     def mark(self) -> Event:
         """Record an event after all work that is queued on the current stream, and return it."""
         return None
@@ -104,6 +108,10 @@ class Device:
 
     def synchronize(self, event: Event) -> None:
         """Make the host wait for an event."""
+
+    def has_reached(self, event: Event) -> bool:
+        """Tell, without waiting, whether the device has reached an event."""
+        return True
 
     def start_copy(self, target: torch.Tensor, source: torch.Tensor, stream: Stream) -> Event:
         """Start a copy on `stream`. Keep both tensors, unused, until its event has been joined."""

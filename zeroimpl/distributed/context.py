@@ -120,6 +120,21 @@ class CommContext:
         all_gather, flight = self._counted("gather", name, sent, self._gathers[route].all_gather)
         return _TracedTransfer(flight, all_gather(full))
 
+    def all_gather_later(self, full: Tensor, name: str) -> Callable[[], Transfer]:
+        """Count an exact gather now, and return the function that launches it."""
+        if self.shard.size == 1:
+            return partial(Collectives(self._device).all_gather, full)
+        sent = self._sent_by_gather(full.numel(), full.itemsize, Route.EXACT)
+        self._stats.gather_bytes += sent.total
+        self._stats.internode_bytes += sent.internode
+        all_gather = self.timed(self._gathers[Route.EXACT].all_gather)
+
+        def launch() -> Transfer:
+            flight = self.flights("gather", name, sent.total)
+            return _TracedTransfer(flight, flight.recorded(all_gather)(full))
+
+        return launch
+
     def reduce_scatter(
         self,
         full: Tensor,

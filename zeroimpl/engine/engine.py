@@ -186,6 +186,19 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
         self._leave_if_asked()
 
     @uncompiled
+    def wait_for_update(self) -> None:
+        """Wait until the last update has ended, and raise if it has failed. Call it on all ranks.
+
+        Whatever uses the weights or the optimizer's state waits by itself, so only a stopwatch
+        needs this.
+        """
+        stepper = self._parts.stepper
+        if stepper is not None and stepper.overlap is not None:
+            stepper.wait()
+            if stepper.runtime.failure is None:
+                stepper.runtime.passes.barrier("engine.wait_for_update()")
+
+    @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard all gradients, also those of parameters that another optimizer trains."""
         self._parts.runtime.access.zero_grad(set_to_none, untrained_too=True)
@@ -292,7 +305,12 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
         return Plan(tuple(unit.plan for unit in self._parts.runtime.units.values()))
 
     def stats(self) -> Stats:
-        """Return this rank's counts of collectives, bytes, gathered elements and seconds waited."""
+        """Return this rank's counts of collectives, bytes, gathered elements and seconds waited.
+
+        It waits for this rank's part of an overlapped update, so that it counts whole steps.
+        """
+        if (stepper := self._parts.stepper) is not None and stepper.overlap is not None:
+            stepper.overlap.wait_for_worker()
         stats = deepcopy(self._parts.runtime.resources.stats)
         stats.votes = self._parts.runtime.passes.schedule.votes
         stats.wait_seconds.update(self._parts.runtime.passes.waited)
@@ -308,10 +326,11 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
             optimizer=stored[Content.MASTERS] + stored[Content.OPTIMIZER_STATE],
             buffers=pool.bytes + resources.comm.buffer_bytes,
             peak_buffers=pool.peak_bytes + resources.comm.buffer_bytes,
-            on_host=stores.bytes("host").total(),
-            on_disk=stores.bytes("disk").total(),
+            on_host=(host := stores.bytes("host")).total() - host[Content.SPARE],
+            on_disk=(disk := stores.bytes("disk")).total() - disk[Content.SPARE],
             staging=stores.staging.bytes,
             peak_staging=stores.staging.peak_bytes,
+            spare=stored[Content.SPARE],
         )
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
@@ -332,6 +351,7 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
         if not runtime.closed:
             call_scope.unwind()
             runtime.passes.recover()
+            self.wait_for_update()
             runtime.access.discard()
             if not runtime.weights_lost:
                 self._reconcile()

@@ -26,6 +26,8 @@ class Stats:
     disk_written_bytes: int = 0
     prefetch_hits: int = 0
     """Uses of a unit whose gather had been launched ahead of them."""
+    early_updates: int = 0
+    """Updates of a unit that were begun during backward, and that the step has kept."""
     votes: int = 0
     """Rounds of voting, by all engines on these ranks."""
     wait_seconds: defaultdict[str, float] = field(
@@ -55,6 +57,8 @@ class Memory:
     staging: int
     """Host buffers through which offloaded state travels."""
     peak_staging: int
+    spare: int = 0
+    """Room for updates that are computed during backward, in the store of the optimizer's state."""
 
     @property
     def model_state(self) -> int:

@@ -109,6 +109,14 @@ class _RecordedSpan(Span):
         after_backward(_EndSpanCallback(self))
 
 
+class _BackgroundSpan(Span):
+    def __init__(self, recording: Recording, event: Event) -> None:
+        self._recording, self._event = recording, event
+
+    def end(self) -> None:
+        self._recording.end(self._event)
+
+
 class _EndSpanCallback:
     """An autograd callback that ends a span when it is called, or else when it is dropped.
 
@@ -142,6 +150,12 @@ class Timeline:
 
     def span(self, kind: str, name: str) -> Span:
         return _RecordedSpan(self.recording, kind, name, "") if self.is_watched else UNWATCHED
+
+    def background(self, name: str, is_early: bool) -> Span:
+        """Return a span of the worker's, in which it updates a tile of the unit `name`."""
+        if (recording := self.recording) is None:
+            return UNWATCHED
+        return _BackgroundSpan(recording, recording.begin("overlapped", name, early=is_early))
 
     def backward_reaches(self, name: str | None) -> None:
         """End the last module's backward span and begin this one's. None only ends the last."""
@@ -185,6 +199,22 @@ class Flight:
 
     def wait(self, finish: Callable[[], T]) -> T:
         result = self._timeline.wait(self._kind, self._name, self._waited, finish)
+        if self._recording is not None:
+            self._recording.end(self._event)
+        return result
+
+
+class BackgroundFlight(Flight):
+    """A worker's transfer. Launching it and waiting for it do not hold up the training thread."""
+
+    def __init__(self, timeline: Timeline, kind: str, name: str, nbytes: int) -> None:
+        super().__init__(timeline, defaultdict(float), kind, name, nbytes)
+
+    def recorded(self, start: Callable[..., T]) -> Callable[..., T]:
+        return start
+
+    def wait(self, finish: Callable[[], T]) -> T:
+        result = finish()
         if self._recording is not None:
             self._recording.end(self._event)
         return result

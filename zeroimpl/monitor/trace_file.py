@@ -24,6 +24,7 @@ _OVERLAPPING = {
     "copy": "copies",
     "read": "disk reads",
     "write": "disk writes",
+    "overlapped": "overlapped update",
 }
 _TRACKS = _NESTED | _OVERLAPPING
 """The track on which a viewer shows each kind of event."""

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroimpl.optim.state_views import StateView, state_view
+from zeroimpl.optim.state_views import StateView, park, state_view
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.placement import Location
 from zeroimpl.storage.shard import Content, Shard
@@ -138,6 +138,16 @@ class OptimizerState:
             if param in self._optimizer.state:
                 state = self._optimizer.state[param]
                 state.update({k: self.view(unit, index, k) for k in self.elementwise(unit, index)})
+
+    def park(self, unit: Unit) -> bool:
+        """Park a unit's views, and return whether the script has an alias of its state."""
+        if not unit.optimizer_store.in_memory:
+            return False
+        for param in unit.params:
+            for view in self._views.get(id(param), {}).values():
+                park(view)
+        shards = [*self.shards.get(unit, {}).values(), *[unit.master] * unit.has_master]
+        return unit in self._rebound or any(shard.is_aliased() for shard in shards)
 
     def await_copies(self) -> None:
         """Wait for the step's copies to state that `offload_states` has moved to the host.

@@ -1,4 +1,10 @@
-"""`StateView`: the tensors that a script sees in `optimizer.state` and `optimizer.state_dict()`."""
+"""`StateView`: the tensors that a script sees in `optimizer.state` and `optimizer.state_dict()`.
+
+Note [Parked views]
+    While a worker updates a shard, its views must not be read. So they are first *parked*: pointed
+    at placeholders, like a released weight. The first use of a view waits for the worker, and
+    points it at the shard again. A view that nobody uses stays parked from step to step.
+"""
 
 import os
 import weakref
@@ -10,8 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from zeroimpl.device.host import NOT_INHERITED
+from zeroimpl.sharding.parameters.on_demand import materialize
+from zeroimpl.sharding.parameters.placeholder import Source, placeholder, source_of
 from zeroimpl.sharding.parameters.raw import point_at
 from zeroimpl.storage.shard import Shard
+from zeroimpl.torch_private import tree_leaves
 
 _INDEXING = """
     __getitem__ __setitem__ gather index_add index_add_ index_copy index_copy_ index_fill
@@ -33,6 +42,8 @@ class StateView(Tensor):
 
     __torch_function__ = nn.Parameter.__torch_function__  # torch's marker for no override
     on_rebinding: Callable[["StateView"], None] | None = None
+    source: tuple[Shard, slice] | None = None
+    """What it is a view of. Views that are made from it have None."""
     is_whole = False
     """Whether each rank's piece is the whole tensor in its own shape, so that indices work."""
 
@@ -42,7 +53,9 @@ class StateView(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        _unpark(self)
         point_at([self], [value])
+        self.source = None
         if self.on_rebinding is not None:
             self.on_rebinding(self)
 
@@ -97,7 +110,34 @@ def state_view(
     # A slice would keep the whole shard alive as its base after a rebinding. `.data` has no base.
     view: Any = shard.peek(span).data
     view.__class__, view.is_whole, view.on_rebinding = StateView, is_whole, on_rebinding
+    view.source = shard, span
     return guard_against_fork(view, shard)
+
+
+class _Parked(StateView):
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for leaf in tree_leaves((args, kwargs)):
+            _unpark(leaf)
+        return func(*args, **(kwargs or {}))
+
+
+def park(view: object) -> None:
+    """Make the next use of a `StateView` go through its shard: see Note [Parked views]."""
+    if not isinstance(view, StateView) or view.source is None:
+        return
+    if source_of(view) is None:  # an operator that bypasses Python leaves the class as it was
+        view.__class__ = StateView
+        shard, span = view.source
+        source = Source(lambda: shard.peek(span).data)
+        point_at([view], [placeholder(view.shape, (1,), view.dtype, view.device, source)])
+        view.__class__ = _Parked
+
+
+def _unpark(view: object) -> None:
+    if isinstance(view, _Parked):
+        materialize(view)
+        view.__class__ = StateView  # type: ignore[assignment]
 
 
 def guard_against_fork(view: Tensor, shard: Shard) -> Tensor:

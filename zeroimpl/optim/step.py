@@ -5,6 +5,8 @@
     each unit   update this rank's shard tile by tile, then make the new weights the current ones
     end         wait for offloaded writes, adjust the loss scale, and clear the gradients
 
+Offloaded units are not updated here. The step hands them to a worker thread: see `overlap/`.
+
 Each rank updates only its own shards, so the ranks must never disagree on whether or how to update.
 They therefore exchange two small messages, an `Arrival` at the barrier and a `_Report` with the
 norm, and take every decision from the combined messages alone.
@@ -25,7 +27,8 @@ from zeroimpl.optim.groups import ParameterGroups, ShardParameters
 from zeroimpl.optim.local import LocalUpdater, keeps_own_gradients
 from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.norm import GlobalNorm
-from zeroimpl.optim.ties import in_rounds, refuse_ties
+from zeroimpl.optim.overlap import OverlappedUpdate
+from zeroimpl.optim.ties import has_ties, in_rounds, refuse_ties
 from zeroimpl.optim.tiles import Tile, TileTensors, UpdateWork, cut
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.sharding import call_scope
@@ -101,7 +104,7 @@ class Stepper:
 
     A step leaves the stepper in one of three states:
 
-        applied        all shards have been updated
+        applied        all shards have been updated, or will be before anything uses them
         skipped        `overflow`: a gradient was not finite, and no weight has changed
         interrupted    `half_updated`: an exception, such as Ctrl-C, came during the update
     """
@@ -124,6 +127,7 @@ class Stepper:
         self.reason_to_leave: Callable[[], str | None] | None = None
         """Asked at each step whether the job should save and exit, as after a preemption signal."""
         self._local = updater if isinstance(updater, LocalUpdater) else None
+        self.overlap = OverlappedUpdate.of(runtime, updater, config)
 
         # The outcome of the last step
         self.overflow = self.half_updated = False
@@ -174,12 +178,13 @@ class Stepper:
                 self._update_units(report.unused, unscale * clip)
 
                 # The end
-                self._await_writes()
                 if report.gathered:
                     runtime.gatherer.refresh(still_gathered)
             self.loss_scale.update(self.overflow)
             self.configure_reducer()
         finally:
+            if self.overlap is not None:
+                self.overlap.speculator.discard()
             runtime.end_step(unscale)  # clears the gradients
         by_optimizer = any(arrival.micro_steps is None for arrival in arrivals)
         runtime.access.note_spent(report.unused if by_optimizer else None)
@@ -282,6 +287,8 @@ class Stepper:
         self._skips_in_a_row = 0
         if self._local is not None and any(unit.external for unit in runtime.units.values()):
             refuse_ties(updater.optimizer, find_ties(runtime.exclusive_parameters()))
+        overlap = None if has_ties(runtime) else self.overlap
+        settings = overlap.settings() if overlap is not None else ()  # which may raise
         all_work = UpdateWork(runtime, {}, grad_scale, self.config.zero_optimization)
         for unit, gradient in runtime.reducer.gradients.items():
             if groups := self.groups.by_position(unit, unused.get(unit.number, 0)):
@@ -289,15 +296,32 @@ class Stepper:
                 unit.sync_master(None if updater.keeps_edits else WHOLE)
                 updater.prepare(unit, groups)
                 all_work.groups[gradient] = groups
-        self.half_updated = True
-        for work in in_rounds(all_work, updater.optimizer):  # one, unless parameters share memory
-            updater.begin(work)
-            # All units share one stream of tiles, so that reading runs ahead into the next units.
-            tiles = work.read_ahead(self._open_tiles(work))
-            for gradient in work.groups:
-                self.update_unit(work, gradient, iter(tiles.__next__, None))
-        updater.finish(all_work)
-        self.half_updated = False
+        later = {g: groups for g, groups in all_work.groups.items() if overlap and overlap.takes(g)}
+        now = {g: groups for g, groups in all_work.groups.items() if g not in later}
+        self._update_now(all_work._replace(groups=now))
+        if overlap is not None and later:
+            self.half_updated = True
+            overlap.start(all_work._replace(groups=later), settings)
+            self.half_updated = False
+
+    def _update_now(self, all_work: UpdateWork) -> None:
+        """Update some units on this thread, and wait until they are written."""
+        updater, updates = self.updater, self.runtime.resources.stores.updates
+        if all_work.groups:
+            self.half_updated = True
+            updates.add(self)
+        try:
+            for work in in_rounds(all_work, updater.optimizer):  # one, unless there are ties
+                updater.begin(work)
+                # All units share one stream of tiles, so that reading runs ahead into the next.
+                tiles = work.read_ahead(self._open_tiles(work))
+                for gradient in work.groups:
+                    self.update_unit(work, gradient, iter(tiles.__next__, None))
+            updater.finish(all_work)
+            self.half_updated = False
+            self._await_writes()
+        finally:
+            updates.discard(self)
 
     def update_unit(self, work: UpdateWork, gradient: Gradient, tiles: Iterable[Tile]) -> None:
         """Update this rank's shard of one unit, and make the result the unit's current weights.
@@ -342,6 +366,11 @@ class Stepper:
         self.runtime.begin_step(scale.value, scale.dynamic or scale.value != 1, stays_local)
 
     # Between steps
+
+    def wait(self) -> None:
+        """Wait until the last update is complete, and raise if it is known to have failed."""
+        if self.overlap is not None:
+            self.overlap.wait()
 
     @torch.no_grad()
     def reconcile(self) -> None:

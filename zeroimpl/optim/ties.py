@@ -58,6 +58,11 @@ def in_rounds(work: UpdateWork, optimizer: Optimizer) -> Iterator[UpdateWork]:
             unit.write(index, view)
 
 
+def has_ties(runtime: Runtime) -> bool:
+    has_external = any(unit.external for unit in runtime.units.values())
+    return has_external and bool(find_ties(runtime.exclusive_parameters()))
+
+
 def refuse_ties(optimizer: Optimizer, ties: Sized) -> None:
     """Raise if there are ties. A compressed optimizer cannot split its exchange into rounds."""
     if ties:

@@ -17,7 +17,7 @@ Tiles ignore the boundaries of parameters. With tiles of 8 elements and the piec
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
@@ -26,6 +26,7 @@ from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.lane import Lane
 from zeroimpl.storage.placement import CROSSING_TILE, TILE, TILE_ALIGNMENT
 from zeroimpl.storage.shard import Shard
 from zeroimpl.storage.window import WHOLE
@@ -45,10 +46,40 @@ class TilePart(NamedTuple):
     """Whether this rank's piece of the parameter ends in this tile."""
 
 
+class UpdateShards(NamedTuple):
+    """The shards that a unit's update uses."""
+
+    unit: Unit
+    gradient: Shard
+    master: Shard
+    state: dict[str, Shard]
+    weights: Shard | None
+    """None if they are the master."""
+
+    @classmethod
+    def of(cls, gradient: Gradient, state: Mapping[str, Shard]) -> "UpdateShards":
+        unit = gradient.unit
+        weights = unit.shard if unit.has_master else None
+        return cls(unit, gradient.shard, unit.master, dict(state), weights)
+
+    def written(self) -> list[Shard]:
+        return [self.master, *self.state.values(), *filter(None, [self.weights])]
+
+    def all(self) -> list[Shard]:
+        return [self.gradient, *self.written()]
+
+    def lend(self, lane: Lane) -> "UpdateShards":
+        """Return the same shards for a worker: see Note [Lending]."""
+        gradient, master = self.gradient.lend(lane), self.master.lend(lane)
+        state = {key: shard.lend(lane) for key, shard in self.state.items()}
+        weights = self.weights and self.weights.lend(lane)
+        return UpdateShards(self.unit, gradient, master, state, weights)
+
+
 class Tile:
     """Open windows on the same run of all of a unit's shards.
 
-    `cut` makes it, and `UpdateWork.process` takes it through its states:
+    `cut` makes it, and `process` takes it through its states:
 
         reading (from the constructor) -> in use (from `wait`) -> writing (from `close`)
 
@@ -56,29 +87,41 @@ class Tile:
     """
 
     def __init__(
-        self,
-        gradient: Gradient,
-        state: Mapping[str, Shard],
-        span: slice,
-        parts: list[TilePart],
-        changes_weights: bool = True,
+        self, shards: UpdateShards, span: slice, parts: list[TilePart], changes_weights: bool = True
     ) -> None:
         self._changes_weights = changes_weights
         self.changes_state = True
         """An updater that only reads the state clears this, so that it is not written back."""
         self.changes_gradient = False
         """An updater that overwrites the gradient sets this, so that it is written back."""
-        self.unit = unit = gradient.unit
-        self.start, self.parts = span.start or 0, parts
+        self.unit = unit = shards.unit
+        self.span, self.start, self.parts = span, span.start or 0, parts
         on_host = unit.optimizer_store.on_host
-        self._gradient = gradient.shard.open(span, on_host)
-        self._master = unit.master.open(span, on_host)
-        self._state = {key: shard.open(span, on_host) for key, shard in state.items()}
+        self._gradient = shards.gradient.open(span, on_host)
+        self._master = shards.master.open(span, on_host)
+        self._state = {key: shard.open(span, on_host) for key, shard in shards.state.items()}
         # The old weights are needed only if they may hold an edit that the master lacks.
         read = unit.plan.persistent
-        wanted = unit.has_master and changes_weights
-        self._weights = unit.shard.open(span, on_host, read) if wanted else None
-        self.weights_are_unread = self._weights is not None and self._weights.is_copy and not read
+        wanted = shards.weights if changes_weights else None
+        self._weights = wanted.open(span, on_host, read) if wanted else None
+        weights_are_copy = self._weights is not None and self._weights.is_copy
+        self.weights_are_unread = weights_are_copy and not read
+        self.is_reading = (
+            self._gradient.is_copy or self._master.is_copy or (weights_are_copy and read)
+        )
+
+    def process(self, function: "TileFunction", is_wanted: Callable[[], bool]) -> None:
+        """Wait for the reads, apply `function` if it `is_wanted` then, and start the writes."""
+        tensors = self.wait()
+        if wanted := is_wanted():
+            function(self, tensors)
+        self.close(changed=wanted)
+
+    def gaps(self, length: int) -> Iterator[slice]:
+        """Yield the runs of a tile of this length that none of its parts covers."""
+        starts = [0, *(part.in_tile.stop for part in self.parts)]
+        stops = [*(part.in_tile.start for part in self.parts), length]
+        return (slice(a, b) for a, b in zip(starts, stops, strict=True) if a < b)
 
     def wait(self) -> "TileTensors":
         """Wait for the reads, and return the tile's tensors."""
@@ -132,11 +175,21 @@ def cut(
         groups: the group number of each position to update.
         limit: the config's `sub_group_size`, which bounds the elements in a tile.
     """
-    unit = gradient.unit
-    size = numel = unit.layout.shard_numel
-    shards = (gradient.shard, unit.shard, unit.master, *state.values())
-    if any(shard.needs_copy(unit.optimizer_store.on_host) for shard in shards):
-        size = CROSSING_TILE if all(shard.store.in_memory for shard in shards) else TILE
+    return cut_shards(UpdateShards.of(gradient, state), groups, limit, changes_weights)
+
+
+def tile_size(shards: Sequence[Shard], on_host: bool) -> int:
+    """Return the most elements in a tile of these shards, which is to be used on one side."""
+    if not any(shard.needs_copy(on_host) for shard in shards):
+        return shards[0].numel
+    return CROSSING_TILE if all(shard.store.in_memory for shard in shards) else TILE
+
+
+def cut_shards(
+    shards: UpdateShards, groups: Mapping[int, int], limit: int | None, changes_weights: bool = True
+) -> Iterator[Tile]:
+    unit, numel = shards.unit, shards.unit.layout.shard_numel
+    size = tile_size(shards.all(), unit.optimizer_store.on_host)
     if limit:
         size = min(size, -(-limit // TILE_ALIGNMENT) * TILE_ALIGNMENT)
     tiles: dict[int, list[TilePart]] = {}
@@ -148,7 +201,7 @@ def cut(
             tiles.setdefault(start, []).append(TilePart(position, group, here, last))
     for start, parts in tiles.items():
         span = WHOLE if size >= numel else slice(start, min(start + size, numel))
-        yield Tile(gradient, state, span, parts, changes_weights)
+        yield Tile(shards, span, parts, changes_weights)
 
 
 def ahead(items: Iterable[T], distance: int) -> Iterator[T]:
@@ -185,10 +238,8 @@ class UpdateWork(NamedTuple):
 
     def process(self, tile: Tile, function: TileFunction) -> None:
         """Wait for a tile, apply `function` unless a disk has failed, and start to write it."""
-        stores, tensors = self.runtime.resources.stores, tile.wait()
-        if intact := stores.failure is None:
-            function(tile, tensors)
-        tile.close(changed=intact)
+        stores = self.runtime.resources.stores
+        tile.process(function, lambda: stores.failure is None)
         if not self.settings.offload_optimizer.pipeline_write:
             stores.settle()
 

@@ -10,7 +10,7 @@ this rank. So a forward below stage 3 takes no vote, and one rank can run it alo
 """
 
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -24,6 +24,7 @@ from zeroimpl.distributed.control_group import ControlGroup
 from zeroimpl.distributed.tally import Tally, by_rank, take_tally
 from zeroimpl.distributed.tree import Combine
 from zeroimpl.metrics.timeline import Span, Waited
+from zeroimpl.schedule.deferred import DeferredGathers
 from zeroimpl.schedule.order import Collective, Op
 from zeroimpl.schedule.schedule import CollectiveSchedule, Launch, PassKind
 from zeroimpl.storage.stores import Failure, OffloadError
@@ -163,6 +164,7 @@ class PassManager:
         self.control = control
         control.describe = self._describe
         self.schedule = CollectiveSchedule(self._tally, self)
+        self.deferred = DeferredGathers(self._vote_on_deferred)
         self.participants: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The participant that has each unit, by the unit's number."""
@@ -181,7 +183,9 @@ class PassManager:
         self._forwards = _Forwards()
         self._waiting: Collective | str = "starting up"
         """What this rank last began to wait for, which a hang report shows."""
-        self._failures: dict[int, Failure] = {}
+        self._failures: deque[tuple[int, Failure]] = deque()  # a worker may add to it at any time
+        self._known_failures: _Failures = []
+        """Those that a vote on deferred gathers has brought, which this rank has yet to raise."""
         self._corrupted: list[Participant] = []
         """The participants whose codec has failed in the running pass."""
 
@@ -322,7 +326,7 @@ class PassManager:
 
     def report(self, participant: int, failure: Failure) -> None:
         """Have the next vote tell all ranks that a participant's swap file has failed here."""
-        self._failures[participant] = failure
+        self._failures.append((participant, failure))
 
     def exchange(self, message: Any) -> list[Any]:
         """Like `ControlGroup.exchange`, but raise on all ranks if one has a failure to report."""
@@ -341,8 +345,9 @@ class PassManager:
 
         control, cause = self.control, None
         rank = control.global_ranks[control.rank]
-        failures: _Failures = [(rank, *each) for each in self._failures.items()]
-        edited, self.edited, self._failures = self.edited, set(), {}
+        self.deferred.launch_all()
+        failures, self._known_failures = [*self._known_failures, *self._take_failures()], []
+        edited, self.edited = self.edited, set()
         for number, participant in list(self.participants.items()):
             if (error := participant.take_codec_error()) is not None:
                 failures.append((rank, number, repr(cause := error)))
@@ -355,6 +360,27 @@ class PassManager:
             self._abandon(failures, cause)
         return value
 
+    def raise_known_failures(self) -> None:
+        """Raise what all ranks have learnt in a vote on deferred gathers, unless this one has."""
+        failures, self._known_failures = self._known_failures, []
+        if failures:
+            raise self._tell_participants(failures)
+
+    def _take_failures(self) -> _Failures:
+        rank = self.control.global_ranks[self.control.rank]
+        return [(rank, *self._failures.popleft()) for _ in range(len(self._failures))]
+
+    def _vote_on_deferred(self, finished: int) -> int:
+        """Take the vote of Note [Deferred gathers]. A worker may call this, so it never raises."""
+
+        def combine(parts: Sequence[tuple]) -> tuple:
+            counts, failures = zip(*parts, strict=True)
+            return min(counts), list(chain(*failures))
+
+        finished, failures = self.control.all_reduce((finished, self._take_failures()), combine)
+        self._known_failures += failures
+        return finished
+
     def _tally(self, message: Any) -> Tally:
         return take_tally(message, self.all_reduce)
 
@@ -365,7 +391,14 @@ class PassManager:
             participant.finish_transfers()
         if (current := self._current) is not None:
             current.abandoned, current.required, current.opened = True, False, False
-        for rank, number, failure in reversed(failures):  # the lowest rank's error is raised
+        error = self._tell_participants(failures)
+        if current is None:
+            self._drop_corrupted_steps()
+        raise error from cause
+
+    def _tell_participants(self, failures: _Failures) -> Exception:
+        """Pass each failure on to its engine, and return the error of the lowest rank."""
+        for rank, number, failure in reversed(failures):
             owner = self.participants.get(number)
             if isinstance(failure, Failure):
                 error: Exception = OffloadError(
@@ -380,9 +413,7 @@ class PassManager:
                     "optimizer's state are unharmed."
                 )
                 self._corrupted += [owner] if owner is not None else []
-        if current is None:
-            self._drop_corrupted_steps()
-        raise error from cause
+        return error
 
     def _drop_corrupted_steps(self) -> None:
         while self._corrupted:

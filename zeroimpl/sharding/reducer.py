@@ -15,6 +15,8 @@ a peer needs it never changes the result.
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 from torch import Tensor
@@ -81,6 +83,9 @@ class Reducer:
         self.untrained: dict[Unit, Gradient] = {}
         """Of any others that have had a gradient: see `gradients/untrained.py`."""
         self.inner = InnerGradients()
+        self.after_reduction: Callable[[Gradient], None] | None = None
+        """Called when a reduction has reached its shard: see Note [Speculation]."""
+        self._launches = count(1)
         self.share = 1 / passes.control.size if config.gradient_allreduce_op == "mean" else 1.0
         """What each rank's gradient is multiplied by, so that their sum is the mean."""
 
@@ -231,7 +236,7 @@ class Reducer:
         self._before_launch()
         unit, replicas = self._units[entry.unit], entry.op is Op.REDUCE
         gradient, resources = self.gradient_of(unit), self._resources
-        had_gradients = gradient.is_unreduced
+        had_gradients, gradient.last_reduction = gradient.is_unreduced, next(self._launches)
         self.has_reduced |= unit.plan.trainable
         self._make_room(unit.numel)
         self._finish_earlier(gradient)
@@ -371,6 +376,8 @@ class Reducer:
         if errors is not None:
             errors.close(changed=True)
         gradient.receive(window, terms)
+        if self.after_reduction is not None:
+            window.when_closed(partial(self.after_reduction, gradient))
         if not gradient.shard.store.in_memory:
             self._resources.device.return_free_memory()
         for buffer in borrowed:

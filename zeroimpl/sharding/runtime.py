@@ -86,7 +86,7 @@ class Runtime:
         self.closed = False
         self.failure: str | None = None
         """The message, which all ranks have heard, of a swap file that has failed."""
-        self.weights_lost = False
+        self.weights_lost = self.failed_during_update = False
         self.gatherer = Gatherer(passes, self.resources, zero, self.units, extensions.prefetch)
         self.reducer = Reducer(passes, self.resources, config, self.units, self._before_reduction)
         self.access = GradientAccess(passes, self.reducer, self.flush)
@@ -94,6 +94,8 @@ class Runtime:
         self.optimizer_state: OptimizerShards | None = None
         self.after_dropped_step: Callable[[], Callable[[], None] | None] = lambda: None
         """A weak reference to the method by which the engine then rewinds its counters."""
+        self.before_closing: Callable[[], None] = lambda: None
+        """Stops the worker that updates offloaded state, if there is one."""
         self.load_hooks: dict[nn.Module, RemovableHandle] = {}
         self.other_hooks: dict[tuple[nn.Module, str], RemovableHandle] = {}
         self._module_hooks: dict[nn.Module, ModuleHooks] = {}
@@ -152,6 +154,7 @@ class Runtime:
             self.close()
 
     def close(self) -> None:
+        self.before_closing()
         self.closed = True
         self.free_buffers()
         self.resources.stores.close()
@@ -388,6 +391,7 @@ class Runtime:
         self.failure = failure.message
         self.resources.stores.fail(failure.message)
         self.weights_lost |= failure.weights_lost
+        self.failed_during_update |= failure.during_update
 
     def take_codec_error(self) -> Exception | None:
         return self.resources.comm.take_codec_error()

@@ -24,7 +24,7 @@ Note [Edits]
 import enum
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -255,23 +255,46 @@ class Unit(BoundUnit):
             changed: the positions of the parameters that were updated.
             wait: complete a persistent unit's gather now, and not at its first use.
         """
+        self._note_update(changed)
+        if not self.plan.persistent:
+            return
+        if self.resources.comm.shard.size == 1:
+            self._copy_out_external(self.external)
+            return
+        wait = wait or self.is_aliased()  # an alias could read the buffer at any time
+        self._wait_before_exit(self.gather(exact=True))
+        if wait:
+            self.to_gathered()
+
+    def finish_update_later(
+        self, changed: Iterable[int], defer: Callable[[Callable[[], Transfer]], Transfer]
+    ) -> None:
+        """Like `finish_update`, for an update that a worker has yet to make.
+
+        A persistent unit gives `defer` the launch of its gather: see Note [Deferred gathers].
+        """
+        self._note_update(changed)
+        if self.plan.persistent:
+            comm, full = self.resources.comm, self._buffer_to_fill()
+            if comm.shard.size > 1:
+                self.resources.stats.gathers[self.plan.name] += 1
+            launch = comm.all_gather_later(full, self.plan.name)
+            self._transfer = defer(lambda: self._wait_before_exit(launch()))
+            self.state = UnitState.ARRIVING
+
+    def _note_update(self, changed: Iterable[int]) -> None:
         self._bump_versions(changed)
         self.edit_checksums.clear()
         self._lost_edits.clear()
         if self.secondary is not None:
             self.secondary.valid = False
-        if not self.plan.persistent:
-            if self.full is not None:
-                self.outdate()
-        elif self.resources.comm.shard.size > 1:
-            wait = wait or self.is_aliased()  # an alias could read the buffer at any time
-            self.gather(exact=True)
-            # Peers need this rank's part even if the script now drops the model, or ends.
-            self._at_exit = weakref.finalize(self, _wait_at_exit, self._transfer, os.getpid())
-            if wait:
-                self.to_gathered()
-        else:
-            self._copy_out_external(self.external)
+        if not self.plan.persistent and self.full is not None:
+            self.outdate()
+
+    def _wait_before_exit(self, gather: Transfer) -> Transfer:
+        """Peers need this rank's part of a gather even if the script drops the model, or ends."""
+        self._at_exit = weakref.finalize(self, _wait_at_exit, gather, os.getpid())
+        return gather
 
     def broadcast(self, source: int) -> None:
         """Replace the gathered weights of all ranks with those of one, and write them back."""

@@ -2,7 +2,6 @@
 
 import errno
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -52,7 +51,7 @@ class CustomFile:
             raise TypeError(f"The store extension must return a Store, not {store!r}.")
         self._store: Store | None = store
         self._thread = ThreadPoolExecutor(1, "zeroimpl-store")
-        self._discarded: deque[tuple[int, int]] = deque()
+        self._discarded: set[tuple[int, int]] = set()
 
     def read(self, offset: int, buffer: Tensor) -> CustomRequest:
         return self._start(lambda store: store.read(offset, _bytes(buffer.zero_())))
@@ -63,9 +62,12 @@ class CustomFile:
     def reserve(self, offset: int, nbytes: int) -> None:
         """Do nothing: a `Store` reports that it is full by raising from `write`."""
 
+    def free_bytes(self) -> None:
+        """A `Store` does not say how much room it has."""
+
     def discard(self, offset: int, nbytes: int) -> None:
         """Queue the range for the next transfer. The garbage collector calls this, so no locks."""
-        self._discarded.append((offset, nbytes))
+        self._discarded.add((offset, nbytes))
 
     def close(self) -> None:
         store, self._store = self._store, None
@@ -78,11 +80,13 @@ class CustomFile:
         if (store := self._store) is None:
             raise RuntimeError("This store has been closed, with its engine.")
         jobs = [transfer]
-        discarded = [self._discarded.popleft() for _ in range(len(self._discarded))]
+        discarded = self._discarded.copy()  # later ones may still have transfers in the queue
 
         def run() -> None:
-            for offset, nbytes in discarded:
-                store.discard(offset, nbytes)
+            for extent in discarded:
+                if extent in self._discarded:
+                    self._discarded.remove(extent)
+                    store.discard(*extent)
             jobs.pop()(store)  # drops the closure, or the pool would see its buffer as in use
 
         return CustomRequest(self._thread.submit(run), type(store).__name__)

@@ -12,9 +12,11 @@ Note [Failures]
     before any result reaches the script.
 """
 
+import math
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +27,7 @@ from zeroimpl.device.device import Event
 from zeroimpl.metrics.counters import Stats
 from zeroimpl.metrics.timeline import Flight
 from zeroimpl.storage.custom_store import CustomFile, CustomRequest
+from zeroimpl.storage.lane import Lane
 from zeroimpl.storage.shard import Content, ShardStore
 from zeroimpl.storage.window import WHOLE, CopyEngine, Extent, Window
 
@@ -48,6 +51,20 @@ class _Write(NamedTuple):
     buffer: Tensor
 
 
+class PendingWrites(NamedTuple):
+    """Writes that one thread has started, and that another can wait for."""
+
+    store: "DiskStore"
+    requests: Sequence[Request | CustomRequest]
+
+    def done(self) -> bool:
+        return all(request.done() for request in self.requests)
+
+    def wait(self) -> None:
+        for request in self.requests:
+            self.store._attempt(request.wait)
+
+
 class DiskStore(ShardStore):
     """Owns a swap file, the writes in flight, and the windows that have been read ahead.
 
@@ -69,10 +86,25 @@ class DiskStore(ShardStore):
         """`write_behind` is how many bytes may still be in flight when another write starts."""
         super().__init__(copy_engine)
         self._file, self._write_behind, self._stats = file, write_behind, stats
-        self._report, self._failed = report, False
+        self._report = report
+        self._errors: list[OSError] = []  # shared with `for_another_thread`
         self._used = self._reserved = 0
         self._writes: deque[_Write] = deque()
         self._ahead: dict[int, _DiskWindow] = {}  # by the offset of the shard
+
+    def for_another_thread(self, copy_engine: CopyEngine) -> "DiskStore":
+        """Return a store on the same file, with a queue of writes of its own."""
+        other = copy(self)
+        other.copy_engine, other._writes, other._ahead = copy_engine, deque(), {}
+        return other
+
+    def pending_writes(self, start: int = 0, stop: float = math.inf) -> PendingWrites:
+        writes = (write for write in self._writes if write.start < stop and start < write.stop)
+        return PendingWrites(self, [write.transfer.request for write in writes if write.transfer])
+
+    def free_bytes(self) -> int | None:
+        """Return the free space of the disk, or None if that is not known."""
+        return self._file.free_bytes()
 
     def reserve(self, nbytes: int) -> None:
         """Reserve disk space for shards that are still to be allocated, or raise an OSError."""
@@ -120,7 +152,7 @@ class DiskStore(ShardStore):
         writes.append(_Write(start, stop, self._start("write", name, start, buffer), buffer))
 
     def _start(self, kind: str, name: str, start: int, buffer: Tensor) -> _Transfer | None:
-        if self._failed:
+        if self._errors:
             return None
         flight = self.copy_engine.flights(kind, name, buffer.nbytes)
         move: Any = self._file.read if kind == "read" else self._file.write
@@ -144,7 +176,7 @@ class DiskStore(ShardStore):
         try:
             operation(*args)
         except OSError as error:
-            self._failed = True
+            self._errors.append(error.with_traceback(None))
             self._report(error, self.bytes[Content.WEIGHTS] > 0)
 
 
@@ -154,8 +186,12 @@ class _DiskExtent:
     ) -> None:
         self.store, self.offset, self.numel, self.dtype = store, offset, numel, dtype
         self.name = content.name.lower().replace("_", " ")
+        self._lender: tuple[_DiskExtent, PendingWrites] | None = None
+        """If this is borrowed, the extent that owns the space, and its thread's writes to it."""
 
     def open(self, span: slice, read: bool) -> Window:
+        if self._lender is not None:
+            self._lender[1].wait()
         if span is WHOLE and self.offset in self.store._ahead:
             return self.store._ahead.pop(self.offset)
         return _DiskWindow(self, span, read)
@@ -163,6 +199,15 @@ class _DiskExtent:
     def prefetch(self) -> None:
         if self.offset not in self.store._ahead:
             self.store._ahead[self.offset] = _DiskWindow(self, WHOLE, read=True)
+
+    def lend(self, lane: Lane) -> Extent:
+        borrowed, stop = copy(self), self.offset + self.numel * self.dtype.itemsize
+        borrowed.store = lane.disk(self.store)
+        borrowed._lender = self, self.store.pending_writes(self.offset, stop)
+        return borrowed
+
+    def is_aliased(self) -> bool:
+        return False
 
 
 class _DiskWindow(Window):
@@ -188,7 +233,7 @@ class _DiskWindow(Window):
         if self._request is not None:
             self._store._attempt(self._request.wait)
             self._request = None
-        if self._store._failed and self._copied is None:
+        if self._store._errors and self._copied is None:
             self._buffer.zero_()
         return self.tensor
 

@@ -1,12 +1,16 @@
 """The device store and the host store: a shard is a tensor, and a window is a view of it."""
 
+from copy import copy
+
 import torch
 from torch import Tensor
 
 from zeroimpl.device.device import Device, Event
 from zeroimpl.device.host import Host
+from zeroimpl.storage.lane import Lane
 from zeroimpl.storage.shard import Content, ShardStore
 from zeroimpl.storage.window import WHOLE, CopyEngine, Extent, Window
+from zeroimpl.torch_private import storage_users
 
 
 class MemoryStore(ShardStore):
@@ -25,12 +29,19 @@ class MemoryStore(ShardStore):
 class _Tensor:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._whole = tensor, Window(tensor)
+        self._own_users = storage_users(tensor.untyped_storage())
 
     def open(self, span: slice, read: bool) -> Window:
         return self._whole if span is WHOLE else Window(self._tensor[span])
 
     def prefetch(self) -> None:
         pass
+
+    def lend(self, lane: Lane) -> Extent:
+        return copy(self)
+
+    def is_aliased(self) -> bool:
+        return storage_users(self._tensor.untyped_storage()) > self._own_users
 
 
 class _HostTensor(_Tensor):

@@ -8,6 +8,7 @@ Note [Letting go]
     script has kept, may still point into it. The pool reuses a block only once no tensor does.
 """
 
+import threading
 from dataclasses import dataclass
 
 import torch
@@ -156,24 +157,32 @@ class BufferPool:
 class StagingPool(BufferPool):
     """A pool of host buffers, through which offloaded shards are copied.
 
-    Pinning is slow, so it keeps enough spare blocks for the most that was ever in use at once.
+    Pinning is slow, so it keeps enough spare blocks for the most that was ever in use at once. The
+    training thread shares it with the worker that updates offloaded state.
     """
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._host, self._device, self._peak_in_use = host, host.device, 0
+        self._lock = threading.RLock()
 
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         self._host.require_memory()
-        buffer = super().take(numel, dtype)
+        with self._lock:
+            buffer = super().take(numel, dtype)
+            self._peak_in_use = max(self._peak_in_use, self.bytes - self.idle_bytes)
         self._device.synchronize(self._in_use[storage_address(buffer)].busy_until)
-        self._peak_in_use = max(self._peak_in_use, self.bytes - self.idle_bytes)
         return buffer
 
     def give(self, buffer: torch.Tensor, busy_until: Event = None) -> None:
         """`busy_until` ends a copy that still uses the buffer. Its next `take` waits for that."""
-        self._in_use[storage_address(buffer)].busy_until = busy_until
-        super().give(buffer)
+        with self._lock:
+            self._in_use[storage_address(buffer)].busy_until = busy_until
+            super().give(buffer)
+
+    def clear(self) -> None:
+        with self._lock:
+            super().clear()
 
     def _has_too_many_spares(self) -> bool:
         return self.idle_bytes > 2 * self._peak_in_use  # buffers of other sizes take turns

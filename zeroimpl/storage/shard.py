@@ -6,10 +6,13 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from zeroimpl.storage.lane import Lane
 from zeroimpl.storage.window import WHOLE, CopyEngine, Extent, StagedCopy, Window
 
 
@@ -18,6 +21,17 @@ class Content(enum.Enum):
     GRADIENTS = enum.auto()
     MASTERS = enum.auto()
     OPTIMIZER_STATE = enum.auto()
+    SPARE = enum.auto()
+
+
+class Claim(Protocol):
+    """The work of another thread that has borrowed a shard: see Note [Lending]."""
+
+    def give_way(self, writes: bool) -> None:
+        """Return once the training thread may read the shard, or also write it."""
+
+    def blocks(self, writes: bool) -> bool:
+        """Tell whether that would have to wait."""
 
 
 class ShardStore(ABC):
@@ -40,6 +54,14 @@ class ShardStore(ABC):
     def allocate(self, content: Content, numel: int, dtype: torch.dtype) -> "Shard":
         """Return a shard of zeros."""
         return Shard(self, content, numel, dtype, self.extent(content, numel, dtype))
+
+    def allocate_spare(self, like: "Shard") -> "Shard":
+        """Return a shard that can `swap` with another, and whose bytes count as `SPARE`."""
+        shard = self.allocate(like.content, like.numel, like.dtype)
+        nbytes = like.numel * like.dtype.itemsize
+        self.bytes.update(recounted := {like.content: -nbytes, Content.SPARE: nbytes})
+        weakref.finalize(shard, self.bytes.subtract, recounted)
+        return shard
 
     @abstractmethod
     def extent(self, content: Content, numel: int, dtype: torch.dtype) -> Extent:
@@ -67,16 +89,29 @@ class Shard:
         self._extent, self._copy_engine = extent, store.copy_engine
         self.before_use: Callable[[], None] | None = None
         """Called by `open` and `move`, for an updater that keeps newer elements elsewhere."""
+        self.claim: Claim | None = None
+        """Set while a worker has the shard. A `part` obeys the claim on its whole."""
+
+    @property
+    def whole(self) -> "Shard":
+        return self._extent.whole if isinstance(self._extent, _Part) else self
 
     def needs_copy(self, on_host: bool) -> bool:
         return not self.store.in_memory or self._crosses(on_host)
 
-    def open(self, span: slice = WHOLE, on_host: bool | None = None, read: bool = True) -> Window:
+    def open(
+        self,
+        span: slice = WHOLE,
+        on_host: bool | None = None,
+        read: bool = True,
+        writes: bool = True,
+    ) -> Window:
         """Open a window, and start to read into it.
 
         Args:
             on_host: the side on which the tensor is wanted. None is the store's own side.
             read: whether the old values are needed. If not, the caller must write every element.
+            writes: whether the caller may change the tensor.
         """
         copy_engine = self._copy_engine
         if span is not WHOLE and span.start == span.stop:  # a parameter's piece may be empty
@@ -84,6 +119,7 @@ class Shard:
         if self.before_use is not None:
             self.before_use()
         copy_engine.settle(self._extent)
+        self.take_back(writes)
         window = self._extent.open(span, read)
         if on_host is None or not self._crosses(on_host):
             window.await_copies()
@@ -96,14 +132,16 @@ class Shard:
         return copy
 
     def prefetch(self) -> None:
-        """Start reading, since all of the shard will soon be opened."""
-        self._extent.prefetch()
+        """Start reading, since all of the shard will soon be opened. This never waits."""
+        if self.claim is None or not self.claim.blocks(writes=False):
+            self.take_back(writes=False)
+            self._extent.prefetch()
 
     # Blocking access
 
     @contextmanager
     def viewing(self, span: slice = WHOLE, on_host: bool | None = None) -> Iterator[Tensor]:
-        window = self.open(span, on_host)
+        window = self.open(span, on_host, writes=False)
         try:
             yield window.wait()
         finally:
@@ -125,6 +163,7 @@ class Shard:
 
     def peek(self, span: slice = WHOLE) -> Tensor:
         """Return a view where there can be one, or else a copy on the host."""
+        self.take_back(writes=self.store.in_memory)
         with self.viewing(span) as tensor:
             return tensor if self.store.in_memory else tensor.clone()
 
@@ -143,6 +182,7 @@ class Shard:
         That stream is current inside the `with` block, so that a gather launched there follows the
         copy. The caller must join it.
         """
+        self.take_back(writes=False)
         device, window = self._copy_engine.device, self._extent.open(WHOLE, read=True)
         tensor = window.wait()
         if self._crosses(on_host=False):
@@ -154,20 +194,47 @@ class Shard:
             window.close(changed=False)
             yield
 
+    # For a worker: see Note [Lending]
+
+    def lend(self, lane: Lane) -> "Shard":
+        """Return this shard for the thread of `lane`. The caller must then set `claim`."""
+        if not (self.store.in_memory and self.store.on_host):  # host memory knows its last copy
+            self._copy_engine.settle(self._extent)
+        borrowed = copy(self)
+        borrowed._extent, borrowed._copy_engine = self._extent.lend(lane), lane.copy_engine
+        borrowed.claim = None
+        return borrowed
+
+    def swap(self, other: "Shard") -> bool:
+        """Trade contents with a shard of the same size, if that takes no copy. Return if it did."""
+        if can := self.store is other.store and self.whole is self:
+            self._extent, other._extent = other._extent, self._extent
+        return can
+
+    def is_aliased(self) -> bool:
+        """Tell whether something still has a view from `peek`."""
+        return self._extent.is_aliased()
+
+    def take_back(self, writes: bool) -> None:
+        """Return once a worker no longer stands in the way of reading, or also of writing."""
+        if (claim := self.whole.claim) is not None:
+            claim.give_way(writes)
+
     # Only for shards in device or host memory
 
     def part(self, span: slice) -> "Shard":
         """Return a shard that is a view of this one. Using it moves this one back to `home`."""
         return Shard(self.home, self.content, span.stop - span.start, self.dtype, _Part(self, span))
 
-    def at_home(self) -> Tensor:
+    def at_home(self, writes: bool = True) -> Tensor:
         """Move the shard back to `home` if it has been moved away, and return its memory."""
         self.move(self.home)
-        return self.open().tensor
+        return self.open(writes=writes).tensor
 
     def move(self, store: ShardStore, keep: bool = True, non_blocking: bool = False) -> None:
         """Move to another store in memory. Unless `keep`, the elements become zero."""
         if store is not self.store:
+            self.take_back(writes=True)
             if self.before_use is not None:
                 self.before_use()
             extent = store.extent(self.content, self.numel, self.dtype)
@@ -187,10 +254,18 @@ class _Part:
     """The extent of `Shard.part`: a range of another shard."""
 
     def __init__(self, whole: Shard, span: slice) -> None:
-        self._whole, self._span = whole, span
+        self.whole, self._span = whole, span
 
     def open(self, span: slice, read: bool) -> Window:
-        return Window(self._whole.at_home()[self._span][span])
+        # `Shard.open` has already told any claim whether this window is for writing.
+        return Window(self.whole.at_home(writes=False)[self._span][span])
 
     def prefetch(self) -> None:
         pass
+
+    def lend(self, lane: Lane) -> Extent:
+        self.whole.move(self.whole.home)
+        return _Part(self.whole.lend(lane), self._span)
+
+    def is_aliased(self) -> bool:
+        return self.whole.is_aliased()

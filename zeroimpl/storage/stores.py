@@ -22,12 +22,14 @@ _WRITTEN_PER_ELEMENT = 12  # bytes that Adam writes back: the master and two mom
 
 
 class OffloadError(OSError):
-    """A swap file could not be read or written, so part of the training state is lost."""
+    """A swap file or the update's worker has failed, so part of the training state is lost."""
 
 
 class Failure(NamedTuple):
     message: str
     weights_lost: bool
+    during_update: bool = False
+    """Some shards may have taken the update, and others not."""
 
 
 class Stores:
@@ -59,6 +61,8 @@ class Stores:
         self.copy_engine = CopyEngine(device, pool, self.staging, flights)
         self._config, self._stats, self._custom_store = config, stats, custom_store
         self._health = _Health(report)
+        self.updates = self._health.updates
+        """A token for each update that has begun, and is not yet known to have been written."""
         self._stores: dict[Location, ShardStore] = {}
         self.disks: list[DiskStore] = []
 
@@ -80,6 +84,10 @@ class Stores:
     def fail(self, message: str) -> None:
         """Record that the swap file of some rank has failed."""
         self._health.failure = message
+
+    def note_error(self, error: Exception) -> None:
+        """Report an error of a worker's as a failure. Any thread may call this."""
+        self._health.note(error, holds_weights=False)
 
     def check(self) -> None:
         """Raise a failure on this rank alone, for calls that return values without a vote."""
@@ -123,13 +131,19 @@ class _Health:
     def __init__(self, report: Callable[[Failure], None]) -> None:
         self._report, self._weights_lost = report, False
         self.failure: str | None = None
+        self.updates: set[object] = set()
 
-    def note(self, error: OSError, holds_weights: bool) -> None:
+    def note(self, error: Exception, holds_weights: bool) -> None:
         """Report the first failure, and a later one only if it is the first to lose weights."""
         if self.failure is None or holds_weights > self._weights_lost:
             self._weights_lost = holds_weights
+            if isinstance(error, OSError):
+                cause = error.strerror or error
+                remedy = "Repair the disk or choose another nvme_path, and start again"
+            else:
+                cause = f"The update has raised {error!r}; that rank's log has the traceback."
+                remedy = "Start again"
             self.failure = (
-                f"{error.strerror or error} Part of the training state is lost. Repair the disk "
-                "or choose another nvme_path, and start again from saved weights."
+                f"{cause} Part of the training state is lost. {remedy} from saved weights."
             )
-            self._report(Failure(self.failure, holds_weights))
+            self._report(Failure(self.failure, holds_weights, bool(self.updates)))

@@ -17,13 +17,16 @@ Note [Windows]
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
 from zeroimpl.device.device import Device, Event
 from zeroimpl.metrics.timeline import Flight, Flights
 from zeroimpl.storage.pool import BufferPool, StagingPool
+
+if TYPE_CHECKING:
+    from zeroimpl.storage.lane import Lane
 
 WHOLE = slice(None)
 
@@ -46,6 +49,10 @@ class Window:
     def close(self, changed: bool) -> None:
         """End the use of the tensor, and write it back if `changed`, which requires a `wait`."""
 
+    def when_closed(self, callback: Callable[[], None]) -> None:
+        """After `close`, call `callback` once the store can order other uses after the changes."""
+        callback()
+
     def busy_until(self, event: Event) -> None:
         """Record the end of an asynchronous copy to or from the tensor, if that is host memory."""
 
@@ -60,6 +67,12 @@ class Extent(Protocol):
 
     def prefetch(self) -> None: ...
 
+    def lend(self, lane: "Lane") -> "Extent":
+        """Return the same space for another thread: see Note [Lending]."""
+
+    def is_aliased(self) -> bool:
+        """Tell whether a tensor outside the store points into this space."""
+
 
 class CopyEngine:
     """Holds what one engine needs for copies between the device and the host: a pool on each side.
@@ -71,6 +84,7 @@ class CopyEngine:
         self, device: Device, pool: BufferPool, staging: StagingPool, flights: Flights
     ) -> None:
         self.device, self.pool, self.staging, self.flights = device, pool, staging, flights
+        self.inbound, self.outbound = device.inbound, device.outbound
         self.copied_bytes = 0
         """The bytes that windows and gathers have copied between the two sides, both ways."""
         self._writing_back: deque[StagedCopy] = deque()
@@ -108,6 +122,7 @@ class StagedCopy(Window):
         self._unread = self._changed = False
         self._copied: Event = None
         self._flight: Flight | None = None
+        self._when_finished: Callable[[], None] | None = None
 
     def start_reading(self) -> None:
         self._unread = True
@@ -128,6 +143,12 @@ class StagedCopy(Window):
         else:
             self.finish()
 
+    def when_closed(self, callback: Callable[[], None]) -> None:
+        if self._inner.is_copy:  # the disk's write starts only in `finish`
+            self._when_finished = callback
+        else:
+            callback()
+
     def finish(self) -> None:
         self._await_copy(self._copy_engine.device.join)
         self._inner.close(self._changed)
@@ -135,6 +156,8 @@ class StagedCopy(Window):
             self._copy_engine.staging.give(self.tensor, busy_until=self._copied)
         else:
             self._copy_engine.pool.give(self.tensor)
+        if self._when_finished is not None:
+            self._when_finished()
 
     def _await_copy(self, wait: Callable[[Event], None]) -> None:
         flight, self._flight = self._flight, None
@@ -150,7 +173,7 @@ class StagedCopy(Window):
 
     def _copy(self, target: Tensor, source: Tensor, to_host: bool) -> None:
         device = self._copy_engine.device
-        stream = device.outbound if to_host else device.inbound
+        stream = self._copy_engine.outbound if to_host else self._copy_engine.inbound
         name = "to the host" if to_host else "to the device"
         self._copy_engine.copied_bytes += source.nbytes
         self._flight = self._copy_engine.flights("copy", name, source.nbytes)

@@ -217,6 +217,7 @@ def test_the_step_reads_ahead_and_writes_behind_within_bounds():
         settings = offloaded(config(2), "optimizer on nvme", **options)
         engine = ZeroEngine(layers(2, 2048), settings, optimizer=adamw)
         take_step(engine)
+        engine.wait_for_update()
         return engine.memory().peak_staging / (4 * TILE)
 
     # A tile is a gradient and two moments, and a gradient on its way out is two tiles long.
@@ -253,6 +254,7 @@ def test_only_what_is_copied_is_pinned_and_pinned_buffers_are_reused(pin):
         assert pinned == pin * (memory.gradients + memory.staging)
         with mock.patch.object(simulator.device, "pin", side_effect=AssertionError):
             take_step(engine)
+            engine.wait_for_update()
         del engine
         gc.collect()
         assert not simulator.memory.bytes("pinned")

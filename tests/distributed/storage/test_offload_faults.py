@@ -4,6 +4,7 @@ import gc
 import os
 import resource
 import signal
+import threading
 from contextlib import contextmanager
 from unittest import mock
 
@@ -45,7 +46,8 @@ def test_all_space_is_reserved_at_start_up(tmp_path, optimizer, itemsize):
     reserved = os.stat(file)
     assert reserved.st_blocks * 512 >= reserved.st_size == itemsize * size(engine) // 2
     take_step(engine)
-    assert os.stat(file).st_size == reserved.st_size == engine.memory().on_disk
+    memory = engine.memory()
+    assert os.stat(file).st_size - memory.spare == reserved.st_size == memory.on_disk
     engine.destroy()
     assert not swap_files(tmp_path)
 
@@ -86,6 +88,7 @@ def test_a_failed_write_raises_on_all_ranks_within_its_step(stage, room):
     take_step(engine)
     with file_size_limit(room), pytest.raises(OffloadError, match=r"rank 1\. Could not write"):
         take_step(engine)
+        engine.wait_for_update()
     with pytest.raises(OffloadError, match="rank 1"):
         take_step(engine)
     engine.destroy()
@@ -105,6 +108,7 @@ USES = {
 def test_a_short_read_raises_on_all_ranks_before_any_result(tmp_path, use):
     engine = ZeroEngine(layers(), offloaded(config(3), "nvme", tmp_path), optimizer=adamw)
     take_step(engine)
+    engine.wait_for_update()
     if use not in USES:
         loss = engine(torch.ones(128)).sum()
     if use == "step":
@@ -115,6 +119,7 @@ def test_a_short_read_raises_on_all_ranks_before_any_result(tmp_path, use):
     act = {**USES, "backward": lambda e: e.backward(loss), "step": ZeroEngine.step}[use]
     with pytest.raises(OffloadError, match=r"rank 1\. Could not read .* short"):
         act(engine)
+        engine.wait_for_update()
     for again in (*USES.values(), lambda e: utils.safe_get_local_fp32_param(e.module[0].weight)):
         with pytest.raises(OffloadError):
             again(engine)
@@ -123,6 +128,7 @@ def test_a_short_read_raises_on_all_ranks_before_any_result(tmp_path, use):
 
 def break_disk(directory, *engines):
     for engine in engines:
+        engine.stats()  # which waits for this rank's worker
         engine._parts.runtime.resources.stores.settle()
     for file in swap_files(directory):
         os.truncate(file, 0)
@@ -141,10 +147,16 @@ def test_weights_elsewhere_outlive_the_optimizers_disk(tmp_path, call, store):
     break_disk(tmp_path, engine)
     with pytest.raises(OffloadError, match="rank 0"):
         engine.step() if call == "step" else engine.lerp_(average, 0.5)
-    with pytest.raises(OffloadError, match="rank 0"):
+        engine.wait_for_update()
+    with pytest.raises((OffloadError, CheckpointError), match="rank 0"):
         average.lerp_(engine, 0.5)
-    for one, weights in zip((engine, average), before, strict=True):
-        assert_same(one.full_state_dict(), weights, "a failed disk")
+    assert_same(average.full_state_dict(), before[1], "a failed disk")
+    if call == "step":
+        with pytest.raises(CheckpointError, match=r"only some of the weights.*engine\.destroy"):
+            engine.full_state_dict()
+        engine.destroy()
+    weights = engine.module.state_dict() if call == "step" else engine.full_state_dict()
+    assert_same(weights, before[0], "a failed disk")
 
 
 @on_ranks(2)
@@ -280,6 +292,9 @@ def test_memory_and_open_files_stay_flat_over_1000_steps():
     def after(steps):
         for step in range(steps):
             take_step(engine, step)
+        for thread in threading.enumerate():
+            if thread.name == "zeroimpl-update":
+                thread.join()
         gc.collect()
         held = process.num_fds(), process.num_threads()
         return held, len(gc.get_objects()), resident("VmRSS")

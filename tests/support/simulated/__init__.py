@@ -11,6 +11,7 @@ It stands in for `torch.cuda` and NCCL, so the engine's own CUDA path runs, on C
 - fills fresh, recycled and freed memory with NaN;
 - keeps device, pinned and pageable memory apart;
 - fails on a fork that would copy pinned memory, and on a forked child's calls of CUDA;
+- runs the worker that updates offloaded state as late as it can;
 - gives each operation a modelled time.
 
 It knows the side of the engine's own allocations only. Any other tensor may be on either.
@@ -18,6 +19,7 @@ It knows the side of the engine's own allocations only. Any other tensor may be 
 
 import os
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import torch
@@ -27,11 +29,14 @@ from simulated.memory import POISON, DeviceFault, Region
 from simulated.nccl import backend_class
 from simulated.simulator import Simulator, Speeds, unseen
 from simulated.streams import Agent
+from simulated.worker import SimulatedWorker
 from zeroimpl import kernels
 from zeroimpl.aio import SwapFile
 from zeroimpl.device import choice
 from zeroimpl.device.accelerators import Cuda
 from zeroimpl.device.memory import outside_inference_mode
+from zeroimpl.optim.overlap.jobs import JobQueue
+from zeroimpl.schedule import deferred
 from zeroimpl.storage.pool import BufferPool, StagingPool
 
 __all__ = ["DeviceFault", "Speeds", "simulated"]
@@ -164,15 +169,24 @@ def _replacements(simulator, communicators):
         def poisoned(pool, numel, dtype):
             buffer = take(pool, numel, dtype)
             if isinstance(pool, StagingPool) == (kind is StagingPool):
-                with outside_inference_mode():
+                with outside_inference_mode(), simulator.free_of_charge():
                     buffer.data.view(torch.uint8).fill_(POISON)
             return buffer
 
         return poisoned
 
+    def giving(give):
+        def under_the_lock(pool, buffer, *args, **kwargs):
+            if (region := simulator.memory.of(buffer)) is not None:
+                region.hand_over(simulator.streams.host)
+            give(pool, buffer, *args, **kwargs)
+
+        return under_the_lock
+
     def fused_step(master, grad, exp_avg, exp_avg_sq, weight, *rest, **options):
-        written = [t for t in (master, exp_avg, exp_avg_sq, weight) if t is not None]
-        simulator.compute("Adam", [grad], written)
+        state = master, exp_avg, exp_avg_sq
+        written = [t for t in (*(options.get("into") or state), weight) if t is not None]
+        simulator.compute("Adam", [t for t in (grad, *state) if t is not None], written)
         with unseen():
             kernels.fused_step(master, grad, exp_avg, exp_avg_sq, weight, *rest, **options)
 
@@ -183,7 +197,9 @@ def _replacements(simulator, communicators):
 
     def waiting(read):
         def read_by_the_host(tensor, *args, **kwargs):
-            simulator.streams.host_waits += 1
+            streams = simulator.streams
+            streams.host_waits += 1
+            streams.host.time = max(streams.host.time, streams.current.time)
             return read(tensor, *args, **kwargs)
 
         return read_by_the_host
@@ -195,6 +211,8 @@ def _replacements(simulator, communicators):
         mock.patch.object(
             dist, "ProcessGroupNCCL", backend_class(simulator, communicators), create=True
         ),
+        mock.patch.object(JobQueue, "worker_type", partial(SimulatedWorker, simulator.streams)),
+        mock.patch.object(StagingPool, "give", giving(StagingPool.give)),
         mock.patch.object(SwapFile, "_start", start_on_disk),
         mock.patch("zeroimpl.device.host.map_pages", host_pages),
         mock.patch("zeroimpl.optim.optimizers.fused_updater.fused_step", fused_step),
@@ -218,6 +236,9 @@ def simulated(speeds=None):
         stack.callback(_running.remove, simulator)
         with simulator:
             yield simulator
+            for worker in list(simulator.streams.workers):
+                worker.wait_until_idle()
+            deferred.launch_everywhere()
     simulator.streams.synchronize()
     for communicator in simulator.communicators:
         communicator.close()

@@ -39,6 +39,10 @@ class Region:
                 )
         self.uses[agent, start, stop, writes] = agent.clock[agent], what
 
+    def hand_over(self, agent):
+        """Forget the uses that `agent` comes after, since it releases the region under a lock."""
+        self.uses = {k: v for k, v in self.uses.items() if v[0] > agent.clock.get(k[0], 0)}
+
     def forget(self, agent):
         self.uses = {key: value for key, value in self.uses.items() if key[0] is not agent}
 

@@ -1,8 +1,9 @@
 """The simulator: it sees every operation, decides who runs it, and checks the memory it uses."""
 
+import math
 import os
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -75,6 +76,16 @@ class Simulator(TorchDispatchMode):
             self.streams.finish(stream.clock)
         return True
 
+    @contextmanager
+    def free_of_charge(self):
+        """Run the simulation's own operations, which are checked for races but take no time."""
+        speeds = self.speeds
+        self.speeds = replace(speeds, device_bytes=math.inf, host_bytes=math.inf)
+        try:
+            yield
+        finally:
+            self.speeds = speeds
+
     def run(self, agent, what, reads, writes, seconds):
         agent.follow(self.streams.host)
         agent.work(seconds)
@@ -109,7 +120,7 @@ class Simulator(TorchDispatchMode):
         streams, stream = self.streams, self.streams.current
         kinds = {r.kind for r in map(self.memory.of, (target, source)) if r}
         crosses = bool(kinds - {"device"}) and (non_blocking or "device" in kinds)
-        if not crosses and stream is streams.compute:
+        if not crosses and (stream is streams.compute or kinds - {"device"}):
             return False
         speed = self.speeds.bus_bytes if crosses else self.speeds.device_bytes / 2
         self.run(stream, "a copy", [source], [target], target.nbytes / speed)

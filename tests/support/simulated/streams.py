@@ -1,5 +1,6 @@
 """Streams and events, with vector clocks to say what is ordered and a model of what takes time."""
 
+import weakref
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,6 +33,8 @@ class Event(NamedTuple):
     time: float
 
     def query(self):
+        if self.streams.host is not self.streams.training_thread:
+            return self.time <= self.streams.host.time
         return self.streams.could_finish(self.clock)
 
     def synchronize(self):
@@ -63,6 +66,7 @@ class Streams:
 
     def __init__(self):
         self.host, self.all, self.host_waits = Agent("the host"), [], 0
+        self.training_thread, self.workers = self.host, weakref.WeakSet()
         self.current = self.compute = self.new("the compute stream")
         self._deferred, self._running = [], []
 
@@ -77,6 +81,15 @@ class Streams:
             yield
         finally:
             self.current = before
+
+    @contextmanager
+    def on_thread(self, agent):
+        """Make another thread the host. Its waits are not counted."""
+        before, self.host = (self.host, self.host_waits), agent
+        try:
+            yield
+        finally:
+            self.host, self.host_waits = before
 
     def defer(self, stream, action, is_ready=lambda: True):
         self._deferred.append((stream, stream.clock[stream], action, is_ready))

@@ -25,7 +25,7 @@ from zeroimpl.config import Config
 from zeroimpl.distributed.topology import Sent, Topology
 from zeroimpl.engine.simulation import fakes
 from zeroimpl.engine.simulation.events import EventKind, OpEvent
-from zeroimpl.optim.tiles import Tile, UpdateWork, cut
+from zeroimpl.optim.tiles import Tile, UpdateShards, UpdateWork, cut
 from zeroimpl.schedule.passes import PassManager
 from zeroimpl.schedule.schedule import CollectiveSchedule, PassKind
 from zeroimpl.sharding.budget import GatherBudget
@@ -248,7 +248,7 @@ class Simulator:
             alike[key].append((gradient, state))
         for units in alike.values():
             with self._counting(len(units)):
-                tile = Tile(*units[0], WHOLE, [])
+                tile = Tile(UpdateShards.of(*units[0]), WHOLE, [])
                 tile.wait()
                 tile.close(changed=True)
                 self._resources.stores.settle()

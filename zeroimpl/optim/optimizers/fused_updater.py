@@ -1,36 +1,80 @@
 """`FusedUpdater`: the usual updater, which makes one call of the fused kernel for each tile."""
 
+import weakref
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from zeroimpl.config import Config
-from zeroimpl.kernels import Segment, fused_step
+from zeroimpl.kernels import Segment, Settings, fused_step
 from zeroimpl.optim.optimizers.fused import (
     SGD,
     TORCH_KINDS,
     FusedAdam,
+    FusedKind,
     FusedLion,
     FusedOptimizer,
     initial_state,
     require_real,
 )
-from zeroimpl.optim.tiles import Tile, TilePart, TileTensors, UpdateWork
+from zeroimpl.optim.tiles import Tile, TilePart, TileTensors
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.sharding.unit import Unit
 
 T = TypeVar("T")
 
 
-class FusedUpdater(Updater):
-    """Runs Adam, Lion, Adagrad and SGD on shards.
+class UnitUpdate(NamedTuple):
+    """All that one update of a unit depends on, apart from its shards.
+
+    It refers to nothing that a script or a schedule can change, so a worker may apply it later.
 
     A tile may span parameters with different groups and step counts, so the kernel is given a table
     with one `Segment` for each of the tile's parts.
     """
+
+    kind: FusedKind
+    settings: tuple[Settings, ...]
+    """Of each of the optimizer's groups."""
+    groups: Mapping[int, int]
+    steps: Mapping[int, int]
+    """By position, the parameter's group, and the number of this step for it, counted from 1."""
+    grad_scale: float
+
+    def apply(self, tile: Tile, tensors: TileTensors) -> None:
+        self._run(tile, tensors, tensors.weights, keep_edits=tile.unit.plan.persistent)
+        if tensors.weights is not None and tile.weights_are_unread:
+            # The whole tile is written back, but the kernel has filled only the segments.
+            for gap in tile.gaps(len(tensors.master)):
+                tensors.weights[gap] = tensors.master[gap]
+
+    def into(self, tile: Tile, old: TileTensors, new: TileTensors) -> None:
+        """Write the updated tile to every element of `new`, and leave `old` as it is."""
+        self._run(tile, old, new.weights, into=(new.master, *self.kind.arrays(new.state)))
+        for gap in tile.gaps(len(old.master)):
+            new.master[gap] = old.master[gap]
+            if new.weights is not None:
+                new.weights[gap] = old.master[gap]
+            for key, values in old.state.items():
+                new.state[key][gap] = values[gap]
+
+    def _run(self, tile: Tile, old: TileTensors, weights: Tensor | None, **options: Any) -> None:
+        segments = [self._segment(tile, part) for part in tile.parts]
+        arrays = old.master, old.grad, *self.kind.arrays(old.state), weights
+        fused_step(*arrays, segments, self.settings, self.grad_scale, **options)
+
+    def _segment(self, tile: Tile, part: TilePart) -> Segment:
+        piece, span = tile.unit.pieces[part.position], part.in_tile
+        in_parameter = piece.in_parameter.start + tile.start + span.start - piece.in_shard.start
+        step = self.steps[part.position]
+        return Segment(span.start, span.stop - span.start, part.group, step, in_parameter)
+
+
+class FusedUpdater(Updater):
+    """Runs Adam, Lion, Adagrad and SGD on shards, by applying a `UnitUpdate` to each tile."""
 
     keeps_edits = True
 
@@ -46,7 +90,7 @@ class FusedUpdater(Updater):
         self.state_dtype = self.state.dtype = state_dtype
         # torch's SGD keeps no count of its steps, but the rounding of bf16 state needs one.
         self._keeps_count = self._kind is not SGD or state_dtype is not None
-        self._steps: dict[tuple[Unit, int], int] = {}
+        self._steps = weakref.WeakKeyDictionary[Unit, dict[int, int]]()
         """By unit and position, the number of the current step, counted from 1."""
 
     @property
@@ -69,6 +113,7 @@ class FusedUpdater(Updater):
     def prepare(self, unit: Unit, positions: Mapping[int, int]) -> None:
         groups = self.optimizer.param_groups
         keys_of = {number: self._kind.keys(groups[number]) for number in set(positions.values())}
+        steps = self._steps[unit] = {}
         for index, number in positions.items():
             state, group, keys = self.state.of(unit, index), groups[number], keys_of[number]
             fresh = [key for key in keys if state.get(key) is None]
@@ -77,41 +122,53 @@ class FusedUpdater(Updater):
             elif self.rounds_masters and not keys:
                 state.setdefault("step", 0)
             # SGD stores no count. It only needs to know whether this is the first step.
-            self._steps[unit, index] = step = int(state.pop("step", 0 if fresh else 1)) + 1
+            steps[index] = step = int(state.pop("step", 0 if fresh else 1)) + 1
             if (keys and self._keeps_count) or self.rounds_masters:
                 state["step"] = step
             for key in fresh:
                 value = initial_state(self.optimizer, group, unit.update_dtype)
                 state[key] = self.state.filled(unit, index, key, value)
 
+    def settings(self) -> tuple[Settings, ...]:
+        """Return each group's settings as they are now, or raise if the kernel would."""
+        settings = tuple(map(self._kind.settings, self.optimizer.param_groups))
+        for each in settings:
+            each.at(1, 1.0)
+        return settings
+
+    def unit_update(
+        self,
+        unit: Unit,
+        groups: Mapping[int, int],
+        settings: tuple[Settings, ...],
+        grad_scale: float,
+    ) -> UnitUpdate:
+        """Return this step's update of a unit that has been prepared."""
+        return UnitUpdate(self._kind, settings, groups, self._steps[unit], grad_scale)
+
+    def guess(
+        self,
+        unit: Unit,
+        groups: Mapping[int, int],
+        settings: tuple[Settings, ...],
+        grad_scale: float,
+    ) -> UnitUpdate | None:
+        """Return what `unit_update` is likely to return in the next step, and change nothing.
+
+        Return None if that update would leave some of the unit's state alone.
+        """
+        shards, steps = self.state.shards.get(unit, {}), {}
+        for index, number in groups.items():
+            keys = self._kind.keys(self.optimizer.param_groups[number])
+            if set(keys) != shards.keys():
+                return None
+            state = self.optimizer.state.get(unit.params[index], {})
+            steps[index] = int(state.get("step", 1)) + 1
+        return UnitUpdate(self._kind, settings, groups, steps, grad_scale)
+
     def update(self, tile: Tile, tensors: TileTensors, grad_scale: float) -> None:
-        grad, master, state, weights = tensors
-        fused_step(
-            master,
-            grad,
-            *self._kind.arrays(state),
-            weights,
-            [self._segment(tile, part) for part in tile.parts],
-            [self._kind.settings(group) for group in self.optimizer.param_groups],
-            grad_scale,
-            keep_edits=tile.unit.plan.persistent,
-        )
-        if weights is not None and tile.weights_are_unread:
-            # The whole tile is written back, but the kernel has filled only the segments.
-            starts = [0, *(part.in_tile.stop for part in tile.parts)]
-            stops = [*(part.in_tile.start for part in tile.parts), len(weights)]
-            for gap in map(slice, starts, stops):
-                weights[gap] = master[gap]
-
-    def finish(self, work: UpdateWork) -> None:
-        self._steps.clear()
-        super().finish(work)
-
-    def _segment(self, tile: Tile, part: TilePart) -> Segment:
-        piece, span = tile.unit.pieces[part.position], part.in_tile
-        in_parameter = piece.in_parameter.start + tile.start + span.start - piece.in_shard.start
-        step = self._steps[tile.unit, part.position]
-        return Segment(span.start, span.stop - span.start, part.group, step, in_parameter)
+        settings = tuple(map(self._kind.settings, self.optimizer.param_groups))
+        self.unit_update(tile.unit, {}, settings, grad_scale).apply(tile, tensors)
 
 
 _FUSABLE: set[type] = {FusedAdam, FusedLion, *TORCH_KINDS}

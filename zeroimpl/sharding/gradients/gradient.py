@@ -114,6 +114,8 @@ class Gradient:
         self.reductions = 0
         """How many reductions have added to the shard since the last step. All ranks agree on this.
         """
+        self.last_reduction = 0
+        """The number of the latest of them among all the engine's reductions."""
         self.filled = False
         """The shard holds a sum. Until then its contents are arbitrary."""
         self.partial = False

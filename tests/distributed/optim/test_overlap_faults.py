@@ -1,0 +1,82 @@
+"""An update that fails behind the script's back raises at its next call, on every rank."""
+
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from file_limits import files_of_at_most
+from offloading import assert_same, layers, take_step
+from oracle import adamw
+from overlapping import let_the_worker_finish, overlapped
+from ranks import on_ranks
+
+from zeroimpl import CheckpointError, OffloadError, ZeroEngine, utils
+from zeroimpl.optim.optimizers.fused_updater import UnitUpdate
+
+CALLS = {
+    "forward": lambda engine, _: engine(torch.ones(128)),
+    "state_dict": lambda engine, _: [t.clone() for t in engine.module.state_dict().values()],
+    "export": lambda engine, _: engine.full_state_dict(),
+    "save": lambda engine, path: engine.save_checkpoint(path),
+    "16-bit save": lambda engine, path: engine.save_16bit_model(path),
+    "safe_get": lambda engine, _: utils.safe_get_full_fp32_param(engine.module[2].weight),
+    "destroy": lambda engine, _: engine.destroy(),
+}
+
+
+@contextmanager
+def raising_in_the_last_unit():
+    apply = UnitUpdate.apply
+
+    def faulty(update, tile, tensors):
+        if tile.unit.plan.name == "2":
+            raise MemoryError("No room")
+        apply(update, tile, tensors)
+
+    with mock.patch.object(UnitUpdate, "apply", faulty):
+        yield
+
+
+FAULTS = {"No room": raising_in_the_last_unit, "Could not write": lambda: files_of_at_most(0)}
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("call", CALLS)
+@on_ranks(2)
+def test_the_next_call_raises_and_no_save_has_half_of_a_step(tmp_path, call, stage):
+    fault = list(FAULTS)[(list(CALLS).index(call) + stage) % 2]
+    settings = overlapped(stage, "fp32", "optimizer on nvme", gradient_clipping=1e-6)
+    engine = ZeroEngine(layers(3), settings, optimizer=adamw)
+    take_step(engine)
+    engine.backward(engine(torch.ones(128)).sum())
+    engine._parts.runtime.resources.stores.settle()
+    with FAULTS[fault]() if dist.get_rank() else nullcontext():
+        engine.step()
+        with pytest.raises((OffloadError, CheckpointError), match=f"rank 1.*{fault}"):
+            CALLS[call](engine, tmp_path)
+    for save in ("state_dict", "export", "save", "16-bit save"):
+        with pytest.raises(CheckpointError, match="only some of the weights"):
+            CALLS[save](engine, tmp_path)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    with pytest.raises(OffloadError, match="rank 1"):
+        take_step(engine)
+    engine.destroy()
+    take_step(ZeroEngine(engine.module, settings, optimizer=adamw))
+
+
+@on_ranks(2)
+def test_an_early_update_that_fails_leaves_whole_weights():
+    engine = ZeroEngine(layers(3), overlapped(3, "fp32", "optimizer on nvme"), optimizer=adamw)
+    take_step(engine)
+    before = engine.full_state_dict()
+    fault = mock.patch.object(UnitUpdate, "into", side_effect=MemoryError("No room"))
+    with (
+        fault if dist.get_rank() else nullcontext(),
+        pytest.raises(OffloadError, match=r"rank 1.*No room"),
+    ):
+        engine.backward(engine(torch.ones(128)).sum())
+        let_the_worker_finish(engine)
+        engine.step()
+    assert_same(engine.full_state_dict(), before, "a failed guess")

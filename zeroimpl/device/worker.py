@@ -1,0 +1,79 @@
+"""`Worker`: a host thread that works beside the training thread, for as long as there is work."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Task:
+    """Something that a `Worker` does, and that other threads can wait for."""
+
+    done = False
+
+
+class Worker:
+    """Calls `advance` on a thread until that returns False, and again after each `changing`.
+
+    The owner keeps the queue of tasks. `advance` does a short piece of one, calls `finish` if that
+    was its last, and must not raise. The thread exists only while there is work, so it keeps
+    nothing alive, and the process does not exit in the middle of a task.
+    """
+
+    def __init__(self, advance: Callable[[], bool], when_idle: Callable[[], None]) -> None:
+        """`when_idle` is the last thing that the thread does. Another may have started by then."""
+        self._advance, self._when_idle = advance, when_idle
+        self.lock = threading.Condition()
+        """Guards the owner's queue."""
+        self._running = self._has_news = False
+        _workers.add(self)
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Hold the lock while the training thread changes the queue, and then start the thread."""
+        with self.lock:
+            yield
+            self._has_news = True
+            if not self._running:
+                threading.Thread(target=self._run, name="zeroimpl-update").start()
+                self._running = True
+
+    def finish(self, task: Task) -> None:
+        with self.lock:
+            task.done = True
+            self.lock.notify_all()
+
+    def wait(self, task: Task) -> None:
+        if not task.done:
+            with self.lock:
+                self.lock.wait_for(lambda: task.done)
+
+    def wait_until_idle(self) -> None:
+        with self.lock:
+            self.lock.wait_for(lambda: not self._running)
+
+    def _run(self) -> None:
+        while self._take_news():
+            while self._advance():
+                pass
+        self._when_idle()
+
+    def _take_news(self) -> bool:
+        with self.lock:
+            news, self._has_news = self._has_news, False
+            self._running = news
+            self.lock.notify_all()
+            return news
+
+
+_workers = weakref.WeakSet[Worker]()
+
+
+def _before_fork() -> None:
+    """A child has no worker, so it would see half-written state, and locks that stay taken."""
+    for worker in list(_workers):
+        worker.wait_until_idle()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_workers.clear)

@@ -1,0 +1,124 @@
+"""Spare shards: where an early update puts its results. See Note [Speculation]."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from zeroimpl.optim.overlap.jobs import OpenTile
+from zeroimpl.optim.tiles import TileTensors, UpdateShards, tile_size
+from zeroimpl.sharding.runtime import Runtime
+from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.disk import DiskStore, whole_blocks
+from zeroimpl.storage.lane import Lane
+from zeroimpl.storage.shard import Shard, ShardStore
+from zeroimpl.storage.window import Window
+
+
+class Spares(NamedTuple):
+    """One spare for each shard of a unit that the update writes."""
+
+    master: Shard
+    state: dict[str, Shard]
+    weights: Shard | None
+
+    def match(self, shards: UpdateShards) -> bool:
+        """Tell whether the unit still has the state that these were made for."""
+        dtypes = {key: shard.dtype for key, shard in shards.state.items()}
+        return dtypes == {key: shard.dtype for key, shard in self.state.items()}
+
+    def lend(self, lane: Lane) -> "Spares":
+        state = {key: shard.lend(lane) for key, shard in self.state.items()}
+        return Spares(self.master.lend(lane), state, self.weights and self.weights.lend(lane))
+
+    @contextmanager
+    def writing(self, span: slice, grad: Tensor) -> Iterator[TileTensors]:
+        """Yield a tile's tensors, all of whose elements the caller must write."""
+        with ExitStack() as stack:
+
+            def edit(shard: Shard) -> Tensor:
+                return stack.enter_context(shard.editing(span, read=False))
+
+            state = {key: edit(shard) for key, shard in self.state.items()}
+            yield TileTensors(
+                grad, edit(self.master), state, edit(self.weights) if self.weights else None
+            )
+
+    def commit(self, shards: UpdateShards) -> list[tuple[Shard, Shard]]:
+        """Trade places with the shards. Return as (spare, shard) those that must be copied."""
+        pairs = [(self.master, shards.master)]
+        pairs += [(spare, shards.state[key]) for key, spare in self.state.items()]
+        pairs += [(self.weights, shards.weights)] if self.weights and shards.weights else []
+        return [(spare, shard) for spare, shard in pairs if not shard.swap(spare)]
+
+
+def copy_tiles(pairs: Sequence[tuple[Shard, Shard]], lane: Lane) -> Iterator[OpenTile]:
+    """Return the tiles of a job that copies each first shard to the second."""
+    borrowed = [(source.lend(lane), target.lend(lane)) for source, target in pairs]
+
+    def tiles() -> Iterator[OpenTile]:
+        for source, target in borrowed:
+            size = tile_size([source, target], on_host=True)
+            for start in range(0, source.numel, size):
+                span = slice(start, min(start + size, source.numel))
+                window = source.open(span)
+                yield OpenTile(partial(_copy, window, target, span), window.is_copy)
+
+    return tiles()
+
+
+def _copy(source: Window, shard: Shard, span: slice, is_wanted: Callable[[], bool]) -> None:
+    values = source.wait()
+    if is_wanted():
+        target = shard.open(span, on_host=True, read=False)
+        target.wait().copy_(values)
+        target.close(changed=True)
+    source.close(changed=False)
+
+
+def allocate_spares(
+    runtime: Runtime, units: Sequence[UpdateShards], limit: int | None
+) -> dict[Unit, Spares]:
+    """Give spares to as many units as there is room for, spread evenly over the model.
+
+    What is left to update behind the next forward is then spread evenly too, and holds it up least.
+    """
+    # A persistent unit without a master would have to be read while the script may be editing it.
+    units = [each for each in units if each.weights or not each.unit.plan.persistent]
+    if not units:
+        return {}
+    store, control = units[0].unit.optimizer_store, runtime.passes.control
+    sizes = [sum(whole_blocks(s.numel * s.dtype.itemsize) for s in u.written()) for u in units]
+    room = min(sum(sizes), _room(store, limit, control.nodes.count(control.nodes[control.rank])))
+    chosen, seen, taken = [], 0, 0
+    for shards, size in zip(units, sizes, strict=True):
+        seen += size
+        if (taken + size) * sum(sizes) <= room * seen:
+            chosen.append(shards)
+            taken += size
+    if isinstance(store, DiskStore):
+        try:
+            store.reserve(taken)
+        except OSError:
+            return {}  # training needs no spares
+    return {shards.unit: _spares_of(shards, store) for shards in chosen}
+
+
+def _room(store: ShardStore, limit: int | None, ranks_on_node: int) -> int:
+    """Return the bytes that spares may take. By default, half of a disk's free space stays free."""
+    if limit is not None:
+        return limit
+    return (store.free_bytes() or 0) // 2 // ranks_on_node if isinstance(store, DiskStore) else 0
+
+
+def _spares_of(shards: UpdateShards, store: ShardStore) -> Spares:
+    """Allocate in the optimizer's `store`, or in a shard's own if both are in host memory."""
+
+    def spare(shard: Shard) -> Shard:
+        beside_it = store.in_memory and shard.home.in_memory and shard.home.on_host
+        return (shard.home if beside_it else store).allocate_spare(shard)
+
+    state = {key: spare(shard) for key, shard in shards.state.items()}
+    return Spares(spare(shards.master), state, shards.weights and spare(shards.weights))

@@ -1,0 +1,169 @@
+"""The update behind the next forward.
+
+Once the norm is known, the step hands each offloaded unit to the worker and returns. The worker
+takes them in the order of the next forward, and a gather waits for its own unit alone:
+
+    worker     | update 1 | update 2  | update 3  |
+    compute               | forward 1 | forward 2 | forward 3 |
+
+Nothing here is called by those who wait. A job claims the unit's shards, so every reader and writer
+of one waits by itself: see Note [Lending]. Memory that the script can reach without a shard is
+dealt with in three ways:
+
+    a persistent unit's parameters    point at placeholders: see Note [Deferred gathers]
+    the tensors in `optimizer.state`  point at placeholders: see Note [Parked views]
+    any other alias of either         makes the step itself wait for that unit
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from zeroimpl.config import Config
+from zeroimpl.distributed.collectives import Transfer
+from zeroimpl.kernels import Settings
+from zeroimpl.optim.optimizers.fused_updater import FusedUpdater, UnitUpdate
+from zeroimpl.optim.overlap.jobs import Job, JobQueue, OpenTile
+from zeroimpl.optim.overlap.speculation import Speculator
+from zeroimpl.optim.tiles import UpdateShards, UpdateWork, cut_shards
+from zeroimpl.optim.updaters import Updater
+from zeroimpl.sharding.gradients.gradient import Gradient
+from zeroimpl.sharding.runtime import Runtime
+from zeroimpl.sharding.unit import Unit
+
+
+class OverlappedUpdate:
+    """Owns the `JobQueue` and the `Speculator` of one engine. `Stepper` owns it, if there is one.
+
+    In each step that is not skipped, the stepper gives `start` the units for which `takes` is true,
+    and updates any others itself. `wait` is for callers that must know the update to be complete.
+    """
+
+    def __init__(self, runtime: Runtime, updater: FusedUpdater, config: Config) -> None:
+        self._runtime, self._updater, zero = runtime, updater, config.zero_optimization
+        self._kinds = overlapped_stores(config, runtime.resources.device.is_host)
+        when_idle = runtime.passes.deferred.launch_if_abandoned
+        self.queue = JobQueue(
+            runtime.resources, runtime.timeline, zero.offload_optimizer, when_idle
+        )
+        self.speculator = Speculator(runtime, updater, config, self.queue)
+        self._jobs: list[Job] = []
+        """Those of the last step."""
+        runtime.reducer.after_reduction, runtime.before_closing = (
+            self.speculator.after_reduction,
+            self.close,
+        )
+
+    @classmethod
+    def of(cls, runtime: Runtime, updater: Updater, config: Config) -> "OverlappedUpdate | None":
+        """Return one if the config has state to overlap, and the optimizer runs on the kernel."""
+        offloaded = {"cpu": "host", "nvme": "disk"}.get(
+            config.zero_optimization.offload_optimizer.device
+        )
+        if offloaded not in overlapped_stores(config, runtime.resources.device.is_host):
+            return None
+        if type(updater) is FusedUpdater:
+            return cls(runtime, updater, config)
+        if config.zeroimpl.overlap.update:
+            raise ValueError(
+                f"zeroimpl.overlap.update is true, but this {type(updater.optimizer).__name__} "
+                "does not run on the fused kernel, so its update cannot overlap. Remove the key."
+            )
+        return None
+
+    def takes(self, gradient: Gradient) -> bool:
+        return gradient.unit.locations.optimizer.kind in self._kinds
+
+    def settings(self) -> tuple[Settings, ...]:
+        """Return the rate and the other options of this step, whatever the schedule does next."""
+        return self._updater.settings()
+
+    def start(self, work: UpdateWork, settings: tuple[Settings, ...]) -> None:
+        """Start the update of units that have been prepared. Call it on all ranks, after a vote."""
+        self.wait_for_worker()
+        self.speculator.review(work, settings)
+        jobs, aliased = {}, []
+        for gradient in sorted(work.groups, key=self._urgency, reverse=True):
+            jobs[gradient], is_aliased = self._job_for(gradient, work, settings)
+            aliased += [gradient] * is_aliased
+        self._jobs = list(jobs.values())
+        for gradient, job in jobs.items():
+            unit, changed = gradient.unit, work.groups[gradient]
+            unit.finish_update_later(changed, partial(self._defer_gather, unit, job))
+        self.queue.submit(self._jobs)
+        for gradient in aliased:
+            jobs[gradient].wait()
+        for unit in (gradient.unit for gradient in jobs if gradient.unit.plan.persistent):
+            if unit.is_aliased() or not work.settings.overlap_comm:
+                unit.to_gathered()
+
+    def wait_for_worker(self) -> None:
+        """Wait for this rank's part of the last update. It needs no peer, and never raises."""
+        while self._jobs:
+            self._jobs[-1].wait()
+            self._jobs.pop()
+
+    def wait(self) -> None:
+        """Also launch the deferred gathers, and raise if the update is known to have failed."""
+        self.wait_for_worker()
+        self._runtime.passes.deferred.launch_all()
+        self._runtime.passes.raise_known_failures()
+
+    def close(self) -> None:
+        self.wait_for_worker()
+        self.speculator.close()
+        self.queue.close()
+
+    def _urgency(self, gradient: Gradient) -> float:
+        """Backward reduces last what forward uses first, and all ranks know that order.
+
+        At stage 3, a forward's first vote launches all deferred gathers, so those units go first.
+        """
+        first = self._runtime.stage == 3 and gradient.unit.plan.persistent
+        return math.inf if first else gradient.last_reduction
+
+    def _job_for(
+        self, gradient: Gradient, work: UpdateWork, settings: tuple[Settings, ...]
+    ) -> tuple[Job, bool]:
+        """Return a unit's job, and whether the script has an alias of state that it will change."""
+        unit, groups, state = gradient.unit, work.groups[gradient], self._updater.state
+        shards = UpdateShards.of(gradient, state.shards.get(unit, {}))
+        update = self._updater.unit_update(unit, groups, settings, work.grad_scale)
+        if (adopted := self.speculator.adopt(gradient, shards, update)) is not None:
+            tiles, earlier = adopted
+        else:
+            borrowed, earlier = shards.lend(self.queue.lane), None
+            tiles = _in_place(borrowed, update, work.settings.sub_group_size)
+        is_aliased = earlier is None and state.park(unit)
+        job = Job(self.queue, unit.plan.name, tiles, self._urgency(gradient), after=earlier)
+        job.claim(shards.all())
+        return job, is_aliased
+
+    def _defer_gather(self, unit: Unit, job: Job, gather: Callable[[], Transfer]) -> Transfer:
+        """Return the transfer that brings a persistent unit's new weights."""
+        passes, device, stream = self._runtime.passes, self.queue.device, self.queue.lane.stream
+
+        def launch() -> Transfer:
+            with device.using(stream):  # compute may be waiting for a collective of the script's
+                device.join(job.finished)
+                return gather()
+
+        transfer = passes.deferred.add(job, launch, prefetches=unit.resources.comm.shard.size > 1)
+        on_arrival = self.speculator.watch_weights(unit)
+        return Transfer([transfer.wait, passes.raise_known_failures, on_arrival])
+
+
+def overlapped_stores(config: Config, device_is_host: bool) -> tuple[str, ...]:
+    """Return the kinds of store whose update overlaps.
+
+    By default, that of a CPU rank's memory does not: it would take its cores from the forward.
+    """
+    wanted = config.zeroimpl.overlap.update
+    if wanted is False:
+        return ()
+    return ("disk",) if wanted is None and device_is_host else ("disk", "host")
+
+
+def _in_place(shards: UpdateShards, update: UnitUpdate, limit: int | None) -> Iterator[OpenTile]:
+    for tile in cut_shards(shards, update.groups, limit):
+        yield OpenTile(partial(tile.process, update.apply), tile.is_reading)
