@@ -188,7 +188,6 @@ FOREIGN_KEYS: dict[str, dict[str, Rule]] = {
     "flops_profiler": {
         "recompute_fwd_factor": Ignored("recomputed forwards are counted", (0,), NonNegative)
     },
-    "aio": {"use_gds": Unsupported("GPUDirect Storage")},
     "optimizer": {"legacy_fusion": Ignored("there is one fused optimizer", _OFF)},
     "bf16": {
         "immediate_grad_update": Ignored("gradients are always accumulated as they arrive", _ON),

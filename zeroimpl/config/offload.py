@@ -72,6 +72,8 @@ class Aio(ConfigBlock):
     """Submit requests one by one, and not in batches."""
     overlap_events: Flag = True
     """Refill the queue as requests finish, and not only once it is empty."""
+    use_gds: Flag = False
+    """Move shards between the swap file and a CUDA GPU directly, with GPUDirect Storage."""
 
 
 class ActivationCheckpointing(ConfigBlock):

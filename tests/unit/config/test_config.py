@@ -128,7 +128,6 @@ def test_constructor_params_are_unquoted_and_lose_auto():
         ("zero_optimization.offload_optimizer.ratio", 1.5, "less than or equal to 1"),
         ("zero_optimization.offload_optimizer.super_offload", True, "SuperOffload"),
         ("zero_optimization.offload_param.nvme_path", 5, "path of a directory"),
-        ("aio.use_gds", True, "GPUDirect Storage"),
         ("aio.block_size", 1000, "multiple of 4096"),
         ("aio.thread_count", 0, "greater than or equal to 1"),
         ("zero_optimization.zero_hpz_partition_size", 0, "must be greater"),
