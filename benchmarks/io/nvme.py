@@ -1,10 +1,11 @@
 """Train a stack of Linear(2048, 2048) layers with all its state in swap files.
 
-It reports each rank's peak memory, construction included, and sets a step's time against the time
-that fio needs to read and write the same bytes. Steps and fio take turns.
+It races the overlapped update against the serial one, with clipping off and with clipping that
+bites, each in fresh processes. It also reports each rank's peak memory, construction included, and
+the time that fio needs to read and write the bytes of a step.
 """
 
-import contextlib
+import itertools
 import os
 import statistics
 import time
@@ -24,14 +25,18 @@ from zeroimpl.config.offload import Aio
 
 WIDTH, BATCH = 2048, 8
 WARMUP = 2  # steps; the first one learns the prefetch order and reads no moments
+CLIPPING = {"off": 0.0, "bites": 1e-3}
+UPDATES = {"serial": False, "overlapped": True}
 
 
-def config(directory: str) -> dict[str, Any]:
+def config(directory: str, clipping: str, update: str) -> dict[str, Any]:
     nvme = {"device": "nvme", "nvme_path": directory}
     offload = {"offload_optimizer": nvme, "offload_param": {**nvme, "max_in_cpu": 0}}
     return {
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
         "zero_optimization": {"stage": 3, **offload},
+        "gradient_clipping": CLIPPING[clipping],
+        "zeroimpl": {} if UPDATES[update] else {"overlap": {"update": False}},
     }
 
 
@@ -42,9 +47,9 @@ class Residual(nn.Linear):
         return x + 0.1 * super().forward(x)
 
 
-def build_model(layers: int, directory: str) -> nn.Module:
+def build_model(layers: int, settings: dict[str, Any]) -> nn.Module:
     torch.manual_seed(0)
-    with zeroimpl.zero.Init(config=config(directory)):
+    with zeroimpl.zero.Init(config=settings):
         return nn.Sequential(*(Residual(WIDTH, WIDTH) for _ in range(layers)))
 
 
@@ -52,53 +57,69 @@ def rank_batch() -> torch.Tensor:
     return torch.randn(BATCH, WIDTH, generator=torch.Generator().manual_seed(dist.get_rank()))
 
 
-def timed_step(engine: zeroimpl.ZeroEngine, x: torch.Tensor) -> dict[str, float]:
-    """Return the seconds and the loss, and the bytes that all ranks have read and written."""
-    dist.barrier()
-    before, start = engine.stats(), time.perf_counter()
-    loss = engine(x).square().mean()
-    engine.backward(loss)
-    engine.step()
-    dist.barrier()
-    seconds, after = time.perf_counter() - start, engine.stats()
-    return {
-        "seconds": seconds,
+def measure(
+    directory: str, layers: int, steps: int, with_fio: bool, clipping: str, update: str
+) -> dict[str, Any]:
+    """Steps run back to back, so that each includes the end of the update before it."""
+    settings, x, ends = config(directory, clipping, update), rank_batch(), []
+    engine = zeroimpl.ZeroEngine(build_model(layers, settings), settings)
+    for index in range(WARMUP + steps):
+        if index == WARMUP - 1:
+            before = engine.stats()
+        engine.backward(loss := engine(x).square().mean())
+        engine.step()
+        ends.append(time.perf_counter())
+    engine.wait_for_update()
+    after, memory = engine.stats(), engine.memory()
+    if 0 < engine.get_global_grad_norm() <= CLIPPING[clipping]:
+        raise RuntimeError("The clipping was meant to bite, and has not.")
+    result = {
+        "seconds": [end - start for start, end in itertools.pairwise(ends[WARMUP - 1 :])],
         "loss": loss.item(),
-        "read": RANKS * (after.disk_read_bytes - before.disk_read_bytes),
-        "write": RANKS * (after.disk_written_bytes - before.disk_written_bytes),
+        "read": RANKS * (after.disk_read_bytes - before.disk_read_bytes) // (steps + 1),
+        "write": RANKS * (after.disk_written_bytes - before.disk_written_bytes) // (steps + 1),
+        "state_bytes": RANKS * memory.on_disk,
+        "spare_bytes": RANKS * memory.spare,
+        "peak_bytes": peak_rss(),
     }
+    if with_fio and dist.get_rank() == 0:
+        with written_file(directory, result["state_bytes"], RANKS, Aio()) as fio:
+            result["fio"] = sum(fio.seconds(way, result[way]) for way in ("read", "write"))
+    dist.barrier()
+    return result
 
 
-def measure(directory: str, layers: int, steps: int, with_fio: bool) -> dict[str, Any]:
-    """Rank 0 runs fio after each timed step, while the other rank waits for the next."""
-    start = time.perf_counter()
-    engine = zeroimpl.ZeroEngine(build_model(layers, directory), config(directory))
-    build_seconds, state_bytes = time.perf_counter() - start, RANKS * engine.memory().on_disk
-    x, measured = rank_batch(), []
-    runs_fio = with_fio and dist.get_rank() == 0
-    fio_file = written_file(directory, state_bytes, RANKS, Aio())
-    with fio_file if runs_fio else contextlib.nullcontext() as fio:
-        for index in range(WARMUP + steps):
-            measured.append(step := timed_step(engine, x))
-            if fio and index >= WARMUP:
-                step["fio"] = sum(fio.seconds(way, step[way]) for way in ("read", "write"))
-    sizes = {"state_bytes": state_bytes, "peak_bytes": peak_rss()}
-    return {"build_seconds": build_seconds, "steps": measured} | sizes
+Runs = dict[tuple[str, str], list[list[dict[str, Any]]]]
+"""By clipping and update, each round's results by rank."""
 
 
-def table(steps: list[dict[str, float]]) -> str:
-    return report.table(
-        {
-            "Step": str(number),
-            "Loss": f"{step['loss']:.4f}",
-            "Read (GB)": f"{step['read'] / 1e9:.2f}",
-            "Written (GB)": f"{step['write'] / 1e9:.2f}",
-            "Seconds": f"{step['seconds']:.2f}",
-            "fio's seconds": f"{step['fio']:.2f}" if "fio" in step else "-",
-            "Ratio": f"{step['seconds'] / step['fio']:.2f}" if "fio" in step else "-",
+def table(runs: Runs) -> str:
+    def step_seconds(clipping: str, update: str) -> list[float]:
+        return [s for ranks in runs.get((clipping, update), ()) for s in ranks[0]["seconds"]]
+
+    def row(clipping: str, update: str) -> dict[str, str]:
+        rounds, seconds = runs[clipping, update], step_seconds(clipping, update)
+        first, median, serial = (
+            rounds[0][0],
+            statistics.median(seconds),
+            step_seconds(clipping, "serial"),
+        )
+        fio = [ranks[0]["fio"] for ranks in rounds if "fio" in ranks[0]]
+        peak = max(rank["peak_bytes"] for ranks in rounds for rank in ranks)
+        return {
+            "Clipping": clipping,
+            "Update": update,
+            "Step (s)": f"{median:.2f}",
+            "Spread (s)": f"{min(seconds):.2f}-{max(seconds):.2f}",
+            "Speed-up": f"{statistics.median(serial) / median:.2f}x" if serial else "-",
+            "Read + written (GB)": f"{first['read'] / 1e9:.1f} + {first['write'] / 1e9:.1f}",
+            "fio (s)": f"{statistics.median(fio):.2f}" if fio else "-",
+            "Spares (GB)": f"{first['spare_bytes'] / 1e9:.1f}",
+            "Peak memory a rank (MB)": f"{peak / 1e6:.0f}",
+            "Final loss": f"{first['loss']:.6f}",
         }
-        for number, step in enumerate(steps, start=1)
-    )
+
+    return report.table(row(*key) for key in runs)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -107,22 +128,25 @@ def main(argv: list[str] | None = None) -> int:
     add("--directory", type=os.path.abspath, help="default: build/swap")
     add("--layers", type=command.positive, default=96, help="default: %(default)s")
     add("--steps", type=command.positive, default=5, help="after the warm-up")
+    add("--rounds", type=command.positive, default=2, help="default: %(default)s")
+    add("--clipping", nargs="+", choices=CLIPPING, default=list(CLIPPING))
+    add("--updates", nargs="+", choices=UPDATES, default=list(UPDATES))
     add("--no-fio", action="store_true", help="leave out the comparison")
     command.add_common(parser, timeout=3600)
     args = parser.parse_args(argv)
     options = [args.directory or swap_directory(), args.layers, args.steps, not args.no_fio]
+    runs: Runs = {key: [] for key in itertools.product(args.clipping, args.updates)}
     try:
-        ranks = run_ranks(Job(f"{__name__}:measure", options), args.timeout)
+        for _, key in itertools.product(range(args.rounds), runs):
+            runs[key].append(run_ranks(Job(f"{__name__}:measure", [*options, *key]), args.timeout))
     except RunFailed as error:
         return command.status([str(error)])
-    first, ram = ranks[0], psutil.virtual_memory().total
+    state, ram = next(iter(runs.values()))[0][0]["state_bytes"], psutil.virtual_memory().total
     sections = [
-        f"{args.layers} layers, built in {first['build_seconds']:.0f} s; {CPU_RANKS.describe()}. "
-        f"{first['state_bytes'] / 1e9:.1f} GB of state on disk, and {ram / 1e9:.1f} GB of RAM.",
-        table(first["steps"]),
-        f"Peak memory: {max(rank['peak_bytes'] for rank in ranks) / 1e6:.0f} MB a rank.",
+        f"{args.layers} layers; {CPU_RANKS.describe()}. "
+        f"{state / 1e9:.1f} GB of state on disk, and {ram / 1e9:.1f} GB of RAM.",
+        table(runs),
     ]
-    if ratios := [step["seconds"] / step["fio"] for step in first["steps"] if "fio" in step]:
-        sections.append(f"A step takes {statistics.median(ratios):.2f}x fio's time (the median).")
-    command.publish(args, sections, ["zeroimpl"], {"kind": "nvme", "ranks": ranks})
+    results = [{"clipping": c, "update": u, "rounds": rounds} for (c, u), rounds in runs.items()]
+    command.publish(args, sections, ["zeroimpl"], {"kind": "nvme", "runs": results})
     return 0

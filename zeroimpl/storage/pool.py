@@ -125,12 +125,15 @@ class BufferPool:
     def _reuse(self, nbytes: int) -> _Block | None:
         # A small buffer must not occupy a block that a large one will soon ask for.
         fitting = [b for b in self._spare if nbytes <= b.size <= 2 * nbytes]
-        for block in sorted(fitting, key=lambda b: b.size):
+        for block in sorted(fitting, key=self._preference):
             if not block.users():
                 self._spare.remove(block)
                 self.idle_bytes -= block.size
                 return block
         return None
+
+    def _preference(self, block: _Block) -> tuple[bool, int]:
+        return False, block.size
 
     def _allocate(self, nbytes: int) -> _Block:
         block = _Block(self._memory.empty(nbytes, torch.uint8), nbytes)
@@ -183,6 +186,10 @@ class StagingPool(BufferPool):
     def clear(self) -> None:
         with self._lock:
             super().clear()
+
+    def _preference(self, block: _Block) -> tuple[bool, int]:
+        """Prefer a block that no copy still uses, since the taker would have to wait for that."""
+        return not self._device.has_reached(block.busy_until), block.size
 
     def _has_too_many_spares(self) -> bool:
         return self.idle_bytes > 2 * self._peak_in_use  # buffers of other sizes take turns

@@ -55,8 +55,9 @@ class Stores:
         """`report` must pass a failure on to all ranks: see Note [Failures]."""
         zero = config.zero_optimization
         blocks = zero.offload_param, zero.offload_optimizer
-        pinned = all(block.pin_memory for block in blocks if block.device != "none")
-        self.staging = StagingPool(self.host_type(device, pinned))
+        self.pins = all(block.pin_memory for block in blocks if block.device != "none")
+        """Whether host buffers for copies to and from the device are pinned."""
+        self.staging = StagingPool(self.host_type(device, self.pins))
         self.placement = Placement(zero)
         self.copy_engine = CopyEngine(device, pool, self.staging, flights)
         self._config, self._stats, self._custom_store = config, stats, custom_store

@@ -44,7 +44,6 @@ LAYOUTS = [(1, 3, "host"), (2, 2, "host"), (1, 3, "nvme")]
 @on_ranks()
 def test_under_clipping_it_hides_behind_the_next_forward(ranks, stage, store, update):
     time, _ = forwards_per_step(stage, store, update, clips=True, overlap={})
-    print("clipped", ranks, stage, store, update, time)
     assert 2 + max(1, update) <= time <= 1.1 * (2 + max(1, update))
 
 
@@ -55,7 +54,6 @@ def test_without_clipping_it_hides_behind_both_passes(ranks, stage, store, updat
     needs_spares = store == "host" and update > 1
     overlap = {"spare_bytes": 2**30} if needs_spares else {}
     time, _ = forwards_per_step(stage, store, update, clips=False, overlap=overlap)
-    print("free", ranks, stage, store, update, time)
     assert 3 <= time <= 1.15 * 3
 
 
@@ -67,6 +65,5 @@ def test_the_serial_step_adds_up_and_takes_at_most_two_units_less(stage, store):
     in_memory = [
         m.peak_staging + m.peak_buffers + m.spare * (store == "host") for m in (serial, overlapped)
     ]
-    print("serial", time, in_memory, 16 * WIDTH**2)
     assert time >= 4
     assert in_memory[1] <= in_memory[0] + 2 * 16 * WIDTH**2

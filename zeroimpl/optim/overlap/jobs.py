@@ -215,15 +215,17 @@ class JobQueue:
         """Take the most urgent job that is ready. With nothing else to do, take the oldest.
 
         The training thread runs ahead of a GPU, so it submits speculative jobs long before their
-        gradients exist.
+        gradients exist. Those are not opened ahead, since a more urgent one may come at any time.
         """
+        is_busy = any(tile is not None for _, tile in self._open)
         with self._worker.lock:
             free = [job for job in self._queued if job.after is None or job.after.done]
             free.sort(key=lambda job: (job.is_awaited, job.urgency), reverse=True)
             ready = (j for j in free if not j.is_speculative or self.device.has_reached(j.ready))
             job = next(ready, free[-1] if free and not self._open else None)
-            if job is not None:
-                self._queued.remove(job)
+            if job is None or (job.is_speculative and is_busy):
+                return None
+            self._queued.remove(job)
             return job
 
     def _end(self, job: Job) -> None:

@@ -13,6 +13,7 @@ from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.disk import DiskStore, whole_blocks
 from zeroimpl.storage.lane import Lane
+from zeroimpl.storage.placement import Location
 from zeroimpl.storage.shard import Shard, ShardStore
 from zeroimpl.storage.window import Window
 
@@ -64,17 +65,22 @@ def copy_tiles(pairs: Sequence[tuple[Shard, Shard]], lane: Lane) -> Iterator[Ope
             for start in range(0, source.numel, size):
                 span = slice(start, min(start + size, source.numel))
                 window = source.open(span)
-                yield OpenTile(partial(_copy, window, target, span), window.is_copy)
+                yield OpenTile(partial(_copy, window, target, span, lane), window.is_copy)
 
     return tiles()
 
 
-def _copy(source: Window, shard: Shard, span: slice, is_wanted: Callable[[], bool]) -> None:
-    values = source.wait()
+def _copy(
+    source: Window, shard: Shard, span: slice, lane: Lane, is_wanted: Callable[[], bool]
+) -> None:
+    values, copy_engine = source.wait(), lane.copy_engine
     if is_wanted():
-        target = shard.open(span, on_host=True, read=False)
-        target.wait().copy_(values)
-        target.close(changed=True)
+        with shard.editing(span, read=False) as target:
+            if shard.store.on_host:
+                target.copy_(values)
+            else:  # straight to the device, since a spare is pinned or has been read into staging
+                source.busy_until(copy_engine.device.start_copy(target, values, lane.stream))
+                copy_engine.copied_bytes += values.nbytes * (not copy_engine.device.is_host)
     source.close(changed=False)
 
 
@@ -103,7 +109,8 @@ def allocate_spares(
             store.reserve(taken)
         except OSError:
             return {}  # training needs no spares
-    return {shards.unit: _spares_of(shards, store) for shards in chosen}
+    pinned = runtime.resources.stores[Location("host", runtime.resources.stores.pins)]
+    return {shards.unit: _spares_of(shards, store, pinned) for shards in chosen}
 
 
 def _room(store: ShardStore, limit: int | None, ranks_on_node: int) -> int:
@@ -113,12 +120,14 @@ def _room(store: ShardStore, limit: int | None, ranks_on_node: int) -> int:
     return (store.free_bytes() or 0) // 2 // ranks_on_node if isinstance(store, DiskStore) else 0
 
 
-def _spares_of(shards: UpdateShards, store: ShardStore) -> Spares:
-    """Allocate in the optimizer's `store`, or in a shard's own if both are in host memory."""
+def _spares_of(shards: UpdateShards, store: ShardStore, pinned: ShardStore) -> Spares:
+    """Allocate on the optimizer's disk, or else in the shard's own host store, or else pinned."""
 
     def spare(shard: Shard) -> Shard:
-        beside_it = store.in_memory and shard.home.in_memory and shard.home.on_host
-        return (shard.home if beside_it else store).allocate_spare(shard)
+        if not store.in_memory:
+            return store.allocate_spare(shard)
+        is_in_host_memory = shard.home.in_memory and shard.home.on_host
+        return (shard.home if is_in_host_memory else pinned).allocate_spare(shard)
 
     state = {key: spare(shard) for key, shard in shards.state.items()}
     return Spares(spare(shards.master), state, shards.weights and spare(shards.weights))
