@@ -11,7 +11,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
+#include <type_traits>
 
 #include "update.h"
 #include "cuda/pack.cuh"
@@ -48,32 +48,30 @@ __device__ bool is_edited(Weight weight, float master) {
   return widen(rounded) != widen(weight);
 }
 
-// Rounds a pack's values one after the other: see Note [Stochastic rounding].
-class Rounder {
- public:
-  __device__ Rounder(Rounded array, std::uint32_t counter)
-      : array_(array), counter_(counter), line_(noise_line(array, counter)) {}
+template <unsigned N, class T>
+__device__ Pack<float, N> widened(Pack<T, N> pack) {
+  Pack<float, N> values;
+  for (unsigned i = 0; i < N; ++i) values.at[i] = widen(pack.at[i]);
+  return values;
+}
 
-  __device__ void operator()(float value, float& to) { to = value; }
-  __device__ void operator()(float value, BFloat16& to) {
-    to.bits = bits_of<std::uint32_t>(round_with(next(), with_plain_nans(value), to)) >> 16;
+// Stores values as they are in fp32, and otherwise as in Note [Stochastic rounding].
+template <unsigned N, class T>
+__device__ void store_rounded(T* to, Pack<float, N> values, Rounded array, std::uint32_t counter) {
+  Pack<T, N> pack;
+  NoiseLine line = noise_line(array, counter);
+  for (unsigned i = 0; i < N; ++i, line.start += line.slope) {
+    if (i && (counter + i) % kNoiseRun == 0) line = noise_line(array, counter + i);
+    const std::uint32_t noise = line.start & 0xFFFFu;
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const float rounded = round_with(noise, with_plain_nans(values.at[i]), T{});
+      pack.at[i].bits = bits_of<std::uint32_t>(rounded) >> 16;
+    } else {
+      narrow(round_with(noise, values.at[i], T{}), pack.at[i]);
+    }
   }
-  __device__ void operator()(float value, Float16& to) {
-    narrow(round_with(next(), value, to), to);
-  }
-
- private:
-  __device__ std::uint32_t next() {
-    const std::uint32_t noise = line_.start & 0xFFFFu;
-    line_.start += line_.slope;
-    if (++counter_ % kNoiseRun == 0) line_ = noise_line(array_, counter_);
-    return noise;
-  }
-
-  Rounded array_;
-  std::uint32_t counter_;
-  NoiseLine line_;
-};
+  store(to, pack);
+}
 
 // Updates the elements [index, index + N). All the loads come first, so that they overlap.
 template <unsigned N, class Variant, class Grad, class Weight>
@@ -81,36 +79,35 @@ __device__ void update_pack(const Range& range, std::size_t index) {
   using State = typename Variant::State;
   const Rule rule = Variant::only_adam ? Rule::adam : range.rule;
   const bool has_master = sizeof(Weight) == sizeof(float) || range.master;
-  const bool reads_weight = range.keep_edits || !has_master;
+  const auto state = [&](void* array) { return static_cast<State*>(array) + index; };
   const auto grad = load<N>(static_cast<const Grad*>(range.grad) + index);
-  Pack<float, N> master{};
+  Pack<float, N> master{}, first{}, second{};
   if (has_master) master = load<N>(range.master + index);
-  Pack<State, N> first{}, second{};
-  if (has_exp_avg(rule)) first = load<N>(static_cast<const State*>(range.exp_avg) + index);
-  if (has_exp_avg_sq(rule)) second = load<N>(static_cast<const State*>(range.exp_avg_sq) + index);
-  Pack<Weight, N> weight{};
-  if (reads_weight) weight = load<N>(static_cast<const Weight*>(range.weight) + index);
+  if (has_exp_avg(rule)) first = widened(load<N>(state(range.exp_avg)));
+  if (has_exp_avg_sq(rule)) second = widened(load<N>(state(range.exp_avg_sq)));
+  if (range.keep_edits || !has_master) {
+    const auto weight = load<N>(static_cast<const Weight*>(range.weight) + index);
+    for (unsigned i = 0; i < N; ++i) {
+      if (!has_master || is_edited(weight.at[i], master.at[i])) master.at[i] = widen(weight.at[i]);
+    }
+  }
+
+  for (unsigned i = 0; i < N; ++i) {
+    apply(rule, range.coefficients, widen(grad.at[i]), master.at[i], first.at[i], second.at[i]);
+  }
 
   const std::uint32_t counter = range.counter + index;
-  Rounder round_first(Rounded::exp_avg, counter), round_second(Rounded::exp_avg_sq, counter);
-  for (unsigned i = 0; i < N; ++i) {
-    const bool edited = is_edited(weight.at[i], master.at[i]);
-    if (!has_master || (range.keep_edits && edited)) master.at[i] = widen(weight.at[i]);
-    float exp_avg = widen(first.at[i]), exp_avg_sq = widen(second.at[i]);
-    apply(rule, range.coefficients, widen(grad.at[i]), master.at[i], exp_avg, exp_avg_sq);
-    round_first(exp_avg, first.at[i]);
-    round_second(exp_avg_sq, second.at[i]);
+  if (has_exp_avg(rule)) store_rounded(state(range.exp_avg), first, Rounded::exp_avg, counter);
+  if (has_exp_avg_sq(rule)) {
+    store_rounded(state(range.exp_avg_sq), second, Rounded::exp_avg_sq, counter);
   }
-  if (has_master) {
-    for (unsigned i = 0; i < N; ++i) narrow(master.at[i], weight.at[i]);
-    store(range.master + index, master);
-  } else {
-    Rounder round(Rounded::master, counter);
-    for (unsigned i = 0; i < N; ++i) round(master.at[i], weight.at[i]);
+  if (!has_master) {
+    store_rounded(static_cast<Weight*>(range.weight) + index, master, Rounded::master, counter);
+    return;
   }
-
-  if (has_exp_avg(rule)) store(static_cast<State*>(range.exp_avg) + index, first);
-  if (has_exp_avg_sq(rule)) store(static_cast<State*>(range.exp_avg_sq) + index, second);
+  store(range.master + index, master);
+  Pack<Weight, N> weight;
+  for (unsigned i = 0; i < N; ++i) narrow(master.at[i], weight.at[i]);
   if (range.weight) store(static_cast<Weight*>(range.weight) + index, weight);
 }
 

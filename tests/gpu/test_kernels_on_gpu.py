@@ -12,6 +12,7 @@ from native.cases import (
     assert_same_bits,
     assert_same_buffers,
     buffers_for,
+    narrow_buffers,
     randn,
     random_buffers,
 )
@@ -78,6 +79,16 @@ def test_every_rule_gives_the_cpus_bits(name, state_dtype):
     for size in SIZES:
         expected = buffers_for(RULES[name], size, state_dtype)
         expected.grad[100:101] = math.nan
+        actual = step_whole(on_gpu(expected), RULES[name])
+        assert_same_buffers(on_cpu(actual), step_whole(expected, RULES[name]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", RULES)
+def test_a_16_bit_master_gets_the_cpus_bits(name, dtype):
+    for size in SIZES:
+        expected = narrow_buffers(RULES[name], size, dtype, torch.bfloat16)
+        expected.grad[100:101], expected.master[200:300] = math.nan, 1e-6
         actual = step_whole(on_gpu(expected), RULES[name])
         assert_same_buffers(on_cpu(actual), step_whole(expected, RULES[name]))
 

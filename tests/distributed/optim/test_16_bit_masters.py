@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import SGD, Adagrad, AdamW
 
 from zeroimpl import FusedLion, ZeroEngine, forecast
+from zeroimpl.checkpoint import get_fp32_state_dict_from_zero_checkpoint
 from zeroimpl.config import ConfigError
 from zeroimpl.utils import (
     safe_get_full_fp32_param,
@@ -105,6 +106,18 @@ def test_the_bits_are_the_same_in_any_layout_and_across_resumes(tmp_path):
     assert [key for key in expected if actual[key] != expected[key]] == []
 
 
+@pytest.mark.parametrize("store", ["nvme", "optimizer on nvme"])
+@on_ranks(2)
+def test_updates_behind_backward_have_the_same_bits(store):
+    settings = narrow(3, "bf16", zero=TILES)
+    plain, early = (
+        take_steps(ZeroEngine(Linear(), each, optimizer=AdamW), range(1, 5))
+        for each in (settings, offloaded(settings, store))
+    )
+    assert torch.equal(masters_of(early), masters_of(plain))
+    assert early.stats().early_updates
+
+
 @pytest.mark.parametrize("precision", DTYPES)
 @on_ranks(2)
 def test_updates_far_below_the_spacing_add_up_to_those_of_plain_fp32(precision):
@@ -154,6 +167,8 @@ def test_a_checkpoint_loads_into_masters_of_the_other_width(name, tmp_path):
     source = take_steps(engine_for(config(3, "bf16")), [1, 2])
     for number, settings in enumerate([narrow(2, "bf16"), config(1, "bf16")]):
         source.save_checkpoint(tmp_path / str(number))
+        exported = get_fp32_state_dict_from_zero_checkpoint(tmp_path / str(number))
+        torch.testing.assert_close(torch.cat([*exported.values()]), masters_of(source))
         target = engine_for(settings)
         before = target.memory().optimizer
         target.load_checkpoint(tmp_path / str(number))

@@ -72,6 +72,15 @@ CASES = [
         {},
         [Setting(1, "disk"), ALL_ON_DISK],
     ),
+    (
+        "gpt2",
+        "--gpus 2",
+        {
+            "bf16": {"enabled": True, "bf16_master_weights_and_grads": True},
+            "zeroimpl": {"overlap": {"update": False}},
+        },
+        [Setting(3, "host")],
+    ),
     ("gpt2", "--cpu-ranks 2 --accumulation 9", {}, STAGES[:2]),
     ("tied llama", "--cpu-ranks 3 --checkpointing --precision fp32", {}, [Setting(1), Setting(3)]),
     ("llama", "--cpu-ranks 3", {"zero_optimization": DEEPSPEEDS_BUDGETS}, [Setting(2), Setting(3)]),
