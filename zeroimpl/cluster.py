@@ -84,6 +84,13 @@ def local_rank() -> int:
     return task.local_rank if (task := this_task()) else 0
 
 
+def local_size() -> int:
+    """Return the number of ranks on this host, or 1 if the launcher does not tell."""
+    if os.environ.get("LOCAL_WORLD_SIZE", "").isdecimal():
+        return int(os.environ["LOCAL_WORLD_SIZE"])
+    return task.local_size if (task := this_task()) else 1
+
+
 def _mpi_task() -> Task | None:
     for names in _MPI_VARIABLES:
         if all(name in os.environ for name in names):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from zeroimpl.config import overlap
 from zeroimpl.config.offload import Offload
 from zeroimpl.config.schema import Config
 from zeroimpl.config.screening import join
@@ -70,4 +71,4 @@ def _why_inactive(config: Config, block: ConfigBlock, path: str, name: str) -> s
         return "its block is not enabled"
     if name in _DYNAMIC_SCALE_ONLY and config.fp16.loss_scale:
         return "the loss scale is fixed"
-    return None
+    return overlap.why_inactive(config, join(path, name))

@@ -9,9 +9,19 @@
 import sys
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from zeroimpl.config.values import Flag, NonNegative, Positive, Size, fold, is_unset, unquote
+from zeroimpl.config.values import (
+    AnyCase,
+    Flag,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Size,
+    fold,
+    is_unset,
+    unquote,
+)
 
 
 def _is_on(value: Any) -> bool:
@@ -32,11 +42,6 @@ def is_switched_off(block: Mapping[Any, Any]) -> bool:
     """Return whether a block's `enabled` or `device` key turns it off."""
     switch = next((key for key in ("enabled", "device") if key in block), None)
     return switch is not None and not _is_on(block[switch])
-
-
-def _is_present(value: Any) -> bool:
-    """Test a block that is on whenever it is present, even if it is empty."""
-    return value == {} or _is_given(value)
 
 
 def _is_given(value: Any) -> bool:
@@ -174,8 +179,18 @@ FOREIGN_KEYS: dict[str, dict[str, Rule]] = {
     },
     "zero_optimization.offload_optimizer": {
         "fast_init": Ignored("optimizer state is never written before the first step", _EITHER),
-        "super_offload": Unsupported("SuperOffload"),
-        "cpuadam_cores_perc": None,
+    },
+    "zero_optimization.reflow": {
+        "bucketwise_worker_affinity": Ignored(
+            "a rank has one worker, which moves to the cores of each task",
+            ("task",),
+            Annotated[Literal["task", "thread"], AnyCase],
+        ),
+        "state_update_backward_cores": Ignored(
+            "a unit's update ends before its forward, so none is left for backward",
+            (),
+            PositiveCount,
+        ),
     },
     "checkpoint": {
         "tag_validation": Ignored(

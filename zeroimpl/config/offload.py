@@ -56,6 +56,10 @@ class OffloadOptimizer(Offload):
     """Write back the previous tiles while this one is updated."""
     ratio: Annotated[NonNegative, Field(le=1)] = 1.0
     """The share of the elements that is offloaded, in whole units. The device updates the rest."""
+    super_offload: Flag = False
+    """Overlap the update with the passes, and give its worker `cpuadam_cores_perc` of the cores."""
+    cpuadam_cores_perc: Annotated[NonNegative, Field(le=1)] = 0.8
+    """With `super_offload`, the share of a rank's cores for the worker, which gets at least one."""
 
 
 class Aio(ConfigBlock):

@@ -21,7 +21,7 @@ from zeroimpl.config.offload import (
     OffloadOptimizer,
     OffloadParam,
 )
-from zeroimpl.config.overlap import Overlap, Reflow
+from zeroimpl.config.overlap import Overlap, Reflow, overlap_conflicts, overlap_warnings
 from zeroimpl.config.values import (
     AnyCase,
     AutoOrNames,
@@ -174,7 +174,7 @@ class ZeroOptimization(ConfigBlock):
     offload_optimizer: OffloadOptimizer = OffloadOptimizer()
     """Where masters, optimizer state and, from stage 2, gradients are kept."""
     reflow: Reflow | None = None
-    """Threads and cores for the offloaded update, which overlaps with the passes in any case."""
+    """Overlap the offloaded update with the passes, and choose the cores of its worker."""
     zenflow: ZenFlow | None = None
     """Update the columns with the largest gradients in each step, and the others less often."""
     mics_shard_size: GroupSize = None
@@ -370,6 +370,8 @@ class Config(ConfigBlock):
             remedy = f"use at most {units.max_unit_size}"
             yield "zeroimpl.min_unit_size", f"is above zeroimpl.max_unit_size; {remedy}"
 
+        yield from overlap_conflicts(self)
+
         for name in ("offload_param", "offload_optimizer"):
             offload = getattr(self.zero_optimization, name)
             applies = name == "offload_optimizer" or self.zero_optimization.stage == 3
@@ -393,6 +395,7 @@ class Config(ConfigBlock):
                 "both"
             )
             yield "zero_optimization.offload_optimizer", outcome
+        yield from overlap_warnings(self)
         for key in ("zero_hpz_partition_size", "zero_quantized_weights"):
             if zero.stage < 3 and getattr(zero, key) != type(zero).model_fields[key].default:
                 yield f"zero_optimization.{key}", "has no effect: it applies at stage 3"

@@ -26,6 +26,7 @@ from zeroimpl.config.foreign_keys import (
     is_switched_off,
 )
 from zeroimpl.config.offload import AIO_IN_OFFLOAD, Aio, Offload
+from zeroimpl.config.overlap import Reflow
 from zeroimpl.config.schema import Config, ErrorFeedback, ZeroOptimization
 from zeroimpl.config.source import is_comment
 from zeroimpl.config.values import ConfigBlock, fold, is_unset, unquote
@@ -40,7 +41,7 @@ _ADDED_BY_TRL = (
     "zero_optimization.stage3_prefetch_bucket_size",
 )
 """Top-level keys that TRL puts into a reference model's config, where no user can remove them."""
-_ON_IF_EMPTY = (ErrorFeedback, ZenFlow)
+_ON_IF_EMPTY = (ErrorFeedback, Reflow, ZenFlow)
 """The blocks whose mere presence turns a feature on."""
 
 _adapter = functools.cache(TypeAdapter)
@@ -77,8 +78,10 @@ def spelled_out(value: Any, block: type[ConfigBlock]) -> Any:
         return None
     if switch is True and block is ZeroOptimization:
         return {"stage": 1}  # DeepSpeed's form from when stage 1 was the only stage.
-    if switch is True and block is ErrorFeedback:
+    if switch is True and block in (ErrorFeedback, Reflow):
         return {}
+    if block in (Reflow, ZenFlow) and isinstance(value, Mapping) and "enabled" in value:
+        return None if is_switched_off(value) else value
     if issubclass(block, Offload) and isinstance(switch, int) and switch in (0, 1):
         return {"device": "cpu"} if switch else None  # The older key `cpu_offload`.
     return value

@@ -1,7 +1,7 @@
 """`Device` for CUDA GPUs and other accelerators. See Note [Fork and join] in `device.py`."""
 
 import logging
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from typing import Any
 
@@ -22,6 +22,13 @@ class Cuda(Device):
         super().__init__(where)
         self._driver = driver
         self.inbound, self.outbound = self.new_stream(), self.new_stream()
+
+    def pci_address(self, local_rank: int | None = None) -> str | None:
+        with suppress(AttributeError):  # not every accelerator tells
+            where = self.where if local_rank is None else local_rank % self._driver.device_count()
+            card = self._driver.get_device_properties(where)
+            return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        return None
 
     def new_stream(self) -> Stream:
         return self._driver.Stream(self.where)

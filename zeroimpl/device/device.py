@@ -22,12 +22,15 @@ import resource
 import sys
 import time
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 
+from zeroimpl.device.affinity import Cpus
 from zeroimpl.device.heap import HeapTrimmer, heap_in_use
+from zeroimpl.device.machine import Machine
 from zeroimpl.device.memory import HUGE_PAGE, aligned_buffer, mapped_bytes, outside_inference_mode
 
 Event = torch.cuda.Event | None
@@ -87,6 +90,18 @@ class Device:
     def is_offloaded(self, tensor: torch.Tensor) -> bool:
         """Tell whether a tensor is in host memory, while this device computes elsewhere."""
         return not self.is_host and tensor.is_cpu
+
+    def pci_address(self, local_rank: int | None = None) -> str | None:
+        """Return this device's name in sysfs, or that of the device of another local rank."""
+        return None
+
+    @cached_property
+    def local_cpus(self) -> Cpus | None:
+        """The allowed CPUs on this device's NUMA node, or None if there are no others."""
+        if (address := self.pci_address()) is None:
+            return None
+        machine = Machine.here()
+        return near if (near := machine.cpus_near(address)) != machine.allowed else None
 
     def new_stream(self) -> Stream:
         return None

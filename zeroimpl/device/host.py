@@ -17,8 +17,9 @@ from dataclasses import dataclass, field
 
 import torch
 
+from zeroimpl.device.affinity import touch_pages_from
 from zeroimpl.device.device import Device
-from zeroimpl.device.memory import keep_from_children, map_pages
+from zeroimpl.device.memory import HUGE_PAGE, keep_from_children, map_pages
 
 NOT_INHERITED = (
     "This training state lies in pinned host memory, which a forked process, such as a DataLoader "
@@ -32,6 +33,9 @@ class Host:
 
     It does not use torch's pinned allocator, which rounds sizes up to a power of two and never
     frees memory. That could double what a large model needs.
+
+    A page lies on the NUMA node of the thread that first touches it, and cannot move once it is
+    pinned. The caller may be on any node, so large buffers are touched from the device's own.
     """
 
     device: Device
@@ -52,6 +56,8 @@ class Host:
         tensor, handle = map_pages(numel * dtype.itemsize)
         if not self.is_inherited:
             keep_from_children(handle)
+        if tensor.nbytes >= HUGE_PAGE and (cpus := self.device.local_cpus):
+            touch_pages_from(cpus, tensor.data_ptr(), tensor.nbytes)
         if self.pinned:
             self.device.pin(tensor.data_ptr(), tensor.nbytes)
         weakref.finalize(handle, self._release, tensor.data_ptr(), handle.obj).atexit = False

@@ -6,11 +6,19 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from zeroimpl.device.affinity import Cpus, cpus_of, leave_training_cpus, set_cpus
+
 
 class Task:
     """Something that a `Worker` does, and that other threads can wait for."""
 
     done = False
+
+
+class _ThreadState(threading.local):
+    inherited: Cpus | None = None
+    """The mask that the thread began with. None on other threads, and where there are no masks."""
+    pinned: Cpus | None = None
 
 
 class Worker:
@@ -27,6 +35,7 @@ class Worker:
         self.lock = threading.Condition()
         """Guards the owner's queue."""
         self._running = self._has_news = False
+        self._thread = _ThreadState()
         _workers.add(self)
 
     @contextmanager
@@ -38,6 +47,13 @@ class Worker:
             if not self._running:
                 threading.Thread(target=self._run, name="zeroimpl-update").start()
                 self._running = True
+
+    def move_to(self, cpus: Cpus | None) -> None:
+        """Pin the worker's thread, from within `advance`. None gives it its first mask back."""
+        thread = self._thread
+        if thread.inherited is not None and cpus != thread.pinned:
+            set_cpus(cpus or thread.inherited)
+            thread.pinned = cpus
 
     def finish(self, task: Task) -> None:
         with self.lock:
@@ -54,9 +70,12 @@ class Worker:
             self.lock.wait_for(lambda: not self._running)
 
     def _run(self) -> None:
+        leave_training_cpus()
+        self._thread.inherited = cpus_of()
         while self._take_news():
             while self._advance():
                 pass
+        self.move_to(None)  # `when_idle` may start threads, which outlive this one
         self._when_idle()
 
     def _take_news(self) -> bool:

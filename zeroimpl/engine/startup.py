@@ -19,6 +19,8 @@ from torch.optim import Adam, AdamW, Optimizer
 from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource, read_config
 from zeroimpl.config.findings import Findings
 from zeroimpl.config.load import examine
+from zeroimpl.config.overlap import why_no_worker
+from zeroimpl.device.cores import plan_cores
 from zeroimpl.device.device import Device
 from zeroimpl.distributed.codecs import Codecs
 from zeroimpl.distributed.context import topology_of
@@ -40,6 +42,7 @@ from zeroimpl.optim.local import LocalUpdater
 from zeroimpl.optim.loss_scale import LossScale
 from zeroimpl.optim.norm import ModelParallel
 from zeroimpl.optim.optimizers.muon import mark_for_muon
+from zeroimpl.optim.overlap.update import check_overlap
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.ties import refuse_ties
@@ -170,6 +173,8 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
         scaled = config.fp16.enabled or autocast_dtype == torch.float16
         scale = LossScale(config.fp16.model_copy(update={"enabled": scaled}))
         adopt = _LateAdoption(runtime, model, config, updater.optimizer)
+        if why_no_worker(config) is None:
+            runtime.resources.cores = plan_cores(config, device, passes.control)
         stepper = Stepper(runtime, updater, config, scale, adopt)
         stepper.norm.model_parallel = model_parallel
     monitor = Monitor(
@@ -215,6 +220,7 @@ def plan_engine(
         # A config builds one of torch's own Adams only where it says so, with `torch_adam`.
         as_given = arguments.optimizer is None and type(optimizer) in (Adam, AdamW)
         updater = updater_for(optimizer, config, device.where, as_given)
+        check_overlap(updater, config)
         state_tensors = count_state_tensors(updater, device.where)
     found = plan_model(model, config, _optimized(optimizer), None, needs_values, extensions)
     if isinstance(updater, LocalUpdater):

@@ -24,6 +24,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from zeroimpl.device.cores import CorePlan
 from zeroimpl.device.device import Device
 from zeroimpl.distributed.codecs import is_quantizable
 from zeroimpl.distributed.collectives import Transfer
@@ -51,6 +52,8 @@ class Resources:
     dtype_without_master: torch.dtype | None = None
     edited: set[tuple[int, bool]] = field(default_factory=set)
     """The edits to announce in the next pass: see `Participant.note_edit`."""
+    cores: CorePlan = field(default_factory=CorePlan)
+    """Where the worker that updates offloaded state runs."""
 
     def add_live(self, elements: int) -> None:
         """Count elements that have been gathered or, if negative, released."""

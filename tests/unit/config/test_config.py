@@ -126,7 +126,11 @@ def test_constructor_params_are_unquoted_and_lose_auto():
         ("zero_optimization.enabled", False, "remove it"),
         ("zero_optimization.offload_optimizer.device", "ssd", "'nvme'"),
         ("zero_optimization.offload_optimizer.ratio", 1.5, "less than or equal to 1"),
-        ("zero_optimization.offload_optimizer.super_offload", True, "SuperOffload"),
+        ("zero_optimization.offload_optimizer.cpuadam_cores_perc", 80, "less than or equal to 1"),
+        ("zero_optimization.reflow.num_threads", 0, "greater than or equal to 1"),
+        ("zero_optimization.reflow.worker_core_type", "smt", "'logical' or 'physical'"),
+        ("zero_optimization.reflow.bucketwise_worker_affinity", "core", "'task' or 'thread'"),
+        ("zero_optimization.reflow.main_thread_core", 2, '"main_thread_cores"'),
         ("zero_optimization.offload_param.nvme_path", 5, "path of a directory"),
         ("aio.block_size", 1000, "multiple of 4096"),
         ("aio.thread_count", 0, "greater than or equal to 1"),
@@ -285,7 +289,7 @@ def test_a_block_that_is_off_may_keep_its_leftovers():
     raw = {
         "$schema": "config.schema.json",
         "fp16": {"enabled": "false", "_comment": "old"},
-        "zero_optimization": {"offload_optimizer": {"device": "none", "super_offload": True}},
+        "zero_optimization": {"offload_optimizer": {"device": "none", "fast_init": "soon"}},
         "tensor_parallel": {"enabled": False, "autotp_size": 4},
         "wandb": "false",
     }

@@ -43,6 +43,8 @@ class UnitUpdate(NamedTuple):
     steps: Mapping[int, int]
     """By position, the parameter's group, and the number of this step for it, counted from 1."""
     grad_scale: float
+    threads: int | None = None
+    """For the kernel, whose result does not depend on it. None is torch's number."""
 
     def apply(self, tile: Tile, tensors: TileTensors) -> None:
         self._run(tile, tensors, tensors.weights, keep_edits=tile.unit.plan.persistent)
@@ -64,7 +66,9 @@ class UnitUpdate(NamedTuple):
     def _run(self, tile: Tile, old: TileTensors, weights: Tensor | None, **options: Any) -> None:
         segments = [self._segment(tile, part) for part in tile.parts]
         arrays = old.master, old.grad, *self.kind.arrays(old.state), weights
-        fused_step(*arrays, segments, self.settings, self.grad_scale, **options)
+        fused_step(
+            *arrays, segments, self.settings, self.grad_scale, threads=self.threads, **options
+        )
 
     def _segment(self, tile: Tile, part: TilePart) -> Segment:
         piece, span = tile.unit.pieces[part.position], part.in_tile

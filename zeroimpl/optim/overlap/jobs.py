@@ -118,7 +118,7 @@ class JobQueue:
         when_idle: Callable[[], None],
     ) -> None:
         self.device, self._stores, self._stats = resources.device, resources.stores, resources.stats
-        self._timeline, self._settings = timeline, settings
+        self._timeline, self._settings, self.cores = timeline, settings, resources.cores
         self.lane = Lane(resources.stores.copy_engine, timeline)
         self._worker = self.worker_type(self._advance, when_idle)
         self._queued: list[Job] = []
@@ -179,6 +179,8 @@ class JobQueue:
                 if tile is None:
                     self._end(job)
                 else:
+                    team = self.cores.speculation if job.is_speculative else self.cores.update
+                    self._worker.move_to(team.cpus)
                     with self._timeline.background(job.name, job.is_speculative):
                         tile.finish(lambda: self._is_wanted(job))
                     if not self._settings.pipeline_write:

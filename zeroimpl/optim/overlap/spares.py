@@ -55,13 +55,16 @@ class Spares(NamedTuple):
         return [(spare, shard) for spare, shard in pairs if not shard.swap(spare)]
 
 
-def copy_tiles(pairs: Sequence[tuple[Shard, Shard]], lane: Lane) -> Iterator[OpenTile]:
+def copy_tiles(
+    pairs: Sequence[tuple[Shard, Shard]], lane: Lane, most_bytes: int | None
+) -> Iterator[OpenTile]:
     """Return the tiles of a job that copies each first shard to the second."""
     borrowed = [(source.lend(lane), target.lend(lane)) for source, target in pairs]
 
     def tiles() -> Iterator[OpenTile]:
         for source, target in borrowed:
             size = tile_size([source, target], on_host=True)
+            size = min(size, most_bytes // target.dtype.itemsize) if most_bytes else size
             for start in range(0, source.numel, size):
                 span = slice(start, min(start + size, source.numel))
                 window = source.open(span)

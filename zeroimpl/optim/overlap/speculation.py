@@ -88,7 +88,8 @@ class Speculator:
         if update is None or not candidate.spares.match(shards) or state.park(unit):
             return
         lane, limit = self._queue.lane, self._config.zero_optimization.sub_group_size
-        tiles = _into_spares(shards.lend(lane), candidate.spares.lend(lane), update, limit)
+        placed = update._replace(threads=self._queue.cores.speculation.threads)
+        tiles = _into_spares(shards.lend(lane), candidate.spares.lend(lane), placed, limit)
         job = Job(self._queue, unit.plan.name, tiles, gradient.last_reduction, is_speculative=True)
         job.claim([shards.gradient, shards.master, *shards.state.values()])
         candidate.guess = job, shards, update
@@ -141,7 +142,9 @@ class Speculator:
             return None
         candidate.guess = None
         self._runtime.resources.stats.early_updates += 1
-        return copy_tiles(candidate.spares.commit(shards), self._queue.lane), job
+        reflow = self._config.zero_optimization.reflow
+        most_bytes = None if reflow is None else reflow.h2d_chunk_size_mib * 2**20
+        return copy_tiles(candidate.spares.commit(shards), self._queue.lane, most_bytes), job
 
     def watch_weights(self, unit: Unit) -> Callable[[], None]:
         """Return a function to call when a persistent unit's new weights have arrived.

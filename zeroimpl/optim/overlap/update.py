@@ -20,6 +20,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from zeroimpl.config import Config
+from zeroimpl.config.overlap import overlap_requested_by
+from zeroimpl.config.schema import ZeroOptimization
+from zeroimpl.device.affinity import Binding
 from zeroimpl.distributed.collectives import Transfer
 from zeroimpl.kernels import Settings
 from zeroimpl.optim.optimizers.fused_updater import FusedUpdater, UnitUpdate
@@ -53,6 +56,7 @@ class OverlappedUpdate:
             self.speculator.after_reduction,
             self.close,
         )
+        self._binding = Binding.hold(self.queue.cores.main, self.queue.cores.process)
 
     @classmethod
     def of(cls, runtime: Runtime, updater: Updater, config: Config) -> "OverlappedUpdate | None":
@@ -62,14 +66,7 @@ class OverlappedUpdate:
         )
         if offloaded not in overlapped_stores(config, runtime.resources.device.is_host):
             return None
-        if type(updater) is FusedUpdater:
-            return cls(runtime, updater, config)
-        if config.zeroimpl.overlap.update:
-            raise ValueError(
-                f"zeroimpl.overlap.update is true, but this {type(updater.optimizer).__name__} "
-                "does not run on the fused kernel, so its update cannot overlap. Remove the key."
-            )
-        return None
+        return cls(runtime, updater, config) if type(updater) is FusedUpdater else None
 
     def takes(self, gradient: Gradient) -> bool:
         return gradient.unit.locations.optimizer.kind in self._kinds
@@ -113,6 +110,9 @@ class OverlappedUpdate:
         self.wait_for_worker()
         self.speculator.close()
         self.queue.close()
+        if (binding := self._binding) is not None:
+            self._binding = None
+            binding.release()
 
     def _urgency(self, gradient: Gradient) -> float:
         """Backward reduces last what forward uses first, and all ranks know that order.
@@ -133,7 +133,8 @@ class OverlappedUpdate:
             tiles, earlier = adopted
         else:
             borrowed, earlier = shards.lend(self.queue.lane), None
-            tiles = _in_place(borrowed, update, work.settings.sub_group_size)
+            update = update._replace(threads=self.queue.cores.update.threads)
+            tiles = _in_place(borrowed, update, _tile_limit(unit, work.settings))
         is_aliased = earlier is None and state.park(unit)
         job = Job(self.queue, unit.plan.name, tiles, self._urgency(gradient), after=earlier)
         job.claim(shards.all())
@@ -153,15 +154,31 @@ class OverlappedUpdate:
         return Transfer([transfer.wait, passes.raise_known_failures, on_arrival])
 
 
+def check_overlap(updater: Updater, config: Config) -> None:
+    """Raise if the config asks for an overlap that this optimizer cannot have."""
+    if (key := overlap_requested_by(config)) and type(updater) is not FusedUpdater:
+        raise ValueError(
+            f"{key} asks for an overlapped update, but this {type(updater.optimizer).__name__} "
+            "does not run on the fused kernel, so its update cannot overlap. Remove the key."
+        )
+
+
 def overlapped_stores(config: Config, device_is_host: bool) -> tuple[str, ...]:
     """Return the kinds of store whose update overlaps.
 
     By default, that of a CPU rank's memory does not: it would take its cores from the forward.
     """
-    wanted = config.zeroimpl.overlap.update
-    if wanted is False:
+    if config.zeroimpl.overlap.update is False:
         return ()
-    return ("disk",) if wanted is None and device_is_host else ("disk", "host")
+    return ("disk",) if device_is_host and not overlap_requested_by(config) else ("disk", "host")
+
+
+def _tile_limit(unit: Unit, zero: ZeroOptimization) -> int | None:
+    """Return the most elements in a tile, whose new weights go to the device in one copy."""
+    if zero.reflow is None:
+        return zero.sub_group_size
+    chunk = zero.reflow.h2d_chunk_size_mib * 2**20 // unit.plan.dtype.itemsize
+    return min(chunk, zero.sub_group_size or chunk)
 
 
 def _in_place(shards: UpdateShards, update: UnitUpdate, limit: int | None) -> Iterator[OpenTile]:
