@@ -23,6 +23,7 @@ class Gpu:
         return self._device.memory().now
 
     def has(self, tensor):
+        tensor.numel()  # which gives a parked view of optimizer state its memory again
         if self._simulated and is_intercepted(tensor):  # which has no memory to tell by
             return not (isinstance(tensor, LocalPiece) and tensor.info.unit.weights_store.on_host)
         if self._simulated:

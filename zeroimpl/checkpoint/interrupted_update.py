@@ -20,13 +20,13 @@ def refuse_half_an_update(stepper: Stepper | None) -> None:
         return
     stepper.wait()
     runtime = stepper.runtime
-    if runtime.failed_during_update or (stepper.half_updated and runtime.failure is not None):
+    if runtime.failed_during_update:
         raise CheckpointError(
             f"The last update has failed, so only some of the weights have taken it. "
             f"{runtime.failure} To rescue weights that are not on that disk as they are, call "
             "engine.destroy() and save the model."
         )
-    if stepper.half_updated:
+    if stepper.half_updated and runtime.failure is None:  # or a vote has stopped it in time
         raise CheckpointError(
             "The last update was interrupted, so only some of the weights have taken it. "
             "Resume from an earlier checkpoint. To save on a signal, train inside "

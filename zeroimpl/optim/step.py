@@ -307,12 +307,14 @@ class Stepper:
     def _update_now(self, all_work: UpdateWork) -> None:
         """Update some units on this thread, and wait until they are written."""
         updater, updates = self.updater, self.runtime.resources.stores.updates
-        if all_work.groups:
-            self.half_updated = True
-            updates.add(self)
+        self.half_updated |= bool(all_work.groups)
         try:
             for work in in_rounds(all_work, updater.optimizer):  # one, unless there are ties
+                if not updater.takes_tiles:
+                    updates.add(self)
                 updater.begin(work)
+                if work.groups:
+                    updates.add(self)  # from here on, a failure leaves half of a step
                 # All units share one stream of tiles, so that reading runs ahead into the next.
                 tiles = work.read_ahead(self._open_tiles(work))
                 for gradient in work.groups:

@@ -138,7 +138,7 @@ def break_disk(directory, *engines):
 @pytest.mark.parametrize("call", ["step", "lerp_"])
 @on_ranks(2)
 def test_weights_elsewhere_outlive_the_optimizers_disk(tmp_path, call, store):
-    settings = offloaded(config(3, "bf16"), store)
+    settings = offloaded(config(3, "bf16", own={"overlap": {"spare_bytes": 0}}), store)
     settings["zero_optimization"]["offload_optimizer"]["nvme_path"] = str(tmp_path)
     engine = ZeroEngine(layers(2), settings, optimizer=adamw)
     average = ZeroEngine(layers(2), config(3, "bf16"))
@@ -151,12 +151,10 @@ def test_weights_elsewhere_outlive_the_optimizers_disk(tmp_path, call, store):
     with pytest.raises((OffloadError, CheckpointError), match="rank 0"):
         average.lerp_(engine, 0.5)
     assert_same(average.full_state_dict(), before[1], "a failed disk")
-    if call == "step":
-        with pytest.raises(CheckpointError, match=r"only some of the weights.*engine\.destroy"):
-            engine.full_state_dict()
-        engine.destroy()
-    weights = engine.module.state_dict() if call == "step" else engine.full_state_dict()
-    assert_same(weights, before[0], "a failed disk")
+    if call == "lerp_":
+        assert_same(engine.full_state_dict(), before[0], "a failed disk")
+    engine.destroy()
+    assert_same(engine.module.state_dict(), before[0], "a failed disk")
 
 
 @on_ranks(2)

@@ -192,6 +192,7 @@ class _MethodRouter:
             for index in groups:
                 updater.state.of(gradient.unit, index)
         stepper.half_updated = True
+        runtime.resources.stores.updates.add(self)
         for part in in_rounds(work, self._optimizer):
             part.for_each_tile(updater.state.shards, edit, changes_weights=True)
         if not results:  # this rank holds only padding
@@ -205,6 +206,7 @@ class _MethodRouter:
         for gradient, groups in work.groups.items():
             gradient.unit.finish_update(groups, wait=True)
         stepper.half_updated = False
+        runtime.resources.stores.updates.discard(self)
         if not alone:
             runtime.gatherer.refresh(still_gathered)
         return results[0]
