@@ -1,4 +1,4 @@
-"""What compression costs in held-out loss, and saves in bytes: a small GPT on Python's own prose.
+"""What compression and ZenFlow cost in held-out loss: a small GPT on Python's own prose.
 
 Every row trains the same model on the same batches, on 4 CPU ranks. A row's baseline always runs.
 """
@@ -59,8 +59,17 @@ def rows(steps: int) -> dict[str, Row]:
         "zero_hpz_partition_size": 2,
     }
     feedback = {"zeropp_loco_param": {"err_beta": 0.8}}
+    rule = {"topk_ratio": 0.1, "update_interval": 4, "select_strategy": "step"}
+    rule["select_interval"] = max(1, steps // 6)
+
+    def zenflow(**keys: Any) -> Row:
+        zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}, "zenflow": rule | keys}
+        return Row("Adam", adam, "adam", zero=zero)
+
     return {
         "adam": Row("Adam", adam),
+        "zenflow": zenflow(),
+        "zenflow-overlap": zenflow(overlap_step=True),
         "1-bit-adam": Row("OneBitAdam", adam, "adam", frozen),
         "0/1-adam": Row("ZeroOneAdam", adam, "adam", zero_one),
         "lamb": Row("Lamb", lamb),
@@ -77,7 +86,7 @@ def config(row: Row) -> dict[str, Any]:
         "optimizer": {"type": row.optimizer, "params": params | row.params},
         "gradient_clipping": 1.0,
         "zero_optimization": {"stage": 0, **row.zero},
-        **({"zeroimpl": {"ranks_per_node": 2}} if row.zero else {}),
+        **({"zeroimpl": {"ranks_per_node": 2}} if row.zero.get("stage") == 3 else {}),
     }
 
 

@@ -17,6 +17,7 @@ from zeroimpl.engine.engine import ZeroEngine
 from zeroimpl.engine.ranks import choose_ranks, join_default_group
 from zeroimpl.engine.startup import OptimizerArgument
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
+from zeroimpl.optim.zenflow import ZenFlowUpdater
 
 
 def initialize(
@@ -69,7 +70,15 @@ def initialize(
     )
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
+        _tell_epoch_length(engine, len(engine.training_dataloader))
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
+
+
+def _tell_epoch_length(engine: ZeroEngine, batches: int) -> None:
+    """Give ZenFlow the steps in an epoch, unless the config has."""
+    updater = engine._parts.stepper.updater if engine._parts.stepper else None
+    if isinstance(updater, ZenFlowUpdater) and updater.steps_per_epoch is None:
+        updater.steps_per_epoch = max(1, batches // engine.gradient_accumulation_steps())
 
 
 def _device_mesh(mesh_param: Any) -> DeviceMesh | None:

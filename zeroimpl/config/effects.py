@@ -8,6 +8,7 @@ from zeroimpl.config.offload import Offload
 from zeroimpl.config.schema import Config
 from zeroimpl.config.screening import join
 from zeroimpl.config.values import ConfigBlock
+from zeroimpl.config.zenflow import ZenFlow
 
 _STAGE_3_ONLY = (
     *("prefetch_bucket_size", "max_live_parameters", "max_reuse_distance", "offload_param"),
@@ -59,6 +60,8 @@ def _why_inactive(config: Config, block: ConfigBlock, path: str, name: str) -> s
         return "gradients are not quantized"
     if name == "aio" and "nvme" not in (zero.offload_param.device, zero.offload_optimizer.device):
         return 'nothing is offloaded to "nvme"'
+    if isinstance(block, ZenFlow):
+        return block.why_inactive(name)
     if isinstance(block, Offload) and name != "device":
         for_nvme_only = name in ("nvme_path", "max_in_cpu")
         if block.device == "none" or (block.device == "cpu" and for_nvme_only):

@@ -16,6 +16,7 @@ CoreType = Annotated[Literal["logical", "physical"], AnyCase]
 
 OVERLAP = "zeroimpl.overlap"
 REFLOW = "zero_optimization.reflow"
+ZENFLOW = "zero_optimization.zenflow"
 SUPER_OFFLOAD = "zero_optimization.offload_optimizer.super_offload"
 CORES_PERC = "zero_optimization.offload_optimizer.cpuadam_cores_perc"
 
@@ -68,7 +69,9 @@ def overlap_requested_by(config: "Config") -> str | None:
 
 def worker_fraction(config: "Config") -> float | None:
     """Return the fraction of a rank's cores that the config gives the worker, if it names one."""
-    offload = config.zero_optimization.offload_optimizer
+    offload, zenflow = config.zero_optimization.offload_optimizer, config.zero_optimization.zenflow
+    if zenflow is not None:
+        return 1 - zenflow.pt_reserved_cores_perc
     return offload.cpuadam_cores_perc if offload.super_offload else None
 
 
@@ -76,6 +79,8 @@ def why_no_worker(config: "Config") -> str | None:
     """Return the reason why this config never updates on a worker, or None if it may."""
     if config.zero_optimization.offload_optimizer.device == "none":
         return _NOT_OFFLOADED
+    if (zenflow := config.zero_optimization.zenflow) is not None and not zenflow.overlap_step:
+        return f"{ZENFLOW}.overlap_step is false"
     return f"{OVERLAP}.update is false" if config.zeroimpl.overlap.update is False else None
 
 
@@ -90,6 +95,8 @@ def why_inactive(config: "Config", path: str) -> str | None:
         return _NOT_OFFLOADED if offload.device == "none" else None
     if reason := why_no_worker(config):
         return reason
+    if name == "spare_bytes" and zero.zenflow is not None:
+        return f"{ZENFLOW} starts no update during backward"
     if path == CORES_PERC and not offload.super_offload:
         return "super_offload is false"
     if path == CORES_PERC and reflow.main_thread_cores:
@@ -114,6 +121,13 @@ def overlap_conflicts(config: "Config") -> Iterator[tuple[str, str]]:
             yield path, "zero_optimization.zenflow has an update of its own; remove one of the two"
         elif own.update is False:
             yield path, f"overlaps the update, but {OVERLAP}.update is false; remove one of the two"
+    if zero.zenflow is not None and (
+        own.update or (own.update is False and zero.zenflow.overlap_step)
+    ):
+        yield (
+            f"{OVERLAP}.update",
+            f"is for the plain update; remove it, and set {ZENFLOW}.overlap_step",
+        )
     if zero.reflow is not None and len({zero.reflow.num_threads, own.threads} - {None}) > 1:
         yield f"{REFLOW}.num_threads", f"contradicts {OVERLAP}.threads; keep one of the two"
 

@@ -382,6 +382,10 @@ class Config(ConfigBlock):
                 )
                 yield f"zero_optimization.{name}.nvme_path", f'is required for "nvme"; {remedy}'
 
+        if (zenflow := self.zero_optimization.zenflow) is not None:
+            for key, message in zenflow.conflicts():
+                yield f"zero_optimization.zenflow.{key}", message
+
     def warnings(self) -> Iterator[tuple[str, str]]:
         """Yield the key path and the message for each value whose effect another value changes."""
         zero = self.zero_optimization
@@ -405,6 +409,10 @@ class Config(ConfigBlock):
         if zero.zeropp_loco_param is not None and not zero.zero_quantized_gradients:
             reason = "has no effect without zero_quantized_gradients"
             yield "zero_optimization.zeropp_loco_param", reason
+        if zero.zenflow is not None:
+            offloaded, batches = zero.offload_optimizer.device, self.gradient_accumulation_steps
+            for key, message in zero.zenflow.warnings(offloaded != "none", batches or 1):
+                yield f"zero_optimization.zenflow{key}", message
         if self.zeroimpl.trace.model_fields_set - {"path"} and not self.zeroimpl.trace.path:
             yield "zeroimpl.trace", "has no effect without a path"
         for reason in self.comms_logger.warnings():

@@ -20,6 +20,7 @@ from zeroimpl.config import BatchSizes, Config, ConfigError, ConfigSource, read_
 from zeroimpl.config.findings import Findings
 from zeroimpl.config.load import examine
 from zeroimpl.config.overlap import why_no_worker
+from zeroimpl.config.zenflow import accumulation_warning
 from zeroimpl.device.cores import plan_cores
 from zeroimpl.device.device import Device
 from zeroimpl.distributed.codecs import Codecs
@@ -47,6 +48,7 @@ from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.ties import refuse_ties
 from zeroimpl.optim.updaters import Updater
+from zeroimpl.optim.zenflow import ZenFlowUpdater
 from zeroimpl.schedule.agreement import Facts, agree, flattened
 from zeroimpl.sharding.edit_check import check_all_edits
 from zeroimpl.sharding.extensions import NONE, Extensions, check_extensions, codecs_of, given_in
@@ -177,6 +179,8 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
             runtime.resources.cores = plan_cores(config, device, passes.control)
         stepper = Stepper(runtime, updater, config, scale, adopt)
         stepper.norm.model_parallel = model_parallel
+        if isinstance(updater, ZenFlowUpdater):
+            updater.model_parallel = model_parallel
     monitor = Monitor(
         tracker, checked.outputs and Reporter(config, checked.outputs, runtime, tracker)
     )
@@ -242,7 +246,10 @@ def _check(
     ranks: EngineRanks,
 ) -> tuple[_Checked, Facts]:
     """Run this rank's checks, and return the facts that must be the same on all ranks."""
-    sizes = config.batch_sizes(control.size)
+    sizes, zenflow = config.batch_sizes(control.size), config.zero_optimization.zenflow
+    if zenflow is not None and sizes.accumulation > 1 and not config.gradient_accumulation_steps:
+        note = f"zero_optimization.zenflow: {accumulation_warning(sizes.accumulation)}"
+        Findings(warnings=[note]).report()
     planned, model = plan_engine(arguments, config, control, device, ranks.grid), arguments.model
     optimizer = planned.updater.optimizer if planned.updater else None
     built = replace(arguments, optimizer=optimizer)

@@ -18,7 +18,7 @@ from zeroimpl.config import Config
 from zeroimpl.config.findings import ConfigError, Findings, explain, near_miss
 from zeroimpl.config.schema import Constructor
 from zeroimpl.config.values import Flag, Fraction, NonNegative
-from zeroimpl.optim import onebit
+from zeroimpl.optim import onebit, zenflow
 from zeroimpl.optim.foreign.elementwise import elementwise_updater
 from zeroimpl.optim.lr_schedules import LR_SCHEDULES, LRSchedule
 from zeroimpl.optim.optimizers import fused_updater
@@ -52,8 +52,8 @@ def updater_for(
     With `as_given`, the optimizer runs its own `step`, even where the fused kernel could replace
     it.
     """
-    updater = None
-    if not as_given:
+    updater = zenflow.updater_for(optimizer, config, as_given)
+    if updater is None and not as_given:
         listed = (make(optimizer) for cls, make in _UPDATERS.items() if steps_like(optimizer, cls))
         # A 1-bit optimizer is also an Adam or a LAMB, so it is looked for first.
         updater = onebit.updater_for(optimizer, config) or next(listed, None)

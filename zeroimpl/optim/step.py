@@ -371,6 +371,7 @@ class Stepper:
 
     def wait(self) -> None:
         """Wait until the last update is complete, and raise if it is known to have failed."""
+        self.updater.wait()
         if self.overlap is not None:
             self.overlap.wait()
 

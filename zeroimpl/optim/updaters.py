@@ -151,6 +151,9 @@ class Updater:
         self.calls.commit()
         note_step(self.optimizer)
 
+    def wait(self) -> None:
+        """Wait for any work that the last step has left to a worker of the updater's own."""
+
 
 class CountingUpdater(Updater):
     """A base for optimizers whose state is a `step` count, and tensors that start as zeros."""

@@ -202,7 +202,7 @@ class Shard:
             self._copy_engine.settle(self._extent)
         borrowed = copy(self)
         borrowed._extent, borrowed._copy_engine = self._extent.lend(lane), lane.copy_engine
-        borrowed.claim = None
+        borrowed.claim = borrowed.before_use = None
         return borrowed
 
     def swap(self, other: "Shard") -> bool:

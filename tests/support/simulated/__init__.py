@@ -216,6 +216,8 @@ def _replacements(simulator, communicators):
         mock.patch.object(SwapFile, "_start", start_on_disk),
         mock.patch("zeroimpl.device.host.map_pages", host_pages),
         mock.patch("zeroimpl.optim.optimizers.fused_updater.fused_step", fused_step),
+        mock.patch("zeroimpl.optim.zenflow.selected.fused_step", fused_step),
+        mock.patch("zeroimpl.optim.zenflow.turns.fused_step", fused_step),
         mock.patch("zeroimpl.sharding.gradients.gradient.squared_norm", squared_norm),
         *(mock.patch.object(k, "take", poisoning(k.take, k)) for k in (BufferPool, StagingPool)),
     ]

@@ -59,7 +59,8 @@ def fits(needs: Needs, cluster: Cluster) -> bool | None:
 
 def advise(estimator: Estimator) -> Advice:
     cluster = estimator.job.cluster
-    rows = [estimator.row(setting) for setting in settings_for(cluster)]
+    swaps = estimator.config.zero_optimization.zenflow is None  # which refuses state on disk
+    rows = [estimator.row(s) for s in settings_for(cluster) if swaps or s.optimizer != "disk"]
     # Stage 1 sends what stage 0 does and holds less, but a 1-bit optimizer needs stage 0.
     compresses = isinstance(estimator.optimizer(0)[0], LocalUpdater)
     candidates = rows if cluster.ranks == 1 or compresses else rows[1:]
