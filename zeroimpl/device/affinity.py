@@ -37,7 +37,7 @@ def allowed_cpus() -> Cpus | None:
     return Binding.current.original if Binding.current else cpus_of()
 
 
-def touch_pages_from(cpus: Cpus, address: int, nbytes: int) -> None:
+def touch_pages_from(cpus: Cpus, pages: torch.Tensor) -> None:
     """Zero fresh pages on a thread that runs on `cpus`, so that Linux takes them from that node.
 
     Unlike `mbind`, this needs no privilege in a container, and yields to `numactl`'s policy.
@@ -45,14 +45,11 @@ def touch_pages_from(cpus: Cpus, address: int, nbytes: int) -> None:
 
     def touch() -> None:
         set_cpus(cpus)
-        ctypes.memset(address, 0, nbytes)
+        ctypes.memset(pages.data_ptr(), 0, pages.nbytes)
 
     thread = threading.Thread(target=touch, name="zeroimpl-first-touch")
     thread.start()
-    try:
-        thread.join()
-    finally:
-        thread.join()  # after Ctrl-C, the caller would free the pages under the thread
+    thread.join()
 
 
 class Binding:

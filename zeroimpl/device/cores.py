@@ -106,12 +106,13 @@ def _absent_claims(
 ) -> list[Claim]:
     """Guess the claims of the host's ranks that are not in this engine's group, as with an `mpu`.
 
-    They have this rank's mask, unless it is so small that each rank can have one of its own.
+    They have this rank's mask, unless each rank can have one of its own, and those present have.
     """
     size = local_size()
     if len(present) >= size:
         return []
-    is_bound = len(machine.allowed) * size <= machine.cpu_count()
+    is_shared = sum(1 for claim in present if claim.cpus & mine.cpus) > 1
+    is_bound = not is_shared and len(machine.allowed) * size <= machine.cpu_count()
     absent = sorted(set(range(size)) - {claim.local_rank for claim in present})
     return [
         mine._replace(

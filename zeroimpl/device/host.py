@@ -57,7 +57,7 @@ class Host:
         if not self.is_inherited:
             keep_from_children(handle)
         if tensor.nbytes >= HUGE_PAGE and (cpus := self.device.local_cpus):
-            touch_pages_from(cpus, tensor.data_ptr(), tensor.nbytes)
+            touch_pages_from(cpus, tensor)
         if self.pinned:
             self.device.pin(tensor.data_ptr(), tensor.nbytes)
         weakref.finalize(handle, self._release, tensor.data_ptr(), handle.obj).atexit = False

@@ -109,6 +109,10 @@ def test_ranks_outside_the_engines_group_keep_their_cores(server):
     assert server.teams(8, groups=[[0, 2, 4, 6], [1, 3, 5, 7]]) == EIGHT
     masks = [with_smt(start, start + 8) for start in (32, 40, 48, 56, 0, 8, 16, 24)]
     assert server.teams(8, masks=masks, groups=[[rank] for rank in range(8)]) == EIGHT
+    for_the_job = [plain(32, 64)] * 4
+    assert server.teams(4, masks=for_the_job, groups=[[0, 1], [2, 3]]) == [
+        Team(plain(start + 3, start + 8), 5) for start in (32, 40, 48, 56)
+    ]
 
 
 def test_a_launchers_masks_are_kept(server):
