@@ -145,6 +145,9 @@ class SwapFile:
                     raise self._no_room(error.errno, offset, nbytes) from None
                 raise
 
+    def fileno(self) -> int:
+        return self._file.fileno()
+
     def free_bytes(self) -> int | None:
         return free_bytes(self._file.fileno())
 

@@ -6,6 +6,7 @@ Start with `window.py`, which explains how a shard is used without knowing where
     window.py         opening part of a shard, and the copies between the device and the host
     in_memory.py      the device store and the host store
     disk.py           the disk store, on a swap file from `zeroimpl.aio`
+    gds.py            the disk store with GPUDirect Storage, whose windows can be on the device
     custom_store.py   a user's `Store`, in place of that swap file
     placement.py      which store each shard goes to
     stores.py         all stores of one engine

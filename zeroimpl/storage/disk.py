@@ -36,6 +36,17 @@ def whole_blocks(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
+class Blocks(NamedTuple):
+    """The whole blocks of the file around a span of a shard."""
+
+    offset: int
+    nbytes: int
+    span: slice
+    """The span's own bytes among them."""
+    is_shared: bool
+    """Whether they hold elements outside the span too, so that a write must read them first."""
+
+
 class _Transfer(NamedTuple):
     request: Request | CustomRequest
     flight: Flight
@@ -114,7 +125,7 @@ class DiskStore(ShardStore):
 
     def extent(self, content: Content, numel: int, dtype: torch.dtype) -> Extent:
         extent, nbytes = (
-            _DiskExtent(self, content, self._used, numel, dtype),
+            DiskExtent(self, content, self._used, numel, dtype),
             numel * dtype.itemsize,
         )
         self.count(extent, content, nbytes)
@@ -129,9 +140,21 @@ class DiskStore(ShardStore):
         while self._writes:
             self._finish_oldest_write()
 
+    def prefetch(self, extent: "DiskExtent") -> None:
+        if extent.offset not in self._ahead:
+            self._ahead[extent.offset] = _DiskWindow(extent, WHOLE, read=True)
+
+    def forget_prefetch(self, extent: "DiskExtent") -> None:
+        """Drop what was read ahead of an extent that is about to be written."""
+        if (stale := self._ahead.pop(extent.offset, None)) is not None:
+            stale.close(changed=False)
+
     def forget_prefetches(self) -> None:
         while self._ahead:
             self._ahead.popitem()[1].close(changed=False)
+
+    def free_buffers(self) -> None:
+        """Free the idle buffers that the store has apart from the engine's pools."""
 
     def close(self) -> None:
         self.settle()
@@ -171,7 +194,7 @@ class DiskStore(ShardStore):
             self._attempt(transfer.wait)
         self.copy_engine.staging.give(self._writes.popleft().buffer)
 
-    def _attempt(self, operation: Callable[..., None], *args: int) -> None:
+    def _attempt(self, operation: Callable[..., None], *args: object) -> None:
         """Run an operation, and report its error instead of raising: see Note [Failures]."""
         try:
             operation(*args)
@@ -180,13 +203,13 @@ class DiskStore(ShardStore):
             self._report(error, self.bytes[Content.WEIGHTS] > 0)
 
 
-class _DiskExtent:
+class DiskExtent:
     def __init__(
         self, store: DiskStore, content: Content, offset: int, numel: int, dtype: torch.dtype
     ) -> None:
         self.store, self.offset, self.numel, self.dtype = store, offset, numel, dtype
         self.name = content.name.lower().replace("_", " ")
-        self._lender: tuple[_DiskExtent, PendingWrites] | None = None
+        self._lender: tuple[DiskExtent, PendingWrites] | None = None
         """If this is borrowed, the extent that owns the space, and its thread's writes to it."""
 
     def open(self, span: slice, read: bool) -> Window:
@@ -197,8 +220,14 @@ class _DiskExtent:
         return _DiskWindow(self, span, read)
 
     def prefetch(self) -> None:
-        if self.offset not in self.store._ahead:
-            self.store._ahead[self.offset] = _DiskWindow(self, WHOLE, read=True)
+        self.store.prefetch(self)
+
+    def blocks(self, span: slice) -> Blocks:
+        first, last, _ = span.indices(self.numel)
+        start, stop = first * self.dtype.itemsize, last * self.dtype.itemsize
+        head, tail = start % ALIGNMENT, -stop % ALIGNMENT
+        inside, is_shared = slice(head, head + stop - start), head or (tail and last < self.numel)
+        return Blocks(self.offset + start - head, inside.stop + tail, inside, bool(is_shared))
 
     def lend(self, lane: Lane) -> Extent:
         borrowed, stop = copy(self), self.offset + self.numel * self.dtype.itemsize
@@ -215,18 +244,15 @@ class _DiskWindow(Window):
 
     is_copy = True
 
-    def __init__(self, extent: _DiskExtent, span: slice, read: bool) -> None:
+    def __init__(self, extent: DiskExtent, span: slice, read: bool) -> None:
         self._store, self._extent = extent.store, extent
-        first, last, _ = span.indices(extent.numel)
-        start, stop = first * extent.dtype.itemsize, last * extent.dtype.itemsize
-        head, tail = start % ALIGNMENT, -stop % ALIGNMENT
-        self._offset = extent.offset + start - head
-        self._buffer = self._store.copy_engine.staging.take(head + stop - start + tail, torch.uint8)
-        super().__init__(self._buffer[head : head + stop - start].view(extent.dtype))
-        shares_blocks = head or (tail and last < extent.numel)  # with elements outside the span
+        blocks = extent.blocks(span)
+        self._offset = blocks.offset
+        self._buffer = self._store.copy_engine.staging.take(blocks.nbytes, torch.uint8)
+        super().__init__(self._buffer[blocks.span].view(extent.dtype))
         self._copied: Event = None
         self._request = None
-        if read or shares_blocks:
+        if read or blocks.is_shared:
             self._request = self._store._start_read(self._offset, self._buffer, extent.name)
 
     def wait(self) -> Tensor:
@@ -247,6 +273,5 @@ class _DiskWindow(Window):
             store.copy_engine.staging.give(self._buffer, busy_until=self._copied)
             return
         store.copy_engine.device.synchronize(self._copied)  # the disk knows nothing of streams
-        if (stale := store._ahead.pop(self._extent.offset, None)) is not None:
-            stale.close(changed=False)
+        store.forget_prefetch(self._extent)
         store._start_write(self._offset, self._buffer, self._extent.name)

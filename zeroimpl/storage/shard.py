@@ -46,6 +46,8 @@ class ShardStore(ABC):
     """Whether a window can be a view. If not, each is a copy, and callers avoid needless ones."""
     is_inherited = True
     """Whether a forked child may use views of it. See Note [Pinned memory and fork]."""
+    reaches_device = False
+    """Whether it also has windows on the device that bypass the host: see `open_on_device`."""
 
     def __init__(self, copy_engine: CopyEngine) -> None:
         self.copy_engine = copy_engine
@@ -66,6 +68,10 @@ class ShardStore(ABC):
     @abstractmethod
     def extent(self, content: Content, numel: int, dtype: torch.dtype) -> Extent:
         """Allocate space that reads as zeros. An implementation must pass it to `count`."""
+
+    def open_on_device(self, extent: Extent, span: slice, read: bool) -> Window:
+        """Open a window that bypasses the host, for the training thread, if `reaches_device`."""
+        raise NotImplementedError
 
     def count(self, extent: Extent, content: Content, nbytes: int) -> None:
         """Add an extent to `bytes` for as long as it lives."""
@@ -120,6 +126,8 @@ class Shard:
             self.before_use()
         copy_engine.settle(self._extent)
         self.take_back(writes)
+        if on_host is False and self._is_direct:
+            return self.store.open_on_device(self._extent, span, read)
         window = self._extent.open(span, read)
         if on_host is None or not self._crosses(on_host):
             window.await_copies()
@@ -132,7 +140,7 @@ class Shard:
         return copy
 
     def prefetch(self) -> None:
-        """Start reading, since all of the shard will soon be opened. This never waits."""
+        """Start reading, since all of the shard will soon be opened. It waits for no worker."""
         if self.claim is None or not self.claim.blocks(writes=False):
             self.take_back(writes=False)
             self._extent.prefetch()
@@ -148,17 +156,21 @@ class Shard:
             window.close(changed=False)
 
     @contextmanager
-    def editing(self, span: slice = WHOLE, read: bool = True) -> Iterator[Tensor]:
-        window, changed = self.open(span, read=read), False
+    def editing(
+        self, span: slice = WHOLE, read: bool = True, on_host: bool | None = None
+    ) -> Iterator[Tensor]:
+        window, changed = self.open(span, on_host, read), False
         try:
             yield window.wait()
             changed = True
         finally:
             window.close(changed)
+        if on_host is not None:  # such a window may have put its write off
+            self._copy_engine.settle(self._extent)
 
     def read(self, span: slice = WHOLE) -> Tensor:
         """Return a copy on the device."""
-        with self.viewing(span) as tensor:
+        with self.viewing(span, on_host=False if self._is_direct else None) as tensor:
             return tensor.to(self._copy_engine.device.where, copy=True)
 
     def peek(self, span: slice = WHOLE) -> Tensor:
@@ -168,7 +180,9 @@ class Shard:
             return tensor if self.store.in_memory else tensor.clone()
 
     def write(self, value: Tensor | int, span: slice = WHOLE) -> None:
-        with self.editing(span, read=False) as tensor:
+        device = self._copy_engine.device
+        direct = self._is_direct and isinstance(value, Tensor) and not device.is_offloaded(value)
+        with self.editing(span, read=False, on_host=False if direct else None) as tensor:
             tensor[:] = value
 
     def copy_from(self, other: "Shard") -> None:
@@ -183,9 +197,10 @@ class Shard:
         copy. The caller must join it.
         """
         self.take_back(writes=False)
-        device, window = self._copy_engine.device, self._extent.open(WHOLE, read=True)
+        device, extent, direct = self._copy_engine.device, self._extent, self._is_direct
+        window = self.store.open_on_device(extent, WHOLE, True) if direct else extent.open(WHOLE, True)
         tensor = window.wait()
-        if self._crosses(on_host=False):
+        if self._crosses(on_host=False) and not direct:
             self._copy_engine.copied_bytes += tensor.nbytes
         with device.fork(device.inbound):
             if tensor.data_ptr() != out.data_ptr():
@@ -245,6 +260,11 @@ class Shard:
                 if non_blocking and self.store.on_host:
                     self._copy_engine.vacated.append(self._extent)
             self.store, self._extent = store, extent
+
+    @property
+    def _is_direct(self) -> bool:
+        """Whether windows on the device bypass the host. Those of a borrowed shard never do."""
+        return self.store.reaches_device and self._copy_engine is self.store.copy_engine
 
     def _crosses(self, on_host: bool) -> bool:
         return on_host != self.store.on_host and not self._copy_engine.device.is_host

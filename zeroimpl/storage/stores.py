@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from zeroimpl.aio import SwapFile
+from zeroimpl.aio.gds import SCRATCH_BYTES, GdsFile, gds_unavailable
 from zeroimpl.config import Config
 from zeroimpl.device.device import Device
 from zeroimpl.device.host import Host
@@ -12,6 +15,7 @@ from zeroimpl.metrics.counters import Stats
 from zeroimpl.metrics.timeline import Flights
 from zeroimpl.storage.custom_store import CustomFile
 from zeroimpl.storage.disk import DiskStore
+from zeroimpl.storage.gds import GdsStore
 from zeroimpl.storage.in_memory import MemoryStore
 from zeroimpl.storage.placement import DEVICE, TILE, Location, Placement
 from zeroimpl.storage.pool import BufferPool, StagingPool
@@ -40,7 +44,7 @@ class Stores:
     """
 
     host_type = Host
-    """The simulator replaces this and `open_file`, to run without memory and without a disk."""
+    """The simulator replaces this and the `open_` methods, to run without memory and a disk."""
 
     def __init__(
         self,
@@ -102,6 +106,10 @@ class Stores:
         for disk in self.disks:
             disk.settle()
 
+    def free_buffers(self) -> None:
+        for disk in self.disks:
+            disk.free_buffers()
+
     def close(self) -> None:
         for disk in self.disks:
             disk.close()
@@ -110,7 +118,21 @@ class Stores:
     def open_file(self, directory: str) -> SwapFile | CustomFile:
         if self._custom_store is None:
             return SwapFile(directory, self._config.aio)
+        if self._config.aio.use_gds:
+            cause = "the store extension replaces the swap file that GPUDirect Storage would reach"
+            raise gds_unavailable(cause, "Leave the extension out")
         return CustomFile(self._custom_store(directory))
+
+    def open_gds(self, file: Any) -> GdsFile:
+        """Open a swap file for GPUDirect Storage as well, or close it and raise."""
+        pool = self.copy_engine.pool
+        scratch = pool.take(SCRATCH_BYTES, torch.uint8)
+        try:
+            return GdsFile(file, self.copy_engine.device, scratch)
+        except BaseException:
+            pool.abandon(scratch)
+            file.close()
+            raise
 
     def _make(self, location: Location) -> ShardStore:
         copy_engine, device = self.copy_engine, self.copy_engine.device
@@ -122,7 +144,9 @@ class Stores:
         copy_engine.pool.lean = self.staging.lean = device.is_host
         tiles = self._config.zero_optimization.offload_optimizer.buffer_count
         behind = tiles * TILE * _WRITTEN_PER_ELEMENT
-        self.disks.append(DiskStore(copy_engine, file, behind, self._stats, self._health.note))
+        common = copy_engine, file, behind, self._stats, self._health.note
+        direct = self.open_gds(file) if self._config.aio.use_gds else None
+        self.disks.append(DiskStore(*common) if direct is None else GdsStore(direct, *common))
         return self.disks[-1]
 
 

@@ -11,7 +11,7 @@ Note [Windows]
 
     Opening a window starts the transfer and returns at once. `wait` returns the tensor, and `close`
     starts to write any changes back. On a CPU rank the device is the host, so only the disk needs
-    a copy.
+    a copy. With GPUDirect Storage, the disk is read into a device buffer: see `gds.py`.
 """
 
 from collections import deque
@@ -74,6 +74,15 @@ class Extent(Protocol):
         """Tell whether a tensor outside the store points into this space."""
 
 
+class WriteBack(Protocol):
+    """A closed window whose changes have not reached its extent yet."""
+
+    @property
+    def extent(self) -> Extent: ...
+
+    def finish(self) -> None: ...
+
+
 class CopyEngine:
     """Holds what one engine needs for copies between the device and the host: a pool on each side.
 
@@ -87,11 +96,11 @@ class CopyEngine:
         self.inbound, self.outbound = device.inbound, device.outbound
         self.copied_bytes = 0
         """The bytes that windows and gathers have copied between the two sides, both ways."""
-        self._writing_back: deque[StagedCopy] = deque()
+        self._writing_back: deque[WriteBack] = deque()
         self.vacated: list[Extent] = []
         """Host memory of shards that have moved. A copy may still read it, so it is freed later."""
 
-    def finish_later(self, copy: "StagedCopy") -> None:
+    def finish_later(self, copy: WriteBack) -> None:
         self._writing_back.append(copy)
         if len(self._writing_back) > _MAX_WRITING_BACK:
             self._writing_back.popleft().finish()

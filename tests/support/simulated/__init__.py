@@ -4,7 +4,7 @@
         engine = ZeroEngine(model, config)
         ...  # train inside the block
 
-It stands in for `torch.cuda` and NCCL, so the engine's own CUDA path runs, on CPU tensors. It
+It stands in for `torch.cuda`, NCCL and cuFile, so the engine's CUDA path runs, on CPU tensors. It
 
 - fails on two uses of a buffer, one of them a write, that no event orders;
 - finishes copies and collectives as late as the events allow;
@@ -25,6 +25,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from simulated.gds import CuFile
 from simulated.memory import POISON, DeviceFault, Region
 from simulated.nccl import backend_class
 from simulated.simulator import Simulator, Speeds, unseen
@@ -155,8 +156,13 @@ class DiskRequest:
 def _replacements(simulator, communicators):
     start, files = SwapFile._start, {}
 
+    def file_region(file):
+        return files.setdefault(file._file, Region("file"))
+
+    simulator.cufile = CuFile(simulator, file_region)
+
     def start_on_disk(file, writes, offset, buffer):
-        region = files.setdefault(file._file, Region("file"))
+        region = file_region(file)
         return DiskRequest(
             simulator, region, writes, offset, buffer, lambda: start(file, writes, offset, buffer)
         )
@@ -205,6 +211,7 @@ def _replacements(simulator, communicators):
         return read_by_the_host
 
     return [
+        *simulator.cufile.replacements(),
         mock.patch.object(torch.Tensor, "tolist", waiting(torch.Tensor.tolist)),
         mock.patch.dict(choice._devices, {CPU: simulator.device}),
         mock.patch.object(dist, "get_backend_config", lambda group: "cpu:gloo,cuda:nccl"),
