@@ -33,6 +33,7 @@ TESTS = [
     "test_lamb.py",
     "test_muon.py",
     "test_onebit.py",
+    "test_gds.py",
 ]
 WAITS = re.compile(
     r"(?!.*(flight|timeline)\.wait)(.*\.)?(wait|wait_event|wait_stream|synchronize|drain|await_copies|finish_transfers)"
@@ -93,7 +94,8 @@ def instrumented_copy(folder):
     sites, package = [], folder / "zeroimpl"
     shutil.copytree(ROOT / "zeroimpl", package, ignore=shutil.ignore_patterns("__pycache__"))
     for path in sorted(package.rglob("*.py")):
-        if not (name := path.relative_to(package).as_posix()).startswith(ELSEWHERE):
+        name = path.relative_to(package).as_posix()
+        if name == "aio/gds.py" or not name.startswith(ELSEWHERE):
             path.write_text(ast.unparse(Switcher(name, sites).visit(ast.parse(path.read_text()))))
     (folder / "flags").write_bytes(bytes(2 * MAX_SITES))
     (folder / "switches.py").write_text(

@@ -13,7 +13,8 @@ import contextlib
 import errno
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -55,11 +56,12 @@ class GdsBuffer:
         with outside_inference_mode():
             self.tensor = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(storage)
         registered: list[UntypedStorage] = []
-        weakref.finalize(self, _deregister, registered, os.getpid()).atexit = False
+        undo = gds.gds_deregister_buffer
+        weakref.finalize(self, _deregister, undo, registered, os.getpid()).atexit = False
         try:
             for at in range(start, start + len(self.tensor), CHUNK):
                 chunk = memory.untyped_storage()[at : min(at + CHUNK, start + len(self.tensor))]
-                gds.gds_register_buffer(chunk)  # type: ignore[arg-type]
+                gds.gds_register_buffer(chunk)
                 registered.append(chunk)
         except RuntimeError as error:
             warn_once(
@@ -68,9 +70,9 @@ class GdsBuffer:
             )
 
 
-def _deregister(chunks: list[UntypedStorage], process: int) -> None:
+def _deregister(undo: Callable[[Any], None], chunks: list[UntypedStorage], process: int) -> None:
     while chunks and os.getpid() == process:
-        gds.gds_deregister_buffer(chunks.pop())  # type: ignore[arg-type]
+        undo(chunks.pop())
 
 
 class GdsFile:
@@ -209,7 +211,7 @@ def _chunks(offset: int, buffer: Tensor) -> Iterator[tuple[int, Tensor]]:
     return ((offset + at, buffer[at : at + CHUNK]) for at in range(0, len(buffer), CHUNK))
 
 
-def _storage(tensor: Tensor) -> UntypedStorage:
+def _storage(tensor: Tensor) -> Any:
     """Return a storage of just this tensor's bytes, since torch moves all of a storage."""
     start = int(tensor.storage_offset())
     return tensor.untyped_storage()[start : start + len(tensor)]

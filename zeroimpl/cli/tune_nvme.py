@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
     title = f"The finalists, on {meter.size / 2**20:,.0f} MiB in {options.path} ({backend})"
     _print_table(title, outcome.finalists, outcome.chosen)
     print(f"* is the cheapest within {outcome.noise:.0%} of the fastest.\n", file=sys.stderr)
-    print(json.dumps({"aio": outcome.chosen.model_dump()}, indent=2))
+    print(json.dumps({"aio": outcome.chosen.model_dump(exclude={"use_gds"})}, indent=2))
 
 
 def _file_size(text: str) -> int:

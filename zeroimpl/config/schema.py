@@ -386,6 +386,11 @@ class Config(ConfigBlock):
             for key, message in zenflow.conflicts():
                 yield f"zero_optimization.zenflow.{key}", message
 
+    def uses_nvme(self) -> bool:
+        zero = self.zero_optimization
+        weights = zero.stage == 3 and zero.offload_param.device == "nvme"
+        return weights or zero.offload_optimizer.device == "nvme"
+
     def warnings(self) -> Iterator[tuple[str, str]]:
         """Yield the key path and the message for each value whose effect another value changes."""
         zero = self.zero_optimization
@@ -413,6 +418,8 @@ class Config(ConfigBlock):
             offloaded, batches = zero.offload_optimizer.device, self.gradient_accumulation_steps
             for key, message in zero.zenflow.warnings(offloaded != "none", batches or 1):
                 yield f"zero_optimization.zenflow{key}", message
+        if self.aio.use_gds and not self.uses_nvme():
+            yield "aio.use_gds", 'has no effect: nothing is offloaded to "nvme"'
         if self.zeroimpl.trace.model_fields_set - {"path"} and not self.zeroimpl.trace.path:
             yield "zeroimpl.trace", "has no effect without a path"
         for reason in self.comms_logger.warnings():

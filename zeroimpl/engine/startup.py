@@ -235,6 +235,9 @@ def plan_engine(
             "zero_optimization.offload_param.max_in_cpu: rules out the store extension, since all "
             "shards stay in memory; lower it, or offload an optimizer's state"
         )
+    if config.aio.use_gds and config.uses_nvme() and all(where.kind != "disk" for where in stored):
+        note = "aio.use_gds: has no effect: all shards stay in memory; see offload_param.max_in_cpu"
+        Findings(warnings=[note]).report()
     return EnginePlan(topology, found, updater, stored, codecs)
 
 

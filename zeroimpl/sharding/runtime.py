@@ -122,6 +122,7 @@ class Runtime:
         self._regions.watch(model, self._module_hooks)
         self.gatherer.set_budget()
         self.resources.stores.settle()
+        self.resources.stores.free_buffers()
         self.resources.pool.clear()
         return units
 
@@ -166,6 +167,7 @@ class Runtime:
         """Free the buffers that are only kept to be used again."""
         self.resources.pool.clear()
         self.resources.comm.free_buffers()
+        self.resources.stores.free_buffers()
 
     def exclusive_parameters(self) -> Iterable[nn.Parameter]:
         """Return the parameters that a newer engine must take all or none of."""

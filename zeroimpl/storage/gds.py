@@ -13,7 +13,6 @@ waits for the host's writes to its blocks. A worker's writes come with its claim
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -29,10 +28,8 @@ from zeroimpl.torch_private import storage_users
 
 MAX_AHEAD = 2
 """The shards that may have been read for their gathers: the one that is due, and the next."""
-MIN_BUFFERS = 3
-"""So many buffers take turns, so that a read need not wait for the copy out of the last one."""
 MAX_BUFFERS = 6
-"""Beyond so many, idle buffers are freed."""
+"""With so many, a window takes a buffer that is too large, or a new one replaces idle ones."""
 
 
 @dataclass(eq=False)
@@ -62,7 +59,7 @@ class _Buffers:
         """Return the buffer that has been idle longest. See Note [Letting go]."""
         fitting = [each for each in self._idle if nbytes <= len(each) and not each.is_aliased()]
         snug = [each for each in fitting if len(each) <= 2 * nbytes]
-        if self._count >= MIN_BUFFERS and (snug or (fitting and self._count >= MAX_BUFFERS)):
+        if snug or (fitting and self._count >= MAX_BUFFERS):
             self._idle.remove(buffer := (snug or fitting)[0])
             return buffer
         self._trim(MAX_BUFFERS - 1)
@@ -128,7 +125,6 @@ class GdsStore(DiskStore):
         self._buffers.clear()
 
     def close(self) -> None:
-        self.copy_engine.settle()
         self.free_buffers()
         self._direct.close()
         super().close()
@@ -148,7 +144,8 @@ class GdsStore(DiskStore):
             self._stats.disk_read_bytes += nbytes
         else:
             self._stats.disk_written_bytes += nbytes
-        self._attempt(partial(self.copy_engine.flights(kind, name, nbytes).wait, move))
+        flight = self.copy_engine.flights(kind, name, nbytes)
+        self._attempt(flight.wait, move)
         return not self._errors
 
 

@@ -197,8 +197,11 @@ class Shard:
         copy. The caller must join it.
         """
         self.take_back(writes=False)
-        device, extent, direct = self._copy_engine.device, self._extent, self._is_direct
-        window = self.store.open_on_device(extent, WHOLE, True) if direct else extent.open(WHOLE, True)
+        device = self._copy_engine.device
+        if direct := self._is_direct:
+            window = self.store.open_on_device(self._extent, WHOLE, read=True)
+        else:
+            window = self._extent.open(WHOLE, read=True)
         tensor = window.wait()
         if self._crosses(on_host=False) and not direct:
             self._copy_engine.copied_bytes += tensor.nbytes

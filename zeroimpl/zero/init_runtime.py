@@ -137,6 +137,7 @@ class InitRuntime(Runtime):
         """Release the gathered units, unless a view may still edit one, and free idle buffers."""
         self.gatherer.release_on_demand()
         self.resources.stores.settle()
+        self.resources.stores.free_buffers()
         self.resources.stores.staging.clear()
         self.resources.pool.clear()
 

@@ -211,7 +211,7 @@ def _replacements(simulator, communicators):
         return read_by_the_host
 
     return [
-        *simulator.cufile.replacements(),
+        simulator.cufile.installed(),
         mock.patch.object(torch.Tensor, "tolist", waiting(torch.Tensor.tolist)),
         mock.patch.dict(choice._devices, {CPU: simulator.device}),
         mock.patch.object(dist, "get_backend_config", lambda group: "cpu:gloo,cuda:nccl"),

@@ -8,6 +8,7 @@ quietly copy through other memory: an unaligned transfer, or a large one that is
 import fcntl
 import os
 from collections import Counter
+from contextlib import contextmanager
 from itertools import count
 from unittest import mock
 
@@ -28,15 +29,20 @@ class CuFile:
         self.limit = lambda verb, nbytes: nbytes
         """Returns how many bytes a transfer moves. It may raise a RuntimeError, as torch does."""
 
-    def replacements(self):
-        names = ("register_handle", "deregister_handle", "register_buffer", "deregister_buffer")
-        return [
+    @contextmanager
+    def installed(self):
+        names = "register_handle", "deregister_handle", "load_storage", "save_storage"
+        with (
             mock.patch.object(gds, "DRIVER", "/proc/self"),
-            *(
-                mock.patch.object(torch._C, f"_gds_{name}", getattr(self, name))
-                for name in (*names, "load_storage", "save_storage")
-            ),
-        ]
+            mock.patch.multiple(torch._C, **{f"_gds_{n}": getattr(self, n) for n in names}),
+            mock.patch.object(torch.cuda.gds, "gds_register_buffer", self.register_buffer),
+            mock.patch.object(torch.cuda.gds, "gds_deregister_buffer", self.deregister_buffer),
+        ):
+            try:
+                yield
+            finally:  # for engines that are collected later
+                for file in list(gds._open_files):
+                    file.close()
 
     def register_handle(self, fd):
         self._simulator.require_context()

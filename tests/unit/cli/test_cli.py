@@ -70,7 +70,7 @@ def test_tune_nvme_prints_a_block_that_the_config_takes(tmp_path, capsys):
     block = json.loads(out)
     offload = {"stage": 3, "offload_optimizer": {"device": "nvme", "nvme_path": str(tmp_path)}}
     aio = load_config({**block, "zero_optimization": offload}).aio
-    assert aio.model_dump() == block["aio"]
+    assert aio.model_dump(exclude={"use_gds"}) == block["aio"]
 
     starred = next(line for line in err.splitlines() if line.startswith("*")).split()[1:4]
     chosen = [aio.block_size // 1024, aio.queue_depth, aio.intra_op_parallelism]

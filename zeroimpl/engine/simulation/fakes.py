@@ -6,11 +6,13 @@ is all that the pools and the windows look at, but no elements.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from zeroimpl.aio import ALIGNMENT
 from zeroimpl.device.device import Device
 from zeroimpl.device.host import Host
 from zeroimpl.distributed.codecs import is_quantizable
@@ -58,11 +60,21 @@ class FakeSwapFile:
         return False
 
 
+class FakeGdsFile(FakeSwapFile):
+    """The same for GPUDirect Storage. Its buffers have no addresses to align or to register."""
+
+    def buffer(self, memory: Tensor) -> Any:
+        return SimpleNamespace(tensor=_without_memory(self, len(memory) - ALIGNMENT, memory.dtype))
+
+
 class FakeStores(Stores):
     host_type = FakeHost
 
     def open_file(self, directory: str) -> Any:
         return FakeSwapFile()
+
+    def open_gds(self, file: Any) -> Any:
+        return FakeGdsFile()
 
 
 class FakeControlGroup:

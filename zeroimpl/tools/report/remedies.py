@@ -90,7 +90,8 @@ def for_disks(run: Run) -> Iterator[Remedy]:
         most = words.size(run.offloaded("disk"))
         text = f"Keeps the optimizer off the disk, for up to {most} more of host memory a rank."
         yield Remedy(seconds - weights, text, {f"{key}device": "cpu"})
-    if all(trace.settings.get(f"aio.{name}") == value for name, value in Aio()):
+    tuned = Aio().model_dump(exclude={"use_gds"})
+    if all(trace.settings.get(f"aio.{name}") == value for name, value in tuned.items()):
         text = "The aio block has its defaults. `zeroimpl tune-nvme` finds the best for this disk."
         yield Remedy(seconds, text, {})
     yield from _accumulate(run, reads + writes, "The update goes to the disk once a step")
