@@ -142,6 +142,53 @@ class _Job:
             )
 
 
+def invent_overlapped(zero=None, top=None, *, device="cuda", steps=3, early=None, **worker):
+    """One rank and 4 units. The update of each takes 3 ms behind a forward of 1 ms a unit.
+
+    `early` is the fate of 0.5 ms of work on each during backward. `worker` may have an `obstacle`,
+    the microseconds for which each tile `reads`, and whether the `script_waits` after each step.
+    """
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}} | (zero or {})
+    trace = invent(zero, ranks=1, units=4, steps=0, device=device)
+    config = load_config({"zero_optimization": zero} | (top or {}))
+    trace["zeroimpl"]["config"] = config.model_dump(mode="json", include=_BLOCKS)
+    trace["zeroimpl"]["spare_bytes_for_all"] = 4 * 14 * NUMEL
+    job = _Job(config.zero_optimization, 1, [f"h.{n}" for n in range(4)])
+    job.number, ready = 0, {}
+
+    def of_worker(kind, name, start, length, **details):
+        place = {"ph": "X", "pid": 0, "ts": start, "dur": length}
+        job.events.append(place | {"cat": kind, "name": name, "args": details})
+
+    def wait_for(*names):
+        for name in (name for name in names if ready.get(name, 0) > job.clocks[0]):
+            with job.span("wait", name, cause="update"):
+                job.clocks = [ready[name]]
+
+    for _ in range(steps):
+        wait_for(*job.names * worker.get("script_waits", False))
+        with job.span("phase", "forward"):
+            for name in job.names:
+                wait_for(name)
+                job.work("forward", 1000)
+        with job.span("phase", "backward"):
+            for name in job.names[::-1]:
+                if early:
+                    fate = {"early": True, "wasted": early == "wasted"}
+                    of_worker("overlapped", name, job.clocks[0], 500, **fate)
+                job.work("backward", 2000)
+        with job.span("phase", "step"):
+            job.work("update", 10)
+        for number, name in enumerate(job.names):
+            start = job.clocks[0] + 3000 * number
+            of_worker("overlapped", name, start, 3000, obstacle=worker.get("obstacle", ""))
+            if waited := worker.get("reads"):
+                of_worker("read", "masters", start, waited, overlapped=True, waited=waited, bytes=7)
+            ready[name] = start + 3000
+    wait_for(*job.names)
+    return trace | {"traceEvents": job.events}
+
+
 def report(folder, *traces, options=(), name="report.html"):
     """Run the command on paths or invented traces, and return the file that it wrote."""
     paths = [saved(folder / f"{n}.json", one) for n, one in zip("ab", traces, strict=False)]

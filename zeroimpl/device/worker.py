@@ -89,10 +89,10 @@ class Worker:
 _workers = weakref.WeakSet[Worker]()
 
 
-def _before_fork() -> None:
-    """A child has no worker, so it would see half-written state, and locks that stay taken."""
+def wait_for_all_workers() -> None:
     for worker in list(_workers):
         worker.wait_until_idle()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_workers.clear)
+# A child has no worker, so it would see half-written state, and locks that stay taken.
+os.register_at_fork(before=wait_for_all_workers, after_in_child=_workers.clear)

@@ -1,5 +1,6 @@
 """`forecast`: what an engine would hold and send. The model may be on the meta device."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from zeroimpl.config import ConfigSource
 from zeroimpl.engine.ranks import choose_ranks, connect
 from zeroimpl.engine.simulation.events import assumed_events
-from zeroimpl.engine.simulation.simulator import Simulator
+from zeroimpl.engine.simulation.simulator import SimulatedOptimizer, Simulator
 from zeroimpl.engine.startup import EngineArguments, OptimizerArgument, plan_engine
+from zeroimpl.monitor.capacity import overlapped, plan_spares
 from zeroimpl.sharding.extensions import NONE, Extensions
 from zeroimpl.sharding.plan import Plan
 from zeroimpl.storage.shard import Content
@@ -31,6 +33,10 @@ class Forecast:
     gather_bytes: int
     reduce_bytes: int
     internode_bytes: int
+    spare: int = 0
+    """For an overlapped update that does not clip. A disk with little free space holds fewer."""
+    peak_staging: int = 0
+    """An upper bound, since the real peak depends on timing."""
 
 
 def forecast(
@@ -58,10 +64,14 @@ def forecast(
     )
     plan, topology = planned.model_plan.plan, planned.topology
     stored = sum(planned.footprint.values(), Counter[Content]())
-    simulator = Simulator(planned.model_plan, settings, topology, on_gpu=not device.is_host)
-    gathered, reduced = simulator.run(assumed_events(model, planned.model_plan.named)).sent(
-        topology
-    )
+    updater, tensors, is_host = planned.updater, planned.state_tensors, device.is_host
+    free = math.inf if extensions.store is None else None  # a custom store does not tell
+    spares = plan_spares(plan, settings, topology, updater, tensors, is_host, free).nbytes
+    dtype = updater.state_dtype if updater else None
+    stepping = SimulatedOptimizer(tensors, dtype, overlapped(settings, updater, is_host), spares)
+    simulator = Simulator(planned.model_plan, settings, topology, not is_host, stepping)
+    cost = simulator.run(assumed_events(model, planned.model_plan.named))
+    gathered, reduced = cost.sent(topology)
     return Forecast(
         plan,
         shards={unit.name: unit.layout(topology).shard_numel for unit in plan.units},
@@ -71,4 +81,6 @@ def forecast(
         gather_bytes=gathered.total,
         reduce_bytes=reduced.total,
         internode_bytes=gathered.internode + reduced.internode,
+        spare=sum(spares.values()),
+        peak_staging=cost.peak_staging,
     )

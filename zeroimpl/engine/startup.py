@@ -99,6 +99,8 @@ class EnginePlan:
     topology: Topology
     model_plan: ModelPlan
     updater: Updater | None
+    state_tensors: int
+    """How many tensors the optimizer keeps for each parameter."""
     footprint: Footprint
     codecs: Codecs
 
@@ -181,9 +183,8 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
         stepper.norm.model_parallel = model_parallel
         if isinstance(updater, ZenFlowUpdater):
             updater.model_parallel = model_parallel
-    monitor = Monitor(
-        tracker, checked.outputs and Reporter(config, checked.outputs, runtime, tracker)
-    )
+    outputs, overlap = checked.outputs, stepper.overlap if stepper else None
+    monitor = Monitor(tracker, outputs and Reporter(config, outputs, runtime, tracker, overlap))
     parts = EngineParts(
         config,
         checked.sizes,
@@ -193,7 +194,7 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
         autocast_dtype,
         devices,
         monitor,
-        Tracer(runtime, config, trains=stepper is not None),
+        Tracer(runtime, config, stepper),
         model_parallel,
     )
     observer.started(parts)
@@ -229,7 +230,7 @@ def plan_engine(
     found = plan_model(model, config, _optimized(optimizer), None, needs_values, extensions)
     if isinstance(updater, LocalUpdater):
         refuse_ties(updater.optimizer, found.ties)
-    stored = footprint(found.plan, config, topology, updater, state_tensors)
+    stored = footprint(found.plan, config, topology, updater, state_tensors, device.is_host)
     if extensions.store is not None and not any(where.kind == "disk" for where in stored):
         raise ConfigError(
             "zero_optimization.offload_param.max_in_cpu: rules out the store extension, since all "
@@ -238,7 +239,7 @@ def plan_engine(
     if config.aio.use_gds and config.uses_nvme() and all(where.kind != "disk" for where in stored):
         note = "aio.use_gds: has no effect: all shards stay in memory; see offload_param.max_in_cpu"
         Findings(warnings=[note]).report()
-    return EnginePlan(topology, found, updater, stored, codecs)
+    return EnginePlan(topology, found, updater, state_tensors, stored, codecs)
 
 
 def _check(

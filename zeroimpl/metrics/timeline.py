@@ -9,11 +9,16 @@ transfer that overlaps with them, and has two short spans of its own, for its la
 
 These calls are on the hot path. Unless a trace or the profiler is recording, they format and keep
 nothing, and only add up the seconds of waiting.
+
+Spans and those seconds are the training thread's. The worker that updates offloaded state has spans
+and flights of its own kinds, and makes no others while it is `in_background`.
 """
 
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -36,6 +41,23 @@ Levels = dict[str, dict[str, int]]
 """One sample of memory: the bytes by counter ("memory" or "offloaded"), and then by series."""
 Waited = defaultdict[str, float]
 """Seconds of waiting, by cause."""
+
+
+class _ThisThread(threading.local):
+    is_background = False
+
+
+this_thread = _ThisThread()
+
+
+@contextmanager
+def in_background() -> Iterator[None]:
+    """Mark this thread as a worker, whose waits in the training thread's code hold up nothing."""
+    this_thread.is_background = True
+    try:
+        yield
+    finally:
+        this_thread.is_background = False
 
 
 @dataclass
@@ -151,11 +173,16 @@ class Timeline:
     def span(self, kind: str, name: str) -> Span:
         return _RecordedSpan(self.recording, kind, name, "") if self.is_watched else UNWATCHED
 
-    def background(self, name: str, is_early: bool) -> Span:
-        """Return a span of the worker's, in which it updates a tile of the unit `name`."""
+    def background(self, name: str, details: dict[str, Any]) -> Span:
+        """Return a span of the worker's, in which it updates a tile of the unit `name`.
+
+        The trace shows `details` as they are at its end, so the caller may add to them later.
+        """
         if (recording := self.recording) is None:
             return UNWATCHED
-        return _BackgroundSpan(recording, recording.begin("overlapped", name, early=is_early))
+        event = recording.begin("overlapped", name)
+        event.details = details
+        return _BackgroundSpan(recording, event)
 
     def backward_reaches(self, name: str | None) -> None:
         """End the last module's backward span and begin this one's. None only ends the last."""
@@ -165,13 +192,15 @@ class Timeline:
 
     def call(self, kind: str, name: str, cause: str, function: Callable[..., T], *args: Any) -> T:
         """Call `function` inside a span."""
-        if self.recording is None and not is_profiling():
+        if (self.recording is None and not is_profiling()) or this_thread.is_background:
             return function(*args)
         with _RecordedSpan(self.recording, kind, name, cause):
             return function(*args)
 
     def wait(self, cause: str, name: str, waited: Waited, finish: Callable[[], T]) -> T:
         """Call `finish`, which blocks, inside a `wait` span, and add its seconds to `waited`."""
+        if this_thread.is_background:
+            return finish()
         began = time.perf_counter()
         result = self.call("wait", name, cause, finish)
         waited[cause] += time.perf_counter() - began
@@ -209,13 +238,17 @@ class BackgroundFlight(Flight):
 
     def __init__(self, timeline: Timeline, kind: str, name: str, nbytes: int) -> None:
         super().__init__(timeline, defaultdict(float), kind, name, nbytes)
+        if self._recording is not None:
+            self._event.details |= {"overlapped": True, "waited": 0.0}
 
     def recorded(self, start: Callable[..., T]) -> Callable[..., T]:
         return start
 
     def wait(self, finish: Callable[[], T]) -> T:
+        began = time.perf_counter()
         result = finish()
         if self._recording is not None:
+            self._event.details["waited"] = round((time.perf_counter() - began) * 1e6, 3)
             self._recording.end(self._event)
         return result
 

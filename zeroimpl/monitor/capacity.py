@@ -3,6 +3,7 @@
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from torch import nn
 
@@ -10,11 +11,14 @@ from zeroimpl.config import Config
 from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.device import Device
 from zeroimpl.distributed.topology import Topology
+from zeroimpl.optim.optimizers.fused_updater import FusedUpdater
+from zeroimpl.optim.overlap.spares import can_have_spares, room_for_spares, spread_evenly
+from zeroimpl.optim.overlap.update import overlapped_stores
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.schedule.agreement import Facts, agree
 from zeroimpl.sharding.gradients.gradient import ERROR_DTYPE, error_numel, gradient_storage
 from zeroimpl.sharding.parameters.info import param_info
-from zeroimpl.sharding.plan import Plan
+from zeroimpl.sharding.plan import Plan, UnitPlan
 from zeroimpl.sharding.precision import dtype_without_master, master_dtype
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.storage.disk import DiskStore, whole_blocks
@@ -33,9 +37,12 @@ def footprint(
     topology: Topology,
     updater: Updater | None,
     state_tensors: int,
+    device_is_host: bool,
     in_blocks: bool = True,
 ) -> Footprint:
     """Return the bytes that one rank will keep in each store.
+
+    It counts spare shards in memory, but not those on disk, which take only space that is free.
 
     Args:
         updater: None for an engine that does not train.
@@ -64,14 +71,71 @@ def footprint(
                 add(where.gradients, Content.GRADIENTS, part * gradient.shard.itemsize)
             errors = error_numel(config, unit, topology)
             add(where.gradients, Content.GRADIENTS, errors * ERROR_DTYPE.itemsize)
-            if unit.dtype not in (master, dtype_without_master(config)):
-                add(where.optimizer, Content.MASTERS, part * master.itemsize)
-            for _ in range(state_tensors):
-                itemsize = (updater.state_dtype or master).itemsize
-                add(where.optimizer, Content.OPTIMIZER_STATE, part * itemsize)
+            for content, itemsize in _optimizer_shards(unit, config, updater, state_tensors):
+                add(where.optimizer, content, part * itemsize)
             hidden = round(part * updater.extra_state_per_weight(topology.replicate.size))
             add(where.optimizer, Content.OPTIMIZER_STATE, hidden * master.itemsize)
+    if zero.offload_optimizer.device == "cpu":
+        spares = plan_spares(plan, config, topology, updater, state_tensors, device_is_host, None)
+        for nbytes in spares.nbytes.values():
+            add(Location("host"), Content.SPARE, nbytes)
     return stored
+
+
+class PlannedSpares(NamedTuple):
+    nbytes: dict[str, int]
+    """By the name of each unit that gets spare shards."""
+    are_partial: bool
+    """Whether other units could have them too, but get none."""
+
+
+def plan_spares(
+    plan: Plan,
+    config: Config,
+    topology: Topology,
+    updater: Updater | None,
+    state_tensors: int,
+    device_is_host: bool,
+    free_on_disk: float | None,
+) -> PlannedSpares:
+    """Return the spare shards that one rank allocates after its first step that does not clip.
+
+    `free_on_disk` is what a node's model state leaves free. It may be infinite, or None if unknown.
+    """
+    placement, kinds = (
+        Placement(config.zero_optimization),
+        overlapped(config, updater, device_is_host),
+    )
+    shards: dict[str, list[int]] = {}
+    for unit in plan.units if kinds else ():
+        part, secondary = unit.layout(topology).shard_numel, unit.secondary_numel(topology)
+        where = placement.place(part, unit.persistent, unit.trainable, secondary).optimizer
+        if unit.trainable and updater is not None and where.kind in kinds:
+            state = _optimizer_shards(unit, config, updater, state_tensors)
+            if can_have_spares(unit, Content.MASTERS in dict(state)):
+                shards[unit.name] = [part * unit.dtype.itemsize, *(part * n for _, n in state)]
+    names, sizes = list(shards), [sum(map(whole_blocks, each)) for each in shards.values()]
+    neighbours = topology.nodes.count(topology.nodes[topology.everyone.rank])
+    free = None if config.zero_optimization.offload_optimizer.device != "nvme" else free_on_disk
+    free = None if free is None else int(min(free, 2 * neighbours * sum(sizes)))
+    room = room_for_spares(config.zeroimpl.overlap.spare_bytes, free, neighbours)
+    chosen = {names[at]: sum(shards[names[at]]) for at in spread_evenly(sizes, room)}
+    return PlannedSpares(chosen, 0 < len(chosen) < len(names))
+
+
+def overlapped(config: Config, updater: Updater | None, device_is_host: bool) -> tuple[str, ...]:
+    """Return the kinds of store whose units a worker will update."""
+    return overlapped_stores(config, device_is_host) if type(updater) is FusedUpdater else ()
+
+
+def _optimizer_shards(
+    unit: UnitPlan, config: Config, updater: Updater, state_tensors: int
+) -> list[tuple[Content, int]]:
+    """List a unit's master, if it has one, and its tensors of state, with their item sizes."""
+    master = master_dtype(unit.dtype)
+    has_master = unit.dtype not in (master, dtype_without_master(config))
+    state = Content.OPTIMIZER_STATE, (updater.state_dtype or master).itemsize
+    return [(Content.MASTERS, master.itemsize)] * has_master + [state] * state_tensors
 
 
 def reserve_capacity(runtime: Runtime, stored: Footprint, params: Iterable[nn.Parameter]) -> None:
@@ -122,13 +186,18 @@ def _check_host(stored: Footprint, device: Device, ranks: int, available: int) -
     in_memory = (contents for where, contents in stored.items() if is_host_memory(where, device))
     terms = sum(in_memory, Counter[Content]())
     if (needed := ranks * terms.total()) > available:
-        names = (f"{gigabytes(n)} of {c.name.lower().replace('_', ' ')}" for c, n in terms.items())
+        names = (f"{gigabytes(n)} of {_name_of(c)}" for c, n in terms.items())
+        fewer_spares = "lower zeroimpl.overlap.spare_bytes, " * (Content.SPARE in terms)
         raise MemoryError(
             f"This configuration needs {gigabytes(needed)} of host memory, but "
             f"{gigabytes(available)} is available: {ranks} rank(s) on this host x "
-            f'({" + ".join(names)}). Offload to "nvme", lower offload_param.max_in_cpu, use a '
-            "higher stage, or spread the job over more hosts."
+            f'({" + ".join(names)}). Offload to "nvme", {fewer_spares}lower '
+            "offload_param.max_in_cpu, use a higher stage, or spread the job over more hosts."
         )
+
+
+def _name_of(content: Content) -> str:
+    return "spare shards" if content is Content.SPARE else content.name.lower().replace("_", " ")
 
 
 def _reserve_disk(runtime: Runtime, location: Location, nbytes: int, ranks: int) -> None:

@@ -28,12 +28,14 @@ Side = Literal["device", "host"]
 
 WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer state"
 BUFFERS, STAGING, REST = "gathered units and buffers", "staging buffers", "activations and all else"
+SPARE = "spare shards"
 
 _HOLDERS = {
     Content.WEIGHTS: WEIGHTS,
     Content.GRADIENTS: GRADIENTS,
     Content.MASTERS: OPTIMIZER,
     Content.OPTIMIZER_STATE: OPTIMIZER,
+    Content.SPARE: SPARE,
 }
 _BUDGETS = (
     "max_live_parameters",
@@ -57,7 +59,7 @@ class MemoryBreakdown:
         places = [place for place, holders in self.held.items() if holders.total()]
         rows = (
             [holder, *(amount(self.held[place][holder], "B") for place in places)]
-            for holder in (WEIGHTS, GRADIENTS, OPTIMIZER, BUFFERS, STAGING, REST)
+            for holder in (WEIGHTS, GRADIENTS, OPTIMIZER, SPARE, BUFFERS, STAGING, REST)
             if any(self.held[place][holder] for place in places)
         )
         return table(["", *places], rows)
@@ -132,6 +134,8 @@ class MemoryTracker:
         if holder == REST:
             smaller = "lower the micro-batch size and raise gradient_accumulation_steps"
             return f"{smaller}, or checkpoint the activations"
+        if holder == SPARE:
+            return "lower or remove zeroimpl.overlap.spare_bytes"
         if holder == STAGING:
             return "lower buffer_count in the offload blocks, or zero_optimization.sub_group_size"
         if holder == BUFFERS:

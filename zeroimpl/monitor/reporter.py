@@ -1,7 +1,8 @@
 """Print and write the reports that the config asks for, on the first rank.
 
 No report communicates, and none reads a value from the device before the step is over. So turning
-one on neither changes the results nor makes the host wait for a GPU inside a pass.
+one on neither changes the results nor makes the host wait for a GPU inside a pass. Nor does
+any report wait for an overlapped update, whose time shows only where a phase waits for it.
 """
 
 import json
@@ -24,6 +25,7 @@ from zeroimpl.monitor.memory import MemoryTracker
 from zeroimpl.monitor.timers import CollectiveTimer, Stopwatch, Times, TrafficLog
 from zeroimpl.monitor.writers import Writers
 from zeroimpl.optim.accumulation import Accumulation
+from zeroimpl.optim.overlap import OverlappedUpdate
 from zeroimpl.optim.step import Stepper
 from zeroimpl.schedule.passes import LossFactors
 from zeroimpl.sharding.plan import Plan
@@ -67,7 +69,12 @@ class Reporter:
     """
 
     def __init__(
-        self, config: Config, outputs: ReportOutputs, runtime: Runtime, tracker: MemoryTracker
+        self,
+        config: Config,
+        outputs: ReportOutputs,
+        runtime: Runtime,
+        tracker: MemoryTracker,
+        overlap: OverlappedUpdate | None,
     ) -> None:
         self._config, self._runtime, self._tracker = config, runtime, tracker
         self._writers, self._profile = outputs
@@ -81,6 +88,8 @@ class Reporter:
         self._timer = CollectiveTimer(self._stopwatch, self._times, log)
         if (log or config.wall_clock_breakdown) and runtime.resources.comm.everyone.size > 1:
             runtime.resources.comm.timer = self._timer.measure
+        if overlap is not None and config.wall_clock_breakdown:
+            overlap.queue.timer = self._timer.measure_update
         self.close = weakref.finalize(self, _close, self._writers, log)
         """Also runs when the engine is dropped, or the process ends."""
         if config.dump_state:
@@ -161,7 +170,7 @@ class Reporter:
         if self._scales_loss(stepper):
             scalars["loss_scale"] = stepper.loss_scale.value
         if self._config.wall_clock_breakdown:
-            scalars |= self._times.scalars()
+            scalars |= self._times.scalars(overlaps=stepper.overlap is not None)
         self._writers.write(scalars, after)
 
     def _lines(self, loss: float | None, stepper: Stepper, count: Accumulation) -> Iterator[str]:
@@ -169,7 +178,7 @@ class Reporter:
         if config.steps_per_print:
             yield ", ".join(self._progress(loss, stepper, count))
         if config.wall_clock_breakdown:
-            yield period.times.line(period.steps)
+            yield period.times.line(period.steps, overlaps=stepper.overlap is not None)
         if config.memory_breakdown:
             after = (f"{amount(u.now, 'B')} after {phase}" for phase, u in period.memory.items())
             # Linux updates a process's peak lazily, so an earlier reading may be the higher one.

@@ -16,7 +16,7 @@ from torch import Tensor
 from zeroimpl.config.monitoring import CommsLogger
 from zeroimpl.distributed.collectives import Transfer
 from zeroimpl.metrics.text import amount, milliseconds, table
-from zeroimpl.metrics.timeline import Clock
+from zeroimpl.metrics.timeline import Clock, this_thread
 
 PHASES = ("forward", "backward", "step")
 
@@ -58,28 +58,38 @@ class Times:
     total: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     waited: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """The part of each phase for which collectives held up the computation."""
+    for_update: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The part for which the overlapped update did."""
 
     def add(self, phase: str, seconds: float) -> None:
         self.total[phase] += seconds
+
+    def add_update_wait(self, phase: str, seconds: float) -> None:
+        self.for_update[phase] += seconds
 
     def move_to(self, other: "Times") -> None:
         for phase in PHASES:
             other.total[phase] += self.total.pop(phase, 0.0)
             other.waited[phase] += self.waited.pop(phase, 0.0)
+            other.for_update[phase] += self.for_update.pop(phase, 0.0)
 
-    def scalars(self) -> dict[str, float]:
+    def scalars(self, overlaps: bool) -> dict[str, float]:
         """Return milliseconds under DeepSpeed's names, where any collective is an "allreduce"."""
         seconds = {phase: self.total[phase] for phase in PHASES}
         seconds["backward_allreduce"] = self.waited["backward"]
         seconds["backward_inner"] = self.total["backward"] - self.waited["backward"]
+        if overlaps:
+            seconds["update_wait"] = sum(self.for_update.values())
         return {f"elapsed_time_ms_{name}": value * 1e3 for name, value in seconds.items()}
 
-    def line(self, steps: int) -> str:
-        return ", ".join(
-            f"{phase} {milliseconds(self.total[phase] / steps)} "
-            f"({milliseconds(self.waited[phase] / steps)} in collectives)"
-            for phase in PHASES
-        )
+    def line(self, steps: int, overlaps: bool) -> str:
+        def describe(phase: str) -> str:
+            held = f"{milliseconds(self.waited[phase] / steps)} in collectives"
+            if overlaps:
+                held += f", {milliseconds(self.for_update[phase] / steps)} waiting for the update"
+            return f"{phase} {milliseconds(self.total[phase] / steps)} ({held})"
+
+        return ", ".join(map(describe, PHASES))
 
 
 _logs: weakref.WeakSet["TrafficLog"] = weakref.WeakSet()
@@ -153,6 +163,7 @@ class CollectiveTimer:
     """Adds the time of each collective to the phase that it holds up, and to its row of the log.
 
     `Reporter` sets `phase`, and installs `measure` as `CommContext.timer` if a report needs it.
+    It installs `measure_update` as `JobQueue.timer`, for the waits for an overlapped update.
     """
 
     def __init__(self, stopwatch: Stopwatch, times: Times, log: TrafficLog | None) -> None:
@@ -165,7 +176,8 @@ class CollectiveTimer:
         row = log.launched(launch.__name__, full.nbytes, self.phase) if log else None
         launched = stopwatch.start()
         transfer = launch(full, *args)
-        stopwatch.stop(launched, partial(self._add_wait, self.phase, row))
+        if not this_thread.is_background:  # a worker may launch a deferred gather
+            stopwatch.stop(launched, partial(self._add_wait, self.phase, row))
 
         def wait() -> Sequence[Tensor]:
             began = stopwatch.start()
@@ -176,6 +188,13 @@ class CollectiveTimer:
             return terms
 
         return _TimedTransfer(wait)
+
+    def measure_update(self, wait: Callable[[], None]) -> None:
+        if (phase := self.phase) is None or this_thread.is_background:
+            return wait()
+        began = self._stopwatch.start()
+        wait()
+        self._stopwatch.stop(began, partial(self._times.add_update_wait, phase))
 
     def _add_wait(self, phase: str | None, row: TrafficRow | None, seconds: float) -> None:
         if phase is not None:

@@ -14,12 +14,17 @@ from typing import Any
 import torch.distributed as dist
 
 from zeroimpl.config import Config
+from zeroimpl.device.worker import wait_for_all_workers
 from zeroimpl.metrics.timeline import Levels, Recording
 from zeroimpl.monitor.trace_file import Json, trace_events, write_trace
 from zeroimpl.monitor.writers import writable_folder
+from zeroimpl.optim.overlap.spares import can_have_spares
+from zeroimpl.optim.step import Stepper
+from zeroimpl.optim.tiles import UpdateShards
 from zeroimpl.schedule.agreement import Facts, agree
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
+from zeroimpl.storage.disk import whole_blocks
 from zeroimpl.storage.shard import Content
 
 logger = logging.getLogger("zeroimpl")
@@ -27,7 +32,7 @@ logger = logging.getLogger("zeroimpl")
 _SETTINGS = {
     *("zero_optimization", "zeroimpl", "aio", "activation_checkpointing"),
     *("fp16", "bf16", "torch_autocast", "data_types", "communication_data_type"),
-    *("train_batch_size", "train_micro_batch_size_per_gpu"),
+    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"),
 }
 
 
@@ -36,10 +41,13 @@ class Tracer:
 
     It is idle, or it is running: then its `Recording` is installed in the ranks' shared `Timeline`,
     which has room for only one. At the end, the first rank collects all events and writes the file.
+
+    A trace holds whole updates: it waits for an overlapped one when it starts and when it ends.
     """
 
-    def __init__(self, runtime: Runtime, config: Config, trains: bool) -> None:
-        self._runtime, self._config, self._trains = runtime, config, trains
+    def __init__(self, runtime: Runtime, config: Config, stepper: Stepper | None) -> None:
+        self._runtime, self._config = runtime, config
+        self._stepper = weakref.ref(stepper) if stepper else lambda: None  # `destroy` frees it
         self._timeline = runtime.passes.control.timeline
         self._updates = -1
         self._running: tuple[Recording, Any, float] | None = None
@@ -62,7 +70,7 @@ class Tracer:
             return
         passes, last = self._runtime.passes, settings.skip_steps + settings.steps
         rank = passes.control.rank
-        if not self._trains:
+        if self._stepper() is None:
             _warn_unwritten(rank, "this engine has no optimizer. Use engine.trace")
             return
         if self._updates == 0:
@@ -105,6 +113,7 @@ class Tracer:
             return None, {}
 
         agree(self._runtime.passes, "starting a trace", check)
+        self._finish_updates()
         device.drain()
         control.exchange(None)
         # Ranks on one node share a clock. Nodes are aligned by when they left that exchange.
@@ -118,7 +127,10 @@ class Tracer:
     def _write(self, path: Path) -> None:
         assert self._running is not None
         (recording, origin, offset), self._running = self._running, None
-        self._timeline.recording = None
+        try:
+            self._finish_updates()
+        finally:
+            self._timeline.recording = None
         passes, control = self._runtime.passes, self._runtime.passes.control
         _separate_activations(recording)
         events = trace_events(recording, origin, offset, control.rank)
@@ -132,6 +144,13 @@ class Tracer:
 
         agree(passes, "writing the trace", write)
 
+    def _finish_updates(self) -> None:
+        """Wait for the workers of all engines, and launch the gathers that waited for them."""
+        if (stepper := self._stepper()) is not None and stepper.overlap is not None:
+            stepper.overlap.wait_for_worker()  # which the trace shows as waits
+        wait_for_all_workers()
+        self._runtime.passes.deferred.launch_all()
+
     def _describe_run(self) -> Json:
         runtime, control = self._runtime, self._runtime.passes.control
         topology = runtime.resources.comm.topology
@@ -143,6 +162,7 @@ class Tracer:
             "accumulation": self._config.batch_sizes(control.size).accumulation,
             "config": self._config.model_dump(mode="json", include=_SETTINGS),
             "units": [_describe_unit(unit) for unit in runtime.units.values()],
+            "spare_bytes_for_all": _spare_bytes_for_all(self._stepper()),
         }
 
 
@@ -178,6 +198,19 @@ def _describe_unit(unit: Unit) -> Json:
     }
 
 
+def _spare_bytes_for_all(stepper: Stepper | None) -> int:
+    """Return the `zeroimpl.overlap.spare_bytes` with which all units get spares that can."""
+    if stepper is None or stepper.overlap is None:
+        return 0
+    state = stepper.updater.state.shards
+    return sum(
+        whole_blocks(shard.numel * shard.dtype.itemsize)
+        for unit, gradient in stepper.runtime.reducer.gradients.items()
+        if stepper.overlap.takes(gradient) and can_have_spares(unit.plan, unit.has_master)
+        for shard in UpdateShards.of(gradient, state.get(unit, {})).written()
+    )
+
+
 def _sample_memory(runtime: Runtime) -> Levels:
     resources = runtime.resources
     stores, stored = resources.stores, resources.stores.bytes("device")
@@ -192,9 +225,14 @@ def _sample_memory(runtime: Runtime) -> Levels:
         "buffers": pool - idle - gathered,
         "idle": idle,
     }
-    offloaded = {kind: stores.bytes(kind).total() for kind in ("host", "disk")}
-    offloaded["staging"] = stores.staging.bytes
-    beside = offloaded["host"] + offloaded["staging"] if resources.device.is_host else 0
+    host, disk = stores.bytes("host"), stores.bytes("disk")
+    offloaded = {
+        "host": host.total() - host[Content.SPARE],
+        "disk": disk.total() - disk[Content.SPARE],
+        "spare": host[Content.SPARE] + disk[Content.SPARE],
+        "staging": stores.staging.bytes,
+    }
+    beside = host.total() + offloaded["staging"] if resources.device.is_host else 0
     memory["other"] = max(0, resources.device.allocated() - sum(memory.values()) - beside)
     return {"memory": memory, "offloaded": offloaded}
 

@@ -377,7 +377,9 @@ class PassManager:
             counts, failures = zip(*parts, strict=True)
             return min(counts), list(chain(*failures))
 
-        finished, failures = self.control.all_reduce((finished, self._take_failures()), combine)
+        control = self.control
+        vote = partial(control.all_reduce, (finished, self._take_failures()), combine)
+        finished, failures = control.timeline.wait("vote", "deferred gathers", self.waited, vote)
         self._known_failures += failures
         return finished
 

@@ -82,16 +82,17 @@ def test_a_trace_agrees_with_the_counters_and_changes_nothing(stage, store, opti
     assert bool(names(path, "copy")) == ("simulated" in store)
     assert [n for n in names(path, "phase") if n != "on_demand"] == ["forward", "backward", "step"]
     assert names(path, "forward") == NAMES == names(path, "backward")[::-1]
-    assert set(names(path, "update")) <= set(after.reductions) and names(path, "update")
+    overlaps = store in ("nvme", "host, simulated")
+    updated = names(path, "overlapped" if overlaps else "update")
+    assert updated and set(updated) <= set(after.reductions)
+    assert not names(path, "update" if overlaps else "overlapped")
     assert_rows_nest(own(path))
 
     levels = {event["name"]: event["args"] for event in own(path, phase="C")}
     state = sum(levels["memory"][kind] for kind in ("weights", "gradients", "optimizer"))
     assert state == memory.model_state - memory.on_host - memory.on_disk
-    assert (levels["offloaded"]["host"], levels["offloaded"]["disk"]) == (
-        memory.on_host,
-        memory.on_disk,
-    )
+    offloaded_bytes = [levels["offloaded"][series] for series in ("host", "disk", "spare")]
+    assert offloaded_bytes == [memory.on_host, memory.on_disk, memory.spare]
     facts = json.loads(path.read_text())["zeroimpl"]
     assert facts["shard_groups"] == ([[0, 1, 2]] if stage else [[0], [1], [2]])
     assert [unit["name"] for unit in facts["units"]] == [unit.name for unit in engine.plan.units]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from clusters import FEEDBACK, HYBRID, ZEROPP, traffic
 from estimating import estimator_for, with_weights, write_model
+from overlapping import let_the_worker_finish
 from ranks import run
 from simulated import simulated
 
@@ -19,6 +20,8 @@ from zeroimpl.tools.estimate.models import loss_of
 STAGES = [Setting(stage) for stage in range(4)]
 ALL_ON_DISK = Setting(3, "disk", "disk")
 SPLIT_BLOCKS = {"zeroimpl": {"max_unit_size": 1500, "min_unit_size": 300}}
+CLIPPED, UNCLIPPED = {"gradient_clipping": 1e-6}, {"gradient_clipping": 0}
+SOME_SPARES = {"zeroimpl": {"overlap": {"spare_bytes": 100_000}}}
 DEEPSPEEDS_BUDGETS = {
     "stage3_max_reuse_distance": 12000,
     "stage3_prefetch_bucket_size": 9000,
@@ -37,15 +40,19 @@ def train(path, config, checkpointing, on_gpu):
         def step():
             for _ in range(engine.gradient_accumulation_steps()):
                 engine.backward(loss_of(model, torch.randint(101, (2, 7), generator=generator)))
+                let_the_worker_finish(engine)  # or the step withdraws the guesses not yet begun
                 engine.step()
             assert engine.was_step_applied()
 
         for _ in range(1 + ("stage3_max_reuse_distance" in config["zero_optimization"])):
             step()
-        copies = engine._parts.runtime.resources.stores.copy_engine
-        copied = copies.copied_bytes
+        copies = [engine._parts.runtime.resources.stores.copy_engine]
+        if (overlap := engine._parts.stepper.overlap) is not None:
+            copies.append(overlap.queue.lane.copy_engine)
+        let_the_worker_finish(engine)
+        copied = sum(each.copied_bytes for each in copies)
         counted, memory = traffic(engine, step), engine.memory()
-        counted["host_bytes"] = copies.copied_bytes - copied
+        counted["host_bytes"] = sum(each.copied_bytes for each in copies) - copied
         engine.destroy()
     return memory, counted
 
@@ -81,6 +88,13 @@ CASES = [
         },
         [Setting(3, "host")],
     ),
+    ("gpt2", "--cpu-ranks 2", UNCLIPPED, [Setting(1, "disk"), Setting(3, "disk"), ALL_ON_DISK]),
+    (
+        "llama",
+        "--gpus 2 --nodes 2",
+        UNCLIPPED | SOME_SPARES,
+        [Setting(2, "host"), Setting(3, "disk", "host")],
+    ),
     ("gpt2", "--cpu-ranks 2 --accumulation 9", {}, STAGES[:2]),
     ("tied llama", "--cpu-ranks 3 --checkpointing --precision fp32", {}, [Setting(1), Setting(3)]),
     ("llama", "--cpu-ranks 3", {"zero_optimization": DEEPSPEEDS_BUDGETS}, [Setting(2), Setting(3)]),
@@ -101,7 +115,8 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "flags", "base", "settings"), CASES)
 def test_state_and_traffic_equal_the_counters(name, flags, base, settings, tmp_path):
-    path, base = write_model(tmp_path, name), json.dumps({"bf16": {"enabled": True}} | base)
+    path, clips = write_model(tmp_path, name), "gradient_clipping" not in base
+    base = json.dumps({"bf16": {"enabled": True}} | CLIPPED | base)
     more = "--sequence-length", 7, "--micro-batch", 2, "--nvme-path", tmp_path, "--config", base
     estimator = estimator_for(path, *flags.split(), *more)
     job, cluster = estimator.job, estimator.job.cluster
@@ -117,5 +132,7 @@ def test_state_and_traffic_equal_the_counters(name, flags, base, settings, tmp_p
         counted["internode_bytes"] = sum(c["internode_bytes"] for _, c in ranks[: cluster.per_node])
         assert counted.pop("optimizer_bytes") == 0
         assert {key: getattr(row.traffic, key) for key in counted} == counted, setting
+        assert memory.spare == (0 if clips else row.spare) and (clips or row.spare), setting
+        assert memory.peak_staging <= row.peak_staging, setting
         if cluster.ranks < 4:  # the buffers of hierarchical collectives are only bounded
             assert row.peak_buffers == memory.peak_buffers, setting

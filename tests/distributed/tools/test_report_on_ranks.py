@@ -6,6 +6,7 @@ from report_traces import applied, changes_of, invent, report, run_of, saved
 
 from zeroimpl.tools.report import remedies
 from zeroimpl.tools.report.advice import advise
+from zeroimpl.tools.report.overlap import update_times
 from zeroimpl.tools.report.steps import HELD, WORK
 
 
@@ -25,6 +26,27 @@ def test_real_recomputes_and_inference_are_told_apart(tmp_path):
     assert run.moved("gather") == 2 * counts["gather-bytes"] > 0
     page = report(tmp_path, path, saved(tmp_path / "other.json", invent())).read_text()
     assert "One trace has no optimizer step" in page
+
+
+def test_a_real_overlapped_update_and_the_spares_that_are_advised(tmp_path):
+    zero = {"stage": 3, "offload_optimizer": {"device": "nvme", "nvme_path": str(tmp_path)}}
+    config = {"zero_optimization": zero, "zeroimpl": {"overlap": {"spare_bytes": 0}}}
+    config["gradient_clipping"], path = 0, tmp_path / "a.json"
+    counts = record(path, config)[0]
+    before = run_of(tmp_path, path)
+    assert before.spent(*WORK, *HELD) == pytest.approx(before.seconds) and not before.unknown_kinds
+    assert [before.moved(k) for k in ("read", "write")] == [
+        counts["read-bytes"],
+        counts["write-bytes"],
+    ]
+    assert 0 <= (times := update_times(before)).hidden <= times.busy > 0 == times.early
+
+    key = "zeroimpl.overlap.spare_bytes"
+    (remedy,) = (one for one in remedies.for_update(before) if key in one.changes)
+    record(path, applied(config, remedy.changes))
+    after = run_of(tmp_path, path)
+    assert after.offloaded("spare") > 0.9 * after.trace.spare_bytes_for_all
+    assert key not in changes_of(remedies.for_update(after))
 
 
 def test_a_rank_that_sleeps_is_named(tmp_path):

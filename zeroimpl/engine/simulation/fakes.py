@@ -59,6 +59,9 @@ class FakeSwapFile:
     def done(self) -> bool:
         return False
 
+    def free_bytes(self) -> None:
+        return None
+
 
 class FakeGdsFile(FakeSwapFile):
     """The same for GPUDirect Storage. Its buffers have no addresses to align or to register."""
@@ -80,7 +83,7 @@ class FakeStores(Stores):
 class FakeControlGroup:
     """As much of a `ControlGroup` as is used while nothing is sent."""
 
-    rank, size, failure, is_fake = 0, 1, None, True
+    rank, size, nodes, failure, is_fake = 0, 1, (0,), None, True
 
     def __init__(self) -> None:
         self.timeline = Timeline()

@@ -8,7 +8,7 @@ decides what is gathered when, and which buffers that takes. The results are its
 
 A first step lets the schedule learn its order, and the second is counted. Two kinds of repetition
 are cut short: micro-batches that are alike run once and count several times, and the update walks
-over only its first tiles.
+over only its first tiles. That of offloaded units may overlap with the passes: see `worker.py`.
 """
 
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from zeroimpl.config import Config
 from zeroimpl.distributed.topology import Sent, Topology
 from zeroimpl.engine.simulation import fakes
 from zeroimpl.engine.simulation.events import EventKind, OpEvent
+from zeroimpl.engine.simulation.worker import WorkerSimulation
 from zeroimpl.optim.tiles import Tile, UpdateShards, UpdateWork, cut
 from zeroimpl.schedule.passes import PassManager
 from zeroimpl.schedule.schedule import CollectiveSchedule, PassKind
@@ -64,6 +65,19 @@ class StepCost:
         return gathered, reduced
 
 
+class SimulatedOptimizer(NamedTuple):
+    """What the buffers and the traffic of the update depend on."""
+
+    state_tensors: int = 0
+    """How many elements of state it keeps for each weight."""
+    state_dtype: torch.dtype | None = None
+    """By default the master's."""
+    overlapped: Container[str] = ()
+    """The kinds of store whose units a worker updates."""
+    with_spares: Container[str] = ()
+    """The names of the units that have spare shards."""
+
+
 class Simulator:
     """Owns a `Runtime` whose units have no memory, and drives it as the hooks and the step do.
 
@@ -76,15 +90,12 @@ class Simulator:
         config: Config,
         topology: Topology,
         on_gpu: bool,
-        state_tensors: int = 0,
-        state_dtype: torch.dtype | None = None,
+        optimizer: SimulatedOptimizer,
         left_out: Container[str] = (),
     ) -> None:
         """Build the runtime and its units.
 
         Args:
-            state_tensors: how many elements of state the optimizer keeps for each weight.
-            state_dtype: their dtype, by default the master's.
             left_out: the names of units to leave out. The activations of their modules still count.
         """
         self._zero, self._topology = config.zero_optimization, topology
@@ -115,12 +126,16 @@ class Simulator:
                 self._units_of[path].append(unit)
             if plan.trainable:
                 runtime.reducer.gradients[unit] = gradient = fakes.FakeGradient(unit, config)
-                shape = unit.layout.shard_numel, state_dtype or unit.update_dtype
+                shape = unit.layout.shard_numel, optimizer.state_dtype or unit.update_dtype
                 self._optimizer_state[gradient] = {
                     str(key): unit.optimizer_store.allocate(Content.OPTIMIZER_STATE, *shape)
-                    for key in range(state_tensors)
+                    for key in range(optimizer.state_tensors)
                 }
         runtime.gatherer.budget = GatherBudget(self._zero, plans)
+        trained = (UpdateShards.of(*each) for each in self._optimizer_state.items())
+        with_spares = [each for each in trained if each.unit.plan.name in optimizer.with_spares]
+        self._worker = WorkerSimulation(runtime, self._zero, with_spares)
+        self._overlapped, self._clips = optimizer.overlapped, config.gradient_clipping > 0
 
         self._cost = StepCost()
         self._running: Counter[Unit] = Counter()  # the calls of a unit's modules that have begun
@@ -130,7 +145,10 @@ class Simulator:
         self._recompute_views: dict[Unit, Tensor] = {}
 
     def run(self, events: Sequence[OpEvent]) -> StepCost:
-        """Return the cost of a step whose micro-batches each consist of `events`."""
+        """Return the cost of a step whose micro-batches each consist of `events`.
+
+        Its buffers suffice for any step. Its traffic is that of one that clips, if the config may.
+        """
         micro_batches, cost = self._micro_batches(), self._cost
         for at_boundary in dict(micro_batches):
             self._micro_batch(events, at_boundary)
@@ -143,6 +161,7 @@ class Simulator:
         self._update()
         cost.peak_buffers = self._resources.pool.peak_bytes
         cost.peak_staging = self._resources.stores.staging.peak_bytes
+        cost.peak_staging += self._worker.staging.peak_bytes
         self._count_update()
         return cost
 
@@ -223,10 +242,14 @@ class Simulator:
     def _updated(self) -> list[tuple[Gradient, dict[str, Shard]]]:
         return [(g, state) for g, state in self._optimizer_state.items() if g.filled]
 
+    def _overlaps(self, unit: Unit) -> bool:
+        return unit.locations.optimizer.kind in self._overlapped
+
     def _tiles(self) -> Iterator[Tile]:
         for gradient, state in self._updated():
-            groups = dict.fromkeys(range(len(gradient.unit.params)), 0)
-            yield from cut(gradient, state, groups, self._zero.sub_group_size)
+            if not self._overlaps(gradient.unit):
+                groups = dict.fromkeys(range(len(gradient.unit.params)), 0)
+                yield from cut(gradient, state, groups, self._zero.sub_group_size)
 
     def _update(self) -> None:
         """Walk over the first tiles as the step does, for the buffers that this takes."""
@@ -235,6 +258,10 @@ class Simulator:
         for tile in work.read_ahead(islice(self._tiles(), _MAX_TILES)):
             work.process(tile, lambda *_: self._measure(activations=0))
         self._resources.stores.settle()
+        later = [
+            UpdateShards.of(g, state) for g, state in self._updated() if self._overlaps(g.unit)
+        ]
+        self._worker.fill_pool(later, _MAX_TILES)
 
     def _count_update(self) -> None:
         """Count the traffic of the whole update. This inflates the pools, so it must come last.
@@ -245,10 +272,13 @@ class Simulator:
         for gradient, state in self._updated():
             unit = gradient.unit
             key = unit.layout.numel, unit.plan.dtype, unit.plan.persistent, unit.locations
-            alike[key].append((gradient, state))
+            alike[key, self._worker.has_spares(unit)].append(UpdateShards.of(gradient, state))
         for units in alike.values():
             with self._counting(len(units)):
-                tile = Tile(UpdateShards.of(*units[0]), WHOLE, [])
+                if self._overlaps(units[0].unit):
+                    self._worker.update_whole(units[0], self._clips)
+                    continue
+                tile = Tile(units[0], WHOLE, [])
                 tile.wait()
                 tile.close(changed=True)
                 self._resources.stores.settle()
@@ -264,7 +294,8 @@ class Simulator:
 
     def _measure(self, activations: int) -> None:
         resources, cost = self._resources, self._cost
-        buffers = resources.pool.bytes + resources.device.is_host * resources.stores.staging.bytes
+        staging = resources.stores.staging.bytes + self._worker.staging.peak_bytes
+        buffers = resources.pool.bytes + resources.device.is_host * staging
         if buffers + activations > cost.buffers + cost.activations:
             cost.buffers, cost.activations = buffers, activations
 
@@ -277,5 +308,6 @@ class Simulator:
 
     def _counters(self) -> Counter[Any]:
         stats, copied = self._resources.stats, self._resources.stores.copy_engine.copied_bytes
+        copied += self._worker.copy_engine.copied_bytes
         moved = Counter(host=copied, read=stats.disk_read_bytes, written=stats.disk_written_bytes)
         return moved + self._comm.calls

@@ -11,14 +11,15 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from zeroimpl.config.offload import OffloadOptimizer
 from zeroimpl.device.device import Event
 from zeroimpl.device.worker import Task, Worker
-from zeroimpl.metrics.timeline import Timeline
+from zeroimpl.metrics.timeline import Timeline, in_background
 from zeroimpl.sharding.shards import Resources
 from zeroimpl.storage.disk import PendingWrites
 from zeroimpl.storage.lane import Lane
@@ -59,6 +60,8 @@ class Job(Task):
         self.name, self.tiles, self.urgency = name, tiles, urgency
         self.is_speculative, self.after = is_speculative, after
         self.is_cancelled = self.is_awaited = False
+        self.details: dict[str, Any] = {"early": is_speculative}
+        """What a trace says of each of its tiles: see docs/guides/traces.md."""
         self.ready: Event = queue.device.mark()
         """After it, the compute stream has no earlier work left on the shards."""
         self.finished: Event = None
@@ -120,7 +123,9 @@ class JobQueue:
         self.device, self._stores, self._stats = resources.device, resources.stores, resources.stats
         self._timeline, self._settings, self.cores = timeline, settings, resources.cores
         self.lane = Lane(resources.stores.copy_engine, timeline)
-        self._worker = self.worker_type(self._advance, when_idle)
+        self._worker = self.worker_type(self._advance, in_background()(when_idle))
+        self.timer: Callable[[Callable[[], None]], None] = lambda wait: wait()
+        """Makes each wait for a job that is not over. `wall_clock_breakdown` replaces it."""
         self._queued: list[Job] = []
         # Only the worker uses these two:
         self._opening: Job | None = None
@@ -148,7 +153,7 @@ class JobQueue:
     def cancel(self, job: Job) -> None:
         """Have a job end after the tile that the worker is on."""
         self.withdraw(job)
-        job.is_cancelled = True
+        job.is_cancelled = job.details["wasted"] = True
 
     def wait(self, job: Job) -> None:
         def wait_for_worker_and_disks() -> None:
@@ -157,7 +162,11 @@ class JobQueue:
             for writes in job.writes:
                 writes.wait()
 
-        self._timeline.wait("update", job.name, self._stats.wait_seconds, wait_for_worker_and_disks)
+        if job.is_over():
+            wait_for_worker_and_disks()  # which only reports a failed write
+        else:
+            timed = partial(self.timer, wait_for_worker_and_disks)
+            self._timeline.wait("update", job.name, self._stats.wait_seconds, timed)
         job.writes = []
         self._stores.updates.discard(job)
 
@@ -181,7 +190,7 @@ class JobQueue:
                 else:
                     team = self.cores.speculation if job.is_speculative else self.cores.update
                     self._worker.move_to(team.cpus)
-                    with self._timeline.background(job.name, job.is_speculative):
+                    with self._timeline.background(job.name, job.details):
                         tile.finish(lambda: self._is_wanted(job))
                     if not self._settings.pipeline_write:
                         self.lane.settle()

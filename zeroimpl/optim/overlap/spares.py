@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.optim.overlap.jobs import OpenTile
 from zeroimpl.optim.tiles import TileTensors, UpdateShards, tile_size
+from zeroimpl.sharding.plan import UnitPlan
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.disk import DiskStore, whole_blocks
@@ -55,15 +57,20 @@ class Spares(NamedTuple):
         return [(spare, shard) for spare, shard in pairs if not shard.swap(spare)]
 
 
+def copy_limit(zero: ZeroOptimization) -> int | None:
+    """Return the most bytes of new weights in one copy to the device, if the config limits that."""
+    return None if zero.reflow is None else zero.reflow.h2d_chunk_size_mib * 2**20
+
+
 def copy_tiles(
-    pairs: Sequence[tuple[Shard, Shard]], lane: Lane, most_bytes: int | None
+    pairs: Sequence[tuple[Shard, Shard]], lane: Lane, most_bytes: int | None, whole: bool = False
 ) -> Iterator[OpenTile]:
-    """Return the tiles of a job that copies each first shard to the second."""
+    """Return the tiles of a job that copies each first shard to the second, perhaps `whole`."""
     borrowed = [(source.lend(lane), target.lend(lane)) for source, target in pairs]
 
     def tiles() -> Iterator[OpenTile]:
         for source, target in borrowed:
-            size = tile_size([source, target], on_host=True)
+            size = source.numel if whole else tile_size([source, target], on_host=True)
             size = min(size, most_bytes // target.dtype.itemsize) if most_bytes else size
             for start in range(0, source.numel, size):
                 span = slice(start, min(start + size, source.numel))
@@ -90,23 +97,16 @@ def _copy(
 def allocate_spares(
     runtime: Runtime, units: Sequence[UpdateShards], limit: int | None
 ) -> dict[Unit, Spares]:
-    """Give spares to as many units as there is room for, spread evenly over the model.
-
-    What is left to update behind the next forward is then spread evenly too, and holds it up least.
-    """
-    # A persistent unit without a master would have to be read while the script may be editing it.
-    units = [each for each in units if each.weights or not each.unit.plan.persistent]
+    """Give spares to as many units as there is room for."""
+    units = [each for each in units if can_have_spares(each.unit.plan, each.unit.has_master)]
     if not units:
         return {}
     store, control = units[0].unit.optimizer_store, runtime.passes.control
     sizes = [sum(whole_blocks(s.numel * s.dtype.itemsize) for s in u.written()) for u in units]
-    room = min(sum(sizes), _room(store, limit, control.nodes.count(control.nodes[control.rank])))
-    chosen, seen, taken = [], 0, 0
-    for shards, size in zip(units, sizes, strict=True):
-        seen += size
-        if (taken + size) * sum(sizes) <= room * seen:
-            chosen.append(shards)
-            taken += size
+    free = store.free_bytes() if isinstance(store, DiskStore) else None
+    room = room_for_spares(limit, free, control.nodes.count(control.nodes[control.rank]))
+    picked = spread_evenly(sizes, room)
+    chosen, taken = [units[at] for at in picked], sum(sizes[at] for at in picked)
     if isinstance(store, DiskStore):
         try:
             store.reserve(taken)
@@ -116,11 +116,28 @@ def allocate_spares(
     return {shards.unit: _spares_of(shards, store, pinned) for shards in chosen}
 
 
-def _room(store: ShardStore, limit: int | None, ranks_on_node: int) -> int:
+def can_have_spares(plan: UnitPlan, has_master: bool) -> bool:
+    """A persistent unit without a master would have to be read while the script may edit it."""
+    return has_master or not plan.persistent
+
+
+def spread_evenly(sizes: Sequence[int], room: int) -> list[int]:
+    """Return the indices of as many sizes as fit in `room`, spread evenly over the model.
+
+    What is left to update behind the next forward is then spread evenly too, and holds it up least.
+    """
+    total, chosen, seen, taken = sum(sizes), [], 0, 0
+    for index, size in enumerate(sizes):
+        seen += size
+        if (taken + size) * total <= room * seen:
+            chosen.append(index)
+            taken += size
+    return chosen
+
+
+def room_for_spares(limit: int | None, free_on_disk: int | None, ranks_on_node: int) -> int:
     """Return the bytes that spares may take. By default, half of a disk's free space stays free."""
-    if limit is not None:
-        return limit
-    return (store.free_bytes() or 0) // 2 // ranks_on_node if isinstance(store, DiskStore) else 0
+    return (free_on_disk or 0) // 2 // ranks_on_node if limit is None else limit
 
 
 def _spares_of(shards: UpdateShards, store: ShardStore, pinned: ShardStore) -> Spares:

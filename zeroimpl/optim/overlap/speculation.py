@@ -16,7 +16,7 @@ Note [Speculation]
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +27,7 @@ from zeroimpl.config import Config
 from zeroimpl.kernels import Settings
 from zeroimpl.optim.optimizers.fused_updater import FusedUpdater, UnitUpdate
 from zeroimpl.optim.overlap.jobs import Job, JobQueue, OpenTile
-from zeroimpl.optim.overlap.spares import Spares, allocate_spares, copy_tiles
+from zeroimpl.optim.overlap.spares import Spares, allocate_spares, copy_limit, copy_tiles
 from zeroimpl.optim.tiles import Tile, TileTensors, UpdateShards, UpdateWork, cut_shards
 from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.parameters.raw import checksum
@@ -61,6 +61,8 @@ class Speculator:
         self._runtime, self._updater, self._config, self._queue = runtime, updater, config, queue
         self._candidates: dict[Unit, _Candidate] = {}
         self._is_trusted = self._has_allocated = False
+        self.obstacle = ""
+        """Why any guess would have been wrong in the last step, if it would. Traces show it."""
         self._settings: tuple[Settings, ...] | None = None
         """The optimizer's settings as of the latest reduction."""
         self._settings_epoch = -1
@@ -89,7 +91,8 @@ class Speculator:
             return
         lane, limit = self._queue.lane, self._config.zero_optimization.sub_group_size
         placed = update._replace(threads=self._queue.cores.speculation.threads)
-        tiles = _into_spares(shards.lend(lane), candidate.spares.lend(lane), placed, limit)
+        old = cut_shards(shards.lend(lane), update.groups, limit, changes_weights=False)
+        tiles = into_spares(old, candidate.spares.lend(lane), placed)
         job = Job(self._queue, unit.plan.name, tiles, gradient.last_reduction, is_speculative=True)
         job.claim([shards.gradient, shards.master, *shards.state.values()])
         candidate.guess = job, shards, update
@@ -110,6 +113,10 @@ class Speculator:
         runtime = self._runtime
         is_unclipped = work.grad_scale == runtime.reducer.unscale([])
         self._is_trusted = is_unclipped and self._settings == settings
+        if is_unclipped:
+            self.obstacle = "" if self._is_trusted else "settings"
+        else:
+            self.obstacle = "clipping" if runtime.reducer.weight is None else "weighted loss"
         if self._is_trusted and not self._has_allocated:
             self._has_allocated, state = True, self._updater.state.shards
             shards = [UpdateShards.of(g, state.get(g.unit, {})) for g in work.groups]
@@ -142,8 +149,7 @@ class Speculator:
             return None
         candidate.guess = None
         self._runtime.resources.stats.early_updates += 1
-        reflow = self._config.zero_optimization.reflow
-        most_bytes = None if reflow is None else reflow.h2d_chunk_size_mib * 2**20
+        most_bytes = copy_limit(self._config.zero_optimization)
         return copy_tiles(candidate.spares.commit(shards), self._queue.lane, most_bytes), job
 
     def watch_weights(self, unit: Unit) -> Callable[[], None]:
@@ -191,13 +197,13 @@ def _was_edited(unit: Unit, arrived: Tensor | None) -> bool:
     return arrived is None or now is None or bool(now != arrived)
 
 
-def _into_spares(
-    shards: UpdateShards, spares: Spares, update: UnitUpdate, limit: int | None
-) -> Iterator[OpenTile]:
+def into_spares(tiles: Iterable[Tile], spares: Spares, update: UnitUpdate) -> Iterator[OpenTile]:
+    """Yield the tiles of a speculative job. Open `tiles` with `changes_weights=False`."""
+
     def compute(tile: Tile, old: TileTensors) -> None:
         with spares.writing(tile.span, old.grad) as new:
             update.into(tile, old, new)
 
-    for tile in cut_shards(shards, update.groups, limit, changes_weights=False):
+    for tile in tiles:
         tile.changes_state = False
         yield OpenTile(partial(tile.process, compute), tile.is_reading)

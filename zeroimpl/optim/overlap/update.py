@@ -16,7 +16,7 @@ dealt with in three ways:
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from zeroimpl.config import Config
@@ -28,7 +28,7 @@ from zeroimpl.kernels import Settings
 from zeroimpl.optim.optimizers.fused_updater import FusedUpdater, UnitUpdate
 from zeroimpl.optim.overlap.jobs import Job, JobQueue, OpenTile
 from zeroimpl.optim.overlap.speculation import Speculator
-from zeroimpl.optim.tiles import UpdateShards, UpdateWork, cut_shards
+from zeroimpl.optim.tiles import Tile, UpdateShards, UpdateWork, cut_shards
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.sharding.gradients.gradient import Gradient
 from zeroimpl.sharding.runtime import Runtime
@@ -134,9 +134,10 @@ class OverlappedUpdate:
         else:
             borrowed, earlier = shards.lend(self.queue.lane), None
             update = update._replace(threads=self.queue.cores.update.threads)
-            tiles = _in_place(borrowed, update, _tile_limit(unit, work.settings))
+            tiles = in_place(cut_shards(borrowed, groups, tile_limit(unit, work.settings)), update)
         is_aliased = earlier is None and state.park(unit)
         job = Job(self.queue, unit.plan.name, tiles, self._urgency(gradient), after=earlier)
+        job.details["obstacle"] = self.speculator.obstacle
         job.claim(shards.all())
         return job, is_aliased
 
@@ -173,7 +174,7 @@ def overlapped_stores(config: Config, device_is_host: bool) -> tuple[str, ...]:
     return ("disk",) if device_is_host and not overlap_requested_by(config) else ("disk", "host")
 
 
-def _tile_limit(unit: Unit, zero: ZeroOptimization) -> int | None:
+def tile_limit(unit: Unit, zero: ZeroOptimization) -> int | None:
     """Return the most elements in a tile, whose new weights go to the device in one copy."""
     if zero.reflow is None:
         return zero.sub_group_size
@@ -181,6 +182,6 @@ def _tile_limit(unit: Unit, zero: ZeroOptimization) -> int | None:
     return min(chunk, zero.sub_group_size or chunk)
 
 
-def _in_place(shards: UpdateShards, update: UnitUpdate, limit: int | None) -> Iterator[OpenTile]:
-    for tile in cut_shards(shards, update.groups, limit):
+def in_place(tiles: Iterable[Tile], update: UnitUpdate) -> Iterator[OpenTile]:
+    for tile in tiles:
         yield OpenTile(partial(tile.process, update.apply), tile.is_reading)

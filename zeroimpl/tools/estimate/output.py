@@ -41,7 +41,8 @@ def as_json(estimator: Estimator, advice: Advice, config: dict[str, Any] | None)
 
 def as_text(estimator: Estimator, advice: Advice) -> str:
     cluster = estimator.job.cluster
-    memory = [_memory(row, cluster) for row in advice.rows]
+    with_spares = any(row.spare for row in advice.rows)
+    memory = [_memory(row, cluster, with_spares) for row in advice.rows]
     traffic = [_traffic(row, cluster) for row in advice.rows]
     whose = "GPU" if cluster.on_gpus else "rank"
     parts = [
@@ -66,7 +67,7 @@ def _heading(estimator: Estimator) -> str:
     )
 
 
-def _memory(row: Row, cluster: Cluster) -> dict[str, Any]:
+def _memory(row: Row, cluster: Cluster, with_spares: bool) -> dict[str, Any]:
     peak = row.needs.device or row.needs.host // cluster.per_node
     cells = {
         "setting": row.setting,
@@ -77,6 +78,8 @@ def _memory(row: Row, cluster: Cluster) -> dict[str, Any]:
         "host a node": row.needs.host,
         "disk a node": row.needs.disk,
     }
+    if with_spares:
+        cells["spare a node"] = row.spare * cluster.per_node
     return cells | {"fits": _fit(row, cluster)} if cluster.has_limits else cells
 
 
@@ -134,6 +137,13 @@ def _notes(estimator: Estimator, advice: Advice) -> Iterator[str]:
     yield from model.notes
     if type(estimator.optimizer(0)[0]) not in (FusedUpdater, Updater):
         yield f"What {_optimizer(estimator)} itself sends, reads or compresses is left out."
+    if any(row.spare for row in advice.rows):
+        yield (
+            "Spare shards let the update begin during backward. On disk they take only free "
+            "space, and are not a part of what a setting needs."
+        )
+        if estimator.config.gradient_clipping:
+            yield "The traffic is that of a step that clips. Set gradient_clipping to 0 for others."
     if cluster.has_limits:
         yield f"A setting fits if it takes at most {USABLE:.0%} of each limit."
     if advice.choice is not None:

@@ -1,5 +1,6 @@
 """`Estimator`: one row of the estimate for each setting, from the engine's own code."""
 
+import math
 from collections import Counter
 from copy import copy
 from dataclasses import dataclass, replace
@@ -12,14 +13,15 @@ from torch.optim import Adam, AdamW
 from zeroimpl.config import Config, load_config
 from zeroimpl.distributed.topology import Topology
 from zeroimpl.engine.simulation.events import OpEvent, assumed_events
-from zeroimpl.engine.simulation.simulator import Simulator, StepCost
-from zeroimpl.monitor.capacity import footprint
+from zeroimpl.engine.simulation.simulator import SimulatedOptimizer, Simulator, StepCost
+from zeroimpl.monitor.capacity import PlannedSpares, footprint, overlapped, plan_spares
 from zeroimpl.optim.factory import build_optimizer, updater_for
 from zeroimpl.optim.foreign.elementwise import count_state_tensors
 from zeroimpl.optim.optimizers.muon import mark_for_muon
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.sharding.model_plan import ModelPlan, plan_model
 from zeroimpl.sharding.plan import Plan
+from zeroimpl.storage.shard import Content
 from zeroimpl.tools.estimate.configs import ACCUMULATION, config_for
 from zeroimpl.tools.estimate.job import Cluster, EstimateJob, Setting
 from zeroimpl.tools.estimate.models import Model, UnknownActivations, quietly, record
@@ -53,7 +55,10 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Needs:
-    """The peaks: of each GPU, of each node's memory, and of each node's disk."""
+    """The peaks: of each GPU, of each node's memory, and of each node's disk.
+
+    Spare shards count in memory. On disk they do not, since they take only space that is free.
+    """
 
     device: int
     host: int
@@ -69,6 +74,10 @@ class Row:
     """Both are a rank's, at the moment when their sum is largest."""
     peak_buffers: int
     """The most that the buffers ever take, as in `engine.memory()`."""
+    peak_staging: int
+    """Likewise, but an upper bound, since the real peak depends on timing."""
+    spare: int
+    """A rank's spare shards, in the store of the optimizer's state."""
     needs: Needs
     traffic: Traffic
 
@@ -128,42 +137,55 @@ class Estimator:
     def state(self, setting: Setting) -> ModelState:
         config, stored = self._config(setting), Counter[str]()
         plan, topology = self._plan(config).plan, self._topology(config, 0)
-        held = footprint(plan, config, topology, *self.optimizer(setting.stage), in_blocks=False)
+        optimizer, is_host = self.optimizer(setting.stage), not self.job.cluster.on_gpus
+        held = footprint(plan, config, topology, *optimizer, is_host, in_blocks=False)
         for where, contents in held.items():
-            stored[where.kind] += contents.total()
+            stored[where.kind] += contents.total() - contents[Content.SPARE]
         return ModelState(stored["device"], stored["host"], stored["disk"])
 
     def row(self, setting: Setting) -> Row:
         config, cluster, state = self._config(setting), self.job.cluster, self.state(setting)
         topology = self._topology(config, 0)
-        cost = self._simulate(config, topology)
+        spares = self._spares(config, topology, state)
+        cost, spare = self._simulate(config, topology, spares), sum(spares.nbytes.values())
+        in_memory = state.host + spare * (setting.optimizer == "host")
         comm_buffers = _comm_stream_bytes(self._plan(config).plan, topology)
         buffers = cost.buffers + comm_buffers
-        device, host = state.device + buffers + cost.activations, state.host + cost.peak_staging
+        device, host = state.device + buffers + cost.activations, in_memory + cost.peak_staging
         if not cluster.on_gpus:
-            device, host = 0, device + state.host
+            device, host = 0, device + in_memory
         return Row(
             setting,
             state,
             buffers,
             None if self.unknown else cost.activations,
             cost.peak_buffers + comm_buffers,
+            cost.peak_staging,
+            spare,
             Needs(device, host * cluster.per_node, state.disk * cluster.per_node),
             self._traffic(config, cost),
         )
 
-    def _simulate(self, config: Config, topology: Topology) -> StepCost:
+    def _spares(self, config: Config, topology: Topology, state: ModelState) -> PlannedSpares:
+        cluster, optimizer = self.job.cluster, self.optimizer(config.zero_optimization.stage)
+        free = max((cluster.disk_space or math.inf) - state.disk * cluster.per_node, 0)
+        plan = self._plan(config).plan
+        return plan_spares(plan, config, topology, *optimizer, not cluster.on_gpus, free)
+
+    def _simulate(self, config: Config, topology: Topology, spares: PlannedSpares) -> StepCost:
         """Simulate a step. A deep model runs twice instead, with one middle block and with none.
 
         The difference in traffic is that of one block, and is added for each that was left out.
         """
         plan, zero = self._plan(config), config.zero_optimization
         (updater, tensors), on_gpus = self.optimizer(zero.stage), self.job.cluster.on_gpus
-        simulator = partial(
-            Simulator, plan, config, topology, on_gpus, tensors, updater.state_dtype
-        )
+        kinds = overlapped(config, updater, not on_gpus)
+        optimizer = SimulatedOptimizer(tensors, updater.state_dtype, kinds, spares.nbytes)
+        simulator = partial(Simulator, plan, config, topology, on_gpus, optimizer)
         runs = (middle_blocks(run, plan.plan, zero) for run in self.model.repeats)
         blocks: list[list[str]] = max(runs, key=len, default=[])
+        if spares.are_partial and not config.gradient_clipping:
+            blocks = []  # those with spares move other bytes than those without
         cost = simulator({*chain(*blocks[1:])}).run(self._recorded[0])
         if blocks:
             one = cost.counts - simulator({*chain(*blocks)}).run(self._recorded[0]).counts

@@ -9,6 +9,7 @@ from statistics import median
 from typing import NamedTuple
 
 from zeroimpl.tools.report import remedies, words
+from zeroimpl.tools.report.overlap import obstacles, update_times
 from zeroimpl.tools.report.remedies import ZERO, Remedy, waits
 from zeroimpl.tools.report.steps import HELD, WORK, RankStep, Run
 
@@ -19,9 +20,16 @@ _LOADER = "Load batches ahead, as a `DataLoader` with `num_workers` does, and lo
 _SLOW_RANK_REMEDIES = {
     "outside": f"Its script is slow between the engine's calls. {_LOADER}",
     "disk": "Its disk is slower, or shared with more ranks. Measure it with `zeroimpl tune-nvme`.",
+    "worker": "Its overlapped update takes longer. Check that its disk and its cores are as fast "
+    "as the others', and not shared with more ranks.",
     "link": "Its transfers take longer than the others', so check its link.",
     "compute": "Give it batches as large as the others', and check that its processor is not "
     "shared or throttled.",
+}
+_OBSTACLES = {
+    "clipping": "Clipping",
+    "weighted loss": "A weighted loss",
+    "settings": "A change of the optimizer's settings",
 }
 
 
@@ -37,7 +45,7 @@ def advise(run: Run) -> list[Recommendation]:
     """Return the costs that are worth acting on, the largest first."""
     least = WORTHWHILE * run.seconds
     found = [*_about_ranks(run, least), *_about_collectives(run), *_about_offload(run)]
-    found += [*_about_votes(run), *_about_compute(run)]
+    found += [*_about_update(run), *_about_votes(run), *_about_compute(run)]
     return [
         finding._replace(remedies=[one for one in finding.remedies if one.seconds >= least / 2])
         for finding in sorted(found, key=lambda finding: -finding.seconds)
@@ -71,6 +79,8 @@ def _about_ranks(run: Run, least: float) -> Iterator[Recommendation]:
     evidence = "In this time another rank had not yet reached a collective or a vote, so a "
     evidence += "faster link would not save it. It is not always the same rank that comes last."
     text = "Give all ranks batches of the same size and length, and each a processor of its own."
+    if run.spent("overlapped") >= least:
+        evidence += " That rank may have been waiting for its own overlapped update."
     yield Recommendation(
         "turns", "Ranks wait for each other", seconds, evidence, [Remedy(seconds, text, {})]
     )
@@ -110,6 +120,8 @@ def _likely_cause(run: Run, rank: int, activity: str) -> str:
         return "outside" if activity == "outside" else "compute"
     if activity in ("read", "write"):
         return "disk"
+    if activity == "overlapped":
+        return "worker"
     stalled = (pair for step in run.steps for pair in step.by_rank[rank].stalled)
     waited = sum(i.seconds for i, s in stalled if (i.activity, s.event.kind) == (activity, "wait"))
     mostly_waits = 2 * waited / len(run.steps) > run.spent(activity, rank=rank)
@@ -147,7 +159,10 @@ def _about_offload(run: Run) -> Iterator[Recommendation]:
     read, written = (words.size(run.moved(kind)) for kind in ("read", "write"))
     in_step = run.held(lambda i, _: i.activity in ("read", "write") and i.phase == "step")
     evidence = f"A rank reads {read} and writes {written}."
-    evidence += f" {words.duration(in_step)} of the waiting is in the update." * run.trains
+    if run.overlaps:
+        evidence += " These waits are for gradients and weights, and not for the overlapped update."
+    elif run.trains:
+        evidence += f" {words.duration(in_step)} of the waiting is in the update."
     seconds = run.spent("read", "write")
     yield Recommendation(
         "disk", "Ranks wait for the disk", seconds, evidence, remedies.for_disks(run)
@@ -156,6 +171,28 @@ def _about_offload(run: Run) -> Iterator[Recommendation]:
     title = "Ranks wait for copies to and from the host"
     evidence = f"A rank copies {words.size(run.moved('copy'))}."
     yield Recommendation("copy", title, run.spent("copy"), evidence, remedies.for_copies(run))
+
+
+def _about_update(run: Run) -> Iterator[Recommendation]:
+    if run.overlaps:
+        times = update_times(run)
+        evidence = f"The worker is busy for {words.duration(times.busy)}, of which "
+        evidence += f"{words.percent(times.share_hidden)} is hidden behind the passes."
+        if times.early:
+            evidence += f" It works {words.duration(times.early)} on early updates, and "
+            evidence += f"{words.percent(times.wasted / times.early)} of that is thrown away."
+        for obstacle, count in obstacles(run).items():
+            if name := _OBSTACLES.get(obstacle):
+                evidence += f" {name} rules out an early update in {count} of {run.updates} steps."
+        title, seconds = "The passes wait for the update", run.spent("overlapped")
+        yield Recommendation("overlapped", title, seconds, evidence, remedies.for_update(run))
+    elif run.trace.device != "cpu" and run.trace.zero.offload_optimizer.device != "none":
+        seconds = run.spent("update")
+        text = "The update uses torch's threads. Set `OMP_NUM_THREADS` to the cores for each rank."
+        helps = [*remedies.overlap_update(run, seconds), Remedy(seconds, text, {})]
+        helps += remedies.less_offload(run, seconds)
+        evidence = "An offloaded optimizer runs on the CPU, and the GPU waits for it."
+        yield Recommendation("update", "The update is on the host", seconds, evidence, helps)
 
 
 def _about_votes(run: Run) -> Iterator[Recommendation]:
@@ -193,13 +230,6 @@ def _about_compute(run: Run) -> Iterator[Recommendation]:
     yield Recommendation(
         "recompute", "Backward recomputes", seconds, evidence, [Remedy(seconds, text, {})]
     )
-
-    if run.trace.device != "cpu" and run.trace.zero.offload_optimizer.device != "none":
-        seconds = run.spent("update")
-        text = "The update uses torch's threads. Set `OMP_NUM_THREADS` to the cores for each rank."
-        helps = [Remedy(seconds, text, {}), *remedies.less_offload(run, seconds)]
-        evidence = "An offloaded optimizer runs on the CPU, and the GPU waits for it."
-        yield Recommendation("update", "The update is on the host", seconds, evidence, helps)
 
 
 def _savings(run: Run) -> Iterator[tuple[int, Remedy]]:

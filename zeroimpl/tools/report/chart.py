@@ -46,6 +46,9 @@ COLOURS = {  # after the palettes of Okabe and Ito, and of Paul Tol
     "read": "#dd9cc0",
     "write": "#882255",
     "copy": "#f0e442",
+    "overlapped": "#9a8fdc",
+    "early": "#88d0c4",
+    "wasted": "#cc6677",
     "vote": "#6b7480",
     "late": "#c44a00",
     "m-weights": "#1f72b0",
@@ -60,7 +63,7 @@ COLOURS = {  # after the palettes of Okabe and Ito, and of Paul Tol
     "copied": "#adb2b9",
     "band": "#f2f4f6",
 }
-"""By style. A style is an activity, a kind of memory (`m-`), or a part of a chart."""
+"""By style: an activity, the fate of early work, a kind of memory (`m-`), or a part of a chart."""
 _LABEL_COLOURS = dict.fromkeys(["backward", "update", "vote", "late", "write"], "#fdfdfd")
 _LABEL_COLOURS |= {"m-weights": "#fdfdfd", "phase": INK}
 DARK_COLOURS = {INK: "#e6eaef", FAINT: "#9ba7b4", LINE: "#323c47", PAPER: "#181e25"} | {

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 from zeroimpl.config.offload import Aio
 from zeroimpl.tools.report import words
+from zeroimpl.tools.report.overlap import obstacles, update_times
 from zeroimpl.tools.report.steps import RankStep, Run
 from zeroimpl.tools.report.trace import Trace, TraceEvent, TraceUnit
 
 ZERO = "zero_optimization."
+SPARE_BYTES = "zeroimpl.overlap.spare_bytes"
 SMALL_UNIT = 2**18
 """In elements. For a smaller unit, a launch costs a fixed time, so merging units saves time."""
 
@@ -71,40 +73,151 @@ def for_reductions(run: Run) -> Iterator[Remedy]:
 
 
 def for_disks(run: Run) -> Iterator[Remedy]:
-    trace, offload = run.trace, run.trace.zero.offload_optimizer
-    key, seconds = f"{ZERO}offload_optimizer.", run.spent("read", "write")
+    """The training thread's own waits. Those of an overlapped update are in `for_update`."""
+    trace, seconds = run.trace, run.spent("read", "write")
     reads = run.held(lambda i, _: i.activity == "read" and i.phase == "step")
     writes = run.held(lambda i, _: i.activity == "write" and i.phase == "step")
     weights = run.held(lambda i, s: i.activity in ("read", "write") and s.event.name == "weights")
+    if not run.overlaps:
+        yield from _pipelines(trace, reads, writes)
+        yield from overlap_update(run, reads + writes)
+    elif 2 * (times := update_times(run)).wasted > times.early:
+        text = "Most early updates are thrown away, and take the disk from the passes. This "
+        yield Remedy(min(seconds, times.wasted), f"{text}stops them.", {SPARE_BYTES: 0})
+    if swapped := [unit for unit in trace.units if unit.stores.weights == "disk"]:
+        cost = words.size(sum(unit.shard_numel * unit.itemsize for unit in swapped))
+        text = f"Keeps the weights off the disk, for {cost} more of host memory a rank."
+        yield Remedy(weights, text, {f"{ZERO}offload_param.device": "cpu"})
+    yield from _off_the_disk(run, seconds - weights)
+    yield from _tune_disk(trace, seconds)
+    if not run.overlaps:
+        yield from _accumulate(run, reads + writes, "The update goes to the disk once a step")
+
+
+def for_update(run: Run) -> Iterator[Remedy]:
+    """Shorten the waits for an overlapped update: begin it sooner, or make the worker faster."""
+    trace, times, seconds = run.trace, update_times(run), run.spent("overlapped")
+    if run.is_too_short:
+        yield Remedy(seconds, "Trace two steps or more, so that a forward follows an update.", {})
+        return
+    yield from _needless_waits(run)
+    yield from _begin_in_backward(run, min(seconds, run.spent("backward", "recompute")))
+    yield from _faster_worker(trace, min(seconds, times.computing))
+    if trace.zero.offload_optimizer.device == "nvme":
+        on_disk = min(seconds, times.for_reads + times.for_writes)
+        yield from _pipelines(trace, min(seconds, times.for_reads), min(seconds, times.for_writes))
+        yield from _off_the_disk(run, on_disk)
+        yield from _tune_disk(trace, on_disk)
+    if times.for_copies:
+        yield from _pinned(trace, min(seconds, times.for_copies))
+    for remedy in less_offload(run, times.busy):
+        yield remedy._replace(seconds=min(seconds, remedy.seconds))
+    yield from _accumulate(run, seconds, "The update runs once a step")
+
+
+def overlap_update(run: Run, seconds: float) -> Iterator[Remedy]:
+    if run.trace.settings.get("zeroimpl.overlap.update") is False:
+        text = "Lets a fused optimizer update offloaded state behind the passes. No bit changes."
+        yield Remedy(seconds, text, {"zeroimpl.overlap.update": None})
+
+
+def _faster_worker(trace: Trace, seconds: float) -> Iterator[Remedy]:
+    """On a CPU rank, only lift a limit: more cores for the worker are fewer for the passes."""
+    keys = ("num_threads", "state_update_cores", "bucketwise_cores_per_worker")
+    limits = ("zeroimpl.overlap.threads", *(f"{ZERO}reflow.{key}" for key in keys))
+    if lifted := {key: None for key in limits if trace.settings.get(key)}:
+        yield Remedy(seconds, "Gives the worker a thread for each of its cores.", lifted)
+    elif trace.device != "cpu":
+        text = "The worker has a thread for each of its cores. Give each rank more cores, on the "
+        yield Remedy(seconds, f"{text}NUMA node of its GPU.", {})
+
+
+def _needless_waits(run: Run) -> Iterator[Remedy]:
+    """Address the waits that come before the next forward has even begun."""
+
+    def during(*phases: str) -> float:
+        return run.held(lambda i, _: i.activity == "overlapped" and i.phase in phases)
+
+    trace, between = run.trace, during("", "on_demand")
+    persistent = any(unit.persistent and unit.trainable for unit in trace.units)
+    if persistent and not trace.zero.overlap_comm:
+        text = "Lets the step return before the new weights have arrived."
+        yield Remedy(during("step"), text, {f"{ZERO}overlap_comm": True})
+    if persistent and trace.settings.get("zeroimpl.broadcast_buffers"):
+        text = "Copying buffers after each step waits for the update. Without it, each rank keeps "
+        yield Remedy(between, f"{text}its own.", {"zeroimpl.broadcast_buffers": False})
+    elif between:
+        text = (
+            "The script waits for the update between passes, as it does to read weights or state, "
+        )
+        text += "or in `engine.stats()`. Do that less often, or after the next backward."
+        yield Remedy(between, text, {})
+
+
+def _begin_in_backward(run: Run, seconds: float) -> Iterator[Remedy]:
+    """An update begins early if the unit has spare shards, and the step can be guessed."""
+    trace, needed, found = run.trace, run.trace.spare_bytes_for_all, obstacles(run)
+    if not needed or 2 * found["weighted loss"] > run.updates:
+        return
+    on_disk, limit = trace.zero.offload_optimizer.device == "nvme", trace.settings.get(SPARE_BYTES)
+    has_room = limit >= needed if isinstance(limit, int) else on_disk
+    changes = {} if has_room else {SPARE_BYTES: _round_up(needed)}
+    cost = (
+        f" Spare shards take {words.size(needed)} {'of disk' if on_disk else 'of host memory'} a "
+    )
+    cost = f"{cost}rank." * (not has_room)
+    if found["clipping"]:
+        text = (
+            "An update cannot begin during backward if the step then clips. This, or a limit that "
+        )
+        text += f"the norm stays under, lets it. It changes the training.{cost}"
+        yield Remedy(seconds, text, {"gradient_clipping": 0} | changes)
+    if found["settings"]:
+        text = "The optimizer's settings change between backward and the step. Step the scheduler "
+        yield Remedy(seconds, f"{text}afterwards, so that the update can begin sooner.", {})
+    if changes and found.total() < run.updates:
+        yield Remedy(seconds, f"Lets the update begin during backward.{cost}", changes)
+    elif on_disk and limit is None and not found and 2 * run.offloaded("spare") < needed:
+        text = f"Make room on the disk. Spare shards of {words.size(needed)} a rank let the update "
+        yield Remedy(seconds, f"{text}begin during backward, and take half of what is free.", {})
+
+
+def _pipelines(trace: Trace, reads: float, writes: float) -> Iterator[Remedy]:
+    offload, key = trace.zero.offload_optimizer, f"{ZERO}offload_optimizer."
     if not offload.pipeline_read:
         text = "Reads the next tiles while one is updated."
         yield Remedy(reads, text, {f"{key}pipeline_read": True})
     if not offload.pipeline_write:
         text = "Writes the last tiles while one is updated."
         yield Remedy(writes, text, {f"{key}pipeline_write": True})
-    if swapped := [unit for unit in trace.units if unit.stores.weights == "disk"]:
-        cost = words.size(sum(unit.shard_numel * unit.itemsize for unit in swapped))
-        text = f"Keeps the weights off the disk, for {cost} more of host memory a rank."
-        yield Remedy(weights, text, {f"{ZERO}offload_param.device": "cpu"})
-    if offload.device == "nvme":
+
+
+def _off_the_disk(run: Run, seconds: float) -> Iterator[Remedy]:
+    if run.trace.zero.offload_optimizer.device == "nvme":
         most = words.size(run.offloaded("disk"))
         text = f"Keeps the optimizer off the disk, for up to {most} more of host memory a rank."
-        yield Remedy(seconds - weights, text, {f"{key}device": "cpu"})
+        yield Remedy(seconds, text, {f"{ZERO}offload_optimizer.device": "cpu"})
+
+
+def _tune_disk(trace: Trace, seconds: float) -> Iterator[Remedy]:
     tuned = Aio().model_dump(exclude={"use_gds"})
-    if all(trace.settings.get(f"aio.{name}") == value for name, value in tuned.items()):
+    if all(trace.settings.get(f"aio.{name}", value) == value for name, value in tuned.items()):
         text = "The aio block has its defaults. `zeroimpl tune-nvme` finds the best for this disk."
         yield Remedy(seconds, text, {})
-    yield from _accumulate(run, reads + writes, "The update goes to the disk once a step")
 
 
 def for_copies(run: Run) -> Iterator[Remedy]:
-    zero, seconds = run.trace.zero, run.spent("copy")
+    yield from _pinned(run.trace, run.spent("copy"))
+    yield from less_offload(run, run.spent("copy"))
+
+
+def _pinned(trace: Trace, seconds: float) -> Iterator[Remedy]:
+    zero = trace.zero
     for name, stage in (("offload_optimizer", 0), ("offload_param", 3)):
         offload = getattr(zero, name)
         if offload.device != "none" and zero.stage >= stage and not offload.pin_memory:
             text = "Copies of pinned memory are faster, and overlap with compute."
             yield Remedy(seconds, text, {f"{ZERO}{name}.pin_memory": True})
-    yield from less_offload(run, seconds)
 
 
 def less_offload(run: Run, seconds: float) -> Iterator[Remedy]:

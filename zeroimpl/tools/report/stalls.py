@@ -43,6 +43,11 @@ class Stall:
         return self.event.cause, self.event.name
 
     @property
+    def activity(self) -> str:
+        """The cause, unless that is the worker's update, which is not the work called `update`."""
+        return "overlapped" if self.event.cause == "update" else self.event.cause
+
+    @property
     def is_shared(self) -> bool:
         """Whether this is a wait for something in which other ranks take part."""
         return self.transfer is not None and self.event.cause in (*COLLECTIVES, "vote")
@@ -71,7 +76,7 @@ def _by_key(events: Sequence[TraceEvent]) -> dict[Key, list[TraceEvent]]:
     """Group a rank's transfers. A vote has no transfer event, so its wait stands in for one."""
     transfers = defaultdict(list)
     for event in events:
-        if event.kind in TRANSFERS:
+        if event.kind in TRANSFERS and event.worker is None:
             transfers[event.kind, event.name].append(event)
         elif event.cause == "vote":
             transfers["vote", event.name].append(event)

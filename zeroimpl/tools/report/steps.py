@@ -8,6 +8,10 @@ A rank's events nest. The innermost open event decides the activity, so no time 
     activity   |      forward       | late |gather |  forward   | outside
 
 `stalls.py` says how much of a wait was for a later rank. The rest belongs to the transfer.
+
+An overlapped update runs on into the next step, and a trace begins with none under way. So the
+first step of such a trace is too quick, and is left out. If it is the only one, it lasts until the
+trace ends, which is when its update does.
 """
 
 from bisect import bisect_left, bisect_right
@@ -24,7 +28,7 @@ from zeroimpl.tools.report.trace import TRANSFERS, Rank, ReportError, Sample, Tr
 
 WORK = ("forward", "recompute", "backward", "update", "outside")
 """The activities in which a rank computes. `outside` is the script's time between engine calls."""
-HELD = (*TRANSFERS, "vote", "late")
+HELD = (*TRANSFERS, "overlapped", "vote", "late")
 """The activities in which it is held up. `late` is any wait for a rank that is behind."""
 
 _NESTED = {"phase", "forward", "backward", "update", "launch", "wait"}
@@ -57,7 +61,7 @@ class RankStep:
     events: list[TraceEvent]
     """The events that begin in this step."""
     carried: list[TraceEvent]
-    """Transfers that began in an earlier step, and end in this one or later."""
+    """Transfers and the worker's tiles that began in an earlier step, and had not ended in it."""
     memory: list[Sample]
     offloaded: list[Sample]
 
@@ -79,7 +83,14 @@ class RankStep:
 
     @cached_property
     def votes(self) -> int:
-        return sum(event.cause == "vote" for event in self.by_kind["wait"])
+        """The schedule's. How many more there are on deferred gathers depends on timing."""
+        votes = (event for event in self.by_kind["wait"] if event.cause == "vote")
+        return sum(event.name != "deferred gathers" for event in votes)
+
+    @cached_property
+    def of_worker(self) -> list[TraceEvent]:
+        """The worker's tiles and transfers that lie in this step, wholly or in part."""
+        return [event for event in (*self.carried, *self.events) if event.worker]
 
     @cached_property
     def by_kind(self) -> defaultdict[str, list[TraceEvent]]:
@@ -124,12 +135,20 @@ class Run:
             raise ReportError(f"{trace.name} has no pass and no step. {remedy}")
         ends = [[e.end for e in rank.events if _is_step(e)] for rank in trace.ranks]
         self.trains = any(ends)
-        most = max(ends, key=len) or [max(e.end for rank in trace.ranks for e in rank.events)]
+        self.overlaps = any(e.kind == "overlapped" for rank in trace.ranks for e in rank.events)
+        last = max(e.end for rank in trace.ranks for e in rank.events)
+        most = max(ends, key=len) or [last]
+        self.is_too_short = self.overlaps and len(most) == 1
+        """Whether no pass follows the overlapped update, so that none can hide it."""
+        if self.is_too_short:
+            ends, most = [[] for _ in ends], [last]
         # A rank that has recorded fewer updates is cut at the times of the one with the most.
         ends = [own if len(own) == len(most) else most for own in ends]
         by_rank = zip(trace.ranks, ends, find_stalls(trace), strict=True)
         parts = [list(_rank_steps(number, *of_rank)) for number, of_rank in enumerate(by_rank)]
         self.steps = [Step(n, list(step)) for n, step in enumerate(zip(*parts, strict=True), 1)]
+        self.omits_first_step = self.overlaps and len(most) > 1
+        self.steps, self.updates = self.steps[self.omits_first_step :], len(most)
         self.rank_steps = [part for step in self.steps for part in step.by_rank]
         self.passes_left_out = sum(
             event.kind == "phase" and event.start >= ends[0][-1] for event in trace.ranks[0].events
@@ -140,7 +159,7 @@ class Run:
         """The kinds of events and of stalls that this release does not know, and leaves out."""
         events = (event for part in self.rank_steps for event in part.events)
         used = {kind for event in events for kind in (event.kind, event.cause)}
-        return sorted(used - {*_NESTED, *TRANSFERS, "vote", ""})
+        return sorted(used - {*_NESTED, *HELD, ""})
 
     def mean(self, measure: Callable[[RankStep], float]) -> float:
         return fmean(map(measure, self.rank_steps))
@@ -154,8 +173,15 @@ class Run:
         return self.mean(lambda part: sum(i.seconds for i, s in part.stalled if which(i, s)))
 
     def moved(self, *kinds: str) -> float:
-        """Return the bytes of these kinds of transfer."""
-        return self.mean(lambda part: sum(e.nbytes for k in kinds for e in part.by_kind[k]))
+        """Return the bytes of these kinds of transfer.
+
+        The worker's are a mean over whole updates, since timing decides in which step they fall.
+        """
+        events = (e for rank in self.trace.ranks for e in rank.events if e.worker)
+        by_worker = sum(event.nbytes for event in events if event.kind in kinds)
+        return by_worker / (self.updates * len(self.trace.ranks)) + self.mean(
+            lambda part: sum(e.nbytes for k in kinds for e in part.by_kind[k] if not e.worker)
+        )
 
     def count(self, *kinds: str) -> float:
         return self.mean(lambda part: sum(len(part.by_kind[kind]) for kind in kinds))
@@ -201,7 +227,7 @@ def _rank_steps(
         intervals = list(_intervals(events, start, end, stalls))
         memory, offloaded = (_during(s, start, end) for s in (rank.memory, rank.offloaded))
         yield RankStep(number, start, end, intervals, events, carried, memory, offloaded)
-        carried = [e for e in (*carried, *events) if e.kind in TRANSFERS and e.end > end]
+        carried = [e for e in (*carried, *events) if e.kind not in _NESTED and e.end > end]
 
 
 def _during(samples: list[Sample], start: float, end: float) -> list[Sample]:
@@ -217,14 +243,14 @@ def _intervals(
     for begins, ends, enclosing in _cut_at_events(nested, start, end):
         phase, module, activity = _work(enclosing)
         stall = stalls.get(enclosing[-1]) if enclosing else None
-        if stall is None or stall.event.cause not in HELD:
+        if stall is None or stall.activity not in HELD:
             yield Interval(begins, ends, activity, phase, module)
             continue
         ready = min(max(stall.ready, begins), ends)
         if ready > begins:
             yield Interval(begins, ready, "late", phase, module, stall)
         if ends > ready:
-            yield Interval(ready, ends, stall.event.cause, phase, module, stall)
+            yield Interval(ready, ends, stall.activity, phase, module, stall)
 
 
 def _cut_at_events(

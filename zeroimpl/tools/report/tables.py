@@ -7,12 +7,28 @@ from typing import Any, NamedTuple
 
 from zeroimpl.metrics.text import amount
 from zeroimpl.tools.report import words
+from zeroimpl.tools.report.overlap import update_times
 from zeroimpl.tools.report.stalls import Stall
 from zeroimpl.tools.report.steps import HELD, Interval, Run, Step
 from zeroimpl.tools.report.trace import COLLECTIVES, MEMORY, OFFLOADED, Trace
 
 MAX_STALLS = 8
-_OFFLOADED = {"host": "offloaded to the host", "disk": "offloaded to disk", "staging": "staging"}
+_OFFLOADED = {
+    "host": "offloaded to the host",
+    "disk": "offloaded to disk",
+    "spare": "spare shards",
+    "staging": "staging",
+}
+_OF_UPDATE = {
+    "busy": ("the worker is busy", ""),
+    "hidden": ("hidden behind the passes", ""),
+    "early": ("begun during backward", "early"),
+    "wasted": ("of that, thrown away", "wasted"),
+    "computing": ("the worker computes", ""),
+    "for_reads": ("waits for disk reads", ""),
+    "for_writes": ("waits for disk writes", ""),
+    "for_copies": ("waits for copies", ""),
+}
 _MOVED = {
     "gather": "sent in gathers",
     "reduce": "sent in reductions",
@@ -59,12 +75,25 @@ class LongStall(NamedTuple):
 
 def headlines(runs: Sequence[Run]) -> list[Metric]:
     whole = "a step" if any(run.trains for run in runs) else "the trace"
+    hidden = [update_times(run).share_hidden for run in runs]
     return [
         Metric("time", f"time of {whole}", [run.seconds for run in runs], words.duration),
         Metric("held", "held up", [run.spent(*HELD) for run in runs], words.duration),
         Metric("sent", "sent by a rank", [run.moved(*COLLECTIVES) for run in runs], words.size),
         Metric("peak", "peak memory", [run.fullest.peak.total for run in runs], words.size),
+        *[Metric("hidden", "update hidden", hidden, words.percent)]
+        * any(run.overlaps for run in runs),
     ]
+
+
+def overlapped_update(runs: Sequence[Run]) -> list[Metric]:
+    measured = [update_times(run) for run in runs]
+    return _nonzero(
+        Metric(
+            f"update-{key}", name, [getattr(one, key) for one in measured], words.duration, style
+        )
+        for key, (name, style) in _OF_UPDATE.items()
+    )
 
 
 def times(runs: Sequence[Run], activities: Sequence[str]) -> list[Metric]:
@@ -155,13 +184,15 @@ def longest_stalls(run: Run) -> list[LongStall]:
 def _explained(seconds: float, step: Step, intervals: list[Interval], stall: Stall) -> LongStall:
     event, first = stall.event, intervals[0]
     late = sum(interval.seconds for interval in intervals if interval.activity == "late")
-    style = "late" if late > seconds / 2 else event.cause
+    style = "late" if late > seconds / 2 else stall.activity
     if style == "late":
         why = f"rank {stall.last_rank} came {words.duration(late)} later"
     elif event.kind == "launch":
         why = "the launch itself took that long"
     elif event.cause == "vote":
         why = "the message was slow, though all ranks had arrived"
+    elif event.cause == "update":
+        why = "the worker had not yet finished that unit"
     elif (transfer := stall.transfer) is None:
         why = "it was launched before the trace began"
     else:

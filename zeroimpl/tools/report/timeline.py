@@ -9,13 +9,14 @@ from matplotlib.figure import Figure
 from zeroimpl.tools.report import words
 from zeroimpl.tools.report.chart import Bar, Chart, brief, first_and_last
 from zeroimpl.tools.report.steps import HELD, WORK, Interval, RankStep, Run, Step
-from zeroimpl.tools.report.trace import TRANSFERS
+from zeroimpl.tools.report.trace import TRANSFERS, TraceEvent
 
 MAX_SUBROWS = 4
 """Transfers that overlap in time are spread over at most this many sub-rows."""
 MAX_STRIPS = 128
 _STRIP_COLUMNS = 300
 _ROW_NAMES = words.ACTIVITIES | {"optimizer": "optimizer sends"}
+_WORKER_STYLES = {"overlapped": "update", "early": "early update", "wasted": "wasted early update"}
 
 
 def draw_timeline(
@@ -36,6 +37,8 @@ def draw_timeline(
         chart.row(f"rank {part.rank}", thin(phase_bars(part, step.start)), 16, weight="bold")
         chart.row("compute", thin(_work_bars(part, step.start)), 20)
         chart.row("held up", thin(_stall_bars(part, step.start)), 14)
+        if run.overlaps:
+            chart.row("update's worker", thin(_worker_bars(part, step.start)), 16)
         for kind in kinds:
             subrows = _without_overlap(_transfer_bars(part, kind, step.start)) or [[]]
             height = 13 if len(subrows) < MAX_SUBROWS else 7
@@ -124,6 +127,23 @@ def _transfer_bars(part: RankStep, kind: str, origin: float) -> Iterator[Bar]:
         yield Bar(start - origin, end - origin, kind, tip, brief(event.name))
 
 
+def _worker_bars(part: RankStep, origin: float) -> Iterator[Bar]:
+    """Yield a bar for each run of tiles of one unit."""
+    tiles = (event for event in part.of_worker if event.kind == "overlapped")
+    for (name, style), alike in groupby(tiles, lambda tile: (tile.name, _worker_style(tile))):
+        group = list(alike)
+        tip = f"{_WORKER_STYLES[style]} of {name}: {words.several(len(group), 'tile')}, "
+        tip += words.duration(group[-1].end - group[0].start)
+        start, end = max(group[0].start, part.start), min(group[-1].end, part.end)
+        yield Bar(start - origin, end - origin, style, tip, brief(name))
+
+
+def _worker_style(tile: TraceEvent) -> str:
+    if tile.worker is None or not tile.worker.early:
+        return "overlapped"
+    return "wasted" if tile.worker.wasted else "early"
+
+
 def _without_overlap(bars: Iterable[Bar]) -> list[list[Bar]]:
     """Put each bar in the first sub-row that is free, or else in the one that is free soonest."""
     rows: list[list[Bar]] = []
@@ -166,4 +186,7 @@ def _tip(activity: str) -> str:
 
 def _legend(run: Run) -> dict[str, str]:
     names = words.ACTIVITIES | {"late": "waiting for a later rank"}
-    return {key: names[key] for key in WORK + HELD if run.spent(key)}
+    legend = {key: names[key] for key in WORK + HELD if run.spent(key)}
+    tiles = (tile for part in run.rank_steps for tile in part.by_kind["overlapped"])
+    names = _WORKER_STYLES | {"overlapped": "overlapped update"}
+    return legend | {style: names[style] for style in map(_worker_style, tiles)}

@@ -24,7 +24,7 @@ VERSION = 1
 TRANSFERS = ("gather", "reduce", "optimizer", "read", "write", "copy")
 COLLECTIVES = TRANSFERS[:3]
 MEMORY = ("weights", "gradients", "optimizer", "gathered", "buffers", "idle", "activations")
-OFFLOADED = ("host", "disk", "staging")
+OFFLOADED = ("host", "disk", "spare", "staging")
 
 _RECORD = 'Record one with `with engine.trace("trace.json"):`.'
 
@@ -73,6 +73,11 @@ class TraceUnit(BaseModel):
 class _Details(TypedDict, total=False):
     cause: str
     bytes: Count
+    overlapped: bool
+    waited: Annotated[Microseconds, Field(ge=0)]
+    early: bool
+    wasted: bool
+    obstacle: str
 
 
 class _Span(TypedDict):
@@ -96,6 +101,15 @@ class _Counter(TypedDict):
 _SPAN, _COUNTER = TypeAdapter(_Span), TypeAdapter(_Counter)
 
 
+class WorkerDetails(NamedTuple):
+    """Of a tile of an overlapped update, or of a transfer that the worker makes for one."""
+
+    early: bool = False
+    wasted: bool = False
+    obstacle: str = ""
+    waited: float = 0.0
+
+
 class TraceEvent(NamedTuple):
     start: float
     end: float
@@ -103,6 +117,8 @@ class TraceEvent(NamedTuple):
     name: str
     cause: str = ""
     nbytes: int = 0
+    worker: WorkerDetails | None = None
+    """None for an event of the training thread."""
 
     @property
     def seconds(self) -> float:
@@ -139,6 +155,7 @@ class Trace(BaseModel):
     settings: dict[str, Any] = Field(validation_alias="config")
     """The whole config, by dotted key."""
     units: list[TraceUnit]
+    spare_bytes_for_all: Count = 0
     ranks: list[Rank]
 
     @field_validator("zero", mode="before")
@@ -241,13 +258,20 @@ def _add(event: Any, ranks: list[Rank]) -> None:
     if form == "X":
         span = _SPAN.validate_python(event)
         start, end, details = span["ts"], span["ts"] + span["dur"], span.get("args", {})
-        more = details.get("cause", ""), details.get("bytes", 0)
+        more = details.get("cause", ""), details.get("bytes", 0), _of_worker(span["cat"], details)
         events = ranks[span["pid"]].events
         events.append(TraceEvent(start / 1e6, end / 1e6, span["cat"], span["name"], *more))
     elif form == "C" and event.get("name") in ("memory", "offloaded"):
         counter = _COUNTER.validate_python(event)
         samples = getattr(ranks[counter["pid"]], counter["name"])
         samples.append(Sample(counter["ts"] / 1e6, counter["args"]))
+
+
+def _of_worker(kind: str, details: _Details) -> WorkerDetails | None:
+    if kind != "overlapped" and not (kind in TRANSFERS and details.get("overlapped")):
+        return None
+    fate = details.get("early", False), details.get("wasted", False), details.get("obstacle", "")
+    return WorkerDetails(*fate, details.get("waited", 0.0) / 1e6)
 
 
 def _first_error(within: str, error: ValidationError) -> str:

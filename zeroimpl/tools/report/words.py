@@ -16,6 +16,7 @@ ACTIVITIES = {
     "read": "disk reads",
     "write": "disk writes",
     "copy": "copies",
+    "overlapped": "the overlapped update",
     "vote": "votes",
     "late": "a later rank",
 }
@@ -26,6 +27,7 @@ TRANSFER = {
     "read": "disk read",
     "write": "disk write",
     "copy": "copy",
+    "update": "update",
 }
 KINDS = {
     "weights": "weights",

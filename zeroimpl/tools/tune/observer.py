@@ -32,6 +32,7 @@ class TrialObserver(StartupObserver):
         self._orders, self._writer = orders, writer
         self._steps = self._skipped = 0
         self._stamp: Any = None
+        self._follows_update = False
 
     def failed(self, error: BaseException) -> None:
         """End the trial if memory has run out. A script might go on with a smaller batch."""
@@ -79,6 +80,7 @@ class TrialObserver(StartupObserver):
     def _record_step(self, stepper: Stepper) -> None:
         device = stepper.runtime.resources.device
         before, self._stamp = self._stamp, device.stamp()
+        follows_update, self._follows_update = self._follows_update, not stepper.overflow
         if stepper.overflow:  # A skipped step takes less time and memory than a real one.
             self._skipped += 1
             self._writer.write("skipped")
@@ -88,6 +90,8 @@ class TrialObserver(StartupObserver):
                 )
                 self._writer.stop("error", **facts_of(error))
             return
+        if stepper.overlap is not None and self._steps and not follows_update:
+            return  # too quick, since the update that counts in a step's time is the previous one's
         seconds = None if before is None else device.seconds_between(before, self._stamp)
         self._writer.write("step", seconds=seconds, peak=device.memory().peak)
         self._steps += 1
