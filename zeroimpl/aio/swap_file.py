@@ -11,6 +11,7 @@ Note [Forks]
 """
 
 import contextlib
+import copy
 import errno
 import os
 import tempfile
@@ -108,6 +109,7 @@ class SwapFile:
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._requests: deque[Request] = deque()  # They keep the memory in flight alive.
+        self._others: list[SwapFile] = []
         self._file = open_nameless(self.directory)
         try:
             warn_if_in_memory(self._file.fileno(), self.directory)
@@ -167,6 +169,24 @@ class SwapFile:
             old_close.detach()
             old_engine.close()
 
+    def with_own_queue(self) -> "SwapFile":
+        """Return the same file with another I/O engine, whose transfers do not queue behind these.
+
+        It is closed with this one.
+        """
+        self._check_usable()
+        other = copy.copy(self)
+        other._lock, other._requests, other._others = threading.RLock(), deque(), []
+        other._file = FileIO(os.dup(self._file.fileno()), "r+")
+        try:
+            other._start_engine(self._settings)
+        except BaseException:
+            other._file.close()
+            raise
+        _open_files.add(other)
+        self._others.append(other)
+        return other
+
     def counters(self) -> list[ThreadCounters]:
         """Return what each thread has done since the settings were last changed."""
         check_process(self._process)
@@ -174,6 +194,8 @@ class SwapFile:
 
     def close(self) -> None:
         """Wait for the transfers in flight, and free the file. Only `wait` raises their errors."""
+        for other in self._others:
+            other.close()
         if self._close.alive:
             with self._lock:
                 self._close()
@@ -193,6 +215,7 @@ class SwapFile:
                 f"Cannot start I/O on a swap file in {self.directory}: {error.strerror}. Lower "
                 "aio.intra_op_parallelism or aio.queue_depth, or raise `ulimit -n` and `-u`.",
             ) from None
+        self._settings = settings
         self._close = weakref.finalize(self, _close_all, self._engine, self._requests, self._file)
 
     def _start(self, write: bool, offset: int, buffer: Tensor) -> Request:

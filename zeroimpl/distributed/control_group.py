@@ -78,6 +78,8 @@ class ControlGroup:
         """Returns what this rank is waiting for. Hang reports call it from another thread."""
         self.device_is_busy: Callable[[], bool] = lambda: False
         """Returns whether the device is inside a collective. See `is_stuck_on_device`."""
+        self.before_round: Callable[[], None] = lambda: None
+        """Finishes the rounds that must come before any other: see Note [Deferred gathers]."""
         self.timeline = Timeline()
         self.is_fake = dist.get_backend(group) == "fake"
         """In torch's fake process group this rank runs alone, as if all others did the same."""
@@ -137,6 +139,7 @@ class ControlGroup:
         report.
         """
         duplicate = copy.copy(self)
+        duplicate.before_round = lambda: None
         if self._tree is not None:
             duplicate._connect_tree()
             duplicate._watchdog = None
@@ -159,6 +162,7 @@ class ControlGroup:
         """Combine all ranks' values into one result, which is bit-identical on all ranks."""
         if self._tree is None:
             return combine([value] * self.size)
+        self.before_round()
         return self.launch(self._tree.reduce, value, combine, self.timeout.total_seconds())
 
     def exchange(self, message: Any) -> list[Any]:
@@ -174,6 +178,7 @@ class ControlGroup:
         """Gather a large object on rank 0, which gets every rank's. The others get their own."""
         if self._tree is None:
             return [message]
+        self.before_round()
         mine, seconds = [pickle.dumps(message)], self.timeout.total_seconds()
         everyone = self.launch(self._tree.reduce, mine, _concatenated, seconds, to_all=False)
         return list(map(pickle.loads, everyone)) if self.rank == 0 else [message]

@@ -67,9 +67,11 @@ class DeferredGathers:
 
     Args:
         vote: takes how many updates this rank has finished, and returns the least over all ranks.
+        has_peers: without any, there is no order to keep, and the worker need not hold back.
     """
 
-    def __init__(self, vote: Callable[[int], int]) -> None:
+    def __init__(self, vote: Callable[[int], int], has_peers: bool) -> None:
+        self._has_peers, self._is_voting = has_peers, False
         self._vote, self._pid, self.numbers = vote, os.getpid(), count()
         self._queue: deque[DeferredGather] = deque()
         self._lock, self._is_empty = threading.RLock(), threading.Event()
@@ -97,14 +99,20 @@ class DeferredGathers:
     def launch_all(self) -> None:
         if not self._is_empty.is_set() and os.getpid() == self._pid:
             with self._lock:
-                while self._queue:
+                while self._queue and not self._is_voting:  # a round's own vote leads here too
                     self._launch_round()
 
     def launch_if_abandoned(self) -> None:
-        """Launch the queue, unless the training thread does so within `GRACE_SECONDS`."""
-        if not self._is_empty.wait(GRACE_SECONDS):
-            with suppress(Exception):  # the control group keeps its error for the training thread
-                self.launch_all()
+        """Launch a queue whose updates are over, once it has not moved for `GRACE_SECONDS`."""
+        length = len(queue := self._queue.copy())
+        if not queue or not all((each := g.queued) is None or each[0].is_over() for g in queue):
+            return  # the worker has more to do, and comes here again
+        while not self._is_empty.wait(GRACE_SECONDS * self._has_peers):
+            length, before = len(self._queue), length
+            if length == before:
+                with suppress(Exception):  # the control group keeps it for the training thread
+                    self.launch_all()
+                return
 
     def _launch_round(self) -> None:
         updates = [gather.queued[0] for gather in self._queue if gather.queued]
@@ -112,7 +120,12 @@ class DeferredGathers:
         over = [updates[0], *takewhile(lambda update: update.is_over(), updates[1:])]
         for update in over[1:]:
             update.wait_on_host()  # which reports a failed write
-        for _ in range(self._vote(len(over))):
+        try:
+            self._is_voting = True
+            agreed = self._vote(len(over))
+        finally:
+            self._is_voting = False
+        for _ in range(agreed):
             gather = self._queue.popleft()
             assert gather.queued is not None
             gather.launched, gather.queued = gather.queued[1](), None

@@ -164,7 +164,8 @@ class PassManager:
         self.control = control
         control.describe = self._describe
         self.schedule = CollectiveSchedule(self._tally, self)
-        self.deferred = DeferredGathers(self._vote_on_deferred)
+        self.deferred = DeferredGathers(self._vote_on_deferred, has_peers=control.size > 1)
+        control.before_round = self.deferred.launch_all
         self.participants: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The participant that has each unit, by the unit's number."""

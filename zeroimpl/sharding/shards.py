@@ -130,6 +130,8 @@ class UnitShards:
         """The shard has edits that the master lacks. The master takes them only when it is used, so
         weights that are swapped out and back in, as to evaluate an EMA, keep their precision.
         """
+        self.master_edits = 0
+        """How often the master has been given edits."""
         self.secondary: SecondaryShard | None = None
         if second and (near := resources.comm.secondary):
             shard = stores[self.locations.weights].allocate(Content.WEIGHTS, second, plan.dtype)
@@ -180,6 +182,7 @@ class UnitShards:
     def write_piece(self, index: int, piece: Tensor) -> None:
         """Set this rank's piece of a parameter, in the shard and in the master."""
         self.shard.write(piece, self.pieces[index].in_shard)
+        self.master_edits += 1
         if self._master is not None:
             self._master.write(piece, self.pieces[index].in_shard)
 
@@ -191,6 +194,7 @@ class UnitShards:
     def _update_master(self, span: slice) -> None:
         """Copy edits from the shard to the master. An element that still rounds alike is kept."""
         self.master_is_behind = False
+        self.master_edits += 1
         if self._master is None:
             return
         window = self._master.open(span)

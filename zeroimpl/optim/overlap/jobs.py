@@ -59,7 +59,7 @@ class Job(Task):
         self._queue, self._pid = queue, os.getpid()
         self.name, self.tiles, self.urgency = name, tiles, urgency
         self.is_speculative, self.after = is_speculative, after
-        self.is_cancelled = self.is_awaited = False
+        self.is_submitted = self.is_cancelled = self.is_awaited = False
         self.details: dict[str, Any] = {"early": is_speculative}
         """What a trace says of each of its tiles: see docs/guides/traces.md."""
         self.ready: Event = queue.device.mark()
@@ -140,6 +140,7 @@ class JobQueue:
                 if not job.is_speculative:
                     self._stores.updates.add(job)
                 self._queued.append(job)
+                job.is_submitted = True
 
     def withdraw(self, job: Job) -> bool:
         """Cancel a job unless the worker has begun it. Return whether it had not."""

@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -44,8 +45,8 @@ class _Candidate:
     """The group of each position, or None if the last step left a parameter out."""
     reductions: int = 0
     guess: tuple[Job, UpdateShards, UnitUpdate] | None = None
-    arrived: Tensor | None = None
-    """The checksum of a persistent unit's shard on arrival, before the script could edit it."""
+    arrived: "_Fingerprint | None" = None
+    """Of a persistent unit on arrival, before the script could edit it."""
 
 
 class Speculator:
@@ -166,7 +167,7 @@ class Speculator:
         def record() -> None:
             unit, candidate = references[0](), references[1]()
             if is_trusted and unit is not None and candidate is not None:
-                candidate.arrived = _checksum_of_shard(unit)
+                candidate.arrived = _Fingerprint.of(unit)
 
         return record
 
@@ -186,15 +187,22 @@ class Speculator:
             candidate.guess = None
 
 
-def _checksum_of_shard(unit: Unit) -> Tensor | None:
-    return None if unit.full is None else checksum(unit.resources.comm.shard.own_slice(unit.full))
+class _Fingerprint(NamedTuple):
+    """While it is unchanged, a persistent unit's weights are still its rounded master."""
+
+    master_edits: int
+    weights: Tensor
+
+    @classmethod
+    def of(cls, unit: Unit) -> "_Fingerprint | None":
+        if unit.full is None:
+            return None
+        return cls(unit.master_edits, checksum(unit.resources.comm.shard.own_slice(unit.full)))
 
 
-def _was_edited(unit: Unit, arrived: Tensor | None) -> bool:
-    if not unit.plan.persistent:
-        return False  # an edit has been written to the shard, which has cancelled the guess
-    now = _checksum_of_shard(unit)
-    return arrived is None or now is None or bool(now != arrived)
+def _was_edited(unit: Unit, arrived: _Fingerprint | None) -> bool:
+    """An edit of any other unit has been written to its shard, which has cancelled the guess."""
+    return unit.plan.persistent and (arrived is None or arrived != _Fingerprint.of(unit))
 
 
 def into_spares(tiles: Iterable[Tile], spares: Spares, update: UnitUpdate) -> Iterator[OpenTile]:
