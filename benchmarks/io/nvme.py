@@ -18,7 +18,7 @@ from torch import nn
 
 import zeroimpl
 from benchmarks.harness import command, report
-from benchmarks.harness.launch import CPU_RANKS, RANKS, Job, RunFailed, run_ranks, swap_directory
+from benchmarks.harness.launch import RANKS, Job, Rig, RunFailed, run_ranks, swap_directory
 from benchmarks.harness.rank import peak_rss
 from benchmarks.io.aio import written_file
 from zeroimpl.config.offload import Aio
@@ -73,17 +73,18 @@ def measure(
     after, memory = engine.stats(), engine.memory()
     if 0 < engine.get_global_grad_norm() <= CLIPPING[clipping]:
         raise RuntimeError("The clipping was meant to bite, and has not.")
+    ranks = dist.get_world_size()
     result = {
         "seconds": [end - start for start, end in itertools.pairwise(ends[WARMUP - 1 :])],
         "loss": loss.item(),
-        "read": RANKS * (after.disk_read_bytes - before.disk_read_bytes) // (steps + 1),
-        "write": RANKS * (after.disk_written_bytes - before.disk_written_bytes) // (steps + 1),
-        "state_bytes": RANKS * memory.on_disk,
-        "spare_bytes": RANKS * memory.spare,
+        "read": ranks * (after.disk_read_bytes - before.disk_read_bytes) // (steps + 1),
+        "write": ranks * (after.disk_written_bytes - before.disk_written_bytes) // (steps + 1),
+        "state_bytes": ranks * memory.on_disk,
+        "spare_bytes": ranks * memory.spare,
         "peak_bytes": peak_rss(),
     }
     if with_fio and dist.get_rank() == 0:
-        with written_file(directory, result["state_bytes"], RANKS, Aio()) as fio:
+        with written_file(directory, result["state_bytes"], ranks, Aio()) as fio:
             result["fio"] = sum(fio.seconds(way, result[way]) for way in ("read", "write"))
     dist.barrier()
     return result
@@ -129,6 +130,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--layers", type=command.positive, default=96, help="default: %(default)s")
     add("--steps", type=command.positive, default=5, help="after the warm-up")
     add("--rounds", type=command.positive, default=2, help="default: %(default)s")
+    add("--ranks", type=command.positive, default=RANKS, help="default: %(default)s")
     add("--clipping", nargs="+", choices=CLIPPING, default=list(CLIPPING))
     add("--updates", nargs="+", choices=UPDATES, default=list(UPDATES))
     add("--no-fio", action="store_true", help="leave out the comparison")
@@ -136,14 +138,16 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
     options = [args.directory or swap_directory(), args.layers, args.steps, not args.no_fio]
     runs: Runs = {key: [] for key in itertools.product(args.clipping, args.updates)}
+    rig = Rig(ranks=args.ranks)
     try:
         for _, key in itertools.product(range(args.rounds), runs):
-            runs[key].append(run_ranks(Job(f"{__name__}:measure", [*options, *key]), args.timeout))
+            job = Job(f"{__name__}:measure", [*options, *key])
+            runs[key].append(run_ranks(job, args.timeout, rig))
     except RunFailed as error:
         return command.status([str(error)])
     state, ram = next(iter(runs.values()))[0][0]["state_bytes"], psutil.virtual_memory().total
     sections = [
-        f"{args.layers} layers; {CPU_RANKS.describe()}. "
+        f"{args.layers} layers; {rig.describe()}. "
         f"{state / 1e9:.1f} GB of state on disk, and {ram / 1e9:.1f} GB of RAM.",
         table(runs),
     ]

@@ -24,6 +24,8 @@ class Stats:
     """The part of those three that goes to other nodes."""
     disk_read_bytes: int = 0
     disk_written_bytes: int = 0
+    forwarded_bytes: int = 0
+    """New weights that a gather had from the update's worker, and so did not read from disk."""
     prefetch_hits: int = 0
     """Uses of a unit whose gather had been launched ahead of them."""
     early_updates: int = 0

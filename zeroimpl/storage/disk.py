@@ -10,12 +10,19 @@ Note [Failures]
     failed transfer raises nothing here. The store reports the error, stops all I/O, and reads as
     zeros from then on. The next vote carries the report to all ranks, and they raise together
     before any result reaches the script.
+
+Note [Forwarding]
+    The next forward wants a unit's weights just when the worker is writing them. A prefetch cannot
+    read them yet, so it leaves its empty window with the extent, and the worker copies into that
+    whatever it writes. If the worker had already begun, the window is read from the disk after all.
 """
 
 import math
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -104,8 +111,11 @@ class DiskStore(ShardStore):
         self._ahead: dict[int, _DiskWindow] = {}  # by the offset of the shard
 
     def for_another_thread(self, copy_engine: CopyEngine) -> "DiskStore":
-        """Return a store on the same file, with a queue of writes of its own."""
+        """Return a store on the same file, whose transfers do not hold up this one's."""
         other = copy(self)
+        if isinstance(self._file, SwapFile):
+            with suppress(OSError):  # with no room for another queue, sharing one is only slower
+                other._file = self._file.with_own_queue()
         other.copy_engine, other._writes, other._ahead = copy_engine, deque(), {}
         return other
 
@@ -143,6 +153,17 @@ class DiskStore(ShardStore):
     def prefetch(self, extent: "DiskExtent") -> None:
         if extent.offset not in self._ahead:
             self._ahead[extent.offset] = _DiskWindow(extent, WHOLE, read=True)
+        self._ahead[extent.offset].stop_expecting()
+
+    def expect(self, extent: Extent) -> None:
+        """See Note [Forwarding]."""
+        assert isinstance(extent, DiskExtent)
+        if extent.offset not in self._ahead:
+            self._ahead[extent.offset] = _ForwardedWindow(extent)
+
+    def divert(self, extent: Extent, other: Extent) -> None:
+        assert isinstance(extent, DiskExtent) and isinstance(other, DiskExtent)
+        extent.diversion = other
 
     def forget_prefetch(self, extent: "DiskExtent") -> None:
         """Drop what was read ahead of an extent that is about to be written."""
@@ -211,16 +232,30 @@ class DiskExtent:
         self.name = content.name.lower().replace("_", " ")
         self._lender: tuple[DiskExtent, PendingWrites] | None = None
         """If this is borrowed, the extent that owns the space, and its thread's writes to it."""
+        self.diversion: DiskExtent | None = None
+        """Where the changes to its windows go, if not here."""
+        self.expecting: _ForwardedWindow | None = None
 
     def open(self, span: slice, read: bool) -> Window:
-        if self._lender is not None:
-            self._lender[1].wait()
+        self._await_lender()
         if span is WHOLE and self.offset in self.store._ahead:
-            return self.store._ahead.pop(self.offset)
+            (window := self.store._ahead.pop(self.offset)).stop_expecting()
+            return window
         return _DiskWindow(self, span, read)
 
     def prefetch(self) -> None:
         self.store.prefetch(self)
+
+    def start_write(self, start: int, buffer: Tensor) -> None:
+        """Write a staging buffer, from byte `start` of this extent on."""
+        if self.diversion is not None:
+            self.diversion.start_write(start, buffer)
+            return
+        self._await_lender()
+        if self._lender is not None and (window := self._lender[0].expecting) is not None:
+            window.receive(start, buffer)
+        self.store.forget_prefetch(self)
+        self.store._start_write(self.offset + start, buffer, self.name)
 
     def blocks(self, span: slice) -> Blocks:
         first, last, _ = span.indices(self.numel)
@@ -231,12 +266,16 @@ class DiskExtent:
 
     def lend(self, lane: Lane) -> Extent:
         borrowed, stop = copy(self), self.offset + self.numel * self.dtype.itemsize
-        borrowed.store = lane.disk(self.store)
+        borrowed.store, borrowed.expecting = lane.disk(self.store), None
         borrowed._lender = self, self.store.pending_writes(self.offset, stop)
         return borrowed
 
     def is_aliased(self) -> bool:
         return False
+
+    def _await_lender(self) -> None:
+        if self._lender is not None:
+            self._lender[1].wait()
 
 
 class _DiskWindow(Window):
@@ -266,6 +305,9 @@ class _DiskWindow(Window):
     def busy_until(self, event: Event) -> None:
         self._copied = event
 
+    def stop_expecting(self) -> None:
+        """Note that no worker is writing the extent any more."""
+
     def close(self, changed: bool) -> None:
         store = self._store
         if not changed:
@@ -273,5 +315,38 @@ class _DiskWindow(Window):
             store.copy_engine.staging.give(self._buffer, busy_until=self._copied)
             return
         store.copy_engine.device.synchronize(self._copied)  # the disk knows nothing of streams
-        store.forget_prefetch(self._extent)
-        store._start_write(self._offset, self._buffer, self._extent.name)
+        self._extent.start_write(self._offset - self._extent.offset, self._buffer)
+
+
+class _ForwardedWindow(_DiskWindow):
+    """A window on a whole extent that a worker fills: see Note [Forwarding]."""
+
+    def __init__(self, extent: DiskExtent) -> None:
+        super().__init__(extent, WHOLE, read=False)
+        self._lock, self._received = threading.Lock(), 0
+        extent.expecting = self
+
+    def receive(self, start: int, written: Tensor) -> None:
+        """Take a copy of bytes that the worker is about to write. It calls this."""
+        with self._lock:
+            if self._extent.expecting is self and start <= self._received:
+                self._buffer[start : start + len(written)] = written
+                self._received = max(self._received, start + len(written))
+
+    def stop_expecting(self) -> None:
+        if not self._detach():
+            return
+        if self._received == len(self._buffer):
+            self._store._stats.forwarded_bytes += self._received
+        else:
+            self._request = self._store._start_read(self._offset, self._buffer, self._extent.name)
+
+    def close(self, changed: bool) -> None:
+        self._detach()
+        super().close(changed)
+
+    def _detach(self) -> bool:
+        with self._lock:
+            if was_expecting := self._extent.expecting is self:
+                self._extent.expecting = None
+        return was_expecting

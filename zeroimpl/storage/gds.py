@@ -112,6 +112,9 @@ class GdsStore(DiskStore):
             self._on_device[extent.offset] = window = _DirectWindow(self, extent, WHOLE, read=True)
             window.fill()
 
+    def expect(self, extent: Extent) -> None:
+        """Forward nothing, since the gather's window is on the device."""
+
     def forget_prefetch(self, extent: DiskExtent) -> None:
         if (stale := self._on_device.pop(extent.offset, None)) is not None:
             stale.close(changed=False)

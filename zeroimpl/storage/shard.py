@@ -73,6 +73,13 @@ class ShardStore(ABC):
         """Open a window that bypasses the host, for the training thread, if `reaches_device`."""
         raise NotImplementedError
 
+    def expect(self, extent: Extent) -> None:  # noqa: B027
+        """Prefetch an extent that a worker has yet to write, if the store can."""
+
+    def divert(self, extent: Extent, other: Extent) -> None:
+        """Have a borrowed extent's windows write to another, unless the store is `in_memory`."""
+        raise NotImplementedError
+
     def count(self, extent: Extent, content: Content, nbytes: int) -> None:
         """Add an extent to `bytes` for as long as it lives."""
         self.bytes[content] += nbytes
@@ -144,6 +151,8 @@ class Shard:
         if self.claim is None or not self.claim.blocks(writes=False):
             self.take_back(writes=False)
             self._extent.prefetch()
+        else:
+            self.store.expect(self._extent)
 
     # Blocking access
 
@@ -222,6 +231,10 @@ class Shard:
         borrowed._extent, borrowed._copy_engine = self._extent.lend(lane), lane.copy_engine
         borrowed.claim = borrowed.before_use = None
         return borrowed
+
+    def divert(self, other: "Shard") -> None:
+        """Have a borrowed shard on disk write its changes to another, and stay as it is."""
+        self.store.divert(self._extent, other._extent)
 
     def swap(self, other: "Shard") -> bool:
         """Trade contents with a shard of the same size, if that takes no copy. Return if it did."""

@@ -1,5 +1,6 @@
 """The overlapped update gives the serial one's bits, whatever the script does."""
 
+import itertools
 import os
 import random
 import threading
@@ -19,6 +20,7 @@ from stores import device_for, offloaded
 
 from zeroimpl import FusedLion, ZeroEngine
 from zeroimpl.optim.optimizers.fused_updater import UnitUpdate
+from zeroimpl.optim.overlap.jobs import JobQueue
 from zeroimpl.schedule import deferred
 
 lion, adagrad = partial(FusedLion, lr=0.01), partial(torch.optim.Adagrad, lr=0.01)
@@ -125,6 +127,38 @@ def test_forward_begins_before_the_update_ends_and_sets_its_order(stage, store):
         engine(x)
     assert "3" in updated_by_then and "0" not in updated_by_then
     assert worker.updated == list("43210")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("tiles_missed", [0, 1])
+@on_ranks(2)
+def test_a_gather_has_its_weights_from_the_worker_unless_that_has_begun(precision, tiles_missed):
+    def run(update):
+        torch.manual_seed(0)
+        settings = overlapped(3, precision, "nvme", update, gradient_clipping=1e-6)
+        engine = ZeroEngine(layers(3, 128), settings, optimizer=adamw)
+        x = torch.ones(128, dtype=engine.module[0].weight.dtype)
+        take_step(engine)
+        engine.backward(engine(x).sum())
+        tiles, is_held, awaited = itertools.count(), threading.Event(), threading.Event()
+
+        def held(*arguments):
+            if update and next(tiles) == tiles_missed:
+                is_held.set()
+                assert awaited.wait(30)
+            apply(*arguments)
+
+        before, apply, wait = engine.stats().forwarded_bytes, UnitUpdate.apply, JobQueue.wait
+        with mock.patch.object(UnitUpdate, "apply", held):
+            engine.step()
+            assert not update or is_held.wait(30)
+            with mock.patch.object(JobQueue, "wait", lambda *job: (awaited.set(), wait(*job))):
+                output = engine(x)
+        return output, (engine.stats().forwarded_bytes - before) / (128 * 128 // 2 * x.itemsize)
+
+    (expected, _), (actual, shards_forwarded) = run(False), run(True)
+    assert torch.equal(actual, expected)
+    assert shards_forwarded == 3 - tiles_missed
 
 
 @on_ranks(2)

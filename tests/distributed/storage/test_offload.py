@@ -159,6 +159,7 @@ def disk_traffic(engine, action):
     action()
     after = engine.stats()
     read = after.disk_read_bytes - before.disk_read_bytes
+    read += after.forwarded_bytes - before.forwarded_bytes
     return read, after.disk_written_bytes - before.disk_written_bytes
 
 

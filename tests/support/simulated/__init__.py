@@ -154,10 +154,15 @@ class DiskRequest:
 
 
 def _replacements(simulator, communicators):
-    start, files = SwapFile._start, {}
+    start, with_own_queue, files = SwapFile._start, SwapFile.with_own_queue, {}
 
     def file_region(file):
         return files.setdefault(file._file, Region("file"))
+
+    def same_file_with_own_queue(file):
+        other = with_own_queue(file)
+        files[other._file] = file_region(file)
+        return other
 
     simulator.cufile = CuFile(simulator, file_region)
 
@@ -221,6 +226,7 @@ def _replacements(simulator, communicators):
         mock.patch.object(JobQueue, "worker_type", partial(SimulatedWorker, simulator.streams)),
         mock.patch.object(StagingPool, "give", giving(StagingPool.give)),
         mock.patch.object(SwapFile, "_start", start_on_disk),
+        mock.patch.object(SwapFile, "with_own_queue", same_file_with_own_queue),
         mock.patch("zeroimpl.device.host.map_pages", host_pages),
         mock.patch("zeroimpl.optim.optimizers.fused_updater.fused_step", fused_step),
         mock.patch("zeroimpl.optim.zenflow.selected.fused_step", fused_step),

@@ -92,7 +92,7 @@ class WorkerSimulation:
 
     def _early(self, shards: UpdateShards, cut: "_Cut") -> Iterator[OpenTile]:
         spares = self._spares[shards.unit].lend(self._lane)
-        return into_spares(cut(shards.lend(self._lane), False), spares, _UPDATE)
+        return into_spares(shards.lend(self._lane), spares, cut, _UPDATE)
 
     def _commit(self, shards: UpdateShards, whole: bool) -> Iterator[OpenTile]:
         pairs = self._spares[shards.unit].commit(shards)

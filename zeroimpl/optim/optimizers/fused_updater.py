@@ -54,8 +54,9 @@ class UnitUpdate(NamedTuple):
                 tensors.weights[gap] = tensors.master[gap]
 
     def into(self, tile: Tile, old: TileTensors, new: TileTensors) -> None:
-        """Write the updated tile to every element of `new`, and leave `old` as it is."""
-        self._run(tile, old, new.weights, into=(new.master, *self.kind.arrays(new.state)))
+        """Write the updated tile to every element of `new`, which may be `old` plus weights."""
+        into = None if new.master is old.master else (new.master, *self.kind.arrays(new.state))
+        self._run(tile, old, new.weights, into=into)
         for gap in tile.gaps(len(old.master)):
             new.master[gap] = old.master[gap]
             if new.weights is not None:

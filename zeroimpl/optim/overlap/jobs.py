@@ -158,12 +158,17 @@ class JobQueue:
 
     def wait(self, job: Job) -> None:
         def wait_for_worker_and_disks() -> None:
-            job.is_awaited = True
-            self._worker.wait(job)
+            if not job.done:
+                with self._worker.changing():  # also starts the thread, if `submit` could not
+                    job.is_awaited = True
+                self._worker.wait(job)
             for writes in job.writes:
                 writes.wait()
 
-        if job.is_over():
+        if not job.is_submitted:  # the step was interrupted between claiming and submitting
+            if job.after is not None:
+                self.wait(job.after)
+        elif job.is_over():
             wait_for_worker_and_disks()  # which only reports a failed write
         else:
             timed = partial(self.timer, wait_for_worker_and_disks)

@@ -36,18 +36,29 @@ class Spares(NamedTuple):
         state = {key: shard.lend(lane) for key, shard in self.state.items()}
         return Spares(self.master.lend(lane), state, self.weights and self.weights.lend(lane))
 
+    def divert(self, shards: UpdateShards) -> bool:
+        """If a unit's master and state are on disk, send their writes here. Return if they are."""
+        pairs = [(shards.master, self.master)]
+        pairs += [(shards.state[key], spare) for key, spare in self.state.items()]
+        if any(shard.store.in_memory or shard.store is not spare.store for shard, spare in pairs):
+            return False
+        for shard, spare in pairs:
+            shard.divert(spare)
+        return True
+
     @contextmanager
-    def writing(self, span: slice, grad: Tensor) -> Iterator[TileTensors]:
-        """Yield a tile's tensors, all of whose elements the caller must write."""
+    def writing(self, span: slice, old: TileTensors, in_place: bool) -> Iterator[TileTensors]:
+        """Yield the tensors for a tile's results, all of whose elements the caller must write."""
         with ExitStack() as stack:
 
             def edit(shard: Shard) -> Tensor:
                 return stack.enter_context(shard.editing(span, read=False))
 
-            state = {key: edit(shard) for key, shard in self.state.items()}
-            yield TileTensors(
-                grad, edit(self.master), state, edit(self.weights) if self.weights else None
-            )
+            new = old._replace(weights=edit(self.weights) if self.weights else None)
+            if not in_place:
+                state = {key: edit(shard) for key, shard in self.state.items()}
+                new = new._replace(master=edit(self.master), state=state)
+            yield new
 
     def commit(self, shards: UpdateShards) -> list[tuple[Shard, Shard]]:
         """Trade places with the shards. Return as (spare, shard) those that must be copied."""

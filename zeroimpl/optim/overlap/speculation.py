@@ -92,8 +92,8 @@ class Speculator:
             return
         lane, limit = self._queue.lane, self._config.zero_optimization.sub_group_size
         placed = update._replace(threads=self._queue.cores.speculation.threads)
-        old = cut_shards(shards.lend(lane), update.groups, limit, changes_weights=False)
-        tiles = into_spares(old, candidate.spares.lend(lane), placed)
+        cut = partial(cut_shards, groups=update.groups, limit=limit)
+        tiles = into_spares(shards.lend(lane), candidate.spares.lend(lane), cut, placed)
         job = Job(self._queue, unit.plan.name, tiles, gradient.last_reduction, is_speculative=True)
         job.claim([shards.gradient, shards.master, *shards.state.values()])
         candidate.guess = job, shards, update
@@ -205,13 +205,20 @@ def _was_edited(unit: Unit, arrived: _Fingerprint | None) -> bool:
     return unit.plan.persistent and (arrived is None or arrived != _Fingerprint.of(unit))
 
 
-def into_spares(tiles: Iterable[Tile], spares: Spares, update: UnitUpdate) -> Iterator[OpenTile]:
-    """Yield the tiles of a speculative job. Open `tiles` with `changes_weights=False`."""
+def into_spares(
+    shards: UpdateShards, spares: Spares, cut: Callable[..., Iterable[Tile]], update: UnitUpdate
+) -> Iterator[OpenTile]:
+    """Yield the tiles of a speculative job, which `cut` opens on the borrowed shards.
+
+    A tile that has been read from disk is a copy anyway. It is updated in place, and written to
+    the spares, which takes half the buffers and memory traffic.
+    """
+    is_diverted = spares.divert(shards)
 
     def compute(tile: Tile, old: TileTensors) -> None:
-        with spares.writing(tile.span, old.grad) as new:
+        with spares.writing(tile.span, old, in_place=is_diverted) as new:
             update.into(tile, old, new)
 
-    for tile in tiles:
-        tile.changes_state = False
+    for tile in cut(shards._replace(weights=None), changes_weights=is_diverted):
+        tile.changes_state = is_diverted
         yield OpenTile(partial(tile.process, compute), tile.is_reading)
