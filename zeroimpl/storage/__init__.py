@@ -4,6 +4,7 @@ Start with `window.py`, which explains how a shard is used without knowing where
 
     shard.py          `Shard`, and `ShardStore`, the base class of a new kind of store
     window.py         opening part of a shard, and the copies between the device and the host
+    lane.py           how the update's worker borrows shards
     in_memory.py      the device store and the host store
     disk.py           the disk store, on a swap file from `zeroimpl.aio`
     gds.py            the disk store with GPUDirect Storage, whose windows can be on the device
