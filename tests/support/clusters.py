@@ -21,7 +21,9 @@ def traffic(engine, action):
     """Run `action`, and return what it has added to each of the engine's byte counters."""
     before = vars(engine.stats())
     action()
-    return {k: v - before[k] for k, v in vars(engine.stats()).items() if k.endswith("_bytes")}
+    added = {k: v - before[k] for k, v in vars(engine.stats()).items() if k.endswith("_bytes")}
+    added["disk_read_bytes"] += added.pop("forwarded_bytes")  # timing decides which of the two
+    return added
 
 
 def rounded(tensor, bits):

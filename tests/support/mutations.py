@@ -40,7 +40,7 @@ TESTS = [
 ]
 WAITS = re.compile(
     r"(?!.*(flight|timeline)\.wait)(.*\.)?(wait|wait_event|wait_stream|synchronize|drain|await_copies|finish_transfers)"
-    r"|.*\.(take_back|give_way|wait_on_host|wait_for_worker|wait_until_idle|_await_lender)"
+    r"|.*\.(take_back|give_way|wait_on_host|wait_for_worker|wait_until_idle|await_lender)"
     r"|.*\._await_copy|.*\._finish_(earlier|writes)|.*device\.join|.*(copy_engine|stores|disk)\.settle"
 )
 # These wait for threads and processes, or run on a fake device.

@@ -32,4 +32,5 @@ def take_step(engine, step=0):
 def swap_files(directory, pid="self"):
     """They have no names, so they can be reached only through their descriptors."""
     links = (f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd"))
-    return [x for x in links if os.path.exists(x) and os.readlink(x).startswith(str(directory))]
+    ours = (x for x in links if os.path.exists(x) and os.readlink(x).startswith(str(directory)))
+    return list({os.stat(link).st_ino: link for link in ours}.values())

@@ -123,6 +123,7 @@ class Runtime:
         self.gatherer.set_budget()
         self.resources.stores.settle()
         self.resources.stores.free_buffers()
+        self.resources.stores.staging.clear()
         self.resources.pool.clear()
         return units
 

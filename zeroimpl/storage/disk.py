@@ -13,12 +13,11 @@ Note [Failures]
 
 Note [Forwarding]
     The next forward wants a unit's weights just when the worker is writing them. A prefetch cannot
-    read them yet, so it leaves its empty window with the extent, and the worker copies into that
-    whatever it writes. If the worker had already begun, the window is read from the disk after all.
+    read them yet, so it leaves its empty buffer with the extent, and the worker's windows become
+    views of that. If the worker had already opened one, the buffer is read from disk after all.
 """
 
 import math
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -66,7 +65,8 @@ class _Write(NamedTuple):
     start: int
     stop: int
     transfer: _Transfer | None
-    buffer: Tensor
+    buffer: Tensor | None
+    """To give back to the staging pool when the write has ended."""
 
 
 class PendingWrites(NamedTuple):
@@ -186,14 +186,15 @@ class DiskStore(ShardStore):
         self._stats.disk_read_bytes += buffer.nbytes
         return self._start("read", name, start, buffer)
 
-    def _start_write(self, start: int, buffer: Tensor, name: str) -> None:
-        """Start to write a staging buffer. It goes back to its pool when the write has ended."""
+    def _start_write(self, start: int, buffer: Tensor, name: str, give: bool) -> None:
+        """Start to write a staging buffer. With `give`, it then goes back to its pool."""
         stop, writes = start + buffer.nbytes, self._writes
         self._finish_writes(start, stop)
         while writes and sum(write.stop - write.start for write in writes) > self._write_behind:
             self._finish_oldest_write()
         self._stats.disk_written_bytes += buffer.nbytes
-        writes.append(_Write(start, stop, self._start("write", name, start, buffer), buffer))
+        transfer = self._start("write", name, start, buffer)
+        writes.append(_Write(start, stop, transfer, buffer if give else None))
 
     def _start(self, kind: str, name: str, start: int, buffer: Tensor) -> _Transfer | None:
         if self._errors:
@@ -213,7 +214,8 @@ class DiskStore(ShardStore):
     def _finish_oldest_write(self) -> None:
         if (transfer := self._writes[0].transfer) is not None:
             self._attempt(transfer.wait)
-        self.copy_engine.staging.give(self._writes.popleft().buffer)
+        if (buffer := self._writes.popleft().buffer) is not None:
+            self.copy_engine.staging.give(buffer)
 
     def _attempt(self, operation: Callable[..., None], *args: object) -> None:
         """Run an operation, and report its error instead of raising: see Note [Failures]."""
@@ -237,7 +239,7 @@ class DiskExtent:
         self.expecting: _ForwardedWindow | None = None
 
     def open(self, span: slice, read: bool) -> Window:
-        self._await_lender()
+        self.await_lender()
         if span is WHOLE and self.offset in self.store._ahead:
             (window := self.store._ahead.pop(self.offset)).stop_expecting()
             return window
@@ -246,16 +248,9 @@ class DiskExtent:
     def prefetch(self) -> None:
         self.store.prefetch(self)
 
-    def start_write(self, start: int, buffer: Tensor) -> None:
-        """Write a staging buffer, from byte `start` of this extent on."""
-        if self.diversion is not None:
-            self.diversion.start_write(start, buffer)
-            return
-        self._await_lender()
-        if self._lender is not None and (window := self._lender[0].expecting) is not None:
-            window.receive(start, buffer)
-        self.store.forget_prefetch(self)
-        self.store._start_write(self.offset + start, buffer, self.name)
+    def expected_by(self) -> "_ForwardedWindow | None":
+        """If this is borrowed, return the lender's window that awaits the worker's writes."""
+        return None if self._lender is None else self._lender[0].expecting
 
     def blocks(self, span: slice) -> Blocks:
         first, last, _ = span.indices(self.numel)
@@ -273,7 +268,7 @@ class DiskExtent:
     def is_aliased(self) -> bool:
         return False
 
-    def _await_lender(self) -> None:
+    def await_lender(self) -> None:
         if self._lender is not None:
             self._lender[1].wait()
 
@@ -284,15 +279,19 @@ class _DiskWindow(Window):
     is_copy = True
 
     def __init__(self, extent: DiskExtent, span: slice, read: bool) -> None:
-        self._store, self._extent = extent.store, extent
+        self._store, self._extent, self._target = extent.store, extent, extent.diversion or extent
         blocks = extent.blocks(span)
-        self._offset = blocks.offset
-        self._buffer = self._store.copy_engine.staging.take(blocks.nbytes, torch.uint8)
+        self._start = start = blocks.offset - extent.offset
+        self._forwarded = None if blocks.is_shared else self._target.expected_by()
+        if self._forwarded is None:
+            self._buffer = self._store.copy_engine.staging.take(blocks.nbytes, torch.uint8)
+        else:  # safe even if that window is closed first: see Note [Letting go]
+            self._buffer = self._forwarded._buffer[start : start + blocks.nbytes]
         super().__init__(self._buffer[blocks.span].view(extent.dtype))
         self._copied: Event = None
-        self._request = None
+        self._request: _Transfer | None = None
         if read or blocks.is_shared:
-            self._request = self._store._start_read(self._offset, self._buffer, extent.name)
+            self._start_read()
 
     def wait(self) -> Tensor:
         if self._request is not None:
@@ -309,13 +308,22 @@ class _DiskWindow(Window):
         """Note that no worker is writing the extent any more."""
 
     def close(self, changed: bool) -> None:
-        store = self._store
+        store, target, owns_buffer = self._store, self._target, self._forwarded is None
         if not changed:
             self.wait()
-            store.copy_engine.staging.give(self._buffer, busy_until=self._copied)
+            if owns_buffer:
+                store.copy_engine.staging.give(self._buffer, busy_until=self._copied)
             return
         store.copy_engine.device.synchronize(self._copied)  # the disk knows nothing of streams
-        self._extent.start_write(self._offset - self._extent.offset, self._buffer)
+        target.await_lender()
+        store.forget_prefetch(target)
+        store._start_write(target.offset + self._start, self._buffer, target.name, owns_buffer)
+        if self._forwarded is not None:
+            self._forwarded.filled[self._start] = len(self._buffer)
+
+    def _start_read(self) -> None:
+        offset, name = self._extent.offset + self._start, self._extent.name
+        self._request = self._store._start_read(offset, self._buffer, name)
 
 
 class _ForwardedWindow(_DiskWindow):
@@ -323,30 +331,18 @@ class _ForwardedWindow(_DiskWindow):
 
     def __init__(self, extent: DiskExtent) -> None:
         super().__init__(extent, WHOLE, read=False)
-        self._lock, self._received = threading.Lock(), 0
+        self.filled: dict[int, int] = {}
+        """The length of each run of bytes that the worker has written, by its start."""
         extent.expecting = self
 
-    def receive(self, start: int, written: Tensor) -> None:
-        """Take a copy of bytes that the worker is about to write. It calls this."""
-        with self._lock:
-            if self._extent.expecting is self and start <= self._received:
-                self._buffer[start : start + len(written)] = written
-                self._received = max(self._received, start + len(written))
-
     def stop_expecting(self) -> None:
-        if not self._detach():
-            return
-        if self._received == len(self._buffer):
-            self._store._stats.forwarded_bytes += self._received
-        else:
-            self._request = self._store._start_read(self._offset, self._buffer, self._extent.name)
+        if self._extent.expecting is self:
+            self._extent.expecting = None
+            if sum(self.filled.values()) == len(self._buffer):
+                self._store._stats.forwarded_bytes += len(self._buffer)
+            else:
+                self._start_read()
 
     def close(self, changed: bool) -> None:
-        self._detach()
+        self._extent.expecting = None
         super().close(changed)
-
-    def _detach(self) -> bool:
-        with self._lock:
-            if was_expecting := self._extent.expecting is self:
-                self._extent.expecting = None
-        return was_expecting

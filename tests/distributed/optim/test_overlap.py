@@ -21,6 +21,7 @@ from stores import device_for, offloaded
 from zeroimpl import FusedLion, ZeroEngine
 from zeroimpl.optim.optimizers.fused_updater import UnitUpdate
 from zeroimpl.optim.overlap.jobs import JobQueue
+from zeroimpl.optim.tiles import Tile
 from zeroimpl.schedule import deferred
 
 lion, adagrad = partial(FusedLion, lr=0.01), partial(torch.optim.Adagrad, lr=0.01)
@@ -146,10 +147,10 @@ def test_a_gather_has_its_weights_from_the_worker_unless_that_has_begun(precisio
             if update and next(tiles) == tiles_missed:
                 is_held.set()
                 assert awaited.wait(30)
-            apply(*arguments)
+            open_tile(*arguments)
 
-        before, apply, wait = engine.stats().forwarded_bytes, UnitUpdate.apply, JobQueue.wait
-        with mock.patch.object(UnitUpdate, "apply", held):
+        before, open_tile, wait = engine.stats().forwarded_bytes, Tile.__init__, JobQueue.wait
+        with mock.patch.object(Tile, "__init__", held):
             engine.step()
             assert not update or is_held.wait(30)
             with mock.patch.object(JobQueue, "wait", lambda *job: (awaited.set(), wait(*job))):

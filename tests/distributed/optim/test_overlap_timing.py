@@ -44,7 +44,7 @@ LAYOUTS = [(1, 3, "host"), (2, 2, "host"), (1, 3, "nvme")]
 @on_ranks()
 def test_under_clipping_it_hides_behind_the_next_forward(ranks, stage, store, update):
     time, _ = forwards_per_step(stage, store, update, clips=True, overlap={})
-    assert 2 + max(1, update) <= time <= 1.1 * (2 + max(1, update))
+    assert 2 + max(1, update) <= time <= 1.1 * (2 + max(1, update)), time
 
 
 @pytest.mark.parametrize("update", [0.5, 1, 3])
@@ -54,7 +54,7 @@ def test_without_clipping_it_hides_behind_both_passes(ranks, stage, store, updat
     needs_spares = store == "host" and update > 1
     overlap = {"spare_bytes": 2**30} if needs_spares else {}
     time, _ = forwards_per_step(stage, store, update, clips=False, overlap=overlap)
-    assert 3 <= time <= 1.15 * 3
+    assert 3 <= time <= 1.15 * 3, time
 
 
 @pytest.mark.parametrize(("stage", "store"), [(2, "host"), (3, "nvme")])

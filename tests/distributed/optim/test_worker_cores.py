@@ -5,6 +5,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -21,6 +22,7 @@ from zeroimpl.device.device import Device
 from zeroimpl.device.host import Host
 from zeroimpl.device.machine import Machine
 from zeroimpl.kernels import ops
+from zeroimpl.optim.optimizers.fused_updater import UnitUpdate
 
 HERE = Machine.here()
 needs_two_cores = pytest.mark.skipif(
@@ -48,18 +50,28 @@ def settings(stage=2, store="host", own=None, offload=None, **zero):
 
 def train(settings):
     """Return the weights, and for each kernel call: (is early, on the worker, CPUs, threads)."""
-    calls, update = set(), ops._native.update
+    calls, update, into, now = (
+        set(),
+        ops._native.update,
+        UnitUpdate.into,
+        SimpleNamespace(early=False),
+    )
 
-    def spy(path, rows, threads, *into):
+    def early(*arguments):
+        with mock.patch.object(now, "early", True):
+            into(*arguments)
+
+    def spy(path, rows, threads, *rest):
         on_worker = threading.current_thread().name == "zeroimpl-update"
-        calls.add((bool(into), on_worker, cpus_of(), threads))
-        update(path, rows, threads, *into)
+        calls.add((now.early, on_worker, cpus_of(), threads))
+        update(path, rows, threads, *rest)
 
     torch.manual_seed(0)
     engine, before = ZeroEngine(layers(2, 515), settings, optimizer=adamw), cpus_of()
     step = engine.step
     with (
         mock.patch.object(ops._native, "update", spy),
+        mock.patch.object(UnitUpdate, "into", early),
         mock.patch.object(engine, "step", lambda: (let_the_worker_finish(engine), step())),
     ):
         for number in range(3):

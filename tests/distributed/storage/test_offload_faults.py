@@ -106,7 +106,8 @@ USES = {
 @pytest.mark.parametrize("use", [*USES, "backward", "step"])
 @on_ranks(2)
 def test_a_short_read_raises_on_all_ranks_before_any_result(tmp_path, use):
-    engine = ZeroEngine(layers(), offloaded(config(3), "nvme", tmp_path), optimizer=adamw)
+    late = config(3, own={"overlap": {"spare_bytes": 0}})  # an early write would extend the file
+    engine = ZeroEngine(layers(), offloaded(late, "nvme", tmp_path), optimizer=adamw)
     take_step(engine)
     engine.wait_for_update()
     if use not in USES:

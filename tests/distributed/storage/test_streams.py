@@ -112,8 +112,8 @@ def timeline(store, overlap):
 @pytest.mark.parametrize("store", ["device", "host"])
 @on_ranks(2)
 def test_traffic_hides_behind_compute(store):
-    length, (inbound, outbound, gathers, reductions) = timeline(store, overlap=True)
+    length, (inbound, outbound, gathers, reductions, *_) = timeline(store, overlap=True)
     serial, _ = timeline(store, overlap=False)
     assert gathers > 0.3 and reductions > 0.15
     assert store == "device" or (inbound > 0.2 and outbound > 0.07)
-    assert length < 1.05 and serial > 1.4
+    assert length < 1.05 and serial > 1.4, (length, serial)

@@ -130,6 +130,7 @@ def test_weights_leave_and_return_without_the_host_if_non_blocking():
 def test_pinned_pages_stay_until_they_are_unpinned():
     seen = []
     device = mock.Mock(unpin=lambda address: seen.append(ctypes.string_at(address, 2)))
+    device.local_cpus = None
     Host(device, pinned=True).zeros(2**21, torch.uint8).fill_(7)
     assert seen == [b"\7\7"]
 

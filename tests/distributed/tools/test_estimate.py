@@ -203,10 +203,10 @@ def test_more_nodes_or_more_memory(result):
     assert found["recommended"] is found["config"] is None
     assert found["remedies"] == [
         "stage 3, on 16 GPUs in 8 nodes",
-        "stage 3, optimizer on host, with 15.9 GB of memory a node",
+        "stage 3, optimizer on host, with 15.7 GB of memory a node",
     ]
     assert setting_of(result(*flags, "--gpus", 16, "--nodes", 8)) == Setting(3)
-    assert setting_of(result(*flags, "--gpus", 2, "--host-memory", "15.9GB")) == Setting(3, "host")
+    assert setting_of(result(*flags, "--gpus", 2, "--host-memory", "15.7GB")) == Setting(3, "host")
 
 
 def train_with(path):
@@ -232,7 +232,7 @@ def test_the_written_config_keeps_the_base_and_trains(command, tmp_path, capsys)
         "--cpu-ranks",
         "2",
         "--host-memory",
-        "3GB",
+        "3.3GB",
         "--disk-space",
         "1TB",
         "--micro-batch",

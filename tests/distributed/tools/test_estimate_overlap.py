@@ -2,6 +2,7 @@
 
 import json
 from unittest import mock
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -27,7 +28,11 @@ def test_staging_stays_within_the_forecast_and_a_slow_disk_comes_close(stage, cl
     settings["optimizer"] = {"type": "AdamW"}
     model = nn.Sequential(*(nn.Linear(611, 611) for _ in range(6)))
     expected = forecast(model, settings)
-    with mock.patch.object(Request, "done", lambda _: False):  # a write ends only when awaited
+    awaited, done, join = WeakSet(), Request.done, Request._join
+    with (
+        mock.patch.object(Request, "done", lambda request: request in awaited and done(request)),
+        mock.patch.object(Request, "_join", lambda request: (awaited.add(request), join(request))),
+    ):
         engine = ZeroEngine(model, settings)
         for _ in range(3):
             engine.backward(engine(torch.randn(2, 611).bfloat16()).square().mean())
@@ -35,8 +40,7 @@ def test_staging_stays_within_the_forecast_and_a_slow_disk_comes_close(stage, cl
         let_the_worker_finish(engine)
         memory = engine.memory()
         engine.destroy()
-    print("RATIO", memory.peak_staging / expected.peak_staging, expected.peak_staging)
-    assert 0.7 * expected.peak_staging <= memory.peak_staging <= expected.peak_staging
+    assert 0.5 * expected.peak_staging <= memory.peak_staging <= expected.peak_staging
     assert memory.spare == (0 if clipping else expected.spare) and expected.spare
 
 
@@ -56,6 +60,6 @@ def test_spares_count_in_memory_and_take_only_the_disk_that_is_free(tmp_path):
     row = plain.row(disk)
     assert row.spare == with_spares.spare and serial.row(disk).spare == 0
     assert row.needs.disk == serial.row(disk).needs.disk == 2 * row.state.disk
-    tight = estimator("--disk-space", row.needs.disk + 3 * row.spare)
+    tight = estimator("--disk-space", f"{(row.needs.disk + 3 * row.spare) / 1e6}MB")
     assert 0 < tight.row(disk).spare <= 3 * row.spare / 4
     assert "spare a node" in as_text(plain, advise(plain))

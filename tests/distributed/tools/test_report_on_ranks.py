@@ -45,7 +45,7 @@ def test_a_real_overlapped_update_and_the_spares_that_are_advised(tmp_path):
     (remedy,) = (one for one in remedies.for_update(before) if key in one.changes)
     record(path, applied(config, remedy.changes))
     after = run_of(tmp_path, path)
-    assert after.offloaded("spare") > 0.9 * after.trace.spare_bytes_for_all
+    assert before.offloaded("spare") == 0 < after.offloaded("spare") == after.offloaded("disk")
     assert key not in changes_of(remedies.for_update(after))
 
 

@@ -38,6 +38,7 @@ from zeroimpl.device.accelerators import Cuda
 from zeroimpl.device.memory import outside_inference_mode
 from zeroimpl.optim.overlap.jobs import JobQueue
 from zeroimpl.schedule import deferred
+from zeroimpl.storage.disk import DiskStore
 from zeroimpl.storage.pool import BufferPool, StagingPool
 
 __all__ = ["DeviceFault", "Speeds", "simulated"]
@@ -194,6 +195,17 @@ def _replacements(simulator, communicators):
 
         return under_the_lock
 
+    def published(expect):
+        """The worker finds a forwarded window only from now on, and so after the host's uses."""
+
+        def expect_from_now_on(*args):
+            with ExitStack() as stack:
+                for worker in simulator.streams.workers:
+                    stack.enter_context(worker.changing())
+                expect(*args)
+
+        return expect_from_now_on
+
     def fused_step(master, grad, exp_avg, exp_avg_sq, weight, *rest, **options):
         state = master, exp_avg, exp_avg_sq
         written = [t for t in (*(options.get("into") or state), weight) if t is not None]
@@ -225,6 +237,7 @@ def _replacements(simulator, communicators):
         ),
         mock.patch.object(JobQueue, "worker_type", partial(SimulatedWorker, simulator.streams)),
         mock.patch.object(StagingPool, "give", giving(StagingPool.give)),
+        mock.patch.object(DiskStore, "expect", published(DiskStore.expect)),
         mock.patch.object(SwapFile, "_start", start_on_disk),
         mock.patch.object(SwapFile, "with_own_queue", same_file_with_own_queue),
         mock.patch("zeroimpl.device.host.map_pages", host_pages),
