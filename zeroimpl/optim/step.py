@@ -306,15 +306,15 @@ class Stepper:
 
     def _update_now(self, all_work: UpdateWork) -> None:
         """Update some units on this thread, and wait until they are written."""
-        updater, updates = self.updater, self.runtime.resources.stores.updates
+        updater, stores = self.updater, self.runtime.resources.stores
         self.half_updated |= bool(all_work.groups)
         try:
             for work in in_rounds(all_work, updater.optimizer):  # one, unless there are ties
                 if not updater.takes_tiles:
-                    updates.add(self)
+                    stores.begin_update(self)
                 updater.begin(work)
                 if work.groups:
-                    updates.add(self)  # from here on, a failure leaves half of a step
+                    stores.begin_update(self)  # from here on, a failure leaves half of a step
                 # All units share one stream of tiles, so that reading runs ahead into the next.
                 tiles = work.read_ahead(self._open_tiles(work))
                 for gradient in work.groups:
@@ -323,7 +323,7 @@ class Stepper:
             self.half_updated = False
             self._await_writes()
         finally:
-            updates.discard(self)
+            stores.updates.discard(self)
 
     def update_unit(self, work: UpdateWork, gradient: Gradient, tiles: Iterable[Tile]) -> None:
         """Update this rank's shard of one unit, and make the result the unit's current weights.

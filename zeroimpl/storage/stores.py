@@ -90,6 +90,16 @@ class Stores:
         """Record that the swap file of some rank has failed."""
         self._health.failure = message
 
+    def begin_update(self, token: object) -> None:
+        """Add a token to `updates`. A failure that is known here by now also counts as during it.
+
+        An early update can fail after the step's last vote. The other ranks then take the step, and
+        this one does not.
+        """
+        self.updates.add(token)
+        if self.failure is not None:
+            self._health.report()
+
     def note_error(self, error: Exception) -> None:
         """Report an error of a worker's as a failure. Any thread may call this."""
         self._health.note(error, holds_weights=False)
@@ -171,4 +181,8 @@ class _Health:
             self.failure = (
                 f"{cause} Part of the training state is lost. {remedy} from saved weights."
             )
-            self._report(Failure(self.failure, holds_weights, bool(self.updates)))
+            self.report()
+
+    def report(self) -> None:
+        assert self.failure is not None
+        self._report(Failure(self.failure, self._weights_lost, bool(self.updates)))

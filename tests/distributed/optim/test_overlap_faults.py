@@ -1,5 +1,6 @@
 """An update that fails behind the script's back raises at its next call, on every rank."""
 
+import threading
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -14,6 +15,7 @@ from ranks import on_ranks
 
 from zeroimpl import CheckpointError, OffloadError, ZeroEngine, utils
 from zeroimpl.optim.optimizers.fused_updater import UnitUpdate
+from zeroimpl.optim.overlap.speculation import Speculator
 
 CALLS = {
     "forward": lambda engine, _: engine(torch.ones(128)),
@@ -80,3 +82,32 @@ def test_an_early_update_that_fails_leaves_whole_weights():
         let_the_worker_finish(engine)
         engine.step()
     assert_same(engine.full_state_dict(), before, "a failed guess")
+
+
+@on_ranks(2)
+def test_an_early_update_that_fails_after_the_steps_last_vote_is_half_of_a_step():
+    engine = ZeroEngine(layers(3), overlapped(3, "fp32", "optimizer on nvme"), optimizer=adamw)
+    take_step(engine)
+    has_begun, has_voted, review = threading.Event(), threading.Event(), Speculator.review
+
+    def fail_late(*_):
+        has_begun.set()
+        assert has_voted.wait(30)
+        raise MemoryError("No room")
+
+    def review_after_the_failure(*arguments):
+        has_voted.set()
+        let_the_worker_finish(engine)
+        review(*arguments)
+
+    with (
+        mock.patch.object(UnitUpdate, "into", fail_late) if dist.get_rank() else nullcontext(),
+        mock.patch.object(Speculator, "review", review_after_the_failure),
+    ):
+        engine.backward(engine(torch.ones(128)).sum())
+        assert dist.get_rank() == 0 or has_begun.wait(30)
+        engine.step()
+    with pytest.raises(OffloadError, match=r"rank 1.*No room"):
+        engine.wait_for_update()
+    with pytest.raises(CheckpointError, match="only some of the weights"):
+        engine.full_state_dict()

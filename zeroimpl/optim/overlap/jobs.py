@@ -138,7 +138,7 @@ class JobQueue:
         with self._worker.changing():
             for job in jobs:
                 if not job.is_speculative:
-                    self._stores.updates.add(job)
+                    self._stores.begin_update(job)
                 self._queued.append(job)
                 job.is_submitted = True
 
