@@ -104,15 +104,19 @@ class DeferredGathers:
 
     def launch_if_abandoned(self) -> None:
         """Launch a queue whose updates are over, once it has not moved for `GRACE_SECONDS`."""
-        length = len(queue := self._queue.copy())
-        if not queue or not all((each := g.queued) is None or each[0].is_over() for g in queue):
+        if not (length := len(self._queue)) or not self._updates_are_over():
             return  # the worker has more to do, and comes here again
         while not self._is_empty.wait(GRACE_SECONDS * self._has_peers):
             length, before = len(self._queue), length
             if length == before:
-                with suppress(Exception):  # the control group keeps it for the training thread
-                    self.launch_all()
+                # The control group keeps any error for the training thread.
+                with self._lock, suppress(Exception):
+                    if self._updates_are_over():  # or these are the gathers of a later step
+                        self.launch_all()
                 return
+
+    def _updates_are_over(self) -> bool:
+        return all((each := g.queued) is None or each[0].is_over() for g in self._queue.copy())
 
     def _launch_round(self) -> None:
         updates = [gather.queued[0] for gather in self._queue if gather.queued]
