@@ -193,7 +193,7 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
         needs this.
         """
         stepper = self._parts.stepper
-        if stepper is not None and stepper.overlap is not None:
+        if stepper is not None and (stepper.overlap is not None or stepper.updater.has_worker):
             stepper.wait()
             if stepper.runtime.failure is None:
                 stepper.runtime.passes.barrier("engine.wait_for_update()")

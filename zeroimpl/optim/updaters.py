@@ -46,6 +46,8 @@ class Updater:
     """Whether it is set up for 16-bit masters, which `update` rounds stochastically."""
     takes_tiles = True
     """Whether `update` is to be called. If not, `begin` does all the work."""
+    has_worker = False
+    """Whether a step may leave work to a worker of its own, for which `wait` waits."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self.state = optimizer, OptimizerState(optimizer)

@@ -313,6 +313,17 @@ def test_an_error_of_the_worker_is_raised_on_all_ranks_and_nothing_is_saved(tmp_
     assert not (tmp_path / "latest").exists()
 
 
+@on_ranks(2)
+def test_wait_for_update_waits_for_the_worker_and_raises_its_error():
+    broken = MemoryError if dist.get_rank() == 1 else turns.prepare_late
+    with mock.patch.object(turns, "prepare_late", side_effect=broken):
+        engine = ZeroEngine(nn.Linear(40, 40), zenflow(2, rule=RULE | LATE), optimizer=adamw)
+        engine.backward(square_loss(engine, 0, 0, 40))
+        engine.step()
+        with pytest.raises(zeroimpl.OffloadError, match=r"rank 1.*MemoryError"):
+            engine.wait_for_update()
+
+
 def resume(stage, store, steps, load=None, save=None):
     """Train on gradients that do not depend on the ranks, and return the masters."""
     rule = RULE | LATE | AUTO

@@ -93,6 +93,7 @@ class ZenFlowUpdater(CountingUpdater):
         self.keys = (*MOMENTS, SUM, LATE) if settings.overlap_step else (*MOMENTS, SUM)
         pinned = config.zero_optimization.offload_optimizer.pin_memory
         self._packed_at = Location("host", pinned) if settings.offload else DEVICE
+        self.has_worker = settings.overlap_step
         self._background: Background | None = None
         self.steps_per_epoch = settings.steps_per_epoch
         """If the config has none, `initialize` sets it from its `training_data`."""
