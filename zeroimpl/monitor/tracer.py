@@ -20,7 +20,6 @@ from zeroimpl.monitor.trace_file import Json, trace_events, write_trace
 from zeroimpl.monitor.writers import writable_folder
 from zeroimpl.optim.overlap.spares import can_have_spares
 from zeroimpl.optim.step import Stepper
-from zeroimpl.optim.tiles import UpdateShards
 from zeroimpl.schedule.agreement import Facts, agree
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
@@ -202,13 +201,14 @@ def _spare_bytes_for_all(stepper: Stepper | None) -> int:
     """Return the `zeroimpl.overlap.spare_bytes` with which all units get spares that can."""
     if stepper is None or stepper.overlap is None:
         return 0
-    state = stepper.updater.state.shards
-    return sum(
-        whole_blocks(shard.numel * shard.dtype.itemsize)
-        for unit, gradient in stepper.runtime.reducer.gradients.items()
-        if stepper.overlap.takes(gradient) and can_have_spares(unit.plan, unit.has_master)
-        for shard in UpdateShards.of(gradient, state.get(unit, {})).written()
-    )
+    state, total = stepper.updater.state.shards, 0
+    for unit, gradient in stepper.runtime.reducer.gradients.items():
+        if stepper.overlap.takes(gradient) and can_have_spares(unit.plan, unit.has_master):
+            # Asking for `unit.master` would make it take edits that the script may yet undo.
+            dtypes = [unit.plan.dtype, *[unit.update_dtype] * unit.has_master]
+            dtypes += [shard.dtype for shard in state.get(unit, {}).values()]
+            total += sum(whole_blocks(unit.layout.shard_numel * d.itemsize) for d in dtypes)
+    return total
 
 
 def _sample_memory(runtime: Runtime) -> Levels:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from models import square_loss, stack
 from monitoring import into, printed
@@ -16,7 +17,7 @@ from overlapping import let_the_worker_finish
 from ranks import on_ranks
 from stores import offloaded
 
-from zeroimpl import ZeroEngine, forecast
+from zeroimpl import ZeroEngine, forecast, utils
 from zeroimpl.metrics.text import amount
 from zeroimpl.monitor import capacity
 from zeroimpl.optim.optimizers.fused_updater import UnitUpdate
@@ -137,3 +138,17 @@ def test_spares_in_memory_are_checked_forecast_and_shown():
         engine_for(2, "host")
         with pytest.raises(MemoryError, match=r"of spare shards.*overlap\.spare_bytes"):
             engine_for(2, "host", own=HOST_SPARES)
+
+
+@on_ranks(2)
+def test_weights_that_are_swapped_out_at_the_end_of_a_trace_keep_their_masters(tmp_path):
+    engine = engine_for(3)
+    weight = engine.module[0].up.weight
+    step(engine)
+    master = utils.safe_get_full_fp32_param(weight)
+    with torch.no_grad():
+        with engine.trace(tmp_path / "trace.json"):
+            weight.neg_()
+            square_loss(engine, 0, 0)
+        weight.neg_()
+    assert torch.equal(utils.safe_get_full_fp32_param(weight), master)
