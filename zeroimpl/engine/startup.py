@@ -225,7 +225,7 @@ def plan_engine(
         # A config builds one of torch's own Adams only where it says so, with `torch_adam`.
         as_given = arguments.optimizer is None and type(optimizer) in (Adam, AdamW)
         updater = updater_for(optimizer, config, device.where, as_given)
-        check_overlap(updater, config)
+        check_overlap(updater, config, device.is_host)
         state_tensors = count_state_tensors(updater, device.where)
     found = plan_model(model, config, _optimized(optimizer), None, needs_values, extensions)
     if isinstance(updater, LocalUpdater):

@@ -1,4 +1,7 @@
-"""The overlapped update gives the serial one's bits, whatever the script does."""
+"""The overlapped update gives the serial one's bits, whatever the script does.
+
+ROUNDS=20 makes a long run, from the seed FIRST.
+"""
 
 import itertools
 import os
@@ -19,6 +22,7 @@ from ranks import on_ranks
 from stores import device_for, offloaded
 
 from zeroimpl import FusedLion, ZeroEngine
+from zeroimpl.config.findings import ConfigWarning
 from zeroimpl.optim.optimizers.fused_updater import UnitUpdate
 from zeroimpl.optim.overlap.jobs import JobQueue
 from zeroimpl.optim.tiles import Tile
@@ -267,3 +271,14 @@ def test_a_fork_finds_the_update_complete():
 def test_asking_for_overlap_with_another_optimizer_is_refused():
     with pytest.raises(ValueError, match="RMSprop does not run on the fused kernel"):
         ZeroEngine(stack(1), overlapped(3, "fp32", "nvme"), optimizer=torch.optim.RMSprop)
+
+
+@on_ranks(1)
+def test_keys_for_a_worker_that_the_optimizer_or_the_device_rules_out_are_reported():
+    for store, optimizer, key, reason in [
+        ("nvme", torch.optim.RMSprop, "threads", "this RMSprop"),
+        ("host", adamw, "spare_bytes", "a CPU rank"),
+    ]:
+        settings = offloaded(config(3, own={"overlap": {key: 2}}), store)
+        with pytest.warns(ConfigWarning, match=f"overlap.{key}: has no effect: {reason}"):
+            ZeroEngine(stack(1), settings, optimizer=optimizer)

@@ -20,7 +20,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from zeroimpl.config import Config
-from zeroimpl.config.overlap import overlap_requested_by
+from zeroimpl.config.findings import Findings
+from zeroimpl.config.overlap import OVERLAP, overlap_requested_by, why_no_worker
 from zeroimpl.config.schema import ZeroOptimization
 from zeroimpl.device.affinity import Binding
 from zeroimpl.distributed.collectives import Transfer
@@ -155,13 +156,27 @@ class OverlappedUpdate:
         return Transfer([transfer.wait, passes.raise_known_failures, on_arrival])
 
 
-def check_overlap(updater: Updater, config: Config) -> None:
-    """Raise if the config asks for an overlap that this optimizer cannot have."""
+def check_overlap(updater: Updater, config: Config, device_is_host: bool) -> None:
+    """Raise if the config asks for an overlap that this optimizer cannot have.
+
+    Warn of keys for a worker that this optimizer or device rules out, which no config can know.
+    """
     if (key := overlap_requested_by(config)) and type(updater) is not FusedUpdater:
         raise ValueError(
             f"{key} asks for an overlapped update, but this {type(updater.optimizer).__name__} "
             "does not run on the fused kernel, so its update cannot overlap. Remove the key."
         )
+    zero, own = config.zero_optimization, config.zeroimpl.overlap
+    if why_no_worker(config) or zero.zenflow is not None:
+        return
+    if type(updater) is not FusedUpdater:
+        reason = f"this {type(updater.optimizer).__name__} does not run on the fused kernel"
+    elif zero.offload_optimizer.device == "cpu" and device_is_host and not key:
+        reason = f"a CPU rank updates its memory inside the step unless {OVERLAP}.update is true"
+    else:
+        return
+    names = [name for name in ("spare_bytes", "threads") if getattr(own, name)]
+    Findings(warnings=[f"{OVERLAP}.{name}: has no effect: {reason}" for name in names]).report()
 
 
 def overlapped_stores(config: Config, device_is_host: bool) -> tuple[str, ...]:
