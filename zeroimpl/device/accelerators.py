@@ -1,7 +1,8 @@
 """`Device` for CUDA GPUs and other accelerators. See Note [Fork and join] in `device.py`."""
 
 import logging
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -38,8 +39,11 @@ class Cuda(Device):
         stream.wait_stream(self._driver.current_stream(self.where))
         return self._driver.stream(stream)
 
-    def using(self, stream: Stream) -> AbstractContextManager[Any]:
-        return self._driver.stream(stream)
+    @contextmanager
+    def using(self, stream: Stream) -> Iterator[None]:
+        """A new thread begins on GPU 0, where restoring its stream would create a context."""
+        with self._driver.device(self.where), self._driver.stream(stream):
+            yield
 
     def mark(self) -> Event:
         return self._driver.current_stream(self.where).record_event()
