@@ -64,10 +64,10 @@ with open({path!r}, "r+b") as file:
 
 
 def switch(number, wait):
-    def switched(*args):
+    def switched(*args, **options):
         flags[{max_sites} + number] = 1
         if not flags[number]:
-            return wait(*args)
+            return wait(*args, **options)
         owner = getattr(wait, "__self__", None)  # a window or a transfer still gives its tensors
         owner = getattr(owner, "_transfer", owner)
         return getattr(owner, "tensor", getattr(owner, "_terms", None))
@@ -87,8 +87,8 @@ class Switcher(ast.NodeTransformer):
         self.generic_visit(node)
         if not isinstance(node.ctx, ast.Load) or not WAITS.fullmatch(text):
             return node
-        if text in ("item.wait", "watchdog.wait"):
-            return node  # a tile's only calls those of its windows, and the watchdog's is a time
+        if text in ("item.wait", "watchdog.wait", "self._is_empty.wait"):
+            return node  # a tile's only calls those of its windows, and the other two are times
         self._sites.append(f"{self._file}:{node.lineno} {text.split(').')[-1]}")
         switch = ast.parse("__import__('switches').switch", mode="eval").body
         return ast.Call(switch, [ast.Constant(len(self._sites) - 1), node], [])
