@@ -69,6 +69,7 @@ def rows(steps: int) -> dict[str, Row]:
     return {
         "adam": Row("Adam", adam),
         "zenflow": zenflow(),
+        "zenflow-warm-up": zenflow(full_warm_up_rounds=warm_up(steps)),
         "zenflow-overlap": zenflow(overlap_step=True),
         "1-bit-adam": Row("OneBitAdam", adam, "adam", frozen),
         "0/1-adam": Row("ZeroOneAdam", adam, "adam", zero_one),

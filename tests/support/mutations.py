@@ -34,13 +34,16 @@ TESTS = [
     "test_muon.py",
     "test_onebit.py",
     "test_gds.py",
+    "test_overlap_waits.py",
     "test_overlap_faults.py",
+    "test_overlap_monitoring.py",
     "test_overlap.py",
     "test_zenflow.py",
 ]
 WAITS = re.compile(
     r"(?!.*(flight|timeline)\.wait)(.*\.)?(wait|wait_event|wait_stream|synchronize|drain|await_copies|finish_transfers)"
-    r"|.*\.(take_back|give_way|wait_on_host|wait_for_worker|wait_until_idle|await_lender)"
+    r"|.*\.(take_back|give_way|wait_on_host|wait_for_worker|wait_until_idle)"
+    r"|.*\.launch_(all|through)"
     r"|.*\._await_copy|.*\._finish_(earlier|writes)|.*device\.join|.*(copy_engine|stores|disk)\.settle"
 )
 # These wait for threads and processes, or run on a fake device.

@@ -1,5 +1,8 @@
 """Scripts that do something between two steps that an overlapped update could get wrong."""
 
+import threading
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from models import Block, square_loss
@@ -8,6 +11,7 @@ from stores import offloaded
 from torch import nn
 
 from zeroimpl import ZeroEngine, utils, zero
+from zeroimpl.optim.optimizers.fused_updater import UnitUpdate
 
 SPARES = 2**30
 
@@ -34,6 +38,21 @@ def overlapped(stage, precision, store, update=True, **top):
 def let_the_worker_finish(engine):
     if (overlap := engine._parts.stepper.overlap) is not None:
         overlap.queue.close()
+
+
+class HeldWorker:
+    """Keeps the worker from updating a unit until `release`, and lists those that it updates."""
+
+    def __init__(self, unit_name):
+        self.updated, self._gate, apply = [], threading.Event(), UnitUpdate.apply
+
+        def held(update, tile, tensors):
+            if tile.unit.plan.name == unit_name:
+                assert self._gate.wait(30)
+            apply(update, tile, tensors)
+            self.updated.append(tile.unit.plan.name)
+
+        self.patch, self.release = mock.patch.object(UnitUpdate, "apply", held), self._gate.set
 
 
 class Script:

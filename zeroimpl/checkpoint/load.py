@@ -302,6 +302,8 @@ class _Load:
     def _fill_optimizer(self) -> None:
         stepper, match, training = self._engine.stepper, self._optimizer, self._training
         if stepper is None or match is None:
+            if stepper is not None:
+                stepper.updater.forget_pending()
             # torch's schedulers keep the current rate in the optimizer, and go on from there.
             groups = training.optimizer.groups if training.optimizer else []
             if self._loads_scheduler and len(groups) == len(self._engine.groups):

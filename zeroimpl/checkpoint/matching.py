@@ -108,10 +108,11 @@ def match_optimizer(
             keys = {*scalars, *entries[name].state}
             checked = not same_class or isinstance(updater, FusedUpdater)
             if keys and checked and (keys ^ sample.keys()) - optional:
+                block = ", with its zenflow block" if "selected_at" in keys else ""
                 raise CheckpointError(
                     f"Its optimizer, {saved.name or 'of DeepSpeed'}, keeps {sorted(keys)} for "
                     f"{item.name}, but {type(updater.optimizer).__name__} here keeps "
-                    f"{sorted(sample)}. Use the same optimizer, or {_WITHOUT_OPTIMIZER}."
+                    f"{sorted(sample)}. Use the same optimizer{block}, or {_WITHOUT_OPTIMIZER}."
                 )
             result.scalars[name] = {k: _like(sample.get(k), v) for k, v in scalars.items()}
         result.pairs.extend(pairs)

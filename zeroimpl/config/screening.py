@@ -26,7 +26,7 @@ from zeroimpl.config.foreign_keys import (
     is_switched_off,
 )
 from zeroimpl.config.offload import AIO_IN_OFFLOAD, Aio, Offload
-from zeroimpl.config.overlap import Reflow
+from zeroimpl.config.overlap import Overlap, Reflow
 from zeroimpl.config.schema import Config, ErrorFeedback, ZeroOptimization
 from zeroimpl.config.source import is_comment
 from zeroimpl.config.values import ConfigBlock, fold, is_unset, unquote
@@ -74,6 +74,8 @@ def join(path: str, key: object) -> str:
 def spelled_out(value: Any, block: type[ConfigBlock]) -> Any:
     """Expand a boolean that stands for a block; false gives None. Return other values unchanged."""
     switch = unquote(value) if isinstance(value, str) else value
+    if block is Overlap and isinstance(switch, bool):
+        return {"update": switch}  # which is on by default
     if switch is False:
         return None
     if switch is True and block is ZeroOptimization:

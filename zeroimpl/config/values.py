@@ -80,7 +80,7 @@ def _size(value: Any) -> int:
     """Round down, because sizes are often computed (0.9 * hidden**2), but never down to 0."""
     number = _number(value)
     if number < 0:
-        raise ValueError("must be a number of elements, 0 or more")
+        raise ValueError("must be a size, 0 or more")
     return 0 if number == 0 else int(min(max(number, 1), sys.maxsize))
 
 

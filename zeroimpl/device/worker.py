@@ -42,11 +42,9 @@ class Worker:
     def changing(self) -> Iterator[None]:
         """Hold the lock while the training thread changes the queue, and then start the thread."""
         with self.lock:
-            yield
             self._has_news = True
-            if not self._running:
-                threading.Thread(target=self._run, name="zeroimpl-update").start()
-                self._running = True
+            yield
+            self._wake()
 
     def move_to(self, cpus: Cpus | None) -> None:
         """Pin the worker's thread, from within `advance`. None gives it its first mask back."""
@@ -67,9 +65,19 @@ class Worker:
 
     def wait_until_idle(self) -> None:
         with self.lock:
-            self.lock.wait_for(lambda: not self._running)
+            self._wake()
+            self.lock.wait_for(lambda: not (self._running or self._has_news))
+
+    def _wake(self) -> None:
+        """Ctrl-C can come before or after a start, so the thread itself records that it runs."""
+        if self._has_news and not self._running:
+            threading.Thread(target=self._run, name="zeroimpl-update").start()
 
     def _run(self) -> None:
+        with self.lock:
+            if self._running or not self._has_news:
+                return  # another thread has come first
+            self._running = True
         leave_training_cpus()
         self._thread.inherited = cpus_of()
         while self._take_news():

@@ -153,6 +153,9 @@ class Updater:
         self.calls.commit()
         note_step(self.optimizer)
 
+    def forget_pending(self) -> None:
+        """Drop any update that past steps still owe to the weights, which have been replaced."""
+
     def wait(self) -> None:
         """Wait for any work that the last step has left to a worker of the updater's own."""
 

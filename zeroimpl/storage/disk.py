@@ -239,7 +239,8 @@ class DiskExtent:
         self.expecting: _ForwardedWindow | None = None
 
     def open(self, span: slice, read: bool) -> Window:
-        self.await_lender()
+        if self._lender is not None:
+            self._lender[1].wait()
         if span is WHOLE and self.offset in self.store._ahead:
             (window := self.store._ahead.pop(self.offset)).stop_expecting()
             return window
@@ -267,10 +268,6 @@ class DiskExtent:
 
     def is_aliased(self) -> bool:
         return False
-
-    def await_lender(self) -> None:
-        if self._lender is not None:
-            self._lender[1].wait()
 
 
 class _DiskWindow(Window):
@@ -315,7 +312,6 @@ class _DiskWindow(Window):
                 store.copy_engine.staging.give(self._buffer, busy_until=self._copied)
             return
         store.copy_engine.device.synchronize(self._copied)  # the disk knows nothing of streams
-        target.await_lender()
         store.forget_prefetch(target)
         store._start_write(target.offset + self._start, self._buffer, target.name, owns_buffer)
         if self._forwarded is not None:

@@ -1,5 +1,6 @@
 """`Stores`: the stores of one engine, and what happens when one of them fails."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from zeroimpl.storage.placement import DEVICE, TILE, Location, Placement
 from zeroimpl.storage.pool import BufferPool, StagingPool
 from zeroimpl.storage.shard import Content, ShardStore
 from zeroimpl.storage.window import CopyEngine
+
+logger = logging.getLogger("zeroimpl")
 
 _WRITTEN_PER_ELEMENT = 12  # bytes that Adam writes back: the master and two moments
 
@@ -181,6 +184,8 @@ class _Health:
             self.failure = (
                 f"{cause} Part of the training state is lost. {remedy} from saved weights."
             )
+            if self.updates:  # the script may end without another call into the engine
+                logger.error("An update of offloaded state has failed. %s", self.failure)
             self.report()
 
     def report(self) -> None:

@@ -17,13 +17,12 @@ import torch.distributed as dist
 from models import LanguageModel, language_loss, square_loss, stack
 from offloading import assert_same, layers, take_step
 from oracle import Twins, adamw, config, sgd
-from overlapping import EVENTS, Script, let_the_worker_finish, overlapped
+from overlapping import EVENTS, HeldWorker, Script, let_the_worker_finish, overlapped
 from ranks import on_ranks
 from stores import device_for, offloaded
 
 from zeroimpl import FusedLion, ZeroEngine
 from zeroimpl.config.findings import ConfigWarning
-from zeroimpl.optim.optimizers.fused_updater import UnitUpdate
 from zeroimpl.optim.overlap.jobs import JobQueue
 from zeroimpl.optim.tiles import Tile
 from zeroimpl.schedule import deferred
@@ -87,21 +86,6 @@ def test_the_same_bits(tmp_path, seed, ranks, stage, precision, store, optimizer
 def test_like_plain_pytorch(stage):
     twins = Twins(LanguageModel(), overlapped(stage, "bf16", "nvme"), adamw)
     twins.train(language_loss, steps=4, check_gradients=False, check_weights=False).check_weights()
-
-
-class HeldWorker:
-    """Keeps the worker from updating a unit until `release`, and lists those that it updates."""
-
-    def __init__(self, unit_name):
-        self.updated, self._gate, apply = [], threading.Event(), UnitUpdate.apply
-
-        def held(update, tile, tensors):
-            if tile.unit.plan.name == unit_name:
-                assert self._gate.wait(30)
-            apply(update, tile, tensors)
-            self.updated.append(tile.unit.plan.name)
-
-        self.patch, self.release = mock.patch.object(UnitUpdate, "apply", held), self._gate.set
 
 
 class Backwards(torch.nn.Sequential):

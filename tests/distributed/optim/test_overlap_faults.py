@@ -111,3 +111,15 @@ def test_an_early_update_that_fails_after_the_steps_last_vote_is_half_of_a_step(
         engine.wait_for_update()
     with pytest.raises(CheckpointError, match="only some of the weights"):
         engine.full_state_dict()
+
+
+@on_ranks(1)
+def test_a_failure_is_logged_even_if_no_further_call_comes():
+    settings = overlapped(3, "fp32", "optimizer on nvme", gradient_clipping=1e-6)
+    engine = ZeroEngine(layers(3), settings, optimizer=adamw)
+    engine.backward(engine(torch.ones(128)).sum())
+    engine._parts.runtime.resources.stores.settle()
+    with files_of_at_most(0), mock.patch("zeroimpl.storage.stores.logger") as logger:
+        engine.step()
+        let_the_worker_finish(engine)
+    assert "Could not write" in logger.error.call_args.args[1]

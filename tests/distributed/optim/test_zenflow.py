@@ -324,6 +324,20 @@ def test_wait_for_update_waits_for_the_worker_and_raises_its_error():
             engine.wait_for_update()
 
 
+@pytest.mark.parametrize("late", [False, True])
+@on_ranks(2)
+def test_loading_only_weights_drops_the_updates_that_the_old_ones_were_owed(late, tmp_path):
+    settings = zenflow(3, rule=RULE | {"overlap_step": late})
+    engine = ZeroEngine(LanguageModel(), settings, optimizer=adamw)
+    engine.save_checkpoint(tmp_path)
+    saved = masters(engine)
+    run_steps(engine, range(3))
+    engine.load_checkpoint(tmp_path, load_module_only=True)
+    engine.optimizer.param_groups[0]["lr"] = 0.0
+    run_steps(engine, range(2))
+    assert_same(masters(engine), saved)
+
+
 def resume(stage, store, steps, load=None, save=None):
     """Train on gradients that do not depend on the ranks, and return the masters."""
     rule = RULE | LATE | AUTO

@@ -111,3 +111,10 @@ def test_each_of_deepspeeds_keys_is_active_or_reported():
         f"{REFLOW}.state_update_backward_cores",
     }
     assert active == {f"{REFLOW}.{key}" for key in reflow} - warned
+
+
+@pytest.mark.parametrize("switch", [False, True])
+def test_a_flag_in_place_of_the_block_is_its_update_key(switch):
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    config, findings = examine({"zero_optimization": zero, "zeroimpl": {"overlap": switch}})
+    assert config.zeroimpl.overlap.update is switch and not findings.problems + findings.warnings

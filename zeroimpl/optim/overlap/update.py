@@ -147,8 +147,8 @@ class OverlappedUpdate:
         passes, device, stream = self._runtime.passes, self.queue.device, self.queue.lane.stream
 
         def launch() -> Transfer:
-            with device.using(stream):  # compute may be waiting for a collective of the script's
-                device.join(job.finished)
+            # The worker's stream has the copies, and compute may wait for a script's collective.
+            with device.using(stream):
                 return gather()
 
         transfer = passes.deferred.add(job, launch, prefetches=unit.resources.comm.shard.size > 1)

@@ -37,8 +37,7 @@ class Background:
         runtime.before_closing = self.close
 
     def start(self, later: Sequence[LateWork], grad_scale: float) -> None:
-        """Hand over the work of some units, in the order of the forward."""
-        self.wait()
+        """Hand over the work of some units, in the order of the forward. Call `wait` first."""
         queue, threads = self._queue, self._queue.cores.update.threads
         for number, (gradient, state, (spans, updates)) in enumerate(later):
             name, adding = gradient.unit.plan.name, None

@@ -138,6 +138,14 @@ class ZenFlowUpdater(CountingUpdater):
             self.wait()
             self.state.selected[unit].write_back()
 
+    def forget_pending(self) -> None:
+        for shards in self.state.shards.values():
+            if SUM in shards:
+                shards[SUM].write(0)
+        for state in self.optimizer.state.values():
+            for key in ("waiting", "late"):
+                state.pop(key, None)
+
     def wait(self) -> None:
         if self._background is not None:
             self._background.wait()

@@ -7,6 +7,7 @@ from typing import Any
 from zeroimpl.metrics.text import amount, table
 from zeroimpl.optim.optimizers.fused_updater import FusedUpdater
 from zeroimpl.optim.updaters import Updater
+from zeroimpl.optim.zenflow import ZenFlowUpdater
 from zeroimpl.tools.estimate.advice import USABLE, Advice, demands, fits
 from zeroimpl.tools.estimate.job import Cluster
 from zeroimpl.tools.estimate.rows import Estimator, Row
@@ -135,7 +136,9 @@ def _notes(estimator: Estimator, advice: Advice) -> Iterator[str]:
     if estimator.unknown:
         yield f"Activations are not known, and the peaks leave them out: {estimator.unknown}."
     yield from model.notes
-    if type(estimator.optimizer(0)[0]) not in (FusedUpdater, Updater):
+    if isinstance(estimator.optimizer(0)[0], ZenFlowUpdater):
+        yield "ZenFlow's state on the device and its traffic are left out. It cannot use a disk."
+    elif type(estimator.optimizer(0)[0]) not in (FusedUpdater, Updater):
         yield f"What {_optimizer(estimator)} itself sends, reads or compresses is left out."
     if any(row.spare for row in advice.rows):
         yield (
