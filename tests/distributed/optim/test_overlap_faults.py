@@ -123,3 +123,5 @@ def test_a_failure_is_logged_even_if_no_further_call_comes():
         engine.step()
         let_the_worker_finish(engine)
     assert "Could not write" in logger.error.call_args.args[1]
+    with pytest.raises(OffloadError, match="Could not write"):
+        engine.wait_for_update()

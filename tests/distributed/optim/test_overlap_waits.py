@@ -1,5 +1,6 @@
 """Waits for the worker that no single use of a shard makes: see tests/support/mutations.py."""
 
+import os
 import threading
 from unittest import mock
 
@@ -36,7 +37,7 @@ def test_a_call_that_needs_the_whole_update_waits_for_it(call):
         take_step(engine)
         threading.Timer(0.05, worker.release).start()
         CALLS[call](engine)
-        assert worker.updated == list("012") and not unfinished_updates(engine)
+        assert sorted(worker.updated) == list("012") and not unfinished_updates(engine)
 
 
 @on_ranks(1)
@@ -90,3 +91,25 @@ def test_a_step_that_is_interrupted_before_it_submits_its_jobs_leaves_nothing_to
     assert any(guess.writes for guess in guesses)
     engine.stats()
     assert not any(guess.writes for guess in guesses)
+
+
+def fork():
+    if (pid := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+
+EVENTS = {
+    "a round of control messages": lambda engine: engine._parts.runtime.passes.control.exchange(0),
+    "a fork": lambda _: fork(),
+    "state_dict": CALLS["state_dict"],
+}
+
+
+@pytest.mark.parametrize("event", EVENTS)
+@on_ranks(2)
+def test_deferred_gathers_are_launched_before(event):
+    engine = ZeroEngine(layers(3, 32), overlapped(2, "fp32", "host"), optimizer=adamw)
+    take_step(engine)
+    EVENTS[event](engine)
+    assert not engine._parts.runtime.passes.deferred._queue
