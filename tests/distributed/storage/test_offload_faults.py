@@ -2,16 +2,16 @@
 
 import gc
 import os
-import resource
 import signal
 import threading
-from contextlib import contextmanager
+from contextlib import nullcontext
 from unittest import mock
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from file_limits import files_of_at_most
 from models import LanguageModel, language_loss, size
 from offloading import assert_same, layers, swap_files, take_step
 from oracle import Twins, adamw, config, sgd
@@ -23,15 +23,8 @@ from zeroimpl.device import available
 from zeroimpl.sharding.parameters.info import param_info
 
 
-@contextmanager
 def file_size_limit(nbytes, rank=1):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    if dist.get_rank() == rank:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    return files_of_at_most(nbytes) if dist.get_rank() == rank else nullcontext()
 
 
 def assert_ranks_still_work():
