@@ -156,8 +156,8 @@ def memory(folder: str, layers: int) -> dict[str, Any]:
         print(phases[-1])
         return result
 
-    x = nvme.rank_batch()
-    saver = phase("build", lambda: Zeroimpl(nvme.build_model(layers, folder), nvme.config(folder)))
+    x, config = nvme.rank_batch(), nvme.config(folder)
+    saver = phase("build", lambda: Zeroimpl(nvme.build_model(layers, config), config))
     phase("two steps", partial(two_losses, saver, x))
     phase("asynchronous save, until it is written", lambda: saver.start_save(path)())
     remove(path)

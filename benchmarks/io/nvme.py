@@ -29,7 +29,7 @@ CLIPPING = {"off": 0.0, "bites": 1e-3}
 UPDATES = {"serial": False, "overlapped": True}
 
 
-def config(directory: str, clipping: str, update: str) -> dict[str, Any]:
+def config(directory: str, clipping: str = "bites", update: str = "overlapped") -> dict[str, Any]:
     nvme = {"device": "nvme", "nvme_path": directory}
     offload = {"offload_optimizer": nvme, "offload_param": {**nvme, "max_in_cpu": 0}}
     return {

@@ -36,7 +36,7 @@ def record(path, config, ranks=2, **options):
     return run(ranks, _record, path=path, config=config, **options)
 
 
-def _record(path, config, names=NAMES, recomputes=False, trains=True, sleeps=0):
+def _record(path, config, names=NAMES, recomputes=False, trains=True, sleeps=0, steps=STEPS):
     model = nn.Sequential(OrderedDict((name, Block(recomputes)) for name in names))
     engine = zeroimpl.ZeroEngine(model, {"optimizer": {"type": "AdamW"}} | config)
 
@@ -53,7 +53,7 @@ def _record(path, config, names=NAMES, recomputes=False, trains=True, sleeps=0):
     step()
     with engine.trace(path):
         before = copy.deepcopy(engine.stats())
-        for _ in range(STEPS):
+        for _ in range(steps):
             step()
         after = copy.deepcopy(engine.stats())
     totals = {
@@ -66,4 +66,4 @@ def _record(path, config, names=NAMES, recomputes=False, trains=True, sleeps=0):
     }
     memory = engine.memory()
     held = {kind: getattr(memory, kind) for kind in ("weights", "gradients", "optimizer")}
-    return {key: total / STEPS for key, total in totals.items()} | held | {"disk": memory.on_disk}
+    return {key: total / steps for key, total in totals.items()} | held | {"disk": memory.on_disk}

@@ -40,7 +40,7 @@ def browser():
 def swapped(tmp_path_factory):
     folder = tmp_path_factory.mktemp("swapped")
     zero = {"stage": 3, "offload_optimizer": {"device": "nvme", "nvme_path": str(folder)}}
-    counts = record(folder / FILE, {"zero_optimization": zero}, names=HOSTILE)
+    counts = record(folder / FILE, {"zero_optimization": zero}, names=HOSTILE, steps=3)
     return Job(folder / FILE, counts, report(folder, folder / FILE))
 
 
@@ -135,7 +135,7 @@ def test_the_policy_stops_a_script_that_got_in(browser, swapped, tmp_path):
 
 
 def test_choosing_and_zooming(page):
-    for step, rank in (("1", "1"), ("2", "0")):
+    for step, rank in (("2", "1"), ("3", "0")):  # no update overlaps with the first
         page.select_option("#step", step)
         page.select_option("#rank", rank)
         assert len(boxes(page, ".zooms .plot")) == 2
