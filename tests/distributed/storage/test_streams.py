@@ -96,9 +96,7 @@ def timeline(store, overlap):
             ZeroEngine(model, offloaded(settings, store), optimizer=adamw),
             simulator.streams,
         )
-        for step in range(
-            2
-        ):  # the second has a learnt order, and adds to the gradients of the first
+        for step in range(4):  # the last has a learnt order, and adds to earlier gradients
             if step:
                 engine.step()
             streams.synchronize()
