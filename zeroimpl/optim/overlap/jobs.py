@@ -103,6 +103,13 @@ class Job(Task):
                 shard.claim = None
 
 
+def wait_for_all(jobs: list[Job]) -> None:
+    """Wait for jobs and empty the list. One whose wait is interrupted stays in it."""
+    while jobs:
+        jobs[-1].wait()
+        jobs.pop()
+
+
 class JobQueue:
     """Owns the worker thread, its `Lane`, and the jobs that are not done.
 

@@ -27,7 +27,7 @@ from zeroimpl.device.affinity import Binding
 from zeroimpl.distributed.collectives import Transfer
 from zeroimpl.kernels import Settings
 from zeroimpl.optim.optimizers.fused_updater import FusedUpdater, UnitUpdate
-from zeroimpl.optim.overlap.jobs import Job, JobQueue, OpenTile
+from zeroimpl.optim.overlap.jobs import Job, JobQueue, OpenTile, wait_for_all
 from zeroimpl.optim.overlap.speculation import Speculator
 from zeroimpl.optim.tiles import Tile, UpdateShards, UpdateWork, cut_shards
 from zeroimpl.optim.updaters import Updater
@@ -97,9 +97,7 @@ class OverlappedUpdate:
 
     def wait_for_worker(self) -> None:
         """Wait for this rank's part of the last update. It needs no peer, and never raises."""
-        while self._jobs:
-            self._jobs[-1].wait()
-            self._jobs.pop()
+        wait_for_all(self._jobs)
 
     def wait(self) -> None:
         """Also launch the deferred gathers, and raise if the update is known to have failed."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from zeroimpl.optim.overlap.jobs import Job, JobQueue, OpenTile
+from zeroimpl.optim.overlap.jobs import Job, JobQueue, OpenTile, wait_for_all
 from zeroimpl.optim.tiles import UpdateWork
 from zeroimpl.optim.zenflow import turns
 from zeroimpl.optim.zenflow.turns import SUM, HostWork
@@ -55,9 +55,7 @@ class Background:
         queue.submit(self._jobs)
 
     def wait(self) -> None:
-        while self._jobs:
-            self._jobs[-1].wait()
-            self._jobs.pop()
+        wait_for_all(self._jobs)
 
     def close(self) -> None:
         self.wait()
