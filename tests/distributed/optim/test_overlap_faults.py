@@ -14,6 +14,7 @@ from overlapping import let_the_worker_finish, overlapped
 from ranks import on_ranks
 
 from zeroimpl import CheckpointError, OffloadError, ZeroEngine, utils
+from zeroimpl.device.worker import Worker
 from zeroimpl.optim.optimizers.fused_updater import UnitUpdate
 from zeroimpl.optim.overlap.speculation import Speculator
 
@@ -125,3 +126,28 @@ def test_a_failure_is_logged_even_if_no_further_call_comes():
     assert "Could not write" in logger.error.call_args.args[1]
     with pytest.raises(OffloadError, match="Could not write"):
         engine.wait_for_update()
+
+
+@on_ranks(1, timeout=20)
+def test_an_error_in_the_last_job_ends_a_wait_that_has_already_begun():
+    engine = ZeroEngine(layers(1), overlapped(3, "fp32", "host"), optimizer=adamw)
+    has_begun, is_awaited, wait = threading.Event(), threading.Event(), Worker.wait
+
+    def fails_once_awaited(*_):
+        has_begun.set()
+        assert is_awaited.wait(10)
+        raise MemoryError("No room")
+
+    def wait_for_a_running_worker(worker, task):
+        worker._has_news = False  # as once the worker has taken the news of this wait
+        is_awaited.set()
+        wait(worker, task)
+
+    with (
+        mock.patch.object(UnitUpdate, "apply", fails_once_awaited),
+        mock.patch.object(Worker, "wait", wait_for_a_running_worker),
+    ):
+        take_step(engine)
+        assert has_begun.wait(10)
+        with pytest.raises(OffloadError, match="No room"):
+            engine.wait_for_update()

@@ -210,7 +210,7 @@ class JobQueue:
         except Exception as error:
             logger.error("The worker that updates offloaded state has failed.", exc_info=error)
             self._stores.note_error(error)
-            return bool(self._open or self._queued)
+            return bool(self._open or self._opening or self._queued)
         return True
 
     def _is_wanted(self, job: Job) -> bool:
