@@ -1,0 +1,47 @@
+"""Storages, version counters, subclasses and pytrees.
+
+What runs for every saved tensor or gradient is bound without a wrapper.
+"""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+storage_address: Callable[[Tensor], int] = vars(torch._C)["_storage_address"]
+"""Return a number that all tensors on one storage share. It raises if there is no storage."""
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""Return a tensor's version counter, which counts in-place edits of it and of its views."""
+
+without_overrides: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+"""A context manager that disables the `__torch_function__` of tensor subclasses."""
+
+NO_OVERRIDE: Any = torch._C._disabled_torch_function_impl
+"""Assign this to a subclass's `__torch_function__` to have torch treat it as a plain tensor."""
+
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+"""torch's walk over nested lists, tuples, dicts and registered classes, such as a ModelOutput."""
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """Count the references to a storage: one per tensor on it, and one for `storage` itself."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """Return the tensor that `tensor` is a view of, or `tensor` itself."""
+    return tensor if (base := tensor._base) is None else base
+
+
+def wrapper_like(wrapper: Tensor, device: torch.device) -> Tensor:
+    """Return a frozen wrapper subclass with another's attributes, and so its inner tensors."""
+    twin = Tensor._make_wrapper_subclass(
+        type(wrapper), wrapper.shape, wrapper.stride(), dtype=wrapper.dtype, device=device
+    )
+    vars(twin).update(vars(wrapper))
+    return twin
