@@ -10,10 +10,11 @@ owns one equal slice of it, its *shard*. To follow a training step, start with `
         precision.py       the dtypes of weights and gradients
         adapters/          quantized weights, as plain tensors
         extensions.py      the choices that a user can replace
-    A unit, as three layers of one class
+    A unit, as four layers of one class
         shards.py          what a rank always keeps
         binding.py         the full buffer, and what points into it
-        unit.py            gathering, releasing and writing back edits
+        edits.py           writing the buffer's edits back to the shard
+        unit.py            gathering and releasing
         encodings/         its subclasses for weights that travel in 8 bits
         unit_table.py      the units by number, and those that stand in for others
     A step

@@ -9,7 +9,7 @@ from ranks import on_ranks
 from torch import nn
 
 from zeroimpl import ZeroEngine
-from zeroimpl.sharding import unit
+from zeroimpl.sharding import edits
 
 
 @pytest.mark.parametrize("stage", [1, 3])
@@ -21,7 +21,7 @@ def test_the_cost_of_leaving_is_linear(stage, by):
         engine = ZeroEngine(model, config(stage, "bf16"), optimizer=sgd)
         with torch.no_grad():
             model[-1].add_(1)  # which must outlive the departure of its neighbours
-        with mock.patch.object(unit, "version", wraps=unit.version) as version:
+        with mock.patch.object(edits, "version", wraps=edits.version) as version:
             engine.destroy() if by == "destroy" else ZeroEngine(model, config(2))
         assert [param.sum().item() for param in model] == [3] * (tensors - 1) + [6]
         return version.call_count
