@@ -115,7 +115,9 @@ class Generation:
         fits = len(held) == len(units)
         # A graph is tied to its hooks, and a split layer needs them to begin a pass.
         if fits and not (self._is_split or any(map(is_compiled, model.modules()))):
-            stack.enter_context(runtime.without_inner_hooks(transformers_model(model) or model))
+            stack.enter_context(
+                runtime.hooked.without_inner_hooks(transformers_model(model) or model)
+            )
         if loras:
             room -= 0 if is_gathered else sum(map(_gathered_bytes, units))
             stack.enter_context(merged_lora(model, loras, room if fits else 0))

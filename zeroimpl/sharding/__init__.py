@@ -19,7 +19,9 @@ owns one equal slice of it, its *shard*. To follow a training step, start with `
         unit_table.py      the units by number, and those that stand in for others
     A step
         runtime.py         the owner of all that is below
+        accumulator.py     its base, which runs the backwards of a step
         hooks.py           where PyTorch calls in, by means of `call_scope.py`
+        hooked_modules.py  which modules have those hooks
         gatherer.py        which units are in memory, within the limits of `budget.py`
         saved_weights.py   gathering again in backward
         reducer.py         from autograd's gradients to the shards in `gradients/`

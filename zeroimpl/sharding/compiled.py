@@ -60,7 +60,7 @@ class Region:
 
 
 class Regions:
-    """Finds and caches the regions of one engine's modules. `Runtime` owns it.
+    """Finds and caches the regions of one engine's modules. `HookedModules` owns it.
 
     A script may compile a module at any time, so the forward hook asks in each call.
     """

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class ModuleHooks(CallScope):
-    """The forward hooks of one module. `Runtime` makes them, and tells them their `units`."""
+    """The forward hooks of one module. `HookedModules` makes them, and gives them `units`."""
 
     def __init__(self, number: int, module: nn.Module, runtime: "Runtime") -> None:
         super().__init__(module)
@@ -43,7 +43,7 @@ class ModuleHooks(CallScope):
         runtime = self._runtime
         passes, gatherer, releases = runtime.passes, runtime.gatherer, runtime.stage == 3
         runtime.check_weights()
-        region = runtime.compiled_region(self, module)
+        region = runtime.hooked.compiled_region(self, module)
         units = self.units if region is None else region.units
         if runtime.stand_ins:
             units = [unit.for_call() for unit in units]
