@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 NATIVE := setup.py $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test-unit test test-slow lint bench bench-race bench-checkpoint bench-cluster clean gpu gpu-test gpu-bench gpu-wheels gpu-venv
+.PHONY: demo test-unit test test-slow bytecode lint bench bench-race bench-checkpoint bench-cluster clean gpu gpu-test gpu-bench gpu-wheels gpu-venv
 
 # A torch that the machine already has suits its driver and needs no network. So the demo uses it,
 # unless TORCH or VENV asks for another, or .venv has been made.
@@ -22,14 +22,18 @@ RANKS ?= $$($(DEMO_PYTHON) -c 'from torch import cuda; print(cuda.device_count()
 demo: $(if $(MACHINES_TORCH),$(if $(GPU_PYTHON),,$(GPU_VENV)/.demo),$(VENV)/.demo)
 	$(DEMO_PYTHON) -m zeroimpl run --nproc-per-node $(RANKS) examples/finetune.py $(ARGS)
 
-test-unit: $(VENV)/.dev
+test-unit: bytecode
 	$(PYTEST) -m 'not slow' tests/unit $(ARGS)
 
-test: $(VENV)/.dev
+test: bytecode
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: $(VENV)/.dev
+test-slow: bytecode
 	$(PYTEST) -m slow $(ARGS)
+
+# Tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile for 0.4 s.
+bytecode: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q zeroimpl benchmarks tests
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -10,12 +10,16 @@ The folders in a tier mirror the packages. communication/ stands for zeroimpl/di
 Only `make gpu-test` lets the tests see a machine's GPUs.
 """
 
+import gc
 import os
 
 import pytest
 
 if os.environ.get("ZEROIMPL_TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# The cores are shared with other workers and their ranks, so an idle thread must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 LONG = ("packaging", "two_nodes", "docs", "save_faults", "gpu_rehearsal", "course", "clients")
 
@@ -27,3 +31,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parents[1].name == "integration":
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each `gc.collect()` would walk all objects of torch and Transformers
+
+
+@pytest.fixture
+def fresh_ranks():
+    """For a test that needs unused rank processes, or leaves them unusable."""
+    from ranks import own_ranks
+
+    with own_ranks():
+        yield

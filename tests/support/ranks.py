@@ -3,14 +3,19 @@
 import contextlib
 import faulthandler
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
+import sys
 import warnings
+import weakref
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from zeroimpl.testing import RankError, Ranks
 from zeroimpl.testing.ranks import _PRELOADED
@@ -20,7 +25,8 @@ TIMEOUT = 120
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(_PRELOADED)
 _ranks = Ranks()
-_stop = _ranks.close
+_modules_frozen = len(sys.modules)
+_groups_seen = weakref.WeakSet()
 
 
 class World(NamedTuple):
@@ -57,8 +63,31 @@ def run_in(world, body, arguments, timeout=None):
     pytest.fail(failure, pytrace=False)
 
 
+@contextlib.contextmanager
+def own_ranks():
+    """Use new processes, which end with the block. The usual ones, and their imports, are kept."""
+    with Ranks() as ranks, mock.patch(f"{__name__}._ranks", ranks):
+        yield
+
+
+def _freeze_imports():
+    """Hide newly imported libraries from the garbage collector, which takes 0.4 s to walk them.
+
+    Whatever is frozen is never collected. So this waits for the first test on a new process group,
+    when nothing of the earlier tests is in use.
+    """
+    global _modules_frozen
+    if dist.group.WORLD not in _groups_seen and len(sys.modules) > _modules_frozen + 200:
+        while gc.collect():
+            pass
+        gc.freeze()
+        _modules_frozen = len(sys.modules)
+    _groups_seen.add(dist.group.WORLD)
+
+
 def _call(module, name, arguments, device, timeout):
     body = inspect.unwrap(getattr(importlib.import_module(module), name))
+    _freeze_imports()
     torch.manual_seed(0)
     with warnings.catch_warnings(), _on(device, timeout):
         return body(**arguments)

@@ -1,5 +1,6 @@
 """Calling a function on real rank processes."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -150,6 +151,7 @@ def _stop(workers: list[_Worker], then: Callable[[], None] = lambda: None) -> No
 
 
 def _serve(pipe: Connection) -> None:
+    gc.freeze()  # or each full collection would walk, and so copy, all objects of the imports
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
     environment.keep_to_loopback()

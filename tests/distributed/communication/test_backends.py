@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from models import square_loss, stack
 from oracle import Twins, config
-from ranks import _stop, on_ranks, run
+from ranks import on_ranks, run
 from simulated import nccl, simulated
 
 from zeroimpl import PeerError, ZeroEngine
@@ -25,13 +25,6 @@ from zeroimpl.device.host import Host
 from zeroimpl.distributed.collectives import StockCollectives
 from zeroimpl.distributed.communicators import Communicator
 from zeroimpl.distributed.control_group import ControlGroup
-
-
-@pytest.fixture
-def fresh_ranks():
-    """The test replaces the ranks' default group, or breaks their control group."""
-    yield
-    _stop()
 
 
 def regroup(folder, backend):

@@ -14,7 +14,7 @@ from clusters import HYBRID
 from models import LanguageModel, language_loss, square_loss, stack
 from oracle import Twins, config, sgd
 from paths import SUPPORT
-from ranks import _stop, on_ranks, run
+from ranks import on_ranks, run
 from simulated import simulated
 
 from zeroimpl import ZeroEngine
@@ -80,12 +80,9 @@ def train_and_count_sockets():
 
 
 @pytest.mark.slow
-def test_32_real_ranks_train_and_connect_only_to_those_that_they_talk_to():
-    try:
-        with mock.patch("ranks.TIMEOUT", 600):
-            added = run(32, train_and_count_sockets)
-    finally:
-        _stop()
+def test_32_real_ranks_train_and_connect_only_to_those_that_they_talk_to(fresh_ranks):
+    with mock.patch("ranks.TIMEOUT", 600):
+        added = run(32, train_and_count_sockets)
     assert max(added) <= 16  # two full meshes would be 62
 
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from models import LanguageModel, language_loss, square_loss, stack
 from oracle import Twins, adamw, close, config, sgd
 from paths import ROOT
-from ranks import _stop, on_ranks, run
+from ranks import on_ranks, run
 from stores import device_for, offloaded
 from tiers import slow
 
@@ -86,17 +86,13 @@ def test_a_policy_decides_within_the_limit(limit, most_units):
     assert {("0", "1"), ("7", "6")} <= set(asked) and max(map(len, asked)) == 5 - 3 * bool(limit)
 
 
+@pytest.mark.usefixtures("fresh_ranks")  # they end up out of step for good
 @on_ranks(2)
-def policies_that_differ():
+def test_policies_that_differ_raise_before_they_take_effect():
     policy = Extensions(prefetch=lambda current, ahead: len(ahead) <= dist.get_rank())
     engine = ZeroEngine(LanguageModel(), config(3), optimizer=sgd, extensions=policy)
     with pytest.raises(OutOfStepError, match="prefetch policy"):
         step(engine)
-
-
-def test_policies_that_differ_raise_before_they_take_effect():
-    policies_that_differ()
-    _stop()  # these ranks are out of step for good
 
 
 # Codecs

@@ -15,7 +15,7 @@ from file_limits import files_of_at_most
 from models import LanguageModel, language_loss, size
 from offloading import assert_same, layers, swap_files, take_step
 from oracle import Twins, adamw, config, sgd
-from ranks import _context, _stop, on_ranks
+from ranks import _context, on_ranks
 from stores import offloaded
 
 from zeroimpl import CheckpointError, OffloadError, ZeroEngine, utils, zero
@@ -267,16 +267,11 @@ def test_peak_memory_is_the_state_in_memory_and_the_buffers(store):
     assert formula < (1.1 if store == "host" else 0.4) * memory.model_state
 
 
-@pytest.fixture
-def fresh_ranks():
-    """In a heap that earlier tests have left full of holes, resident memory grows with no leak."""
-    _stop()
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("fresh_ranks")
 @on_ranks(2)
 def test_memory_and_open_files_stay_flat_over_1000_steps():
+    """In a heap that earlier tests had left full of holes, resident memory would grow anyway."""
     engine, process = (
         ZeroEngine(layers(1, 64), offloaded(config(3), "nvme"), optimizer=adamw),
         psutil.Process(),
