@@ -32,6 +32,7 @@ from zeroimpl.torch_private.autograd import (
     reaches_all_leaves,
     saved_tensor_hooks_are_allowed,
     top_saved_tensor_hooks,
+    without_tensor_hooks,
     yielding_saved_tensor_hooks,
 )
 from zeroimpl.torch_private.compiler import (
@@ -95,4 +96,5 @@ from zeroimpl.torch_private.tensors import (
     view_base,
     without_overrides,
     wrapper_like,
+    wrapper_of,
 )

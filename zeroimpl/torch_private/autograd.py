@@ -1,6 +1,6 @@
 """Autograd's state, its saved-tensor hooks, and the modes and transforms around an operator."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 from threading import get_ident
@@ -67,6 +67,20 @@ def count_gradient_hooks(leaf: Tensor) -> int:
     """Count a leaf's hooks, both those before and those after its gradient is accumulated."""
     with without_overrides():
         return len(leaf._backward_hooks or ()) + len(leaf._post_accumulate_grad_hooks or ())
+
+
+@contextmanager
+def without_tensor_hooks(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Suspend the hooks of `register_hook` on leaves, which even `autograd.grad` would run."""
+    with without_overrides():
+        tables = [(hooks, dict(hooks)) for leaf in leaves if (hooks := leaf._backward_hooks)]
+    for hooks, _ in tables:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, before in tables:
+            hooks.update(before)
 
 
 def cast_source(tensor: Tensor) -> Tensor | None:

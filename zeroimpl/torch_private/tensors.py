@@ -3,7 +3,7 @@
 What runs for every saved tensor or gradient is bound without a wrapper.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -45,3 +45,8 @@ def wrapper_like(wrapper: Tensor, device: torch.device) -> Tensor:
     )
     vars(twin).update(vars(wrapper))
     return twin
+
+
+def wrapper_of(kind: Any, shape: Sequence[int], strides: Sequence[int], like: Tensor) -> Any:
+    """Return a wrapper subclass without memory, with the dtype and device of `like`."""
+    return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=like.dtype, device=like.device)

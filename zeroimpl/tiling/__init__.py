@@ -1,0 +1,9 @@
+"""Computing token-wise layers a tile of tokens at a time, so that their activations stay small.
+
+compute         the two loops over tiles, with their backwards. Start here
+weights         holding the units that the tiles use, so that each is gathered once
+head            from rows of hidden states to per-token results, through a language model's head
+logits          `LazyLogits`, which record what is done to them and are computed tile by tile
+operations      which operations those are
+sizes           how many tokens a tile has
+"""

@@ -1,0 +1,65 @@
+"""`Weights`: the parameters that a tiled function uses, held in memory for all of its tiles."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import Tensor
+
+from zeroimpl.schedule.schedule import PassKind
+from zeroimpl.sharding.adapters import plain_tensors
+from zeroimpl.sharding.gatherer import BackwardToken
+from zeroimpl.sharding.parameters.info import param_info
+from zeroimpl.sharding.unit import Unit
+from zeroimpl.torch_private import outside_transforms, version, without_overrides
+
+Tokens = dict[Unit, BackwardToken]
+
+
+class Weights:
+    """Parameters as they are now, with or without an engine.
+
+    While they are `held`, the tiles need no collective. So each unit is gathered once however many
+    tiles there are, and ranks need not agree on that number.
+    """
+
+    def __init__(self, params: Iterable[Tensor]) -> None:
+        unique = list(dict.fromkeys(params))
+        self.trained = [param for param in unique if param.requires_grad]
+        self._plain = [part for param in unique for _, part in plain_tensors(param)]
+        self._versions = self._current_versions()
+
+    def have_changed(self) -> bool:
+        """Tell whether a step or an edit has changed any of them since this object was made."""
+        return self._versions != self._current_versions()
+
+    def _current_versions(self) -> list[int]:
+        with without_overrides():
+            return [version(part) for part in self._plain if not part.is_inference()]
+
+    def _units(self) -> list[Unit]:
+        units = dict.fromkeys(info.unit for part in self._plain if (info := param_info(part)))
+        return [unit.for_call() if unit.owner.stand_ins else unit for unit in units]
+
+    @contextmanager
+    def held(self, tokens: Tokens | None = None) -> Iterator[None]:
+        """Keep their units gathered for a `with` block, which is one pass or a part of one.
+
+        A backward gives the `tokens` of its forward. The gatherer then treats the units as it does
+        those of weights that autograd has saved.
+        """
+        with ExitStack() as stack:
+            for unit in self._units():
+                runtime = unit.owner
+                runtime.check_weights()
+                with outside_transforms():
+                    stack.enter_context(runtime.passes.during(PassKind.ON_DEMAND))
+                    if tokens and unit in tokens:
+                        runtime.gatherer.fetch(unit, tokens[unit])
+                    stack.callback(runtime.gatherer.drop, [unit])
+                    runtime.gatherer.hold([unit], called=False)
+            yield
+
+    def tokens(self) -> Tokens:
+        """Tell the gatherer that a backward will need the units. Call it while they are held."""
+        sharded = (unit for unit in self._units() if not unit.plan.persistent)
+        return {unit: unit.owner.gatherer.token(unit) for unit in sharded}
