@@ -110,10 +110,6 @@ _TOP: dict[str, Rule] = {
         {"autotp_size": _TP_SIZE, "tp_size": _TP_SIZE, "tp": _TP_BLOCK}, others="accept"
     ),
     "pipeline": Unsupported("pipeline parallelism", _is_given),
-    "sequence_parallel_size": Unsupported("sequence parallelism", _is_above_one),
-    "data_parallel_size": Unsupported(
-        "a config key for meshes (pass `device_mesh=`)", _is_above_one
-    ),
     "compile": KeyGroup(
         {"deepcompile": Unsupported("DeepCompile"), "enabled": Unsupported("compilation by config")}
     ),

@@ -296,6 +296,10 @@ class Config(ConfigBlock):
     """Exceptions to the training dtype."""
     zero_optimization: ZeroOptimization = ZeroOptimization()
     """The stage and its memory budgets."""
+    sequence_parallel_size: PositiveCount = 1
+    """This many consecutive ranks share each batch, and each computes a slice of its tokens."""
+    data_parallel_size: PositiveCount | None = None
+    """It is only checked, and must be the number of ranks over `sequence_parallel_size`."""
     expert_parallel: ExpertParallel = ExpertParallel()
     """Experts split across ranks."""
     aio: Aio = Aio()
@@ -321,20 +325,38 @@ class Config(ConfigBlock):
 
     _as_written: dict[str, Any] | None = PrivateAttr(default=None)
 
+    def data_size(self, world_size: int) -> int:
+        """Return how many different batches so many ranks work on at once."""
+        size = self.sequence_parallel_size
+        if world_size % size:
+            usable = ", ".join(str(n) for n in range(1, world_size + 1) if world_size % n == 0)
+            raise ConfigError(
+                f"sequence_parallel_size: {size} does not divide the number of ranks "
+                f"({world_size}); use one of {usable}, or start more ranks"
+            )
+        if self.data_parallel_size not in (None, world_size // size):
+            raise ConfigError(
+                f"data_parallel_size: {self.data_parallel_size} is not ranks ({world_size}) / "
+                f"sequence_parallel_size ({size}); set it to {world_size // size} or leave it out"
+            )
+        return world_size // size
+
     def batch_sizes(self, world_size: int) -> BatchSizes:
         """Solve `total = micro x accumulation x ranks` for the sizes that the config leaves out.
 
-        Raise a `ConfigError` if the given sizes have no whole-number solution.
+        A sequence group counts as one rank. Raise a `ConfigError` if there is no whole solution.
         """
+        batches = self.data_size(world_size)
         total, micro = self.train_batch_size, self.train_micro_batch_size_per_gpu
         steps = self.gradient_accumulation_steps
-        product = (micro or 1) * (steps or 1) * world_size
+        product = (micro or 1) * (steps or 1) * batches
         if total is None:
             return BatchSizes(product if micro else None, micro, steps or 1)
 
         factors = {"train_micro_batch_size_per_gpu": micro, "gradient_accumulation_steps": steps}
         given = [f"{key} ({value})" for key, value in factors.items() if value is not None]
-        formula = " x ".join([*given, f"ranks ({world_size})"])
+        counted = "ranks" if batches == world_size else "sequence groups"
+        formula = " x ".join([*given, f"{counted} ({batches})"])
         if micro and steps and total != product:
             raise ConfigError(
                 f"train_batch_size: {total} is not {formula}; set it to {product} or leave it out"
@@ -346,7 +368,7 @@ class Config(ConfigBlock):
             )
         if micro is None:
             return BatchSizes(total, total // product, steps or 1)
-        return BatchSizes(total, micro, total // (micro * world_size))
+        return BatchSizes(total, micro, total // (micro * batches))
 
     def key_for_16_bit_masters(self) -> str | None:
         """Return the path of the key that asks for 16-bit masters, if its block is enabled."""

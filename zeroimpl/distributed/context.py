@@ -70,7 +70,8 @@ class CommContext:
 
     It owns a connected `Collectives` for each group of the topology, and copies of the codecs.
     `Runtime` creates it. `Unit.gather` calls `all_gather`, the reducer calls `reduce_scatter`, and
-    optimizers that communicate use `for_optimizer`. Only `__init__` and `split` connect.
+    optimizers that communicate use `for_optimizer`. Only `__init__`, `split` and `model_group`
+    connect.
 
         shard       the ranks across which a unit is sharded
         replicate   the ranks that hold the same shard, as at stage 0 and under hybrid sharding
@@ -96,6 +97,7 @@ class CommContext:
         self.flights: Flights = partial(Flight, control.timeline, stats.wait_seconds)
         self._stock, self._collectives = collectives == "stock", collectives
         self.splits: dict[tuple[str, int], SplitComms] = {}
+        self.model_groups: dict[tuple[str, int], ModelGroup] = {}
         self.codecs = Codecs(*map(copy, codecs))  # copies, since a codec stores its error
         self._sent_by_gather, self._sent_by_reduce = cache(topology.gather), cache(topology.reduce)
         try_peer_memory = collectives == "auto" and control.size > 1 and not topology.shard.ring
@@ -131,11 +133,19 @@ class CommContext:
                 CommContext(control, self._device, topology, self._stats, self._collectives)
                 for topology in (split.whole, split.local)
             )
-            own = None if control.is_fake else control.for_split_layers(split.group.ranks)
-            collectives = self._connect(split.group, [Role.MODEL])
-            group = ModelGroup(split.group, collectives, own, whole._run_for_model)
+            group = self.model_group(dimension, ways)
             self.splits[dimension, ways] = SplitComms(whole, local, group)
         return self.splits[dimension, ways]
+
+    def model_group(self, dimension: str, ways: int) -> ModelGroup:
+        """Return the ranks that compute a layer together. The first call connects them."""
+        if (dimension, ways) not in self.model_groups:
+            control, (group, _) = self._control, self.topology.model_groups(dimension, ways)
+            own = None if control.is_fake else control.for_split_layers(group.ranks)
+            collectives = self._connect(group, [Role.MODEL])
+            connected = ModelGroup(group, collectives, own, self._run_for_model)
+            self.model_groups[dimension, ways] = connected
+        return self.model_groups[dimension, ways]
 
     # The collectives of a training step
 

@@ -15,6 +15,10 @@ parameters only. On eight ranks, with experts split two ways:
 The last dimension varies fastest, so its groups are neighbours, and usually share a node. A user's
 mesh may choose other expert groups. The dense parameters' ranks keep their order all the same.
 
+Sequence parallelism splits tokens and no parameter, so it leaves these dimensions as they are:
+ZeRO shards over all ranks. It only gathers them into `sequence_groups`, each of which works on one
+batch, and so counts as one data-parallel rank.
+
 A user's mesh comes to `Topology` as a `Mesh` too, with its dimensions in the user's order. If it
 has no `replicate`, the config says which of its ranks shard and which replicate.
 """
@@ -24,7 +28,7 @@ from dataclasses import dataclass
 from itertools import chain, product
 from math import gcd, prod
 
-REPLICATE, SHARD, EXPERT = "replicate", "shard", "expert"
+REPLICATE, SHARD, EXPERT, SEQUENCE = "replicate", "shard", "expert", "sequence"
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class Mesh:
     sizes: tuple[int, ...]
     expert_groups: tuple[tuple[int, ...], ...] = ()
     """Those that the user has chosen, if any. `borrow` then lends no others."""
+    sequence_groups: tuple[tuple[int, ...], ...] = ()
+    """The ranks that share each batch, in the order of their tokens. Empty if no two do."""
+    script_slices: bool = False
+    """The script gives each rank its tokens. Otherwise the engine does: see Note [Whole loss]."""
 
     @classmethod
     def of_rows(cls, rows: Sequence[Sequence[int]]) -> "Mesh":
@@ -47,6 +55,27 @@ class Mesh:
     def expert_size(self) -> int | None:
         """The size of the expert groups, if the user has chosen them."""
         return len(self.expert_groups[0]) if self.expert_groups else None
+
+    @property
+    def sequence_size(self) -> int:
+        return len(self.sequence_groups[0]) if self.sequence_groups else 1
+
+    @property
+    def data_size(self) -> int:
+        """The number of different batches that the ranks work on at once."""
+        return len(self.ranks) // self.sequence_size
+
+    def data_rank(self, rank: int) -> int:
+        """Return which of those batches is this rank's."""
+        return next((n for n, group in enumerate(self.sequence_groups) if rank in group), rank)
+
+    def gradient_share(self, mean: bool) -> float:
+        """Return the factor on each rank's gradient that makes their sum the batches' sum or mean.
+
+        The losses of a sequence group add up to its batch's, or are each a copy of it.
+        """
+        copies = 1 if self.script_slices else self.sequence_size
+        return 1 / (copies * (self.data_size if mean else 1))
 
     def size(self, name: str) -> int:
         return self.sizes[self.names.index(name)]
@@ -86,4 +115,7 @@ class Mesh:
             text += f", of the ranks {list(self.ranks)}"
         if self.expert_groups:
             text += f", with the expert groups {[list(group) for group in self.expert_groups]}"
+        if self.sequence_groups:
+            text += f", with the sequence groups {[list(group) for group in self.sequence_groups]}"
+            text += ", which the script slices" * self.script_slices
         return text

@@ -14,7 +14,7 @@ from zeroimpl.distributed.topology import RankGroup, Sent
 
 
 class ModelGroup:
-    """Launches, counts and traces the collectives of split layers. `CommContext.split` makes it.
+    """Launches, counts and traces the collectives of split layers. `CommContext` makes it.
 
     Nothing here checks that the peers are in the same call: see Note [Model collectives].
 

@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from zeroimpl.config import Config, ConfigError
 from zeroimpl.config.schema import ZeroOptimization
-from zeroimpl.distributed.mesh import EXPERT, REPLICATE, SHARD, Mesh
+from zeroimpl.distributed.mesh import EXPERT, REPLICATE, SEQUENCE, SHARD, Mesh
 
 BLOCK = 64
 """The number of elements that share a scale when they are quantized."""
@@ -214,6 +214,14 @@ class Topology:
             )
         return self._splits[dimension, ways]
 
+    def model_groups(self, dimension: str, ways: int) -> tuple[RankGroup, Sequence[Sequence[int]]]:
+        """Return the ranks that compute a layer together with this one, and all such groups."""
+        if dimension != SEQUENCE:
+            split = self.split(dimension, ways)
+            return split.group, split.groups
+        groups = self.mesh.sequence_groups
+        return self._group(groups[self.mesh.data_rank(self._rank)]), groups
+
     def gather(self, numel: int, itemsize: int, route: Route) -> Sent:
         """Return what this rank sends in the all-gather of a unit of `numel` elements."""
         if route is Route.SECONDARY:
@@ -259,8 +267,14 @@ class Topology:
         """Return the engine's mesh: the user's as far as that goes, and the config's beyond."""
         mesh = Mesh.of_rows(self._rows(config, given))
         if given is not None and EXPERT in given.names:
-            return replace(mesh, expert_groups=tuple(given.groups(EXPERT)))
-        return mesh
+            mesh = replace(mesh, expert_groups=tuple(given.groups(EXPERT)))
+        if given is not None and given.sequence_groups:
+            groups = given.sequence_groups
+            return replace(mesh, sequence_groups=groups, script_slices=given.script_slices)
+        count, size = len(self.nodes), config.sequence_parallel_size
+        config.data_size(count)  # which raises unless the size divides the ranks
+        groups = tuple(tuple(range(first, first + size)) for first in range(0, count, size))
+        return replace(mesh, sequence_groups=groups) if size > 1 else mesh
 
     def _rows(self, config: Config, given: Mesh | None) -> Sequence[Sequence[int]]:
         zero, count = config.zero_optimization, len(self.nodes)

@@ -43,7 +43,18 @@ class DeepSpeedMethods(EngineBase):
 
     @property
     def dp_world_size(self) -> int:
-        return self.world_size
+        """The number of different batches that the ranks work on at once."""
+        return self._parts.runtime.resources.comm.topology.mesh.data_size
+
+    @property
+    def dp_rank(self) -> int:
+        """Which of those is this rank's. The ranks of a sequence group have the same."""
+        runtime = self._parts.runtime
+        return runtime.resources.comm.topology.mesh.data_rank(runtime.passes.control.rank)
+
+    @property
+    def sequence_parallel_size(self) -> int:
+        return self.world_size // self.dp_world_size
 
     @property
     def mp_world_size(self) -> int:
@@ -157,11 +168,11 @@ class DeepSpeedMethods(EngineBase):
         micro = self._progress.sizes.micro
         if micro is None:
             raise ValueError("To change the batch size, set train_micro_batch_size_per_gpu.")
-        accumulation, rest = divmod(train_batch_size, micro * self.world_size)
+        accumulation, rest = divmod(train_batch_size, micro * self.dp_world_size)
         if rest or accumulation < 1:
             raise ValueError(
-                f"The batch size must be a positive multiple of {micro * self.world_size}: the "
-                f"micro-batch of {micro} times {self.world_size} ranks. "
+                f"The batch size must be a positive multiple of {micro * self.dp_world_size}: the "
+                f"micro-batch of {micro} times {self.dp_world_size} data-parallel ranks. "
                 f"Got {train_batch_size}."
             )
         self._progress.sizes = BatchSizes(train_batch_size, micro, accumulation)
@@ -180,7 +191,7 @@ class DeepSpeedMethods(EngineBase):
         collate_fn: Any = None,
         num_local_io_workers: int | None = None,
     ) -> DataLoader:
-        """Return a loader of this rank's share of a dataset.
+        """Return a loader of this rank's share of a dataset. A sequence group has one share.
 
         Args:
             route: "train" and "encode" shuffle anew in each epoch, and checkpoints keep the
@@ -194,7 +205,7 @@ class DeepSpeedMethods(EngineBase):
             raise ValueError(
                 f"route must be one of {ROUTES}, not {route!r}. Pass collate_fn by keyword."
             )
-        control, training = self._parts.runtime.passes.control, self.training_dataloader
+        rank, size, training = self.dp_rank, self.dp_world_size, self.training_dataloader
         options: dict[str, Any] = {
             "batch_size": check_loadable(dataset, batch_size or self._progress.sizes.micro),
             "collate_fn": collate_fn or (None if training is None else training.collate_fn),
@@ -203,10 +214,10 @@ class DeepSpeedMethods(EngineBase):
             "pin_memory": pin_memory and self.device.type != "cpu",
         }
         if data_sampler is None and route in ("eval", "predict"):
-            data_sampler = DistributedSampler(dataset, control.size, control.rank, shuffle=False)
+            data_sampler = DistributedSampler(dataset, size, rank, shuffle=False)
         if data_sampler is not None:
             return DataLoader(dataset, sampler=data_sampler, **options)
-        return self._loaders.add(Loader(dataset, control.rank, control.size, **options))
+        return self._loaders.add(Loader(dataset, rank, size, **options))
 
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False

@@ -442,7 +442,7 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
     def _after_update(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Count the update, step the learning-rate scheduler, and report."""
         parts, stepper, progress = self._parts, self._stepper(), self._progress
-        progress.count_update(stepper.overflow, stepper.backwards)
+        progress.count_update(stepper.overflow, stepper.backwards // self.sequence_parallel_size)
         loco = parts.config.zero_optimization.zeropp_loco_param
         if loco is not None and (stepper.overflow or progress.global_steps % loco.reset_T == 0):
             parts.runtime.reducer.forget_errors()

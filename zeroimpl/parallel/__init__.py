@@ -8,4 +8,5 @@ Note [Split parameters] and Note [Model collectives].
     collectives.py        a collective of a split layer, which its ranks enter together
     replaced_forward.py   a split layer's forward, in the place of the module's own
     experts/              expert parallelism
+    sequence/             sequence parallelism
 """

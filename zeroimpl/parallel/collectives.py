@@ -43,9 +43,9 @@ class ModelCollective:
     ) -> None:
         comm = runtime.resources.comm
         self.name, self._run_empty, self._runtime = name, run_empty, runtime
-        self.group = comm.split(dimension, ways).group
+        self.group = comm.model_group(dimension, ways)
         self.group.names.add(name)
-        self.groups = comm.topology.split(dimension, ways).groups
+        _, self.groups = comm.topology.model_groups(dimension, ways)
         """The groups of all ranks."""
         self._number = next(runtime.passes.unit_numbers)
         self._absent = torch.zeros(ways, 1 + width, dtype=torch.int64, device="cpu")

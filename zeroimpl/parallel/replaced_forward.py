@@ -1,6 +1,8 @@
 """`ReplacedForward`: giving one module another forward for as long as an engine has it."""
 
 from collections.abc import Callable
+from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -26,6 +28,20 @@ class ReplacedForward:
         self.earlier = own_forward(module)
         self._module, self._forward = module, forward
         vars(module)["forward"] = self
+
+    @classmethod
+    def around(cls, module: nn.Module, wrapper: Callable[..., Any]) -> "ReplacedForward":
+        """Wrap whatever forward a module has, also a replaced one. `wrapper` gets that first."""
+        inner, replaced = vars(module).get("forward"), cls(module, wrapper)
+        if isinstance(inner, ReplacedForward):
+            replaced.earlier = inner
+        replaced._forward = partial(wrapper, replaced.original)
+        return replaced
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """For `inspect.signature`, from which `generate` and `Trainer` learn a model's inputs."""
+        return self.earlier or MethodType(type(self._module).forward, self._module)
 
     @uncompiled_itself
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from zeroimpl.config import Config
 from zeroimpl.distributed.mesh import Mesh
 from zeroimpl.parallel.experts.chosen_groups import check_groups_are_used, with_size_of_mesh
 from zeroimpl.parallel.experts.finding import split_stacked_experts
+from zeroimpl.parallel.sequence.splitting import split_sequences
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.split.placement import Placement
 
@@ -35,7 +36,7 @@ def find_split_layers(model: nn.Module, config: Config, mesh: Mesh) -> list[Spli
         if (split := getattr(type(module), "_zeroimpl_split", None)) is not None:
             layers += split(module, path, mesh)
     check_groups_are_used(model, mesh, placements_of(layers))
-    return layers
+    return [*layers, *split_sequences(model, mesh)]
 
 
 def placements_of(layers: list[SplitLayer]) -> dict[nn.Parameter, Placement]:

@@ -88,7 +88,8 @@ class Reducer:
         self.after_reduction: Callable[[Gradient], None] | None = None
         """Called when a reduction has reached its shard: see Note [Speculation]."""
         self._launches = count(1)
-        self.share = 1 / passes.control.size if config.gradient_allreduce_op == "mean" else 1.0
+        mesh = resources.comm.topology.mesh
+        self.share = mesh.gradient_share(mean=config.gradient_allreduce_op == "mean")
         """What each rank's gradient is multiplied by, so that their sum is the mean."""
 
         # The settings of a step and of a micro-batch

@@ -16,7 +16,7 @@ from zeroimpl.zero.accessors import safe_get_full_fp32_param, safe_get_full_grad
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 Loss = Callable[[nn.Module, int, int], Tensor]
-"""Takes the engine or the plain model, a rank, and the number of the micro-batch."""
+"""Takes the engine or the plain model, a data-parallel rank, and the number of the micro-batch."""
 
 _TOLERANCES = {None: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
@@ -109,8 +109,7 @@ class Twins:
         if (lower := engine._parts.autocast_dtype) is not None:
             autocast = torch.autocast(engine.device.type, lower)
             self.plain.model.forward = autocast(self.plain.model.forward)
-        control = engine._parts.runtime.passes.control
-        self.model, self.rank, self.ranks = model, control.rank, control.size
+        self.model, self.rank, self.ranks = model, engine.dp_rank, engine.dp_world_size
         self.tolerance = _TOLERANCES[dtype] if tolerance is None else tolerance
         self.start = {name: p.detach().clone() for name, p in self.plain.masters.items()}
         self.micro_step = 0

@@ -55,8 +55,8 @@ class PretendedGroup:
         self._runtime = Runtime(fakes.fake_passes(ways), device, flat, topology)
         for layer in self._layers:
             layer.apply(self._runtime)
-        for split in self._runtime.resources.comm.splits.values():
-            split.whole.flights = partial(self._flight, split.whole.flights)
+        comm = self._runtime.resources.comm
+        comm.flights = partial(self._flight, comm.flights)
         experts: dict[str, int] = {}
         for param, placement in placements_of(self._layers).items():
             experts[placement.module] = placement.bounds[-1]

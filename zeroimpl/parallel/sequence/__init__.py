@@ -1,0 +1,18 @@
+"""Sequence parallelism: the ranks of a group share one batch, and each has a slice of its tokens.
+
+Only attention mixes tokens. Around it, an all-to-all trades a slice of the tokens with all heads
+for all tokens with a slice of the heads, and another trades them back. That is Ulysses.
+
+    exchange.py    the two all-to-alls, each of which is the other's backward
+    heads.py       which heads a rank gets, and attention between the two all-to-alls
+    interface.py   the same for the attention modules of Transformers
+
+With `sequence_parallel_size` alone, the engine does the slicing too:
+
+    splitting.py   whether it does
+    finding.py     the decoder and its blocks
+    decoder.py     their forwards on a slice of the tokens. Start here
+    same_batch.py  the check that a group has one batch
+    sliced.py      the tensors outside the blocks, which have the shape of all tokens
+    token_wise.py  the functions that run on those without gathering them
+"""
