@@ -41,6 +41,7 @@ __all__ = [
     "mark_for_muon",
     "moe",
     "testing",
+    "tiling",
     "utils",
     "zero",
 ]
@@ -78,6 +79,7 @@ if TYPE_CHECKING:
         linear,
         moe,
         testing,
+        tiling,
         utils,
         zero,
     )

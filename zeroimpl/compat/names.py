@@ -130,6 +130,9 @@ NAMES: dict[str, dict[str, str]] = {
         "zeroimpl.optim.lr_schedules",
         "LRRangeTest OneCycle VALID_LR_SCHEDULES WarmupCosineLR WarmupDecayLR WarmupLR",
     ),
+    "deepspeed.runtime.sequence_parallel.ulysses_sp": _from(
+        "zeroimpl.tiling", "TiledFusedLogitsLoss TiledMLP sequence_tiled_compute"
+    ),
     "deepspeed.runtime.utils": _from("zeroimpl.compat.distributed", "see_memory_usage"),
     "deepspeed.runtime.zero": _PARTITIONING | _MICS | _TILING | _GENERATION,
     "deepspeed.runtime.zero.mics": _MICS,

@@ -24,6 +24,7 @@ from zeroimpl.config.offload import (
     OffloadParam,
 )
 from zeroimpl.config.overlap import Overlap, Reflow, overlap_conflicts, overlap_warnings
+from zeroimpl.config.tiling import Tiling
 from zeroimpl.config.values import (
     AnyCase,
     AutoOrNames,
@@ -235,6 +236,8 @@ class Zeroimpl(ConfigBlock):
     """How the update of offloaded state hides behind forward and backward."""
     generation: Generation = Generation()
     """How `engine.generate` keeps the weights."""
+    tiling: Tiling = Tiling()
+    """Tiled MLPs and logits, for long sequences."""
     trace: TraceConfig = TraceConfig()
     """A trace of all ranks, for Perfetto and `zeroimpl report`."""
 
@@ -407,6 +410,7 @@ class Config(ConfigBlock):
             yield "zeroimpl.min_unit_size", f"is above zeroimpl.max_unit_size; {remedy}"
 
         yield from overlap_conflicts(self)
+        yield from self.zeroimpl.tiling.conflicts()
 
         for name in ("offload_param", "offload_optimizer"):
             offload = getattr(self.zero_optimization, name)
@@ -441,6 +445,7 @@ class Config(ConfigBlock):
             )
             yield "zero_optimization.offload_optimizer", outcome
         yield from overlap_warnings(self)
+        yield from self.zeroimpl.tiling.warnings()
         yield from self.expert_parallel.warnings()
         quantizing = "zero_quantized_weights", "zero_quantized_nontrainable_weights"
         for key in ("zero_hpz_partition_size", *quantizing):

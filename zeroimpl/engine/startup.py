@@ -33,6 +33,7 @@ from zeroimpl.engine.buffers import broadcast_buffers, buffer_facts, place_the_r
 from zeroimpl.engine.cpu_gradients import hook_cpu_gradients
 from zeroimpl.engine.ranks import EngineRanks, connect
 from zeroimpl.engine.state_dict_hooks import hook_loading
+from zeroimpl.engine.tiled_layers import tile
 from zeroimpl.engine.validation import all_problems_at_once
 from zeroimpl.monitor.capacity import Footprint, footprint, reserve_capacity
 from zeroimpl.monitor.memory import MemoryTracker
@@ -66,6 +67,7 @@ from zeroimpl.sharding.precision import named_dtype
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.split.placement import Placement
 from zeroimpl.sharding.unit import Unit
+from zeroimpl.tiling.layers import TiledLayers, find_tiled_layers
 
 _ABSOLUTE_RATES = {"warmup_max_lr", "cycle_max_lr", "lr_range_test_min_lr", "max_lr"}
 """With any of these arguments, a scheduler overwrites the optimizer's own rate."""
@@ -114,6 +116,7 @@ class EnginePlan:
     footprint: Footprint
     codecs: Codecs
     split_layers: list[SplitLayer]
+    tiled_layers: TiledLayers
 
 
 @dataclass
@@ -176,6 +179,7 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
     with Phase("start-up", tracker):
         runtime.adopt(model, planned.model_plan.plan, planned.model_plan.named)
         place_the_rest(model, config, device)
+        runtime.other_hooks.update(tile(planned.tiled_layers, config.zeroimpl.tiling))
         for layer in planned.split_layers:
             layer.apply(runtime)
     hook_loading(runtime, model)
@@ -267,7 +271,8 @@ def plan_engine(
     if config.aio.use_gds and config.uses_nvme() and all(where.kind != "disk" for where in stored):
         note = "aio.use_gds: has no effect: all shards stay in memory; see offload_param.max_in_cpu"
         Findings(warnings=[note]).report()
-    return EnginePlan(topology, found, updater, state_tensors, stored, codecs, split_layers)
+    tiled = find_tiled_layers(model, config.zeroimpl.tiling)
+    return EnginePlan(topology, found, updater, state_tensors, stored, codecs, split_layers, tiled)
 
 
 def _check(

@@ -13,7 +13,7 @@ from zeroimpl.torch_private import uncompiled_itself
 def own_forward(module: nn.Module) -> Callable[..., Any] | None:
     """Return the forward that a script or a library has put on this very module, if any."""
     forward = vars(module).get("forward")
-    if isinstance(forward, ReplacedForward):
+    if type(forward) is ReplacedForward:
         return forward.earlier
     return None if getattr(forward, "__func__", None) is type(module).forward else forward
 
@@ -65,6 +65,10 @@ class ReplacedForward:
         if self.earlier is None:
             return getattr, (self._module, "forward")
         return _itself, (self.earlier,)
+
+
+class LastingForward(ReplacedForward):
+    """A later replacement wraps this one, as it does a script's, instead of taking its place."""
 
 
 def _itself(forward: Callable[..., Any]) -> Callable[..., Any]:

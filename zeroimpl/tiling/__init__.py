@@ -6,4 +6,10 @@ head            from rows of hidden states to per-token results, through a langu
 logits          `LazyLogits`, which record what is done to them and are computed tile by tile
 operations      which operations those are
 sizes           how many tokens a tile has
+layers          finding a model's MLPs and head, for the config's `zeroimpl.tiling`
+deepspeed_api   the public names, for a script that tiles its own layers
 """
+
+from zeroimpl.tiling.deepspeed_api import TiledFusedLogitsLoss, TiledMLP, sequence_tiled_compute
+
+__all__ = ["TiledFusedLogitsLoss", "TiledMLP", "sequence_tiled_compute"]

@@ -1,0 +1,139 @@
+"""Finding the MLPs and the head of a Hugging Face model, and the forwards that tile them."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zeroimpl.config.findings import Findings
+from zeroimpl.config.tiling import Tiling
+from zeroimpl.tiling.compute import Tiles, even_sizes, map_tiles
+from zeroimpl.tiling.head import Head, Rows
+from zeroimpl.tiling.logits import lazy_logits
+from zeroimpl.tiling.sizes import mlp_tile
+from zeroimpl.tiling.weights import Weights
+from zeroimpl.torch_private import uncompiled, unwrapped
+
+Forward = Callable[..., Any]
+
+_MLP = re.compile(r"(MLP|Mlp|FFN|FeedForward|Feedforward)$")
+_MIXES_TOKENS = re.compile(
+    r"Conv\dd|ConvTranspose|(Batch|Group|Instance)Norm|Pool|Pad\dd|Attention"
+)
+"""In the names of classes. GPT-2's `Conv1D`, with a capital D, is a linear layer."""
+_ROUTES = re.compile(r"(^|\.)(\w*router|(deepspeed_|local_)?experts)(\.|$)")
+"""In the paths of modules. A router's outputs are recorded, and it may balance a whole batch."""
+
+
+class TiledLayers(NamedTuple):
+    mlps: list[nn.Module]
+    heads: list[nn.Module]
+
+
+def find_tiled_layers(model: nn.Module, settings: Tiling) -> TiledLayers:
+    """Return what the config asks to tile. It changes nothing, and raises if it finds nothing."""
+    if not settings.enabled:
+        return TiledLayers([], [])
+    heads = list(dict.fromkeys(_heads(model))) if settings.logits else []
+    mlps = list(dict.fromkeys(_mlps(model))) if settings.mlps else []
+    findings, name = Findings(), type(model).__name__
+    no_mlp = "no module of a class named *MLP, *FFN or *FeedForward that treats each token alone"
+    if not heads and not mlps:
+        lacks = [no_mlp] * settings.mlps + ["no get_output_embeddings()"] * settings.logits
+        findings.refuse(
+            "zeroimpl.tiling",
+            f"finds nothing to tile: {name} has {', and '.join(lacks)}; turn it off, and call "
+            "zeroimpl.tiling.TiledMLP or TiledFusedLogitsLoss in the model",
+        )
+    elif settings.mlps and not mlps:
+        findings.warn(
+            "zeroimpl.tiling.mlps",
+            f"has no effect, so only the logits are tiled: {name} has {no_mlp}; set it to false",
+        )
+    findings.report()
+    return TiledLayers(mlps, heads)
+
+
+def _heads(model: nn.Module) -> Iterator[nn.Module]:
+    for module in model.modules():
+        if hasattr(type(module), "get_output_embeddings"):
+            head = module.get_output_embeddings()  # type: ignore[operator]
+            for one in head if isinstance(head, nn.ModuleList) else [head]:
+                if isinstance(one, nn.Module) and _is_token_wise(one):
+                    yield unwrapped(one)
+
+
+def _mlps(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost ones, but no routed expert, whose tokens are few and vary."""
+    for name, child in module.named_children():
+        if _MLP.search(type(child).__name__) and _is_token_wise(child):
+            yield child
+        elif not _ROUTES.search(name):
+            yield from _mlps(child)
+
+
+def _is_token_wise(module: nn.Module) -> bool:
+    """Tell from its parts. A weight of three dimensions is a stack of experts, or mixes in time."""
+    params = list(module.parameters())
+    if not params or any(param.dim() > 2 for param in params):
+        return False
+    return not any(
+        _MIXES_TOKENS.search(type(part).__name__) or _ROUTES.search(path)
+        for path, part in module.named_modules()
+    )
+
+
+@uncompiled
+def tiled_mlp(
+    module: nn.Module, forward: Forward, tokens: int | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call an MLP in tiles. Its tensors, such as its input and a residual, must have one shape."""
+    operands = [*args, *kwargs.values()]
+    places = [place for place, x in enumerate(operands) if isinstance(x, Tensor)]
+    inputs = [operands[place] for place in places]
+    if not inputs or not all(_has_rows(x) and x.shape == inputs[0].shape for x in inputs):
+        return forward(*args, **kwargs)
+    leading = inputs[0].shape[:-1]
+    most = tokens or mlp_tile(_widest(module), inputs[0].device)
+    if leading.numel() <= most:
+        return forward(*args, **kwargs)
+    count, names = len(args), list(kwargs)
+    others = [None if place in places else x for place, x in enumerate(operands)]
+
+    def call(*tensors: Tensor) -> Tensor:
+        given = dict(zip(places, tensors, strict=True))
+        values = [given.get(place, x) for place, x in enumerate(others)]
+        return forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+    as_one_sequence = *(1,) * (len(leading) - 1), leading.numel(), -1
+    tiles = Tiles(call, even_sizes(leading.numel(), most), Weights(module.parameters()), -2, -2)
+    return map_tiles(tiles, *(x.reshape(as_one_sequence) for x in inputs)).view(*leading, -1)
+
+
+def _widest(module: nn.Module) -> int:
+    """Return the width of the largest activation. A quantized weight's shape does not tell it."""
+    widths = [getattr(part, "out_features", 0) for part in module.modules()]
+    return max(widths) or max(max(param.shape, default=1) for param in module.parameters())
+
+
+@uncompiled
+def lazy_head(
+    module: nn.Module, forward: Forward, tokens: int | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Return lazy logits, unless each sequence has one token, as in `generate`.
+
+    Short sequences get lazy logits too. Reading them after the forward gathers the head, and ranks
+    that run the same script must do that at the same points, whatever their lengths.
+    """
+    if kwargs or len(args) != 1 or not _has_rows(hidden := args[0]) or hidden.shape[-2] == 1:
+        return forward(*args, **kwargs)
+    head = Head(module, forward, hidden, tokens)
+    return lazy_logits(Rows(head, hidden.reshape(-1, hidden.shape[-1])), hidden.shape[:-1])
+
+
+def _has_rows(x: object) -> bool:
+    if not isinstance(x, Tensor) or x.is_nested or x.layout is not torch.strided:
+        return False
+    return x.dim() >= 2 and x.is_floating_point() and x.numel() > 0
