@@ -48,7 +48,9 @@ class Model(nn.Module):
 
 def data(rank=0, step=0):
     length = 11 + 2 * rank
-    return batch(rank, step, 2, length, 6), torch.randint(WORDS, (2, length), generator=seeded(rank))
+    return batch(rank, step, 2, length, 6), torch.randint(
+        WORDS, (2, length), generator=seeded(rank)
+    )
 
 
 def gradients(loss, model, *inputs):
