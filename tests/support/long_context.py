@@ -16,6 +16,12 @@ FAMILIES = {
     "mistral": {"sliding_window": 4, "num_attention_heads": 3, "num_key_value_heads": 1},
     "gemma2": {"sliding_window": 5, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 3.0},
     "gpt2": dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0) | {"n_positions": 32},
+    "stablelm": {"partial_rotary_factor": 0.5},
+    "llama4_text": {"floor_scale": 3, "no_rope_layers": [1, 0], "attention_chunk_size": 4}
+    | {"num_local_experts": 2, "intermediate_size_mlp": 8},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
+    | dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 4)
+    | dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4}
     | {"output_router_logits": True, "router_aux_loss_coef": 0.5},
 }

@@ -1,6 +1,7 @@
 """`sequence_parallel_size` alone, on unmodified models, against one plain process."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -53,6 +54,26 @@ def test_training_gives_the_plain_result(
         twins.plain_backward(lm_loss)
         twins.step(check_weights=step == 2)
     assert max(lengths) <= -(-(11 + 2 * twins.rank) // ways)
+
+
+@pytest.mark.parametrize(
+    ("family", "whole", "reentrant"),
+    [
+        ("qwen3_5_text", "1 modules .* model.layers.0.linear_attn", True),
+        slow("llama4_text", "2 modules .* model.layers.0.self_attn", False),
+        slow("stablelm", None, True),
+    ],
+)
+@on_ranks(2)
+def test_other_mixers_run_on_all_tokens(family, whole, reentrant):
+    """Llama 4 counts positions inside its attention. StableLM passes no keywords on to its own."""
+    from long_context import causal_lm, config, lm_loss
+
+    model = causal_lm(family)
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    with pytest.warns(UserWarning, match=whole) if whole else nullcontext():
+        twins = Twins(model, config(3, gradient_clipping=1.0))
+    twins.train(lm_loss, 2)
 
 
 def preference_loss(model, rank, step):
@@ -190,11 +211,15 @@ def test_generating_and_short_batches_run_whole_and_a_copy_is_plain():
 def test_what_cannot_be_sliced_is_refused_when_the_engine_is_built():
     from long_context import causal_lm, config
 
+    class Shifting(nn.Module):
+        def forward(self, hidden_states, **kwargs):
+            return hidden_states.roll(1, 1)
+
     mixing = causal_lm()
-    mixing.model.layers[1].conv = nn.Conv1d(24, 24, 3)
+    mixing.model.layers[1] = Shifting()
     for model, settings, message in (
         (nn.Linear(3, 3), config(0), "Linear has none. Wrap .* in DistributedAttention"),
-        (mixing, config(0), "model.layers.1 .* also mixes tokens"),
+        (mixing, config(0), "model.layers.1 .* own forward mixes tokens"),
         (
             causal_lm(),
             config(0, 3),

@@ -11,7 +11,10 @@ With `sequence_parallel_size` alone, the engine does the slicing too:
 
     splitting.py   whether it does
     finding.py     the decoder and its blocks
-    decoder.py     their forwards on a slice of the tokens. Start here
+    mixers.py      the modules of a block that mix tokens
+    decoder.py     the decoder's forward on a slice of the tokens. Start here
+    block.py       those of a block and its mixers
+    call.py        what they know of the slice
     same_batch.py  the check that a group has one batch
     sliced.py      the tensors outside the blocks, which have the shape of all tokens
     token_wise.py  the functions that run on those without gathering them

@@ -3,7 +3,7 @@
     model                    anything around it: a head and a loss, PEFT, a vision tower
         decoder              takes `input_ids`, and builds the mask and the positions
             embed_tokens
-            layers           the *blocks*, each with an attention module
+            layers           the *blocks*, each with a mixer or two, and usually an MLP
             norm
         lm_head
 
@@ -18,9 +18,8 @@ from torch import nn
 
 from zeroimpl.config import ConfigError
 from zeroimpl.parallel.sequence.interface import is_attention
+from zeroimpl.parallel.sequence.mixers import Mixer, is_linear, mixers_in, mixes_by_itself
 from zeroimpl.sharding.plan import join_path, lineage
-
-_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.RNNBase, nn.BatchNorm1d
 
 
 class Decoder(NamedTuple):
@@ -29,7 +28,8 @@ class Decoder(NamedTuple):
     path: str
     module: Any
     blocks: dict[str, nn.Module]
-    attentions: dict[str, nn.Module]
+    mixers: dict[str, list[Mixer]]
+    """By their block."""
     token_wise: list[nn.Module]
     """The norms and linear layers before and after the blocks, the head among them."""
 
@@ -37,12 +37,12 @@ class Decoder(NamedTuple):
 def find_decoders(model: nn.Module) -> list[Decoder]:
     """Return a model's decoders, or raise a `ConfigError` if one of them cannot be sliced."""
     modules = dict(model.named_modules())
-    found: dict[str, dict[str, nn.Module]] = {}
+    found: dict[str, list[str]] = {}
     for path, module in modules.items():
         if is_attention(module):
             models = [outer for outer in lineage(path) if _is_model(modules[outer])]
             if models and "input_ids" in parameter_names(modules[models[-1]]):
-                found.setdefault(models[-1], {})[path] = module
+                found.setdefault(models[-1], []).append(path)
     return [_decoder(path, attentions, modules) for path, attentions in found.items()]
 
 
@@ -63,36 +63,35 @@ def _is_model(module: nn.Module) -> bool:
     return hasattr(type(module), "main_input_name")
 
 
-def _decoder(
-    path: str, attentions: dict[str, nn.Module], modules: Mapping[str, nn.Module]
-) -> Decoder:
+def _decoder(path: str, attentions: list[str], modules: Mapping[str, nn.Module]) -> Decoder:
     module: Any = modules[path]
     flags = ("is_encoder_decoder", "add_cross_attention")
     if any(getattr(module.config, flag, False) for flag in flags):
         refuse(path, module, "it attends to a second sequence")
-    stacks = {_stack_of(path, attention, modules) for attention in attentions}
+    stacks = {_stack_of(path, attention, modules) for attention in attentions} - {""}
     blocks = {
         join_path(stack, name): block
         for stack in sorted(stacks)
         for name, block in modules[stack].named_children()
     }
+    mixers = {name: list(mixers_in(name, block)) for name, block in blocks.items()}
     for name, block in blocks.items():
-        if not any(map(is_attention, block.modules())):
-            refuse(name, block, "it mixes tokens by other means than attention")
-        if any(isinstance(inner, _CONVOLUTIONS) for inner in block.modules()):
-            refuse(name, block, "it also mixes tokens outside its attention")
+        # torch's own, such as a convolution, are called with the tokens in another dimension.
+        is_bare = any(type(mixer.module).__module__.startswith("torch.") for mixer in mixers[name])
+        if is_bare or is_attention(block) or mixes_by_itself(block):
+            refuse(name, block, "its own forward mixes tokens")
     within = _token_wise(module, {modules[stack] for stack in stacks})
     around = (child for outer in lineage(path) for child in modules[outer].children())
     token_wise = dict.fromkeys([*within, *filter(_is_token_wise, around)])
-    return Decoder(path, module, blocks, attentions, list(token_wise))
+    return Decoder(path, module, blocks, mixers, list(token_wise))
 
 
 def _stack_of(decoder: str, attention: str, modules: Mapping[str, nn.Module]) -> str:
-    """Return the list of blocks that an attention module is in."""
+    """Return the list of blocks that an attention module is in, if any."""
     for outer in lineage(attention):
         if len(outer) > len(decoder) and isinstance(modules[outer], nn.ModuleList):
             return outer
-    refuse(attention, modules[attention], "it is in no list of blocks")
+    return ""
 
 
 def _token_wise(module: nn.Module, stacks: set[nn.Module]) -> Iterator[nn.Module]:
@@ -104,6 +103,4 @@ def _token_wise(module: nn.Module, stacks: set[nn.Module]) -> Iterator[nn.Module
 
 
 def _is_token_wise(module: nn.Module) -> bool:
-    """Adapters' and quantizers' linear layers have the two sizes, too."""
-    is_linear = hasattr(module, "in_features") and hasattr(module, "out_features")
-    return is_linear or type(module).__name__.endswith(("RMSNorm", "LayerNorm"))
+    return is_linear(module) or type(module).__name__.endswith(("RMSNorm", "LayerNorm"))
