@@ -176,7 +176,7 @@ def _token_dim(name: str, tensor: Tensor, batch: int, length: int) -> int | None
 @uncompiled
 def _converted(
     convert: Callable[[str, Tensor], Tensor], names: list[str], args: Any, kwargs: dict[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Apply `convert` to each tensor in a forward's arguments, with its name. Drop any cache."""
 
     def converted(name: str, value: Any) -> Any:
@@ -186,5 +186,5 @@ def _converted(
             return value  # layers share their keys and values in such a dict
         return tree_map(lambda x: convert(name, x) if isinstance(x, Tensor) else x, value)
 
-    positional = list(map(converted, [*names, *[""] * len(args)], args))
+    positional = tuple(map(converted, [*names, *[""] * len(args)], args))
     return positional, {name: converted(name, value) for name, value in kwargs.items()}

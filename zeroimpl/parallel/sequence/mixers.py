@@ -75,7 +75,8 @@ def mixes_by_itself(module: nn.Module) -> bool:
     """Return whether a module's own code shows a sign of it. Experts count tokens to sort them."""
     if isinstance(module, _MIXING_MODULES):
         return True
-    names = _names_in(type(module))
+    kind: type = type(module)
+    names = _names_in(kind)
     if is_attention(module) and any(map(_MASKING_NAMES.fullmatch, names)):
         return True
     sorts = hasattr(module, "num_experts") or hasattr(module, "top_k")
