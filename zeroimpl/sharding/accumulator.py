@@ -20,6 +20,7 @@ from zeroimpl.sharding.gradients.access import GradientAccess
 from zeroimpl.sharding.reducer import Reducer
 from zeroimpl.sharding.shards import Resources
 from zeroimpl.sharding.split.gradient import make_gradient
+from zeroimpl.sharding.split.no_weight import backward_for_peers
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.torch_private import in_function_forward, uncompiled
 
@@ -85,7 +86,7 @@ class Accumulator:
                 scaled = loss if factors.factor == 1 else _widened(loss) * factors.factor
                 scaled.backward(retain_graph=retain_graph)
             elif loss.requires_grad and any(engine.has_split_layers() for engine in engines):
-                loss.backward(torch.zeros_like(loss), retain_graph)  # see Note [No weight]
+                backward_for_peers(self.passes, loss, retain_graph)
 
     def scaled(self, loss: Tensor) -> Tensor:
         """Multiply a loss by the loss scale, and have its plain `backward()` say so."""
@@ -102,10 +103,6 @@ class Accumulator:
         if scaled.requires_grad:
             scaled.register_hook(announce)
         return scaled
-
-    def ignores_gradient(self, param: nn.Parameter) -> bool:
-        """Return whether it can only come from a loss of weight 0: see Note [No weight]."""
-        return not self.passes.loss.factor and param not in self.used_for_peers
 
     def note_gradient(self) -> bool:
         """Prepare for a gradient from autograd. Return False if its backward is inside a forward.

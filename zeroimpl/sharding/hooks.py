@@ -85,8 +85,6 @@ def post_accumulate_grad(param: nn.Parameter) -> None:
     """
     if (info := param_info(param)) is not None and (grad := take_local_grad(param)) is not None:
         runtime = info.unit.owner
-        if runtime.ignores_gradient(param):
-            return
         if runtime.note_gradient():
             runtime.reducer.deliver(info.unit, info.position, grad)
         else:

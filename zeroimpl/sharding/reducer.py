@@ -148,15 +148,14 @@ class Reducer:
 
     def deliver(self, unit: Unit, index: int, grad: Tensor) -> None:
         """Copy one parameter's gradient into the full buffer, and reduce that if it is complete."""
-        self.count_loss()
-        self.put(self.gradient_of(unit), index, grad, self._correction())
+        scale_into(grad, *self.slot(unit, index))
         self.count_delivery(unit)
 
     def slot(self, unit: Unit, index: int) -> tuple[Tensor, float, bool]:
         """Return where the running backward's gradient goes, its factor, and whether to add it."""
         self.count_loss()
         place, add = self.claim(self.gradient_of(unit), index)
-        return place, self._correction() * self.share, add
+        return place, self.correction() * self.share, add
 
     def count_delivery(self, unit: Unit) -> None:
         """Ask the schedule to reduce a unit once it has had all the gradients that it expects."""
@@ -171,11 +170,11 @@ class Reducer:
             if len(self._filling) <= MAX_FILLING or gradient not in self._filling:
                 return
             gradient = next(iter(self._filling))
-        entry = gradient.reduction(self.op)
+        entry = Collective(gradient.own_op or self.op, gradient.unit.number)
         self._passes.open(entry).need(entry)
 
     def put(self, gradient: Gradient, index: int, grad: Tensor, factor: float) -> None:
-        """Add `factor` times a gradient to the full buffer."""
+        """Add `factor` times a gradient of any origin, which a `Gradient` may set aside."""
         if not gradient.set_aside(index, grad, factor * self.share):
             place, add = self.claim(gradient, index)
             scale_into(grad, place, factor * self.share, add)
@@ -193,6 +192,13 @@ class Reducer:
         if loss.weight is not None:
             return self.loss_scale * loss.weight
         return self.loss_scale * (self.batch_factor if loss.divided else 1.0)
+
+    def correction(self) -> float:
+        """Return the factor that a gradient still lacks: another engine may have run backward."""
+        loss = self._passes.loss
+        if loss.weight is not None:  # which is the same for both engines, and may be 0
+            return self.loss_scale / (loss.loss_scale * loss.prescale)
+        return self.factor_for(loss) / (loss.factor * loss.prescale)
 
     def count_loss(self) -> None:
         """Take in, once, the running loss's weight and the gradients that its forward has made."""
@@ -212,14 +218,14 @@ class Reducer:
     def before_pass_closes(self, kind: PassKind) -> None:
         """Reduce the units that are still incomplete, and learn how many gradients each gets."""
         if kind is PassKind.BACKWARD:
-            self.last_correction = self._correction()
+            self.last_correction = self.correction()
         for gradient in reversed(self.all_gradients()):
             if gradient.deliveries:
                 gradient.recent.append(gradient.deliveries)
                 gradient.expected, gradient.deliveries = max(gradient.recent), 0
                 gradient.backwards += 1
-                if gradient.has_pending and not self.holds_back:
-                    entry = gradient.reduction(self.op)
+                if (gradient.pending is not None or gradient.own_op) and not self.holds_back:
+                    entry = Collective(gradient.own_op or self.op, gradient.unit.number)
                     self._passes.open(entry).need(entry)
         if self.in_backward:
             self.backwards += 1
@@ -231,7 +237,7 @@ class Reducer:
         self._held_back = 0
         for gradient in reversed(gradients):
             if gradient.is_unreduced:
-                entry = gradient.reduction(Op.REDUCE)
+                entry = Collective(gradient.own_op or Op.REDUCE, gradient.unit.number)
                 self._passes.open(entry).need(entry)
 
     def finish_alone(self) -> None:
@@ -314,13 +320,6 @@ class Reducer:
         for gradient in self.gradients.values():
             if ERROR in gradient.carried:
                 gradient.carried[ERROR].write(0)
-
-    def _correction(self) -> float:
-        """Return the factor that a gradient still lacks: another engine may have run backward."""
-        loss = self._passes.loss
-        if loss.weight is not None:  # which is the same for both engines, and may be 0
-            return self.loss_scale / (loss.loss_scale * loss.prescale)
-        return self.factor_for(loss) / (loss.factor * loss.prescale)
 
     def _open(self, gradient: Gradient) -> None:
         """Give a gradient a full buffer to fill."""

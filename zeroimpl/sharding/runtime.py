@@ -36,7 +36,7 @@ from zeroimpl.sharding.precision import dtype_without_master
 from zeroimpl.sharding.saved_weights import saved_weight_hooks
 from zeroimpl.sharding.shards import Resources
 from zeroimpl.sharding.split.gradient import reduce_whole
-from zeroimpl.sharding.split.unit import SplitUnit
+from zeroimpl.sharding.split.unit import SplitUnit, post_accumulate_split_grad
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.sharding.unit_table import UnitTable
 from zeroimpl.storage.locations import Location
@@ -114,7 +114,7 @@ class Runtime(Accumulator):
         self.load_hooks: dict[nn.Module, RemovableHandle] = {}
         self.other_hooks: dict[tuple[nn.Module, str], Removable] = {}
         self.hooked = HookedModules(self)
-        self._gradient_hooks: dict[nn.Parameter, RemovableHandle | None] = {}
+        self.gradient_hooks: dict[nn.Parameter, RemovableHandle | None] = {}
 
     # Taking parameters in, and giving them back
 
@@ -156,7 +156,7 @@ class Runtime(Accumulator):
     def forget(self, param: nn.Parameter, value: Tensor) -> None:
         """Let a parameter leave for the memory of `value`. A unit ends with its last one."""
         unit, index = known_info(param)
-        if (handle := self._gradient_hooks.pop(param, None)) is not None:
+        if (handle := self.gradient_hooks.pop(param, None)) is not None:
             handle.remove()
         unit.remove_param(index, value)
         if unit.num_params:
@@ -318,7 +318,9 @@ class Runtime(Accumulator):
             restart()
 
     def _add_unit(self, plan: UnitPlan, params: Sequence[nn.Parameter]) -> Unit:
-        kind = unit_class(plan) if plan.placement is None else SplitUnit
+        is_split = plan.placement is not None
+        kind = SplitUnit if is_split else unit_class(plan)
+        hook = post_accumulate_split_grad if is_split else post_accumulate_grad
         unit = kind(next(self.passes.unit_numbers), plan, params, self, self.resources)
         self.units[unit.number], self.passes.owners[unit.number] = unit, self
         unit.copy_in()
@@ -326,5 +328,5 @@ class Runtime(Accumulator):
         if plan.trainable:
             self.reducer.add(unit)
         for param in params:
-            self._gradient_hooks[param] = hook_gradient(param, post_accumulate_grad)
+            self.gradient_hooks[param] = hook_gradient(param, hook)
         return unit

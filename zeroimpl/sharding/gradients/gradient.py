@@ -30,7 +30,7 @@ from zeroimpl.device.memory import outside_inference_mode
 from zeroimpl.distributed.codecs import is_quantizable
 from zeroimpl.distributed.topology import Topology
 from zeroimpl.kernels import squared_norm
-from zeroimpl.schedule.order import Collective, Op
+from zeroimpl.schedule.order import Op
 from zeroimpl.sharding.plan import UnitPlan
 from zeroimpl.sharding.precision import gradient_dtypes, master_dtype, named_dtype
 from zeroimpl.sharding.unit import Unit
@@ -136,6 +136,8 @@ class Gradient:
 
         self.pending: Tensor | None = None
         """The full buffer, while it holds something that has not been reduced."""
+        self.own_op: Op | None = None
+        """While a subclass has gradients set aside, the only reduction that takes them along."""
         self._places: Views | None = None
         self.backwards = 0
         """How many backwards have added to the pending buffer."""
@@ -155,23 +157,14 @@ class Gradient:
         self._padding = torch.tensor(gaps, device=resources.device.where) if gaps else None
 
     @property
-    def has_pending(self) -> bool:
-        """Whether this rank has gradients that no reduction has taken yet."""
-        return self.pending is not None
-
-    @property
     def is_unreduced(self) -> bool:
         """Whether some of the gradient has yet to be added up over all ranks."""
-        return self.has_pending or self.partial
+        return self.pending is not None or self.partial or self.own_op is not None
 
     @property
     def shard_is_view(self) -> bool:
         """Whether the shard is this rank's slice of the kept buffer."""
         return self.storage.shard is None and not self.is_widened
-
-    def reduction(self, op: Op) -> Collective:
-        """Return the collective that reduces it."""
-        return Collective(op, self.unit.number)
 
     def discard_one(self, index: int) -> None:
         """Forget one parameter's gradient."""

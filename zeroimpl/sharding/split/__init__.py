@@ -30,6 +30,7 @@ Read it in this order:
     plan.py        the units of split parameters
     unit.py        `SplitUnit` and `LocalUnit`, and `local_tensors`, by which a layer uses them
     gradient.py    `SplitGradient`, and gradients that have the whole shape
+    no_weight.py   the backward that a rank runs only for its peers
     edits.py       checking the edits that a layer makes to its local tensors
     guard.py       the error for `autograd.grad` with respect to a split parameter
     handover.py    how a new unit gets its values

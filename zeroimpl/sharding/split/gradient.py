@@ -47,13 +47,6 @@ class SplitGradient(Gradient):
         if self.expected:
             self.expected = sum(map(bool, self.local.layout.numels))  # an empty tensor gets none
 
-    @property
-    def has_pending(self) -> bool:
-        return super().has_pending or bool(self._whole)
-
-    def reduction(self, op: Op) -> Collective:
-        return super().reduction(Op.REDUCE_WHOLE if self._whole else op)
-
     def set_aside(self, index: int, grad: Tensor, factor: float) -> bool:
         if grad.shape == self.local.plan.parameters[index].shape:
             return False
@@ -92,12 +85,14 @@ class SplitGradient(Gradient):
         filled, plan = index in self._whole, self.unit.plan.parameters[index]
         if not filled:
             flat = self.unit.resources.pool.take(plan.numel, master_dtype(plan.dtype))
-            self._whole[index] = flat.view(plan.shape)
+            self._whole[index], self.own_op = flat.view(plan.shape), Op.REDUCE_WHOLE
         return self._whole[index], filled
 
     def _discard_whole(self, index: int) -> None:
         if index in self._whole:
             self.unit.resources.pool.give(self._whole.pop(index))
+        if not self._whole:
+            self.own_op = None
 
     def _plan_storage(self, config: Config) -> GradientStorage:
         """Let the gradient of local tensors that no other rank has collect in its shard.

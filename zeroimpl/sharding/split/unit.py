@@ -226,7 +226,7 @@ class LocalUnit(Unit):
         super().take_over()
         self.owner.stand_ins[self.number], self.owner.passes.owners[self.number] = self, self.owner
         for param in self.params:
-            hook_gradient(param, _post_accumulate_grad)
+            hook_gradient(param, post_accumulate_split_grad)
 
     def close(self) -> None:
         self.wait()
@@ -250,17 +250,18 @@ class LocalUnit(Unit):
 
 
 @uncompiled
-def _post_accumulate_grad(local: nn.Parameter) -> None:
-    """Like the hook of `hooks.py`, for a local tensor."""
-    if (info := param_info(local)) is not None and (grad := take_local_grad(local)) is not None:
-        assert isinstance(info.unit, LocalUnit)
-        whole, runtime = info.unit.whole, info.unit.owner
+def post_accumulate_split_grad(param: nn.Parameter) -> None:
+    """Like the hook of `hooks.py`, for a local tensor, and for the whole parameter too."""
+    if (info := param_info(param)) is not None and (grad := take_local_grad(param)) is not None:
+        unit, index = info
+        whole = unit.whole if isinstance(unit, LocalUnit) else unit
+        runtime, reducer = unit.owner, unit.owner.reducer
         if runtime.note_gradient():
-            runtime.reducer.deliver(whole, info.position, grad)
+            reducer.count_loss()
+            reducer.put(reducer.gradient_of(whole), index, grad, reducer.correction())
+            reducer.count_delivery(whole)
         else:
-            runtime.reducer.inner.add(
-                ParamInfo(whole, info.position), grad, runtime.passes.loss.prescale
-            )
+            reducer.inner.add(ParamInfo(whole, index), grad, runtime.passes.loss.prescale)
 
 
 def runs_split(param: nn.Parameter) -> bool:
