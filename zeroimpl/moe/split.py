@@ -76,7 +76,7 @@ class SplitExperts:
         if any(True for _ in self._experts.buffers()):
             self._buffers = ModelCollective(runtime, EXPERT, ways, f"sharing buffers of {path}", 1)
         # A reentrant checkpoint within an expert runs again with the whole parameters.
-        runtime.used_for_peers.update(self.placements)
+        self._exchange.weightless.used_for_peers.update(self.placements)
         self._module.split = runtime.other_hooks[self._module, "split"] = self
 
     def remove(self) -> None:
@@ -96,7 +96,7 @@ class SplitExperts:
         with ExitStack() as stack:
             if self._runtime.passes.kind is PassKind.INFERENCE:
                 rows = stack.enter_context(self._as_the_caller(rows))
-            rows, routes = exchange.dispatch(rows, counts)
+            rows, routes = exchange.dispatch(rows, counts, self.placements)
             # They come sorted by rank and then by expert, and an expert wants all of its own.
             experts = torch.arange(self._per_rank, device="cpu").repeat(self._ways)
             order = experts.repeat_interleave(routes.by_expert.flatten()).argsort(stable=True)
@@ -105,6 +105,7 @@ class SplitExperts:
             for expert in own:
                 stack.enter_context(local_tensors(expert))
             inputs = rows.index_select(0, there).split(routes.by_expert.sum(0).tolist())
+            stack.enter_context(exchange.weightless.tolerated())
             results = torch.cat(run(own, inputs)).index_select(0, back)
         if self._buffers is not None:
             self._share_buffers(self._buffers)

@@ -5,7 +5,8 @@ Note [No weight]
     count for nothing. With split layers, the peers need this rank's backward through its part of
     them, and the gradients that their tokens leave there must count. So autograd runs all the same.
     The rank sends zeros for its own tokens, and drops all gradients but those of local tensors,
-    and of the dense parameters that are used only beside them, such as LoRA's factors.
+    and of the dense parameters that are used only beside them, such as LoRA's factors. Where
+    its activations have gone to peers, see Note [NaN without weight].
 """
 
 from collections.abc import Callable
@@ -78,8 +79,14 @@ class ModelCollective:
             answers, self._answers = self._answers, None
             assert answers is not None
             if len(set(answers.numpy()[:, 0])) > 1:
-                schedule.need(Collective(Op.MODEL_CONFLICT, self._number))  # which raises
+                self.refuse(Op.MODEL_CONFLICT)
         return answers[:, 1:]
+
+    def refuse(self, why: Op) -> None:
+        """Raise on all ranks. The whole group calls it, for what it has seen in the roll call."""
+        with self._runtime.passes.during(PassKind.ON_DEMAND):
+            entry = Collective(why, self._number)
+            self._runtime.passes.open(entry).need(entry)
 
     def own_gradient(self, grad: Tensor) -> Tensor:
         """Return what to send for the gradient of this rank's own loss: see Note [No weight]."""

@@ -74,7 +74,7 @@ def decide(doing: Sequence[Doing], groups_of: GroupsOf) -> Verdict:
         is_complete = not entry.op.is_models
         for group in groups_of(entry) if entry.op.is_models else ():
             if inside := [rank for rank in group if doing[rank] == entry]:
-                if entry.op is Op.MODEL_CONFLICT:
+                if entry.op in (Op.MODEL_CONFLICT, Op.MODEL_UNEVENLY_FROZEN):
                     return Verdict(divergence=Divergence(entry, inside[0], inside[-1], entry))
                 absent = [rank for rank in group if doing[rank] != entry]
                 blocked.append([Divergence(entry, inside[0], r, doing[r]) for r in absent])
@@ -106,6 +106,12 @@ def explain(found: Divergence, ranks: Sequence[int], name_of: Callable[[Collecti
             f"The ranks of rank {inside}'s group are all {what}, but not in the same backward. "
             "They must run the backwards of their forwards in the same order, and either all with "
             f"engine.backward(loss) or all with loss.backward(). {_DROPPED}"
+        )
+    if found.entry.op is Op.MODEL_UNEVENLY_FROZEN:
+        return (
+            f"The ranks of rank {inside}'s group are {what}, but have not frozen the same "
+            "parameters of it. Each computes its part of that layer for the others' losses too, so "
+            f"set requires_grad alike on all ranks. {_DROPPED}"
         )
     if isinstance(found.instead, Collective):
         other = f"is {name_of(found.instead)}"

@@ -40,6 +40,8 @@ class Op(enum.IntEnum):
     """The same in a forward without gradients, with which a peer can help."""
     MODEL_CONFLICT = 8
     """Never launched. A group asks for it if its ranks have entered for different calls."""
+    MODEL_UNEVENLY_FROZEN = 9
+    """Nor is this. A group asks for it if its ranks have frozen different weights of the layer."""
 
     @property
     def is_models(self) -> bool:

@@ -48,7 +48,9 @@ class Accumulator:
         )
         self.access = GradientAccess(passes, self.reducer, self.flush)
         self.used_for_peers: set[nn.Parameter] = set()
-        """Dense parameters that a split layer applies to peers' tokens: see Note [No weight]."""
+        """In a backward without weight, the model's parameters that a split layer has so far
+        applied to peers' tokens: see Note [No weight].
+        """
 
     def begin_step(self, loss_scale: float, has_loss_scale: bool, stays_local: bool) -> None:
         """Set what holds for all backwards up to the next update: see `Reducer`."""

@@ -17,12 +17,12 @@ Note [Unpack]
     view of one keeps its unit in memory.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zeroimpl import torch_private
 from zeroimpl.sharding.adapters.wrappers import SavedWrapper, is_wrapper
@@ -56,6 +56,17 @@ def saved_weight_hooks() -> Iterator[None]:
         torch_private.pop_saved_tensor_hooks()
         torch_private.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
     yield
+
+
+@contextmanager
+def mending_activations(mend: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Apply the hooks at any stage, and give backward `mend(t)` for each saved activation `t`."""
+    if not (torch.is_grad_enabled() and torch_private.saved_tensor_hooks_are_allowed()):
+        yield
+        return
+    hooks = _MendingHooks(models_own_hooks(), mend)
+    with torch_private.yielding_saved_tensor_hooks(hooks.pack_marked, hooks.unpack_mended):
+        yield
 
 
 def models_own_hooks() -> tuple[PackHook, UnpackHook] | None:
@@ -118,6 +129,25 @@ class _Hooks:
         if version(tensor) != saved_version:
             raise _edited_error(f"a tensor of shape {tuple(tensor.shape)}")
         return tensor
+
+
+class _MendingHooks(_Hooks):
+    def __init__(
+        self, outer: tuple[PackHook, UnpackHook] | None, mend: Callable[[Tensor], Tensor]
+    ) -> None:
+        super().__init__(outer)
+        self._mend = mend
+
+    @uncompiled
+    def pack_marked(self, tensor: Tensor) -> tuple[Any, bool]:
+        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+        is_activation = is_plain and not isinstance(torch_private.view_base(tensor), nn.Parameter)
+        return self.pack(tensor), is_activation
+
+    @uncompiled
+    def unpack_mended(self, marked: tuple[Any, bool]) -> Tensor:
+        packed, is_activation = marked
+        return self._mend(self.unpack(packed)) if is_activation else self.unpack(packed)
 
 
 def _may_wrap_weights(wrapper: Any) -> bool:

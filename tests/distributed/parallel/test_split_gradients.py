@@ -1,16 +1,20 @@
 """Whatever a script does with the gradient of a split parameter, against one plain process."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from experts import WIDTH, config, mixture, mixture_loss
 from oracle import Plain, Twins, adamw, batch, close, sgd
 from ranks import on_ranks
+from tiers import slow
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from zeroimpl import ZeroEngine, utils, zero
 from zeroimpl.moe import MoE
+from zeroimpl.parallel.experts import loans
 
 STAGES = [0, 1, 2, 3]
 
@@ -223,19 +227,72 @@ def test_differentiating_by_chosen_tensors(stage):
     twins.train(mixture_loss, 1)
 
 
+def spoilt_loss(model, rank, step):
+    """Its tokens are NaN, infinite, large enough to overflow inside an fp16 expert, and usual."""
+    factors = torch.tensor([torch.nan, torch.inf, 3000, 1]).unsqueeze(1)
+    return model(batch(rank, step, 4, WIDTH) * factors).float().square().mean()
+
+
 @pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (2, "fp16"), (3, "fp32")])
 @on_ranks(4)
 def test_a_loss_without_weight_counts_for_nothing_even_if_it_is_nan(stage, precision):
     twins = small(stage, precision, gradient_accumulation_steps=2)
     for weights in ([[0, 3, 1, 2], [0, 0, 0, 4]], [[1, 0, 0, 0], [2, 0, 0, 0]]):
         for micro, each in enumerate(weights):
-            loss = mixture_loss(twins.engine, twins.rank, micro)
             weight = each[twins.rank]
-            twins.engine.backward(loss if weight else loss * torch.nan, weight=weight)
+            loss = (mixture_loss if weight else spoilt_loss)(twins.engine, twins.rank, micro)
+            twins.engine.backward(loss, weight=weight)
             for rank in (rank for rank in range(4) if each[rank]):
                 share = each[rank] / sum(map(sum, weights))
                 twins.plain.backward(mixture_loss(twins.plain.model, rank, micro), share)
             twins.step() if micro else twins.engine.step()
+
+
+@pytest.mark.parametrize(
+    ("stage", "how"),
+    [(1, "own forward"), (3, "checkpoint"), slow(2, "reentrant checkpoint"), slow(2, "loans")],
+)
+@on_ranks(2)
+def test_nan_tokens_spoil_a_step_only_if_their_loss_has_a_weight(stage, how):
+    """Only the experts are trained, and under a linear loss, so nothing else could show a NaN."""
+    model = mixture(1).requires_grad_(False)
+    experts = model.blocks[0].experts.requires_grad_(True)
+    experts.config._experts_implementation = "other" if how == "own forward" else "eager"
+    with mock.patch.multiple(loans, MIN_ROWS=1 if how == "loans" else 99, MIN_PRODUCTS=1):
+        twins = Twins(model, config(stage))
+    engine, rank = twins.engine, twins.rank
+
+    def loss(model, is_nan):
+        x = batch(0, 0, 40, WIDTH).index_fill(0, torch.arange(30 * is_nan), torch.nan)
+        if "checkpoint" in how:
+            return checkpoint(model, x.requires_grad_(), use_reentrant="reentrant" in how).mean()
+        return model(x).mean()
+
+    with mock.patch.object(loans, "choose_loans", lambda *_: [[2], [0]]):
+        engine.backward(loss(engine, is_nan=rank == 0), weight=rank)
+    twins.plain.backward(loss(twins.plain.model, is_nan=False), 1)
+    twins.step()
+    model.blocks[0].gate.register_forward_hook(lambda *args: args[2].nan_to_num())
+    engine.backward(loss(engine, is_nan=rank == 1), weight=rank)
+    engine.step()
+    assert not engine.was_step_applied()
+
+
+@pytest.mark.parametrize(("stage", "kind"), [(2, "stacked"), slow(3, "modules")])
+@on_ranks(4)
+def test_experts_that_one_rank_freezes_raise_on_all_ranks(stage, kind):
+    if kind == "stacked":
+        weight = down(twins := small(stage))[0]
+    else:
+        twins = Twins(WithMoE(), config(stage) | {"expert_parallel": {}})
+        weight = next(twins.model.layer.deepspeed_moe.experts.parameters())
+    weight.requires_grad_(twins.rank != 3)
+    with torch.no_grad():
+        close(*(mixture_loss(model, twins.rank, 0) for model in (twins.engine, twins.plain.model)))
+    with pytest.raises(RuntimeError, match=r"rank 2's group .*experts, but have not frozen the s"):
+        twins.engine.backward(mixture_loss(twins.engine, twins.rank, 0))
+    weight.requires_grad_(True)
+    twins.train(mixture_loss, 1)
 
 
 @pytest.mark.slow
@@ -309,8 +366,10 @@ class WithMoE(nn.Module):
 @on_ranks(4)
 def test_penalties_and_weights_with_experts_that_are_modules(stage):
     twins = Twins(WithMoE(), config(stage) | {"expert_parallel": {}}).train(penalized, 2)
-    loss = mixture_loss(twins.engine, twins.rank, 0)
-    twins.engine.backward(loss if twins.rank else loss * torch.nan, weight=twins.rank)
-    for rank in range(1, 4):
-        twins.plain.backward(mixture_loss(twins.plain.model, rank, 0), rank / 6)
-    twins.step()
+    for runs_unsplit in (False, True):
+        with zero.GatheredParameters(twins.model.parameters(), enabled=runs_unsplit):
+            loss = (mixture_loss if twins.rank else spoilt_loss)(twins.engine, twins.rank, 0)
+        twins.engine.backward(loss, weight=twins.rank)
+        for rank in range(1, 4):
+            twins.plain.backward(mixture_loss(twins.plain.model, rank, 0), rank / 6)
+        twins.step()

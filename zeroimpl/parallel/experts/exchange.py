@@ -10,7 +10,7 @@ Both are all-to-alls of uneven sizes, and the backward of each is the other. The
 roll call of the dispatch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -20,14 +20,18 @@ from torch import Tensor
 from zeroimpl.distributed.collectives import Transfer
 from zeroimpl.distributed.mesh import EXPERT, Mesh
 from zeroimpl.parallel.collectives import ModelCollective
+from zeroimpl.parallel.experts.weightless import WeightlessRows, nan_marks
+from zeroimpl.schedule.order import Op
 from zeroimpl.schedule.schedule import PassKind
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.split.guard import guarded
-from zeroimpl.torch_private import uncompiled
+from zeroimpl.torch_private import uncompiled, without_overrides
 
 _DTYPES = sorted({one for one in vars(torch).values() if isinstance(one, torch.dtype)}, key=str)
-_HEADER = 3
-"""Before the counts, a rank tells each peer its rows' dtype, their number and `requires_grad`."""
+_HEADER = 4
+"""Before the counts, a rank tells each peer its rows' dtype, their number, their `requires_grad`,
+and which of the layer's weights it trains.
+"""
 
 
 class Routes(NamedTuple):
@@ -66,7 +70,8 @@ class TokenExchange:
         width = _HEADER + self.local_experts + (1 + experts) * self.lends
         self._dispatch = collective("sending tokens to {}", width, run_empty)
         self._combine = collective("returning tokens from {}")
-        self._combine_backward = collective("sending gradients to {}")
+        self._combine_backward = collective("sending gradients to {}", 1)
+        self.weightless = WeightlessRows(self._combine_backward, runtime)
         self._dispatch_backward = collective("returning gradients from {}")
         self.first_expert = self.rank * self.local_experts
         self._path, self._runtime = path, runtime
@@ -74,30 +79,38 @@ class TokenExchange:
         self._calls = count()
         runtime.expert_load.add_layer(path, experts, self.first_expert, self._dispatch.groups)
 
-    def dispatch(self, rows: Tensor, counts: Tensor) -> tuple[Tensor, Routes]:
+    def dispatch(
+        self, rows: Tensor, counts: Tensor, weights: Iterable[Tensor]
+    ) -> tuple[Tensor, Routes]:
         """Send `rows`, which are sorted by expert, and of which `counts[e]` are for expert e.
 
-        The rows that arrive are sorted by the rank that has sent them, and then by expert.
+        The rows that arrive are sorted by the rank that has sent them, and then by expert. All
+        ranks raise unless the whole group has frozen the same of the layer's `weights`.
         """
-        rows, routes = self.enter_dispatch(rows, counts)
+        rows, routes = self.enter_dispatch(rows, counts, weights)
         return self.start_dispatch(rows, routes).finish(), routes
 
     def combine(self, rows: Tensor, routes: Routes) -> Tensor:
         """Return a result for each row that has arrived. They come back in the order sent."""
         return self.start_combine(rows, routes).finish()
 
-    def enter_dispatch(self, rows: Tensor, counts: Tensor, offer: int = 0) -> tuple[Tensor, Routes]:
+    def enter_dispatch(
+        self, rows: Tensor, counts: Tensor, weights: Iterable[Tensor], offer: int = 0
+    ) -> tuple[Tensor, Routes]:
         """Take the roll call. Return the rows as they are to be sent, by `start_dispatch` next."""
         counts = counts.cpu().view(-1, self.local_experts)
-        header = counts.new_tensor([_DTYPES.index(rows.dtype), len(rows), rows.requires_grad])
+        trained = self._which_are_trained(weights)
+        header = counts.new_tensor(
+            [_DTYPES.index(rows.dtype), len(rows), rows.requires_grad, trained]
+        )
         offered = counts.new_tensor([offer, *counts.flatten().tolist()] if self.lends else [])
         columns = [part.expand(len(counts), -1) for part in (header, counts, offered)]
         answers = self._dispatch.enter(torch.cat(columns, 1))
         headers, by_expert, offers = answers.split([part.shape[1] for part in columns], 1)
+        rows = self._like_peers(rows, headers)
         self._count_load(by_expert)
         sizes = counts.sum(1).tolist(), by_expert.sum(1).tolist()
-        routes = Routes(*sizes, by_expert, offers, next(self._calls))
-        return self._like_peers(rows, headers), routes
+        return rows, Routes(*sizes, by_expert, offers, next(self._calls))
 
     def start_dispatch(self, rows: Tensor, routes: Routes) -> "Trip":
         pair = self._dispatch, self._dispatch_backward
@@ -108,15 +121,24 @@ class TokenExchange:
         self._combine.enter()
         pair = self._combine, self._combine_backward
         sizes = routes.sent, routes.received
-        return Trip(*pair, *sizes, self._under_way, routes.call, comes_home=True).start(rows)
+        return Trip(*pair, *sizes, self._under_way, routes.call, self.weightless).start(rows)
 
     def settle(self) -> None:
         """Wait for any trip that an exception has left unfinished, since it uses its buffers."""
         _wait_for_all(self._under_way)
 
+    def _which_are_trained(self, weights: Iterable[Tensor]) -> int:
+        """Return a hash of that. In a forward without gradients, the ranks need not agree."""
+        if self._runtime.passes.kind is PassKind.INFERENCE:
+            return 0
+        with without_overrides():
+            return hash(tuple(weight.requires_grad for weight in weights))
+
     def _like_peers(self, rows: Tensor, headers: Tensor) -> Tensor:
         """Give rows the group's dtype, and a backward if a peer's rows have one."""
-        codes, lengths, have_grad = headers.T.tolist()
+        codes, lengths, have_grad, trained = headers.T.tolist()
+        if len(set(trained)) > 1:
+            self._dispatch.refuse(Op.MODEL_UNEVENLY_FROZEN)
         sending = [code for code, length in zip(codes, lengths, strict=True) if length]
         dtypes = [_DTYPES[code] for code in sending or codes[:1]]
         if len(set(dtypes)) > 1:
@@ -144,7 +166,7 @@ class Trip:
         entered: the collective, which the group has entered.
         under_way: the layer's transfers that have not been waited for.
         call: the number of the forward that it belongs to.
-        comes_home: the rows that arrive are this rank's own tokens.
+        weightless: the layer's, if the rows that arrive are this rank's own tokens.
     """
 
     def __init__(
@@ -155,9 +177,9 @@ class Trip:
         rows_out: Sequence[int],
         under_way: list[Transfer],
         call: int,
-        comes_home: bool = False,
+        weightless: WeightlessRows | None = None,
     ) -> None:
-        self._call, self._comes_home = call, comes_home
+        self._call, self._weightless = call, weightless
         self._entered, self._reverse, self._under_way = entered, reverse, under_way
         self._rows_in, self._rows_out = rows_in, rows_out
 
@@ -180,15 +202,19 @@ class Trip:
             transfer = group.all_to_all(name, *tensors, self._rows_in, self._rows_out)
         self._under_way.append(Transfer([transfer.wait], tensors))  # which keeps them alive
 
-    def wait(self) -> Tensor:
+    def wait(self, has_backward: bool) -> Tensor:
         _wait_for_all(self._under_way)
         incoming = self._incoming
         del self._incoming
+        if has_backward and self._weightless is not None:
+            self._marks = nan_marks(incoming)
         return incoming
 
     def start_reverse(self, grad: Tensor) -> Tensor:
-        grad = self._reverse.own_gradient(grad) if self._comes_home else grad
-        self._reverse.enter(call=self._call)
+        if self._weightless is None:
+            self._reverse.enter(call=self._call)
+        else:
+            grad = self._weightless.enter_backward(self._call, grad, self._marks)
         sizes = self._rows_out, self._rows_in
         self.back = Trip(self._reverse, self._entered, *sizes, self._under_way, self._call)
         return _Start.apply(grad, self.back)
@@ -213,7 +239,7 @@ class _Finish(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: Tensor, trip: Trip) -> Tensor:
         ctx.trip = trip
-        return trip.wait()
+        return trip.wait(ctx.needs_input_grad[0])
 
     @staticmethod
     @uncompiled

@@ -57,7 +57,6 @@ class LoraExperts:
 
     def apply(self, runtime: Runtime) -> None:
         self._experts.apply(runtime)
-        self._used_for_peers = runtime.used_for_peers
         self._ways = next(iter(self.placements.values())).ways
         what, width = f"applying LoRA to {self._name}", len(self._wrappers)
         self._roll_call = ModelCollective(runtime, EXPERT, self._ways, what, width, self._run_empty)
@@ -94,7 +93,7 @@ class LoraExperts:
         for wrapper, bits in zip(self._wrappers, asked.pop(), strict=True):
             for number, adapter in enumerate(wrapper.lora_A):
                 if bits >> number & 1:
-                    self._used_for_peers.update(
+                    self._experts.used_for_peers.update(
                         layers[adapter].weight for layers in (wrapper.lora_A, wrapper.lora_B)
                     )
                     local = _local_factors(wrapper, adapter, self._experts.mine)

@@ -76,7 +76,8 @@ class StackedExperts:
         self.mine = slice(exchange.first_expert, exchange.first_expert + exchange.local_experts)
         self._replaced = ReplacedForward(self._module, self._forward)
         runtime.other_hooks[self._module, "split"] = self._replaced
-        runtime.used_for_peers.update(p for c in self._module.children() for p in c.parameters())
+        self.used_for_peers = exchange.weightless.used_for_peers
+        self.used_for_peers.update(p for c in self._module.children() for p in c.parameters())
         if self._shared is not None:
             self._shared.apply(runtime, exchange.settle)
 
@@ -110,19 +111,25 @@ class StackedExperts:
         # A rank that helps its peers may itself be waiting in a call of this block.
         shared = None if self._passes.is_helping else self._shared
 
-        rows, routes = exchange.enter_dispatch(rows, counts, self._offer(rows))
+        rows, routes = exchange.enter_dispatch(rows, counts, self._weights(), self._offer(rows))
         if exchange.lends:
             loans = Loans.agreed(exchange.rank, routes, local, rows)
         trip = exchange.start_dispatch(*((rows, routes) if loans is None else loans.pack(rows)))
         if shared is not None:
             shared.while_sending()
-        if loans is None:
-            rows = self._compute(trip.finish(), routes.by_expert, local)
-        else:
-            rows, routes = self._compute_with_loans(trip.finish(), loans, local), loans.back
+        with exchange.weightless.tolerated():
+            if loans is None:
+                rows = self._compute(trip.finish(), routes.by_expert, local)
+            else:
+                rows, routes = self._compute_with_loans(trip.finish(), loans, local), loans.back
         trip = exchange.start_combine(rows, routes)
         finish = partial(_weighted_sum, trip, loans, by_expert, weights.clone(), hidden.dtype)
         return finish() if shared is None else shared.after_shared(finish)
+
+    def _weights(self) -> Iterator[Tensor]:
+        """Yield all that the running call multiplies tokens by, LoRA's factors included."""
+        yield from self._module.parameters()
+        yield from (factor for each in self._terms.values() for term in each for factor in term)
 
     def _offer(self, rows: Tensor) -> int:
         """Return what a loan must gain, or 0 if rows of this dtype cannot carry a whole expert."""
@@ -233,12 +240,10 @@ class StackedExperts:
         A row of zeros goes along, since a forward without rows may build no autograd graph. The
         module is local in backward too, where a checkpoint inside it reads the weights again.
         """
-        terms = self._terms
-        factors = (factor for each in terms.values() for term in each for factor in term)
-        is_trained = any(t.requires_grad for t in (*self._module.parameters(), *factors))
+        is_trained = any(weight.requires_grad for weight in self._weights())
         rows = torch.cat([rows, rows.new_zeros(1, rows.shape[1], requires_grad=is_trained)])
         ids = torch.cat([ids, ids.new_zeros(1)])
-        as_local = partial(self._as_local_module, weights, terms)
+        as_local = partial(self._as_local_module, weights, self._terms)
         with as_local():
             result = self._replaced.original(rows, ids[:, None], rows.new_ones(len(rows), 1))[:-1]
         _during_backward(as_local, result, rows)

@@ -1,6 +1,7 @@
 """The backward of a loss that counts for nothing, with split layers: see Note [No weight]."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -19,24 +20,30 @@ def backward_for_peers(passes: PassManager, loss: Tensor, retain_graph: bool | N
 
     The gradient hooks of all engines are replaced meanwhile, so other backwards need no such test.
     """
-    engines = cast("Iterable[Runtime]", passes.participants.values())
+    engines = list(cast("Iterable[Runtime]", passes.participants.values()))
     replaced = [
-        (table, handle.id, table[handle.id])
+        (table, handle.id, table[handle.id], engine.used_for_peers)
         for engine in engines
-        for param, handle in engine.gradient_hooks.items()
-        if handle is not None and param not in engine.used_for_peers
-        if (table := handle.hooks_dict_ref())
+        for handle in engine.gradient_hooks.values()
+        if handle is not None and (table := handle.hooks_dict_ref())
     ]
     try:
-        for table, key, _ in replaced:
-            table[key] = _drop_gradient
+        for table, key, hook, used_for_peers in replaced:
+            table[key] = partial(_drop_unless_in, used_for_peers, hook)
         loss.backward(torch.zeros_like(loss), retain_graph)
     finally:
-        for table, key, hook in replaced:
-            if key in table:  # unless a hook of the script's has destroyed the engine
+        for table, key, hook, _ in replaced:
+            if key in table:  # unless the parameter has left its engine meanwhile
                 table[key] = hook
+        for engine in engines:
+            engine.used_for_peers.clear()
 
 
 @uncompiled
-def _drop_gradient(param: nn.Parameter) -> None:
-    take_local_grad(param)
+def _drop_unless_in(
+    kept: set[nn.Parameter], hook: Callable[[nn.Parameter], None], param: nn.Parameter
+) -> None:
+    if param in kept:
+        hook(param)
+    else:
+        take_local_grad(param)
