@@ -14,6 +14,7 @@ from ranks import on_ranks
 from zeroimpl import ZeroEngine
 from zeroimpl.config import ConfigError
 from zeroimpl.parallel.experts import grouped
+from zeroimpl.parallel.experts.exchange import TokenExchange
 
 FAMILIES = "mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"
 AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "bf16"}}
@@ -25,6 +26,21 @@ def whole_gathers(engine):
     split = [unit.name for unit in engine.plan.units if unit.placement is not None]
     assert split
     return sum(engine.stats().gathers[name] for name in split)
+
+
+def with_rank_0_at_home(twins, loss):
+    """Return a loss for which all of rank 0's tokens go to experts 0 and 1, which are its own."""
+    ranks = []
+
+    def reroute(module, args):
+        hidden, index, weights = args
+        return hidden, index if ranks[-1] else torch.arange(2).expand_as(index), weights
+
+    for model in (twins.model, twins.plain.model):
+        for name, module in model.named_modules():
+            if name.endswith(".experts"):
+                module.register_forward_pre_hook(reroute)
+    return lambda model, rank, step: (ranks.append(rank), loss(model, rank, step))[1]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +61,10 @@ def whole_gathers(engine):
 )
 @on_ranks()
 def test_training_gives_the_plain_result(ranks, ways, family, stage, precision, reentrant):
-    """The losses include the router's. On 4 ranks, gpt-oss's last rank receives no token."""
+    """The losses include the router's.
+
+    On 4 ranks, gpt-oss's last rank receives no token, and in the second step rank 0 sends none.
+    """
     from mixtures import causal_lm, lm_loss
 
     # In 16 bits, rounding could tip a router's choice, so there each token uses all experts.
@@ -56,11 +75,19 @@ def test_training_gives_the_plain_result(ranks, ways, family, stage, precision, 
     settings = config(stage, ways, precision, gradient_clipping=1.0, **more)
     twins = Twins(model, settings, adamw if precision == "fp32" else sgd, tolerance)
     for step in range(2):
-        loss = lm_loss(twins.engine, twins.rank, step)
-        close(loss, lm_loss(twins.plain.model, twins.rank, step), twins.tolerance)
+        sends_none = ranks == 4 and step == 1
+        loss_of = with_rank_0_at_home(twins, lm_loss) if sends_none else lm_loss
+        start = TokenExchange.start_dispatch
+        with mock.patch.object(
+            TokenExchange, start.__name__, autospec=True, side_effect=start
+        ) as spy:
+            loss = loss_of(twins.engine, twins.rank, step)
+        if sends_none and twins.rank == 0:
+            assert [any(call.args[2].sent[1:]) for call in spy.call_args_list] == [False, False]
+        close(loss, loss_of(twins.plain.model, twins.rank, step), twins.tolerance)
         twins.engine.backward(loss)
-        twins.plain_backward(lm_loss)
-        twins.step(check_gradients=not step, check_weights=bool(step))
+        twins.plain_backward(loss_of)
+        twins.step(check_gradients=sends_none or not step, check_weights=bool(step))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -176,10 +203,12 @@ def test_lora_gives_the_plain_result_and_gathers_no_whole_experts(family, stage,
 
 
 @on_ranks(2)
-def test_a_rank_without_weight_still_trains_the_adapters_of_its_experts():
+def test_a_rank_with_nan_and_no_weight_still_trains_the_adapters_of_its_experts():
     from mixtures import lm_loss
 
     twins = Twins(with_lora("mixtral", **ON_EXPERTS), config(2))
+    if twins.rank == 0:
+        twins.model.get_input_embeddings().register_forward_hook(lambda *args: args[2] * torch.nan)
     twins.engine.backward(lm_loss(twins.engine, twins.rank, 0), weight=5 * twins.rank)
     twins.plain.backward(lm_loss(twins.plain.model, 1, 0), 1)
     twins.step()
