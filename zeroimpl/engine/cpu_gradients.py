@@ -1,14 +1,16 @@
-"""Computing the largest gradients straight into the reducer's buffer, on CPU ranks.
+"""Computing the large gradients straight into the reducer's buffer, on CPU ranks.
 
 Autograd allocates each gradient afresh. For an embedding table and a language model's head, the
-page faults of that cost more than the optimizer does. So hooks take what such a gradient is made
-of (rows and their indices, or the two factors of a product) and compute it in its place. They leave
-the work to autograd if a hook on the weight, `autograd.grad` or `create_graph` needs the tensor.
+page faults of that cost more than the optimizer does, and for a smaller layer the reducer's copy
+is still a pass over memory. So hooks take what such a gradient is made of (rows and their indices,
+or the two factors of a product) and compute it in its place. They leave the work to autograd if a
+hook on the weight, `autograd.grad` or `create_graph` needs the tensor.
 
 This is an optimisation only. Nothing in `sharding/` knows of it.
 """
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,16 +19,20 @@ from torch import Tensor, nn
 
 from zeroimpl.sharding.parameters.info import ParamInfo, param_info
 from zeroimpl.sharding.runtime import Runtime
+from zeroimpl.sharding.saved_weights import models_own_hooks
 from zeroimpl.torch_private import (
     count_gradient_hooks,
     first_forward_hook,
     in_plain_backward,
+    is_checkpoint_hook,
     operators_are_intercepted,
     uncompiled,
 )
 
 LARGE_LINEAR = 2**23
 """Elements. The C allocator recycles the memory of smaller gradients."""
+MEDIUM_LINEAR = 2**20
+"""Elements. The copy of such a gradient still takes several times as long as the hook."""
 
 
 class Rows(NamedTuple):
@@ -65,8 +71,18 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 def is_large_linear(module: nn.Module) -> bool:
+    """A layer of medium size counts only if it is trained in fp32, since a hook is not free."""
     weight = dict(module.named_parameters(recurse=False)).get("weight")
-    return is_plain(module, nn.Linear) and weight is not None and weight.numel() >= LARGE_LINEAR
+    if weight is None or not _is_linear(module):
+        return False
+    is_served = weight.requires_grad and weight.dtype == torch.float32
+    return weight.numel() >= (min(MEDIUM_LINEAR, LARGE_LINEAR) if is_served else LARGE_LINEAR)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """GPT-2's `Conv1D` is a linear layer with a transposed weight."""
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)
+    return is_plain(module, nn.Linear) or is_plain(module, conv1d)
 
 
 def _bypassable(weight: Tensor) -> ParamInfo | None:
@@ -121,9 +137,11 @@ def _take_rows(
     return (None,)
 
 
-def _after_linear(module: nn.Linear, args: Any, output: Tensor) -> Tensor | None:
+def _after_linear(module: Any, args: Any, output: Tensor) -> Tensor | None:
     """Give the output a backward function that can leave the weight's gradient uncomputed."""
-    if torch.compiler.is_compiling() or not args or not _is_bare_product(module):
+    if torch.compiler.is_compiling() or not (args and torch.is_grad_enabled()):
+        return None
+    if not _is_bare_product(module):
         return None
     x, weight = args[0], module.weight
     plain = all(type(t) is Tensor and t.layout is torch.strided for t in (x, output))
@@ -132,12 +150,25 @@ def _after_linear(module: nn.Linear, args: Any, output: Tensor) -> Tensor | None
     in_fp32 = x.dtype == output.dtype == weight.dtype == torch.float32
     if not (in_fp32 and output.requires_grad and weight.requires_grad):
         return None
-    return LinearBackward.apply(x, weight, module.bias, [output.detach()], partial(_offer, weight))
+    return diverted(module, x, output, partial(_offer, weight))
 
 
-def _is_bare_product(module: nn.Linear) -> bool:
+def diverted(module: Any, x: Tensor, output: Tensor, offer: Callable[[Product], Any]) -> Tensor:
+    """Return a linear layer's output, with a `_LinearBackward` for its history if that pays.
+
+    A non-reentrant checkpoint's recompute stops before its last product, but would have to run that
+    to reach this node. Only a large layer gains more than that costs.
+    """
+    weight, hooks = module.weight, models_own_hooks()
+    if hooks is not None and is_checkpoint_hook(hooks[0]) and weight.numel() < LARGE_LINEAR:
+        return output
+    transposed = not isinstance(module, nn.Linear)
+    return _LinearBackward.apply(x, weight, module.bias, [output.detach()], offer, transposed)
+
+
+def _is_bare_product(module: nn.Module) -> bool:
     """Tell whether nothing can have come between the layer's parameters and this output."""
-    if not is_plain(module, nn.Linear) or first_forward_hook(module) is not _after_linear:
+    if not _is_linear(module) or first_forward_hook(module) is not _after_linear:
         return False
     names = {name for name, _ in module.named_parameters(recurse=False)}
     own = "weight" in names and ("bias" in names or module.bias is None)
@@ -150,26 +181,27 @@ def _offer(weight: Tensor, product: Product) -> bool:
     return info is not None
 
 
-class LinearBackward(torch.autograd.Function):
+class _LinearBackward(torch.autograd.Function):
     """A linear layer's backward. `offer` may take the factors of the weight's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, output: Any, offer: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, output: Any, offer: Any, transposed: bool
+    ) -> Tensor:
         ctx.save_for_backward(x, weight if ctx.needs_input_grad[0] else None)
-        ctx.offer = offer
+        ctx.offer, ctx.transposed = offer, transposed
         return output.pop()  # from a list, since autograd would take an argument for a view
 
     @staticmethod
     @uncompiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (for_x, _, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
-        rows = grad.reshape(-1, grad.shape[-1])
-        product = Product(rows.t(), x.reshape(-1, x.shape[-1]))
+        rows, inputs = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
+        product = Product(inputs.t(), rows) if ctx.transposed else Product(rows.t(), inputs)
         dense = None if ctx.offer(product) else product.left @ product.right
         return (
-            grad @ weight if for_x else None,
+            grad @ (weight.t() if ctx.transposed else weight) if for_x else None,
             dense,
             rows.sum(0) if for_bias else None,
-            None,
-            None,
+            *(None,) * 3,
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from zeroimpl.engine.cpu_gradients import LinearBackward, Product, is_large_linear, is_plain
+from zeroimpl.engine.cpu_gradients import Product, diverted, is_large_linear, is_plain
 from zeroimpl.engine.simulation.events import EventKind, Operator, OpEvent
 from zeroimpl.tools.estimate.operators import describe, matmul
 from zeroimpl.tools.estimate.quantized import PackedLinear
@@ -133,7 +133,7 @@ class Recorder(TorchDispatchMode):
         if not (args and output.requires_grad and output.dtype == torch.float32):
             return None
         offer = partial(self._deliver_directly, self._names[module.weight.untyped_storage()])
-        return LinearBackward.apply(args[0], module.weight, module.bias, [output.detach()], offer)
+        return diverted(module, args[0], output, offer)
 
     def _divert_embedding(self, module: Any, args: Any, output: Tensor) -> None:
         if output.grad_fn is not None and args and not module.scale_grad_by_freq:
