@@ -117,15 +117,17 @@ def order_of(info: ParamInfo) -> list[int]:
     return sorted(range(len(strides)), key=lambda dimension: -strides[dimension])
 
 
-def part_to_save(info: ParamInfo) -> tuple[int, slice]:
+def part_to_save(info: ParamInfo, shared: bool = True) -> tuple[int, slice]:
     """Return the first element of a parameter that this rank saves, and the span in its shard.
 
-    That is the rank's piece, cut down to its share of the shard if the shard has replicas.
+    That is the rank's piece, cut down to its share of the shard if the shard has replicas. If
+    the writing is not to be `shared`, the first replica has all of it.
     """
     unit, index = info
     piece, replicas, numel = unit.pieces[index], unit.resources.comm.replicate, unit.shard.numel
-    start = max(piece.in_shard.start, numel * replicas.rank // replicas.size)
-    stop = min(piece.in_shard.stop, numel * (replicas.rank + 1) // replicas.size)
+    writers = replicas.size if shared else 1
+    start = max(piece.in_shard.start, numel * replicas.rank // writers)
+    stop = min(piece.in_shard.stop, numel * (replicas.rank + 1) // writers)
     return piece.in_parameter.start + start - piece.in_shard.start, slice(start, stop)
 
 

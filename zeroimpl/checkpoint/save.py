@@ -47,7 +47,7 @@ from zeroimpl.device.available import available_host_bytes
 from zeroimpl.device.host import Host
 from zeroimpl.distributed.control_group import ControlGroup
 from zeroimpl.schedule.agreement import fail_together, require_same
-from zeroimpl.sharding.edit_check import Copies, check_all_edits, check_edits
+from zeroimpl.sharding.edit_check import Copies, check_all_edits, check_edits, differing_replicas
 from zeroimpl.storage.stores import OffloadError
 
 logger = logging.getLogger("zeroimpl")
@@ -167,12 +167,20 @@ def _prepare(
     all_tags, all_options, changes = zip(*shared.by_rank, strict=True)
     require_same("the tag", all_tags, CheckpointError)
     require_same("the options of the save", all_options, CheckpointError)
+    apart = differing_replicas(runtime)
     with fail_together(runtime.passes.exchange, _SAVING, CheckpointError) as shared:
         copies = Copies(runtime, runtime.units.values())
-        shared.mine = copies.mismatch(), collector.summary(changes)
+        shared.mine = copies.mismatch(float(copies.digest)), collector.summary(changes, apart)
     mismatches, summaries = zip(*shared.by_rank, strict=True)
     if sum(mismatches):
         check_edits(runtime, copies.as_edited())
+    if apart and runtime.passes.control.rank == 0:
+        logger.warning(
+            "The replicas have different weights in %s, so the checkpoint has the first replica's "
+            "model, and takes longer to write. That is harmless if their hardware rounds "
+            "differently. Otherwise some ranks have edited a weight and others have not.",
+            apart[0].plan.name,
+        )
     destination = Destination(root, tag, request.save_latest, engine.config.checkpoint)
     return collector, destination, list(summaries)
 

@@ -2,14 +2,15 @@
 
 A weight is stored once, as its fp32 master, since the 16-bit weight is the master rounded. State
 that several ranks have alike is stored once too. Ranks that are replicas of one shard split it
-among them. Rank 0 stores the buffers, the extra state and `client_state`, and another rank stores
-only those of its own that differ from rank 0's.
+among them, unless any weight differs between replicas: a checkpoint must be one model, so the first
+then writes everything. Rank 0 stores the buffers, the extra state and `client_state`, and another
+rank stores only those of its own that differ from rank 0's.
 """
 
 import json
 import logging
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -128,9 +129,12 @@ class StateCollector:
         self._checksums = now = frozen.own_checksums(items)
         return {item.name: own_change(item.info, now[item.name]) for item in items if item.info}
 
-    def summary(self, changes: Iterable[dict[str, int]]) -> RankSummary:
+    def summary(self, changes: Iterable[dict[str, int]], apart: Collection[Unit]) -> RankSummary:
+        """`apart` are the units whose replicas differ."""
+        self._shared = not apart
         if self._without_frozen:
-            self._leave_out_frozen(changed_names(changes))
+            differing = {item.name for item in self._items if item.info and item.info.unit in apart}
+            self._leave_out_frozen(changed_names(changes) | differing)
         self._sharded = [(item, info) for item in self._items if (info := item.info)]
         self._whole = {i.name: flat_on_host(i.tensor) for i in self._items if not i.info}
         for unit in dict.fromkeys(info.unit for _, info in self._sharded):
@@ -217,7 +221,7 @@ class StateCollector:
     def _add_sharded(
         self, snapshot: Snapshot, name: str, info: ParamInfo, has_gradient: bool
     ) -> None:
-        first, span = part_to_save(info)
+        first, span = part_to_save(info, self._shared)
         if span.start >= span.stop:
             return
         shards = {VALUES: info.unit.master}
@@ -288,7 +292,7 @@ class StateCollector:
             names = {info: item.name for item, info in self._sharded}
             yield from owned_scalars(self._owners, names).items()
         for item, info in self._sharded:
-            first, span = part_to_save(info)
+            first, span = part_to_save(info, self._shared)
             if first == 0 and span.start < span.stop and (state := self._state_of(info)):
                 flat = state.elementwise(*info)
                 scalars = {k: _on_host(v) for k, v in state.of(*info).items() if k not in flat}

@@ -50,8 +50,10 @@ class GlobalNorm:
         self._runtime = runtime
         self.model_parallel: ModelParallel | None = None
 
-    def own_part(self, unreduced: bool) -> tuple[float, Culprit | None]:
+    def own_part(self, unreduced: bool, other: Norm) -> tuple[float, Culprit | None, float]:
         """Return this rank's term of the squared norm, and its first gradient that is not finite.
+
+        The third result is the value of `other`, which shares the norm's one wait for a GPU.
 
         Replicas hold the same shards, so only the first replica counts them. If the gradients are
         `unreduced`, every rank counts its own, and must call this: see
@@ -59,9 +61,10 @@ class GlobalNorm:
         """
         filled = [g for g in self._runtime.reducer.gradients.values() if g.filled]
         filled = [g for g in filled if unreduced or g.unit.resources.comm.replicate.rank == 0]
-        total = _total([norm for gradient in filled for norm in self._squares(gradient)])
+        value, *squares = _read([other, *(norm for g in filled for norm in self._squares(g))])
+        total = sum(squares, 0.0)
         culprit = None if math.isfinite(total) else next(not_finite(filled), None)
-        return total * self._estimate_alignment() if unreduced else total, culprit
+        return total * self._estimate_alignment() if unreduced else total, culprit, value
 
     def of(self, square: float, unscale: float) -> float:
         """Return the unscaled norm, given the sum of all ranks' terms. All ranks call it once."""
@@ -108,8 +111,8 @@ class GlobalNorm:
         return (2 * bits - 1).to(self._runtime.resources.device.where)
 
 
-def _total(norms: Sequence[Norm]) -> float:
-    """Add up floats and device tensors in the given order, with a single wait for the device."""
+def _read(norms: Sequence[Norm]) -> list[float]:
+    """Return the values of floats and device tensors, with a single wait for the device."""
     remote = [norm for norm in norms if isinstance(norm, Tensor)]
     fetched = iter(torch.stack(remote).tolist() if remote else ())
-    return sum((n if isinstance(n, float) else next(fetched) for n in norms), 0.0)
+    return [n if isinstance(n, float) else next(fetched) for n in norms]

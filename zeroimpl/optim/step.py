@@ -242,13 +242,13 @@ class Stepper:
         if unreduced := keeps_own_gradients(runtime):
             runtime.reducer.finish_alone()
         copies = Copies(runtime, runtime.reducer.gradients)
-        squared_norm, culprit = self.norm.own_part(unreduced)
+        squared_norm, culprit, digest = self.norm.own_part(unreduced, copies.digest)
         gradients = runtime.reducer.gradients.values()
         masks = ((g.unit.number, ~g.used & ((1 << len(g.unit.params)) - 1)) for g in gradients)
         unused = {number: mask for number, mask in masks if mask}
         diverged = self._local is not None and bool(self._local.diverged())
         edited = [] if diverged else edited_units(runtime)
-        sums = copies.mismatch(), runtime.expert_load.take()
+        sums = copies.mismatch(digest), runtime.expert_load.take()
         mine = _Report(
             squared_norm, unused, runtime.reducer.weight, culprit, gathered, bool(edited), *sums
         )

@@ -11,7 +11,8 @@ has all of such a unit, so the step and a save also compare one digest of these 
 that differs are the checksums of their parameters compared, to name the culprit.
 
 Only the ranks of a shard group are compared, since one gather gives them the same bits. Replicas
-update on their own, as under DDP, and may round apart on different hardware.
+update on their own, as under DDP, and may round apart on different hardware. No tolerance tells
+that from an edit, so where `differing_replicas` finds any, a save stores the first replica alone.
 """
 
 from collections import Counter
@@ -19,7 +20,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from zeroimpl.sharding.edit_watch import digests
+from zeroimpl.sharding.edit_watch import digests, joint_digest
 from zeroimpl.sharding.parameters.raw import checksum
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.split.edits import differing_local_edits
@@ -38,22 +39,39 @@ class Copies:
         self._units = [unit for unit in units if unit.plan.persistent and unit.full is not None]
         for unit in self._units:
             unit.wait()
-        self._is_host = all(unit.resources.device.is_host for unit in self._units)
         buffers = [unit.full for unit in self._units if unit.full is not None]
-        self._digests = digests(buffers, self._is_host)
+        self.digest = joint_digest(buffers, runtime.resources.device.is_host)
+        """It has the form of a `Norm`, so that the step reads both from a GPU at once."""
 
-    def mismatch(self) -> int:
-        """Return a number that sums to 0 over the ranks if they agree. It reads a GPU once."""
-        if not self._units:
-            return 0
-        own = hash(tuple(self._digests if self._is_host else torch.stack(self._digests).tolist()))
-        return own if self._group.rank else own * (1 - self._group.size)
+    def mismatch(self, digest: float) -> int:
+        """Given the value of `digest`, return a number that sums to 0 if the ranks agree."""
+        return _cancelling(int(digest), self._group.rank, self._group.size)
 
     def as_edited(self) -> list[Unit]:
         """Have `check_edits` compare all their parameters, and return the units."""
         for unit in self._units:
             unit.edit_checksums = dict.fromkeys(range(len(unit.params)))
         return self._units
+
+
+def differing_replicas(runtime: Runtime) -> list[Unit]:
+    """Return the persistent units whose replicas differ in any bit. Call it on all ranks.
+
+    An edit of any other unit is seen when it is written back, and so by `check_edits`.
+    """
+    units = [unit for unit in runtime.units.values() if unit.local.plan.persistent]
+    if not (units := [unit for unit in units if unit.resources.comm.replicate.size > 1]):
+        return []
+    own = []
+    for unit in units:
+        with unit.shard.viewing(on_host=False) as shard:
+            own += digests([shard], runtime.resources.device.is_host)
+    mine = Checksums()
+    for unit, digest in zip(units, own, strict=True):
+        replicas = unit.resources.comm.replicate
+        mine[unit.number, 0] = _cancelling(int(digest), replicas.rank, replicas.size)
+    totals = runtime.passes.all_reduce(mine, _added)
+    return [unit for unit in units if totals[unit.number, 0]]
 
 
 def edited_units(runtime: Runtime) -> list[Unit]:
@@ -64,7 +82,7 @@ def edited_units(runtime: Runtime) -> list[Unit]:
     """
     for unit in runtime.reducer.gradients:
         unit.write_back_edits()
-        if unit.local is not unit:
+        if unit.plan.placement is not None:
             unit.local.write_back_edits()
     missed, units = _with_missed_edits(runtime.units.values()), runtime.units.values()
     edited = (u for u in units if u.edit_checksums or u.local.edit_checksums or u in missed)
@@ -130,6 +148,11 @@ def _with_missed_edits(units: Iterable[Unit]) -> list[Unit]:
     flags = [(unit, watch.missed) for unit, watch in watches if watch.missed is not None]
     values = torch.stack([flag for _, flag in flags]).tolist() if flags else []
     return [unit for (unit, _), is_set in zip(flags, values, strict=True) if is_set]
+
+
+def _cancelling(digest: int, rank: int, size: int) -> int:
+    """Return this rank's term of a sum over its group, which is 0 if all have the same digest."""
+    return digest if rank else digest * (1 - size)
 
 
 def _piece_checksum(unit: Unit, index: int) -> int:

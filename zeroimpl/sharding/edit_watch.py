@@ -25,6 +25,8 @@ from zeroimpl.sharding.layout import ALIGNMENT
 
 _BYTES_A_THREAD = 2**24
 """Hashing so many takes about a millisecond, which is worth starting a thread for."""
+_BELOW_2_53 = 2**53 - 111
+"""A prime, so that the remainder depends on the high bits too."""
 
 
 class EditWatch:
@@ -62,13 +64,24 @@ class EditWatch:
 def digests(buffers: Sequence[Tensor], is_host: bool) -> list[Any]:
     """Return for each buffer an integer that depends on all of it. A GPU's stay on the device."""
     if not is_host:
-        rows = map(_row_sums, buffers)
-        return [r.mul_(torch.arange(1, 2 * len(r), 2, device=r.device)).sum() for r in rows]
+        return [_weighted_sum(_row_sums(flat)) for flat in buffers]
     threads = min(torch.get_num_threads(), sum(flat.nbytes for flat in buffers) // _BYTES_A_THREAD)
     if threads < 2:
         return list(map(_hash, buffers))
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(_hash, buffers))
+
+
+def joint_digest(buffers: Sequence[Tensor], is_host: bool) -> float | Tensor:
+    """Return an integer that depends on all the buffers, and that float64 holds exactly."""
+    each = digests(buffers, is_host)
+    if is_host or not each:
+        return float(hash(tuple(each)) % _BELOW_2_53)
+    return _weighted_sum(torch.stack(each)).remainder(_BELOW_2_53).double()
+
+
+def _weighted_sum(sums: Tensor) -> Tensor:
+    return sums.mul_(torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
 
 
 def _hash(flat: Tensor) -> int:

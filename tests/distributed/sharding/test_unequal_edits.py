@@ -1,6 +1,7 @@
 """Edits that the shards cannot take as plain PyTorch would are errors."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,11 +9,13 @@ from clusters import HYBRID
 from models import square_loss, stack
 from oracle import DTYPES, Twins, assert_released, batch, config, sgd
 from ranks import on_ranks
+from simulated import simulated
 from stores import device_for, offloaded
 from tiers import slow
 from torch import nn
 
 from zeroimpl import CheckpointError, ZeroEngine
+from zeroimpl.checkpoint import save
 from zeroimpl.config import ConfigError, load_config
 from zeroimpl.zero import GatheredParameters, Init
 
@@ -268,16 +271,47 @@ def test_one_ranks_unrecorded_edit_of_a_persistent_weight_stops_a_step_and_a_sav
         engine.destroy()
 
 
-@pytest.mark.parametrize(("stage", "zero"), [(0, {}), slow(2, HYBRID)])
+@pytest.mark.parametrize(
+    ("stage", "store", "zero"), [(0, "device", {}), slow(2, "host, simulated", HYBRID)]
+)
 @on_ranks(4)
-def test_replicas_may_round_apart_as_on_different_hardware(tmp_path, stage, zero):
-    model = stack()
-    engine = ZeroEngine(model, config(stage, zero=zero), model_parameters=model.parameters())
-    engine.backward(square_loss(engine, engine.global_rank, 0))
-    model[1].up.weight[:].data[-1, -1] += 1e-6 * (engine.global_rank // 2)
-    engine.step()
-    engine.save_checkpoint(tmp_path)
-    assert engine.global_steps == 1 and (tmp_path / "latest").exists()
+def test_replicas_may_differ_and_a_checkpoint_then_has_the_first(tmp_path, stage, store, zero):
+    def build():
+        (model := stack())[0].requires_grad_(False)
+        settings = offloaded(config(stage, zero=zero), store)
+        return ZeroEngine(model, settings, model_parameters=model.parameters()), model
+
+    def weights(model):
+        return {name: value.tolist() for name, value in model.state_dict().items()}
+
+    with device_for(store), mock.patch.object(save.logger, "warning") as warning:
+        (engine, model), rank = build(), torch.distributed.get_rank()
+        engine.backward(square_loss(engine, rank, 0))
+        engine.step()
+        engine.save_checkpoint(tmp_path, "alike")
+        assert not warning.called
+        engine.backward(square_loss(engine, rank, 1))
+        for param in model[1:].parameters():
+            param[:].data += 1e-6 * (rank // 2)  # as other hardware would round
+        model[0].up.weight[:].data[-1, -1] += rank < 2  # frozen, and outside rank 0's usual share
+        engine.step()
+        engine.save_checkpoint(tmp_path, exclude_frozen_parameters=True)
+        assert warning.called == (rank == 0)
+        torch.distributed.broadcast_object_list(first := [weights(model)])
+        assert (weights(model) == first[0]) == (rank < 2)
+        engine, model = build()
+        engine.load_checkpoint(tmp_path)
+        assert weights(model) == first[0]
+
+
+@on_ranks(2)
+def test_a_step_reads_a_gpu_once_for_the_norm_and_the_copies():
+    with simulated() as simulator:
+        engine = ZeroEngine(model := stack(), config(2), model_parameters=model.parameters())
+        engine.backward(square_loss(engine, engine.global_rank, 0))
+        before = simulator.streams.host_waits
+        engine.step()
+        assert simulator.streams.host_waits == before + 1
 
 
 @pytest.mark.slow
