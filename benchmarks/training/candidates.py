@@ -114,7 +114,7 @@ def fsdp2(
 
 def _headline(workload: Workload) -> bool:
     """In a variation only the fastest candidate races, and one that gathers twice never is that."""
-    return workload not in VARIATIONS.values()
+    return workload not in VARIATIONS.values() and not workload.split_tokens
 
 
 def _lora(workload: Workload) -> bool:
@@ -178,6 +178,11 @@ _TABLE: dict[str, dict[str, tuple[Any, ...]]] = {
         "cpu-adam": (
             "persistent, and `DeepSpeedCPUAdam` by `offload_optimizer`",
             partial(_PERSISTENT, offload_optimizer={"device": "cpu"}),
+        ),
+        "torch-adam": (
+            "persistent, with torch's fused AdamW",
+            partial(_PERSISTENT, adam=_TORCH_ADAM),
+            lambda workload: workload.split_tokens,
         ),
         "released": (
             "tuned, no reuse distance, a persistence threshold of 1e4, a prefetch of a block or "

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks.harness.launch import run_swap_directory
+from benchmarks.training import ulysses
 from benchmarks.training.workloads import Workload
 
 Step = Callable[[torch.Tensor], torch.Tensor]  # batch -> this rank's loss
@@ -48,7 +49,7 @@ def engine_config(workload: Workload, **zero: Any) -> dict[str, Any]:
         "gradient_clipping": workload.clipping,
         "optimizer": {"type": "AdamW", "params": workload.adamw},
         "zero_optimization": zero,
-    }
+    } | ({"sequence_parallel_size": dist.get_world_size()} if workload.split_tokens else {})
 
 
 def expert_parallel(**keys: Any) -> dict[str, Any]:
@@ -152,7 +153,7 @@ def with_deepspeed(
     stage: int = 3,
     autoep: Any = None,
     **zero: Any,
-) -> EngineStep:
+) -> Any:
     import deepspeed
 
     # Without this call DeepSpeed can take a gloo world for a single rank.
@@ -161,12 +162,15 @@ def with_deepspeed(
     config["aio"] = aio or {}
     config |= {} if autoep is None else expert_parallel(preset_model="mixtral", **autoep)
     config["optimizer"]["params"] |= adam or {}
-    engine, *_ = deepspeed.initialize(model=model, model_parameters=trainable(model), config=config)
-    if engine.dp_world_size != dist.get_world_size():
+    mpu = ulysses.split_attention(model, workload) if workload.split_tokens else None
+    engine, *_ = deepspeed.initialize(
+        model=model, model_parameters=trainable(model), config=config, mpu=mpu
+    )
+    if engine.seq_dp_world_size != dist.get_world_size():
         raise RuntimeError(
-            f"DeepSpeed shards over {engine.dp_world_size} of {dist.get_world_size()} ranks"
+            f"DeepSpeed shards over {engine.seq_dp_world_size} of {dist.get_world_size()} ranks"
         )
-    return EngineStep(engine, workload)
+    return partial(ulysses.step, engine, mpu) if mpu else EngineStep(engine, workload)
 
 
 def shard_with_fsdp2(

@@ -89,6 +89,8 @@ def cpu_race(workload: str, args: argparse.Namespace) -> tuple[Race, list[str]]:
         return Race(workload, warmup=3, steps=3), lineups.USUAL
     if model.max_gathered == 1:
         raise ValueError(f"{workload} is only for --lineup usual or for a GPU")
+    if model.split_tokens and "fsdp2" in args.tuned_libraries:
+        raise ValueError(f"FSDP2 cannot split the tokens of {workload}: choose --libraries")
     # The first step allocates the optimizer's state, and the second follows the learnt order.
     race = Race(workload, warmup=2, steps=3, tolerance=BF16_TOLERANCE if model.bf16 else None)
     if args.search:  # FSDP2 goes first, since the first candidate's losses are the reference.

@@ -29,6 +29,7 @@ class Workload:
     max_gathered: float = 1.0  # holding at most this share of the weights counts as releasing them
     packages: tuple[str, ...] = ()  # what the model needs beyond Transformers
     split_experts: bool = False  # contestants that can split its experts across the ranks do so
+    split_tokens: bool = False  # all ranks have one batch, whose tokens the engines split
 
     @property
     def adamw(self) -> dict[str, Any]:
@@ -40,7 +41,8 @@ class Workload:
         batch = f"{self.sequences} x {self.tokens}" if self.sequences > 1 else self.tokens
         if self.accumulation > 1:
             batch = f"{self.accumulation} micro-batches of {batch}"
-        return f"{self.title}, {precision}, AdamW, clipping {self.clipping}, {batch} tokens a rank"
+        tokens = f"{batch} tokens {'for all ranks together' if self.split_tokens else 'a rank'}"
+        return f"{self.title}, {precision}, AdamW, clipping {self.clipping}, {tokens}"
 
     def model(self, device: str = "cpu") -> nn.Module:
         """Build it in fp32 on the device, since the host is slow to fill billions of weights."""
@@ -55,12 +57,13 @@ class Workload:
         return model
 
     def batches(self, rank: int, steps: int) -> list[torch.Tensor]:
-        """One batch a step, with the sequences of all its micro-batches, different on each rank.
+        """One batch a step, with the sequences of all its micro-batches.
 
+        Each rank has its own, unless the tokens are to be split.
         Tokens follow Zipf's law. Uniform ones would leave nothing to learn, and a contestant
         with a wrong update would reach the same loss as the others.
         """
-        generator = torch.Generator().manual_seed(SEED + 1 + rank)
+        generator = torch.Generator().manual_seed(SEED + 1 + (0 if self.split_tokens else rank))
         frequencies = 1 / torch.arange(1, self.vocabulary + 1)
         count = steps * self.accumulation * self.sequences * self.tokens
         ids = torch.multinomial(frequencies, count, True, generator=generator)
@@ -84,7 +87,9 @@ def gpt2(vocabulary: int, **shape: int) -> nn.Module:
     return GPT2LMHeadModel(config)
 
 
-def llama(vocabulary: int, layers: int, width: int, hidden: int, heads: int) -> nn.Module:
+def llama(
+    vocabulary: int, layers: int, width: int, hidden: int, heads: int, key_heads: int = 8
+) -> nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -93,7 +98,7 @@ def llama(vocabulary: int, layers: int, width: int, hidden: int, heads: int) -> 
         hidden_size=width,
         intermediate_size=hidden,
         num_attention_heads=heads,
-        num_key_value_heads=min(heads, 8),
+        num_key_value_heads=min(heads, key_heads),
         tie_word_embeddings=True,
         use_cache=False,
     )
@@ -173,6 +178,19 @@ def mixture(divisor: int, layers: int) -> Workload:
         tokens=4096 // divisor,
         max_gathered=0.8,
         split_experts=True,
+    )
+
+
+def shared_sequence(layers: int, width: int, vocabulary: int, tokens: int) -> Workload:
+    """Llama 3.2 1B's proportions: an FFN of four widths, and a key head for four query heads."""
+    return Workload(
+        f"Llama with {layers} layers of width {width}, and 8 heads that share 2 key heads",
+        partial(llama, layers=layers, width=width, hidden=4 * width, heads=8, key_heads=2),
+        "model.layers",
+        vocabulary,
+        tokens,
+        max_gathered=0.7,
+        split_tokens=True,
     )
 
 
@@ -261,6 +279,8 @@ WORKLOADS = {
         bf16=True,
         max_gathered=1.0,
     ),
+    "ulysses": shared_sequence(16, 2048 // 8, 128256 // 8, tokens=8192 // 8),
+    "ulysses-tiny": shared_sequence(8, 32, 256, tokens=32),
     **{f"tiny-{name}": workload for name, workload in _TINY_VARIATIONS.items()},
     "skeleton": Workload(
         "GPT-2's 12 layers at width 24",
