@@ -12,6 +12,7 @@ SUBJECTS = {
     "scaling": ("training.scaling", "start-up, step time and memory as a model gets deeper"),
     "soak": ("training.soak", "whether a long run leaks memory, files, threads or time"),
     "generate": ("training.generate", "generating at stage 3 against the unsharded model"),
+    "sequence-memory": ("training.sequence_memory", "activations at each sequence_parallel_size"),
     "aio": ("io.aio", "the I/O engine against fio"),
     "nvme": ("io.nvme", "training with all state on disk, against fio"),
     "kernel": ("kernels.cpu", "the CPU optimizer kernel against memory's speed and DeepSpeed"),
@@ -30,7 +31,7 @@ SUBJECTS = {
 
 
 def usage() -> str:
-    lines = (f"  {name:<13}{summary}" for name, (_, summary) in SUBJECTS.items())
+    lines = (f"  {name:<17}{summary}" for name, (_, summary) in SUBJECTS.items())
     return "\n".join(["usage: python -m benchmarks SUBJECT [--help | OPTION ...]", "", *lines])
 
 

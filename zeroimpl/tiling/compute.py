@@ -216,7 +216,7 @@ def gradients_of_leaves(result: Tensor, incoming: Tensor | None) -> dict[Tensor,
     return {leaf: grad for leaf, grad in zip(edges, found, strict=True) if grad is not None}
 
 
-class _RandomState:
+class RandomState:
     """The state of the random generators, so that a recompute draws the same dropout masks."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -260,7 +260,7 @@ class _Recomputed(torch.autograd.Function):
     def forward(ctx: Any, tiles: Tiles, saved: Tensor, *tensors: Tensor) -> Tensor:
         inputs = tensors[: len(tensors) - len(tiles.weights.trained)]
         ctx.tiles, ctx.saver, ctx.tokens = tiles, saved.grad_fn, tiles.weights.tokens()
-        ctx.autocast, ctx.random = Autocast.now(saved.device), _RandomState(saved)
+        ctx.autocast, ctx.random = Autocast.now(saved.device), RandomState(saved)
         return _forward(tiles, inputs)
 
     @staticmethod

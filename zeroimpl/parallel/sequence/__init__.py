@@ -6,6 +6,8 @@ for all tokens with a slice of the heads, and another trades them back. That is 
     exchange.py    the two all-to-alls, each of which is the other's backward
     heads.py       which heads a rank gets, and attention between the two all-to-alls
     interface.py   the same for the attention modules of Transformers
+    ranges.py      attention under a mask that is never built whole
+    masks.py       having Transformers give its masks that form
 
 With `sequence_parallel_size` alone, the engine does the slicing too:
 

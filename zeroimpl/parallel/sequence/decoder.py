@@ -25,6 +25,7 @@ from zeroimpl.parallel.sequence.block import Forward, SlicedBlock
 from zeroimpl.parallel.sequence.call import CACHES, KEYWORD, SlicedCall
 from zeroimpl.parallel.sequence.exchange import Gathering
 from zeroimpl.parallel.sequence.finding import Decoder, parameter_names
+from zeroimpl.parallel.sequence.masks import lazy_masks
 from zeroimpl.parallel.sequence.same_batch import SameBatch
 from zeroimpl.parallel.sequence.sliced import Places
 from zeroimpl.parallel.sequence.token_wise import is_sliced, of_rows
@@ -82,7 +83,8 @@ class SlicedDecoder:
         as_dict = kwargs.get("return_dict")
         outer, self._running = self._running, call
         try:
-            output = forward(*args, **{**kwargs, KEYWORD: call, "return_dict": True})
+            with lazy_masks():
+                output = forward(*args, **{**kwargs, KEYWORD: call, "return_dict": True})
         finally:
             self._running = outer
         for name, value in list(output.items()):
