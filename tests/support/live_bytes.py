@@ -1,10 +1,12 @@
-"""The most bytes that were alive during a block, as the C allocator counts them."""
+"""The most bytes that were alive during a block, as the C allocator or the system counts them."""
 
 import gc
+from contextlib import contextmanager
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from zeroimpl.device.heap import heap_in_use
+from benchmarks.harness.rank import memory_status, reset_peak_memory
+from zeroimpl.device.heap import heap_in_use, trim_heap
 from zeroimpl.device.memory import mapped_bytes
 
 
@@ -21,3 +23,14 @@ class LiveBytes(TorchDispatchMode):
         result = operator(*args, **kwargs or {})
         self.peak = max(self.peak, heap_in_use() + mapped_bytes() - self._before)
         return result
+
+
+@contextmanager
+def peak_resident():
+    """Yield a function for the peak growth of resident memory, which has no unwritten pages."""
+    while gc.collect():
+        pass
+    trim_heap()
+    reset_peak_memory()
+    before = memory_status("VmRSS")
+    yield lambda: memory_status("VmHWM") - before

@@ -9,7 +9,7 @@ of a constructor. So a module's parameters wait, whole, until something else is 
                                    its slice of the result
 
 The moment of sharding thus affects only memory, and never the values. A quantized weight is sharded
-as its parts (see Note [Parts]).
+as its parts (see Note [Parts]), and stacked experts are never whole (see Note [Stacks]).
 """
 
 import gc

@@ -3,7 +3,6 @@
 This file has the arguments and the nesting of blocks. `construction.py` does the sharding.
 """
 
-import pickle
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ContextDecorator, contextmanager, nullcontext
 from typing import Any
@@ -17,11 +16,11 @@ from zeroimpl.config import Config, ConfigError, ConfigSource
 from zeroimpl.config.load import examine
 from zeroimpl.config.offload import OffloadParam
 from zeroimpl.device.device import Device
-from zeroimpl.device.rng import generators
-from zeroimpl.distributed.control_group import ControlGroup
 from zeroimpl.engine.ranks import choose_ranks, connect
 from zeroimpl.schedule.agreement import Facts, agree
 from zeroimpl.zero.construction import PURPOSE, Cast, Construction, current
+from zeroimpl.zero.from_config import wrap_initialiser
+from zeroimpl.zero.generators import rank_0_generators
 from zeroimpl.zero.init_runtime import InitRuntime, init_config
 from zeroimpl.zero.pretrained import wrap_loader
 
@@ -137,7 +136,7 @@ class Init(ContextDecorator):
         cast, settings = agree(passes, PURPOSE, check)
         construction = Construction(InitRuntime(passes, device, settings), cast)
         with (
-            _rank_0_generators(passes.control, device),
+            rank_0_generators(passes.control, device),
             register_module_module_registration_hook(_notice_transformers),
             construction.running(),
         ):
@@ -166,6 +165,7 @@ class Init(ContextDecorator):
 def _notice_transformers(*_: Any) -> None:
     """Transformers imports its loader lazily, perhaps inside the block, but before it builds."""
     wrap_loader()
+    wrap_initialiser()
 
 
 def _is_refused(config: ConfigSource) -> bool:
@@ -182,24 +182,3 @@ def _refuse_unsupported(arguments: dict[str, Any]) -> None:
             raise TypeError(f"Init has no argument {name!r}.")
         if value is not None and value != _UNSUPPORTED[name]:
             raise ValueError(f"zeroimpl does not have Init's {name}. Leave this argument out.")
-
-
-@contextmanager
-def _rank_0_generators(control: ControlGroup, device: Device) -> Iterator[None]:
-    """Make all ranks draw rank 0's random numbers in a block. Enter it right after a barrier.
-
-    Each rank keeps its own slice of what an initialiser writes. Slices of different draws would not
-    make up rank 0's tensor, nor an orthogonal one. A generator that differed from rank 0's gets its
-    own state back at the end. One that was equal goes on, as it would without the block.
-    """
-    every = list(generators(device).values())
-    own = [pickle.dumps(generator.get_state()) for generator in every]
-    first = control.broadcast(own, source=0)
-    differing = [(g, a, b) for g, a, b in zip(every, own, first, strict=True) if a != b]
-    for generator, _, state in differing:
-        generator.set_state(pickle.loads(state))
-    try:
-        yield
-    finally:
-        for generator, state, _ in differing:
-            generator.set_state(pickle.loads(state))

@@ -27,23 +27,53 @@ from zeroimpl.sharding.adapters.wrappers import WrapperHandle, is_wrapper
 from zeroimpl.sharding.parameters.classes import Classes, ManagedParam, move_out
 from zeroimpl.sharding.parameters.info import name_of, param_info
 from zeroimpl.sharding.parameters.placeholder import has_copies
-from zeroimpl.sharding.parameters.raw import dense_strides, hook_gradient, point_at, set_local_grad
+from zeroimpl.sharding.parameters.raw import (
+    checksum,
+    dense_strides,
+    hook_gradient,
+    point_at,
+    set_local_grad,
+)
 from zeroimpl.sharding.plan import ParameterPlan, UnitPlan
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.unit import Unit
 from zeroimpl.storage.locations import Location
 from zeroimpl.storage.pool import BufferPool
+from zeroimpl.torch_private import uncompiled
 from zeroimpl.zero.accessors import sharded_info
+from zeroimpl.zero.stacks import as_initialiser, empty_slices, is_stack
 
 
 class InitUnit(Unit):
-    """A unit whose parameter also has the methods of `_CopyHooks`."""
+    """A unit whose parameter also has the methods of `_CopyHooks` and `_SlicedInitialisers`."""
 
     def take_over(self) -> None:
         super().take_over()
-        self._classes = [_with_copy_hooks(classes) for classes in self._classes]
+        self._classes = [_with_hooks(classes) for classes in self._classes]
         for param, classes in zip(self.params, self._classes, strict=True):
             param.__class__ = classes.sharded
+
+    def write_slice(self, first: int, values: Tensor) -> None:
+        """Keep what falls in this rank's piece of some flat values, which start at `first`."""
+        piece = self.pieces[0].in_parameter
+        start, stop = max(first, piece.start), min(first + len(values), piece.stop)
+        if start < stop:
+            to_shard = self.pieces[0].in_shard.start - piece.start
+            span = slice(start + to_shard, stop + to_shard)
+            self.shard.write(values[start - first : stop - first], span)
+
+    @torch.no_grad()
+    def initialise(self, fill: Callable[[Tensor], object]) -> None:
+        """Like `write`, for a released stack whose values `fill` makes: see Note [Stacks]."""
+        checksums: Any = 0
+        for first, values in empty_slices(self.numel, self.plan.dtype, self.resources.device):
+            fill(values)
+            self.write_slice(first, values)
+            checksums += checksum(values, first)
+        self.edit_checksums[0] = checksums
+        self._lost_edits.clear()
+        self._unverified.add(0)
+        self._bump_versions([0])
 
 
 class _CopyHooks:
@@ -73,9 +103,28 @@ class _CopyHooks:
         return twin
 
 
+class _SlicedInitialisers:
+    """Runs an element-wise initialiser of a sharded stack without a gather."""
+
+    __slots__ = ()
+
+    @classmethod
+    @uncompiled
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if (call := as_initialiser(func, args, kwargs or {})) is not None:
+            owner = sharded_info(call[0]).unit.owner
+            if isinstance(owner, InitRuntime) and owner.initialise_in_slices(*call):
+                return call[0]
+        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[misc]
+
+
 @cache
-def _with_copy_hooks(classes: Classes) -> Classes:
-    return Classes(*(type(base.__name__, (_CopyHooks, base), {}) for base in classes))
+def _with_hooks(classes: Classes) -> Classes:
+    name = classes.gathered.__name__
+    sharded = type(name, (_CopyHooks, _SlicedInitialisers, classes.sharded), {})
+    return Classes(type(name, (_CopyHooks, classes.gathered), {}), sharded)
 
 
 class InitRuntime(Runtime):
@@ -98,15 +147,38 @@ class InitRuntime(Runtime):
         """If set, it is called with the name and the copy whenever a parameter is deep-copied."""
         self._guards: dict[int, RemovableHandle | None] = {}
         """By unit, the hook that raises if a backward reaches the parameter."""
+        self._built_on_gpu: set[int] = set()
+        """The units of the stacks that must be initialised whole: see Note [Stacks]."""
 
     def shard(self, name: str, param: nn.Parameter, value: Tensor) -> Unit:
         """Shard a parameter with rank 0's `value`. It broadcasts, so call it after a barrier."""
         self.resources.pool.clear()
         unit = self.add_parameter(name, param, value)
-        whole = unit.flatten(0, value).to(self.resources.device.where).contiguous()
-        self.resources.comm.broadcast(whole, source=0)
-        unit.write_piece(0, whole[unit.pieces[0].in_parameter])
+        flat, device = unit.flatten(0, value), self.resources.device
+        if not is_stack(value):
+            whole = flat.to(device.where).contiguous()
+            self.resources.comm.broadcast(whole, source=0)
+            unit.write_piece(0, whole[unit.pieces[0].in_parameter])
+            return unit
+        if not value.is_cpu:
+            self._built_on_gpu.add(unit.number)
+        for first, values in empty_slices(len(flat), flat.dtype, device):
+            self.resources.comm.broadcast(values.copy_(flat[first:][: len(values)]), source=0)
+            unit.write_slice(first, values)
         return unit
+
+    def initialise_in_slices(self, param: Tensor, fill: Callable[[Tensor], object]) -> bool:
+        """Fill a stack that is not in memory, and return whether the parameter is such a one."""
+        unit = sharded_info(param).unit
+        if not is_stack(param) or unit.number in self._built_on_gpu or self.in_pass():
+            return False
+        self.gatherer.release_on_demand()
+        if not isinstance(unit, InitUnit) or unit.full is not None:
+            return False
+        self.check_weights()
+        self.passes.catch_up()
+        unit.initialise(fill)
+        return True
 
     def shard_alike(self, name: str, param: nn.Parameter) -> Unit:
         """Shard a parameter whose value is the same on all ranks. Only one piece of it is read."""
@@ -136,7 +208,7 @@ class InitRuntime(Runtime):
         if is_wrapper(weight):
             WrapperHandle(weight, where, gathers=True)  # for good, or until an engine's is removed
 
-    def add_parameter(self, name: str, param: nn.Parameter, like: Tensor) -> Unit:
+    def add_parameter(self, name: str, param: nn.Parameter, like: Tensor) -> InitUnit:
         """Give a parameter a unit whose shard is zeros, with the layout and dtype of `like`.
 
         A parameter that is here already keeps its unit's number, by which the ranks know it.

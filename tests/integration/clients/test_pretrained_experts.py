@@ -23,3 +23,10 @@ SCRIPT = SUPPORT / "clients" / "with_pretrained_experts.py"
 def test_a_mixture_is_loaded_trained_and_exported(kind, way, stage):
     """The script compares with the plain model, and counts the bytes that each rank reads."""
     assert [rank["history"] for rank in job(SCRIPT, kind, way, stage)] == [[way]] * 2
+
+
+@pytest.mark.slow
+def test_no_rank_holds_a_layers_experts_while_transformers_builds_or_loads_them():
+    """They take 36 MiB, and a rank's share is a quarter. The script also compares the values."""
+    for rank in job(SUPPORT / "clients" / "with_large_experts.py", 768, 2**17, ranks=4):
+        assert max(rank["history"].values()) < 0.6, rank["history"]
