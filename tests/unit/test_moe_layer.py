@@ -76,6 +76,21 @@ def test_l_aux_stays_on_the_layer_but_keeps_no_recompute_alive():
     assert len(seen) == 2 and seen[1]() is None
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_copies_of_an_expert_share_no_edit(dtype):
+    expert = nn.Linear(3, 3)
+    start, outside = expert.weight.detach().to(dtype, copy=True), expert.weight.detach().numpy()
+    copies = Experts(expert, 5).to(dtype).deepspeed_experts
+    outside += 9
+    copies[0].weight.data.add_(1)
+    copies[1].weight.detach().numpy()[:] += 2
+    copies[2].weight.sum().backward()
+    torch.optim.SGD(copies.parameters(), 1).step()
+    for twin, change in zip(copies, (1, 2, -1, 0, 0), strict=True):
+        assert torch.equal(twin.weight, start + change)
+    assert torch.equal(expert.weight, torch.from_numpy(outside))
+
+
 def test_experts_alone_take_deepspeeds_layout():
     expert, x = nn.Linear(3, 3), torch.randn(1, 2, 5, 3)
     torch.testing.assert_close(Experts(expert, 2)(x), expert(x))

@@ -386,3 +386,10 @@ def test_graph_notices_that_a_parameter_has_changed_its_class(guarded):
         private.recheck_parameters(layer)
     run(torch.ones(2))
     assert len(graphs) == 2
+
+
+def test_a_lazy_clone_shares_memory_until_it_is_written():
+    clone = private.lazy_clone(original := torch.ones(3))
+    assert private.lazily_shared_address(clone) == private.lazily_shared_address(original) > 0
+    clone.add_(1)
+    assert private.lazily_shared_address(clone) is None and original.tolist() == [1, 1, 1]

@@ -13,7 +13,7 @@ taken, so ranks may have different numbers of tokens.
 
 import copy
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from zeroimpl.distributed.mesh import Mesh
 from zeroimpl.moe.gating import Routing, TopKGate, count_choices
 from zeroimpl.moe.split import SplitExperts
-from zeroimpl.torch_private import in_backward
+from zeroimpl.torch_private import in_backward, lazily_shared_address, lazy_clone
 
 _MEGATRON_MARKS = "tensor_model_parallel", "model_parallel", "partition_dim", "partition_stride"
 """The attributes of a weight that the script has split. A deep copy would lose them."""
@@ -128,14 +128,21 @@ class MoE(nn.Module):
 
 
 class Experts(nn.Module):
-    """Copies of `expert`. They are all of a layer's experts, and not only this rank's."""
+    """Copies of `expert`. They are all of a layer's experts, and not only this rank's.
+
+    Their parameters share one expert's memory until they are written. So a rank needs room only for
+    the experts that an engine gives it, as in DeepSpeed.
+    """
 
     def __init__(
         self, expert: nn.Module, num_local_experts: int = 1, expert_group_name: str | None = None
     ) -> None:
         super().__init__()
-        copies = (_copy_of(expert, expert_group_name) for _ in range(num_local_experts))
-        self.deepspeed_experts = nn.ModuleList(copies)
+        self.deepspeed_experts = nn.ModuleList()
+        for number in range(num_local_experts):
+            # The first is a real copy, since the script may have the address of `expert`'s weights.
+            shared = _lazy_copies(expert, self.deepspeed_experts[0]) if number else {}
+            self.deepspeed_experts.append(_copy_of(expert, expert_group_name, shared))
         self.num_local_experts = num_local_experts
         self.split: SplitExperts | None = None
         """Set while an engine has split the experts."""
@@ -151,6 +158,22 @@ class Experts(nn.Module):
         if self.split is not None and self.split.is_in_effect():
             return self.split.forward(inputs, counts, _run)
         return torch.cat(_run(experts, inputs.split(counts.tolist())))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
+        """For `to`, `cuda` and `half`: convert shared memory once, and share the result too."""
+        converted: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+        def convert(tensor: Tensor) -> Tensor:
+            if type(tensor) is not nn.Parameter or not (address := lazily_shared_address(tensor)):
+                return fn(tensor)
+            key = address, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+            if key in converted:
+                return lazy_clone(converted[key][1])
+            if (result := fn(tensor)) is not tensor and not result.is_meta:
+                converted[key] = tensor.data, result  # the former keeps its address from reuse
+            return result
+
+        return super()._apply(convert, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is in no engine."""
@@ -219,8 +242,17 @@ def _forget_recompute(reference: "weakref.ref[MOELayer]", _: Tensor) -> None:
         layer.l_aux = layer.l_aux.detach()
 
 
-def _copy_of(expert: nn.Module, group_name: str | None) -> nn.Module:
-    twin = copy.deepcopy(expert)
+def _lazy_copies(expert: nn.Module, twin: nn.Module) -> dict[int, Any]:
+    """Return a memo by which a deep copy of `expert` shares the plain parameters of its `twin`."""
+    return {
+        id(original): nn.Parameter(lazy_clone(param.detach()), param.requires_grad)
+        for original, param in zip(expert.parameters(), twin.parameters(), strict=True)
+        if type(param) is nn.Parameter and param.layout is torch.strided and not param.is_meta
+    }
+
+
+def _copy_of(expert: nn.Module, group_name: str | None, memo: dict[int, Any]) -> nn.Module:
+    twin = copy.deepcopy(expert, memo)
     for original, param in zip(expert.parameters(), twin.parameters(), strict=True):
         marks = {name: vars(original)[name] for name in _MEGATRON_MARKS if name in vars(original)}
         vars(param).update(marks, allreduce=False, group_name=group_name)  # for `is_moe_param`

@@ -73,6 +73,7 @@ from zeroimpl.torch_private.modules import (
     without_step_hooks,
 )
 from zeroimpl.torch_private.process_groups import (
+    COLLECTIVE_METHODS,
     backend_all_gather,
     backend_all_reduce,
     backend_reduce_scatter,
@@ -86,6 +87,8 @@ from zeroimpl.torch_private.process_groups import (
 from zeroimpl.torch_private.profiler import hidden_from_profiler, is_profiling, profiler_range
 from zeroimpl.torch_private.tensors import (
     NO_OVERRIDE,
+    lazily_shared_address,
+    lazy_clone,
     storage_address,
     storage_users,
     tree_flatten,

@@ -8,6 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_COLLECTIVES = """
+    _allgather_base _reduce_scatter_base all_gather_single all_to_all_single allgather allreduce
+    alltoall alltoall_base barrier broadcast gather reduce reduce_scatter reduce_scatter_single
+    scatter
+"""
+COLLECTIVE_METHODS = [name for name in _COLLECTIVES.split() if name in vars(dist.ProcessGroup)]
+"""The methods in which the collectives of `torch.distributed` end. Versions differ in the names."""
+
 
 def group_store(group: dist.ProcessGroup) -> dist.Store:
     """Return the key-value store through which a group's ranks found each other."""

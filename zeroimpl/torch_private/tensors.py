@@ -33,6 +33,23 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """Return a copy that shares the tensor's memory until either is written, if torch can."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # the memory is not that of the usual allocator
+        return tensor.clone()
+
+
+def lazily_shared_address(tensor: Tensor) -> int | None:
+    """Return the address of either side of a `lazy_clone`, or None once it has been written.
+
+    `data_ptr` counts as a write, and so would make the copy.
+    """
+    is_lazy = tensor.layout is torch.strided and vars(torch._C)["_is_cow_tensor"](tensor)
+    return vars(torch._C)["_data_address"](tensor) if is_lazy else None
+
+
 def view_base(tensor: Tensor) -> Tensor:
     """Return the tensor that `tensor` is a view of, or `tensor` itself."""
     return tensor if (base := tensor._base) is None else base

@@ -107,6 +107,18 @@ def test_an_moe_layer_from_init_and_files_is_handed_over_in_pieces(tmp_path):
     close(engine(x)[0], plain(x)[0])
 
 
+@on_ranks(4)
+def test_an_moe_layer_needs_room_only_for_its_own_experts():
+    def build(width):
+        expert = nn.Linear(width, width)
+        return MoE(width, expert, 32, ep_size=4).to(torch.float64)
+
+    ZeroEngine(build(4), oracle.config(1)).destroy()  # connects, which takes memory too
+    with mock.patch.object(handover, "CHUNK", 2**14), LiveBytes() as building:
+        ZeroEngine(model := build(256), oracle.config(1))
+    assert building.peak < 0.4 * sum(param.nbytes for param in model.parameters())
+
+
 @pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
 @on_ranks(4)
 def test_no_rank_ever_holds_a_layers_experts(tmp_path, stage):

@@ -7,7 +7,7 @@ at one piece of memory outside their units (see Note [Aliases]), to which `optim
 their updates in turn.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from operator import itemgetter
 from typing import NamedTuple
@@ -19,7 +19,13 @@ from zeroimpl.device.device import Device
 from zeroimpl.sharding.parameters.info import param_info
 from zeroimpl.sharding.parameters.raw import memory_of
 from zeroimpl.sharding.plan import Plan
-from zeroimpl.torch_private import is_intercepted, storage_users, without_overrides
+from zeroimpl.torch_private import (
+    is_intercepted,
+    lazily_shared_address,
+    storage_address,
+    storage_users,
+    without_overrides,
+)
 
 
 class MemoryRange(NamedTuple):
@@ -40,12 +46,15 @@ class MemoryRange(NamedTuple):
 def find_ties(params: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:
     """Return the groups of two or more parameters whose memory overlaps, in the order given.
 
-    A parameter that is on a placeholder has no memory, and so is in no group.
+    A parameter that is on a placeholder has no memory, and so is in no group. Nor is a lazy copy,
+    which shares its memory only until it is written.
     """
     with without_overrides():
         dense = (p for p in params if not nn.parameter.is_lazy(p) and p.layout is torch.strided)
         plain = (p for p in dense if type(p).__torch_dispatch__ is Tensor.__torch_dispatch__)
         real = [p for p in plain if not is_intercepted(p) and not p.is_meta and p.numel()]
+        storages = Counter(map(storage_address, real))
+        real = [p for p in real if not lazily_shared_address(p) or storages[storage_address(p)] > 1]
         extents = {param: MemoryRange.of(param) for param in real}
         # In order of address, a range that starts past all the earlier ones begins a new group.
         group_of, reach = {}, MemoryRange("", 0, 0)
