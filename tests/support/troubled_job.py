@@ -203,8 +203,10 @@ def stuck_in_teardown(rank):
 # With experts, split three ways
 
 
-def mixture_engine():
-    settings = experts.config(1, ways=RANKS, own={"timeout": LONG})
+def mixture_engine(offloads=False):
+    zero = {"offload_optimizer": {"device": "cpu"}} if offloads else {}
+    own = {"timeout": LONG, "overlap": {"update": True}} if offloads else {"timeout": LONG}
+    settings = experts.config(1, ways=RANKS, own=own, zero=zero)
     engine = ZeroEngine(experts.mixture(2, experts=RANKS), settings, optimizer=sgd)
     train_mixture(engine)
     return engine
@@ -215,14 +217,40 @@ def train_mixture(engine):
     engine.step()
 
 
-def lone_rank_needs_experts(rank, saves):
+def collective_inside_a_split_model(rank):
+    def meet(*_):
+        dist.barrier()  # inside the mixture
+
     engine = mixture_engine()
-    if rank == 1 and saves:
-        torch.save(engine.module.state_dict(), "weights.pt")
-    elif rank == 1:
+    engine.blocks[0 if rank != 1 else 1].register_forward_pre_hook(meet)
+    train_mixture(engine)
+
+
+def lone_rank_saves_last(rank, saver, destroys):
+    """The others destroy the group before the save or after it, or only reach the end."""
+    engine = mixture_engine(offloads=destroys == "never")
+    expected = engine.full_state_dict() if destroys != "never" else None
+    if destroys == "before":
+        dist.destroy_process_group()
+    if rank == saver:
         with torch.no_grad():
-            experts.mixture_loss(engine, rank, 0)
-    dist.barrier()  # after rank 1's own work
+            assert experts.mixture_loss(engine, rank, 0).isfinite()
+        torch.save(engine.module.state_dict(), "weights.pt")
+        saved = torch.load("weights.pt")
+        torch.testing.assert_close(saved, expected or engine.module.state_dict())
+    if destroys == "after":
+        dist.destroy_process_group()
+
+
+def a_rank_leaves_a_split_job(rank, how):
+    engine = mixture_engine()
+    try:
+        if rank == 1:
+            raise SystemExit(3) if how == "exit" else ValueError("a bad batch")
+        train_mixture(engine)
+    finally:
+        if how == "finally":
+            dist.destroy_process_group()
 
 
 def accident_in_a_split_layer(rank, fate):

@@ -55,6 +55,7 @@ from zeroimpl.optim.updaters import Updater
 from zeroimpl.optim.zenflow import ZenFlowUpdater
 from zeroimpl.parallel.splits import SplitLayer, find_split_layers, placements_of
 from zeroimpl.schedule.agreement import Facts, agree, flattened
+from zeroimpl.schedule.auto_fence import keep_fenced
 from zeroimpl.sharding.adapters import plain_parameters, plain_tensors
 from zeroimpl.sharding.edit_check import check_all_edits
 from zeroimpl.sharding.encodings.choice import QUANTIZES_FROZEN, notes_on_split
@@ -182,6 +183,8 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
         runtime.other_hooks.update(tile(planned.tiled_layers, config.zeroimpl.tiling))
         for layer in planned.split_layers:
             layer.apply(runtime)
+    if runtime.has_split_layers() and not passes.control.is_fake:
+        runtime.other_hooks[model, "fences"] = keep_fenced(passes)
     hook_loading(runtime, model)
     hook_cpu_gradients(model, runtime)
     for module in leaves(model, config).values():

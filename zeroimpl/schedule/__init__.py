@@ -10,6 +10,7 @@ package keeps their collectives matched. It knows units only by number. Read it 
     agreement.py   checking that all ranks were given the same arguments
 
 `model_collectives.py` and `admission.py` extend the protocol to the collectives of split layers.
+`auto_fence.py` makes a job with split layers serve a lone rank from the script's own waits.
 `deferred.py` has the gathers that wait for an overlapped update.
 `loss_factors.py` says what has been done to the loss of the running backward.
 """

@@ -156,6 +156,18 @@ class DeferredGathers:
                         self.launch_all()
                 return
 
+    def meet(self, key: Hashable) -> bool:
+        """Serve rounds until all ranks have come with `key`, or the queue is empty. Return which.
+
+        If no rank needs a round on its way here, this waits for no update.
+        """
+        with self._lock:
+            while self._queue:
+                if self._take_vote(0, key)[1]:
+                    return True
+                self._launch_round()
+        return False
+
     # See Note [Deferred gathers in the schedule]
 
     def enter_schedule(self, key: Hashable, need: Callable[[Collective], None]) -> None:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from zeroimpl.device.choice import share_gpus
 from zeroimpl.distributed import environment
+from zeroimpl.schedule.auto_fence import close_fences
 
 T = TypeVar("T")
 
@@ -171,6 +172,7 @@ def _serve(pipe: Connection) -> None:
             reply = pickle.dumps((True, function(*args)))
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
+        close_fences()  # the next call may be for fewer ranks
         pipe.send_bytes(reply)
 
 

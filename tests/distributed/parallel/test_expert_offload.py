@@ -28,6 +28,7 @@ from zeroimpl.distributed.hangs import watchdog
 from zeroimpl.moe import MoE
 from zeroimpl.optim.optimizers.fused_updater import UnitUpdate
 from zeroimpl.schedule import deferred
+from zeroimpl.schedule.auto_fence import close_fences
 from zeroimpl.sharding.parameters.info import known_info
 
 
@@ -215,6 +216,7 @@ def test_a_forward_reads_whole_experts_while_the_update_runs():
 @on_ranks(2)
 def test_one_rank_reads_a_dense_weight_alone_after_a_forward_that_left_it_out():
     twins = Twins(mixture(2), overlapped("stage 1", "fp32", "nvme"), adamw)
+    close_fences()  # or the barrier itself would serve
     twins.train(lambda *a: mixture_loss(*a, detour=(1,)), 1, check_weights=False)
     with mock.patch.object(deferred, "GRACE_SECONDS", 30):
         mixture_loss(twins.engine, dist.get_rank(), 1, skip=(1,))
@@ -223,10 +225,24 @@ def test_one_rank_reads_a_dense_weight_alone_after_a_forward_that_left_it_out():
         dist.barrier()
 
 
+@on_ranks(2)
+def test_a_collective_after_the_step_waits_for_the_update_only_if_a_lone_rank_needs_it():
+    twins = Twins(mixture(2), overlapped("stage 1", "fp32", "nvme"), adamw)
+    queue = twins.engine._parts.runtime.passes.deferred
+    with mock.patch.object(deferred, "GRACE_SECONDS", 30):
+        twins.train(mixture_loss, 1, check_gradients=False, check_weights=False)
+        dist.all_reduce(torch.ones(1))
+        assert queue.awaits_rounds()
+        if dist.get_rank() == 1:
+            close(*(m.blocks[1].experts.down_proj + 0 for m in (twins.model, twins.plain.model)))
+        dist.barrier()
+
+
 @pytest.mark.slow
 @on_ranks(2)
 def test_a_wait_for_a_peers_slow_worker_is_no_deadlock():
     twins = Twins(mixture(2), overlapped("stage 1", "fp32", "nvme"), adamw)
+    close_fences()  # or the barrier itself would serve
     eager = mock.patch.multiple(watchdog, _FIRST_LOOK_SECONDS=0.1, _CONFIRM_SECONDS=0.1)
     with mock.patch.object(deferred, "GRACE_SECONDS", 3), eager:
         twins.train(mixture_loss, 1, check_gradients=False, check_weights=False)

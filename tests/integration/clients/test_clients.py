@@ -402,7 +402,7 @@ def test_trainer_splits_experts_by_one_config_line(family, stage, flags, config_
     assert_same_run(found[0], expected[0])
     assert [rank["notes"] for rank in found] == [rank["notes"] for rank in expected]
     name = "adapter_model" if flags else "model"
-    for folder in (".", "checkpoint-2"):
+    for folder in (".", "checkpoint-2", "alone"):
         assert_same_weights(*(saved(top / folder, name) for top in (tmp_path, tmp_path / "plain")))
     resumed = job(*script, "--resume_from_checkpoint", tmp_path / "checkpoint-2")
     assert_same_weights(resumed[0]["weights"], found[0]["weights"], 0)

@@ -166,14 +166,31 @@ def test_a_rank_with_fewer_batches_goes_on_to_a_barrier(outcome):
         assert "with engine.join():" in message
 
 
-@runs(*(job("lone_rank_needs_experts", saves=saves) for saves in (False, True)))
-def test_a_deadlock_over_experts_is_an_error_long_before_the_timeout(spec, outcome):
+@runs(job("collective_inside_a_split_model"))
+def test_a_deadlock_over_experts_is_an_error_long_before_the_timeout(outcome):
     message = outcome.error(1)
     assert message.startswith("Rank 1 has found a deadlock while ")
-    doing = "gathering" if spec["arguments"]["saves"] else "sending tokens to"
-    assert f"rank 1 is {doing} blocks.0.experts" in message
-    assert f"ranks 0, 2 are in torch.distributed.barrier, called at {place('own work')}" in message
+    assert "rank 1 is sending tokens to blocks.0.experts" in message
+    called = place("inside the mixture")
+    assert f"ranks 0, 2 are in torch.distributed.barrier, called at {called}" in message
     assert "engine.fence()" in message
+
+
+@runs(
+    job("lone_rank_saves_last", saver=0, destroys="never"),
+    job("lone_rank_saves_last", saver=0, destroys="before"),
+    job("lone_rank_saves_last", saver=1, destroys="after"),
+)
+def test_ranks_that_have_finished_serve_one_that_saves_experts(outcome):
+    assert outcome.codes == [0, 0, 0] and "Traceback" not in "".join(outcome.logs), outcome.logs
+
+
+@runs(*(job("a_rank_leaves_a_split_job", how=how) for how in ("raise", "finally", "exit")))
+def test_a_rank_that_leaves_a_split_job_early_still_ends_it(spec, outcome):
+    exits = spec["arguments"]["how"] == "exit"
+    assert outcome.codes == [1, 3 if exits else 1, 1], outcome.logs
+    for rank in 0, 2:
+        assert ("but rank 1, which holds" if exits else "a bad batch") in outcome.logs[rank]
 
 
 @runs(*(job("accident_in_a_split_layer", fate=fate) for fate in ("kill", "memory", "interrupt")))
