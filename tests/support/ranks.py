@@ -17,6 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from zeroimpl.schedule.auto_fence import close_fences
 from zeroimpl.testing import RankError, Ranks
 from zeroimpl.testing.ranks import _PRELOADED
 
@@ -86,7 +87,9 @@ def _freeze_imports():
 
 
 def _call(module, name, arguments, device, timeout):
-    body = inspect.unwrap(getattr(importlib.import_module(module), name))
+    body = inspect.unwrap(function := getattr(importlib.import_module(module), name))
+    if body is not function:  # a test of `on_ranks`, which earlier tests' engines must not affect
+        close_fences()
     _freeze_imports()
     torch.manual_seed(0)
     with warnings.catch_warnings(), _on(device, timeout):

@@ -172,12 +172,12 @@ def _serve(pipe: Connection) -> None:
             reply = pickle.dumps((True, function(*args)))
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
-        close_fences()  # the next call may be for fewer ranks
         pipe.send_bytes(reply)
 
 
 def _join(rank: int, group: _Group) -> None:
     if dist.is_initialized():
+        close_fences()  # some of the old group's ranks may be idle now
         dist.destroy_process_group()
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
