@@ -207,6 +207,10 @@ class Checkpoint(ABC):
         """Read what it records of the model's PEFT adapters."""
         return []
 
+    def sequence_groups(self) -> tuple[tuple[int, ...], ...]:
+        """Read which of the saving ranks shared each batch. It is empty if no two did."""
+        return ()
+
     def own_state(self, rank: int) -> dict[str, Any] | None:
         """Read what one rank saved for itself alone, such as the state of its generators."""
         return None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from zeroimpl.checkpoint.contents import OUTSIDE
 from zeroimpl.checkpoint.safetensors import TensorSpec
 from zeroimpl.config import Config
+from zeroimpl.distributed.mesh import Mesh
 from zeroimpl.optim.step import Stepper
 from zeroimpl.sharding.adapters import adapted_weights, plain_tensors
 from zeroimpl.sharding.parameters.info import ParamInfo, param_info
@@ -31,6 +32,10 @@ class EngineState:
         """Make the ranks' weights equal, if an optimizer's local steps have made them differ."""
         if self.stepper is not None:
             self.stepper.reconcile()
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.runtime.resources.comm.topology.mesh
 
     @property
     def groups(self) -> list[dict[str, Any]]:

@@ -110,6 +110,8 @@ class _Load:
             fetch_missing(control, checkpoint, objects, purpose)
         with fail_together(*together):
             self._match()
+        if self._saved_groups != self._engine.mesh.sequence_groups:
+            self._follow_data_rank()
         self._check_frozen()
         self._train_unfrozen_parameters()
         self._carried = Carried(self._engine)
@@ -153,6 +155,7 @@ class _Load:
         if checkpoint.world_size != self._passes.control.size:
             # A rank's own buffers and client state went with its share of the data.
             self._own = {"random": self._own.get("random", {})}
+        self._saved_groups = checkpoint.sequence_groups()
         self._inventory = inventory = Inventory(engine)
         quantized = quantized_weights(engine.model, inventory)
         if not options.custom_load:
@@ -189,6 +192,23 @@ class _Load:
         self._loads_scheduler = wants_scheduler and hasattr(engine.scheduler, "state_dict")
         if self._loads_scheduler:
             matching.check_scheduler(engine, training)
+
+    def _follow_data_rank(self) -> None:
+        """Take the generators of the rank that had this share of the data, and nothing else of it.
+
+        The ranks of a new sequence group need the same ones, or a random collator would give them
+        different batches.
+        """
+        checkpoint, control = self._checkpoint, self._passes.control
+        firsts = [group[0] for group in self._saved_groups] or range(checkpoint.world_size or 0)
+        data_rank = self._engine.mesh.data_rank(control.rank)
+        sources = firsts[data_rank : data_rank + 1]  # none for a new share
+        if isinstance(checkpoint, Reader):
+            runs = [run for source in sources for run in checkpoint.object_runs(source)]
+            fetch_missing(control, checkpoint, runs, self._purpose)
+        with fail_together(self._passes.exchange, self._purpose, CheckpointError):
+            own = next(map(checkpoint.own_state, sources), None) or {}
+            self._own = {"random": own.get("random", {})}
 
     def _check_frozen(self) -> None:
         """Raise unless the model has the frozen weights that the checkpoint leaves out."""
@@ -405,8 +425,9 @@ class _Load:
         reducer, weights, mine = runtime.reducer, saved["weights"], None
         factor = reducer.loss_scale / saved["loss_scale"]
         if any(weight is not None for weight in weights):
-            factor *= reducer.share / saved["share"]
-            mine = float(sum(w or 0.0 for w in weights[control.rank :: control.size]))
+            copies = self._engine.mesh.loss_copies
+            factor *= reducer.share * copies / saved["share"]
+            mine = float(copies * sum(w or 0.0 for w in weights[control.rank :: control.size]))
         for source in self._gradients():
             gradient = reducer.gradient_of(source.info.unit)
             if not gradient.filled:

@@ -203,12 +203,13 @@ class StateCollector:
                 self._items.append(item)
 
     def _add_descriptions(self, snapshot: Snapshot, summaries: list[RankSummary]) -> None:
-        """Add what is known of the model beyond its tensors, for those models that have any."""
+        """Add what is known of the model and the job beyond the tensors, where there is any."""
         left_out = frozen.fingerprints(self._left_out, (one.sketches for one in summaries))
         for name, description in {
             "left_out": {name: fingerprint.to_dict() for name, fingerprint in left_out.items()},
             "quantized": {name: vars(weight) for name, weight in self._quantized.items()},
             "peft": [record.to_dict() for record in self._peft],
+            "sequence_groups": self._engine.mesh.sequence_groups,
         }.items():
             if description:
                 snapshot.add_object(name, objects.encode(json.dumps(description)))
@@ -267,11 +268,12 @@ class StateCollector:
                 "scalars": {n: s for summary in summaries for n, s in summary.scalars.items()},
             }
         if has_gradients:
+            copies = engine.mesh.loss_copies  # the file counts each loss once
             training["accumulation"] = {
                 "steps": engine.accumulation_steps,
                 "loss_scale": reducer.loss_scale,
-                "share": reducer.share,
-                "weights": [summary.weight for summary in summaries],
+                "share": reducer.share * copies,
+                "weights": [one.weight and one.weight / copies for one in summaries],
             }
         return training
 

@@ -69,13 +69,14 @@ class Mesh:
         """Return which of those batches is this rank's."""
         return next((n for n, group in enumerate(self.sequence_groups) if rank in group), rank)
 
-    def gradient_share(self, mean: bool) -> float:
-        """Return the factor on each rank's gradient that makes their sum the batches' sum or mean.
+    @property
+    def loss_copies(self) -> int:
+        """How many ranks have each loss. Those of a script's slices add up to their batch's."""
+        return 1 if self.script_slices else self.sequence_size
 
-        The losses of a sequence group add up to its batch's, or are each a copy of it.
-        """
-        copies = 1 if self.script_slices else self.sequence_size
-        return 1 / (copies * (self.data_size if mean else 1))
+    def gradient_share(self, mean: bool) -> float:
+        """Return the factor on each rank's gradient by which they add up to the sum or mean."""
+        return 1 / (self.loss_copies * (self.data_size if mean else 1))
 
     def size(self, name: str) -> int:
         return self.sizes[self.names.index(name)]

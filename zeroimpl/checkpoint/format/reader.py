@@ -97,6 +97,10 @@ class Reader(Checkpoint):
         with self._optional_json("peft") as listed:
             return [PeftRecord.from_dict(fields) for fields in listed or []]
 
+    def sequence_groups(self) -> tuple[tuple[int, ...], ...]:
+        with self._optional_json("sequence_groups") as listed:
+            return tuple(tuple(map(int, group)) for group in listed or ())
+
     def own_state(self, rank: int) -> dict[str, Any] | None:
         if rank >= len(self.manifest.files):
             return None
