@@ -15,6 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from zeroimpl.distributed.mesh import SEQUENCE
 from zeroimpl.schedule.order import Collective, Op
 from zeroimpl.schedule.schedule import Launch, PassKind
 from zeroimpl.sharding.runtime import Runtime
@@ -48,6 +49,7 @@ class ModelCollective:
         self.group.names.add(name)
         _, self.groups = comm.topology.model_groups(dimension, ways)
         """The groups of all ranks."""
+        self._has_one_loss = dimension == SEQUENCE and comm.topology.mesh.loss_copies > 1
         self._number = next(runtime.passes.unit_numbers)
         self._absent = torch.zeros(ways, 1 + width, dtype=torch.int64, device="cpu")
         self._present = self._absent.clone()
@@ -71,7 +73,9 @@ class ModelCollective:
             entry = Collective(Op.MODEL_INFERENCE if may_help else Op.MODEL, self._number)
             schedule = passes.open(entry)  # first, since this rank may run the layer for peers here
             # A plain backward's gradients get their factor on arrival, and the engine's before.
-            self._present[:, 0] = 1 + 2 * call + (passes.loss.by_engine and not passes.is_helping)
+            by_engine = passes.loss.by_engine and not passes.is_helping
+            factor = passes.loss.factor if self._has_one_loss else 1.0
+            self._present[:, 0] = hash((call, by_engine, factor)) | 1
             if message is not None:
                 self._present[:, 1:] = message
             self._answers = None

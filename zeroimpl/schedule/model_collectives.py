@@ -105,7 +105,8 @@ def explain(found: Divergence, ranks: Sequence[int], name_of: Callable[[Collecti
         return (
             f"The ranks of rank {inside}'s group are all {what}, but not in the same backward. "
             "They must run the backwards of their forwards in the same order, and either all with "
-            f"engine.backward(loss) or all with loss.backward(). {_DROPPED}"
+            "engine.backward(loss) or all with loss.backward(). Ranks that have the loss of one "
+            f"batch must pass it with the same weight. {_DROPPED}"
         )
     if found.entry.op is Op.MODEL_UNEVENLY_FROZEN:
         return (

@@ -268,7 +268,8 @@ class Runtime(Accumulator):
         return f"{verb} {parameters[0].name}{others}"
 
     def has_split_layers(self) -> bool:
-        return bool(self.resources.comm.splits)
+        comm = self.resources.comm
+        return bool(comm.splits) or comm.topology.mesh.loss_copies > 1
 
     def pre_pass(self, kind: PassKind) -> None:
         self.gatherer.pre_pass(kind)
