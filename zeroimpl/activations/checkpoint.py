@@ -56,6 +56,8 @@ class _CheckpointCall:
     def __init__(self, function: Callable[..., Any], checkpointer: Checkpointer) -> None:
         self._function, self._checkpointer = function, checkpointer
         self._copies: dict[int, StoredActivation] = {}
+        self._wraps: dict[int, Callable[[Tensor], Tensor]] = {}
+        """For an input that holds only this rank's tokens, torch is given just those."""
 
     def forward(self, args: Any, kwargs: Any) -> Any:
         leaves, self._structure = tree_flatten((args, kwargs))
@@ -65,6 +67,9 @@ class _CheckpointCall:
         self._leaves = [(indices[id(x)], None) if id(x) in by_id else (None, x) for x in leaves]
         """Each leaf of the arguments, as an index into the tensors or else as itself."""
         self._originals: Any = args, kwargs
+        for index, tensor in enumerate(tensors):
+            if (unwrap := getattr(type(tensor), "_zeroimpl_unwrap", None)) is not None:
+                tensors[index], self._wraps[index] = unwrap(tensor)
         accelerators = (t.device for t in tensors if t.device.type not in ("cpu", "meta"))
         self._device = device = next(accelerators, torch.device("cpu"))
         stored = {
@@ -99,6 +104,8 @@ class _CheckpointCall:
             tensors = list(passed)
             for index, copy in self._copies.items():
                 tensors[index] = self._store.restore(copy)
+            for index, wrap in self._wraps.items():
+                tensors[index] = wrap(tensors[index])
             leaves = [leaf if index is None else tensors[index] for index, leaf in self._leaves]
             return self._call(*tree_unflatten(leaves, self._structure))
 

@@ -24,9 +24,15 @@ def generators(device: "Device") -> dict[str, Generator]:
         "torch": _of_torch(torch.default_generator),
     }
     if not device.is_cpu:
-        module = torch.get_device_module(device.where)
-        found[device.type] = _of_torch(module.default_generators[device.where.index])
+        found[device.type] = _of_torch(default_generator(device.where))
     return found
+
+
+def default_generator(where: torch.device) -> torch.Generator:
+    """Return the generator from which torch fills the tensors of a device."""
+    if where.type in ("cpu", "meta"):
+        return torch.default_generator
+    return torch.get_device_module(where).default_generators[where.index]
 
 
 def _of_torch(generator: torch.Generator) -> Generator:

@@ -17,6 +17,7 @@ With `sequence_parallel_size` alone, the engine does the slicing too:
     decoder.py     the decoder's forward on a slice of the tokens. Start here
     block.py       those of a block and its mixers
     call.py        what they know of the slice
+    randomness.py  dropout's own random numbers for each slice
     same_batch.py  the check that a group has one batch
     sliced.py      the tensors outside the blocks, which have the shape of all tokens
     token_wise.py  the functions that run on those without gathering them

@@ -14,6 +14,7 @@ from zeroimpl.parallel.sequence.finding import parameter_names, refuse
 from zeroimpl.parallel.sequence.heads import SplitAttention
 from zeroimpl.parallel.sequence.interface import attend_split, attention_function, diverted
 from zeroimpl.parallel.sequence.mixers import Mixer
+from zeroimpl.parallel.sequence.randomness import OwnRandomNumbers
 from zeroimpl.parallel.sequence.sliced import whole_of
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.torch_private import in_backward, tree_map, uncompiled, uncompiled_itself
@@ -52,7 +53,7 @@ class SlicedBlock:
         if (call := self._call_in(kwargs, self._running())) is None:
             return forward(*args, **kwargs)
         args, kwargs = _converted(partial(self._local, call), self._names, args, kwargs)
-        with self._inside(call):
+        with self._inside(call), OwnRandomNumbers(call.device, call.places.rank):
             output = forward(*args, **kwargs, **({KEYWORD: call} if self._takes_keywords else {}))
         if isinstance(output, Tensor):
             return call.sliced(output)

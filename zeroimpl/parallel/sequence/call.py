@@ -24,6 +24,9 @@ class SlicedCall:
 
     places: Places
     """Of the (batch, length) tokens."""
+    device: torch.device
+    shares_embedded: bool
+    """The ranks have the same `inputs_embeds`, which need a gradient."""
     position_ids: Any = None
     """Of all tokens. Flash attention finds the packed documents in them."""
 

@@ -26,8 +26,9 @@ from zeroimpl.parallel.sequence.call import CACHES, KEYWORD, SlicedCall
 from zeroimpl.parallel.sequence.exchange import Gathering
 from zeroimpl.parallel.sequence.finding import Decoder, parameter_names
 from zeroimpl.parallel.sequence.masks import lazy_masks
-from zeroimpl.parallel.sequence.same_batch import SameBatch
-from zeroimpl.parallel.sequence.sliced import Places
+from zeroimpl.parallel.sequence.randomness import OwnRandomNumbers
+from zeroimpl.parallel.sequence.same_batch import EMBEDDED, SameBatch
+from zeroimpl.parallel.sequence.sliced import Places, with_whole_gradient
 from zeroimpl.parallel.sequence.token_wise import is_sliced, of_rows
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.split.placement import Placement
@@ -51,6 +52,7 @@ class SlicedDecoder:
     def apply(self, runtime: Runtime) -> None:
         decoder, what = self.decoder, self.decoder.path or "the model"
         self._same_batch, self._gathering = SameBatch(runtime, what), Gathering(runtime, what)
+        self._device = runtime.resources.device.where
 
         def replace(module: nn.Module, forward: Forward, *args: Any) -> None:
             replaced = ReplacedForward.around(module, partial(forward, *args))
@@ -80,6 +82,8 @@ class SlicedDecoder:
     def _run_decoder(self, names: list[str], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if (call := self._begin({**dict(zip(names, args, strict=False)), **kwargs})) is None:
             return forward(*args, **kwargs)
+        if call.shares_embedded and EMBEDDED in kwargs:
+            kwargs[EMBEDDED] = with_whole_gradient(kwargs[EMBEDDED], call.places)
         as_dict = kwargs.get("return_dict")
         outer, self._running = self._running, call
         try:
@@ -112,15 +116,16 @@ class SlicedDecoder:
             return None
         if arguments.get("output_attentions") or getattr(config, "output_attentions", False):
             return None
-        inputs = [arguments.get(name) for name in ("input_ids", "inputs_embeds")]
+        inputs = [arguments.get(name) for name in ("input_ids", EMBEDDED)]
         if (given := next((each for each in inputs if each is not None), None)) is None:
             return None  # and the decoder raises
-        self._same_batch.check(self._outermost or arguments, arguments)
+        shares_embedded = self._same_batch.check(self._outermost or arguments, arguments)
         group = self._same_batch.meeting.group
         if given.dim() < 2 or not len(given) or given.shape[1] < group.size:
             return None
         batch, length = given.shape[:2]
-        return SlicedCall(Places.evenly(batch, length, group.rank, group.size, self._gathering))
+        places = Places.evenly(batch, length, group.rank, group.size, self._gathering)
+        return SlicedCall(places, self._device, shares_embedded)
 
     @uncompiled_itself
     def _run_embedding(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -134,4 +139,5 @@ class SlicedDecoder:
 def _run_token_wise(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs or not is_sliced(args[0]):
         return forward(*args, **kwargs)
-    return of_rows(forward(args[0].rows()), args[0].places)
+    with OwnRandomNumbers(args[0].device, args[0].places.rank):  # for LoRA's dropout
+        return of_rows(forward(args[0].rows()), args[0].places)

@@ -90,7 +90,7 @@ class SplitAttention:
         mine, first = spans[group.rank], key_spans[group.rank].start
         used = [head // each - first for head in mine]
         if len({used.count(head) for head in used}) > 1:
-            key, value = key[:, :, used], value[:, :, used]
+            key, value = (_picked(tensor, used) for tensor in (key, value))
         return trade, Share(mine, heads, lengths), (query, key, value)
 
     @uncompiled
@@ -112,6 +112,12 @@ class SplitAttention:
                 "one batch, and run the model alike on all of them."
             )
         return lengths
+
+
+def _picked(tensor: Tensor, heads: Sequence[int]) -> Tensor:
+    """A list as an index would be copied to the device, and the host would wait for that."""
+    parts = tensor.unbind(2)
+    return torch.stack([parts[head] for head in heads], 2)
 
 
 def _attention_dtype(query: Tensor) -> torch.dtype:

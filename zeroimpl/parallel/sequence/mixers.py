@@ -76,6 +76,8 @@ def mixes_by_itself(module: nn.Module) -> bool:
     if isinstance(module, _MIXING_MODULES):
         return True
     kind: type = type(module)
+    if hasattr(kind, "_zeroimpl_split"):  # DeepSpeed's `MoE`, whose tokens compete for its capacity
+        return True
     names = _names_in(kind)
     if is_attention(module) and any(map(_MASKING_NAMES.fullmatch, names)):
         return True

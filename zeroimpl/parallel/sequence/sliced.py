@@ -14,13 +14,14 @@ Note [Whole loss]
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zeroimpl.parallel.sequence.exchange import Gathering, even_spans
+from zeroimpl.tiling.logits import LazyLogits
 from zeroimpl.torch_private import (
     tree_leaves,
     tree_map,
@@ -68,7 +69,7 @@ class Places:
 
     def gather(self, rows: Tensor) -> Tensor:
         """Return the whole tensor, given each rank's rows. It needs the whole group."""
-        by_rank = self.gathering(rows.contiguous(), self._lengths)
+        by_rank = self.gathering(_computed(rows).contiguous(), self._lengths)
         return select_rows(by_rank, self._by_rank.argsort()).view(*self.shape, rows.shape[1])
 
     def reduce(self, whole: Tensor) -> Tensor:
@@ -85,10 +86,16 @@ class Places:
         return self.owners.flatten().argsort(stable=True)
 
 
+def _computed(rows: Tensor) -> Tensor:
+    """Compute lazy logits now. That may gather their head, which cannot follow a roll call."""
+    return rows.materialize("an operation across tokens") if isinstance(rows, LazyLogits) else rows
+
+
 def select_rows(rows: Tensor, numbers: Tensor) -> Tensor:
     """Return `rows[numbers]`, and a view if they are consecutive."""
     if not numbers.diff().eq(1).all():
-        return rows[numbers.to(rows.device)]
+        pinned = numbers.pin_memory() if rows.is_cuda else numbers  # or the host would wait
+        return rows[pinned.to(rows.device, non_blocking=True)]
     first = int(numbers[0]) if len(numbers) else 0
     return rows if len(numbers) == len(rows) else rows[first : first + len(numbers)]
 
@@ -128,9 +135,17 @@ class Sliced(Tensor):
         """Return a plain tensor. The first call needs the whole group."""
         self._check_edits()
         if self._whole is None:
-            with torch.inference_mode(False), torch.enable_grad():
+            # Out of a checkpoint's sight, whose recompute would find it gathered and save less.
+            unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+            with torch.inference_mode(False), torch.enable_grad(), unseen:
                 self._whole = self.places.gather(self.rows())
         return self._whole
+
+    def _zeroimpl_unwrap(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """For `zeroimpl.checkpointing`: return the tensor to keep, and how to wrap it again."""
+        if self._whole is not None:
+            return self.whole(), lambda whole: whole
+        return self.rows(), partial(Sliced.of, places=self.places)
 
     @property
     def is_gathered(self) -> bool:
@@ -189,6 +204,13 @@ def whole_of(value: Any) -> Any:
     return value.whole() if isinstance(value, Sliced) else value
 
 
+def gradient_of_rows(grad: Tensor, places: Places) -> Tensor:
+    """Given the gradient of a `Sliced`, return that of its rows: see Note [Whole loss]."""
+    if isinstance(grad, Sliced) and grad.places.is_like(places):
+        return grad.rows() * places.size
+    return places.reduce(whole_of(grad))
+
+
 def _values_of(value: Any) -> Any:
     if not isinstance(value, Sliced):
         return value
@@ -223,10 +245,7 @@ class _Wrap(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        places: Places = ctx.places
-        if isinstance(grad, Sliced) and grad.places.is_like(places):
-            return grad.rows() * places.size, None, None
-        return places.reduce(whole_of(grad)), None, None
+        return gradient_of_rows(grad, ctx.places), None, None
 
 
 class _Unwrap(torch.autograd.Function):
@@ -235,9 +254,32 @@ class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sliced: Sliced) -> Tensor:
         ctx.places = sliced.places
-        return sliced._rows.detach()
+        return _computed(sliced._rows).detach()
 
     @staticmethod
     @uncompiled
     def backward(ctx: Any, grad: Tensor) -> Sliced:
         return Sliced.of(grad / ctx.places.size, ctx.places)
+
+
+@uncompiled
+def with_whole_gradient(whole: Tensor, places: Places) -> Tensor:
+    """Return a tensor that all ranks have, whose gradient is the plain one on each.
+
+    Otherwise a rank would have that of its own tokens alone, and P times too large. That is right
+    for weights, but a script may also read its input's gradient, as for adversarial training.
+    """
+    return _MeanGradient.apply(whole, places)
+
+
+class _MeanGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, places: Places) -> Tensor:
+        ctx.places = places
+        return whole.detach()
+
+    @staticmethod
+    @uncompiled
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        places: Places = ctx.places
+        return places.gather(places.reduce(whole_of(grad) / places.size)).view(grad.shape), None

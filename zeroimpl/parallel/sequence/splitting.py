@@ -6,7 +6,7 @@ from zeroimpl.config import ConfigError
 from zeroimpl.config.findings import Findings
 from zeroimpl.distributed.mesh import Mesh
 from zeroimpl.parallel.sequence.decoder import SlicedDecoder
-from zeroimpl.parallel.sequence.finding import find_decoders
+from zeroimpl.parallel.sequence.finding import find_decoders, refuse
 
 
 def split_sequences(model: nn.Module, mesh: Mesh) -> list[SlicedDecoder]:
@@ -20,6 +20,7 @@ def split_sequences(model: nn.Module, mesh: Mesh) -> list[SlicedDecoder]:
             "has none. Wrap the attention of another model in DistributedAttention, and slice its "
             "batches in the script; see docs/guides/long-context.md"
         )
+    _check_adapters(model)
     mixers = [mixer for decoder in decoders for each in decoder.mixers.values() for mixer in each]
     if whole := [mixer for mixer in mixers if not mixer.is_split]:
         note = (
@@ -29,3 +30,13 @@ def split_sequences(model: nn.Module, mesh: Mesh) -> list[SlicedDecoder]:
         )
         Findings(warnings=[note]).report()
     return [SlicedDecoder(model, decoder) for decoder in decoders]
+
+
+def _check_adapters(model: nn.Module) -> None:
+    """Refuse those methods of PEFT that keep a cache, or that count the tokens inside a layer."""
+    for path, module in model.named_modules():
+        for config in getattr(module, "peft_config", {}).values():
+            if config.peft_type == "PREFIX_TUNING":
+                refuse(path, module, "prefix tuning runs it with a cache, which has all tokens")
+            if config.peft_type == "XLORA" or getattr(config, "alora_invocation_tokens", None):
+                refuse(path, module, "its adapters depend on each token's place in the sequence")

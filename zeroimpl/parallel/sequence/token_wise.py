@@ -12,14 +12,15 @@ from math import prod
 from typing import Any, TypeGuard
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from zeroimpl.parallel.sequence.randomness import OwnRandomNumbers
 from zeroimpl.parallel.sequence.sliced import (
     RULES,
     Places,
     Rule,
     Sliced,
+    gradient_of_rows,
     on_wrapper,
     select_rows,
     whole_of,
@@ -54,6 +55,7 @@ def of_rows(rows: Any, places: Places) -> Any:
 _rule("""shape dtype device layout ndim size dim numel nelement __len__ __hash__ element_size
     itemsize nbytes is_floating_point is_complex is_cuda is_cpu is_meta is_sparse is_nested
     is_quantized is_contiguous is_leaf grad grad_fn requires_grad requires_grad_ output_nr _version
+    is_inference stride get_device ndimension is_xpu is_mps retains_grad _backward_hooks
     _base _is_view new_zeros new_ones new_full new_empty new_tensor""")(on_wrapper)
 
 
@@ -65,12 +67,26 @@ def _watched(func: Any, sliced: Sliced, *args: Any, **kwargs: Any) -> Any:
     return on_wrapper(func, sliced, *args, **kwargs)
 
 
+@_rule("backward")
+def _backward(func: Any, outputs: Any, grad_tensors: Any = None, **options: Any) -> Any:
+    """As a reentrant checkpoint around a block calls it."""
+    if not isinstance(grad_tensors, list) or options["inputs"] is not None:
+        return NotImplemented
+    pairs = [
+        (output.rows(), gradient_of_rows(grad, output.places))
+        if is_sliced(output) and grad is not None
+        else (whole_of(output), whole_of(grad))
+        for output, grad in zip(outputs, grad_tensors, strict=True)
+    ]
+    return func(*zip(*pairs, strict=True), **options)
+
+
 # Element by element
 
 
 @_rule("""add sub mul div true_divide pow neg __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
     __truediv__ __rtruediv__ __rdiv__ __pow__ __neg__ tanh exp log sigmoid abs sqrt rsqrt square
-    gelu relu silu clamp masked_fill dropout""")
+    gelu relu silu clamp clip masked_fill""")
 def _pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     sliced = [tensor for tensor in tensors if is_sliced(tensor)]
@@ -90,6 +106,14 @@ def _pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
 
     args, kwargs = tree_map(own_rows, (args, kwargs))
     return Sliced.of(func(*args, **kwargs), places)
+
+
+@_rule("dropout")
+def _dropout(func: Any, sliced: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_sliced(sliced):
+        return NotImplemented
+    with OwnRandomNumbers(sliced.device, sliced.places.rank):
+        return _pointwise(func, sliced, *args, **kwargs)
 
 
 @_rule("add_ sub_ mul_ div_ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ tanh_ clamp_")
@@ -142,7 +166,7 @@ def _linear(func: Any, sliced: Any = None, *args: Any, **kwargs: Any) -> Any:
     return of_rows(func(sliced.rows(), *args, **kwargs), sliced.places)
 
 
-@_rule("cross_entropy")
+@_rule("cross_entropy nll_loss")
 def _cross_entropy(func: Any, logits: Any, target: Tensor, **options: Any) -> Any:
     """Compute each token's loss on its rank. Every rank gets the sum, or the mean over all."""
     is_usual = not any(options[key] is not None for key in ("weight", "size_average", "reduce"))
@@ -153,14 +177,29 @@ def _cross_entropy(func: Any, logits: Any, target: Tensor, **options: Any) -> An
     places, reduction = logits.places, options["reduction"]
     own = places.take(whole_of(target)[:, None]).flatten()
     if reduction == "none":
-        return of_rows(F.cross_entropy(logits.rows(), own, **options), places)
-    total = F.cross_entropy(logits.rows(), own, **{**options, "reduction": "sum"})
-    total = places.gathering(total.view(1, 1), [1] * places.size).sum()
+        return of_rows(func(logits.rows(), own, **options), places)
+    total = _sum_over_ranks(func(logits.rows(), own, **{**options, "reduction": "sum"}), places)
     if reduction == "sum":
         return total
     count = (target != options["ignore_index"]).sum()
     # As in torch, the mean of no tokens is NaN, and its gradient is zero.
     return (total / count.clamp(min=1)).masked_fill(count == 0, torch.nan)
+
+
+@_rule("kl_div")
+def _kl_div(func: Any, *args: Any, reduction: str, **options: Any) -> Any:
+    """As in distillation, from the logits of two models."""
+    if reduction == "mean" or any(options[key] is not None for key in ("size_average", "reduce")):
+        return NotImplemented
+    terms = _pointwise(func, *args, reduction="none", **options)
+    if terms is NotImplemented or reduction == "none":
+        return terms
+    total = _sum_over_ranks(terms.rows().sum(), terms.places)
+    return total / len(args[0]) if reduction == "batchmean" else total
+
+
+def _sum_over_ranks(number: Tensor, places: Places) -> Tensor:
+    return places.gathering(number.view(1, 1), [1] * places.size).sum()
 
 
 # Rearranging tokens. Each function is applied to the table of the rows' numbers.
