@@ -115,9 +115,10 @@ def _check_as_engine(config: "Config", findings: "Findings", ranks: int) -> None
 
 
 def _implied_ranks(config: "Config") -> int:
-    """Return the number of ranks that the three batch sizes imply, or 1 if one is missing."""
+    """Return the number of ranks that the sizes imply, or the fewest if they leave it open."""
     micro, steps = config.train_micro_batch_size_per_gpu, config.gradient_accumulation_steps
-    return max(1, (config.train_batch_size or 0) // (micro * steps)) if micro and steps else 1
+    batches = (config.train_batch_size or 0) // (micro * steps) if micro and steps else 1
+    return (config.data_parallel_size or max(1, batches)) * config.sequence_parallel_size
 
 
 def _describe(config: "Config", findings: "Findings", ranks: int) -> None:
@@ -133,7 +134,10 @@ def _describe(config: "Config", findings: "Findings", ranks: int) -> None:
     _section("Without effect here", [*idle, *findings.harmless])
     total, micro, steps = config.batch_sizes(ranks)
     size = f" x {micro} sample(s) = {total} sample(s)" if total else ""
-    print(f"A step is {ranks} rank(s) x {steps} micro-batch(es){size}.")
+    who, sharing = f"{ranks} rank(s)", config.sequence_parallel_size
+    if sharing > 1:
+        who = f"{ranks // sharing} sequence group(s) of {sharing} ranks"
+    print(f"A step is {who} x {steps} micro-batch(es){size}.")
 
 
 def _section(title: str, entries: Iterable[str]) -> None:

@@ -7,7 +7,7 @@ import math
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from zeroimpl.tools.estimate.cards import CARDS, rates_of
 from zeroimpl.tools.estimate.job import Cluster, EstimateJob
@@ -21,6 +21,10 @@ NAME = "estimate"
 _PER_NODE, _MAX_PER_NODE, _MAX_RANKS = 8, 256, 2**17
 _FORMATS = {"4bit": (4, False), "4bit-double": (4, True), "8bit": (8, False)}
 """The bits of a quantized weight, and whether its scales are quantized too."""
+_OF_ACTIVATIONS = (
+    *("--checkpointing", "--cpu-checkpointing", "--tiling", "--sequence-size"),
+    *("--sequence-length", "--longest"),
+)
 _COUNTS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:E\+?\d{1,2})?) ?"
 
@@ -48,6 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--accumulation", type=_positive, metavar="N", help="micro-batches in a step (default: 1)")
     add("--sequence-length", type=_positive, metavar="N", help="tokens a sample, for activations")
     add("--checkpointing", action="store_true", help="recompute each block's activations")
+    add("--cpu-checkpointing", action="store_true", help="and keep the blocks' inputs on the host")
+    add("--tiling", action="store_true", help="compute the MLPs and the logits in tiles")
+    add("--sequence-size", type=_positive, metavar="N", help="ranks that slice each sequence")
     add("--expert-size", type=_positive, metavar="N", help="ranks that split a mixture's experts")
     add("--lora", metavar="RANK", help="train only adapters: their rank, or adapter_config.json")
     add("--lora-targets", nargs="+", metavar="NAME", help="such as q_proj (default: all-linear)")
@@ -65,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--network-bandwidth", type=_bandwidth, metavar="RATE", help="of a node, such as 400Gbit/s")
 
     add = parser.add_argument_group("the result").add_argument
+    add("--longest", action="store_true", help="the longest sequence that fits, with each remedy")
     add("--json", action="store_true", help="print JSON, in bytes")
     add("--output", metavar="FILE", help="write the recommended config; exit with 1 if none fits")
     add("--force", action="store_true", help="replace that file if it exists")
@@ -84,22 +92,42 @@ def run(options: argparse.Namespace) -> None:
 
 def _estimate(options: argparse.Namespace) -> None:
     from zeroimpl.config import ConfigError
-    from zeroimpl.tools.estimate.advice import advise
-    from zeroimpl.tools.estimate.configs import config_for, write_config
-    from zeroimpl.tools.estimate.output import as_json, as_text
+    from zeroimpl.tools.estimate.configs import write_config
 
-    estimator = estimator_for(options)
-    advice = advise(estimator)
-    config = config_for(estimator.job.base, advice.choice.setting) if advice.choice else None
-    if options.json:
-        print(json.dumps(as_json(estimator, advice, config), indent=2, default=str), flush=True)
-    else:
-        print(as_text(estimator, advice), flush=True)
+    answer = _longest if options.longest else _rows
+    result, config = answer(estimator_for(options), options.json)
+    print(json.dumps(result, indent=2, default=str) if options.json else result, flush=True)
     if options.output is not None:
         if config is None:
             raise ConfigError(f"{options.output} was not written, since nothing is known to fit")
         write_config(config, Path(options.output))
         print(f"Wrote {options.output}.", file=sys.stderr)
+
+
+def _rows(estimator: "Estimator", as_json: bool) -> tuple[object, dict[str, Any] | None]:
+    """Return what to print, and the recommended config."""
+    from zeroimpl.tools.estimate import output
+    from zeroimpl.tools.estimate.advice import advise
+    from zeroimpl.tools.estimate.configs import config_for
+
+    advice = advise(estimator)
+    config = config_for(estimator.job.base, advice.choice.setting) if advice.choice else None
+    if as_json:
+        return output.as_json(estimator, advice, config), config
+    return output.as_text(estimator, advice), config
+
+
+def _longest(estimator: "Estimator", as_json: bool) -> tuple[object, dict[str, Any] | None]:
+    from zeroimpl.tools.estimate import output
+    from zeroimpl.tools.estimate.configs import config_for
+    from zeroimpl.tools.estimate.longest import find_longest
+
+    longest = find_longest(estimator)
+    best = longest.choice.best if longest.choice else None
+    config = config_for(best.estimator.job.base, best.row.setting) if best else None
+    if as_json:
+        return output.longest_as_json(estimator, longest, config), config
+    return output.longest_as_text(estimator, longest), config
 
 
 def estimator_for(options: argparse.Namespace) -> "Estimator":
@@ -111,9 +139,15 @@ def estimator_for(options: argparse.Namespace) -> "Estimator":
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     sizes = {configs.MICRO_BATCH: options.micro_batch, configs.ACCUMULATION: options.accumulation}
-    base |= {key: size for key, size in sizes.items() if size}
+    base |= (sizes := {key: size for key, size in sizes.items() if size})
     if options.expert_size:
         base = configs.with_expert_size(base, options.expert_size)
+    if options.sequence_size:
+        base = configs.with_sequence_size(base, options.sequence_size, cluster.ranks) | sizes
+    if options.tiling:
+        base = configs.with_tiling(base)
+    if options.cpu_checkpointing:
+        base = configs.with_cpu_checkpointing(base)
 
     from zeroimpl.tools.estimate.lora import add_lora
     from zeroimpl.tools.estimate.models import from_transformers, stand_in
@@ -124,12 +158,9 @@ def estimator_for(options: argparse.Namespace) -> "Estimator":
     if options.lora is not None:
         quantization = Quantization(*_FORMATS[options.quantize]) if options.quantize else None
         add_lora(model, options.lora, options.lora_targets, quantization)
-    return Estimator(
-        model,
-        EstimateJob(
-            cluster, base, options.sequence_length, options.checkpointing, options.optimizer, rates
-        ),
-    )
+    checkpointing = options.checkpointing or options.cpu_checkpointing
+    length, optimizer = options.sequence_length, options.optimizer
+    return Estimator(model, EstimateJob(cluster, base, length, checkpointing, optimizer, rates))
 
 
 def _rates(options: argparse.Namespace, cluster: Cluster) -> "Rates | None":
@@ -156,9 +187,18 @@ def _rates(options: argparse.Namespace, cluster: Cluster) -> "Rates | None":
 def _check_flags(options: argparse.Namespace) -> None:
     from zeroimpl.config import ConfigError
 
-    if options.params and (options.sequence_length or options.checkpointing):
-        flag = "--checkpointing" if options.checkpointing else "--sequence-length"
-        raise ConfigError(f"{flag}: activations need a model's config in place of --params")
+    has_length = options.sequence_length or options.longest
+    for flag in (flag for flag in _OF_ACTIVATIONS if vars(options)[flag[2:].replace("-", "_")]):
+        if options.params:
+            raise ConfigError(f"{flag}: activations need a model's config in place of --params")
+        if not has_length:
+            raise ConfigError(f"{flag}: needs --sequence-length or --longest")
+    if options.cpu_checkpointing and options.cpu_ranks:
+        raise ConfigError("--cpu-checkpointing: saves nothing on CPU ranks; give --checkpointing")
+    memory = "--host-memory" if options.cpu_ranks else "--gpu-memory"
+    has_memory = options.host_memory if options.cpu_ranks else options.gpu_memory
+    if options.longest and not has_memory:
+        raise ConfigError(f"--longest: needs {memory}, to know what fits")
     if options.params and options.lora is not None:
         raise ConfigError("--lora: needs a model's config in place of --params")
     if options.params and options.expert_size:
@@ -167,9 +207,7 @@ def _check_flags(options: argparse.Namespace) -> None:
         raise ConfigError("--quantize: quantized weights cannot be trained; add --lora")
     if options.lora_targets and options.lora is None:
         raise ConfigError("--lora-targets: has no effect without --lora")
-    if options.checkpointing and not options.sequence_length:
-        raise ConfigError("--checkpointing: needs --sequence-length")
-    if (options.rates is not None or options.card) and not options.sequence_length:
+    if (options.rates is not None or options.card) and not has_length:
         flag = "--card" if options.card else "--rates"
         raise ConfigError(
             f"{flag}: the time of a step needs a model's config and --sequence-length"
@@ -182,9 +220,8 @@ def _check_flags(options: argparse.Namespace) -> None:
         if options.nvme_path is not None and not options.json:
             raise ConfigError("--nvme-path: has no effect without --output or --json")
         return
-    if not (options.host_memory if options.cpu_ranks else options.gpu_memory):
-        flag = "--host-memory" if options.cpu_ranks else "--gpu-memory"
-        raise ConfigError(f"--output: needs {flag}, to choose a config that fits")
+    if not has_memory:
+        raise ConfigError(f"--output: needs {memory}, to choose a config that fits")
     path = Path(options.output)
     if not path.parent.is_dir() or (path.exists() and not path.is_file()):
         raise ConfigError(f"--output: {str(path)!r} is not a file in a folder that exists")

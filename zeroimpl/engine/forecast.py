@@ -5,16 +5,21 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from zeroimpl.config import ConfigSource
+from zeroimpl.distributed.mesh import SEQUENCE
+from zeroimpl.distributed.topology import Sent
 from zeroimpl.engine.ranks import choose_ranks, connect
 from zeroimpl.engine.simulation.events import assumed_events
 from zeroimpl.engine.simulation.simulator import SimulatedOptimizer, Simulator
 from zeroimpl.engine.startup import EngineArguments, EnginePlan, OptimizerArgument, plan_engine
 from zeroimpl.monitor.capacity import overlapped, plan_spares
+from zeroimpl.parallel.sequence.finding import find_decoders
+from zeroimpl.parallel.sequence.traffic import sent_by_blocks
 from zeroimpl.sharding.extensions import NONE, Extensions
 from zeroimpl.sharding.plan import Plan
 from zeroimpl.storage.shard import Content
@@ -38,7 +43,7 @@ class Forecast:
     peak_staging: int = 0
     """An upper bound, since the real peak depends on timing."""
     model_bytes: int = 0
-    """The `routed_tokens`, if they spread evenly over the split experts."""
+    """The `routed_tokens`, if they spread evenly over the split experts, and a sliced batch's."""
 
 
 def forecast(
@@ -51,6 +56,7 @@ def forecast(
     mpu: Any = None,
     extensions: Extensions | None = None,
     routed_tokens: int = 0,
+    batch_shape: tuple[int, int] | None = None,
 ) -> Forecast:
     """Plan as `ZeroEngine` would on this rank, and shard nothing. Call it on every rank.
 
@@ -61,9 +67,13 @@ def forecast(
     Args:
         routed_tokens: a rank's tokens in a micro-batch, times the experts that each chooses.
             Without it, the traffic leaves out the tokens that go to split experts.
+        batch_shape: the sequences and the tokens of the micro-batch that a sequence group shares.
+            Without it, the traffic leaves out that group's all-to-alls.
     """
     if not isinstance(routed_tokens, int) or routed_tokens < 0:
         raise ValueError(f"routed_tokens must be a whole number from 0, not {routed_tokens!r}.")
+    if batch_shape is not None and not _is_shape(batch_shape):
+        raise ValueError(f"batch_shape must be (sequences, tokens), not {batch_shape!r}.")
     ranks = choose_ranks(process_group, device_mesh, mpu)
     device, passes, config_of = connect(config, ranks.group)
     settings, extensions = config_of(), NONE if extensions is None else extensions
@@ -82,6 +92,9 @@ def forecast(
     sent = _sent_by_layer(planned, routed_tokens)
     cost = simulator.run(assumed_events(model, planned.model_plan.named, sent))
     gathered, reduced, exchanged = cost.sent(topology)
+    if batch_shape is not None and topology.mesh.sequence_size > 1:
+        micro_batches = settings.batch_sizes(topology.everyone.size).accumulation
+        exchanged += _sent_in_sequence_group(model, planned, *batch_shape) * micro_batches
     return Forecast(
         plan,
         shards={unit.name: unit.layout(topology).shard_numel for unit in plan.units},
@@ -95,6 +108,36 @@ def forecast(
         peak_staging=cost.peak_staging,
         model_bytes=exchanged.total,
     )
+
+
+def _is_shape(given: Any) -> bool:
+    is_pair = isinstance(given, tuple | list) and len(given) == 2
+    return is_pair and all(isinstance(size, int) and size > 0 for size in given)
+
+
+def _sent_in_sequence_group(model: nn.Module, planned: EnginePlan, batch: int, length: int) -> Sent:
+    """Return a micro-batch's bytes. Activations are taken to have the embeddings' dtype."""
+    mesh, named = planned.topology.mesh, planned.model_plan.named
+    group, _ = planned.topology.model_groups(SEQUENCE, mesh.sequence_size)
+    if not (decoders := find_decoders(model)):
+        raise ValueError(
+            "batch_shape: the traffic is known only for the attention of Transformers' models, "
+            f"and {type(model).__name__} has none. Leave it out."
+        )
+    if length < group.size:  # which the engine does not slice
+        return Sent()
+    itemsizes = {
+        named[parameter.name]: unit.dtype.itemsize
+        for unit in planned.model_plan.plan.units
+        for parameter in unit.parameters
+        if unit.dtype.is_floating_point
+    }
+    loss = group.uneven([torch.float32.itemsize] * group.size)  # which is gathered, and returned
+    sent = Sent() if mesh.script_slices else loss * 2
+    for decoder in decoders:
+        itemsize = itemsizes.get(decoder.module.get_input_embeddings().weight, 4)
+        sent += sent_by_blocks(decoder, group, batch, length) * itemsize
+    return sent
 
 
 def _sent_by_layer(planned: EnginePlan, rows: int) -> dict[str, int]:

@@ -132,8 +132,7 @@ class MemoryTracker:
 
     def _remedy(self, holder: str, side: Side) -> str:
         if holder == REST:
-            smaller = "lower the micro-batch size and raise gradient_accumulation_steps"
-            return f"{smaller}, or checkpoint the activations"
+            return self._fewer_activations(side)
         if holder == SPARE:
             return "lower or remove zeroimpl.overlap.spare_bytes"
         if holder == STAGING:
@@ -147,6 +146,26 @@ class MemoryTracker:
                 remedy += ", or split the experts over more ranks"
             return remedy
         return self._shard_or_offload(holder, side)
+
+    def _fewer_activations(self, side: Side) -> str:
+        config, resources = self._config, self._runtime.resources
+        mesh, on_gpu = resources.comm.topology.mesh, not resources.device.is_host
+        offloads = on_gpu and config.activation_checkpointing.cpu_checkpointing
+        remedy = "lower the micro-batch size and raise gradient_accumulation_steps, or "
+        if side == "host" and offloads:
+            remedy += "turn off activation_checkpointing.cpu_checkpointing"
+        else:
+            remedy += "checkpoint the activations"
+        keys = []
+        if (side == "device" or not on_gpu) and not config.zeroimpl.tiling.enabled:
+            keys.append("set zeroimpl.tiling.enabled")
+        if side == "device" and not offloads:
+            keys.append("set activation_checkpointing.cpu_checkpointing")
+        if mesh.data_size > 1:
+            keys.append(f"{'raise' if mesh.sequence_size > 1 else 'set'} sequence_parallel_size")
+        elif mesh.sequence_size > 1:
+            keys.append("raise sequence_parallel_size on more ranks")
+        return remedy + f". For long sequences, {' or '.join(keys)}" * bool(keys)
 
     def _shard_or_offload(self, holder: str, side: Side) -> str:
         zero = self._config.zero_optimization

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from zeroimpl.config import Config
 from zeroimpl.device.worker import wait_for_all_workers
 from zeroimpl.distributed.context import CommContext
-from zeroimpl.distributed.mesh import REPLICATE, SHARD
+from zeroimpl.distributed.mesh import REPLICATE, SEQUENCE, SHARD
 from zeroimpl.metrics.timeline import Levels, Recording
 from zeroimpl.monitor.trace_file import Json, trace_events, write_trace
 from zeroimpl.monitor.writers import writable_folder
@@ -34,6 +34,7 @@ _SETTINGS = {
     *("zero_optimization", "zeroimpl", "aio", "activation_checkpointing"),
     *("fp16", "bf16", "torch_autocast", "data_types", "communication_data_type"),
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"),
+    "sequence_parallel_size",
 }
 
 
@@ -166,6 +167,7 @@ class Tracer:
             "config": self._config.model_dump(mode="json", include=settings),
             "units": [_describe_unit(unit, splits) for unit in runtime.units.values()],
             "splits": [_describe_split(runtime.resources.comm, *split) for split in splits],
+            "sequence": _describe_sequence_groups(runtime.resources.comm),
             "expert_layers": [
                 {"name": path, "experts": layer.experts, "groups": layer.groups}
                 for path, layer in runtime.expert_load.layers.items()
@@ -199,6 +201,14 @@ def _describe_split(comm: CommContext, dimension: str, ways: int) -> Json:
         "same_part": mesh.groups(REPLICATE, SHARD),
         "collectives": sorted(comm.splits[dimension, ways].group.names),
     }
+
+
+def _describe_sequence_groups(comm: CommContext) -> Json | None:
+    mesh = comm.topology.mesh
+    if mesh.sequence_size == 1:
+        return None
+    group = comm.model_groups.get((SEQUENCE, mesh.sequence_size))
+    return {"groups": mesh.sequence_groups, "collectives": sorted(group.names) if group else []}
 
 
 def _describe_unit(unit: Unit, splits: list[tuple[str, int]]) -> Json:

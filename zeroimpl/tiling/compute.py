@@ -15,6 +15,7 @@ Note [Tiles]
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -73,6 +74,10 @@ class Tiles:
         return output.split(list(self.sizes), self.output_dim)
 
 
+rehearsal: ContextVar[Callable[[Tiles], Tiles]] = ContextVar("rehearsal", default=lambda same: same)
+"""Gets each loop before it runs. `zeroimpl estimate` sets it, to run only a few of the tiles."""
+
+
 def even_sizes(length: int, most: int) -> list[int]:
     """Cut `length` into the fewest tiles of at most `most`, of sizes that differ by at most 1."""
     count = max(1, -(-length // most))
@@ -82,6 +87,7 @@ def even_sizes(length: int, most: int) -> list[int]:
 @uncompiled
 def map_tiles(tiles: Tiles, *inputs: Tensor) -> Tensor:
     """Return the joined results of all tiles. Only the inputs are kept for backward."""
+    tiles = rehearsal.get()(tiles)
     trained = tiles.weights.trained
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, *trained))):
         with tiles.weights.held(), torch.no_grad():
@@ -97,7 +103,7 @@ def sum_tiles(tiles: Tiles, *inputs: Tensor) -> Tensor:
 
     fp16 is the exception: its gradients need the loss scale, which only backward brings.
     """
-    autocast = Autocast.now(inputs[0].device)
+    tiles, autocast = rehearsal.get()(tiles), Autocast.now(inputs[0].device)
     dtypes = [x.dtype for x in (*inputs, *tiles.weights.trained)]
     dtypes += [autocast.dtype] if autocast.enabled else []
     if not torch.is_grad_enabled() or torch.float16 in dtypes:

@@ -96,7 +96,7 @@ def tiled_mlp(
     if not inputs or not all(_has_rows(x) and x.shape == inputs[0].shape for x in inputs):
         return forward(*args, **kwargs)
     leading = inputs[0].shape[:-1]
-    most = tokens or mlp_tile(_widest(module), inputs[0].device)
+    most = tokens or mlp_tile(widest(module), inputs[0].device)
     if leading.numel() <= most:
         return forward(*args, **kwargs)
     count, names = len(args), list(kwargs)
@@ -112,7 +112,7 @@ def tiled_mlp(
     return map_tiles(tiles, *(x.reshape(as_one_sequence) for x in inputs)).view(*leading, -1)
 
 
-def _widest(module: nn.Module) -> int:
+def widest(module: nn.Module) -> int:
     """Return the width of the largest activation. A quantized weight's shape does not tell it."""
     widths = [getattr(part, "out_features", 0) for part in module.modules()]
     return max(widths) or max(max(param.shape, default=1) for param in module.parameters())

@@ -384,7 +384,8 @@ def test_out_of_host_memory(phase):
     assert re.search(
         r'\(0 B so far\).*offload_optimizer.device to "nvme"', holders["optimizer state"]
     )
-    assert "micro-batch" in holders["activations and all else"]
+    rest = holders["activations and all else"]
+    assert "micro-batch" in rest and rest.endswith("tiling.enabled or set sequence_parallel_size")
 
 
 @needs_notes

@@ -354,6 +354,10 @@ def test_spellings(result):
         ("x --lora-targets q_proj", "without --lora"),
         ("./missing", "no such file or folder"),
         ("config.json --checkpointing", "needs --sequence-length"),
+        ("x --tiling", "needs --sequence-length or --longest"),
+        ("x --longest", "needs --gpu-memory"),
+        ("--params 1M --gpu-memory 1GB --longest", "need a model's config"),
+        ("x --sequence-length 8 --cpu-ranks 2 --cpu-checkpointing", "saves nothing"),
     ],
 )
 def test_bad_flags(command, flags, message):

@@ -52,6 +52,22 @@ def test_check_says_what_each_key_will_do(check):
     assert warned == ["logging", "scheduler.params.total_num_steps"]
 
 
+@pytest.mark.parametrize(
+    ("sizes", "options", "groups"),
+    [
+        ({}, (), 1),
+        ({"data_parallel_size": 3}, (), 3),
+        ({"train_batch_size": 16, "gradient_accumulation_steps": 1}, (), 8),
+        ({}, ("--ranks", "8"), 2),
+    ],
+)
+def test_a_sequence_group_counts_as_one_rank(sizes, options, groups, check):
+    raw = {"sequence_parallel_size": 4, "train_micro_batch_size_per_gpu": 2} | sizes
+    step = f"{groups} sequence group(s) of 4 ranks x 1 micro-batch(es) x 2 sample(s) = {2 * groups}"
+    assert step in check(raw, *options)[1]
+    assert "4 does not divide the number of ranks (6)" in check(raw, "--ranks", "6")[2]
+
+
 @pytest.mark.filterwarnings("ignore::zeroimpl.ConfigWarning")
 def test_the_resolved_config_loads_again(check):
     resolved = json.loads(check(TYPICAL, "--json")[1])

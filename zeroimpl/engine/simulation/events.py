@@ -30,12 +30,21 @@ class EventKind(enum.Enum):
     """Backward reads the saved weight."""
     GRADIENT = enum.auto()
     """Autograd has computed the parameter's gradient."""
+    HOLD = enum.auto()
+    """A loop over tiles begins, for all of which the weight stays gathered."""
+    DROP = enum.auto()
+    """That loop ends."""
 
     # The event's name is the path of a split layer, a dot, and what the layer does.
     EXCHANGE = enum.auto()
     """The layer's ranks exchange tensors, of which each sends an equal part to every peer."""
+    SEQUENCE_EXCHANGE = enum.auto()
+    """The same within a sequence group."""
 
     # The event has no name.
+    OFFLOAD = enum.auto()
+    """A checkpoint's input is copied to the host, where it stays until backward copies it back."""
+    RELOAD = enum.auto()
     END_OF_FORWARD = enum.auto()
     END_OF_BACKWARD = enum.auto()
 
@@ -80,7 +89,7 @@ class OpEvent(NamedTuple):
     saved: int = 0
     """How many tensors autograd has saved since then."""
     sent: int = 0
-    """The bytes that this rank sends in an exchange."""
+    """The bytes that this rank sends in an exchange, or copies to or from the host."""
 
 
 def assumed_events(

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from zeroimpl.config import Config
+from zeroimpl.distributed.mesh import SEQUENCE
 from zeroimpl.distributed.topology import Sent, Topology
 from zeroimpl.engine.simulation import fakes
 from zeroimpl.engine.simulation.events import EventKind, OpEvent
@@ -69,7 +70,7 @@ class StepCost:
         """The traffic of the whole step.
 
         It has how often each collective is called, how many "parameters" are gathered, and the
-        bytes of "host", "read" and "written".
+        bytes of "host", "read" and "written". Checkpoints' copies are "offload" and "reload".
         """
         total = self.update.copy()
         for forward, backward, times in self.micro_batches:
@@ -102,7 +103,7 @@ def sent_by(
     call: fakes.GatherCall | fakes.ReduceCall | fakes.ExchangeCall, topology: Topology
 ) -> Sent:
     if isinstance(call, fakes.ExchangeCall):
-        group = topology.split(*call.split).group
+        group, _ = topology.model_groups(*call.split)
         return Sent(call.nbytes, call.nbytes * group.remote_count // (group.size - 1))
     ranks = ranks_of(call, topology)
     if isinstance(call, fakes.GatherCall):
@@ -118,9 +119,10 @@ def _times(counts: Counter[Any], factor: int) -> Counter[Any]:
     return Counter({key: n * factor for key, n in counts.items()})
 
 
-def _exchanges(counts: Counter[Any]) -> Counter[Any]:
+def _of_activations(counts: Counter[Any]) -> Counter[Any]:
     """Return the traffic that is left in a micro-batch that holds its gradients back."""
-    return Counter({key: n for key, n in counts.items() if isinstance(key, fakes.ExchangeCall)})
+    kept = (k for k in counts if isinstance(k, fakes.ExchangeCall) or k in ("offload", "reload"))
+    return Counter({key: counts[key] for key in kept})
 
 
 class SimulatedOptimizer(NamedTuple):
@@ -160,7 +162,8 @@ class Simulator:
         self._accumulation = config.batch_sizes(topology.everyone.size).accumulation
         device, passes = fakes.FakeDevice(is_host=not on_gpu), fakes.fake_passes()
         # The runtime is built for a single rank, which connects to nothing, and then gets fakes.
-        self._runtime = runtime = Runtime(passes, device, config, Topology(config, 0, [0], True))
+        alone = config.model_copy(update={"sequence_parallel_size": 1, "data_parallel_size": None})
+        self._runtime = runtime = Runtime(passes, device, config, Topology(alone, 0, [0], True))
         self._resources = resources = runtime.resources
         resources.stores = fakes.FakeStores(
             device, resources.pool, config, resources.stats, resources.comm.flights, lambda _: None
@@ -197,7 +200,7 @@ class Simulator:
         self._worker = WorkerSimulation(runtime, self._zero, with_spares)
         self._overlapped, self._clips = optimizer.overlapped, config.gradient_clipping > 0
 
-        self._cost = StepCost()
+        self._cost, self._checkpoint_copies = StepCost(), Counter[str]()
         self._running: Counter[Unit] = Counter()  # the calls of a unit's modules that have begun
         # What autograd would keep alive:
         self._activations = 0
@@ -221,7 +224,7 @@ class Simulator:
             forward, backward = self._micro_batch(events, at_boundary)
             cost.micro_batches.append(MicroBatch(forward, backward, times))
         if held_back := self._accumulation - sum(times for _, times in micro_batches):
-            quiet = MicroBatch(_exchanges(forward), _exchanges(backward), held_back)
+            quiet = MicroBatch(_of_activations(forward), _of_activations(backward), held_back)
             cost.micro_batches.insert(0, quiet)
         self._update()
         cost.peak_buffers = self._resources.pool.peak_bytes
@@ -276,6 +279,11 @@ class Simulator:
             elif kind is EventKind.EXCHANGE:
                 if (split := self._splits.get(name.rpartition(".")[0])) is not None:
                     self._comm.calls[fakes.ExchangeCall(event.sent, split)] += 1
+            elif kind is EventKind.SEQUENCE_EXCHANGE:
+                split = SEQUENCE, self._topology.mesh.sequence_size
+                self._comm.calls[fakes.ExchangeCall(event.sent, split)] += 1
+            elif kind in (EventKind.OFFLOAD, EventKind.RELOAD):
+                self._checkpoint_copies[kind.name.lower()] += event.sent
             elif units := self._units_of.get(name):
                 if kind is EventKind.PRE_FORWARD:
                     self._hold(units, called=True)
@@ -310,6 +318,12 @@ class Simulator:
             tokens = self._tokens[event.name]
             self._unpacked += tokens[-1:] if unit.plan.packed else []
             runtime.gatherer.fetch(unit, tokens.pop() if tokens else BackwardToken())
+        elif kind is EventKind.HOLD:
+            runtime.gatherer.hold([unit], called=False)
+            self._running[unit] += 1
+        elif kind is EventKind.DROP:
+            runtime.gatherer.drop([unit])
+            self._running[unit] -= 1
         elif not self._running[unit]:  # an on-demand gather
             self._hold([unit], called=False)
             runtime.gatherer.drop([unit])
@@ -402,4 +416,4 @@ class Simulator:
         moved = Counter(host=copied, read=stats.disk_read_bytes, written=stats.disk_written_bytes)
         plans = (unit.local.plan for unit in self._runtime.units.values())
         moved["parameters"] = sum(stats.gathers[p.name] * len(p.parameters) for p in plans)
-        return moved + self._comm.calls
+        return moved + self._comm.calls + self._checkpoint_copies

@@ -8,6 +8,7 @@ for all tokens with a slice of the heads, and another trades them back. That is 
     interface.py   the same for the attention modules of Transformers
     ranges.py      attention under a mask that is never built whole
     masks.py       having Transformers give its masks that form
+    traffic.py     how much they send, for `forecast`
 
 With `sequence_parallel_size` alone, the engine does the slicing too:
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from zeroimpl.config import ConfigError
 from zeroimpl.metrics.text import amount
 from zeroimpl.optim.local import LocalUpdater
-from zeroimpl.tools.estimate.configs import MICRO_BATCH
 from zeroimpl.tools.estimate.job import Cluster, Setting, settings_for
+from zeroimpl.tools.estimate.remedies import Remedy, added, remedies_for, with_remedies
 from zeroimpl.tools.estimate.rows import Estimator, Needs, Row
 
 USABLE = 0.9
@@ -43,10 +43,17 @@ class Advice:
     """What would fit, where the cluster has limits and nothing does."""
 
 
+def limits_of(cluster: Cluster) -> dict[str, int | None]:
+    return {
+        "device": cluster.device_memory,
+        "host": cluster.host_memory,
+        "disk": cluster.disk_space,
+    }
+
+
 def demands(needs: Needs, cluster: Cluster) -> list[Demand]:
-    limits = cluster.device_memory, cluster.host_memory, cluster.disk_space
-    paired = zip(vars(needs).items(), limits, strict=True)
-    return [Demand(store, need, limit) for (store, need), limit in paired if need]
+    limits = limits_of(cluster)
+    return [Demand(store, need, limits[store]) for store, need in vars(needs).items() if need]
 
 
 def fits(needs: Needs, cluster: Cluster) -> bool | None:
@@ -100,7 +107,7 @@ def _split_further(estimator: Estimator, rows: list[Row], sizes: list[int]) -> I
     """Try larger expert groups than the table has, whose ranks each gather fewer experts."""
     cluster = estimator.job.cluster
     row = next((row for row in rows if row.setting.experts and row.setting.stage == 3), None)
-    if row is None or not fits(_without(row.buffers, row, cluster), cluster):
+    if row is None or not fits(without(row.buffers, row, cluster), cluster):
         return
     for size in (size for size in sizes if size > (row.setting.experts or 1)):
         if fits(estimator.row(Setting(3, experts=size)).needs, cluster):
@@ -118,30 +125,36 @@ def _more_memory(cluster: Cluster, rows: list[Row]) -> Iterator[str]:
 
 
 def _fewer_activations(estimator: Estimator, rows: list[Row]) -> Iterator[str]:
-    """Try checkpointing, and then a micro-batch of 1, on rows that fit but for activations."""
-    job, cluster = estimator.job, estimator.job.cluster
+    """Add remedies until a row fits that would but for activations. Then drop the needless ones."""
+    cluster = estimator.job.cluster
     hopeful = [
-        r for r in rows if r.activations and fits(_without(r.activations, r, cluster), cluster)
+        r for r in rows if r.activations and fits(without(r.activations, r, cluster), cluster)
     ]
-    flags = []
-    if hopeful and not job.checkpointing and estimator.model.can_checkpoint:
-        job = replace(job, checkpointing=True)
-        flags.append("--checkpointing")
-        if setting := _first_fit(estimator.of(job), hopeful):
-            yield f"{setting}, with --checkpointing"
-            return
-    if hopeful and estimator.micro_batch > 1:
-        job = replace(job, base={**job.base, MICRO_BATCH: 1, "train_batch_size": None})
-        if setting := _first_fit(estimator.of(job), hopeful):
-            yield f"{setting}, with {' '.join([*flags, '--micro-batch 1'])}"
+    used: list[Remedy] = []
+    for remedy in remedies_for(estimator, smaller_batch=True) if hopeful else ():
+        used = added(used, remedy)
+        if setting := _first_fit(with_remedies(estimator, used), hopeful):
+            break
+    else:
+        return
+    for remedy in reversed(used[:-1]):
+        fewer = [other for other in used if other is not remedy]
+        if found := _first_fit(with_remedies(estimator, fewer), hopeful):
+            used, setting = fewer, found
+    yield f"{setting}, with {' '.join(map(str, used))}"
 
 
 def _first_fit(estimator: Estimator, rows: list[Row]) -> Setting | None:
-    settings = (row.setting for row in rows)
-    return next((s for s in settings if fits(estimator.row(s).needs, estimator.job.cluster)), None)
+    """Simulate only the rows in which the model state and the activations alone have room."""
+    cluster, peak = estimator.job.cluster, estimator.peak_activations
+    for row in rows if not estimator.unknown else ():
+        least = without(row.buffers + (row.activations or 0) - peak, row, cluster)
+        if fits(least, cluster) and fits(estimator.row(row.setting).needs, cluster):
+            return row.setting
+    return None
 
 
-def _without(nbytes: int, row: Row, cluster: Cluster) -> Needs:
+def without(nbytes: int, row: Row, cluster: Cluster) -> Needs:
     """Return a row's needs if each rank's device held that much less."""
     if cluster.on_gpus:
         return replace(row.needs, device=row.needs.device - nbytes)

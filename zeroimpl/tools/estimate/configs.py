@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from zeroimpl.config import ConfigError, read_config
 from zeroimpl.config.findings import Findings
 from zeroimpl.config.load import examine
 from zeroimpl.config.tidy import tidy
-from zeroimpl.tools.estimate.job import Setting
+from zeroimpl.tools.estimate.job import Setting, Store
 
 MICRO_BATCH, ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _HALVES = ("bf16", "fp16")
@@ -60,6 +61,37 @@ def config_for(base: dict[str, Any], setting: Setting, swap: str | None = None) 
     if setting.weights == "disk":
         zero["offload_param"].setdefault("max_in_cpu", 0)
     return config if setting.experts is None else with_expert_size(config, setting.experts)
+
+
+def setting_of(base: dict[str, Any]) -> Setting | None:
+    """Return the config's own setting, if it names a stage."""
+    if "stage" not in _block(base, "zero_optimization"):
+        return None
+    zero = examine(base)[0].zero_optimization
+    stores: dict[str | None, Store] = {"cpu": "host", "nvme": "disk"}
+    weights = stores.get(zero.offload_param.device, "device") if zero.stage == 3 else "device"
+    return Setting(zero.stage, stores.get(zero.offload_optimizer.device, "device"), weights)
+
+
+def with_tiling(config: dict[str, Any]) -> dict[str, Any]:
+    own = _block(config, "zeroimpl")
+    return config | {"zeroimpl": own | {"tiling": _block(own, "tiling") | {"enabled": True}}}
+
+
+def with_cpu_checkpointing(config: dict[str, Any]) -> dict[str, Any]:
+    block = _block(config, "activation_checkpointing") | {"cpu_checkpointing": True}
+    return config | {"activation_checkpointing": block}
+
+
+def with_sequence_size(config: dict[str, Any], size: int, ranks: int) -> dict[str, Any]:
+    """Keep the micro-batch. If the config fixes the samples of a step, accumulation keeps those."""
+    changed = {key: value for key, value in config.items() if key != "data_parallel_size"}
+    before = examine(config)[0]
+    if before.train_batch_size is not None:
+        with suppress(ConfigError):  # the sizes may suit only the new groups
+            changed[MICRO_BATCH] = before.batch_sizes(ranks).micro
+            changed.pop(ACCUMULATION, None)
+    return changed | {"sequence_parallel_size": size}
 
 
 def with_expert_size(config: dict[str, Any], size: int) -> dict[str, Any]:

@@ -5,7 +5,6 @@ is replaced, since a fake tensor has none: the tokens go to the experts in turn.
 computes as many rows as it sends, which is the best case.
 """
 
-from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -16,13 +15,10 @@ from torch import Tensor, nn
 from zeroimpl.config import Config, ConfigError
 from zeroimpl.config.expert_parallel import ExpertParallel
 from zeroimpl.distributed.mesh import Mesh
-from zeroimpl.distributed.topology import Topology
-from zeroimpl.engine.simulation import fakes
-from zeroimpl.metrics.timeline import Flight
 from zeroimpl.parallel.experts.exchange import usable_sizes
 from zeroimpl.parallel.splits import find_split_layers, placements_of
 from zeroimpl.sharding.parameters.info import INFO, ParamInfo
-from zeroimpl.sharding.runtime import Runtime
+from zeroimpl.tools.estimate.pretended import PretendedRanks
 
 
 def expert_size(config: Config) -> int:
@@ -35,28 +31,20 @@ def expert_sizes(model: nn.Module, mesh: Mesh) -> list[int]:
     sizes = usable_sizes(mesh, [count for count in counts if isinstance(count, int)])[1:]
     block = ExpertParallel(enabled=True, autoep_size=sizes[0]) if sizes else ExpertParallel()
     try:
-        return sizes if find_split_layers(model, Config(expert_parallel=block), mesh) else []
+        layers = find_split_layers(model, Config(expert_parallel=block), mesh)
+        return sizes if placements_of(layers) else []
     except ConfigError:  # it is no mixture, or its experts cannot be split
         return []
 
 
-class PretendedGroup:
-    """Splits the experts of a fake copy, whose parameters become rank 0's local tensors.
-
-    Keep it while the copy runs. Set `on_send`, which gets each collective's name and bytes.
-    """
+class PretendedExpertGroup(PretendedRanks):
+    """Splits the experts of a fake copy, whose parameters become rank 0's local tensors."""
 
     def __init__(self, copy: nn.Module, config: Config) -> None:
-        ways, flat = expert_size(config), Config()
-        self.on_send: Callable[[str, int], None] = lambda name, nbytes: None
-        topology = Topology(flat, 0, [0] * ways, ring=True)
-        self._layers = find_split_layers(copy, config, topology.mesh)
-        device = fakes.FakeDevice(is_host=False)  # so that no expert is lent: see Note [Loans]
-        self._runtime = Runtime(fakes.fake_passes(ways), device, flat, topology)
+        super().__init__(expert_size(config), Config())
+        self._layers = find_split_layers(copy, config, self.mesh)
         for layer in self._layers:
-            layer.apply(self._runtime)
-        comm = self._runtime.resources.comm
-        comm.flights = partial(self._flight, comm.flights)
+            layer.apply(self.runtime)
         experts: dict[str, int] = {}
         for param, placement in placements_of(self._layers).items():
             experts[placement.module] = placement.bounds[-1]
@@ -67,12 +55,6 @@ class PretendedGroup:
         for path, count in experts.items():
             hook = partial(_route_evenly, count)
             copy.get_submodule(path).register_forward_pre_hook(hook, with_kwargs=True)
-
-    def _flight(self, flights: Callable[..., Flight], kind: str, name: str, nbytes: int) -> Flight:
-        """Name "sending tokens to h.3" as a part of its block: "h.3.sending tokens to"."""
-        action, _, path = name.rpartition(" ")
-        self.on_send(f"{path}.{action}", nbytes)
-        return flights(kind, name, nbytes)
 
 
 def _route_evenly(experts: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -38,8 +38,10 @@ class FakeWeightsMode(TorchDispatchMode):
     fall back to a slower kernel, which needs other memory.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tokens: int = 0) -> None:
+        """Integers stay real if there is one for each of `tokens`, however many those are."""
         super().__init__()
+        self._most_integers = max(_MAX_REAL_NUMEL, 2 * tokens)
         self._fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
     def copy_of(
@@ -73,9 +75,13 @@ class FakeWeightsMode(TorchDispatchMode):
         if not (looks or func._schema.is_mutable or func.is_view):
             with self._fake:
                 result = func(*args, **kwargs)
-            if any(tensor.numel() > _MAX_REAL_NUMEL for tensor in tensors_in(result)):
+            if any(map(self._is_large, tensors_in(result))):
                 return result
         return func(*args, **kwargs)
+
+    def _is_large(self, tensor: Tensor) -> bool:
+        most = _MAX_REAL_NUMEL if tensor.is_floating_point() else self._most_integers
+        return tensor.numel() > most
 
 
 def _grouped_product(left: Tensor, right: Tensor, offs: Tensor | None = None, **_: Any) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
+    from zeroimpl.config import Config
     from zeroimpl.tools.estimate.rates import Rates
 
 Store = Literal["device", "host", "disk"]
@@ -44,6 +45,11 @@ class EstimateJob:
     """The full name of a class that the script passes, in place of the config's optimizer."""
     rates: "Rates | None" = None
     """Without them, no time is predicted."""
+
+    def offloads_checkpoints(self, config: "Config") -> bool:
+        """A CPU rank saves nothing by it."""
+        wanted = self.checkpointing and config.activation_checkpointing.cpu_checkpointing
+        return wanted and self.cluster.on_gpus
 
 
 class Setting(NamedTuple):

@@ -8,20 +8,22 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from zeroimpl.config import Config, ConfigError
 from zeroimpl.config.source import read_file
-from zeroimpl.engine.simulation.events import OpEvent
+from zeroimpl.engine.simulation.events import EventKind, OpEvent
 from zeroimpl.sharding.precision import Precision, gradient_dtypes, named_dtype
-from zeroimpl.tools.estimate.experts import PretendedGroup, expert_size
+from zeroimpl.tools.estimate.experts import PretendedExpertGroup, expert_size
 from zeroimpl.tools.estimate.job import EstimateJob
+from zeroimpl.tools.estimate.pretended import PretendedRanks
 from zeroimpl.tools.estimate.quantized import PackedLinear
 from zeroimpl.tools.estimate.repeats import (
     BlocksDiffer,
@@ -30,6 +32,7 @@ from zeroimpl.tools.estimate.repeats import (
     find_repeats,
     skip,
 )
+from zeroimpl.tools.estimate.sequences import PretendedSequenceGroup
 
 _WIDTH_PER_LAYER = 128
 _TWELFTHS = (3, 1, 4, 4)
@@ -137,14 +140,18 @@ def record(model: Model, job: EstimateJob, config: Config, micro_batch: int) -> 
     if not model.runs:
         raise UnknownActivations("a number of parameters does not tell them; give a model's config")
     if job.sequence_length is None:
-        raise UnknownActivations("give --sequence-length")
+        raise UnknownActivations("give --sequence-length, or --longest")
     module: Any = model.module
     if module.main_input_name != "input_ids":
         raise UnknownActivations(f"the model takes {module.main_input_name}, and not tokens")
     if job.checkpointing and not model.can_checkpoint:
         raise ConfigError(f"--checkpointing: {model.name} does not support it; leave it out")
-    _check_length(module, job.sequence_length)
-    shape, runs = (micro_batch, job.sequence_length), model.repeats
+    if job.sequence_length > (limit := most_positions(model) or job.sequence_length):
+        raise ConfigError(
+            f"--sequence-length: the model has only {limit} positions; use at most that"
+        )
+    length = job.sequence_length + -job.sequence_length % config.sequence_parallel_size
+    shape, runs = (micro_batch, length), model.repeats
     if expert_size(config) > 1 and config.expert_parallel.moe_layer_pattern is not None:
         runs = []  # blocks that look alike may not all be split
     with quietly():
@@ -163,20 +170,34 @@ def _record(
 ) -> list[OpEvent]:
     from zeroimpl.tools.estimate.fake_mode import FakeWeightsMode, GpuKernelsMode
     from zeroimpl.tools.estimate.recording import Recorder
+    from zeroimpl.tools.estimate.tiles import few_tiles, tile_copy
 
-    fake_weights, precision = FakeWeightsMode(), Precision(config, module)
+    fake_weights, precision = FakeWeightsMode(math.prod(shape)), Precision(config, module)
     copy: Any = fake_weights.copy_of(module, precision, runs).train()
     kernels = GpuKernelsMode if job.cluster.on_gpus else nullcontext
+    options: dict[str, Any] = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), kernels())}
     if job.checkpointing:
-        checkpoint_blocks(copy, context_fn=lambda: (nullcontext(), kernels()))
+        checkpoint_blocks(copy, **options)
     dtype = precision.dtype or torch.float32
     in_fp32 = {dtype, *gradient_dtypes(config, dtype)} == {torch.float32}
-    group = PretendedGroup(copy, config) if expert_size(config) > 1 else None
+    tile_copy(copy, config.zeroimpl.tiling, job.cluster.on_gpus)
+    groups: dict[EventKind, PretendedRanks] = {}
+    if expert_size(config) > 1:
+        groups[EventKind.EXCHANGE] = PretendedExpertGroup(copy, config)
+    if (size := config.sequence_parallel_size) > 1:
+        groups[EventKind.SEQUENCE_EXCHANGE] = PretendedSequenceGroup(copy, size, runs)
     recorder = Recorder(copy, runs, cpu_gradients=in_fp32 and not job.cluster.on_gpus)
-    if group is not None:
-        group.on_send = recorder.add_exchange
+    for kind, group in groups.items():
+        group.on_send = partial(recorder.add_transfer, kind)
     for run in runs:
         skip(copy, run)
+
+    def checkpoint_on_host(function: Any, *args: Any, **kwargs: Any) -> Any:
+        with recorder.on_host():
+            return checkpoint(function, *args, **options, **kwargs)
+
+    if job.offloads_checkpoints(config):
+        copy._set_gradient_checkpointing(gradient_checkpointing_func=checkpoint_on_host)
 
     def forward() -> Tensor:
         with ExitStack() as stack:
@@ -185,7 +206,7 @@ def _record(
             stack.enter_context(kernels())
             return loss_of(copy, torch.ones(shape, dtype=torch.long))
 
-    with fake_weights, torch.random.fork_rng(devices=[]), _blaming_the_model():
+    with fake_weights, torch.random.fork_rng(devices=[]), few_tiles(recorder), _blaming_the_model():
         events = recorder.record(forward)
     for run in runs:
         events = fill_in(events, run)
@@ -212,15 +233,14 @@ def _blaming_the_model() -> Iterator[None]:
         raise UnknownActivations(cause) from error
 
 
-def _check_length(module: Any, length: int) -> None:
-    """Refuse more positions than the model has embeddings for. Fake tensors would not notice."""
-    limit = getattr(module.config, "max_position_embeddings", None) or length
+def most_positions(model: Model) -> int | None:
+    """Return how many positions have embeddings, if any do. Fake tensors would not notice more."""
+    module: Any = model.module
+    if not (limit := getattr(module.config, "max_position_embeddings", None)):
+        return None
     tables = (m for m in module.modules() if isinstance(m, nn.Embedding))
     others = (m for m in tables if m.weight is not module.get_input_embeddings().weight)
-    if length > limit and any(0 <= table.num_embeddings - limit <= 2 for table in others):
-        raise ConfigError(
-            f"--sequence-length: the model has only {limit} positions; use at most that"
-        )
+    return limit if any(0 <= table.num_embeddings - limit <= 2 for table in others) else None
 
 
 def _config(transformers: Any, source: str) -> Any:

@@ -11,6 +11,7 @@ from zeroimpl.optim.zenflow import ZenFlowUpdater
 from zeroimpl.tools.estimate.advice import USABLE, Advice, demands, fits
 from zeroimpl.tools.estimate.experts import expert_size
 from zeroimpl.tools.estimate.job import Cluster
+from zeroimpl.tools.estimate.longest import MAX_TOKENS, Longest, Reach
 from zeroimpl.tools.estimate.rates import HOW_TO_MEASURE
 from zeroimpl.tools.estimate.rows import Estimator, Row
 from zeroimpl.tools.estimate.timing import NETWORK
@@ -19,11 +20,41 @@ _FLAGS = {"device": "--gpu-memory", "host": "--host-memory", "disk": "--disk-spa
 
 
 def as_json(estimator: Estimator, advice: Advice, config: dict[str, Any] | None) -> dict[str, Any]:
-    job, model = estimator.job, estimator.model
-    rows = [
-        {**asdict(row), "setting": _setting(row), "fits": fits(row.needs, job.cluster)}
-        for row in advice.rows
-    ]
+    return _job_as_json(estimator) | {
+        "rows": [_row_as_json(row, estimator.job.cluster) for row in advice.rows],
+        "recommended": advice.choice and _setting(advice.choice),
+        "config": config,
+        "remedies": advice.remedies,
+        "notes": list(_notes(estimator, advice)),
+    }
+
+
+def longest_as_json(
+    estimator: Estimator, longest: Longest, config: dict[str, Any] | None
+) -> dict[str, Any]:
+    def described(reach: Reach) -> dict[str, Any]:
+        return {
+            "sequence_length": reach.length,
+            "limit": reach.limit,
+            "flags": " ".join(map(str, reach.remedies)),
+            "training": _job_as_json(reach.best.estimator)["training"],
+            "row": _row_as_json(reach.best.row, estimator.job.cluster),
+        }
+
+    return _job_as_json(estimator) | {
+        "longest": list(map(described, longest.reaches)),
+        "recommended": longest.choice and described(longest.choice),
+        "config": config,
+        "notes": list(_notes_on_longest(longest)),
+    }
+
+
+def _row_as_json(row: Row, cluster: Cluster) -> dict[str, Any]:
+    return {**asdict(row), "setting": _setting(row), "fits": fits(row.needs, cluster)}
+
+
+def _job_as_json(estimator: Estimator) -> dict[str, Any]:
+    job, model, config = estimator.job, estimator.model, estimator.config
     return {
         "model": {
             "name": model.name,
@@ -39,13 +70,11 @@ def as_json(estimator: Estimator, advice: Advice, config: dict[str, Any] | None)
             "accumulation": estimator.sizes.accumulation,
             "sequence_length": job.sequence_length,
             "checkpointing": job.checkpointing,
-            "expert_size": expert_size(estimator.config),
+            "cpu_checkpointing": job.offloads_checkpoints(config),
+            "tiling": config.zeroimpl.tiling.enabled,
+            "sequence_size": config.sequence_parallel_size,
+            "expert_size": expert_size(config),
         },
-        "rows": rows,
-        "recommended": advice.choice and _setting(advice.choice),
-        "config": config,
-        "remedies": advice.remedies,
-        "notes": list(_notes(estimator, advice)),
     }
 
 
@@ -71,12 +100,65 @@ def as_text(estimator: Estimator, advice: Advice) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _heading(estimator: Estimator) -> str:
-    model, job = estimator.model, estimator.job
+def longest_as_text(estimator: Estimator, longest: Longest) -> str:
+    cluster, wanted = estimator.job.cluster, estimator.job.sequence_length
+    rows = [_reach(reach, is_first=not number) for number, reach in enumerate(longest.reaches)]
+    shown = [key for key in rows[0] if key == "tokens" or any(row[key] for row in rows)]
+    whose = "GPU" if cluster.on_gpus else "rank"
+    if (choice := longest.choice) is None:
+        verdict = f"Nothing is known to fit{f' {wanted:,} tokens' if wanted else ''}."
+    else:
+        flags = f", with {' '.join(map(str, choice.remedies))}" * bool(choice.remedies)
+        verdict = (
+            f"Recommended: {choice.best.row.setting}{flags}. It fits {choice.length:,} tokens."
+        )
+    parts = [
+        _heading(estimator, f"{estimator.micro_batch} sequence(s)"),
+        f"The longest sequence that fits, and the memory of each {whose} and node with it:\n"
+        + _table([{key: row[key] for key in shown} for row in rows]),
+        verdict,
+        "\n".join(_notes_on_longest(longest)),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _reach(reach: Reach, is_first: bool) -> dict[str, Any]:
+    estimator, row = reach.best
+    memory = _memory(row, estimator.job.cluster, with_spares=False)
+    speed = amount(estimator.tokens_a_step / row.time.step) if row.time and reach.length else 0
+    del memory["setting"]
+    name = "+ " * (not is_first) + reach.change
+    cells = {"setting": name, "tokens": f"{reach.length:,}", "limit": reach.limit}
+    return cells | memory | {"tokens/s": speed}
+
+
+def _notes_on_longest(longest: Longest) -> Iterator[str]:
+    reach = longest.choice or longest.reaches[-1]
+    estimator, row = reach.best
+    if len(longest.reaches) > 1:
+        yield "Each line keeps the changes of those above it."
+    trained = getattr(estimator.model.module.config, "max_position_embeddings", None)
+    if reach.limit == "search":
+        yield f"No micro-batch of over {MAX_TOKENS:,} tokens is tried."
+    if trained and reach.length > trained:
+        yield f"This is about memory alone: the model's config has {trained:,} positions."
+    for store, flag in _FLAGS.items():
+        found = (demands(one.best.row.needs, estimator.job.cluster) for one in longest.reaches)
+        if any(demand.store == store and not demand.limit for each in found for demand in each):
+            yield f"Lines that show {store}? are not recommended without {flag}."
+    yield from _notes(estimator, Advice([row], row if longest.choice else None, []))
+
+
+def _heading(estimator: Estimator, batch: str | None = None) -> str:
+    model, job, config = estimator.model, estimator.job, estimator.config
     step = f"A step is {estimator.sizes.accumulation} micro-batch(es)"
-    if not estimator.unknown:
-        step += f" of {estimator.micro_batch} x {job.sequence_length} tokens"
+    if batch or not estimator.unknown:
+        step += f" of {batch or f'{estimator.micro_batch} x {job.sequence_length} tokens'}"
         step += ", with activation checkpointing" * job.checkpointing
+        step += " to the host" * job.offloads_checkpoints(config)
+        step += ", in tiles" * config.zeroimpl.tiling.enabled
+    if (sharing := config.sequence_parallel_size) > 1:
+        step += f", for each sequence group of {sharing} ranks"
     training = f"in {_precision(estimator)} with {_optimizer(estimator)}"
     ways = expert_size(estimator.config)
     training += f", with experts split {ways} ways" * (ways > 1)
@@ -127,10 +209,9 @@ def _traffic(row: Row, cluster: Cluster, with_tokens: bool) -> dict[str, Any]:
 
 
 def _times(estimator: Estimator, advice: Advice) -> str:
-    job, rates = estimator.job, estimator.job.rates
+    rates = estimator.job.rates
     if rates is None or not any(row.time for row in advice.rows):
         return ""
-    samples = estimator.micro_batch * estimator.sizes.accumulation * job.cluster.ranks
     times = [asdict(row.time) if row.time else {} for row in advice.rows]
     parts = [key for key in next(filter(None, times)) if any(time.get(key) for time in times)]
     rows = []
@@ -139,7 +220,7 @@ def _times(estimator: Estimator, advice: Advice) -> str:
         cells |= {key.replace("_", " "): _duration(time.get(key, 0)) for key in parts}
         cells["tokens/s"] = "-"
         if time:
-            cells["tokens/s"] = amount(samples * (job.sequence_length or 0) / time["step"])
+            cells["tokens/s"] = amount(estimator.tokens_a_step / time["step"])
         rows.append(cells if time else cells | {"step": "unknown"})
     what = "Least time" if rates.are_peaks else "Time"
     overlap = " Its parts overlap." * rates.on_gpus
@@ -182,7 +263,8 @@ def _notes(estimator: Estimator, advice: Advice) -> Iterator[str]:
     if estimator.unknown:
         yield f"Activations are not known, and the peaks leave them out: {estimator.unknown}."
     yield from model.notes
-    if any(row.traffic.model_bytes for row in advice.rows):
+    splits = expert_size(estimator.config) > 1 or any(row.setting.experts for row in advice.rows)
+    if splits and any(row.traffic.model_bytes for row in advice.rows):
         yield (
             "Tokens are taken to spread evenly over the experts. A rank whose experts get more "
             "needs more memory for activations, and the others wait for it."
@@ -204,7 +286,12 @@ def _notes(estimator: Estimator, advice: Advice) -> Iterator[str]:
     if advice.choice is not None:
         if job.optimizer is not None:
             yield f"No config names {job.optimizer}. Pass it to the engine in the script."
-        if job.checkpointing:
+        if job.offloads_checkpoints(estimator.config):
+            yield (
+                "No config turns checkpointing on. Do that in the script, with "
+                "zeroimpl.checkpointing.checkpoint, which follows cpu_checkpointing."
+            )
+        elif job.checkpointing:
             yield "No config turns checkpointing on. Do that in the script."
         whole = 4 * model.parameters * cluster.per_node
         limit = cluster.host_memory

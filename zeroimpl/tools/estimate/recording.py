@@ -1,20 +1,32 @@
 """Records a forward and a backward as events: module calls, uses of weights, operators, memory."""
 
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from zeroimpl.engine.cpu_gradients import Product, diverted, is_large_linear, is_plain
 from zeroimpl.engine.simulation.events import EventKind, Operator, OpEvent
+from zeroimpl.parallel.sequence.sliced import Sliced
+from zeroimpl.tiling.logits import LazyLogits
 from zeroimpl.tools.estimate.operators import describe, matmul
 from zeroimpl.tools.estimate.quantized import PackedLinear
 from zeroimpl.tools.estimate.repeats import RepeatedBlocks
-from zeroimpl.torch_private import cast_source, in_backward, tree_leaves, view_base
+from zeroimpl.torch_private import (
+    cast_source,
+    in_backward,
+    in_plain_backward,
+    view_base,
+)
+
+_WRAPPERS = Sliced, LazyLogits
+"""Tensors without memory of their own. What they do to plain ones is recorded instead."""
 
 
 class _Saved(NamedTuple):
@@ -42,7 +54,7 @@ class Recorder(TorchDispatchMode):
         """The bytes that count for each storage, in a list that its finalizer shares."""
         self._level = self._peak = 0  # bytes, relative to the last event
         self._operators: list[Operator] = []  # since the last event
-        self._saved = 0
+        self._saved, self._times = 0, 1
         for buffer in model.buffers():
             self._count(buffer)
         for path, module in model.named_modules():
@@ -65,7 +77,11 @@ class Recorder(TorchDispatchMode):
         return self._events
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:  # over half of all calls, on fake tensors
+            return args[0].fake_device if isinstance(args[0], FakeTensor) else NotImplemented
         operands = tensors_in([args, kwargs])
+        if any(isinstance(tensor, _WRAPPERS) for tensor in operands):
+            return NotImplemented
         inputs = {tensor.untyped_storage() for tensor in operands}
         result = func(*args, **(kwargs or {}))
         recomputes = torch.is_grad_enabled()
@@ -73,17 +89,45 @@ class Recorder(TorchDispatchMode):
             for name in sorted(filter(None, map(self._names.get, inputs))):
                 if not self._events or self._events[-1][:2] != (EventKind.USE, name):
                     self._add_event(EventKind.USE, name)
-        outputs = tensors_in(result)
+        outputs = [tensor for tensor in tensors_in(result) if tensor.device.type != "meta"]
         if (operator := describe(func, args, operands, outputs)) is not None:
-            self._operators.append(operator)
+            self._operators += [operator] * self._times
         for tensor in outputs:
             if tensor.untyped_storage() not in inputs:
                 self._count(tensor)
         return result
 
-    def add_exchange(self, name: str, sent: int) -> None:
-        self._add_event(EventKind.EXCHANGE, name)
+    def add_transfer(self, kind: EventKind, name: str, sent: int) -> None:
+        self._add_event(kind, name)
         self._events[-1] = self._events[-1]._replace(sent=sent)
+
+    def add_for_weights(self, kind: EventKind, weights: Iterable[Tensor]) -> None:
+        for weight in weights:
+            self._add_event(kind, self._names[weight.untyped_storage()])
+
+    @contextmanager
+    def repeating(self, times: int) -> Iterator[None]:
+        """Count each operator of a `with` block so many times."""
+        self._times *= times
+        try:
+            yield
+        finally:
+            self._times //= times
+
+    def on_host(self) -> torch.autograd.graph.saved_tensors_hooks:
+        """Return hooks under which a checkpoint's inputs go to the host, and come back as new."""
+
+        def pack(tensor: Tensor) -> Callable[[], Tensor]:
+            if isinstance(tensor, _WRAPPERS) or not (tensor.is_floating_point() and tensor.numel()):
+                return lambda: tensor
+            self.add_transfer(EventKind.OFFLOAD, "", tensor.nbytes)
+            return partial(reload, tensor.new_empty(0), tensor.shape)
+
+        def reload(like: Tensor, shape: torch.Size) -> Tensor:
+            self.add_transfer(EventKind.RELOAD, "", shape.numel() * like.itemsize)
+            return like.new_empty(shape)
+
+        return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
 
     def _count(self, tensor: Tensor) -> None:
         if (storage := tensor.untyped_storage()) not in self._sizes:
@@ -140,7 +184,9 @@ class Recorder(TorchDispatchMode):
             name = self._names[module.weight.untyped_storage()]
             output.grad_fn.register_prehook(partial(self._deliver_directly, name))
 
-    def _deliver_directly(self, name: str, grads: Any) -> tuple[None]:
+    def _deliver_directly(self, name: str, grads: Any) -> tuple[None] | None:
+        if not in_plain_backward():  # a tile's, which wants the gradient itself
+            return None
         if isinstance(grads, Product):  # which the engine computes in the gradient's place
             self._operators.append(matmul(*grads, len(grads.left) * grads.right.shape[1]))
         self._add_event(EventKind.GRADIENT, name)
@@ -154,10 +200,13 @@ class Recorder(TorchDispatchMode):
     def _hook_output(self, path: str, module: nn.Module, args: Any, output: Any) -> None:
         if not in_backward():
             first = tensors_in(output)[0]
+            first = first.rows() if isinstance(first, Sliced) else first
             first.register_hook(lambda _: self._add_event(EventKind.PRE_BACKWARD, path))
 
     def _pack(self, tensor: Tensor) -> _Saved:
         self._saved += 1
+        if isinstance(tensor, _WRAPPERS):
+            return _Saved(tensor)
         name, cast = self._names.get(tensor.untyped_storage()), 0
         if name is None and (source := cast_source(view_base(tensor))) is not None:
             name = self._names.get(source.untyped_storage())
@@ -178,4 +227,9 @@ def _reads_values(func: Any) -> bool:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    """It runs several times for each operator, for which `tree_leaves` is too slow."""
+    if isinstance(value, Tensor):
+        return [value]
+    parts = value.values() if isinstance(value, dict) else value
+    is_container = isinstance(value, dict | list | tuple)
+    return [tensor for part in parts for tensor in tensors_in(part)] if is_container else []

@@ -13,6 +13,7 @@ The simulation leaves out the units of the blocks in the middle: see `middle_blo
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -106,6 +107,20 @@ def empty_copy(block: nn.Module) -> nn.Module:
     """Return a copy of a block with its attributes, but with no parameters, children or hooks."""
     nn.Module.__init__(empty := copy(block))
     return empty
+
+
+@contextmanager
+def without_skipped(model: nn.Module, run: RepeatedBlocks) -> Iterator[None]:
+    """Hide the skipped blocks from code that searches the model, which would find them empty."""
+    blocks = {path: model.get_submodule(path) for path in run.skipped}
+    stack = model.get_submodule(run.sample.rpartition(".")[0])
+    try:
+        for path in blocks:
+            setattr(stack, path.rpartition(".")[2], None)
+        yield
+    finally:
+        for path, block in blocks.items():
+            setattr(stack, path.rpartition(".")[2], block)
 
 
 def skip(model: nn.Module, run: RepeatedBlocks) -> None:

@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any, cast
 
 import torch
@@ -14,8 +14,9 @@ from torch import nn
 from torch.optim import Adam, AdamW, Optimizer
 
 from zeroimpl.config import Config, ConfigError, load_config
+from zeroimpl.distributed.mesh import Mesh
 from zeroimpl.distributed.topology import Topology
-from zeroimpl.engine.simulation.events import OpEvent, assumed_events
+from zeroimpl.engine.simulation.events import EventKind, OpEvent, assumed_events
 from zeroimpl.engine.simulation.simulator import SimulatedOptimizer, Simulator, StepCost
 from zeroimpl.monitor.capacity import Footprint, PlannedSpares, footprint, overlapped, plan_spares
 from zeroimpl.optim.factory import build_optimizer, updater_for
@@ -58,11 +59,11 @@ class Traffic:
     internode_bytes: int
     """The sum over the ranks of a node, since a ring leaves it through only one."""
     host_bytes: int
-    """Copied between the device and the host, both ways."""
+    """Copied between the device and the host, both ways, with checkpoints' inputs."""
     disk_read_bytes: int
     disk_written_bytes: int
     model_bytes: int | None = 0
-    """The tokens of split experts, if they are evenly routed. None if the tokens are unknown."""
+    """The all-to-alls of sequence groups and of evenly routed experts. None without the tokens."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class Row:
     time: StepTime | None = None
     lacks: str | None = None
     """The rate for lack of which the time is unknown, in words."""
+    checkpoints: int = 0
+    """A rank's checkpointed activations in host memory."""
 
 
 class Estimator:
@@ -110,13 +113,14 @@ class Estimator:
         self._recordings: dict[int, tuple[list[OpEvent], str | None]] = {}  # by expert size
         self._timers: dict[int, StepTimer] = {}
         self._optimizers: dict[bool, tuple[Updater, int]] = {}
-        self._topologies: dict[tuple[Cluster, int, int], Topology] = {}
+        self._topologies: dict[tuple[Cluster, int, int, int], Topology] = {}
         self._footprints: dict[tuple[Cluster, Setting], Footprint] = {}
         self._batches: dict[str, int | None] = {}
         self.config = self._config(Setting(0))
         self.sizes = self.config.batch_sizes(job.cluster.ranks)
         # Fix the accumulation steps, or `on` would derive others from the total batch size.
-        self._batches = {"train_batch_size": None, ACCUMULATION: self.sizes.accumulation}
+        self._batches = dict.fromkeys(("train_batch_size", "data_parallel_size"))
+        self._batches[ACCUMULATION] = self.sizes.accumulation
         self.micro_batch = self.sizes.micro or 1
 
     def on(self, cluster: Cluster) -> "Estimator":
@@ -137,12 +141,25 @@ class Estimator:
         """Why the activations are not known, if they are not."""
         return self._recorded(self.config)[1]
 
+    @property
+    def tokens_a_step(self) -> int:
+        """Over all ranks. The ranks of a sequence group share theirs."""
+        batches = self.sizes.accumulation * self.config.data_size(self.job.cluster.ranks)
+        return batches * self.micro_batch * (self.job.sequence_length or 0)
+
+    @property
+    def peak_activations(self) -> int:
+        """The most that a rank ever has, whatever the setting."""
+        events = self._recorded(self.config)[0]
+        levels = accumulate((event.net for event in events), initial=0)
+        return max(level + event.rise for level, event in zip(levels, events, strict=False))
+
     def expert_sizes(self) -> list[int]:
         """Return the sizes above 1 that suit the model's experts, unless the job has chosen one."""
         if self.config.expert_parallel.enabled:
             return []
         with quietly():
-            return expert_sizes(self.model.module, self._topology(self._config(Setting(3)), 0).mesh)
+            return expert_sizes(self.model.module, self._unsliced(self._config(Setting(3))))
 
     def optimizer(self, stage: int) -> tuple[Updater, int]:
         """Return the updater of the job's optimizer, or of Adam, and its state tensors a weight.
@@ -178,20 +195,24 @@ class Estimator:
         units = self._units(config)
         comm_buffers = max((_comm_stream_bytes(*unit) for unit in units), default=0)
         buffers = cost.buffers + comm_buffers + _zenflow_buffers(units, config)
-        device, host = state.device + buffers + cost.activations, in_memory + cost.peak_staging
+        events, unknown = self._recorded(config)
+        checkpoints = sum(event.sent for event in events if event.kind is EventKind.OFFLOAD)
+        device = state.device + buffers + cost.activations
+        host = in_memory + cost.peak_staging + checkpoints
         if not cluster.on_gpus:
             device, host = 0, device + in_memory
         return Row(
             setting,
             state,
             buffers,
-            None if self._recorded(config)[1] else cost.activations,
+            None if unknown else cost.activations,
             cost.peak_buffers + comm_buffers,
             cost.peak_staging,
             spare,
             Needs(device, host * cluster.per_node, state.disk * cluster.per_node),
             self._traffic(config, cost),
             *self._time(setting, cost),
+            checkpoints,
         )
 
     def _footprint(self, setting: Setting) -> Footprint:
@@ -286,12 +307,16 @@ class Estimator:
 
     def _plan(self, config: Config) -> ModelPlan:
         if (key := (config.zero_optimization.stage == 3, expert_size(config))) not in self._plans:
-            module, mesh = self.model.module, self._topology(config, 0).mesh
+            module, mesh = self.model.module, self._unsliced(config)
             split = placements_of(find_split_layers(module, config, mesh))
             self._plans[key] = plan_model(
                 module, config, module.parameters(), needs_values=False, placements=split
             )
         return self._plans[key]
+
+    def _unsliced(self, config: Config) -> Mesh:
+        """Return the mesh without its sequence groups, which change no parameter's place."""
+        return replace(self._topology(config, 0).mesh, sequence_groups=())
 
     def _units(self, config: Config) -> list[tuple[UnitPlan, Topology]]:
         """Return each unit as the first rank computes with it, and the ranks that have the same."""
@@ -300,7 +325,8 @@ class Estimator:
 
     def _topology(self, config: Config, rank: int) -> Topology:
         cluster = self.job.cluster
-        if (key := (cluster, config.zero_optimization.stage, rank)) not in self._topologies:
+        key = cluster, config.zero_optimization.stage, config.sequence_parallel_size, rank
+        if key not in self._topologies:
             nodes = [other // cluster.per_node for other in range(cluster.ranks)]
             ring = cluster.on_gpus or config.zeroimpl.collectives == "stock"
             self._topologies[key] = Topology(config, rank, nodes, ring)
@@ -312,8 +338,10 @@ class Estimator:
         internode = sum(sent.internode for of_rank in node for sent in of_rank)
         (gathered, reduced, exchanged), moved = node[0], cost.counts
         network = gathered.total, reduced.total, internode
-        tokens = None if self._recorded(config)[1] and expert_size(config) > 1 else exchanged.total
-        return Traffic(*network, moved["host"], moved["read"], moved["written"], tokens)
+        exchanges = max(expert_size(config), config.sequence_parallel_size) > 1
+        tokens = None if exchanges and self._recorded(config)[1] else exchanged.total
+        copied = moved["host"] + moved["offload"] + moved["reload"]
+        return Traffic(*network, copied, moved["read"], moved["written"], tokens)
 
 
 def _updater_of_class(name: str, params: list[nn.Parameter], config: Config) -> Updater:

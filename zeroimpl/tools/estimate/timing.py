@@ -55,7 +55,7 @@ class StepTime:
     collectives: float = 0
     """With the engine's copies into their buffers."""
     tokens: float = 0
-    """Their trips to split experts and back."""
+    """The all-to-alls of split experts and of sequence groups."""
     update: float = 0
     host_copies: float = 0
     disk: float = 0
@@ -162,7 +162,10 @@ class StepTimer:
             load["overhead", Resource.PYTHON] += times * each.collective
         load["overhead", Resource.PYTHON] += released * counts["parameters"] * each.tensor
         link = "the copies between host and GPU"
-        load["host_copies", Resource.HOST_LINK] = _seconds(counts["host"], rates.host_copies, link)
+        copied = counts["host"] + counts["offload"]
+        load["host_copies", Resource.HOST_LINK] = _seconds(copied, rates.host_copies, link)
+        # A recompute waits for its checkpoint's input.
+        load["host_copies", Resource.DEVICE] = _seconds(counts["reload"], rates.host_copies, link)
         for key, rate in (("read", rates.disk_read), ("written", rates.disk_write)):
             load["disk", Resource.DISK] += _seconds(counts[key] * len(node), rate, "the disk")
         return load

@@ -13,6 +13,7 @@ from zeroimpl.tools.report.experts import Loads
 from zeroimpl.tools.report.overlap import obstacles, update_times
 from zeroimpl.tools.report.remedies import ZERO, Remedy, waits
 from zeroimpl.tools.report.steps import HELD, WORK, RankStep, Run
+from zeroimpl.tools.report.trace import Trace
 
 WORTHWHILE = 0.05
 """A cost is reported from this fraction of a step. A remedy must affect half as much time."""
@@ -137,11 +138,13 @@ def _has_links(run: Run) -> bool:
 
 
 def _about_collectives(run: Run) -> Iterator[Recommendation]:
+    in_attention = 2 * remedies.in_sequence_groups(run, "model") > run.spent("model")
+    who = "Sequence groups" if in_attention else "Split layers"
     for kind, title, helps in (
         ("gather", "Gathers are not hidden behind compute", remedies.for_gathers(run)),
         ("reduce", "Reductions are not hidden behind compute", remedies.for_reductions(run)),
         ("optimizer", "The optimizer waits for its own collectives", []),
-        ("model", "Split layers wait for their collectives", remedies.for_model(run)),
+        ("model", f"{who} wait for their collectives", remedies.for_model(run)),
     ):
         if run.count(kind):
             if 2 * waits(run, kind) < run.spent(kind):
@@ -256,6 +259,17 @@ def _about_compute(run: Run) -> Iterator[Recommendation]:
     )
 
 
+def _beyond_checkpointing(trace: Trace, activations: int) -> Iterator[tuple[int, Remedy]]:
+    """Both keys are for Transformers' models, and a trace does not say whether this is one."""
+    ways = trace.sequence.ways if trace.sequence else 1
+    if not trace.settings.get("zeroimpl.tiling.enabled"):
+        text = "Computes the MLPs and the logits of a Transformers model in tiles of tokens."
+        yield activations, Remedy(0, text, {"zeroimpl.tiling.enabled": True})
+    elif len(trace.ranks) % (2 * ways) == 0:
+        text = "Gives each rank half as many tokens of each sample, at the cost of all-to-alls."
+        yield activations // 2, Remedy(0, text, {remedies.SEQUENCE_SIZE: 2 * ways})
+
+
 def _savings(run: Run) -> Iterator[tuple[int, Remedy]]:
     """Yield each change that would lower the peak of memory, after the bytes that it affects."""
     trace, zero, peak = run.trace, run.trace.zero, run.fullest.peak.levels
@@ -268,6 +282,8 @@ def _savings(run: Run) -> Iterator[tuple[int, Remedy]]:
     if run.trains and not run.spent("recompute"):
         text = "Checkpoint the blocks' activations, at the cost of a second forward, or use a "
         yield peak.get("activations", 0), Remedy(0, f"{text}smaller micro-batch.", {})
+    if run.trains and run.spent("recompute"):
+        yield from _beyond_checkpointing(trace, peak.get("activations", 0))
     for name, kind, stage in (("optimizer", "optimizer", 1), ("param", "weights", 3)):
         if getattr(zero, f"offload_{name}").device == "none" and zero.stage >= stage:
             text, store = f"Moves the {words.KINDS[kind]} to host memory.", "cpu"

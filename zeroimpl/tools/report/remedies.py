@@ -19,6 +19,7 @@ from zeroimpl.tools.report.trace import Trace, TraceEvent, TraceUnit
 ZERO = "zero_optimization."
 SPARE_BYTES = "zeroimpl.overlap.spare_bytes"
 EXPERT_SIZE = "expert_parallel.autoep_size"
+SEQUENCE_SIZE = "sequence_parallel_size"
 SMALL_UNIT = 2**18
 """In elements. For a smaller unit, a launch costs a fixed time, so merging units saves time."""
 
@@ -83,7 +84,31 @@ def for_model(run: Run) -> Iterator[Remedy]:
     if isinstance(ways, int) and 1 < (size := math.gcd(ways, per_node)) < ways:
         text = "Tokens then stay within the node. Each rank computes with "
         text += f"{ways // size} times as many experts, whose gradients then cross the network."
-        yield Remedy(waits(run, "model"), text, {EXPERT_SIZE: size})
+        seconds = waits(run, "model") - in_sequence_groups(run, "model", "wait")
+        yield Remedy(seconds, text, {EXPERT_SIZE: size})
+    if trace.sequence is None:
+        return
+    ways = trace.sequence.ways
+    crosses = any(len({trace.nodes[rank] for rank in group}) > 1 for group in trace.sequence.groups)
+    size = math.gcd(ways, per_node) if crosses else 1
+    if size < ways:
+        text = "The all-to-alls then stay within the node." if size > 1 else "Ends the all-to-alls."
+        text += f" Each rank holds {ways // size} times the activations of a sample, and a step "
+        text += "needs as many times fewer samples or micro-batches on it."
+        seconds = in_sequence_groups(run, "model", "wait" if size > 1 else None)
+        yield Remedy(seconds, text, {SEQUENCE_SIZE: size})
+
+
+def in_sequence_groups(run: Run, activity: str, kind: str | None = None) -> float:
+    """Return the seconds of the stalls within sequence groups: launches, waits or both."""
+    names = set(run.trace.sequence.collectives if run.trace.sequence else ())
+    return run.held(
+        lambda i, stall: (
+            i.activity == activity
+            and stall.event.name in names
+            and kind in (None, stall.event.kind)
+        )
+    )
 
 
 def for_uneven_load(run: Run, seconds: float) -> Iterator[Remedy]:

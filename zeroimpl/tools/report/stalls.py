@@ -79,11 +79,13 @@ class _Sharing:
         self._dense = _by_rank(trace.shard_groups), _by_rank([list(range(len(trace.ranks)))])
         self._of_splits: dict[Key, tuple[Peers, Peers]] = {}
         """Like `_dense`: the groups of a collective that stays within a group, and of any other."""
+        for model in filter(None, (*trace.splits, trace.sequence)):
+            groups = _by_rank(model.groups)
+            for name in model.collectives:
+                self._of_splits["model", name] = self._of_splits["roll_call", name] = groups, groups
         for number, split in enumerate(trace.splits):
             whole, local = _by_rank(split.shard_groups), _by_rank(split.local_shard_groups)
-            same_part, groups = _by_rank(split.same_part), _by_rank(split.groups)
-            for name in split.collectives:
-                self._of_splits["model", name] = self._of_splits["roll_call", name] = groups, groups
+            same_part = _by_rank(split.same_part)
             for unit in trace.units:
                 if unit.split == number and unit.local is not None:
                     self._of_splits["gather", unit.name] = whole, whole

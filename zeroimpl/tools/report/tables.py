@@ -157,6 +157,8 @@ def describe(trace: Trace) -> list[str]:
     facts += [name for key, name in _PRECISIONS.items() if trace.settings.get(key)]
     facts += [f"{replicas} shard groups of {trace.shards}"] * (replicas > 1 and trace.shards > 1)
     facts += [f"split {split.ways} ways by {split.dimension}" for split in trace.splits]
+    facts += [f"sequence groups of {trace.sequence.ways}"] if trace.sequence else []
+    facts += ["tiled layers"] * bool(trace.settings.get("zeroimpl.tiling.enabled"))
     facts += [f"{trace.accumulation} micro-batches a step"] * (trace.accumulation > 1)
     for state in ("weights", "optimizer"):
         stores = {getattr(unit.stores, state) for unit in trace.units} - {"device"}

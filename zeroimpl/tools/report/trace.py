@@ -83,19 +83,24 @@ class TraceUnit(BaseModel):
         return sum(parameter.numel for parameter in self.parameters)
 
 
-class TraceSplit(BaseModel):
-    """The ranks of the parameters that are split along one dimension."""
+class ModelGroups(BaseModel):
+    """The groups of ranks that compute a layer together, and the names of their collectives."""
 
-    dimension: str
     groups: Groups
-    shard_groups: Groups
-    local_shard_groups: Groups
-    same_part: Groups
     collectives: list[str]
 
     @property
     def ways(self) -> int:
         return len(self.groups[0])
+
+
+class TraceSplit(ModelGroups):
+    """The ranks of the parameters that are split along one dimension."""
+
+    dimension: str
+    shard_groups: Groups
+    local_shard_groups: Groups
+    same_part: Groups
 
 
 class ExpertLayer(BaseModel):
@@ -206,6 +211,7 @@ class Trace(BaseModel):
     """The whole config, by dotted key."""
     units: list[TraceUnit]
     splits: list[TraceSplit] = []
+    sequence: ModelGroups | None = None
     expert_layers: list[ExpertLayer] = []
     spare_bytes_for_all: Count = 0
     ranks: list[Rank]
@@ -305,6 +311,8 @@ def _all_groups(trace: Trace) -> Iterator[tuple[str, Groups]]:
     for number, split in enumerate(trace.splits):
         for key in ("groups", "shard_groups", "local_shard_groups", "same_part"):
             yield f"splits.{number}.{key}", getattr(split, key)
+    if trace.sequence is not None:
+        yield "sequence.groups", trace.sequence.groups
     for number, layer in enumerate(trace.expert_layers):
         yield f"expert_layers.{number}.groups", layer.groups
 

@@ -147,7 +147,10 @@ class Tuner:
         if self._search.profile is None:
             return "Memory ran out before the engine was built; build the model in zero.Init."
         disk = "" if self._search.nvme_path else ", or allow offload to a disk with --nvme-path"
-        return f"Lower the micro-batch size, checkpoint the activations, or use more ranks{disk}."
+        return (
+            f"Lower the micro-batch size, checkpoint the activations, or use more ranks{disk}. For "
+            "long sequences, set zeroimpl.tiling or sequence_parallel_size."
+        )
 
     def _say(self, text: str, end: str = "\n") -> None:
         if self._job.log_level in ("debug", "info"):
