@@ -175,7 +175,10 @@ def _record(
     fake_weights, precision = FakeWeightsMode(math.prod(shape)), Precision(config, module)
     copy: Any = fake_weights.copy_of(module, precision, runs).train()
     kernels = GpuKernelsMode if job.cluster.on_gpus else nullcontext
-    options: dict[str, Any] = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), kernels())}
+    options: dict[str, Any] = {
+        "use_reentrant": False,
+        "context_fn": lambda: (nullcontext(), kernels()),
+    }
     if job.checkpointing:
         checkpoint_blocks(copy, **options)
     dtype = precision.dtype or torch.float32
