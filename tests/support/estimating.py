@@ -3,7 +3,10 @@
 import argparse
 import json
 
+from ranks import run
+
 from zeroimpl.cli import estimate
+from zeroimpl.tools.estimate.configs import config_for
 from zeroimpl.tools.estimate.models import checkpoint_blocks, from_transformers
 
 GPT2 = {"model_type": "gpt2", "n_layer": 5, "n_embd": 18, "n_head": 2, "n_positions": 23}
@@ -29,6 +32,23 @@ def write_model(folder, name, **changes):
 def estimator_for(*arguments):
     estimate.add_arguments(parser := argparse.ArgumentParser())
     return estimate.estimator_for(parser.parse_args(map(str, arguments)))
+
+
+def checked_row(estimator, setting, train, path):
+    """Run `train` on real ranks, and compare its state and traffic with the estimate's row."""
+    job, cluster = estimator.job, estimator.job.cluster
+    row, config = estimator.row(setting), config_for(job.base, setting)
+    config.setdefault("zeroimpl", {})["ranks_per_node"] = cluster.per_node
+    arguments = {"checkpointing": job.checkpointing, "on_gpu": cluster.on_gpus}
+    ranks = run(cluster.ranks, train, path=path, config=config, **arguments)
+
+    memory, counted = ranks[0]
+    on_device = memory.model_state - memory.on_host - memory.on_disk
+    assert [*vars(row.state).values()] == [on_device, memory.on_host, memory.on_disk], setting
+    counted["internode_bytes"] = sum(c["internode_bytes"] for _, c in ranks[: cluster.per_node])
+    assert counted.pop("optimizer_bytes") == 0
+    assert {key: getattr(row.traffic, key) for key in counted} == counted, setting
+    return row, memory, counted
 
 
 def with_weights(path, checkpointing=False):

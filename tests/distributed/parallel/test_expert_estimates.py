@@ -2,17 +2,16 @@
 
 import json
 from contextlib import nullcontext
-from dataclasses import asdict
 
 import pytest
 import torch
 import torch.distributed as dist
 from clusters import traffic
-from estimating import estimator_for, with_weights, write_model
+from estimating import checked_row, estimator_for, with_weights, write_model
 from experts import WIDTH, config, mixture
 from oracle import batch
 from overlapping import let_the_worker_finish
-from ranks import on_ranks, run
+from ranks import on_ranks
 from simulated import simulated
 from tiers import slow
 from torch import nn
@@ -21,7 +20,6 @@ from zeroimpl import ZeroEngine, forecast, initialize
 from zeroimpl.cli import main
 from zeroimpl.config import load_config
 from zeroimpl.moe import MoE
-from zeroimpl.tools.estimate.configs import config_for
 from zeroimpl.tools.estimate.job import Setting
 from zeroimpl.tools.estimate.models import loss_of
 
@@ -110,10 +108,10 @@ def test_a_forecast_knows_deepspeeds_layer(stage, ways):
     assert total.item() / 4 == pytest.approx(predicted.model_bytes, rel=0.25)
 
 
-def train(path, settings, checkpointing, on_gpu):
+def train(path, config, checkpointing, on_gpu):
     with simulated() if on_gpu else nullcontext():
         model = route_evenly(with_weights(path, checkpointing))
-        engine, *_ = initialize(model=model, model_parameters=model.parameters(), config=settings)
+        engine, *_ = initialize(model=model, model_parameters=model.parameters(), config=config)
         generator = torch.Generator().manual_seed(dist.get_rank())
         found = measured(
             engine, lambda: loss_of(model, torch.randint(101, (2, 7), generator=generator))
@@ -138,19 +136,9 @@ def test_an_estimate_equals_the_counters(flags, settings, tmp_path):
     base = json.dumps({"bf16": {"enabled": True}, "gradient_clipping": 1e-6})
     more = "--sequence-length", 7, "--micro-batch", 2, "--nvme-path", tmp_path, "--config", base
     estimator = estimator_for(path, *flags.split(), *more, "--expert-size", 2)
-    job, cluster = estimator.job, estimator.job.cluster
     for setting in settings:
-        row, written = estimator.row(setting), config_for(job.base, setting)
-        written["zeroimpl"] = {"ranks_per_node": cluster.per_node}
-        arguments = {"checkpointing": job.checkpointing, "on_gpu": cluster.on_gpus}
-        ranks = run(cluster.ranks, train, path=path, settings=written, **arguments)
-
-        memory, counted = ranks[0]
-        on_device = memory.model_state - memory.on_host - memory.on_disk
-        assert [*vars(row.state).values()] == [on_device, memory.on_host, memory.on_disk], setting
-        counted["internode_bytes"] = sum(c["internode_bytes"] for _, c in ranks[: cluster.per_node])
-        assert counted.pop("optimizer_bytes") == 0 and counted["model_bytes"]
-        assert {key: asdict(row.traffic)[key] for key in counted} == counted, setting
+        row, memory, counted = checked_row(estimator, setting, train, path)
+        assert counted["model_bytes"]
         assert row.peak_buffers == memory.peak_buffers, setting
 
 

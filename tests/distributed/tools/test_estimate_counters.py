@@ -8,14 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from clusters import FEEDBACK, HYBRID, ZEROPP, traffic
-from estimating import estimator_for, with_weights, write_model
+from estimating import checked_row, estimator_for, with_weights, write_model
 from overlapping import let_the_worker_finish
-from ranks import run
 from simulated import simulated
 from tiers import slow
 
 from zeroimpl import initialize
-from zeroimpl.tools.estimate.configs import config_for
 from zeroimpl.tools.estimate.job import Setting
 from zeroimpl.tools.estimate.models import loss_of
 
@@ -124,20 +122,9 @@ def test_state_and_traffic_equal_the_counters(name, flags, base, settings, tmp_p
     base = json.dumps({"bf16": {"enabled": True}} | CLIPPED | base)
     more = "--sequence-length", 7, "--micro-batch", 2, "--nvme-path", tmp_path, "--config", base
     estimator = estimator_for(path, *flags.split(), *more)
-    job, cluster = estimator.job, estimator.job.cluster
     for setting in settings:
-        row, config = estimator.row(setting), config_for(job.base, setting)
-        config.setdefault("zeroimpl", {})["ranks_per_node"] = cluster.per_node
-        arguments = {"checkpointing": job.checkpointing, "on_gpu": cluster.on_gpus}
-        ranks = run(cluster.ranks, train, path=path, config=config, **arguments)
-
-        memory, counted = ranks[0]
-        on_device = memory.model_state - memory.on_host - memory.on_disk
-        assert [*vars(row.state).values()] == [on_device, memory.on_host, memory.on_disk], setting
-        counted["internode_bytes"] = sum(c["internode_bytes"] for _, c in ranks[: cluster.per_node])
-        assert counted.pop("optimizer_bytes") == 0
-        assert {key: getattr(row.traffic, key) for key in counted} == counted, setting
+        row, memory, _ = checked_row(estimator, setting, train, path)
         assert memory.spare == (0 if clips else row.spare) and (clips or row.spare), setting
         assert memory.peak_staging <= row.peak_staging, setting
-        if cluster.ranks < 4:  # the buffers of hierarchical collectives are only bounded
+        if estimator.job.cluster.ranks < 4:  # hierarchical collectives' buffers are only bounded
             assert row.peak_buffers == memory.peak_buffers, setting
