@@ -350,7 +350,7 @@ class PassManager(Votes):
         return admission.admit(self, doing)
 
     def owner_of(self, entry: Collective) -> Any:
-        if not self.knows(entry):
+        if entry.unit not in self.owners:
             raise RuntimeError(
                 f"Another rank uses a sharded model that rank {self.control.rank} does not have. "
                 "Create engines on all ranks, and keep them until all ranks are done with them."

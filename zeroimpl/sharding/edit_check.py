@@ -85,7 +85,8 @@ def edited_units(runtime: Runtime) -> list[Unit]:
         if unit.plan.placement is not None:
             unit.local.write_back_edits()
     missed, units = _with_missed_edits(runtime.units.values()), runtime.units.values()
-    edited = (u for u in units if u.edit_checksums or u.local.edit_checksums or u in missed)
+    split = [unit for unit in units if unit.plan.placement and unit.local.edit_checksums]
+    edited = (unit for unit in units if unit.edit_checksums or unit in missed or unit in split)
     return [unit for unit in edited if unit.plan.trainable or not unit.plan.persistent]
 
 
@@ -144,7 +145,8 @@ def check_edits(runtime: Runtime, units: Iterable[Unit]) -> None:
 
 def _with_missed_edits(units: Iterable[Unit]) -> list[Unit]:
     """Return the units whose `EditWatch` has found an edit too late. It reads a GPU only once."""
-    watches = ((unit, watch) for unit in units for watch in {unit.watch, unit.local.watch})
+    watches = [(unit, unit.watch) for unit in units]
+    watches += [(unit, unit.local.watch) for unit, _ in watches if unit.plan.placement]
     flags = [(unit, watch.missed) for unit, watch in watches if watch.missed is not None]
     values = torch.stack([flag for _, flag in flags]).tolist() if flags else []
     return [unit for (unit, _), is_set in zip(flags, values, strict=True) if is_set]
