@@ -6,8 +6,9 @@ them through `_AliasFinder`, which takes precedence over an installed DeepSpeed,
 finds them through PYTHONPATH. The package's submodules have no files: the finder creates each from
 its entry in `names.NAMES`.
 
-`activate` also wraps Accelerate's config reader and its swap of optimizers, and Transformers'
-loader of weights. It imports neither to do so, but waits for the script to, with `AfterImport`.
+`activate` also wraps Accelerate's config reader, its swap of optimizers and its skipping of
+batches, and Transformers' loader of weights. It imports neither to do so, but waits for the script
+to, with `AfterImport`.
 """
 
 import json
@@ -47,6 +48,7 @@ def activate() -> None:
         sys.meta_path.insert(0, _finder)
         after_import.add("accelerate.utils.deepspeed", _wrap_accelerate_reader)
         after_import.add("accelerate.utils.deepspeed", _wrap_accelerate_swap)
+        after_import.add("accelerate.data_loader", _wrap_accelerate_skipping)
         after_import.add("transformers.modeling_utils", _wrap_transformers_loader)
     inherited = os.environ.get("PYTHONPATH")
     others = [entry for entry in inherited.split(os.pathsep) if entry != SITE] if inherited else []
@@ -214,6 +216,19 @@ def _wrap_accelerate_swap(module: ModuleType) -> None:
         return original(optimizer) if has_twin else optimizer
 
     vars(module)["map_pytorch_optim_to_deepspeed"] = swap
+
+
+def _wrap_accelerate_skipping(module: ModuleType) -> None:
+    """Let `Trainer` resume within an epoch of Ulysses's loader, which Accelerate cannot copy."""
+    original = module.skip_first_batches
+
+    @wraps(original)
+    def skip(dataloader: Any, num_batches: int = 0) -> Any:
+        if hasattr(type(dataloader), "_without_first"):
+            return dataloader._without_first(num_batches, original)
+        return original(dataloader, num_batches)
+
+    vars(module)["skip_first_batches"] = skip
 
 
 def _for_accelerate(source: Any) -> Any:

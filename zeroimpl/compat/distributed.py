@@ -6,11 +6,12 @@
 import logging
 import os
 import sys
-from collections.abc import Container
+from collections.abc import Callable, Container, Mapping
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from zeroimpl.compat.accelerator import get_accelerator
 from zeroimpl.device.choice import device_for_this_rank
@@ -98,6 +99,20 @@ def see_memory_usage(message: str, force: bool = False) -> None:
         device = get_accelerator()
         now, peak = device.memory_allocated() / 2**30, device.max_memory_allocated() / 2**30
         print(f"{message}: {now:.2f} GiB on {device.current_device_name()}, at most {peak:.2f} GiB")
+
+
+def move_to_device(
+    item: Any, device: Any, criterion_func: Callable[[Any], bool] | None = None
+) -> Any:
+    """Return a batch with its tensors on `device`. Those that meet the criterion move in place."""
+    if criterion_func is not None and criterion_func(item):
+        item.data = item.to(device).data
+    elif isinstance(item, Mapping):
+        return {key: move_to_device(each, device, criterion_func) for key, each in item.items()}
+    elif isinstance(item, list | tuple):
+        moved = [move_to_device(each, device, criterion_func) for each in item]
+        return moved if isinstance(item, list) else tuple(moved)
+    return item.to(device) if isinstance(item, Tensor) else item
 
 
 def _rank() -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from zeroimpl.engine.ranks import choose_ranks, join_default_group
 from zeroimpl.engine.startup import OptimizerArgument
 from zeroimpl.optim.sharded_optimizer import ShardedOptimizer
 from zeroimpl.optim.zenflow import ZenFlowUpdater
+from zeroimpl.parallel.ulysses.parallel_state import consecutive_group
 
 
 def initialize(
@@ -39,7 +41,8 @@ def initialize(
 
     The config is `config`, `config_params` or `args.deepspeed_config`. `distributed_port` is used
     where the launcher sets no MASTER_PORT. With `dist_init_required=False`, torch's process group
-    must exist already. `mesh_param` is the engine's `device_mesh`.
+    must exist already. `mesh_param` is the engine's `device_mesh`, or the pair of the data-parallel
+    size and the size of the sequence groups over which the script slices its batches.
     """
     if model is None:
         raise ValueError("initialize needs a model: initialize(model=model, config=config).")
@@ -53,12 +56,13 @@ def initialize(
         raise ValueError("collate_fn is for the loader of training_data; pass both or neither.")
     check_group_exists(dist_init_required)
     group = join_default_group(device_for_this_rank(), Config(), distributed_port)
-    mesh = _device_mesh(mesh_param)
+    mesh, mpu = _mesh_and_mpu(mesh_param, mpu)
     source = given[0]
     if training_data is not None:  # Fail now, before the engine has sharded the model.
         source = load_config(source)
-        ranks = mesh.size() if mesh else (choose_ranks(None, mpu=mpu).group or group).size()
-        check_loadable(training_data, source.batch_sizes(ranks).micro)
+        ranks = choose_ranks(None, mesh, mpu)
+        sizes = ranks.settle(source).batch_sizes((ranks.group or group).size())
+        check_loadable(training_data, sizes.micro)
     engine = ZeroEngine(
         model,
         source,
@@ -81,16 +85,21 @@ def _tell_epoch_length(engine: ZeroEngine, batches: int) -> None:
         updater.steps_per_epoch = max(1, batches // engine.gradient_accumulation_steps())
 
 
-def _device_mesh(mesh_param: Any) -> DeviceMesh | None:
+def _mesh_and_mpu(mesh_param: Any, mpu: Any) -> tuple[DeviceMesh | None, Any]:
     """Accept a `DeviceMesh`, or DeepSpeed's pair of data-parallel and sequence-parallel sizes."""
     if not isinstance(mesh_param, tuple | list):
-        return mesh_param
-    if tuple(mesh_param) != (dist.get_world_size(), 1):
-        raise NotImplementedError(
-            f"zeroimpl has no sequence parallelism, so mesh_param cannot be {mesh_param}. Leave "
-            "it out, or pass a DeviceMesh of the data-parallel ranks."
+        return mesh_param, mpu
+    if len(mesh_param) != 2 or mesh_param[0] * mesh_param[1] != dist.get_world_size():
+        raise ValueError(
+            f"mesh_param is {mesh_param}, but must be the data-parallel and the sequence-parallel "
+            f"size, whose product is the number of ranks ({dist.get_world_size()})."
         )
-    return None
+    if mesh_param[1] == 1:
+        return None, mpu
+    if mpu is not None:
+        raise ValueError("mesh_param and an mpu each name the sequence groups; pass one.")
+    group = consecutive_group(mesh_param[1])
+    return None, SimpleNamespace(get_sequence_parallel_group=lambda: group)
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -132,8 +132,18 @@ NAMES: dict[str, dict[str, str]] = {
     ),
     "deepspeed.runtime.sequence_parallel.ulysses_sp": _from(
         "zeroimpl.tiling", "TiledFusedLogitsLoss TiledMLP sequence_tiled_compute"
+    )
+    | _from("zeroimpl.sequence", "UlyssesSPAttentionHF UlyssesSPDataLoaderAdapter"),
+    "deepspeed.runtime.sequence_parallel.parallel_state_sp": _from(
+        "zeroimpl.parallel.ulysses.parallel_state",
+        """get_model_parallel_group get_model_parallel_rank get_model_parallel_world_size
+        get_sequence_data_parallel_group get_sequence_data_parallel_rank
+        get_sequence_data_parallel_world_size get_sequence_parallel_group
+        get_sequence_parallel_rank get_sequence_parallel_world_size initialize_sequence_parallel""",
     ),
-    "deepspeed.runtime.utils": _from("zeroimpl.compat.distributed", "see_memory_usage"),
+    "deepspeed.runtime.utils": _from(
+        "zeroimpl.compat.distributed", "move_to_device see_memory_usage"
+    ),
     "deepspeed.runtime.zero": _PARTITIONING | _MICS | _TILING | _GENERATION,
     "deepspeed.runtime.zero.mics": _MICS,
     "deepspeed.runtime.zero.offload_config": _from(
@@ -148,6 +158,7 @@ NAMES: dict[str, dict[str, str]] = {
     "deepspeed.runtime.zero.stage3": _GENERATION | _ESTIMATORS[3],
     "deepspeed.runtime.zero.stage_1_and_2": _ESTIMATORS[2],
     "deepspeed.runtime.zero.tiling": _TILING,
+    "deepspeed.sequence.layer": _from("zeroimpl.sequence", "DistributedAttention"),
     "deepspeed.utils": _ACCESSORS | _LEAF_MODULES | _LOADER | _LOGGING,
     "deepspeed.utils.groups": _from(
         "zeroimpl.moe.groups",
@@ -157,6 +168,14 @@ NAMES: dict[str, dict[str, str]] = {
         _get_expert_parallel_group_dict _get_expert_parallel_group_ranks _get_expert_parallel_rank
         _get_expert_parallel_src_rank _get_expert_parallel_world_size
         _get_max_expert_parallel_group _get_max_expert_size _get_max_expert_size_name""",
+    )
+    | _from(
+        "zeroimpl.parallel.ulysses.groups",
+        """_get_data_parallel_group _get_data_parallel_group_ranks _get_data_parallel_rank
+        _get_data_parallel_world_size _get_model_parallel_world_size
+        _get_sequence_data_parallel_group _get_sequence_data_parallel_rank
+        _get_sequence_data_parallel_world_size _get_sequence_parallel_group
+        _get_sequence_parallel_rank _get_sequence_parallel_world_size""",
     ),
     "deepspeed.utils.logging": _LOGGING,
     "deepspeed.utils.tensor_fragment": _ACCESSORS,
@@ -180,7 +199,9 @@ _REMEDIES = {
     ),
     "PipelineEngine PipelineModule pipe": "It has no pipeline parallelism.",
     "tp_model_init tensor_parallel": "It has no tensor parallelism.",
-    "sequence sequence_parallel": "Its ranks are all data-parallel.",
+    "_SeqAllToAll single_all_to_all fpdt_layer": "Wrap the attention in DistributedAttention.",
+    "cross_entropy": "Take each rank's loss on its own tokens; the engine adds up the gradients.",
+    "auto_sp autosp_detector": "Set sequence_parallel_size, and give the engine whole batches.",
     "op_builder": "Its kernels are built when it is installed, so remove this use.",
     "profiling flops_profiler": "Enable the config's flops_profiler block instead.",
     "elasticity": "DeepSpeed has removed it too. Checkpoints load on any number of ranks.",

@@ -100,7 +100,6 @@ _TOP: dict[str, Rule] = {
     "zero_allow_untested_optimizer": Ignored("a trial decides how an optimizer runs", _ON),
     "zero_force_ds_cpu_optimizer": Ignored("every optimizer can be offloaded", _OFF),
     "disable_allgather": Ignored("shards are always all-gathered", _OFF),
-    "seq_parallel_communication_data_type": None,
     "log_level": Ignored('set the level of the Python logger "zeroimpl"', (), Any),
     "timers": KeyGroup({"throughput": KeyGroup({"enabled": _THROUGHPUT, "synchronized": None})}),
     "comet": _switched("the Comet monitor"),

@@ -302,7 +302,9 @@ class Config(ConfigBlock):
     sequence_parallel_size: PositiveCount = 1
     """This many consecutive ranks share each batch, and each computes a slice of its tokens."""
     data_parallel_size: PositiveCount | None = None
-    """It is only checked, and must be the number of ranks over `sequence_parallel_size`."""
+    """Ranks over `sequence_parallel_size`. With it, the script slices a model of your own."""
+    seq_parallel_communication_data_type: Dtype | None = None
+    """With sequence groups, it takes the place of `communication_data_type`."""
     expert_parallel: ExpertParallel = ExpertParallel()
     """Experts split across ranks."""
     aio: Aio = Aio()

@@ -12,7 +12,7 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from urllib.parse import parse_qs, urlsplit
@@ -37,6 +37,8 @@ MAX_TIMEOUT = timedelta(days=100 * 365)  # back ends count nanoseconds, which ov
 
 _init_timeouts = weakref.WeakKeyDictionary[dist.ProcessGroup, float]()
 """The timeout that was passed to `init_distributed`, by the default group at that time."""
+_subgroups = weakref.WeakKeyDictionary[object, dict[tuple[int, ...], dist.ProcessGroup]]()
+"""By torch's default group, since a process may join one job after another."""
 _used_ports: set[int] = set()
 """The ports of earlier groups. An engine may keep such a store alive, with stale addresses."""
 
@@ -169,6 +171,17 @@ def new_subgroup(ranks: list[int]) -> dist.ProcessGroup:
     seconds = of_the_script()
     timeout = None if seconds is None else as_timedelta(seconds)
     return dist.new_group(ranks, timeout, use_local_synchronization=True)
+
+
+def shared_subgroup(ranks: Iterable[int]) -> dist.ProcessGroup:
+    """Return torch's group of these ranks, for a script. They all make it when they first ask."""
+    world, members = dist.group.WORLD, tuple(sorted(ranks))
+    assert world is not None
+    if len(members) == world.size():
+        return world
+    if members not in (groups := _subgroups.setdefault(world, {})):
+        groups[members] = new_subgroup(list(members))
+    return groups[members]
 
 
 def prepare_beside_the_script() -> None:

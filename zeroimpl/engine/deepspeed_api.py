@@ -10,9 +10,11 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from zeroimpl.config import BatchSizes
+from zeroimpl.distributed.default_group import shared_subgroup
 from zeroimpl.engine import weights
 from zeroimpl.engine.base import EngineBase
 from zeroimpl.engine.data import ROUTES, Loader, Loaders, check_loadable
+from zeroimpl.parallel.ulysses.groups import Layout
 
 
 class DeepSpeedMethods(EngineBase):
@@ -63,7 +65,27 @@ class DeepSpeedMethods(EngineBase):
 
     @property
     def data_parallel_group(self) -> dist.ProcessGroup:
+        """With sequence groups, the ranks that have the same slice of the other batches."""
+        if self.sequence_parallel_size == 1:
+            return self.seq_data_parallel_group
+        return shared_subgroup(Layout.of_engine(self._parts.runtime).data)
+
+    @property
+    def seq_data_parallel_group(self) -> dist.ProcessGroup:
+        """All ranks of this engine."""
         return self._parts.runtime.passes.control.group
+
+    @property
+    def seq_dp_world_size(self) -> int:
+        return self.world_size
+
+    @property
+    def seq_parallel_group(self) -> dist.ProcessGroup:
+        """The ranks that share this rank's batch. If the engine slices, all must ask at first."""
+        return shared_subgroup(Layout.of_engine(self._parts.runtime).sequence)
+
+    def get_sequence_parallel_group(self) -> dist.ProcessGroup:
+        return self.seq_parallel_group
 
     # Progress
 

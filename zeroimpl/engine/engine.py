@@ -72,8 +72,10 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
             group, makes one under `torchrun`, or runs alone.
         device_mesh: those ranks as a mesh. With two dimensions, they are (replicate, shard).
             One more, named "expert" or "ep", chooses the ranks across which experts are split.
+            One named "sequence" or "sp" chooses those over which the script slices its batches.
         mpu: those ranks as Megatron's `get_data_parallel_group()` gives them. Its
-            `get_expert_model_parallel_group()`, if it has one, chooses those of the experts.
+            `get_expert_model_parallel_group()`, if it has one, chooses those of the experts, and
+            its `get_sequence_parallel_group()` those over which the script slices its batches.
         extensions: your own plan, prefetch policy, codecs or store; see docs/guides/extending.md.
     """
 
@@ -173,9 +175,13 @@ class ZeroEngine(DeepSpeedMethods, CheckpointMethods):
             raise ValueError(f"backward needs a tensor of one element, but got {found}.")
         self._shard_new_parameters(after_forward=True, shard=True)
         factors = runtime.loss_factors(self._checked_weight(weight), scale_wrt_gas)
-        self._parts.monitor.note_loss(loss, factors)
-        with self._parts.monitor.backward:
-            runtime.backward(loss, factors, retain_graph)
+        own, monitor = loss, self._parts.monitor
+        if (slices := self._parts.slices) is None:
+            monitor.note_loss(loss, factors)
+        else:
+            own = slices.own_share(loss, factors, monitor)
+        with monitor.backward:
+            runtime.backward(own, factors, retain_graph)
         batches = self._progress.sizes.accumulation
         return loss * (1 / batches) if scale_wrt_gas and weight is None and batches > 1 else loss
 

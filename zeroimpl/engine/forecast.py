@@ -76,7 +76,7 @@ def forecast(
         raise ValueError(f"batch_shape must be (sequences, tokens), not {batch_shape!r}.")
     ranks = choose_ranks(process_group, device_mesh, mpu)
     device, passes, config_of = connect(config, ranks.group)
-    settings, extensions = config_of(), NONE if extensions is None else extensions
+    settings, extensions = ranks.settle(config_of()), NONE if extensions is None else extensions
     arguments = EngineArguments(model, config, optimizer, None, model.parameters(), extensions)
     planned = plan_engine(
         arguments, settings, passes.control, device, ranks.mesh(), needs_values=False

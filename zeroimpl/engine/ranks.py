@@ -6,6 +6,7 @@ the config. A rank's number in a `Mesh` is its place in the engine's group.
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,11 +19,12 @@ from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.device.device import Device
 from zeroimpl.distributed import default_group
 from zeroimpl.distributed.default_group import join_or_make, new_subgroup
-from zeroimpl.distributed.mesh import EXPERT, REPLICATE, SHARD, Mesh
+from zeroimpl.distributed.mesh import EXPERT, REPLICATE, SEQUENCE, SHARD, Mesh
 from zeroimpl.optim.norm import ModelParallel
 from zeroimpl.schedule.passes import PassManager, passes_for
 
-_EXPERT_NAMES = "expert", "ep"
+_SPECIAL_NAMES = dict.fromkeys(("expert", "ep"), EXPERT)
+_SPECIAL_NAMES |= dict.fromkeys(("sequence", "sp", "sequence_parallel"), SEQUENCE)
 
 _configured: weakref.WeakSet[PassManager] = weakref.WeakSet()
 """The sets of ranks whose timeout a config has set. Only another config changes it again."""
@@ -36,6 +38,21 @@ class EngineRanks(NamedTuple):
     model_group: dist.ProcessGroup | None = None
     """The ranks that hold the other parts of the model."""
     tensor_rank: int = 0
+    sequence_size: int = 1
+    """That of the user's sequence groups."""
+
+    def settle(self, config: Config) -> Config:
+        """Return the config with that size, since its batch sizes count a group as one rank."""
+        if (size := self.sequence_size) == 1:
+            return config
+        if "sequence_parallel_size" in config.model_fields_set:
+            if config.sequence_parallel_size == size:
+                return config
+            raise ConfigError(
+                f"sequence_parallel_size: is {config.sequence_parallel_size}, but the sequence "
+                f"groups of the mpu or the mesh have {size} ranks; remove this key"
+            )
+        return config.model_copy(update={"sequence_parallel_size": size})
 
     def model_parallel(self, config: Config) -> ModelParallel | None:
         if self.model_group is None:
@@ -116,8 +133,8 @@ def _of_mesh(mesh: DeviceMesh) -> EngineRanks:
     if names is None or mesh.get_coordinate() is None:
         raise ValueError(
             "The device mesh must hold this rank, and have one dimension, or two for (replicate, "
-            'shard), besides one named "expert" or "ep". Pass its data-parallel part, such as '
-            'mesh["replicate", "shard"].'
+            'shard), besides one named "expert" or "ep" and one named "sequence" or "sp". Pass its '
+            'data-parallel part, such as mesh["replicate", "shard"].'
         )
     ranks, group = mesh.mesh.flatten().tolist(), dist.group.WORLD
     if mesh.ndim == 1:
@@ -126,59 +143,102 @@ def _of_mesh(mesh: DeviceMesh) -> EngineRanks:
         group = new_subgroup(sorted(ranks))
     place = {rank: index for index, rank in enumerate(dist.get_process_group_ranks(group))}
     own = Mesh(tuple(place[rank] for rank in ranks), names, tuple(mesh.shape))
-    return EngineRanks(group, lambda: own)
+    own = _with_sequence_groups(own, own)
+    return EngineRanks(group, lambda: own, sequence_size=own.sequence_size)
+
+
+def _with_sequence_groups(mesh: Mesh, source: Mesh) -> Mesh:
+    """Give a mesh the groups along `source`'s sequence dimension, over which ZeRO shards too.
+
+    The script slices by the ranks' order in torch's group, which is ascending.
+    """
+    names = tuple(SHARD if name == SEQUENCE else name for name in mesh.names)
+    groups = tuple(tuple(sorted(group)) for group in source.groups(SEQUENCE))
+    if len(groups[0]) == 1:
+        return replace(mesh, names=names)
+    return replace(mesh, names=names, sequence_groups=groups, script_slices=True)
 
 
 def _dimensions(mesh: DeviceMesh) -> tuple[str, ...] | None:
     """Return what each dimension of a device mesh stands for, or None if there are too many."""
     given = mesh.mesh_dim_names or ("",) * mesh.ndim
-    others = [name for name in given if name not in _EXPERT_NAMES]
-    if len(others) > 2 or mesh.ndim - len(others) > 1:
+    others = [name for name in given if name not in _SPECIAL_NAMES]
+    special = [_SPECIAL_NAMES[name] for name in given if name in _SPECIAL_NAMES]
+    if len(others) > 2 or len(set(special)) < len(special):
         return None
-    replicates = len(others) == 2 or (mesh.ndim == 2 and REPLICATE in others[0])
+    replicates = len(others) == 2 or (special and any(REPLICATE in name for name in others))
     meanings = iter([REPLICATE, SHARD] if replicates else [SHARD])
-    return tuple(EXPERT if name in _EXPERT_NAMES else next(meanings) for name in given)
+    return tuple(_SPECIAL_NAMES.get(name) or next(meanings) for name in given)
 
 
 def _of_mpu(mpu: Any) -> EngineRanks:
-    if not hasattr(mpu, "get_data_parallel_group"):
-        raise TypeError("mpu needs a method get_data_parallel_group. Without one, pass None.")
-    group = mpu.get_data_parallel_group()
-    mesh = partial(_mesh_of_mpu, mpu, group)
+    sequence = _sequence_group_of(mpu)
+    getter = "get_sequence_data_parallel_group" if sequence else "get_data_parallel_group"
+    if hasattr(mpu, getter):
+        group = getattr(mpu, getter)()
+    elif sequence and _spans_the_job(mpu, sequence):
+        group = dist.group.WORLD
+    else:
+        raise TypeError(f"mpu needs a method {getter}. Without one, pass None.")
+    mesh = partial(_mesh_of_mpu, mpu, group, sequence)
+    ranks = EngineRanks(group, mesh, sequence_size=sequence.size() if sequence else 1)
     if dist.get_world_size(group) == dist.get_world_size():
-        return EngineRanks(group, mesh)
+        return ranks
     names = ("get_model_parallel_group", "get_tensor_model_parallel_group")
-    getter = next((getattr(mpu, name) for name in names if hasattr(mpu, name)), None)
-    if getter is None:
+    if (name := next((name for name in names if hasattr(mpu, name)), None)) is None:
         raise TypeError(
             "mpu needs a method get_model_parallel_group, for the norm of the whole model's "
             "gradient. If the other ranks train another model, pass process_group instead."
         )
-    model_group = getter()
-    if dist.get_world_size(model_group) == 1:
-        return EngineRanks(group, mesh)
+    model_group = getattr(mpu, name)()
+    if dist.get_world_size(model_group) == 1 or model_group is sequence:
+        return ranks
     tensor_rank = getattr(mpu, "get_tensor_model_parallel_rank", model_group.rank)()
-    return EngineRanks(group, mesh, model_group, tensor_rank)
+    return ranks._replace(model_group=model_group, tensor_rank=tensor_rank)
 
 
-def _mesh_of_mpu(mpu: Any, group: dist.ProcessGroup | None) -> Mesh | None:
-    """Return the mesh that has the mpu's expert group, if there is one.
+def _spans_the_job(mpu: Any, sequence: dist.ProcessGroup) -> bool:
+    """Return whether the mpu has no other ranks than data-parallel and sequence-parallel ones."""
+    getter = getattr(mpu, "get_data_parallel_group", None)
+    return not getter or dist.get_world_size(getter()) * sequence.size() == dist.get_world_size()
 
-    A rank knows only its own group, and takes the others to be spaced alike, as Megatron's are.
+
+def _sequence_group_of(mpu: Any) -> dist.ProcessGroup | None:
+    """Return the mpu's sequence group, if that has other ranks."""
+    is_made = getattr(mpu, "sequence_parallel_is_initialized", lambda: True)()
+    if not is_made and hasattr(mpu, "get_data_parallel_group"):
+        return None  # Megatron-DeepSpeed's can do without
+    group = getattr(mpu, "get_sequence_parallel_group", lambda: None)()
+    return group if group is not None and group.size() > 1 else None
+
+
+def _mesh_of_mpu(
+    mpu: Any, group: dist.ProcessGroup | None, sequence: dist.ProcessGroup | None
+) -> Mesh | None:
+    """Return the mesh that has the mpu's expert group and its sequence group, if there are any."""
+    experts = getattr(mpu, "get_expert_model_parallel_group", lambda: None)()
+    mesh = None if experts is None else _mesh_around(EXPERT, experts, group)
+    if sequence is None:
+        return mesh
+    sliced = _mesh_around(SEQUENCE, sequence, group)
+    return _with_sequence_groups(mesh or sliced, sliced)
+
+
+def _mesh_around(name: str, part: dist.ProcessGroup, group: dist.ProcessGroup | None) -> Mesh:
+    """Return a mesh of `group` in which `part` lies along the dimension `name`.
+
+    A rank knows only its own part, and takes the others to be spaced alike, as Megatron's are.
     Start-up then compares the meshes that the ranks have found.
     """
-    experts = getattr(mpu, "get_expert_model_parallel_group", lambda: None)()
-    if experts is None:
-        return None
-    everyone, own = (dist.get_process_group_ranks(g or dist.group.WORLD) for g in (group, experts))
+    everyone, own = (dist.get_process_group_ranks(g or dist.group.WORLD) for g in (group, part))
     places = tuple(everyone.index(rank) for rank in own if rank in everyone)
     count, stride = len(everyone), places[1] - places[0] if len(places) > 1 else 1
     if stride > 0 and count % (len(own) * stride) == 0:
         sizes = count // (len(own) * stride), len(own), stride
-        mesh = Mesh(tuple(range(count)), (SHARD, EXPERT, SHARD), sizes)
-        if places in mesh.groups(EXPERT):
+        mesh = Mesh(tuple(range(count)), (SHARD, name, SHARD), sizes)
+        if places in mesh.groups(name):
             return mesh
     raise ValueError(
-        f"The mpu's expert group, {own}, must be evenly spaced within its data-parallel group, "
-        f'{everyone}. For other groups, pass a DeviceMesh with a dimension named "expert".'
+        f"The mpu's {name} group, {own}, must be evenly spaced within its data-parallel group, "
+        f'{everyone}. For other groups, pass a DeviceMesh with a dimension named "{name}".'
     )

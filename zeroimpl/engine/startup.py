@@ -53,7 +53,10 @@ from zeroimpl.optim.step import Stepper
 from zeroimpl.optim.ties import refuse_ties
 from zeroimpl.optim.updaters import Updater
 from zeroimpl.optim.zenflow import ZenFlowUpdater
+from zeroimpl.parallel.sequence.splitting import with_slicing_script
 from zeroimpl.parallel.splits import SplitLayer, find_split_layers, placements_of
+from zeroimpl.parallel.ulysses import groups
+from zeroimpl.parallel.ulysses.slices import ScriptSlices
 from zeroimpl.schedule.agreement import Facts, agree, flattened
 from zeroimpl.schedule.auto_fence import keep_fenced
 from zeroimpl.sharding.adapters import plain_parameters, plain_tensors
@@ -103,6 +106,7 @@ class EngineParts:
     monitor: Monitor
     tracer: Tracer
     model_parallel: ModelParallel | None
+    slices: ScriptSlices | None
 
 
 @dataclass
@@ -127,6 +131,7 @@ class _Checked:
     planned: EnginePlan
     lr_scheduler: Any
     outputs: ReportOutputs | None
+    slices: ScriptSlices | None
 
 
 class StartupObserver:
@@ -157,8 +162,8 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
 
     def check() -> tuple[_Checked, Facts]:
         own = arguments.optimizer is not None, arguments.lr_scheduler is not None
-        with all_problems_at_once(arguments.config, passes.control.size, *own):
-            return _check(arguments, config_of(), passes.control, device, ranks)
+        with all_problems_at_once(arguments.config, passes.control.size, ranks.settle, *own):
+            return _check(arguments, ranks.settle(config_of()), passes.control, device, ranks)
 
     checked = agree(passes, "building the engine", check)
     model, config, planned = arguments.model, checked.config, checked.planned
@@ -183,7 +188,10 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
         runtime.other_hooks.update(tile(planned.tiled_layers, config.zeroimpl.tiling))
         for layer in planned.split_layers:
             layer.apply(runtime)
-    if runtime.has_split_layers() and not passes.control.is_fake:
+        if checked.slices is not None:
+            checked.slices.apply(runtime, model, config)
+    groups.register(runtime, model_parallel.passes.control.size if model_parallel else 1)
+    if runtime.has_split_layers() and checked.slices is None and not passes.control.is_fake:
         runtime.other_hooks[model, "fences"] = keep_fenced(passes)
     hook_loading(runtime, model)
     hook_cpu_gradients(model, runtime)
@@ -221,6 +229,7 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
         monitor,
         Tracer(runtime, config, stepper),
         model_parallel,
+        checked.slices,
     )
     observer.started(parts)
     return parts
@@ -241,6 +250,7 @@ def plan_engine(
     unwrap_float8_weights(model)
     check_extensions(extensions := arguments.extensions, config)
     codecs = codecs_of(extensions, device.where)
+    given = with_slicing_script(given, model, config, control.size)
     topology = topology_of(control, device, config, given, codecs)
     Findings(warnings=list(topology.notes)).report()
     for module in model.modules():  # the layers of `zeroimpl.linear` have settings for the engine
@@ -292,6 +302,7 @@ def _check(
         Findings(warnings=[note]).report()
     model, mesh = arguments.model, ranks.mesh()
     planned = plan_engine(arguments, config, control, device, mesh)
+    slices = ScriptSlices.if_any(model, planned.topology.mesh, control)
     require_finite_codes(planned.model_plan.plan, planned.model_plan.named, control.rank)
     optimizer = planned.updater.optimizer if planned.updater else None
     if isinstance(planned.updater, ProdigyUpdater) and ranks.model_group is not None:
@@ -301,7 +312,9 @@ def _check(
         )
     built = replace(arguments, optimizer=optimizer)
     observer.planned(
-        config, planned, lambda other: plan_engine(built, other, control, device, mesh)
+        config,
+        planned,
+        lambda other: plan_engine(built, ranks.settle(other), control, device, mesh),
     )
     facts = {
         **dict(flattened(config.shared(), "config key ")),
@@ -324,7 +337,7 @@ def _check(
     outputs = open_report_outputs(config, model, optimizer is not None) if reports else None
     if control.rank == 0 and config.zeroimpl.trace.path:
         check_writable(Path(config.zeroimpl.trace.path))
-    return _Checked(config, sizes, planned, scheduler, outputs), facts
+    return _Checked(config, sizes, planned, scheduler, outputs, slices), facts
 
 
 def _check_earlier_edits(model: nn.Module) -> None:

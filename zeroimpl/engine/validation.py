@@ -5,7 +5,7 @@
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -42,7 +42,11 @@ def validate_config(
 
 @contextmanager
 def all_problems_at_once(
-    source: ConfigSource, ranks: int, own_optimizer: bool, own_scheduler: bool
+    source: ConfigSource,
+    ranks: int,
+    settle: Callable[[Config], Config],
+    own_optimizer: bool,
+    own_scheduler: bool,
 ) -> Iterator[None]:
     """Widen the first `ConfigError` of an engine's start-up to those that would follow it."""
     try:
@@ -50,6 +54,7 @@ def all_problems_at_once(
     except ConfigError as error:
         try:
             config, findings = examine(source)
+            config = settle(config)
         except ConfigError:
             raise error from None
         optimizer = None if own_optimizer else config.optimizer

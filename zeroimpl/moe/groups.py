@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from zeroimpl.distributed import default_group
+from zeroimpl.distributed.default_group import shared_subgroup
 from zeroimpl.distributed.mesh import EXPERT, REPLICATE, SHARD
 from zeroimpl.sharding.runtime import Runtime
 
@@ -24,12 +24,7 @@ class _Ranks(NamedTuple):
     data: tuple[int, ...]
 
 
-class _Known(NamedTuple):
-    ranks: dict[str, _Ranks]
-    groups: dict[tuple[int, ...], dist.ProcessGroup]
-
-
-_by_world: weakref.WeakKeyDictionary[object, _Known] = weakref.WeakKeyDictionary()
+_by_world: weakref.WeakKeyDictionary[object, dict[str, _Ranks]] = weakref.WeakKeyDictionary()
 """By torch's default group, since a process may join one job after another."""
 
 
@@ -38,16 +33,15 @@ def register(name: str, ways: int, runtime: Runtime) -> None:
     control, mesh = runtime.passes.control, runtime.resources.comm.topology.mesh
     mesh = mesh.borrow(EXPERT, ways)
     found = mesh.group_of(control.rank, EXPERT), mesh.group_of(control.rank, REPLICATE, SHARD)
-    _known().ranks[name] = _Ranks(*(tuple(control.global_ranks[r] for r in g) for g in found))
+    _known()[name] = _Ranks(*(tuple(control.global_ranks[r] for r in g) for g in found))
 
 
-def _known() -> _Known:
-    world, nothing = dist.group.WORLD, _Known({}, {})
-    return nothing if world is None else _by_world.setdefault(world, nothing)
+def _known() -> dict[str, _Ranks]:
+    return {} if dist.group.WORLD is None else _by_world.setdefault(dist.group.WORLD, {})
 
 
 def _ranks(name: str) -> _Ranks:
-    if name not in (known := _known().ranks):
+    if name not in (known := _known()):
         raise ValueError(
             f"There is no expert group named {name!r}, only {list(known)}. Build the engine "
             "first, and pass an MoE layer's expert_group_name."
@@ -55,26 +49,20 @@ def _ranks(name: str) -> _Ranks:
     return known[name]
 
 
-def _group(ranks: tuple[int, ...]) -> dist.ProcessGroup:
-    if ranks not in (groups := _known().groups):
-        groups[ranks] = default_group.new_subgroup(sorted(ranks))
-    return groups[ranks]
-
-
 def _get_expert_parallel_group(group_name: str) -> dist.ProcessGroup:
-    return _group(_ranks(group_name).expert)
+    return shared_subgroup(_ranks(group_name).expert)
 
 
 def _get_expert_data_parallel_group(group_name: str) -> dist.ProcessGroup:
-    return _group(_ranks(group_name).data)
+    return shared_subgroup(_ranks(group_name).data)
 
 
 def _get_expert_parallel_group_dict() -> dict[str, dist.ProcessGroup]:
-    return {name: _get_expert_parallel_group(name) for name in _known().ranks}
+    return {name: _get_expert_parallel_group(name) for name in _known()}
 
 
 def _get_expert_data_parallel_group_dict() -> dict[str, dist.ProcessGroup]:
-    return {name: _get_expert_data_parallel_group(name) for name in _known().ranks}
+    return {name: _get_expert_data_parallel_group(name) for name in _known()}
 
 
 def _get_expert_parallel_group_ranks(group_name: str) -> list[int]:
@@ -106,7 +94,7 @@ def _get_expert_parallel_src_rank(group_name: str) -> int:
 
 
 def _get_max_expert_size() -> int | None:
-    return max((len(ranks.expert) for ranks in _known().ranks.values()), default=None)
+    return max((len(ranks.expert) for ranks in _known().values()), default=None)
 
 
 def _get_max_expert_size_name() -> str:

@@ -35,7 +35,10 @@ def gradient_dtypes(config: Config, dtype: torch.dtype) -> tuple[torch.dtype, to
     if dtype.is_complex:
         return dtype, dtype
     accumulated = named_dtype(config.data_types.grad_accum_dtype) or dtype
-    return accumulated, named_dtype(config.communication_data_type) or dtype
+    in_groups = (
+        config.seq_parallel_communication_data_type if config.sequence_parallel_size > 1 else None
+    )
+    return accumulated, named_dtype(in_groups or config.communication_data_type) or dtype
 
 
 class Precision:

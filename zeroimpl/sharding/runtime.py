@@ -269,7 +269,7 @@ class Runtime(Accumulator):
 
     def has_split_layers(self) -> bool:
         comm = self.resources.comm
-        return bool(comm.splits) or comm.topology.mesh.loss_copies > 1
+        return bool(comm.splits) or comm.topology.mesh.sequence_size > 1
 
     def pre_pass(self, kind: PassKind) -> None:
         self.gatherer.pre_pass(kind)

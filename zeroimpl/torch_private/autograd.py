@@ -34,8 +34,18 @@ def function_nodes(output: Any, first: int) -> Iterator[Any]:
         if node is not None and node not in seen and node._sequence_nr() >= first:
             seen.add(node)
             stack += [earlier for earlier, _ in node.next_functions]
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
+            if is_function_node(node):
                 yield node
+
+
+def is_function_node(node: Any) -> bool:
+    """Return whether a node of the graph is the `ctx` of an `autograd.Function`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def output_numel(node: Any) -> int:
+    """Return the number of elements in the first output of the operation behind a node."""
+    return torch.Size(node._input_metadata[0].shape).numel()
 
 
 def in_backward() -> bool:

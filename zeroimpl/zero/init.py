@@ -27,7 +27,6 @@ from zeroimpl.zero.pretrained import wrap_loader
 _UNSUPPORTED: dict[str, bool | None] = {
     "mem_efficient_linear": True,
     "param_swapper": None,
-    "sequence_data_parallel_group": None,
     "tensor_overrides": None,
     "zero_param_parallel_group": None,
     "zero_quantized_nontrainable_weights": False,
@@ -77,8 +76,11 @@ class Init(ContextDecorator):
         self._entered: list[AbstractContextManager[Any]] = []
         if not enabled:
             return
+        with_sequences = others.pop("sequence_data_parallel_group", None)  # Megatron-DeepSpeed's
         _refuse_unsupported(others)
-        self._group = data_parallel_group or choose_ranks(None, mpu=mpu).group
+        if data_parallel_group and with_sequences:
+            raise ValueError("Pass one of data_parallel_group and sequence_data_parallel_group.")
+        self._group = data_parallel_group or with_sequences or choose_ranks(None, mpu=mpu).group
         if config is not None and config_dict_or_path is not None:
             raise ValueError("config and config_dict_or_path are one argument; pass one of them.")
         if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):

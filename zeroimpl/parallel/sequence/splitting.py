@@ -1,12 +1,37 @@
 """Deciding what an engine with sequence groups does to its model."""
 
+from dataclasses import replace
+
 from torch import nn
 
-from zeroimpl.config import ConfigError
+from zeroimpl.config import Config, ConfigError
 from zeroimpl.config.findings import Findings
-from zeroimpl.distributed.mesh import Mesh
+from zeroimpl.distributed.mesh import SHARD, Mesh
 from zeroimpl.parallel.sequence.decoder import SlicedDecoder
 from zeroimpl.parallel.sequence.finding import find_decoders, refuse
+from zeroimpl.parallel.ulysses.attention import has_distributed_attention
+from zeroimpl.parallel.ulysses.hugging_face import registered_group
+
+
+def with_slicing_script(
+    given: Mesh | None, model: nn.Module, config: Config, ranks: int
+) -> Mesh | None:
+    """Give the user's mesh the config's sequence groups, if it is the script that slices.
+
+    DeepSpeed needs `data_parallel_size` too. Its scripts may then take the group from the engine,
+    so their model has no `DistributedAttention` yet.
+    """
+    size = config.sequence_parallel_size
+    if size == 1 or (given is not None and given.sequence_groups):
+        return given
+    is_wrapped = has_distributed_attention(model) or registered_group() is not None
+    may_wrap_later = config.data_parallel_size is not None
+    if not (is_wrapped or (may_wrap_later and not find_decoders(model))):
+        return given
+    everyone = tuple(range(ranks))
+    groups = tuple(everyone[n * size :][:size] for n in range(config.data_size(ranks)))
+    mesh = given or Mesh(everyone, (SHARD,), (ranks,))
+    return replace(mesh, sequence_groups=groups, script_slices=True)
 
 
 def split_sequences(model: nn.Module, mesh: Mesh) -> list[SlicedDecoder]:
