@@ -65,7 +65,7 @@ class Memory:
     def at(self, address):
         index = bisect.bisect_right(self._starts, address)
         region = self._regions.get(self._starts[index - 1]) if index else None
-        return region if region and address < region.start + len(region.bytes) else None
+        return region if region and address < region.start + region.bytes.nbytes else None
 
     def of(self, tensor):
         dense = tensor.layout is torch.strided and tensor.is_cpu and tensor.numel()
@@ -98,6 +98,8 @@ class Memory:
 
 
 def span(tensor):
+    if tensor.is_contiguous():
+        return (start := tensor.data_ptr()), start + tensor.nbytes
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 

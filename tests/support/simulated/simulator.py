@@ -28,6 +28,11 @@ class Speeds:
     network_bytes: float = 50e9
 
 
+@cache
+def _with_instant_memory(speeds):
+    return replace(speeds, device_bytes=math.inf, host_bytes=math.inf)
+
+
 @contextmanager
 def unseen():
     """Run operations without the simulator seeing them."""
@@ -80,7 +85,7 @@ class Simulator(TorchDispatchMode):
     def free_of_charge(self):
         """Run the simulation's own operations, which are checked for races but take no time."""
         speeds = self.speeds
-        self.speeds = replace(speeds, device_bytes=math.inf, host_bytes=math.inf)
+        self.speeds = _with_instant_memory(speeds)
         try:
             yield
         finally:
@@ -162,11 +167,17 @@ def _uses_elements(func):
     return not (func.is_view or only_metadata or name in ("set_", "_unsafe_view"))
 
 
+@cache
+def _signature(func):
+    """The name of each argument, and whether the operator writes to it."""
+    arguments = func._schema.arguments
+    return [(a.name, a.alias_info is not None and a.alias_info.is_write) for a in arguments]
+
+
 def _operands(func, args, kwargs):
     reads, writes = [], []
-    for position, argument in enumerate(func._schema.arguments):
-        value = args[position] if position < len(args) else kwargs.get(argument.name)
-        written = argument.alias_info is not None and argument.alias_info.is_write
+    for position, (name, written) in enumerate(_signature(func)):
+        value = args[position] if position < len(args) else kwargs.get(name)
         for item in value if isinstance(value, list | tuple) else (value,):
             if isinstance(item, torch.Tensor):
                 (writes if written else reads).append(item)

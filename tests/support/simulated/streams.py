@@ -18,7 +18,8 @@ class Agent:
 
     def follow(self, other):
         for stream, tick in other.clock.items():
-            self.clock[stream] = max(tick, self.clock.get(stream, 0))
+            if tick > self.clock.get(stream, 0):
+                self.clock[stream] = tick
         self.time = max(self.time, other.time)
 
     def work(self, seconds):
