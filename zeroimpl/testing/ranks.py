@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from zeroimpl.device.choice import share_gpus
 from zeroimpl.distributed import environment
+from zeroimpl.distributed.cpu.gloo import threads_that_do_not_preempt
 from zeroimpl.schedule.auto_fence import close_fences
 
 T = TypeVar("T")
@@ -183,7 +184,8 @@ def _join(rank: int, group: _Group) -> None:
         torch.cuda.set_device(rank % torch.cuda.device_count())
         if "nccl" in group.backend and group.size > torch.cuda.device_count():
             share_gpus()
-    dist.init_process_group(group.backend, group.address, rank=rank, world_size=group.size)
+    with threads_that_do_not_preempt():
+        dist.init_process_group(group.backend, group.address, rank=rank, world_size=group.size)
 
 
 def _end_with_parent() -> None:

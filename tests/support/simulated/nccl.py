@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from simulated.memory import POISON
 from simulated.simulator import unseen
+from zeroimpl.distributed.cpu.gloo import threads_that_do_not_preempt
 
 
 class Work:
@@ -33,7 +34,8 @@ class Work:
 class Communicator:
     def __init__(self, simulator, store, rank, size, options):
         self._simulator, self._rank, self._size, self.options = simulator, rank, size, options
-        self._gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
+        with threads_that_do_not_preempt():
+            self._gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
         self.stream = simulator.streams.new("a communicator's stream")
         self.launched, self._last, self.aborted = [], None, threading.Event()
 
