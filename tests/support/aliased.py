@@ -69,10 +69,15 @@ def _serve():
     zeroimpl.compat.activate()
     from trl import DPOTrainer, GRPOTrainer, SFTTrainer  # noqa: F401, I001
     import transformers.models.gpt2.modeling_gpt2  # noqa: F401
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
     import lightning  # noqa: F401
     import zeroimpl.compat.clients
     import zeroimpl.zero
+    from zeroimpl.sharding.parameters.on_demand import intercept_placeholders
 
+    # Each fork would spend a third of its time on these two, which a process does once.
+    intercept_placeholders()
+    get_checkpoint_conversion_mapping("gpt2")
     gc.freeze()  # or each collection in a fork would copy the whole heap
     for line in sys.stdin:
         argv, environments, folder = json.loads(line)

@@ -33,6 +33,7 @@ def seen_by_ranks(folder):
 
 def main(*options):
     import torch
+    import torch._dynamo
     import torch.distributed as dist
     from models import LanguageModel, language_loss
     from oracle import Twins, assert_released, config
@@ -40,6 +41,7 @@ def main(*options):
     from zeroimpl import ZeroEngine
     from zeroimpl.compat.distributed import init_distributed
 
+    gc.freeze()  # The collections at exit would run even so.
     if "own-group" in options:
         dist.init_process_group("gloo")
     for url in (option for option in options if "://" in option):
@@ -50,7 +52,7 @@ def main(*options):
         raise RuntimeError("rank 1 fails")
 
     torch.manual_seed(0)
-    twins = Twins(LanguageModel(), config(3)).train(language_loss)
+    twins = Twins(LanguageModel(layers=2), config(3)).train(language_loss)
     assert_released(twins.engine)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     report = {

@@ -34,6 +34,7 @@ from zeroimpl.distributed.cpu import peer_memory
 from zeroimpl.distributed.hangs import watchdog
 from zeroimpl.distributed.model_group import ModelGroup
 from zeroimpl.schedule.passes import passes_for
+from zeroimpl.sharding.parameters.on_demand import intercept_placeholders
 
 RANKS = 3
 JOBS_AT_ONCE = 5
@@ -365,6 +366,7 @@ def supervise(folder, job):
 
 
 def main(folder, *jobs):
+    intercept_placeholders()  # in a fork it would copy the pages of all of torch's operators
     gc.freeze()  # or each rank would copy all of torch's objects, to collect them at exit
     for started, job in enumerate(map(json.loads, jobs)):
         if started >= JOBS_AT_ONCE:

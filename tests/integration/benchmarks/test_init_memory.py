@@ -1,6 +1,8 @@
 """Measured in fresh processes: a rank needs its shard and the largest module, and no more."""
 
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -26,6 +28,9 @@ def test_peak_is_a_shard_and_the_largest_module(way):
 def test_a_4_bit_base_needs_its_share_and_two_unquantized_blocks():
     pytest.importorskip("bitsandbytes")
     ways = ["from_pretrained in Init", "load_safetensors, to 4 bits"]
-    packed, block, peaks = measure_quantized(ways, Size(layers=3, width=1024), ranks=4)
+    # In a new process, whose fork server imports Transformers for all ranks. Ours has not.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        size = Size(layers=3, width=1024)
+        packed, block, peaks = pool.submit(measure_quantized, ways, size, ranks=4).result()
     for way in ways:
         assert packed / 4 - SLACK <= peaks[way].built <= packed / 4 + 2 * block, way
