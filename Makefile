@@ -4,7 +4,8 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+WORKERS ?= 2
+PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 NATIVE := setup.py $(wildcard csrc/*.* csrc/*/*.*)
 
 .PHONY: demo test-unit test test-slow bytecode lint bench bench-race bench-checkpoint bench-cluster clean gpu gpu-test gpu-bench gpu-wheels gpu-venv

@@ -22,6 +22,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 LONG = ("packaging", "two_nodes", "docs", "save_faults", "gpu_rehearsal", "course", "clients")
+LONG += ("self_test", "watchdog", "slurm", "tune")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
