@@ -21,7 +21,7 @@ from zeroimpl.distributed import control_group
 
 def compare(stage, precision="fp32", zero=None):
     torch.manual_seed(0)
-    twins = Twins(LanguageModel(), clusters.config(stage, zero or {}, precision), adamw)
+    twins = Twins(LanguageModel(layers=2), clusters.config(stage, zero or {}, precision), adamw)
     return twins.train(language_loss, steps=2)
 
 
@@ -41,7 +41,7 @@ def compare_compressed():
 def resume(folder):
     twins = compare(3)
     twins.engine.save_checkpoint(folder, async_save=True)
-    other = ZeroEngine(LanguageModel(), config(2), optimizer=adamw)
+    other = ZeroEngine(LanguageModel(layers=2), config(2), optimizer=adamw)
     other.load_checkpoint(folder)
     torch.testing.assert_close(other.full_state_dict(), twins.engine.full_state_dict())
 

@@ -11,7 +11,7 @@ from zeroimpl.device.memory import mapped_bytes
 
 
 class LiveBytes(TorchDispatchMode):
-    """Asks after every operator, while its inputs and its result are both alive."""
+    """Asks after every operator but a view, while its inputs and its result are both alive."""
 
     def __enter__(self):
         while gc.collect():  # what earlier tests have left must not be freed inside the block
@@ -21,7 +21,8 @@ class LiveBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
-        self.peak = max(self.peak, heap_in_use() + mapped_bytes() - self._before)
+        if not operator.is_view:  # asking takes milliseconds once the heap has many holes
+            self.peak = max(self.peak, heap_in_use() + mapped_bytes() - self._before)
         return result
 
 

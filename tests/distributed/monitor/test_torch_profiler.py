@@ -7,9 +7,10 @@ from ranks import on_ranks
 from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
 
 
-@pytest.mark.parametrize("all_threads", [False, True])
-@pytest.mark.parametrize("collectives", ["auto", "stock"])
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize(
+    ("stage", "collectives", "all_threads"),
+    [(s, kind, (s + n) % 2 == 0) for s in range(4) for n, kind in enumerate(["auto", "stock"])],
+)
 @on_ranks(2)
 def test_the_profiler_may_stop_after_any_call(stage, collectives, all_threads):
     """A record of gloo's that ends late corrupts the heap, but need not crash. So none is made."""

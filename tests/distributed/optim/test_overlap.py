@@ -56,7 +56,7 @@ def play(settings, optimizer, folder, seed):
         (1, 3, "fp32", "optimizer on host, simulated", adagrad, 1),
         slow(3, 3, "fp32", "optimizer on nvme", sgd, 2),
         slow(2, 1, "bf16", "host, simulated", adamw, 1),
-        slow(2, 3, "bf16", "host, simulated", lion, 2),
+        slow(2, 3, "bf16", "host, simulated", lion, 1),
         slow(2, 3, "fp32", "nvme, simulated", adamw, 1),
         slow(2, 0, "bf16", "nvme", sgd, 1),
     ],

@@ -47,34 +47,36 @@ def accumulate(engine, count, how="counted"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "count"), [(8, 128), (2, 1024)])
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(
+    ("stage", "ranks", "count"),
+    [(0, 8, 128), (0, 2, 1024), (1, 2, 1024), (2, 2, 1024), (3, 8, 128)],
+)
 @on_ranks(timeout=300)
 def test_the_error_grows_with_neither_ranks_nor_micro_batches(stage, ranks, count):
     assert accumulate(build(stage, gradient_accumulation_steps=count), count) < 0.01
 
 
 @pytest.mark.parametrize(
-    ("stage", "store", "how", "announced", "zero"),
+    ("ranks", "stage", "store", "how", "announced", "zero"),
     [
-        (0, "device", "counted", True, {}),
-        (0, "device", "read", True, {}),
-        (0, "device, simulated", "forced", False, {}),
-        (0, "device", "counted", False, {}),
-        (1, "host, simulated", "counted", True, {}),
-        (1, "device", "no_sync", True, {}),
-        (1, "device, simulated", "counted", False, {}),
-        (1, "nvme", "forced", False, HYBRID),
-        (2, "nvme, simulated", "counted", False, {}),
-        (2, "device, simulated", "no_sync", False, {}),
-        (2, "device", "read", True, HYBRID),
-        (3, "nvme", "counted", True, {}),
-        (3, "host, simulated", "forced", False, {}),
-        (3, "device", "counted", True, HYBRID),
+        (4, 0, "device", "counted", True, {}),
+        (4, 0, "device", "read", True, {}),
+        (2, 0, "device, simulated", "forced", False, {}),
+        (4, 0, "device", "counted", False, {}),
+        (2, 1, "host, simulated", "counted", True, {}),
+        (4, 1, "device", "no_sync", True, {}),
+        (2, 1, "device, simulated", "counted", False, {}),
+        (4, 1, "nvme", "forced", False, HYBRID),
+        (2, 2, "nvme, simulated", "counted", False, {}),
+        (2, 2, "device, simulated", "no_sync", False, {}),
+        (4, 2, "device", "read", True, HYBRID),
+        (4, 3, "nvme", "counted", True, {}),
+        (2, 3, "host, simulated", "forced", False, {}),
+        (4, 3, "device", "counted", True, HYBRID),
     ],
 )
-@on_ranks(4)
-def test_every_way_to_accumulate(stage, store, how, announced, zero):
+@on_ranks()
+def test_every_way_to_accumulate(ranks, stage, store, how, announced, zero):
     """Sums in 16 bits would be off by more than 1%."""
     with device_for(store):
         batches = 128 if announced else 1

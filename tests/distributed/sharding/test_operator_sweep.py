@@ -93,8 +93,10 @@ def sweep(part, parts):
 
 
 @pytest.mark.slow
-def test_no_operator_reads_a_wrong_value():
-    right, others = run_in(World(2), sweep, {"part": 0, "parts": 1}, timeout=3000)[0]
+@pytest.mark.parametrize(("ranks", "parts"), [(1, 1), (2, 8)])
+def test_no_operator_reads_a_wrong_value(ranks, parts):
+    """An operator is intercepted alike on any number of ranks, so two run only a part."""
+    right, others = run_in(World(ranks), sweep, {"part": 0, "parts": parts}, timeout=3000)[0]
     print(right, "calls were right")
-    assert right > 2000
+    assert right > 2000 / parts
     assert {op: why for op, why in others.items() if "in place, but an engine" not in why} == {}

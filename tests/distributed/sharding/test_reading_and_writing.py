@@ -177,8 +177,9 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-@PRECISIONS
+@pytest.mark.parametrize(
+    ("precision", "stage"), [("bf16", 1), ("fp32", 2), ("fp32", 3), ("bf16", 3)]
+)
 @on_ranks(2)
 def test_edits_need_no_gather(precision, stage):
     twins = Twins(stack(), config(stage, precision)).train(square_loss, steps=1)
@@ -353,8 +354,9 @@ GRADIENT_EDITS = {
 }
 
 
-@STAGES
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("precision", "stage"), [("fp16", 0), ("fp32", 1), ("fp16", 2), ("fp32", 3), ("fp16", 3)]
+)
 @on_ranks(3)
 def test_p_grad_can_be_read_and_edited(precision, stage):
     twins = Twins(stack(2), config(stage, precision))

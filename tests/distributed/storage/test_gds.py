@@ -37,19 +37,19 @@ def direct(stage=3, store="nvme", path=None, precision="fp32", **options):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "stage", "precision", "store", "events"),
+    ("ranks", "stage", "precision", "store", "accumulation", "events"),
     [
-        (2, 3, "fp32", "nvme", SOME_EVENTS),
-        (1, 2, "bf16", "nvme", SOME_EVENTS),
-        pytest.param(2, 3, "bf16", "nvme", EVENTS, marks=pytest.mark.slow),
-        pytest.param(2, 2, "fp16", "nvme", EVENTS, marks=pytest.mark.slow),
-        pytest.param(1, 3, "bf16", "weights on nvme", EVENTS, marks=pytest.mark.slow),
+        (2, 3, "fp32", "nvme", 2, SOME_EVENTS),
+        (1, 2, "bf16", "nvme", 2, SOME_EVENTS),
+        pytest.param(2, 3, "bf16", "nvme", 1, EVENTS, marks=pytest.mark.slow),
+        pytest.param(2, 2, "fp16", "nvme", 1, EVENTS, marks=pytest.mark.slow),
+        pytest.param(1, 3, "bf16", "weights on nvme", 2, EVENTS, marks=pytest.mark.slow),
     ],
 )
 @on_ranks()
-def test_the_same_bits(tmp_path, ranks, stage, precision, store, events):
+def test_the_same_bits(tmp_path, ranks, stage, precision, store, accumulation, events):
     warnings.simplefilter("ignore")
-    top, seen = {"gradient_clipping": 20.0, "gradient_accumulation_steps": 2}, []
+    top, seen = {"gradient_clipping": 20.0, "gradient_accumulation_steps": accumulation}, []
     for number, aio in enumerate(({}, GDS)):
         with simulated() as simulator:
             settings = overlapped(stage, precision, store, **top, **aio)

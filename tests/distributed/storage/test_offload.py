@@ -78,7 +78,12 @@ def test_every_store_and_tile_size_gives_the_same_bits(stage, ranks, precision, 
         with device_for(store):
             expected["simulated" in store], _ = trained(settings(None), optimizer, steps=2)
     stores = [name for name in STORES if stage == 3 or not name.startswith("weights")]
-    combinations = itertools.product(stores, (1, 1e9))
+    tiles = itertools.cycle((1, 1e9) if stage % 2 else (1e9, 1))  # two stages give a store both
+    combinations = [
+        (store, tile)
+        for store in stores
+        for tile in ((1, 1e9) if store.startswith("weights") else (next(tiles),))
+    ]
     if (ranks, precision) != (2, "bf16"):
         combinations = [("nvme", 1), ("nvme", 1e9), ("host, simulated", 1), ("nvme, simulated", 1)]
     for store, tile in combinations:

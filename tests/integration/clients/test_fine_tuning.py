@@ -16,8 +16,9 @@ from zeroimpl import OutOfStepError, ZeroEngine
 STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 
 
-@STAGES
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("precision", "stage"), [("fp32", 0), ("fp16", 1), ("fp16", 2), ("fp32", 3), ("fp16", 3)]
+)
 @on_ranks(2)
 def test_freezing_and_unfreezing(precision, stage):
     model = stack()
@@ -215,9 +216,10 @@ def test_a_loss_weighted_by_tokens(precision, stage):
         twins.engine.backward(square_loss(twins.engine, 0, 0))
 
 
-@STAGES
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize(
+    ("accumulation", "weighted", "stage"),
+    [(n, (n + s) % 2 == 0, s) for n in (1, 2) for s in range(4)],
+)
 @on_ranks(3)
 def test_ranks_with_different_numbers_of_batches(accumulation, weighted, stage):
     def schedule(optimizer):

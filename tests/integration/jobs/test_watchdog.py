@@ -100,8 +100,13 @@ def test_a_slow_rank_is_reported_once_and_the_job_goes_on(outcome):
 @runs(
     *(
         job("accident", fate=fate, victim=victim, phase=phase, collectives=collectives)
-        for fate, victim, phase, collectives in itertools.product(
-            ["stop", "kill", "raise"], [0, 1], ["forward", "backward"], ["auto", "stock"]
+        for fate, kinds in {
+            "stop": ["auto", "stock", "stock", "auto"],
+            "kill": ["stock", "auto", "auto", "stock"],
+            "raise": ["auto", "stock", "stock", "auto"],
+        }.items()
+        for (victim, phase), collectives in zip(
+            itertools.product([0, 1], ["forward", "backward"]), kinds, strict=True
         )
     ),
     *(

@@ -289,10 +289,10 @@ def test_one_bucket_covers_merging_dequantizing_and_converting(case, tmp_path):
         base = build(**sizes) if case == "DoRA" else four_bit(tmp_path, **sizes)
         model = with_lora(base, use_dora=case == "DoRA")
     engine = ZeroEngine(model, config(3))
-    for _ in range(2):  # the first also loads code
-        with LiveBytes() as live:
-            buckets = engine.weight_buckets(torch.bfloat16, 3 * MIB)
-            total = sum(sum(weight.nbytes for _, weight in bucket) for bucket in buckets)
+    assert all(map(len, engine.weight_buckets(torch.bfloat16, 3 * MIB)))  # which also loads code
+    with LiveBytes() as live:
+        buckets = engine.weight_buckets(torch.bfloat16, 3 * MIB)
+        total = sum(sum(weight.nbytes for _, weight in bucket) for bucket in buckets)
     assert total > 6 * MIB and MIB / 2 < live.peak < 3.2 * MIB
 
 

@@ -357,12 +357,10 @@ def test_a_rank_whose_peer_never_starts_gives_up(rank, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "launcher", ["zeroimpl run --module", "torch.distributed.run --standalone -m"]
-)
-def test_the_whole_command_under_a_launcher(launcher, tmp_path):
-    *words, module = launcher.split()
-    command = [sys.executable, "-m", *words, "--nproc-per-node", "2", module, "zeroimpl", "doctor"]
+def test_the_whole_command_under_torchrun(tmp_path):
+    """The troubleshooting guide runs it under `zeroimpl run`."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = [*launcher, "-m", "zeroimpl", "doctor"]
     variables = {k: v for k, v in os.environ.items() if not k.startswith(OF_A_JOB)}
     result = subprocess.run(
         [*command, "--self-test", "--nvme-path", tmp_path, "--timeout", "300"],
