@@ -13,6 +13,7 @@ from toy_attention import BLOCKS, HEADS, TOKENS, WIDTH, P, attend
 import zeroimpl
 from zeroimpl import testing
 from zeroimpl.sequence import DistributedAttention
+from zeroimpl.utils import safe_get_full_grad
 
 BY_TOKENS, BY_HEADS = 1, 2  # the dimensions of [batch, tokens, heads, 8]
 sent = []  # the bytes of each collective of the running step
@@ -110,7 +111,7 @@ def experiments():
     engine, *_ = zeroimpl.initialize(
         model=model, optimizer=harness.optimizer, config=config, mesh_param=(1, N)
     )
-    activations, stats = train(model, engine, zeroimpl.safe_get_full_grad), engine.stats()
+    activations, stats = train(model, engine, safe_get_full_grad), engine.stats()
     ours = activations, (stats.model_bytes + stats.reduce_bytes) // harness.STEPS
     return naive, ours, (with_activations(toy_attention.model(), 0)[1], 0)
 
