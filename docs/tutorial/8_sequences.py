@@ -10,8 +10,7 @@ from tabulate import tabulate
 from toy import N, adam
 from toy_attention import BLOCKS, HEADS, TOKENS, WIDTH, P, attend
 
-import zeroimpl
-from zeroimpl import testing
+from zeroimpl import ZeroEngine, testing
 from zeroimpl.sequence import DistributedAttention
 from zeroimpl.utils import safe_get_full_grad
 
@@ -106,11 +105,10 @@ def experiments():
 
     model = toy_attention.model()
     for block in model:
-        block.attend = functools.partial(DistributedAttention(attend, None), batch_dim_idx=0)
-    config = {"gradient_clipping": 0}
-    engine, *_ = zeroimpl.initialize(
-        model=model, optimizer=harness.optimizer, config=config, mesh_param=(1, N)
-    )
+        block.split = DistributedAttention(attend, None)
+        block.attend = functools.partial(block.split, batch_dim_idx=0)
+    config = {"sequence_parallel_size": N, "gradient_clipping": 0}
+    engine = ZeroEngine(model, config, optimizer=harness.optimizer)
     activations, stats = train(model, engine, safe_get_full_grad), engine.stats()
     ours = activations, (stats.model_bytes + stats.reduce_bytes) // harness.STEPS
     return naive, ours, (with_activations(toy_attention.model(), 0)[1], 0)

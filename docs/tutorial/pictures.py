@@ -10,10 +10,12 @@ from pathlib import Path
 
 import harness
 import toy
+import toy_attention
 import toy_mixture
 
 import zeroimpl
 from zeroimpl import cli, testing
+from zeroimpl.sequence import DistributedAttention
 
 WIDTH, HIDDEN, ROWS = 501, 2003, 128
 WARM_UP = 3
@@ -29,6 +31,7 @@ RUNS = {
     "offload": (6, {"stage": 3, "offload_optimizer": {"device": "nvme"}}),
     "rank-0-skips": (6, {"stage": 3}),
     "experts": (3, {"stage": 0}),
+    "sequences": (2, {"stage": 0}),
 }
 SKIPS = {"rank-0-skips": {0: 2}}
 PICTURES = {
@@ -40,7 +43,21 @@ PICTURES = {
     "5_offload": ("timeline", ["offload"]),
     "6_hangs": ("timeline", ["rank-0-skips"]),
     "7_experts": ("timeline", ["experts"]),
+    "8_sequences": ("timeline", ["sequences"]),
 }
+
+
+def split_model():
+    model = toy_attention.model(WIDTH + -WIDTH % toy_attention.HEADS)
+    for block in model:
+        block.split = DistributedAttention(block.attend, None)
+        block.attend = partial(block.split, batch_dim_idx=0)
+    return model
+
+
+def loss_of_slice(model, rank, step, shape):
+    width = model.module[0].out.in_features
+    return toy_attention.loss(model, step, rank, toy.N, (4 * toy.N * shape[0], width))
 
 
 def record(name, folder):
@@ -50,6 +67,9 @@ def record(name, folder):
     if name == "experts":
         model, loss = toy_mixture.model(WIDTH, HIDDEN), toy_mixture.loss
         config["expert_parallel"] = {"enabled": True, "autoep_size": toy.N}
+    if name == "sequences":
+        model, loss = split_model(), loss_of_slice
+        config["sequence_parallel_size"] = toy.N
     engine = zeroimpl.ZeroEngine(model, config, optimizer=harness.optimizer)
 
     def train(step):

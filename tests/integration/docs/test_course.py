@@ -93,9 +93,9 @@ def output(chapter):
     return (run_by_itself if chapter == "5_offload" else run_as_main)(COURSE / f"{chapter}.py")
 
 
-def test_the_index_lists_eight_chapters():
+def test_the_index_lists_nine_chapters():
     assert re.findall(r"\]\((\d_\w+)\.md\)", read("README.md")) == CHAPTERS
-    assert len(CHAPTERS) == 8
+    assert len(CHAPTERS) == 9
 
 
 @each_chapter
@@ -163,8 +163,9 @@ def test_one_command_draws_all_pictures(tmp_path):
         ("0_ddp", "self.shard_grads /= N", "pass", "step 0: the gradients of block 0"),
         ("5_offload", "self.file.write(", "(", "step 1: the weights of block 0"),
         ("7_experts", 'if "experts" not in name:', "if True:", "the gradients of 0.experts"),
+        ("8_sequences", "block.attend = split_attend", "pass", "step 0: the gradients of 0.qkv"),
     ],
-    ids=["gradients that stay", "a wrong scale", "lost moments", "reduced experts"],
+    ids=["gradients that stay", "a wrong scale", "lost moments", "reduced experts", "no trade"],
 )
 def test_a_planted_bug_fails_the_script(tmp_path, chapter, right, wrong, message):
     source = read(f"{chapter}.py")
