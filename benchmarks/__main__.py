@@ -13,6 +13,7 @@ SUBJECTS = {
     "soak": ("training.soak", "whether a long run leaks memory, files, threads or time"),
     "generate": ("training.generate", "generating at stage 3 against the unsharded model"),
     "sequence-memory": ("training.sequence_memory", "activations at each sequence_parallel_size"),
+    "long-context": ("training.long_context", "the length and the time that tiled layers bring"),
     "aio": ("io.aio", "the I/O engine against fio"),
     "nvme": ("io.nvme", "training with all state on disk, against fio"),
     "kernel": ("kernels.cpu", "the CPU optimizer kernel against memory's speed and DeepSpeed"),

@@ -75,11 +75,11 @@ def training_job(contestant: str, workload: str, steps: int, device: str = "cpu"
 
 def train(name: str, workload: str, steps: int, device: str) -> dict[str, Any]:
     contestant, where = ALL_CONTESTANTS[name], "cuda" if device == "cuda" else "cpu"
-    with _simulation(device, contestant):
+    with simulation(device, contestant):
         return _measure(contestant, WORKLOADS[workload], steps, where)
 
 
-def _simulation(device: str, contestant: Contestant) -> AbstractContextManager[Any]:
+def simulation(device: str, contestant: Contestant) -> AbstractContextManager[Any]:
     """Only zeroimpl can run on the simulated device. In a rehearsal, its peers run on the CPU."""
     if device != "simulated" or contestant.package != "zeroimpl":
         return nullcontext()

@@ -42,7 +42,7 @@ class Head:
         self._forward, self._autocast = forward, Autocast.now(hidden.device)
         self.weights = Weights(module.parameters())
         self._switches = [(vars(part), _switches_of(part)) for part in module.modules()]
-        with torch.no_grad(), self._autocast.again():
+        with self.weights.held(), torch.no_grad(), self._autocast.again():
             self.sample = forward(hidden.new_zeros(1, hidden.shape[-1]))
         """The logits of one token."""
         self.tile = tile or logits_tile(self.sample.shape[-1], hidden.device)
