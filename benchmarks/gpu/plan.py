@@ -95,6 +95,9 @@ def waves(device: str, gpus: int, nccl_works: Callable[[], bool]) -> Iterator[Wa
         yield bench("3b-reflow", "3b/zeroimpl-host 3b/deepspeed-reflow", 330, 120)
     mixture = "mixture/zeroimpl-experts mixture/deepspeed-gpu-autoep mixture/zeroimpl"
     yield bench("mixture", mixture, 240, 75)
+    long = f"{_PYTHON} -m benchmarks long-context --device {device} --only"
+    yield Wave([Case("long-context/256k", f"{long} memory")], 240, 120)
+    yield Wave([Case("long-context/longest", f"{long} longest")], 2400, 900)
 
 
 def checks(world: World, gpus: int) -> list[Case]:

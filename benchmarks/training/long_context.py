@@ -10,11 +10,13 @@ zeroimpl without tiling, of DeepSpeed with its own tiled MLP and loss, and of ze
 """
 
 import argparse
+import os
 import time
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -46,7 +48,7 @@ MODELS = {
 
 @dataclass(frozen=True)
 class _WithDeepSpeedsTiles(Workload):
-    """The recipe of DeepSpeed's tutorial: tiles of the MLP as long as it is wide, logits of 1 GiB."""
+    """A tile of an MLP is as long as the model is wide, and one of logits has 1 GiB."""
 
     def model(self, device: str = "cpu") -> nn.Module:
         from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss, TiledMLP
@@ -61,7 +63,9 @@ class _WithDeepSpeedsTiles(Workload):
         def forward(input_ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
             x, head = model.model(input_ids).last_hidden_state, model.lm_head
             y, tiles = F.pad(labels[:, 1:], (0, 1), value=-100), self.tokens * self.vocabulary >> 28
-            return TiledFusedLogitsLoss.apply(summed, head, x, y, None, tiles + 1, [head.weight], "sum")
+            return TiledFusedLogitsLoss.apply(
+                summed, head, x, y, None, tiles + 1, [head.weight], "sum"
+            )
 
         model: Any = super().model(device)
         model.forward = forward
@@ -79,14 +83,16 @@ def _prepare(way: str, device: str, tokens: int) -> tuple[Step, torch.Tensor]:
     (batch,) = workload.batches(0, 1)
     if way == DEEPSPEED:
         workload = _WithDeepSpeedsTiles(**vars(workload))
-        return CONTESTANTS["deepspeed-gpu"].prepare(workload.model(where), workload), batch.to(where)
+        return CONTESTANTS["deepspeed-gpu"].prepare(workload.model(where), workload), batch.to(
+            where
+        )
     sizes = {"mlp_tokens": 8, "logits_tokens": 8} if device == "simulated" else {}
     tiling = {"enabled": way == TILED, **sizes}
     return with_zeroimpl(workload.model(where), workload, 3, tiling=tiling), batch.to(where)
 
 
 def one_step(way: str, device: str, tokens: int) -> dict[str, float] | None:
-    """Measure a step after a short one, which makes the optimizer's state. None: it does not fit."""
+    """Measure a step, or return None if it does not fit. A short one makes Adam's state."""
     with simulation(device, CONTESTANTS["deepspeed-gpu" if way == DEEPSPEED else "zeroimpl"]):
         step, batch = _prepare(way, device, tokens)
         step(batch[:, :16])
@@ -135,7 +141,7 @@ class Runs:
         return found
 
     def longest(self, way: str, first: int) -> None:
-        """Double the length until it does not fit, and then bisect. Each result is noted at once."""
+        """Double the length until it does not fit, and then bisect. Note each result."""
         fits, fails, tokens = 0, 0, first
         for _ in range(self._args.tries):
             fits, fails = (tokens, fails) if self.step(way, tokens) else (fits, tokens)
@@ -158,8 +164,10 @@ class Runs:
 
 
 def _memory(runs: Runs, tokens: int) -> str:
-    for way, length in ((UNTILED, tokens), (TILED, tokens), (TILED, LONGER * tokens)):
-        runs.step(way, length)
+    """glibc is told to return freed tensors at once, so resident memory is live memory."""
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
+        for way, length in ((UNTILED, tokens), (TILED, tokens), (TILED, LONGER * tokens)):
+            runs.step(way, length)
     if runs.rows[-1]["peak"] > runs.rows[0]["peak"]:
         runs.errors.append(f"{LONGER} times the length, tiled, takes more memory")
     return runs.table()
@@ -168,7 +176,9 @@ def _memory(runs: Runs, tokens: int) -> str:
 def _time(runs: Runs, tokens: int, rounds: int) -> str:
     found = runs.call("in_turns", tokens, rounds)
     tiled, untiled = found[TILED], found[UNTILED]
-    ratios = [ours / plain for ours, plain in zip(tiled["seconds"], untiled["seconds"], strict=True)]
+    ratios = [
+        ours / plain for ours, plain in zip(tiled["seconds"], untiled["seconds"], strict=True)
+    ]
     if not torch.allclose(torch.tensor(tiled["losses"]), torch.tensor(untiled["losses"]), 1e-4):
         runs.errors.append(f"the losses differ: {tiled['losses']} and {untiled['losses']}")
     return (

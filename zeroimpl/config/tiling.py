@@ -9,11 +9,11 @@ class Tiling(ConfigBlock):
     enabled: Flag = False
     """Compute a Hugging Face model's MLPs and its loss one tile of tokens at a time."""
     mlps: Flag = True
-    """Tile the MLPs."""
+    """Tile the MLPs, and the experts that are not split across ranks."""
     logits: Flag = True
     """Tile the head and the loss, so that the logits are computed whole only if they are read."""
     mlp_tokens: PositiveCount | None = None
-    """The most tokens in a tile of an MLP; unset follows its width and the device."""
+    """The most tokens in a tile of an MLP or of experts; unset follows their sizes."""
     logits_tokens: PositiveCount | None = None
     """The most tokens in a tile of logits; unset follows the vocabulary and the device."""
 

@@ -284,7 +284,7 @@ def plan_engine(
     if config.aio.use_gds and config.uses_nvme() and all(where.kind != "disk" for where in stored):
         note = "aio.use_gds: has no effect: all shards stay in memory; see offload_param.max_in_cpu"
         Findings(warnings=[note]).report()
-    tiled = find_tiled_layers(model, config.zeroimpl.tiling)
+    tiled = find_tiled_layers(model, config.zeroimpl.tiling, placements)
     return EnginePlan(topology, found, updater, state_tensors, stored, codecs, split_layers, tiled)
 
 

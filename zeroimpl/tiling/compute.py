@@ -125,7 +125,7 @@ def _widened(tensor: Tensor, copy: bool = False) -> Tensor:
 def _forward(tiles: Tiles, inputs: Sequence[Tensor]) -> Tensor:
     """Write each tile's result into its place. `torch.cat` would hold all of them twice."""
     output, parts = None, iter(list[Tensor]())
-    for arguments in tiles.of(inputs):
+    for arguments in tiles.of([x.detach() for x in inputs]):
         with Autocast.now(inputs[0].device).again():
             result = _checked(tiles.function(*arguments))
         if output is None:
@@ -173,7 +173,8 @@ class _GradientSums:
         leaves = [tile.detach().requires_grad_(whole.requires_grad) for tile, whole in pairs]
         # These hooks hide the tile from those of a checkpoint or an offloader around it.
         with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, _same), autocast.again():
-            result = _checked(self._tiles.function(*leaves))
+            # They are views, since the hooks of torch's counter of FLOPs fail on a leaf here.
+            result = _checked(self._tiles.function(*(leaf.view_as(leaf) for leaf in leaves)))
         with autocast._replace(enabled=False).again():
             gradients = gradients_of_leaves(result, incoming)
         dim, cut = self._tiles.dim, len(leaves) - self._tiles.uncut
@@ -274,7 +275,7 @@ class _Recomputed(torch.autograd.Function):
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_derivative()
         tiles, inputs, tokens = ctx.tiles, ctx.saver.saved_tensors, ctx.tokens
-        if tiles.weights.have_changed():
+        if tiles.weights.have_changed(frozen_too=False):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 "inplace operation: a weight of a tiled layer. Call backward before the step."

@@ -95,6 +95,8 @@ class Rows:
     def __init__(self, head: Head, hidden: Tensor) -> None:
         self.head, self.hidden = head, hidden
         self._version = None if hidden.is_inference() else version(hidden)
+        self.is_bypassed = False
+        """A gradient will reach the head without passing through whole logits."""
 
     def per_token(self, function: TileFunction, index: Tensor | None, *others: Tensor) -> Tensor:
         return self.head.per_token(function, self.select(index), *others)

@@ -1,7 +1,7 @@
 """Finding the MLPs and the head of a Hugging Face model, and the forwards that tile them."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from zeroimpl.config.tiling import Tiling
 from zeroimpl.tiling.compute import Tiles, even_sizes, map_tiles
 from zeroimpl.tiling.head import Head, Rows
 from zeroimpl.tiling.logits import lazy_logits
-from zeroimpl.tiling.sizes import mlp_tile
+from zeroimpl.tiling.sizes import experts_tile, mlp_tile
 from zeroimpl.tiling.weights import Weights
 from zeroimpl.torch_private import uncompiled, unwrapped
 
@@ -29,31 +29,38 @@ _ROUTES = re.compile(r"(^|\.)(\w*router|(deepspeed_|local_)?experts)(\.|$)")
 
 class TiledLayers(NamedTuple):
     mlps: list[nn.Module]
+    experts: list[nn.Module]
     heads: list[nn.Module]
 
 
-def find_tiled_layers(model: nn.Module, settings: Tiling) -> TiledLayers:
-    """Return what the config asks to tile. It changes nothing, and raises if it finds nothing."""
+def find_tiled_layers(
+    model: nn.Module, settings: Tiling, split: Container[Tensor] = ()
+) -> TiledLayers:
+    """Return what the config asks to tile. It changes nothing, and raises if it finds nothing.
+
+    Experts with `split` parameters are left out: each tile would be an exchange with other ranks.
+    """
     if not settings.enabled:
-        return TiledLayers([], [])
+        return TiledLayers([], [], [])
     heads = list(dict.fromkeys(_heads(model))) if settings.logits else []
     mlps = list(dict.fromkeys(_mlps(model))) if settings.mlps else []
+    experts = list(dict.fromkeys(_experts(model, split))) if settings.mlps else []
     findings, name = Findings(), type(model).__name__
-    no_mlp = "no module of a class named *MLP, *FFN or *FeedForward that treats each token alone"
-    if not heads and not mlps:
+    no_mlp = "no unsplit experts or token-wise module of a class named *MLP, *FFN or *FeedForward"
+    if not (heads or mlps or experts):
         lacks = [no_mlp] * settings.mlps + ["no get_output_embeddings()"] * settings.logits
         findings.refuse(
             "zeroimpl.tiling",
             f"finds nothing to tile: {name} has {', and '.join(lacks)}; turn it off, and call "
             "zeroimpl.tiling.TiledMLP or TiledFusedLogitsLoss in the model",
         )
-    elif settings.mlps and not mlps:
+    elif settings.mlps and not (mlps or experts):
         findings.warn(
             "zeroimpl.tiling.mlps",
             f"has no effect, so only the logits are tiled: {name} has {no_mlp}; set it to false",
         )
     findings.report()
-    return TiledLayers(mlps, heads)
+    return TiledLayers(mlps, experts, heads)
 
 
 def _heads(model: nn.Module) -> Iterator[nn.Module]:
@@ -66,12 +73,21 @@ def _heads(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _mlps(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the outermost ones, but no routed expert, whose tokens are few and vary."""
+    """Yield the outermost ones, but no single routed expert."""
     for name, child in module.named_children():
         if _MLP.search(type(child).__name__) and _is_token_wise(child):
             yield child
         elif not _ROUTES.search(name):
             yield from _mlps(child)
+
+
+def _experts(model: nn.Module, split: Container[Tensor]) -> Iterator[nn.Module]:
+    """Yield the modules of stacked experts, or the wrappers of LoRA that stand in their place."""
+    for path, module in model.named_modules():
+        if path.rpartition(".")[2] == "experts":
+            params = list(module.parameters())
+            if any(p.dim() == 3 for p in params) and not any(p in split for p in params):
+                yield module
 
 
 def _is_token_wise(module: nn.Module) -> bool:
@@ -87,24 +103,51 @@ def _is_token_wise(module: nn.Module) -> bool:
 
 @uncompiled
 def tiled_mlp(
-    module: nn.Module, forward: Forward, tokens: int | None, /, *args: Any, **kwargs: Any
+    module: nn.Module, tokens: int | None, forward: Forward, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call an MLP in tiles. Its tensors, such as its input and a residual, must have one shape."""
-    operands = [*args, *kwargs.values()]
-    places = [place for place, x in enumerate(operands) if isinstance(x, Tensor)]
-    inputs = [operands[place] for place in places]
+    inputs = _tensors_among(args, kwargs)
     if not inputs or not all(_has_rows(x) and x.shape == inputs[0].shape for x in inputs):
         return forward(*args, **kwargs)
-    leading = inputs[0].shape[:-1]
     most = tokens or mlp_tile(widest(module), inputs[0].device)
+    return _in_tiles(module, most, forward, args, kwargs)
+
+
+@uncompiled
+def tiled_experts(
+    module: nn.Module, tokens: int | None, forward: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call stacked experts in tiles, if they get tokens, each token's experts and their weights."""
+    inputs = _tensors_among(args, kwargs)
+    if len(inputs) != 3 or not all(x.dim() == 2 and len(x) == len(inputs[0]) for x in inputs):
+        return forward(*args, **kwargs)
+    hidden, chosen, _ = inputs
+    if not _has_rows(hidden) or chosen.is_floating_point():
+        return forward(*args, **kwargs)
+    experts = max(len(param) for param in module.parameters() if param.dim() == 3)
+    most = tokens or experts_tile(experts, chosen.shape[1], hidden.device)
+    return _in_tiles(module, most, forward, args, kwargs)
+
+
+def _tensors_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    return [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+
+
+def _in_tiles(
+    module: nn.Module, most: int, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Cut all tensors among the arguments, as if their batch were one sequence."""
+    inputs = _tensors_among(args, kwargs)
+    leading = inputs[0].shape[:-1]
     if leading.numel() <= most:
         return forward(*args, **kwargs)
     count, names = len(args), list(kwargs)
-    others = [None if place in places else x for place, x in enumerate(operands)]
+    # `call` lives until backward, and must not keep the tensors, which a checkpoint would free.
+    others = [Tensor if isinstance(x, Tensor) else x for x in (*args, *kwargs.values())]
 
     def call(*tensors: Tensor) -> Tensor:
-        given = dict(zip(places, tensors, strict=True))
-        values = [given.get(place, x) for place, x in enumerate(others)]
+        given = iter(tensors)
+        values = [next(given) if x is Tensor else x for x in others]
         return forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
     as_one_sequence = *(1,) * (len(leading) - 1), leading.numel(), -1
@@ -120,7 +163,7 @@ def widest(module: nn.Module) -> int:
 
 @uncompiled
 def lazy_head(
-    module: nn.Module, forward: Forward, tokens: int | None, /, *args: Any, **kwargs: Any
+    module: nn.Module, tokens: int | None, forward: Forward, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Return lazy logits, unless each sequence has one token, as in `generate`.
 

@@ -74,6 +74,7 @@ class Recipe:
     def _run(self, method: Any, function: TileFunction, others: Sequence[Tensor]) -> Tensor:
         index, steps = None if self.in_order else self.index.reshape(-1), self.steps
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
+            self.rows.is_bypassed |= torch.is_grad_enabled() and function is not _unchanged
             return method(lambda logits, *rest: function(steps(logits), *rest), index, *others)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from zeroimpl.tiling.compute import Autocast
 from zeroimpl.tiling.logits import LazyLogits, Recipe, name_of
-from zeroimpl.torch_private import tree_leaves, view_base, without_overrides
+from zeroimpl.torch_private import storage_address, tree_leaves, without_overrides
 
 Function = Callable[..., Any]
 
@@ -38,9 +38,10 @@ def run_lazily(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = dict(kwargs)
         args = (kwargs.pop("input"),)
     lazy = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyLogits)]
-    if name not in _HANDLERS or not lazy or not all(logits.is_lazy for logits in lazy):
+    if (handler := _HANDLERS.get(name)) is None or not lazy:
         return NotImplemented
-    handler = _HANDLERS[name]
+    if handler is not _watch_gradient and not all(logits.is_lazy for logits in lazy):
+        return NotImplemented
     if handler is _elementwise:
         return _elementwise(func, args, kwargs)
     if handler is _in_place:
@@ -59,6 +60,16 @@ def _metadata(func: Function, logits: LazyLogits, *args: Any, **kwargs: Any) -> 
 
 def _detach(func: Function, logits: LazyLogits) -> Tensor:
     return logits.derive(is_view=True, differentiable=False)
+
+
+def _watch_gradient(func: Function, logits: LazyLogits, *args: Any) -> Any:
+    """A hook sees the gradient of the whole logits, which a tiled loss has never passed through."""
+    if logits.recipe.rows.is_bypassed:
+        raise RuntimeError(
+            f"{func.__name__} comes too late for these logits: zeroimpl.tiling has computed a loss "
+            "from them in tiles, so they get no gradient. Set zeroimpl.tiling.logits to false."
+        )
+    return NotImplemented
 
 
 # Operations on each token alone, which are recorded
@@ -144,7 +155,7 @@ def _softmax(func: Function, logits: LazyLogits, dim: Any = None, *args: Any, **
 
 def _with_index(logits: LazyLogits, index: Tensor, in_order: bool) -> Tensor:
     recipe = logits.recipe
-    is_view = view_base(index) is view_base(recipe.index)
+    is_view = storage_address(index) == storage_address(recipe.index)
     return logits.derive(is_view, index=index, in_order=in_order and recipe.in_order)
 
 
@@ -253,6 +264,7 @@ _OPERATORS: dict[Function, str] = {Tensor.__rtruediv__: "div", Tensor.__pow__: "
 _NAMES: dict[Function, str] = {
     _metadata: _METADATA,
     _detach: "detach data",
+    _watch_gradient: "register_hook retain_grad",
     _elementwise: """
         __add__ __mul__ __neg__ __radd__ __rmul__ __rsub__ __sub__ __truediv__ add clamp clip div
         exp log masked_fill mul neg pow sigmoid square sub tanh true_divide

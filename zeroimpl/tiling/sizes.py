@@ -16,3 +16,8 @@ def logits_tile(vocabulary: int, device: torch.device) -> int:
 
 def mlp_tile(widest: int, device: torch.device) -> int:
     return max(_FEWEST_TOKENS, (2**20 if device.type == "cpu" else 2**26) // widest)
+
+
+def experts_tile(experts: int, chosen: int, device: torch.device) -> int:
+    """Each expert gets only its share of a tile, and that share must be worth its gradient."""
+    return (_FEWEST_TOKENS if device.type == "cpu" else 8 * _FEWEST_TOKENS) * experts // chosen

@@ -26,15 +26,17 @@ class Weights:
         unique = list(dict.fromkeys(params))
         self.trained = [param for param in unique if param.requires_grad]
         self._plain = [part for param in unique for _, part in plain_tensors(param)]
-        self._versions = self._current_versions()
-
-    def have_changed(self) -> bool:
-        """Tell whether a step or an edit has changed any of them since this object was made."""
-        return self._versions != self._current_versions()
-
-    def _current_versions(self) -> list[int]:
         with without_overrides():
-            return [version(part) for part in self._plain if not part.is_inference()]
+            self._versions = [(p, version(p)) for p in self._plain if not p.is_inference()]
+
+    def have_changed(self, frozen_too: bool = True) -> bool:
+        """Tell whether a step or an edit has changed any of them since this object was made.
+
+        PEFT's LoRA on experts moves the version counters of their frozen weights in every call.
+        """
+        with without_overrides():
+            changed = [part for part, before in self._versions if version(part) != before]
+            return any(frozen_too or part.requires_grad for part in changed)
 
     def _units(self) -> list[Unit]:
         units = dict.fromkeys(info.unit for part in self._plain if (info := param_info(part)))

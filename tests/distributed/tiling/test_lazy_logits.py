@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -87,7 +88,7 @@ class Call:
         self.head, self.hidden = nn.Linear(8, WORDS), torch.randn(2, 11, 8, requires_grad=True)
 
     def lazy(self):
-        return lazy_head(self.head, self.head.forward, TILE, self.hidden)
+        return lazy_head(self.head, TILE, self.head.forward, self.hidden)
 
     def outcome(self, use, logits):
         result = use(logits)
@@ -156,6 +157,20 @@ def test_logits_that_cannot_be_computed_any_more_are_an_error():
     call.hidden.detach().add_(1)
     with pytest.raises(RuntimeError, match=r"hidden states have changed .* zeroimpl.tiling"):
         logits.argmax(-1)
+
+
+def test_a_hook_sees_the_gradient_or_is_refused():
+    call = Call()
+    logits, plain = call.lazy(), call.head(call.hidden)
+    for each in (logits, plain):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            each.retain_grad()
+        loss(each).backward()
+    torch.testing.assert_close(logits.grad, plain.grad)
+    loss(logits := call.lazy())
+    with pytest.raises(RuntimeError, match=r"retain_grad comes too late .* zeroimpl.tiling"):
+        logits.retain_grad()
 
 
 @pytest.mark.parametrize("edit", [lambda x: x.div_(2), lambda x: x.zero_()])

@@ -56,6 +56,11 @@ def test_gpu_runs_real_cases_and_resumes_down_to_the_test(tmp_path):
     assert f"1 passed, {count - 1} deselected" in (tmp_path / "output.log").read_text()
 
 
+def test_gpu_trains_a_long_sequence(tmp_path):
+    output = rehearse(f"gpu RESULTS={tmp_path}", "--only long-context/256k")
+    assert "A step of 136 tokens: " in output and "passed: long-context/256k" in output
+
+
 def test_gpu_test():
     chosen = "not compile and not scripts"  # The lost peer's test starts the same script.
     output = rehearse("gpu-test", f"--small -k '{chosen}' -p no:cacheprovider")

@@ -321,6 +321,15 @@ def test_trl(pretrained, config_file, method):
         assert_same_run(ranks[0], expected, keys=("loss", "grad_norm"))
 
 
+def test_trainer_reads_tiled_logits(pretrained, config_file):
+    flags = f"{COMMON} --label_smoothing_factor 0.1 --per_device_eval_batch_size 1".split()
+    command = (CLIENTS / "reading_logits.py", pretrained, *flags, "--per_device_train_batch_size")
+    tiling = {"enabled": True, "mlp_tokens": 7, "logits_tokens": 7}
+    path = config_file({"zeroimpl": SMALL_UNITS["zeroimpl"] | {"tiling": tiling}}, stage=3)
+    found, expected = job(*command, 2, "--deepspeed", path)[0], job(*command, 4, ranks=0)[0]
+    assert_same_run(found, expected, keys=("loss", "grad_norm", "eval_largest"))
+
+
 def test_lightning_fits_validates_resumes_and_converts(tmp_path):
     script, keys = CLIENTS / "with_lightning.py", ("loss", "eval_loss")
     (expected,) = job(script, 0, ranks=0)

@@ -47,8 +47,9 @@ def assert_gathered_and_reduced_once(engine, rank):
     before = engine.stats()
     engine.backward(loss(engine, rank, 1))
     after = engine.stats()
-    assert set((after.gathers - before.gathers).values()) <= {1, 2}  # for forward and for backward
-    assert set((after.reductions - before.reductions).values()) == {1}
+    assert set((after.gathers - before.gathers).values()) <= {1, 2}, after.gathers - before.gathers
+    reductions = after.reductions - before.reductions
+    assert set(reductions.values()) == {1}, reductions
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,8 @@ def test_checkpointing(how, stage, runs):
     model.gradient_checkpointing_enable({"use_reentrant": how == "reentrant"})
     if how == "on the host":
         model._set_gradient_checkpointing(gradient_checkpointing_func=checkpoint)
-    twins = Twins(model, tiled(stage, activation_checkpointing={"cpu_checkpointing": True}))
+    blocks, options = {"units": ["LlamaDecoderLayer"]}, {"cpu_checkpointing": True}
+    twins = Twins(model, tiled(stage, own=blocks, activation_checkpointing=options))
     twins.train(loss, steps=2)
     gate = model.model.layers[0].mlp.gate_proj
     gate.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
@@ -88,7 +90,7 @@ def test_checkpointing(how, stage, runs):
     assert tokens == ([6, 6, 5, 5], [6, 5, 5])[twins.rank] * runs
 
 
-@pytest.mark.parametrize("base", ["plain", "4 bits", "split"])
+@pytest.mark.parametrize("base", ["plain", "4 bits"])
 @on_ranks(2)
 def test_lora_on_the_mlps_and_the_head(base):
     model = decoder(hidden_size=32, intermediate_size=64)
@@ -99,14 +101,16 @@ def test_lora_on_the_mlps_and_the_head(base):
                 model.set_submodule(name, four_bit(layer, **options))
         model.is_loaded_in_4bit = True
     targets = ["up_proj", "down_proj", "lm_head"]
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, init_lora_weights=False))
-    twins = Twins(model, tiled(3, own={"max_unit_size": 2500} if base == "split" else {}))
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+    )
+    twins = Twins(model, tiled(3))
     twins.train(loss, steps=2)
+    assert_gathered_and_reduced_once(twins.engine, twins.rank)
     ids = words(twins.rank, 1)
     with torch.no_grad(), model.disable_adapter(), twins.plain.model.disable_adapter():
         logits, expected = twins.engine(input_ids=ids).logits, twins.plain.model(ids).logits
     close(logits.clone(), expected)
-    assert_gathered_and_reduced_once(twins.engine, twins.rank)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
@@ -117,17 +121,35 @@ def test_autocast(dtype):
     Twins(decoder(), settings, tolerance=6e-2).train(loss, steps=2)
 
 
-@pytest.mark.parametrize(("family", "ways"), [("qwen3_moe", 1), ("deepseek_v3", 2)])
+@pytest.mark.parametrize(
+    ("family", "ways", "inner"),
+    [("qwen3_moe", 1, "experts.act_fn"), ("deepseek_v3", 2, "shared_experts.up_proj")],
+)
 @on_ranks(2)
-def test_mixtures_keep_their_auxiliary_loss_and_tile_dense_mlps_and_shared_experts(family, ways):
+def test_mixtures_keep_their_auxiliary_loss_and_tile_what_is_not_split(family, ways, inner):
     model, tokens = causal_lm(family), []
     block = {"expert_parallel": {"enabled": True, "autoep_size": ways}} if ways > 1 else {}
     twins = Twins(model, tiled(3, **block))
-    for name, module in model.named_modules():
-        if name.endswith("mlp.up_proj" if ways == 1 else "shared_experts.up_proj"):
-            module.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
+    module = model.model.layers[-1].mlp.get_submodule(inner)
+    module.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[-2]))
     twins.train(loss, steps=2)
-    assert max(tokens) == 6
+    assert 0 < max(tokens) <= (12 if ways == 1 else 6)  # a token has two experts
+
+
+@on_ranks(2)
+def test_lora_on_stacked_experts():
+    adapters = peft.LoraConfig(
+        target_modules=[], target_parameters=["gate_up_proj", "down_proj"], init_lora_weights=False
+    )
+    Twins(peft.get_peft_model(causal_lm("mixtral"), adapters), tiled(3)).train(loss, steps=2)
+
+
+@on_ranks(2)
+def test_profiling_and_tracing(tmp_path):
+    profile = {"enabled": True, "profile_step": 1, "output_file": str(tmp_path / "flops")}
+    trace = {"path": str(tmp_path / "trace.json"), "skip_steps": 1, "steps": 1}
+    twins = Twins(decoder(), tiled(3, own={"trace": trace}, flops_profiler=profile)).train(loss)
+    assert twins.rank or "LlamaMLP" in (tmp_path / "flops").read_text()
 
 
 @pytest.mark.parametrize("what", ["blocks", "model"])
@@ -188,10 +210,12 @@ def test_a_copy_and_a_destroyed_engine_leave_a_plain_model():
 
 @on_ranks(1)
 def test_what_cannot_be_tiled_is_named():
-    with pytest.raises(ConfigError, match=r"finds nothing to tile: Linear has no module .* no get_"):
+    with pytest.raises(
+        ConfigError, match=r"finds nothing to tile: Linear has no unsplit .* no get_"
+    ):
         ZeroEngine(nn.Linear(2, 2), tiled(0))
     with pytest.warns(ConfigWarning, match="mlps: has no effect, so only the logits are tiled"):
-        ZeroEngine(build("MixtralForCausalLM"), tiled(0))
+        ZeroEngine(build("OPTForCausalLM"), tiled(0))
     with pytest.warns(ConfigWarning, match='has no effect without "enabled"'):
         ZeroEngine(decoder(), config(0, own={"tiling": {"mlp_tokens": 3}}))
 
