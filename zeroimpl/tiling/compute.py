@@ -206,16 +206,20 @@ def _same(tensor: Tensor) -> Tensor:
 
 
 def gradients_of_leaves(result: Tensor, incoming: Tensor | None) -> dict[Tensor, Tensor]:
-    """Return what `result.backward(incoming)` would add to each leaf's `.grad`."""
+    """Return what `result.backward(incoming)` would add to each leaf's `.grad`.
+
+    Their order follows from the graph alone. It becomes that of the reductions, which ranks share.
+    """
     stack: list[Any] = [get_gradient_edge(result).node] if result.requires_grad else []
     seen, edges = set(stack), {}
     while stack:
         node = stack.pop()
         if node.name() == "torch::autograd::AccumulateGrad":
             edges[node.variable] = GradientEdge(node, 0)
-        earlier = {before for before, _ in node.next_functions if before is not None} - seen
-        seen |= earlier
-        stack += earlier
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                stack.append(earlier)
     if not edges:
         return {}
     with without_tensor_hooks(list(edges)):  # the outer backward runs them, on the sum

@@ -64,6 +64,8 @@ def _detach(func: Function, logits: LazyLogits) -> Tensor:
 
 def _watch_gradient(func: Function, logits: LazyLogits, *args: Any) -> Any:
     """A hook sees the gradient of the whole logits, which a tiled loss has never passed through."""
+    if args and getattr(args[0], "__module__", None) == "torch.autograd.graph":
+        return _metadata(func, logits, *args)  # the counter of FLOPs only asks where backward is
     if logits.recipe.rows.is_bypassed:
         raise RuntimeError(
             f"{func.__name__} comes too late for these logits: zeroimpl.tiling has computed a loss "
