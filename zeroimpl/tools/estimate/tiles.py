@@ -25,14 +25,17 @@ _TILES_THAT_RUN = 2
 
 
 def tile_copy(copy: nn.Module, settings: Tiling, on_gpus: bool) -> None:
-    """Fake tensors are on the CPU, so the sizes of a GPU's tiles are set here."""
+    """Fake tensors are on the CPU, so the sizes of a GPU's tiles are set here.
+
+    Routed experts stay untiled, so their activations are overestimated.
+    """
     layers, device = find_tiled_layers(copy, settings), torch.device("cuda" if on_gpus else "cpu")
     for mlp in layers.mlps:
         tokens = settings.mlp_tokens or mlp_tile(widest(mlp), device)
-        tile(TiledLayers([mlp], []), Tiling(mlp_tokens=tokens))
+        tile(TiledLayers([mlp], [], []), Tiling(mlp_tokens=tokens))
     for head in layers.heads:
         tokens = settings.logits_tokens or logits_tile(widest(head), device)
-        tile(TiledLayers([], [head]), Tiling(logits_tokens=tokens))
+        tile(TiledLayers([], [], [head]), Tiling(logits_tokens=tokens))
 
 
 @contextmanager
