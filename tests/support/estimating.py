@@ -19,6 +19,7 @@ MODELS = {
     "untied gpt2": GPT2 | {"tie_word_embeddings": False},
     "llama": LLAMA,
     "tied llama": LLAMA | {"tie_word_embeddings": True},
+    "mistral": LLAMA | {"model_type": "mistral", "sliding_window": 50},
     "mixtral": LLAMA | {"model_type": "mixtral", "intermediate_size": 12, "num_local_experts": 4},
 }
 

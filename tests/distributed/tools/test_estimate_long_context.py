@@ -58,6 +58,7 @@ def train(path, config, checkpointing, length):
     ("name", "flags", "base", "stage"),
     [
         ("llama", "--cpu-ranks 2 --sequence-size 2 --checkpointing", SMALL_TILES, 3),
+        slow("mistral", "--cpu-ranks 2 --sequence-size 2", {}, 2),
         slow("tied llama", "--cpu-ranks 2", SMALL_TILES, 3),
         slow("llama", "--cpu-ranks 2 --sequence-size 2 --accumulation 2", {}, 1),
         slow("llama", "--cpu-ranks 4 --nodes 2 --sequence-size 4 --checkpointing", {}, 2),

@@ -8,6 +8,7 @@ fake_mode.py   runs that micro-batch on tensors without values
 experts.py     makes its experts run split, with the tokens spread evenly
 sequences.py   makes it run on one rank's slice of the tokens
 pretended.py   the runtime without peers on which those two run
+masks.py       the masks of a sliced model with a sliding window
 tiles.py       makes it run in tiles, but only a few of them
 repeats.py     runs and simulates only a few of many identical blocks
 rows.py        has `engine/simulation` replay the events, for one row of the table

@@ -169,6 +169,7 @@ def _record(
     runs: list[RepeatedBlocks],
 ) -> list[OpEvent]:
     from zeroimpl.tools.estimate.fake_mode import FakeWeightsMode, GpuKernelsMode
+    from zeroimpl.tools.estimate.masks import windows
     from zeroimpl.tools.estimate.recording import Recorder
     from zeroimpl.tools.estimate.tiles import few_tiles, tile_copy
 
@@ -207,6 +208,8 @@ def _record(
             if config.torch_autocast.enabled:
                 stack.enter_context(torch.autocast("cpu", named_dtype(config.torch_autocast.dtype)))
             stack.enter_context(kernels())
+            if size > 1:
+                stack.enter_context(windows(recorder, job.cluster.on_gpus))
             return loss_of(copy, torch.ones(shape, dtype=torch.long))
 
     with fake_weights, torch.random.fork_rng(devices=[]), few_tiles(recorder), _blaming_the_model():

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from zeroimpl.engine.cpu_gradients import Product, diverted, is_large_linear, is_plain
 from zeroimpl.engine.simulation.events import EventKind, Operator, OpEvent
+from zeroimpl.parallel.sequence.masks import LazyMask
 from zeroimpl.parallel.sequence.sliced import Sliced
 from zeroimpl.tiling.logits import LazyLogits
 from zeroimpl.tools.estimate.operators import describe, matmul
@@ -25,7 +26,7 @@ from zeroimpl.torch_private import (
     view_base,
 )
 
-_WRAPPERS = Sliced, LazyLogits
+_WRAPPERS = Sliced, LazyLogits, LazyMask
 """Tensors without memory of their own. What they do to plain ones is recorded instead."""
 
 
