@@ -47,7 +47,6 @@ def llama(layers: int, width: int, hidden: int, heads: int, groups: int, words: 
 MODELS = {
     "GPT-2 124M": {"model_type": "gpt2"},
     "Llama 100M": llama(8, 768, 2048, 12, 4, 32000),
-    "Llama 40M": llama(4, 256, 896, 8, 2, 64000),
     "Llama 8B": llama(32, 4096, 14336, 32, 8, 128256),
     "Llama 405B": llama(126, 16384, 53248, 128, 8, 128256),
 }
@@ -77,10 +76,6 @@ CASES = [
     Case("Llama 100M", Setting(1), flags="--precision bf16"),
     Case("Llama 100M", Setting(3)),
     Case("Llama 100M", Setting(3, "disk", "disk"), 4, 256),
-    *(
-        Case("Llama 40M", Setting(3), 1, 4096, f"--precision fp32 --checkpointing {flags}")
-        for flags in ("--tiling", "--sequence-size 2", "--tiling --sequence-size 2")
-    ),
 ]
 
 
@@ -94,9 +89,8 @@ def train(path: str, config: dict[str, Any], case: Case, steps: int) -> int:
         model=model, model_parameters=model.parameters(), config=config
     )
     reset_peak_memory()
-    shape, data = (case.micro_batch, case.length), torch.Generator().manual_seed(engine.dp_rank)
     for _ in range(steps):
-        tokens = torch.randint(model.config.vocab_size, shape, generator=data)
+        tokens = torch.randint(model.config.vocab_size, (case.micro_batch, case.length))
         engine.backward(loss_of(model, tokens))
         engine.step()
     peak = memory_status("VmHWM")

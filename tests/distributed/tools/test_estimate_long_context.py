@@ -132,8 +132,8 @@ def test_checkpoints_move_from_the_device_to_the_host(tmp_path):
 def test_a_group_counts_as_one_rank_in_the_tokens_a_second(tmp_path):
     flags = write_model(tmp_path, "llama", num_hidden_layers=1), "--card", "L40S"
     flags += "--gpus", 4, "--sequence-size", 2
-    estimator = estimator_for(*flags, "--sequence-length", 64, "--micro-batch", 3)
-    assert estimator.tokens_a_step == 2 * 3 * 64
+    estimator = estimator_for(*flags, "--sequence-length", 200_000, "--micro-batch", 3)
+    assert estimator.tokens_a_step == 2 * 3 * 200_000
     row = estimator.row(Setting(1))
     assert row.time.tokens == pytest.approx(row.traffic.model_bytes / 31e9, rel=0.05)
 

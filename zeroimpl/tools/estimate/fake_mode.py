@@ -39,9 +39,9 @@ class FakeWeightsMode(TorchDispatchMode):
     """
 
     def __init__(self, tokens: int = 0) -> None:
-        """Integers stay real if there is one for each of `tokens`, however many those are."""
+        """Integers stay real if they are a few for each of `tokens`, or the bytes of those."""
         super().__init__()
-        self._most_integers = max(_MAX_REAL_NUMEL, 2 * tokens)
+        self._most_integers = max(_MAX_REAL_NUMEL, 32 * tokens)
         self._fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
     def copy_of(
