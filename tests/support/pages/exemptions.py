@@ -42,7 +42,7 @@ EXEMPT = {
     "zeroimpl estimate ./llama-70b --gpus 2": _ONE_BLOCK,
     "zeroimpl estimate ./llama-70b --cpu-ranks 2": _ONE_BLOCK,
     "zeroimpl estimate ./llama-70b --gpus 32 --sequence-length": _ONE_BLOCK,
-    "zeroimpl estimate ./llama-8b": Smaller("llama-8b --gpus 8", "one-block", "takes 15 seconds"),
+    "zeroimpl estimate ./llama-8b": Smaller("llama-8b --gpus 8", "one-block", "is slow"),
     "zeroimpl tune-nvme": Smaller("1G --seconds 60", "16M --seconds 0.2", "takes a minute"),
     "make demo": Checked("make", "installs; test_demo.py runs its script"),
     "make gpu-wheels": Checked("make", "downloads"),
