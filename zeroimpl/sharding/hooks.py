@@ -72,6 +72,8 @@ class ModuleHooks(CallScope):
         if not (name and timeline.is_watched):
             return
         for leaf in tree_leaves(dict(output) if isinstance(output, Mapping) else output):
+            if (unwrap := getattr(type(leaf), "_zeroimpl_unwrap", None)) is not None:
+                leaf, _ = unwrap(leaf)  # gradients reach a rank's own tokens, and not their wrapper
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                 leaf.grad_fn.register_prehook(uncompiled(lambda _: timeline.backward_reaches(name)))
                 return

@@ -492,6 +492,22 @@ def test_a_checkpoint_loads_at_another_size_in_mid_accumulation(ranks, before, a
         close(weight, plain.params[name])
 
 
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_trace_sees_backward_reach_each_block(tmp_path):
+    from long_context import causal_lm, config, lm_loss
+
+    reached = []
+    for ways in (1, 2):
+        engine = ZeroEngine(causal_lm(num_hidden_layers=4), config(3, ways), optimizer=sgd)
+        timeline = type(engine._parts.runtime.timeline)
+        watching = mock.patch.object(timeline, "backward_reaches", return_value=None)
+        with engine.trace(tmp_path / f"{ways}.json"), watching as spy:
+            engine.backward(lm_loss(engine, 0, 0))
+        reached.append({call.args[0] for call in spy.call_args_list})
+    assert reached[0] == reached[1] > {None}, reached
+
+
 TILING = {"tiling": {"enabled": True, "mlp_tokens": 5, "logits_tokens": 3}}
 
 

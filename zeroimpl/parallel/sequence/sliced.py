@@ -142,7 +142,7 @@ class Sliced(Tensor):
         return self._whole
 
     def _zeroimpl_unwrap(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """For `zeroimpl.checkpointing`: return the tensor to keep, and how to wrap it again."""
+        """For checkpoints and traces: return the plain tensor inside, and how to wrap it again."""
         if self._whole is not None:
             return self.whole(), lambda whole: whole
         return self.rows(), partial(Sliced.of, places=self.places)
