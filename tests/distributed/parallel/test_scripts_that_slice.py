@@ -418,6 +418,23 @@ def test_evaluation_tells_slices_from_whole_batches():
     assert len(loader) == 1
 
 
+@pytest.mark.slow
+@on_ranks(2)
+def test_positions_are_not_made_up_for_a_model_that_takes_them_from_its_padding():
+    import transformers
+    from long_context import batch
+
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 53}
+    loader = adapter([batch(0, 1)])
+    given = next(loader)
+    for family in ("opt", "roberta"):
+        settings = transformers.AutoConfig.for_model(family, **sizes)
+        with registered(model := transformers.AutoModel.from_config(settings), None):
+            for inputs in (given, {"input_ids": given["input_ids"]}):
+                with pytest.raises(ValueError, match="positions from the padding"):
+                    model(**inputs)
+
+
 @on_ranks(2)
 def test_an_instance_is_an_attention_function_that_keeps_documents_apart():
     from unittest.mock import patch

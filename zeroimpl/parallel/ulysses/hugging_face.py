@@ -30,7 +30,7 @@ from zeroimpl.parallel.sequence.finding import Decoder, find_decoders, parameter
 from zeroimpl.parallel.sequence.interface import attend_split, attention_function, diverted
 from zeroimpl.parallel.sequence.masks import lazy_masks
 from zeroimpl.parallel.ulysses import parallel_state
-from zeroimpl.parallel.ulysses.loader import is_slice
+from zeroimpl.parallel.ulysses.loader import has_counted_positions, is_slice
 from zeroimpl.parallel.ulysses.meetings import layer_of
 from zeroimpl.torch_private import in_backward, uncompiled, uncompiled_itself
 
@@ -285,6 +285,12 @@ class _Registration:
         count, mask = tokens.shape[1], arguments.get("attention_mask")
         is_sliced = isinstance(mask, Tensor) and mask.shape == tokens.shape[:2]
         given = mask if is_sliced else None, arguments.get("position_ids")
+        if (given[1] is None or has_counted_positions()) and _skips_padding(decoder.module):
+            raise ValueError(
+                f"{type(decoder.module).__name__} works out its positions from the padding, which "
+                "it cannot do on a slice. Put the model's position_ids in each batch, before it "
+                "is sliced."
+            )
         layer = layer_of(decoder.module, self.group)
         lengths, (whole_mask, positions) = layer.gather(count, given)
         _check_length(length := sum(lengths), self._length)
@@ -381,6 +387,13 @@ def attentions_of(decoder: Decoder) -> dict[str, nn.Module]:
         if not mixer.is_split:
             _refuse(mixer.path, mixer.module, "it may mix tokens by other means than attention")
     return {mixer.path: mixer.module for mixer in mixers}
+
+
+def _skips_padding(decoder: nn.Module) -> bool:
+    """Return whether its default positions do not just count from 0, as in OPT and RoBERTa."""
+    names = inspect.unwrap(type(decoder).forward).__code__.co_names
+    counts = (hasattr(child, "create_position_ids_from_input_ids") for child in decoder.children())
+    return "cumsum" in names or any(counts)
 
 
 def _refuse(path: str, module: nn.Module, why: str) -> NoReturn:

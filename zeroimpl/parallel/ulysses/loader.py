@@ -21,6 +21,8 @@ from zeroimpl.parallel.sequence.exchange import even_spans
 from zeroimpl.parallel.ulysses.meetings import TorchGroup
 
 IGNORED_LABEL = -100
+_COUNTED = "zeroimpl_counted_positions"
+"""While a batch travels, this key says that its `position_ids` are the adapter's."""
 
 Batch = dict[str, Any]
 
@@ -58,7 +60,7 @@ class UlyssesSPDataLoaderAdapter:
             )
         lengths = self._exchange([_length(dl)] * group.size)
         self._length = None if None in lengths else sum(lengths)
-        self._skip = 0
+        self._skip, self._has_counted = 0, False
         self._yielded: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._last: Tensor | None = None  # kept alive, since the script may hold only a copy
         self._restart()
@@ -85,6 +87,7 @@ class UlyssesSPDataLoaderAdapter:
         while self._taken < 0:
             self._take()
         batch = self._take()
+        self._has_counted = batch.pop(_COUNTED, False)
         self._last = tokens = _tokens(batch)
         self._yielded[id(tokens)] = tokens
         return batch
@@ -148,6 +151,11 @@ def is_slice(tokens: Tensor) -> bool | None:
     return any(e.shape == tokens.shape and torch.equal(e.to(tokens), tokens) for e in known)
 
 
+def has_counted_positions() -> bool:
+    """Return whether an adapter has made the `position_ids` of its latest batch."""
+    return any(adapter._has_counted for adapter in _adapters)
+
+
 def _length(loader: Any) -> int | None:
     try:
         return len(loader) if isinstance(loader, Sized) else None
@@ -172,6 +180,7 @@ def _slices(given: Any, ranks: int) -> list[Batch]:
     rows, length = _tokens(batch).shape[:2]
     if batch.get("position_ids") is None:
         batch["position_ids"] = torch.arange(length, device="cpu").expand(rows, length)
+        batch[_COUNTED] = True
     if (labels := batch.pop("labels", None)) is not None and "shift_labels" not in batch:
         if labels.shape != (rows, length):
             raise ValueError(
