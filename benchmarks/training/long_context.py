@@ -62,7 +62,7 @@ class _WithDeepSpeedsTiles(Workload):
 
         def forward(input_ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
             x, head = model.model(input_ids).last_hidden_state, model.lm_head
-            y, tiles = F.pad(labels[:, 1:], (0, 1), value=-100), self.tokens * self.vocabulary >> 28
+            y, tiles = F.pad(labels[:, 1:], (0, 1), value=-100), x.shape[1] * self.vocabulary >> 28
             return TiledFusedLogitsLoss.apply(
                 summed, head, x, y, None, tiles + 1, [head.weight], "sum"
             )
@@ -83,9 +83,10 @@ def _prepare(way: str, device: str, tokens: int) -> tuple[Step, torch.Tensor]:
     (batch,) = workload.batches(0, 1)
     if way == DEEPSPEED:
         workload = _WithDeepSpeedsTiles(**vars(workload))
-        return CONTESTANTS["deepspeed-gpu"].prepare(workload.model(where), workload), batch.to(
-            where
-        )
+        # DeepSpeed fails if both gradients of the tied head lie in one bucket, as in a tiny model.
+        small = {"reduce_bucket_size": 1000} if device == "simulated" else {}
+        prepare = partial(CONTESTANTS["deepspeed-gpu"].prepare, **small)
+        return prepare(workload.model(where), workload), batch.to(where)
     sizes = {"mlp_tokens": 8, "logits_tokens": 8} if device == "simulated" else {}
     tiling = {"enabled": way == TILED, **sizes}
     return with_zeroimpl(workload.model(where), workload, 3, tiling=tiling), batch.to(where)
