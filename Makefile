@@ -55,6 +55,8 @@ bench-race: $(VENV)/.bench
 	$(BIN)/python -m benchmarks race --workloads llama-deep --rounds 3
 	$(BIN)/python -m benchmarks race
 	$(BIN)/python -m benchmarks race --workloads mixture --libraries zeroimpl deepspeed ddp --rounds 3
+	$(BIN)/python -m benchmarks race --workloads ulysses --libraries zeroimpl deepspeed ddp
+	$(BIN)/python -m benchmarks sequence-memory
 	$(BIN)/python -m benchmarks overhead --measure host-time tracing
 	$(BIN)/python -m benchmarks scaling --rounds 4
 	$(BIN)/python -m benchmarks soak

@@ -59,9 +59,9 @@ class Workload:
     def batches(self, rank: int, steps: int) -> list[torch.Tensor]:
         """One batch a step, with the sequences of all its micro-batches.
 
-        Each rank has its own, unless the tokens are to be split.
-        Tokens follow Zipf's law. Uniform ones would leave nothing to learn, and a contestant
-        with a wrong update would reach the same loss as the others.
+        Each rank has its own, unless the tokens are to be split. Tokens follow Zipf's law. Uniform
+        ones would leave nothing to learn, and a contestant with a wrong update would reach the
+        same loss as the others.
         """
         generator = torch.Generator().manual_seed(SEED + 1 + (0 if self.split_tokens else rank))
         frequencies = 1 / torch.arange(1, self.vocabulary + 1)

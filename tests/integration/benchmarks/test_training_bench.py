@@ -89,6 +89,7 @@ def test_ratios_are_taken_against_zeroimpl_with_the_same_offload(play, capsys):
         ("tiny", "only for --lineup usual"),
         ("long --device simulated", "are for CPU ranks"),
         ("long --search --rounds 2", "leave out --rounds"),
+        ("ulysses", "FSDP2 cannot split the tokens"),
         ("long --compile", "needs --device"),
         ("long --search --steps 1", "at least 2 steps"),
     ],
@@ -190,6 +191,14 @@ def test_forked_ranks_accumulate_to_the_same_loss(launcher, monkeypatch, tmp_pat
     found = json.loads(out.read_text())["races"][workload]["contestants"]
     assert {name: row["gathered"] for name, row in found.items()} == {"fsdp2/kept": 1, "ddp": 1}
     assert "| FSDP2, kept " in capsys.readouterr().out
+
+
+def test_ranks_that_share_a_sequence_reach_the_loss_of_the_whole(launcher):
+    split, whole = (
+        [rank["losses"] for rank in launcher.run(training_job(name, "ulysses-tiny", 2), TIMEOUT)]
+        for name in ("zeroimpl/persistent", "ddp")
+    )
+    assert split[0] == split[1] == pytest.approx(whole[0], rel=1e-5)
 
 
 class Bigram(nn.Embedding):
