@@ -141,7 +141,7 @@ def _after_linear(module: Any, args: Any, output: Tensor) -> Tensor | None:
     """Give the output a backward function that can leave the weight's gradient uncomputed."""
     if torch.compiler.is_compiling() or not (args and torch.is_grad_enabled()):
         return None
-    if not _is_bare_product(module):
+    if torch.jit.is_tracing() or not _is_bare_product(module):
         return None
     x, weight = args[0], module.weight
     plain = all(type(t) is Tensor and t.layout is torch.strided for t in (x, output))

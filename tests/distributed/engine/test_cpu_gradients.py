@@ -1,5 +1,7 @@
 """The gradients of embeddings and of large linear layers go straight to the reducer."""
 
+import io
+import warnings
 from contextlib import ExitStack
 from functools import partial, wraps
 from unittest import mock
@@ -161,6 +163,16 @@ def test_an_output_that_something_has_changed_keeps_its_history(how):
         }
         changes.enter_context(everywhere.get(how, ExitStack)())
         twins.train(lambda *args: torch.manual_seed(0) and square_loss(*args), steps=1)
+
+
+@on_ranks(1)
+def test_a_trace_of_the_model_can_be_saved():
+    model, x = nn.Sequential(nn.Linear(3, 2)), torch.ones(1, 3)
+    with every_linear_is_large(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        engine = Twins(model, config(1)).engine
+        torch.jit.save(torch.jit.trace(engine.module, x), file := io.BytesIO())
+        assert torch.equal(torch.jit.load(io.BytesIO(file.getvalue()))(x), engine(x))
 
 
 class Selective(nn.Sequential):
