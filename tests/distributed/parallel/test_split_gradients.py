@@ -296,6 +296,22 @@ def test_experts_that_one_rank_freezes_raise_on_all_ranks(stage, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stage", [0, 3])
+@on_ranks(4)
+def test_experts_that_a_whole_group_freezes_learn_from_the_other_group(stage):
+    def loss(model, rank, step):
+        model.blocks[0].experts.down_proj.requires_grad_(rank >= 2)
+        return mixture_loss(model, rank, step)
+
+    twins = Twins(mixture(1), config(stage, ways=2))
+    for step in range(2):
+        twins.engine.backward(loss(twins.engine, twins.rank, step))
+        for rank in range(4):
+            twins.plain.backward(loss(twins.plain.model, rank, step), 1 / 4)
+        twins.step()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [1, 3])
 @on_ranks(2)
 def test_plain_backwards_of_a_retained_graph(stage):
