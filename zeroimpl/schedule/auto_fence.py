@@ -10,7 +10,7 @@ Note [Automatic fences]
     With split layers that rank needs its peers, and they serve it only while they vote. So in such
     a job every rank waits in a barrier of the schedule, as in `engine.fence()`, before it
 
-    - blocks in a collective of the default group or of the engine's, outside a pass;
+    - blocks in a collective of the default group or of the engine's, outside a pass or a backward;
     - destroys either group, for which NCCL waits for the peers; or
     - exits.
 
@@ -35,7 +35,7 @@ from zeroimpl.distributed.control_group import PeerError
 from zeroimpl.distributed.group_hooks import SHUTDOWN, add_hook, remove_hook
 from zeroimpl.schedule.passes import PassManager
 from zeroimpl.schedule.schedule import OutOfStepError
-from zeroimpl.torch_private import backend_timeouts
+from zeroimpl.torch_private import backend_timeouts, in_backward
 
 logger = logging.getLogger("zeroimpl")
 
@@ -78,7 +78,8 @@ class AutoFence:
             self._leave(sys.exc_info()[1], is_exiting=False)
             return
         passes.recover()
-        if passes.kind is None:
+        # The pass of a plain backward may begin later on one rank than on another.
+        if passes.kind is None and not in_backward():
             with self._as_patient_as(group):
                 # A barrier would wait for an overlapped update, which only a lone rank needs.
                 if not passes.deferred.meet(_COLLECTIVE):

@@ -3,6 +3,7 @@
 import io
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from oracle import Twins, close
 from ranks import on_ranks
 
 from zeroimpl import OutOfStepError, ZeroEngine
+from zeroimpl.distributed.hangs import watchdog
+from zeroimpl.parallel.experts.stacked import StackedExperts
 
 WAITS = [
     lambda: None,  # the next step
@@ -66,6 +69,8 @@ def test_only_blocking_calls_take_a_vote_and_only_while_an_engine_has_split_laye
     dist.barrier(other)
     (thread := threading.Thread(target=dist.barrier)).start()
     thread.join()
+    (loss := torch.ones(1, requires_grad=True)).register_hook(lambda _: dist.barrier())
+    loss.backward()
     assert schedule.votes == before
     dist.barrier()
     assert schedule.votes == before + 1
@@ -90,3 +95,18 @@ def test_a_barrier_keeps_its_own_timeout():
     dist.barrier()
     assert control.timeout.total_seconds() == 0.2
     control.set_timeout(usual)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_rank_that_is_slow_to_serve_from_a_barrier_is_in_no_deadlock():
+    def slowly(*args):
+        time.sleep(1.5 * twins.rank)
+        return compute(*args)
+
+    twins, compute = Twins(mixture(1), config(1)), StackedExperts._compute
+    eager = mock.patch.multiple(watchdog, _FIRST_LOOK_SECONDS=0.1, _CONFIRM_SECONDS=0.1)
+    with eager, mock.patch.object(StackedExperts, "_compute", slowly):
+        if twins.rank == 0:
+            save_and_evaluate(twins)
+        dist.barrier()

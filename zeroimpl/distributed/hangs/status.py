@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import traceback
+from itertools import takewhile
 from types import FrameType
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ _MAX_EXCEPTION_CHARS = 300
 _NOT_USER_CODE = sys.stdlib_module_names | {"torch", "zeroimpl"}
 _COLLECTIVES = "torch.distributed.distributed_c10d"
 _TREE = "zeroimpl.distributed.tree"
+_FENCE = "zeroimpl.schedule.auto_fence"
 _NEED_EVERY_RANK = ("barrier", "all_reduce", "all_gather", "all_gather_into_tensor")
 """The collectives that end on all ranks of their group at about the same time."""
 _STACK_LOCK = threading.Lock()
@@ -69,7 +71,7 @@ def of_waiting(state: RankState, what: str, threads: list[int]) -> Status:
 def of_running(thread: int) -> Status:
     """Return the status of a rank that is not waiting inside zeroimpl."""
     stack = _stack([thread])
-    for frame, _ in reversed(stack):
+    for frame, _ in reversed(_inside_fence(stack)):
         if _module(frame) == _COLLECTIVES:
             name = f"torch.distributed.{frame.f_code.co_name}"
             found = Status(RankState.IN_COLLECTIVE, name, _place(stack), _in_model(stack))
@@ -80,7 +82,7 @@ def of_running(thread: int) -> Status:
 
 def is_destroying_default_group(thread: int) -> bool:
     """Tell whether a thread is in `destroy_process_group`, for the default group."""
-    for frame, _ in _stack([thread]):
+    for frame, _ in _inside_fence(_stack([thread])):
         if frame.f_code.co_name == "destroy_process_group" and _module(frame) == _COLLECTIVES:
             return _is_for_default_group(frame)
     return False
@@ -134,6 +136,11 @@ def _stack(threads: list[int]) -> _Stack:
         finally:
             if collects:
                 gc.enable()
+
+
+def _inside_fence(stack: _Stack) -> _Stack:
+    """Cut a stack at an automatic fence, since the collective that led there has not begun."""
+    return list(takewhile(lambda entry: _module(entry[0]) != _FENCE, stack))
 
 
 def _place(stack: _Stack) -> str:
