@@ -1,6 +1,7 @@
 """DeepSpeed's sequence parallelism, in which the script slices, against one plain process."""
 
 import copy
+import gc
 import warnings
 from contextlib import contextmanager
 from functools import partial
@@ -157,7 +158,7 @@ def test_the_loss_of_a_group_counts_once(recipe, stage, plain_backward, tmp_path
             total, own, count = sliced_sum(engine, step)
             loss = recipe(total, own, count)
             if plain_backward:
-                loss.backward()
+                loss.backward(torch.ones(()) if step else None)
             else:
                 engine.backward(loss, weight=own if recipe is own_mean else None)
             expected.append(whole_loss(twins.plain.model, 0, step).item())
@@ -170,6 +171,16 @@ def test_the_loss_of_a_group_counts_once(recipe, stage, plain_backward, tmp_path
         (path,) = tmp_path.rglob("*train_loss.csv")
         reported = [float(line.split(",")[1]) for line in path.read_text().split()[1:]]
         assert reported == pytest.approx(expected, rel=1e-5)
+
+
+@on_ranks(2)
+def test_torchs_backward_is_its_own_again_once_the_last_engine_is_gone():
+    destroyed, dropped = (ZeroEngine(own_model(), config(0, **KEYS), optimizer=sgd) for _ in "ab")
+    destroyed.destroy()
+    assert hasattr(torch.autograd.backward, "__wrapped__")
+    del dropped
+    gc.collect()
+    assert not hasattr(torch.autograd.backward, "__wrapped__")
 
 
 @on_ranks(2)
@@ -393,6 +404,20 @@ def test_a_model_that_is_built_later_and_has_no_engine_gets_whole_masks(attentio
             close(model(**sliced).logits[real], own_tokens(logits)[real])
     assert calls == [(11, 4)] * 4 * (attention != "sdpa")
     close(causal_lm("mistral", "sdpa")(**batches[0]).logits, expected[0])
+
+
+@on_ranks(2)
+def test_rotary_frequencies_are_those_of_the_whole_length():
+    """The first rank's slice is shorter than the length at which the frequencies change."""
+    from long_context import batch, causal_lm
+
+    ids = batch(0, 0)["input_ids"]
+    long = {"rope_type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [3.0, 5.0]}
+    for rope in ({"rope_type": "dynamic"}, long | {"original_max_position_embeddings": 8}):
+        model = causal_lm(rope_parameters=rope | {"factor": 4.0}, max_position_embeddings=8)
+        expected = copy.deepcopy(model)(ids).logits
+        with registered(model, None):
+            close(model(own_tokens(ids)).logits, own_tokens(expected))
 
 
 @on_ranks(2)

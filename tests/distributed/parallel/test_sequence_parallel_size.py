@@ -120,7 +120,15 @@ def edited(output):
     return Doubled.apply(output.logits).square().mean()
 
 
+def edited_copy(output):
+    """The chosen tokens are consecutive, so a view could hold them."""
+    chosen = output.logits[0][torch.arange(11) > 2]
+    chosen /= 0.5
+    return chosen.logsumexp(-1).mean() + output.logits.logsumexp(-1).mean()
+
+
 USES = {
+    "an edit of a copy": edited_copy,
     "across tokens": lambda out: out.logits.cumsum(1).square().mean(),
     "hidden states": lambda out: sum(hidden.mean(1).square().sum() for hidden in out.hidden_states),
     "a function of the script's": lambda out: Doubled.apply(out.logits).square().mean(),
@@ -149,10 +157,16 @@ def test_any_use_of_the_outputs_has_the_plain_value_and_gradient():
         close(loss(twins.engine, 0, 0), loss(twins.plain.model, 0, 0))
         twins.train(loss, 1, check_weights=False)
 
-    logits = twins.engine(batch(0, 0)["input_ids"]).logits
-    logits[:, 1:].mul_(2)
-    with pytest.raises(RuntimeError, match=r"Another view .* has been edited in place"):
-        logits.sum()
+    for view in (lambda logits: logits[:, 1:], lambda logits: logits[0][3]):
+        logits = twins.engine(batch(0, 0)["input_ids"]).logits
+        view(logits).mul_(2)
+        with pytest.raises(RuntimeError, match=r"Another view .* has been edited in place"):
+            logits.sum()
+
+    large = (twins.engine(batch(0, 0)["input_ids"]).logits.flatten(0, 1) * 5000).half()
+    labels = large.argmin(-1)  # the sum of these losses is too large for fp16
+    loss = nn.functional.cross_entropy(large, labels)
+    close(loss, nn.functional.cross_entropy(large.float(), labels).half(), 1e-3)
 
 
 @on_ranks(4)
@@ -208,6 +222,16 @@ def test_generating_and_short_batches_run_whole_and_a_copy_is_plain():
 
 
 @on_ranks(2)
+def test_a_rank_with_no_heads_keeps_its_generator_in_step():
+    from long_context import causal_lm, config, lm_loss
+
+    model = causal_lm(num_attention_heads=1, num_key_value_heads=1, attention_dropout=0.5)
+    lm_loss(ZeroEngine(model, config(0), optimizer=sgd), 0, 0)
+    dist.all_gather_object(draws := [None, None], torch.rand(()).item())
+    assert draws[0] == draws[1]
+
+
+@on_ranks(2)
 def test_what_cannot_be_sliced_is_refused_when_the_engine_is_built():
     from long_context import causal_lm, config
 
@@ -215,10 +239,13 @@ def test_what_cannot_be_sliced_is_refused_when_the_engine_is_built():
         def forward(self, hidden_states, **kwargs):
             return hidden_states.roll(1, 1)
 
-    mixing = causal_lm()
+    pooling, mixing = causal_lm(), causal_lm()
+    pooling.model.layers[0].input_layernorm = nn.InstanceNorm1d(24)
     mixing.model.layers[1] = Shifting()
     for model, settings, message in (
         (nn.Linear(3, 3), config(0), "Linear has none. Wrap .* in DistributedAttention"),
+        (pooling, config(0), "model.layers.0 .* own forward mixes tokens"),
+        (causal_lm(altup_num_inputs=4), config(0), "several hidden states for each token"),
         (mixing, config(0), "model.layers.1 .* own forward mixes tokens"),
         (
             causal_lm(),

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from zeroimpl.parallel.sequence.call import CACHES, KEYWORD, SlicedCall
@@ -79,6 +80,8 @@ class SlicedBlock:
             nonlocal has_attended
             has_attended, function = True, attention_function(module)
             arguments.update(zip(["attention_mask"], tensors[3:], strict=False))
+            if arguments.get("dropout"):  # so that a rank with no heads has drawn numbers too
+                torch.rand((), device=call.device)
             if arguments.get("position_ids") is not None:
                 arguments["position_ids"] = call.position_ids
             return attend_split(split, function, module, *tensors[:3], **arguments)

@@ -68,6 +68,8 @@ def _decoder(path: str, attentions: list[str], modules: Mapping[str, nn.Module])
     flags = ("is_encoder_decoder", "add_cross_attention")
     if any(getattr(module.config, flag, False) for flag in flags):
         refuse(path, module, "it attends to a second sequence")
+    if hasattr(module.config, "altup_num_inputs"):  # Gemma 3n
+        refuse(path, module, "its blocks get several hidden states for each token, stacked")
     stacks = {_stack_of(path, attention, modules) for attention in attentions} - {""}
     blocks = {
         join_path(stack, name): block

@@ -28,9 +28,10 @@ _TOKEN_WISE = re.compile(
     r"|Output|Norm|NormGated|Conv1D|Embedding|HyperConnection|Activation)$"
 )
 _MIXING_MODULES = (
-    *(nn.Conv1d, nn.Conv2d, nn.RNNBase, nn.MultiheadAttention, nn.BatchNorm1d, nn.GroupNorm),
-    *(nn.ConstantPad1d, nn.ConstantPad2d, nn.AvgPool1d, nn.MaxPool1d),
+    *(nn.RNNBase, nn.MultiheadAttention, nn.GroupNorm, nn.LocalResponseNorm, nn.Upsample),
+    *(kind for name, kind in vars(nn).items() if re.search(r"[123]d$", name)),
 )
+"""The latter are torch's convolutions, pools and pads, and its norms over a batch or a sequence."""
 _MIXING_NAMES = re.compile(r"arange|cumsum|cumprod|roll|pad|unfold|tril|triu|.*conv1d.*")
 _MASKING_NAMES = re.compile(r".*(_mask_|dynamic_mask).*|scaled_dot_product_attention")
 """An attention module with these makes a mask of its own, or goes around the interface."""

@@ -91,13 +91,35 @@ def _computed(rows: Tensor) -> Tensor:
     return rows.materialize("an operation across tokens") if isinstance(rows, LazyLogits) else rows
 
 
-def select_rows(rows: Tensor, numbers: Tensor) -> Tensor:
-    """Return `rows[numbers]`, and a view if they are consecutive."""
-    if not numbers.diff().eq(1).all():
+def select_rows(rows: Tensor, numbers: Tensor, copy: bool = False) -> Tensor:
+    """Return `rows[numbers]`. Without `copy`, that is a view if they are consecutive."""
+    if copy or not numbers.diff().eq(1).all():
         pinned = numbers.pin_memory() if rows.is_cuda else numbers  # or the host would wait
         return rows[pinned.to(rows.device, non_blocking=True)]
     first = int(numbers[0]) if len(numbers) else 0
     return rows if len(numbers) == len(rows) else rows[first : first + len(numbers)]
+
+
+class _Edits:
+    """Counts the edits in place of a `Sliced` and of its views, which do not share their memory."""
+
+    def __init__(self) -> None:
+        self.noted = 0
+        self._watched: list[tuple[Tensor, int]] = []
+
+    def watch(self, whole: Tensor) -> Tensor:
+        """Also count the edits of a gathered tensor, whose own views are plain tensors.
+
+        Returns a tensor that shares its version counter, and keeps none of its memory.
+        """
+        counter = whole.detach()
+        counter.data = whole.new_empty(0)
+        self._watched.append((counter, version(counter)))
+        return counter
+
+    def count(self, but: Tensor | None) -> int:
+        others = (version(each) - first for each, first in self._watched if each is not but)
+        return self.noted + sum(others)
 
 
 class Sliced(Tensor):
@@ -108,9 +130,10 @@ class Sliced(Tensor):
     _whole: Tensor | None = None
     _made_by: Any = None
     """The node of the graph that leads from this tensor to `_rows`."""
-    _edits: list[int]
-    """How often this tensor and its views have been edited. They share this list of one count."""
-    _edits_seen: int
+    _edits: _Edits
+    _edits_seen = 0
+    _counter: Tensor | None = None
+    """What `_edits.watch` has returned for `_whole`."""
 
     @staticmethod
     def of(rows: Tensor, places: Places, view_of: "Sliced | None" = None) -> "Sliced":
@@ -139,6 +162,7 @@ class Sliced(Tensor):
             unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
             with torch.inference_mode(False), torch.enable_grad(), unseen:
                 self._whole = self.places.gather(self.rows())
+                self._counter = self._edits.watch(self._whole)
         return self._whole
 
     def _zeroimpl_unwrap(self) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
@@ -153,13 +177,13 @@ class Sliced(Tensor):
 
     def note_edit(self, rows: Tensor) -> None:
         """Take the rows that an operation in place has left, and their place in the graph."""
-        self._edits[0] += 1
-        self._rows, self._edits_seen = rows, self._edits[0]
+        self._edits.noted += 1
+        self._rows, self._edits_seen = rows, self._edits_seen + 1
         if rows.requires_grad and torch.is_grad_enabled():
             self._made_by = _Wrap.apply(rows, self.places, self).grad_fn
 
     def _check_edits(self) -> None:
-        if self._edits_seen != self._edits[0]:
+        if self._edits_seen != self._edits.count(but=self._counter):
             raise RuntimeError(
                 "Another view of this tensor has been edited in place, which a rank that holds a "
                 "slice of its tokens (sequence_parallel_size) cannot follow. Use an operation "
@@ -220,7 +244,7 @@ def _values_of(value: Any) -> Any:
 def _wrapper(rows: Tensor, places: Places, whole: Tensor | None = None) -> Sliced:
     shape = (*places.shape, rows.shape[1])
     sliced = wrapper_of(Sliced, shape, torch.empty(shape, device="meta").stride(), rows)
-    sliced.places, sliced._rows, sliced._edits, sliced._edits_seen = places, rows, [0], 0
+    sliced.places, sliced._rows, sliced._edits = places, rows, _Edits()
     sliced._whole = None if whole is None else whole.detach()
     return sliced
 

@@ -178,12 +178,14 @@ def _cross_entropy(func: Any, logits: Any, target: Tensor, **options: Any) -> An
     own = places.take(whole_of(target)[:, None]).flatten()
     if reduction == "none":
         return of_rows(func(logits.rows(), own, **options), places)
-    total = _sum_over_ranks(func(logits.rows(), own, **{**options, "reduction": "sum"}), places)
+    may_overflow = logits.dtype == torch.float16  # the sum, where the mean would not
+    losses = func(logits.rows(), own, **options | {"reduction": "none" if may_overflow else "sum"})
+    total = _sum_over_ranks(losses.float().sum() if may_overflow else losses, places)
     if reduction == "sum":
-        return total
+        return total.to(losses.dtype)
     count = (target != options["ignore_index"]).sum()
     # As in torch, the mean of no tokens is NaN, and its gradient is zero.
-    return (total / count.clamp(min=1)).masked_fill(count == 0, torch.nan)
+    return (total / count.clamp(min=1)).to(losses.dtype).masked_fill(count == 0, torch.nan)
 
 
 @_rule("kl_div")
@@ -214,8 +216,9 @@ def _rearranged(sliced: Sliced, arrange: Callable[[Tensor], Any]) -> Any:
 
     def pick(numbers: Tensor) -> Sliced:
         new = places.with_owners(owners[numbers[..., 0]])
-        picked = select_rows(rows, local_numbers[numbers.flatten()[new.mine]])
-        return Sliced.of(picked, new, sliced if view_base(numbers) is everything else None)
+        is_view = view_base(numbers) is everything  # a mask or a tensor as an index gives a copy
+        picked = select_rows(rows, local_numbers[numbers.flatten()[new.mine]], copy=not is_view)
+        return Sliced.of(picked, new, sliced if is_view else None)
 
     found = arrange(everything.view(*places.shape, 1))
     return pick(found) if isinstance(found, Tensor) else tuple(map(pick, found))

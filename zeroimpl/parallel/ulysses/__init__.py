@@ -9,6 +9,7 @@ and so each rank's loss is its own share of the batch's. `zeroimpl.sequence` has
     meetings.py        where the ranks meet: in an engine's schedule, or in a group of torch's
     slices.py          what an engine adds for such a script. Start here
     loss.py            counting a group's loss once, in the gradient and in reports
+    plain_backward.py  the same for a script that calls `loss.backward()` itself
     parallel_state.py  the `mpu` that `UlyssesSPAttentionHF` returns
     groups.py          the getters of `deepspeed.utils.groups`
 """

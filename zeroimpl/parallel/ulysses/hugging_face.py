@@ -5,6 +5,7 @@ Such a model takes its slice for a whole sequence, and would build a mask for th
     model       gathers the whole sequence's `attention_mask` and `position_ids`, a row of each
     its masks   the model's own calls of `create_causal_mask` and its kin get those, and the whole
                 length. So padding, packed documents and windows mean what they do in one process
+    its rotary  gets the whole sequence's last position too, if its frequencies depend on that
     attention   runs between the two all-to-alls, with that mask
 
 DeepSpeed's registration holds for the whole process, also for models that are built later. So does
@@ -12,6 +13,7 @@ this one: it wraps `PreTrainedModel.__call__`, and replaces those forwards at a 
 """
 
 import inspect
+import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -32,10 +34,12 @@ from zeroimpl.parallel.sequence.masks import lazy_masks
 from zeroimpl.parallel.ulysses import parallel_state
 from zeroimpl.parallel.ulysses.loader import has_counted_positions, is_slice
 from zeroimpl.parallel.ulysses.meetings import layer_of
-from zeroimpl.torch_private import in_backward, uncompiled, uncompiled_itself
+from zeroimpl.torch_private import in_backward, tree_map, uncompiled, uncompiled_itself
 
 _CALL = "zeroimpl_script_slice"
 _MASKING = "transformers.masking_utils"
+_BY_LENGTH = re.compile("dynamic|longrope")
+"""The types of rotary embedding that choose their frequencies by the length of the sequence."""
 
 Forward = Callable[..., Any]
 
@@ -227,6 +231,9 @@ class _Registration:
         for decoder in decoders:
             for path, attention in attentions_of(decoder).items():
                 self._replace(attention, _SplitForward(path, attention, self))
+            for module in decoder.module.modules():
+                if _BY_LENGTH.search(str(getattr(module, "rope_type", ""))):
+                    self._replace(module, self._run_rotary)
         for module in model.modules():
             if isinstance(module, self._base):
                 inner = set(module.modules())
@@ -274,6 +281,17 @@ class _Registration:
                 return forward(*args, **{**kwargs, **changes})
         finally:
             self.running.pop()
+
+    @uncompiled_itself
+    def _run_rotary(
+        self, forward: Forward, /, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Add a token at the whole sequence's last position, and leave it out of the tables."""
+        if not self.running or (call := self.running[-1]) is None:
+            return forward(x, position_ids, *args, **kwargs)
+        last = call.position_ids.max().expand(*position_ids.shape[:-1], 1)
+        tables = forward(x, torch.cat([position_ids, last], -1), *args, **kwargs)
+        return tree_map(lambda table: table[..., :-1, :], tables)
 
     @uncompiled
     def _begin(self, model: Any, decoder: Decoder, arguments: Mapping[str, Any]) -> _Call | None:

@@ -18,9 +18,8 @@ Note [Shares of the loss]
 import enum
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, wraps
 from typing import Any, cast
 
 import torch
@@ -31,7 +30,7 @@ from zeroimpl.monitor.monitor import Monitor
 from zeroimpl.parallel.sequence.exchange import meeting
 from zeroimpl.schedule.loss_factors import LossFactors
 from zeroimpl.sharding.runtime import Runtime
-from zeroimpl.torch_private import in_backward, is_function_node, output_numel, uncompiled
+from zeroimpl.torch_private import is_function_node, output_numel, uncompiled
 
 _SUMMING = ("_AllGatherBackward", "_AllGatherBaseBackward", "_AllReduceBackward")
 _FUNCTIONAL = "c10d_functional"
@@ -107,34 +106,10 @@ class GroupLoss:
         message = torch.tensor([value, weight], dtype=torch.float64, device="cpu")
         return self._meeting.enter(message.view(torch.int64)).view(torch.float64).T.tolist()
 
-    def before_plain_backward(self, loss: Tensor) -> Tensor:
+    def has_run_forward(self) -> bool:
+        """Return whether a plain `loss.backward()` that starts now is taken for this engine's."""
         passes = self._runtime.passes
-        is_own = passes.kind is None and self._runtime in passes.recent_participants(())
-        return self.own_share(loss, LossFactors(), None) if is_own else loss
-
-
-@cache  # so that it wraps once
-def watch_plain_backwards(engines: Callable[[], list[GroupLoss]]) -> None:
-    """Show `loss.backward()` to the engines too. Autograd has no hook for a backward's root."""
-    original = torch.autograd.backward
-
-    @uncompiled
-    def share(tensors: Any, gradients: Any) -> Any:
-        roots = [tensors] if isinstance(tensors, Tensor) else tensors
-        if gradients is not None or not isinstance(roots, list | tuple) or len(roots) != 1:
-            return tensors
-        loss = roots[0]
-        if isinstance(loss, Tensor) and loss.numel() == 1 and not in_backward():
-            for engine in engines():
-                if (own := engine.before_plain_backward(loss)) is not loss:
-                    return own
-        return tensors
-
-    @wraps(original)
-    def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-        original(share(tensors, grad_tensors), grad_tensors, *args, **kwargs)
-
-    torch.autograd.backward = backward
+        return passes.kind is None and self._runtime in passes.recent_participants(())
 
 
 def _kind(loss: Tensor) -> _Kind:

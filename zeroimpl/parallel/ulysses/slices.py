@@ -1,6 +1,5 @@
 """What an engine adds for a script that slices its batches itself. It leaves the model as it is."""
 
-import weakref
 from collections.abc import Mapping
 
 import torch.distributed as dist
@@ -18,8 +17,9 @@ from zeroimpl.parallel.ulysses.hugging_face import (
     registered_decoders,
     registered_group,
 )
-from zeroimpl.parallel.ulysses.loss import GroupLoss, watch_plain_backwards
+from zeroimpl.parallel.ulysses.loss import GroupLoss
 from zeroimpl.parallel.ulysses.meetings import EngineLayers
+from zeroimpl.parallel.ulysses.plain_backward import watch_plain_backwards
 from zeroimpl.schedule.loss_factors import LossFactors
 from zeroimpl.sharding.runtime import Runtime
 
@@ -65,8 +65,7 @@ class ScriptSlices:
         self._unwrapped = model if config.data_parallel_size and not self._modules else None
         """The model, until a backward, if only the config says that the script will wrap it."""
         runtime.other_hooks[model, "script's slices"] = self
-        _live[id(self)] = self
-        watch_plain_backwards(_live_losses)
+        self._stop_watching = watch_plain_backwards(self.loss)
         for ranks in (layout.sequence, layout.data):  # now, so that one rank alone may ask for them
             shared_subgroup(ranks)
 
@@ -84,11 +83,4 @@ class ScriptSlices:
 
     def remove(self) -> None:
         self._layers.remove()
-        _live.pop(id(self), None)
-
-
-_live: weakref.WeakValueDictionary[int, ScriptSlices] = weakref.WeakValueDictionary()
-
-
-def _live_losses() -> list[GroupLoss]:
-    return [each.loss for each in _live.values()]
+        self._stop_watching()
