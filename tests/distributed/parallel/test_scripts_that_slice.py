@@ -18,6 +18,7 @@ from slicing import (
     megatron_mpu,
     own_model,
     sliced_sum,
+    tokens,
     whole_loss,
     wrap_attention,
 )
@@ -173,6 +174,26 @@ def test_the_loss_of_a_group_counts_once(recipe, stage, plain_backward, tmp_path
         assert reported == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("stage", [3, slow(0)])
+@on_ranks(2)
+def test_a_head_after_the_collective_counts_once(stage):
+    """A classifier of the mean of all tokens."""
+    from torch.distributed.nn.functional import all_reduce
+
+    def loss(model, rank, step):
+        ids, is_whole = tokens(rank, step)[0], model is twins.plain.model
+        hook = (model if is_whole else model.module)[3].register_forward_pre_hook(
+            lambda _, args: (torch.clone if is_whole else all_reduce)(args[0].sum(1) / 9)
+        )
+        with hook:
+            return model(ids if is_whole else own_tokens(ids)).logsumexp(-1).mean()
+
+    twins = own_twins(config(stage, **KEYS))
+    with pytest.warns(UserWarning, match="gradient of that loss once"):
+        twins.train(loss, 1)
+
+
+@pytest.mark.slow
 @on_ranks(2)
 def test_torchs_backward_is_its_own_again_once_the_last_engine_is_gone():
     destroyed, dropped = (ZeroEngine(own_model(), config(0, **KEYS), optimizer=sgd) for _ in "ab")

@@ -13,7 +13,7 @@ from zeroimpl.parallel.sequence.call import CACHES, KEYWORD, SlicedCall
 from zeroimpl.parallel.sequence.exchange import Gathering
 from zeroimpl.parallel.sequence.finding import parameter_names, refuse
 from zeroimpl.parallel.sequence.heads import SplitAttention
-from zeroimpl.parallel.sequence.interface import attend_split, attention_function, diverted
+from zeroimpl.parallel.sequence.interface import forward_split
 from zeroimpl.parallel.sequence.mixers import Mixer
 from zeroimpl.parallel.sequence.randomness import OwnRandomNumbers
 from zeroimpl.parallel.sequence.sliced import whole_of
@@ -73,24 +73,17 @@ class SlicedBlock:
     ) -> Any:
         if (call := self._call_in(kwargs, self._call)) is None:
             return forward(*args, **kwargs)
-        has_attended = False
 
-        @uncompiled_itself
-        def attend(module: nn.Module, *tensors: Any, **arguments: Any) -> Any:
-            nonlocal has_attended
-            has_attended, function = True, attention_function(module)
-            arguments.update(zip(["attention_mask"], tensors[3:], strict=False))
+        @uncompiled
+        def prepare(arguments: dict[str, Any]) -> SplitAttention:
             if arguments.get("dropout"):  # so that a rank with no heads has drawn numbers too
                 torch.rand((), device=call.device)
             if arguments.get("position_ids") is not None:
                 arguments["position_ids"] = call.position_ids
-            return attend_split(split, function, module, *tensors[:3], **arguments)
+            return split
 
-        with diverted(mixer.module, attend):
-            output = forward(*args, **kwargs)
-        if not has_attended:
-            refuse(mixer.path, mixer.module, "its forward has not used the attention interface")
-        return output
+        run = partial(forward, *args, **kwargs)
+        return forward_split(mixer.module, run, prepare, partial(refuse, mixer.path, mixer.module))
 
     @uncompiled_itself
     def _run_whole(

@@ -9,7 +9,7 @@ packed documents and sliding windows mean what they do in one process.
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
@@ -27,14 +27,44 @@ def is_attention(module: nn.Module) -> bool:
     return code is not None and _REGISTRY in code.co_names and hasattr(module, "config")
 
 
-def attention_function(module: Any) -> Callable[..., Any]:
+def _attention_function(module: Any) -> Callable[..., Any]:
     """Return the function that an attention module would call."""
     name = module.config._attn_implementation
     return _registry(module).get(name) or _globals(module)["eager_attention_forward"]
 
 
+@uncompiled_itself
+def forward_split(
+    module: nn.Module,
+    forward: Callable[[], Any],
+    prepare: Callable[[dict[str, Any]], SplitAttention],
+    refuse: Callable[[str], NoReturn],
+) -> Any:
+    """Run an attention module's forward, with its attention function between the all-to-alls.
+
+    Args:
+        prepare: makes that function's arguments those of all tokens, and returns the collectives.
+        refuse: raises an error, given its cause.
+    """
+    has_attended = False
+
+    @uncompiled_itself
+    def attend(module: nn.Module, *tensors: Any, **arguments: Any) -> Any:
+        nonlocal has_attended
+        has_attended, function = True, _attention_function(module)
+        arguments.update(zip(["attention_mask"], tensors[3:], strict=False))
+        split = prepare(arguments)
+        return attend_split(split, function, module, *tensors[:3], **arguments)
+
+    with _diverted(module, attend):
+        output = forward()
+    if not has_attended:
+        refuse("its forward has not used the attention interface")
+    return output
+
+
 @contextmanager
-def diverted(module: Any, function: Callable[..., Any]) -> Iterator[None]:
+def _diverted(module: Any, function: Callable[..., Any]) -> Iterator[None]:
     """Have one module call `function` for a block. That gets the module, with its own config.
 
     The model's config keeps its name, by which the model builds the mask. The new name contains

@@ -29,7 +29,8 @@ from zeroimpl import optional
 from zeroimpl.parallel.replaced_forward import ReplacedForward
 from zeroimpl.parallel.sequence.call import CACHES
 from zeroimpl.parallel.sequence.finding import Decoder, find_decoders, parameter_names
-from zeroimpl.parallel.sequence.interface import attend_split, attention_function, diverted
+from zeroimpl.parallel.sequence.heads import SplitAttention
+from zeroimpl.parallel.sequence.interface import attend_split, forward_split
 from zeroimpl.parallel.sequence.masks import lazy_masks
 from zeroimpl.parallel.ulysses import parallel_state
 from zeroimpl.parallel.ulysses.loader import has_counted_positions, is_slice
@@ -349,24 +350,16 @@ class _SplitForward:
     def __call__(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if (call := self._call_in(kwargs)) is None:
             return forward(*args, **kwargs)
-        has_attended = False
 
-        @uncompiled_itself
-        def attend(module: nn.Module, *tensors: Any, **arguments: Any) -> Any:
-            nonlocal has_attended
-            has_attended, function = True, attention_function(module)
-            arguments.update(zip(["attention_mask"], tensors[3:], strict=False))
+        @uncompiled
+        def prepare(arguments: dict[str, Any]) -> SplitAttention:
             _check_mask(arguments.get("attention_mask"), call.length)
             if (local := arguments.get("position_ids")) is not None:
                 arguments["position_ids"] = call.positions_like(local)
-            split = layer_of(module, self._registration.group).split
-            return attend_split(split, function, module, *tensors[:3], **arguments)
+            return layer_of(self._module, self._registration.group).split
 
-        with diverted(self._module, attend):
-            output = forward(*args, **kwargs)
-        if not has_attended:
-            _refuse(self._path, self._module, "its forward has not used the attention interface")
-        return output
+        run = partial(forward, *args, **kwargs)
+        return forward_split(self._module, run, prepare, partial(_refuse, self._path, self._module))
 
     @uncompiled
     def _call_in(self, kwargs: dict[str, Any]) -> _Call | None:

@@ -57,7 +57,8 @@ class GroupLoss:
 
     def own_share(self, loss: Tensor, factors: LossFactors, monitor: Monitor | None) -> Tensor:
         """Report the group's loss, and return what this rank is to run the backward of."""
-        kind = _kind(loss) if factors.weight is None else _Kind.LOCAL
+        has_all_to_alls = self._runtime.resources.stats.model_bytes > 0
+        kind = _kind(loss, has_all_to_alls) if factors.weight is None else _Kind.LOCAL
         if kind is _Kind.MIXED:
             raise ValueError(
                 "A part of this loss has passed through a differentiable all-gather or all-reduce, "
@@ -112,13 +113,19 @@ class GroupLoss:
         return passes.kind is None and self._runtime in passes.recent_participants(())
 
 
-def _kind(loss: Tensor) -> _Kind:
+def _kind(loss: Tensor, has_all_to_alls: bool) -> _Kind:
     ends = [node for node, is_end in _arithmetic_of(loss) if is_end]
-    if not (collectives := list(filter(_sums_over_ranks, ends))):
-        return _Kind.LOCAL
-    if len(collectives) == len(ends):
-        return _Kind.GATHERED
-    return _Kind.MIXED if any(output_numel(node) == 1 for node in collectives) else _Kind.LOCAL
+    collectives = list(filter(_sums_over_ranks, ends))
+    if len(collectives) < len(ends) and any(output_numel(node) == 1 for node in collectives):
+        return _Kind.MIXED
+    # Layers may follow the collective, as a classifier's head follows the mean of all tokens. So
+    # walk on through layers, provided that a rank's own loss would then lead to an all-to-all.
+    kind = _Kind.LOCAL
+    for node, is_end in _arithmetic_of(loss, layers=() if has_all_to_alls else _LAYERS):
+        if is_end and not _sums_over_ranks(node):
+            return _Kind.LOCAL
+        kind = _Kind.GATHERED if is_end else kind
+    return kind
 
 
 def _keep_nan_within(loss: Tensor) -> None:
@@ -132,14 +139,14 @@ def _keep_nan_within(loss: Tensor) -> None:
             node.register_hook(uncompiled(without_nan))
 
 
-def _arithmetic_of(loss: Tensor) -> Iterator[tuple[Any, bool]]:
+def _arithmetic_of(loss: Tensor, layers: tuple[str, ...] = _LAYERS) -> Iterator[tuple[Any, bool]]:
     """Yield the nodes between a loss and the model, and for each whether the walk ends there."""
     stack, seen = [loss.grad_fn], set()
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
             is_own = is_function_node(node) and _FUNCTIONAL not in node.name()
-            is_end = is_own or _sums_over_ranks(node) or node.name().startswith(_LAYERS)
+            is_end = is_own or _sums_over_ranks(node) or node.name().startswith(layers)
             yield node, is_end
             stack += [] if is_end else [earlier for earlier, _ in node.next_functions]
 

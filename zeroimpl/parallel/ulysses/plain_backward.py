@@ -5,7 +5,7 @@ of a backward, so `torch.autograd.backward` is wrapped, for as long as there is 
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -34,7 +34,7 @@ def _forget(reference: weakref.ref[GroupLoss]) -> None:
     global _wrapper
     _watchers.remove(reference)
     if not _watchers and torch.autograd.backward is _wrapper:
-        torch.autograd.backward, _wrapper = _wrapper.__wrapped__, None
+        torch.autograd.backward, _wrapper = vars(_wrapper)["__wrapped__"], None
 
 
 def _wrapped(original: Callable[..., None]) -> Any:
@@ -47,7 +47,7 @@ def _wrapped(original: Callable[..., None]) -> Any:
 
 @uncompiled
 def _own_shares(roots: Any) -> Any:
-    if isinstance(roots, Sequence):
+    if type(roots) in (list, tuple):  # a `GradientEdge` is a tuple of another kind
         return [_own_shares(root) for root in roots]
     if isinstance(roots, Tensor) and roots.numel() == 1 and not in_backward():
         for watcher in [reference() for reference in _watchers]:
