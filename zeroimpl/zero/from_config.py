@@ -3,7 +3,8 @@
 Transformers then builds the model in `zero.Init` with its initialisers off, and afterwards runs
 them on rank 0, with each module's parameters gathered. That would put a layer's experts whole on
 every rank. So for a model with stacks (see Note [Stacks]), all ranks run the initialisers instead,
-with rank 0's random numbers. The values are the same. Other models are left to Transformers.
+with rank 0's random numbers. The values are the same. A large convolution's weight counts
+as a stack too. Other models are left to Transformers.
 """
 
 import sys
