@@ -260,6 +260,11 @@ class Config(ConfigBlock):
 
     strict = False
     aliases: ClassVar[dict[str, str]] = {"bfloat16": "bf16"}
+    misnomers = dict.fromkeys(
+        """sp_size sp_degree cp_size context_parallel_size context_parallel_degree ulysses_size
+        ulysses_degree sequence_size""".split(),
+        "sequence_parallel_size",
+    )
 
     train_batch_size: PositiveCount | None = None
     """Samples in one optimizer step over all ranks."""
@@ -363,9 +368,13 @@ class Config(ConfigBlock):
         counted = "ranks" if batches == world_size else "sequence groups"
         formula = " x ".join([*given, f"{counted} ({batches})"])
         if micro and steps and total != product:
-            raise ConfigError(
-                f"train_batch_size: {total} is not {formula}; set it to {product} or leave it out"
-            )
+            remedy = f"set it to {product} or leave it out"
+            if total == micro * steps * world_size:  # as Trainer and Accelerate fill in "auto"
+                remedy += (
+                    ". With Trainer or Accelerate, instead remove sequence_parallel_size and pass "
+                    f'ParallelismConfig(sp_backend="deepspeed", sp_size={world_size // batches})'
+                )
+            raise ConfigError(f"train_batch_size: {total} is not {formula}; {remedy}")
         if total % product:
             raise ConfigError(
                 f"train_batch_size: {total} is not a multiple of {formula}; "

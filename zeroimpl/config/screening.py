@@ -144,7 +144,8 @@ class KeyScreener:
             elif key not in foreign and key not in aio_keys:
                 known = [*block.model_fields, *block.aliases, *foreign, *aio_keys]
                 policy = "refuse" if block.strict and not disabled else "warn"
-                self._unknown(block.misnomers.get(key, key), known, where, policy)
+                name = block.misnomers.get(key, key) if block.strict else key
+                self._unknown(name, known, where, policy)
             elif disabled:
                 self.findings.accept(where, "its block is off")
             elif key in aio_keys:
@@ -263,7 +264,10 @@ def _agree(one: Any, other: Any) -> bool:
 
 
 def _where_it_belongs(key: str) -> str | None:
-    """Say where a key belongs that is in the wrong block, or is written as a dotted path."""
+    """Say where a key belongs that is in the wrong block, a dotted path or another tool's name."""
+    for path, block in walk_blocks():
+        if key in block.misnomers and "_" in key:  # A plain word could mean anything.
+            return f'did you mean "{join(path, block.misnomers[key])}"?'
     parent, _, last = key.rpartition(".")
     places = [
         f'in "{path}"' if path else "at the top level"

@@ -6,6 +6,8 @@ from zeroimpl.config.values import ConfigBlock, Flag, PositiveCount
 
 
 class Tiling(ConfigBlock):
+    misnomers = {"tiled_mlp": "mlps", "tiled_mlp_compute": "mlps", "tiled_logits": "logits"}
+
     enabled: Flag = False
     """Compute a Hugging Face model's MLPs and its loss one tile of tokens at a time."""
     mlps: Flag = True
@@ -22,8 +24,6 @@ class Tiling(ConfigBlock):
             yield "zeroimpl.tiling", "has nothing to tile, since mlps and logits are both false"
 
     def warnings(self) -> Iterator[tuple[str, str]]:
-        if "enabled" not in self.model_fields_set and self.model_fields_set:
-            yield "zeroimpl.tiling", 'has no effect without "enabled": true'
         for size, switch in (("mlp_tokens", "mlps"), ("logits_tokens", "logits")):
             if self.enabled and getattr(self, size) and not getattr(self, switch):
                 yield f"zeroimpl.tiling.{size}", f"has no effect: {switch} is false"

@@ -216,7 +216,7 @@ def test_what_cannot_be_tiled_is_named():
         ZeroEngine(nn.Linear(2, 2), tiled(0))
     with pytest.warns(ConfigWarning, match="mlps: has no effect, so only the logits are tiled"):
         ZeroEngine(build("OPTForCausalLM"), tiled(0))
-    with pytest.warns(ConfigWarning, match='has no effect without "enabled"'):
+    with pytest.warns(ConfigWarning, match='has no "enabled" key, so it is off'):
         ZeroEngine(decoder(), config(0, own={"tiling": {"mlp_tokens": 3}}))
 
 
