@@ -261,8 +261,7 @@ class Config(ConfigBlock):
     strict = False
     aliases: ClassVar[dict[str, str]] = {"bfloat16": "bf16"}
     misnomers = dict.fromkeys(
-        """sp_size sp_degree cp_size context_parallel_size context_parallel_degree ulysses_size
-        ulysses_degree sequence_size""".split(),
+        ("sp_size", "cp_size", "context_parallel_size", "context_parallel_degree", "sequence_size"),
         "sequence_parallel_size",
     )
 

@@ -49,6 +49,7 @@ class ModelCollective:
         self.group.names.add(name)
         _, self.groups = comm.topology.model_groups(dimension, ways)
         """The groups of all ranks."""
+        self.shares_batch = dimension == SEQUENCE
         self._has_one_loss = dimension == SEQUENCE and comm.topology.mesh.loss_copies > 1
         self._number = next(runtime.passes.unit_numbers)
         self._absent = torch.zeros(ways, 1 + width, dtype=torch.int64, device="cpu")

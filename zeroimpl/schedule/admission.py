@@ -16,7 +16,8 @@ def admit(passes: "PassManager", doing: Sequence[Doing]) -> tuple[Sequence[Colle
     control = passes.control
     verdict = decide(doing, lambda entry: passes.owner_of(entry).groups)
     if verdict.divergence is not None:
-        message = explain(verdict.divergence, control.global_ranks, passes.name_of)
+        shares_batch = passes.owner_of(verdict.divergence.entry).shares_batch
+        message = explain(verdict.divergence, control.global_ranks, passes.name_of, shares_batch)
         passes.give_up_step()  # some backwards are half done
         raise OutOfStepError(message)
     if (entry := dict(verdict.helpers).get(control.rank)) is not None:

@@ -98,8 +98,16 @@ def _can_help(found: Divergence) -> bool:
     return is_free and found.entry.op is Op.MODEL_INFERENCE
 
 
-def explain(found: Divergence, ranks: Sequence[int], name_of: Callable[[Collective], str]) -> str:
-    """Return the error message. `ranks` are the numbers by which the user knows the ranks."""
+def explain(
+    found: Divergence,
+    ranks: Sequence[int],
+    name_of: Callable[[Collective], str],
+    shares_batch: bool = False,
+) -> str:
+    """Return the error message. `ranks` are the numbers by which the user knows the ranks.
+
+    With `shares_batch`, the group is a sequence group. Otherwise it shares a layer.
+    """
     inside, absent, what = ranks[found.inside], ranks[found.absent], name_of(found.entry)
     if found.entry.op is Op.MODEL_CONFLICT:
         return (
@@ -120,6 +128,13 @@ def explain(found: Divergence, ranks: Sequence[int], name_of: Callable[[Collecti
         other = "has ended its pass without it, or has raised an exception"
     else:
         other = "waits for all ranks, as in a step or at the end of engine.join()"
+    if shares_batch:
+        return (
+            f"Rank {inside} is {what}, but rank {absent}, which holds other tokens of that batch, "
+            f"{other}. All ranks of a sequence group must run each forward and backward, and each "
+            "use of the logits or hidden states. Compute a result such as the accuracy on all of "
+            f"them, even if only one prints it. {_DROPPED}"
+        )
     return (
         f"Rank {inside} is {what}, but rank {absent}, which holds another part of that layer, "
         f"{other}. Ranks that share a split layer must run its forward and its backward together. "

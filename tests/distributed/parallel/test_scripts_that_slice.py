@@ -519,3 +519,5 @@ def test_the_adapter_slices_all_batches_of_loaders_that_differ():
             assert [each[key][0].tolist() for each in epoch] == values[rank]
     with pytest.raises((ValueError, RuntimeError), match="batches that are dicts"):
         next(adapter([[numbers(1, 2)], [torch.ones(2, 2)]][rank]))
+    with pytest.raises(ValueError, match="would take a slice for a whole sequence"):
+        next(adapter([{"input_ids": torch.ones(2, 4), "completion_mask": torch.ones(2, 4)}]))

@@ -400,6 +400,9 @@ def test_a_rank_that_raises_or_stays_away_is_named_and_training_goes_on(stage):
         lm_loss(engine, 0, 0)
     with pytest.raises(RuntimeError, match="Rank 0 is starting a forward of model, but rank 1"):
         lm_loss(engine, 0, 0) if first else dist.barrier()
+    logits = engine(torch.ones(1, 5, dtype=torch.long)).logits
+    with pytest.raises(RuntimeError, match="accuracy on all of them, even if only one prints"):
+        logits.argmax(-1) if first else dist.barrier()
     with torch.set_grad_enabled(first), pytest.raises(RuntimeError, match="rank 1 without grad"):
         lm_loss(engine, 0, 0)
     twins.train(lm_loss, 1)

@@ -316,6 +316,18 @@ def test_a_block_without_its_switch_is_a_warning():
     assert load_config(autocast).fp16.loss_scale == 8
 
 
+def test_long_context_keys_as_other_tools_have_them():
+    with pytest.warns(ConfigWarning, match='cp_size: .* did you mean "sequence_parallel_size"'):
+        load_config({"cp_size": 2})
+    assert "zeroimpl.tiling.mlps" in problems(nested("zeroimpl.tiled_mlp", 1))["zeroimpl.tiled_mlp"]
+    sizes = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 2}
+    filled_in_by_trainer = load_config(
+        {**sizes, "train_batch_size": 8, "sequence_parallel_size": 2}
+    )
+    with pytest.raises(ConfigError, match=r"set it to 4 .* ParallelismConfig\(.*sp_size=2"):
+        filled_in_by_trainer.batch_sizes(4)
+
+
 def test_dotted_keys_and_accelerates_launch_file():
     with pytest.warns(ConfigWarning, match='"reduce_bucket_size" belongs in "zero_optimization"'):
         load_config({"zero_optimization.reduce_bucket_size": 1})

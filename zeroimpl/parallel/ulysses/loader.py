@@ -23,6 +23,12 @@ from zeroimpl.parallel.ulysses.meetings import TorchGroup
 IGNORED_LABEL = -100
 _COUNTED = "zeroimpl_counted_positions"
 """While a batch travels, this key says that its `position_ids` are the adapter's."""
+_NO_LABELS = (
+    "UlyssesSPDataLoaderAdapter needs `labels` or `shift_labels` in each batch. A loss that finds "
+    "its targets in `input_ids`, as TRL's DPO and reward trainers do, would take a slice for a "
+    "whole sequence. For such a loss, set sequence_parallel_size in a loop of your own, and the "
+    "engine slices. For next-token prediction, have the collator add labels."
+)
 
 Batch = dict[str, Any]
 
@@ -32,9 +38,10 @@ _adapters: weakref.WeakSet["UlyssesSPDataLoaderAdapter"] = weakref.WeakSet()
 class UlyssesSPDataLoaderAdapter:
     """Yields this rank's slice of each batch of each rank of a group. Build it on all of them.
 
-    A batch is a dict with `input_ids`, of any length. Its tensors of shape (batch, tokens, ...) are
-    sliced, and the rest stays whole. `labels` become `shift_labels`, which are shifted before they
-    are sliced. Missing `position_ids` count from 0. The slices are in host memory.
+    A batch is a dict with `input_ids` and labels, of any length. Its tensors of shape
+    (batch, tokens, ...) are sliced, and the rest stays whole. `labels` become `shift_labels`, which
+    are shifted before they are sliced. Missing `position_ids` count from 0. The slices are in host
+    memory.
 
     Args:
         dl: this rank's loader. Those of the group may differ in length, and no batch is left out.
@@ -178,6 +185,8 @@ def _slices(given: Any, ranks: int) -> list[Batch]:
     items = given.items() if isinstance(given, Mapping) else ()
     batch = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in items}
     rows, length = _tokens(batch).shape[:2]
+    if batch.get("labels") is None and batch.get("shift_labels") is None:
+        raise ValueError(_NO_LABELS)
     if batch.get("position_ids") is None:
         batch["position_ids"] = torch.arange(length, device="cpu").expand(rows, length)
         batch[_COUNTED] = True
