@@ -192,7 +192,7 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
             checked.slices.apply(runtime, model, config)
     groups.register(runtime, model_parallel.passes.control.size if model_parallel else 1)
     if runtime.has_split_layers() and checked.slices is None and not passes.control.is_fake:
-        runtime.other_hooks[model, "fences"] = keep_fenced(passes)
+        runtime.other_hooks[model, "fences"] = keep_fenced(passes, runtime.number)
     hook_loading(runtime, model)
     hook_cpu_gradients(model, runtime)
     for module in leaves(model, config).values():

@@ -19,21 +19,26 @@ Note [Automatic fences]
     on another, which NCCL does not survive.
 
     A rank that leaves because of an exception serves nobody, so a failed job still ends at once.
+
+    The other ranks may also return from the function that has the model, and collect it. So the
+    fence keeps it alive, and repeats such a collection at the next barrier, when no rank is behind.
 """
 
 import atexit
+import gc
 import logging
 import multiprocessing
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch.distributed as dist
 
 from zeroimpl.distributed.control_group import PeerError
 from zeroimpl.distributed.group_hooks import SHUTDOWN, add_hook, remove_hook
-from zeroimpl.schedule.passes import PassManager
+from zeroimpl.schedule.passes import Participant, PassManager
 from zeroimpl.schedule.schedule import OutOfStepError
 from zeroimpl.torch_private import backend_timeouts, in_backward
 
@@ -51,24 +56,36 @@ class AutoFence:
     """
 
     def __init__(self, passes: PassManager) -> None:
-        self._passes, self._thread, self.engines = passes, threading.get_ident(), 0
-        self.world = dist.group.WORLD
+        self._passes, self._thread, self.world = passes, threading.get_ident(), dist.group.WORLD
+        self.engines: dict[int, Participant | None] = {}
+        """By number, those that have asked for it. None stands for one that has been collected."""
+        self._collections = _full_collections()
+        passes.after_barrier = self._collect_dropped_engines
         for group in {passes.control.group, self.world or passes.control.group}:
             add_hook(group, self._before_call)
         # A child of `multiprocessing` catches its exception, so that its exit would look normal.
         if multiprocessing.parent_process() is None:
             atexit.register(self._before_exit)
 
-    def remove(self) -> None:
-        self.engines -= 1
+    def remove(self, number: int) -> None:
+        self.engines.pop(number, None)
         if not self.engines:
             self.close()
 
     def close(self) -> None:
+        self.engines.clear()
         remove_hook(self._before_call)
         atexit.unregister(self._before_exit)
         if _fences.get(self._passes) is self:
             del _fences[self._passes]
+            self._passes.after_barrier = None
+
+    def _collect_dropped_engines(self, purpose: str) -> None:
+        if purpose != _LEAVING and self._collections != _full_collections():
+            self.engines = dict.fromkeys(self.engines)
+            gc.collect()
+            self.engines = {n: self._passes.participants.get(n) for n in self.engines}
+            self._collections = _full_collections()
 
     def _before_call(self, group: dist.ProcessGroup, method: str) -> None:
         passes = self._passes
@@ -120,17 +137,29 @@ class AutoFence:
                 control.set_timeout(own.total_seconds())
 
 
+def _full_collections() -> int:
+    return gc.get_stats()[-1]["collections"]
+
+
+class FenceHandle(NamedTuple):
+    fence: AutoFence
+    number: int
+
+    def remove(self) -> None:
+        self.fence.remove(self.number)
+
+
 _fences: dict[PassManager, AutoFence] = {}
 
 
-def keep_fenced(passes: PassManager) -> AutoFence:
-    """Fence the script's waits until `remove` is called on the result. Call it on all ranks."""
+def keep_fenced(passes: PassManager, number: int) -> FenceHandle:
+    """Fence the script's waits for a participant, until its `remove`. Call it on all ranks."""
     for stale in [fence for fence in _fences.values() if fence.world is not dist.group.WORLD]:
         stale.close()
     if passes not in _fences:
         _fences[passes] = AutoFence(passes)
-    _fences[passes].engines += 1
-    return _fences[passes]
+    _fences[passes].engines[number] = passes.participants[number]
+    return FenceHandle(_fences[passes], number)
 
 
 def close_fences() -> None:

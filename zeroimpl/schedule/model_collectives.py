@@ -139,7 +139,7 @@ def explain(
         f"Rank {inside} is {what}, but rank {absent}, which holds another part of that layer, "
         f"{other}. Ranks that share a split layer must run its forward and its backward together. "
         "Run it on all of them, if need be on an empty batch or with a weight of 0, and give them "
-        f"the same number of batches. {_DROPPED}"
+        f"the same number of batches. To evaluate on one rank, use torch.no_grad(). {_DROPPED}"
     )
 
 

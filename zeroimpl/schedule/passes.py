@@ -9,7 +9,7 @@ in the schedule, with a vote, only when it first needs a collective, or at its e
 this rank. So a forward below stage 3 takes no vote, and one rank can run it alone.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -133,6 +133,8 @@ class PassManager(Votes):
         self.loss = LossFactors()
         self.is_helping = False
         """The running pass is one of `helping`."""
+        self.after_barrier: Callable[[str], None] | None = None
+        """Called with the purpose of each barrier between passes: see Note [Automatic fences]."""
         self._current: _Pass | None = None
         self._forwards = _Forwards()
         self._waiting: Collective | str = "starting up"
@@ -276,8 +278,10 @@ class PassManager(Votes):
         self._waiting = f"waiting for all ranks in {purpose}"
         participants = list(self.participants.values())
         result = self.schedule.barrier(purpose, message, idle_may_join)
-        for participant in participants:
-            participant.finish_transfers()
+        while participants:  # no reference may be left for `after_barrier`
+            participants.pop(0).finish_transfers()
+        if self.after_barrier is not None and self._current is None:
+            self.after_barrier(purpose)
         return result
 
     @contextmanager

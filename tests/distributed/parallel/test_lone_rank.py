@@ -1,8 +1,10 @@
 """One rank saves or evaluates alone, while the others wait wherever the script has them wait."""
 
+import gc
 import io
 import threading
 import time
+import weakref
 from unittest import mock
 
 import pytest
@@ -56,6 +58,22 @@ def test_they_serve_from_a_barrier_of_the_engines_own_group():
     if dist.get_rank() == 1:
         close(engine.blocks[0].experts.down_proj + 0, plain.blocks[0].experts.down_proj)
     dist.barrier(group)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_dropped_model_serves_until_all_ranks_have_met():
+    def run():
+        twins = Twins(mixture(1), config(2))
+        twins.train(mixture_loss, 1)
+        if twins.rank == 0:
+            save_and_evaluate(twins)
+        return weakref.ref(twins.model)
+
+    model = run()
+    gc.collect()
+    dist.barrier()
+    assert model() is None
 
 
 @on_ranks(2)
