@@ -10,6 +10,7 @@ error on one rank is one on all.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ from zeroimpl.parallel.ulysses.slices import ScriptSlices
 from zeroimpl.schedule.agreement import Facts, agree, flattened
 from zeroimpl.schedule.auto_fence import keep_fenced
 from zeroimpl.sharding.adapters import plain_parameters, plain_tensors
-from zeroimpl.sharding.edit_check import check_all_edits
+from zeroimpl.sharding.edit_check import check_all_edits, check_before_serving
 from zeroimpl.sharding.encodings.choice import QUANTIZES_FROZEN, notes_on_split
 from zeroimpl.sharding.encodings.float8_layers import unwrap_float8_weights
 from zeroimpl.sharding.encodings.int8 import require_finite_codes
@@ -193,6 +194,7 @@ def start(arguments: EngineArguments, ranks: EngineRanks) -> EngineParts:
     groups.register(runtime, model_parallel.passes.control.size if model_parallel else 1)
     if runtime.has_split_layers() and checked.slices is None and not passes.control.is_fake:
         runtime.other_hooks[model, "fences"] = keep_fenced(passes, runtime.number)
+        passes.schedule.before_serving = partial(check_before_serving, passes)
     hook_loading(runtime, model)
     hook_cpu_gradients(model, runtime)
     for module in leaves(model, config).values():

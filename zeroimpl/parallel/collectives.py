@@ -44,7 +44,7 @@ class ModelCollective:
         run_empty: Callable[[], object] | None = None,
     ) -> None:
         comm = runtime.resources.comm
-        self.name, self._run_empty, self._runtime = name, run_empty, runtime
+        self.name, self._run_empty, self.runtime = name, run_empty, runtime
         self.group = comm.model_group(dimension, ways)
         self.group.names.add(name)
         _, self.groups = comm.topology.model_groups(dimension, ways)
@@ -68,7 +68,7 @@ class ModelCollective:
         Args:
             call: in a backward, the number of its forward. All ranks raise unless it is the same.
         """
-        passes = self._runtime.passes
+        passes = self.runtime.passes
         with passes.during(PassKind.ON_DEMAND):  # or as a part of the running pass
             may_help = passes.kind is PassKind.INFERENCE and self._run_empty is not None
             entry = Collective(Op.MODEL_INFERENCE if may_help else Op.MODEL, self._number)
@@ -89,13 +89,13 @@ class ModelCollective:
 
     def refuse(self, why: Op) -> None:
         """Raise on all ranks. The whole group calls it, for what it has seen in the roll call."""
-        with self._runtime.passes.during(PassKind.ON_DEMAND):
+        with self.runtime.passes.during(PassKind.ON_DEMAND):
             entry = Collective(why, self._number)
-            self._runtime.passes.open(entry).need(entry)
+            self.runtime.passes.open(entry).need(entry)
 
     def own_gradient(self, grad: Tensor) -> Tensor:
         """Return what to send for the gradient of this rank's own loss: see Note [No weight]."""
-        return grad if self._runtime.passes.loss.factor else torch.zeros_like(grad)
+        return grad if self.runtime.passes.loss.factor else torch.zeros_like(grad)
 
     # For the `PassManager`
 
@@ -114,7 +114,7 @@ class ModelCollective:
         """Take the roll call, as all ranks do when the entry's turn comes."""
         roll_call = partial(self.group.roll_call, self._present if wanted else self._absent)
         with self.group.unbroken(self.name):
-            answers = self._runtime.resources.comm.wait_in_roll_call(self.name, roll_call)
+            answers = self.runtime.resources.comm.wait_in_roll_call(self.name, roll_call)
         if wanted and answers.numpy()[:, 0].all():
             self._answers = answers
         return False

@@ -181,6 +181,8 @@ class CollectiveSchedule:
         self._proceeds = False
         """The last vote has found that a peer waits for this rank in a model collective."""
         self.votes = 0
+        self.before_serving: Callable[[Sequence[Collective]], None] | None = None
+        """All ranks call it with what a vote asks for, if some of them are outside that pass."""
 
     def open(
         self, kind: PassKind, key: Hashable | None, gathered: Sequence[int] = (), offer: int = 0
@@ -362,6 +364,8 @@ class CollectiveSchedule:
             )
         asked = _entries(sorted({b.detail for b in ballots if b.state == _State.ASK}))
         self._proceeds = False
+        if self.before_serving and any(b.state in (_State.OPEN, _State.BARRIER) for b in ballots):
+            self.before_serving(asked)
         if asked and asked[-1].op.is_models:
             doing = by_rank([(_doing(ballot), ballot.ranks) for ballot in ballots])
             asked, self._proceeds = self._executor.admit(doing)

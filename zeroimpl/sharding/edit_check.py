@@ -4,7 +4,8 @@ When a script edits a gathered weight, each rank writes only its own slice of th
 shard. If the edits differ, or one rank makes none, the shards hold a mix that no rank has computed.
 So a unit keeps a checksum of each whole parameter that it has written back (`Unit.edit_checksums`).
 They are compared before the shards are put to use: in the step, a save, an export at stage 3, and
-when an engine takes parameters over from `zero.Init`.
+when an engine takes parameters over from `zero.Init`. A split unit's are also compared before it
+serves a lone rank, which may have loaded or merged weights as if it had the whole model.
 
 NumPy, DLPack, a collective or a kernel can edit a persistent unit without any sign. But every rank
 has all of such a unit, so the step and a save also compare one digest of these `Copies`. Only if
@@ -20,10 +21,13 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from zeroimpl.schedule.order import Collective, Op
+from zeroimpl.schedule.passes import PassManager
 from zeroimpl.sharding.edit_watch import digests, joint_digest
 from zeroimpl.sharding.parameters.raw import checksum
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.sharding.split.edits import differing_local_edits
+from zeroimpl.sharding.split.unit import SplitUnit
 from zeroimpl.sharding.unit import Unit
 
 Checksums = dict[tuple[int, int], int]
@@ -97,6 +101,27 @@ def check_all_edits(runtime: Runtime, purpose: str, units: Iterable[Unit] | None
     for unit in units:
         unit.write_back_edits()
     check_edits(runtime, units)
+
+
+def check_before_serving(passes: PassManager, asked: Sequence[Collective]) -> None:
+    """Check the edited split units that ranks ask for. All ranks call it from the same vote."""
+    for entry in asked:
+        if entry.op not in (Op.GATHER, Op.GATHER_EXACT, Op.MODEL_INFERENCE):
+            continue
+        owner, gathers = passes.owner_of(entry), entry.op is not Op.MODEL_INFERENCE
+        runtime = owner if gathers else owner.runtime
+        used = [runtime.units.get(entry.unit)] if gathers else runtime.units.values()
+        if units := [u for u in used if isinstance(u, SplitUnit) and u.has_unchecked_edit]:
+            for unit in units:
+                unit.write_back_edits()
+            try:
+                check_edits(runtime, units)
+            except RuntimeError:
+                if passes.control.failure is None:
+                    passes.give_up_step()
+                raise
+            for unit in units:
+                unit.has_unchecked_edit = False
 
 
 def check_edits(runtime: Runtime, units: Iterable[Unit]) -> None:

@@ -309,7 +309,8 @@ class Runtime(Accumulator):
 
     def drop_step(self) -> None:
         for unit in self.gatherer.release_all():
-            unit.outdate()  # the codec may have corrupted its buffer
+            if unit.full is not None:  # none, if the failure came as it was asked for
+                unit.outdate()  # the codec may have corrupted its buffer
         for unit in self.units.values():
             unit.note_edit_on_any_rank(of_rounded=False)  # which outdates its secondary shard
         self.access.discard()

@@ -104,6 +104,33 @@ def test_a_rank_cannot_train_alone():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("loads", [True, False])
+@pytest.mark.parametrize("evaluates", [True, False])
+@on_ranks(2)
+def test_a_rank_cannot_use_experts_that_it_alone_has_edited(loads, evaluates):
+    engine, plain = ZeroEngine(mixture(2), config(1)), mixture(2)
+
+    @torch.no_grad()
+    def run(edits):
+        for param, new in zip(engine.module.parameters(), plain.parameters(), strict=True):
+            new.add_(0.1)
+            if edits and not loads:
+                param.data.copy_(new)
+        if edits and loads:
+            engine.module.load_state_dict(plain.state_dict())
+        if dist.get_rank() == 0 and evaluates:
+            close(mixture_loss(engine, 0, 9), mixture_loss(plain, 0, 9))
+        elif dist.get_rank() == 0:
+            for own, expected in zip(engine.blocks, plain.blocks, strict=True):
+                close(own.experts.down_proj + 0, expected.experts.down_proj)
+        dist.barrier()
+
+    run(edits=True)
+    with pytest.raises(RuntimeError, match=r"Rank 0 has edited blocks\.0\.experts"):
+        run(edits=dist.get_rank() == 0)
+
+
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_barrier_keeps_its_own_timeout():
     control = ZeroEngine(mixture(1), config(1))._parts.runtime.passes.control

@@ -43,6 +43,8 @@ class SplitUnit(Unit):
     """
 
     layout: SplitLayout
+    has_unchecked_edit = False
+    """A vote has told of an edit on some rank, which `check_before_serving` has yet to compare."""
 
     def __init__(
         self,
@@ -173,6 +175,11 @@ class SplitUnit(Unit):
             if offset <= start < offset + len(values):
                 self._local.follow(index, values[start - offset :][self.local_spans[index]])
         self._pass_on_versions()
+        self.owner.passes.edited.add((self.number, False))
+
+    def note_edit_on_any_rank(self, of_rounded: bool) -> None:
+        super().note_edit_on_any_rank(of_rounded)
+        self.has_unchecked_edit = True
 
     def _bump_versions(self, changed: Iterable[int]) -> None:
         super()._bump_versions(changed)
