@@ -2,6 +2,7 @@
 
 compute         the two loops over tiles, with their backwards. Start here
 weights         holding the units that the tiles use, so that each is gathered once
+switches        a module's settings during a forward, which later tiles get again
 head            from rows of hidden states to per-token results, through a language model's head
 logits          `LazyLogits`, which record what is done to them and are computed tile by tile
 operations      which operations those are

@@ -20,10 +20,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from zeroimpl.tiling.switches import Switches
 from zeroimpl.tiling.weights import Weights
 from zeroimpl.torch_private import reaches_all_leaves, uncompiled, without_tensor_hooks
 
@@ -59,6 +60,8 @@ class Tiles:
     """The dimension along which `map_tiles` joins the results. With None, it stacks them."""
     uncut: int = 0
     """So many of the inputs, at their end, go to each tile whole."""
+    module: nn.Module | None = None
+    """What `function` calls. Backward runs it with the `Switches` that it had in forward."""
 
     def of(self, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         """Yield the arguments of each tile."""
@@ -272,7 +275,9 @@ class _Recomputed(torch.autograd.Function):
         inputs = tensors[: len(tensors) - len(tiles.weights.trained)]
         ctx.tiles, ctx.saver, ctx.tokens = tiles, saved.grad_fn, tiles.weights.tokens()
         ctx.autocast, ctx.random = Autocast.now(saved.device), RandomState(saved)
-        return _forward(tiles, inputs)
+        output = _forward(tiles, inputs)
+        ctx.switches = Switches(tiles.module)
+        return output
 
     @staticmethod
     @uncompiled
@@ -285,7 +290,7 @@ class _Recomputed(torch.autograd.Function):
                 "inplace operation: a weight of a tiled layer. Call backward before the step."
             )
         ctx.tokens, sums = None, _GradientSums(tiles, inputs)
-        with tiles.weights.held(tokens), ctx.random.again():
+        with tiles.weights.held(tokens), ctx.random.again(), ctx.switches.again():
             for arguments, part in zip(tiles.of(inputs), tiles.parts_of(incoming), strict=True):
                 sums.add_tile(arguments, ctx.autocast, part)
         named = [sums.of_leaves.pop(param, None) for param in tiles.weights.trained]

@@ -37,7 +37,8 @@ class TiledMLP:
         if isinstance(self, nn.Module):
             compute_params = [*(compute_params or ()), *self.parameters()]
         sizes = _chunk_sizes(x.shape[-2], shards)
-        return map_tiles(Tiles(partial(fn, self), sizes, _weights(compute_params), -2, -2), x)
+        weights = _weights(compute_params)
+        return map_tiles(Tiles(partial(fn, self), sizes, weights, -2, -2, module=_module(self)), x)
 
 
 class TiledFusedLogitsLoss:
@@ -66,7 +67,8 @@ class TiledFusedLogitsLoss:
             shapes = ", ".join(f"{name} has {tuple(t.shape)}" for name, t in inputs.items())
             raise ValueError(f"All inputs must start with the same (batch, length), but {shapes}.")
         sizes = _chunk_sizes(x.shape[:2].numel(), shards)
-        tiles = Tiles(partial(_one_number, fn, self), sizes, _weights(compute_params), 0, None)
+        function, weights = partial(_one_number, fn, self), _weights(compute_params)
+        tiles = Tiles(function, sizes, weights, 0, None, module=_module(self))
         total = sum_tiles(tiles, *(tensor.flatten(0, 1) for tensor in inputs.values()))
         return total / len(sizes) if output_reduction == "mean" else total
 
@@ -121,6 +123,10 @@ def sequence_tiled_compute(
 def _weights(named: Iterable[Tensor] | None, others: Iterable[Tensor] = ()) -> Weights:
     """If none are named, an empty one makes sure that backward runs, and finds the real ones."""
     return Weights([*([torch.empty(0, requires_grad=True)] if named is None else named), *others])
+
+
+def _module(owner: object) -> nn.Module | None:
+    return owner if isinstance(owner, nn.Module) else None
 
 
 def _chunk_sizes(length: int, shards: int) -> list[int]:

@@ -1,19 +1,18 @@
 """From hidden states to per-token results, through a language model's head.
 
-`Head` says how rows of hidden states become results, and `Rows` says which rows there are. Code
-whose hidden states are spread over several ranks needs only a subclass of `Rows`.
+`Head` says how rows of hidden states become results, and `Rows` says which rows there are.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from zeroimpl.tiling.compute import Autocast, Tiles, even_sizes, map_tiles, sum_tiles
 from zeroimpl.tiling.sizes import logits_tile
+from zeroimpl.tiling.switches import Switches
 from zeroimpl.tiling.weights import Weights
 from zeroimpl.torch_private import version
 
@@ -41,14 +40,26 @@ class Head:
     ) -> None:
         self._forward, self._autocast = forward, Autocast.now(hidden.device)
         self.weights = Weights(module.parameters())
-        self._switches = [(vars(part), _switches_of(part)) for part in module.modules()]
-        with self.weights.held(), torch.no_grad(), self._autocast.again():
-            self.sample = forward(hidden.new_zeros(1, hidden.shape[-1]))
+        layers = (part for part in module.modules() if isinstance(part, nn.Dropout))
+        self._dropouts = [layer for layer in layers if layer.training and 0 < layer.p < 1]
+        self._dropped: list[tuple[torch.Size, float]] = []
+        """For each call of a dropout layer, the shape of one token's mask and its probability."""
+
+        def note(x: Tensor, p: float) -> Tensor:
+            self._dropped.append((x.shape[1:], p))
+            return x
+
+        with self.weights.held(), torch.no_grad():
+            self.sample = self._call(hidden.new_zeros(1, hidden.shape[-1]), note)
         """The logits of one token."""
+        self._switches = Switches(module)
         self.tile = tile or logits_tile(self.sample.shape[-1], hidden.device)
 
     def per_token(self, function: TileFunction, hidden: Tensor, *others: Tensor) -> Tensor:
-        """Return `function(head(hidden), *others)`, which has one row for each row of `hidden`."""
+        """Return `function(head(hidden), *others)`, which has one row for each row of `hidden`.
+
+        These rows' part of `draw_masks` comes before `others`.
+        """
         return map_tiles(self._tiles(function, len(hidden), 0), hidden, *others)
 
     def total(self, function: TileFunction, hidden: Tensor, *others: Tensor) -> Tensor:
@@ -59,31 +70,32 @@ class Head:
         return sum_tiles(tiles, hidden, *others)
 
     def _tiles(self, function: TileFunction, rows: int, output_dim: int | None) -> Tiles:
-        if self.weights.have_changed():
+        frozen_since = not all(param.requires_grad for param in self.weights.trained)
+        if self.weights.have_changed() or (frozen_since and torch.is_grad_enabled()):
             raise RuntimeError(_TOO_LATE.format("the head's weights"))
         sizes = even_sizes(rows, self.tile)
         return Tiles(partial(self._tile, function), sizes, self.weights, output_dim=output_dim)
 
     def _tile(self, function: TileFunction, hidden: Tensor, *others: Tensor) -> Tensor:
-        with self._switched_back(), self._autocast.again():
-            logits = self._forward(hidden)
-        return function(logits, *others)
+        count = len(self._dropped)
+        masks = iter(others[:count])
+        with self._switches.again():
+            logits = self._call(hidden, lambda x, p: x * next(masks) / (1 - p))
+        return function(logits, *others[count:])
 
-    @contextmanager
-    def _switched_back(self) -> Iterator[None]:
-        """Undo, for a `with` block, an `eval()` or the end of PEFT's `disable_adapter()`."""
-        now = [(state, {key: state[key] for key in then}) for state, then in self._switches]
-        try:
-            for state, then in self._switches:
-                state.update(then)
-            yield
-        finally:
-            for state, values in now:
-                state.update(values)
+    def _call(self, hidden: Tensor, dropout: Callable[[Tensor, float], Tensor]) -> Tensor:
+        """Run the head, with `dropout` in the place of each of its dropout layers."""
+        with ExitStack() as stack, self._autocast.again():
+            for layer in self._dropouts:
+                stack.callback(layer.train, layer.training)
+                hook = layer.eval().register_forward_hook(lambda m, _, x: dropout(x, m.p))
+                stack.enter_context(hook)
+            return self._forward(hidden)
 
-
-def _switches_of(module: nn.Module) -> dict[str, Any]:
-    return {key: x for key, x in vars(module).items() if isinstance(x, bool | str | list)}
+    def draw_masks(self, rows: int) -> list[Tensor]:
+        """Draw dropout's masks once, so that all uses of a token's logits see the same values."""
+        empty = partial(self.sample.new_empty, dtype=torch.bool)
+        return [empty(rows, *shape).bernoulli_(1 - p) for shape, p in self._dropped]
 
 
 class Rows:
@@ -93,18 +105,22 @@ class Rows:
     """
 
     def __init__(self, head: Head, hidden: Tensor) -> None:
-        self.head, self.hidden = head, hidden
+        self.head, self.hidden, self._masks = head, hidden, head.draw_masks(len(hidden))
         self._version = None if hidden.is_inference() else version(hidden)
-        self.is_bypassed = False
-        """A gradient will reach the head without passing through whole logits."""
+        self.paths = 0
+        """How many results have been computed whose gradients will reach the head."""
+        self.is_watched = False
+        """A hook on some logits expects all of the gradient, so there must be no second path."""
 
     def per_token(self, function: TileFunction, index: Tensor | None, *others: Tensor) -> Tensor:
-        return self.head.per_token(function, self.select(index), *others)
+        return self.head.per_token(function, *self._select(index), *others)
 
     def total(self, function: TileFunction, index: Tensor | None, *others: Tensor) -> Tensor:
-        return self.head.total(function, self.select(index), *others)
+        return self.head.total(function, *self._select(index), *others)
 
-    def select(self, index: Tensor | None) -> Tensor:
+    def _select(self, index: Tensor | None) -> list[Tensor]:
         if self._version is not None and self._version != version(self.hidden):
             raise RuntimeError(_TOO_LATE.format("the hidden states"))
-        return self.hidden if index is None else self.hidden.index_select(0, index)
+        return [
+            x if index is None else x.index_select(0, index) for x in (self.hidden, *self._masks)
+        ]

@@ -139,7 +139,7 @@ def _in_tiles(
     """Cut all tensors among the arguments, as if their batch were one sequence."""
     inputs = _tensors_among(args, kwargs)
     leading = inputs[0].shape[:-1]
-    if leading.numel() <= most:
+    if leading.numel() <= most or _has_computed_weights(module):
         return forward(*args, **kwargs)
     count, names = len(args), list(kwargs)
     # `call` lives until backward, and must not keep the tensors, which a checkpoint would free.
@@ -151,8 +151,14 @@ def _in_tiles(
         return forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
     as_one_sequence = *(1,) * (len(leading) - 1), leading.numel(), -1
-    tiles = Tiles(call, even_sizes(leading.numel(), most), Weights(module.parameters()), -2, -2)
+    sizes, weights = even_sizes(leading.numel(), most), Weights(module.parameters())
+    tiles = Tiles(call, sizes, weights, -2, -2, module=module)
     return map_tiles(tiles, *(x.reshape(as_one_sequence) for x in inputs)).view(*leading, -1)
+
+
+def _has_computed_weights(module: nn.Module) -> bool:
+    """`functional_call` may give it weights that have a graph, which tiles cannot share."""
+    return any(param.grad_fn is not None for param in module.parameters())
 
 
 def widest(module: nn.Module) -> int:
@@ -172,6 +178,8 @@ def lazy_head(
     """
     if kwargs or len(args) != 1 or not _has_rows(hidden := args[0]) or hidden.shape[-2] == 1:
         return forward(*args, **kwargs)
+    if _has_computed_weights(module):
+        return forward(hidden)
     head = Head(module, forward, hidden, tokens)
     return lazy_logits(Rows(head, hidden.reshape(-1, hidden.shape[-1])), hidden.shape[:-1])
 

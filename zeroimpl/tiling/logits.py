@@ -32,6 +32,11 @@ from zeroimpl.tiling.compute import gradients_of_leaves
 from zeroimpl.tiling.head import Rows, TileFunction
 from zeroimpl.torch_private import tree_map, uncompiled, version
 
+MISSED_HOOK = (
+    "{} would miss a gradient of these logits: zeroimpl.tiling computes a result from them, or "
+    "from another view of them, in tiles. Set zeroimpl.tiling.logits to false."
+)
+
 
 @dataclass
 class _Memory:
@@ -74,7 +79,9 @@ class Recipe:
     def _run(self, method: Any, function: TileFunction, others: Sequence[Tensor]) -> Tensor:
         index, steps = None if self.in_order else self.index.reshape(-1), self.steps
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
-            self.rows.is_bypassed |= torch.is_grad_enabled() and function is not _unchanged
+            self.rows.paths += torch.is_grad_enabled()
+            if self.rows.is_watched and self.rows.paths > 1 and torch.is_grad_enabled():
+                raise RuntimeError(MISSED_HOOK.format("A hook or retain_grad"))
             return method(lambda logits, *rest: function(steps(logits), *rest), index, *others)
 
 
@@ -90,6 +97,8 @@ class LazyLogits(Tensor):
     """How many edits of `_memory` it reflects, apart from those of its own `_value`."""
     _value: Tensor | None
     _version_at_first: int
+    _node: Any
+    """Its `grad_fn`, unless a script's `autograd.Function` has since returned it as its result."""
 
     @classmethod
     @uncompiled
@@ -122,7 +131,11 @@ class LazyLogits(Tensor):
                 "cannot follow. Use an operation that is not in place, start from logits.clone(), "
                 "or set zeroimpl.tiling.logits to false."
             )
-        return self._value is None
+        return self._value is None and self._grad_fn_now() is self._node
+
+    def _grad_fn_now(self) -> Any:
+        with torch_private.without_overrides():
+            return self.grad_fn
 
     def derive(self, is_view: bool, **changes: Any) -> "LazyLogits":
         """Return the result of an operation, which has made these changes to the recipe."""
@@ -134,14 +147,12 @@ class LazyLogits(Tensor):
         """Become `result`, which is what an operation in place would have made of these logits."""
         self._memory.recorded_edits += 1
         self.recipe, self._edits = result.recipe, self._memory.edits()
-        with torch_private.without_overrides():
-            node: Any = self.grad_fn
-        if node is not None:
-            node.recipe = result.recipe
+        if self._node is not None:
+            self._node.recipe = result.recipe
         return self
 
     def materialize(self, cause: str) -> Tensor:
-        if self.is_lazy:
+        if self.is_lazy or self._value is None:
             recipe = self.recipe
             many = recipe.tokens.numel() > recipe.rows.head.tile
             if many and recipe.differentiable and torch.is_grad_enabled() and cause != "clone":
@@ -155,6 +166,9 @@ class LazyLogits(Tensor):
             self._memory.values.append((version_alias(self._value), version(self._value)))
             self._version_at_first = version(self._value)
         assert self._value is not None
+        if (node := self._grad_fn_now()) is not self._node:
+            with outside_inference_mode(), torch.enable_grad():
+                self._node, self._value = node, _Adopted.apply(self, [self._value.detach()])
         return self._value
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -188,6 +202,7 @@ def _make(recipe: Recipe, memory: _Memory) -> LazyLogits:
     else:
         lazy = _without_memory(recipe)
     vars(lazy).update(recipe=recipe, _memory=memory, _edits=memory.edits(), _value=None)
+    lazy._node = lazy._grad_fn_now()
     return lazy
 
 
@@ -213,6 +228,18 @@ def name_of(func: Any) -> str:
 def _run_on_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map(partial(_values_of, name_of(func), True), (args, kwargs))
     return func(*args, **kwargs)
+
+
+class _Adopted(torch.autograd.Function):
+    """Gives the values of lazy logits the history of the `autograd.Function` that returned them."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: LazyLogits, value: list[Tensor]) -> Tensor:
+        return value[0]
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
+        return incoming, None
 
 
 class _WithHistory(torch.autograd.Function):

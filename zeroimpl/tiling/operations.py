@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zeroimpl.tiling.compute import Autocast
-from zeroimpl.tiling.logits import LazyLogits, Recipe, name_of
+from zeroimpl.tiling.logits import MISSED_HOOK, LazyLogits, Recipe, name_of
 from zeroimpl.torch_private import storage_address, tree_leaves, without_overrides
 
 Function = Callable[..., Any]
@@ -66,11 +66,11 @@ def _watch_gradient(func: Function, logits: LazyLogits, *args: Any) -> Any:
     """A hook sees the gradient of the whole logits, which a tiled loss has never passed through."""
     if args and getattr(args[0], "__module__", None) == "torch.autograd.graph":
         return _metadata(func, logits, *args)  # the counter of FLOPs only asks where backward is
-    if logits.recipe.rows.is_bypassed:
-        raise RuntimeError(
-            f"{func.__name__} comes too late for these logits: zeroimpl.tiling has computed a loss "
-            "from them in tiles, so they get no gradient. Set zeroimpl.tiling.logits to false."
-        )
+    rows = logits.recipe.rows
+    if logits.recipe.differentiable:
+        if rows.paths > (0 if logits.is_lazy else 1):  # once materialized, it is a path itself
+            raise RuntimeError(MISSED_HOOK.format(func.__name__))
+        rows.is_watched = True
     return NotImplemented
 
 

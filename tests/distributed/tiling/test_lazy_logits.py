@@ -3,11 +3,13 @@
 import copy
 import pickle
 import warnings
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from zeroimpl.tiling.layers import lazy_head
 from zeroimpl.tiling.logits import LazyLogits
@@ -169,8 +171,62 @@ def test_a_hook_sees_the_gradient_or_is_refused():
         loss(each).backward()
     torch.testing.assert_close(logits.grad, plain.grad)
     loss(logits := call.lazy())
-    with pytest.raises(RuntimeError, match=r"retain_grad comes too late .* zeroimpl.tiling"):
+    with pytest.raises(RuntimeError, match=r"retain_grad would miss .* zeroimpl.tiling"):
         logits.retain_grad()
+    scaled = (logits := call.lazy()) / 2
+    with pytest.warns(UserWarning, match="whole logits"):
+        logits.register_hook(torch.neg)
+    with pytest.raises(RuntimeError, match=r"A hook or retain_grad would miss .* zeroimpl.tiling"):
+        loss(scaled)
+
+
+@pytest.mark.filterwarnings("ignore:zeroimpl.tiling has to compute")
+@pytest.mark.parametrize("how", ["function", "reentrant checkpoint"])
+def test_logits_that_a_function_returns_keep_its_backward(how):
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: -grad)
+
+    def gradient(logits):
+        if how == "function":
+            logits = Reversed.apply(logits)
+        else:
+            logits = checkpoint(torch.tanh, logits, use_reentrant=True)
+        call.hidden.grad = None
+        (loss(logits[:, :]) + call.hidden.sum()).backward()
+        return call.hidden.grad
+
+    call = Call()
+    torch.testing.assert_close(gradient(call.lazy()), gradient(call.head(call.hidden)))
+
+
+def test_all_uses_see_the_same_dropout_masks():
+    def log_probs(x):
+        return x.gather(-1, LABELS[..., None])[..., 0] - torch.stack([y.logsumexp(-1) for y in x])
+
+    def outcome(logits_of):
+        torch.manual_seed(1)
+        result = log_probs(logits_of())
+        return result, torch.autograd.grad(result.sum(), [call.hidden, *call.head.parameters()])
+
+    call = Call()
+    call.head = nn.Sequential(nn.Dropout(0.4), call.head)
+    torch.testing.assert_close(outcome(call.lazy), outcome(lambda: call.head(call.hidden)))
+    assert call.head[0].training
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_the_weights_of_a_functional_call_are_used_after_it(computed):
+    call, other = Call(), torch.randn(WORDS, 8, requires_grad=True)
+
+    def outcome():
+        weights = {"weight": other.exp() if computed else other}
+        result = loss(torch.func.functional_call(call.head, weights, call.hidden))
+        return result, torch.autograd.grad(result, [call.hidden, other])
+
+    expected = outcome()
+    call.head.forward = partial(lazy_head, call.head, TILE, call.head.forward)
+    torch.testing.assert_close(outcome(), expected)
 
 
 @pytest.mark.parametrize("edit", [lambda x: x.div_(2), lambda x: x.zero_()])

@@ -163,8 +163,9 @@ def test_backward_draws_the_masks_of_the_forward_and_leaves_the_generator_alone(
     torch.manual_seed(1)
     loss = TiledMLP.apply(Mlp.forward, mlp, x, 3, []).norm()
     first = torch.rand(1)
+    mlp.eval()  # as for a validation between the forward and its backward
     torch.testing.assert_close(gradients(loss, mlp, x), expected)
-    assert torch.equal(torch.cat([first, torch.rand(1)]), following)
+    assert torch.equal(torch.cat([first, torch.rand(1)]), following) and not mlp[2].training
 
 
 def test_an_mlp_at_the_end_of_a_checkpoint_runs_twice_and_not_three_times():

@@ -113,6 +113,19 @@ def test_lora_on_the_mlps_and_the_head(base):
     close(logits.clone(), expected)
 
 
+@on_ranks(2)
+def test_a_forward_without_the_adapters_has_a_backward_without_them():
+    def difference(model, rank, step):
+        with getattr(model, "module", model).disable_adapter():
+            without = loss(model, rank, step)
+        return loss(model, rank, step) - without / 2
+
+    adapters = peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(decoder(num_hidden_layers=1), adapters)
+    model.get_input_embeddings().requires_grad_()
+    Twins(model, tiled(3)).train(difference, steps=1)
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @on_ranks(2)
 def test_autocast(dtype):
