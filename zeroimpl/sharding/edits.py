@@ -37,6 +37,8 @@ class EditableUnit(BoundUnit):
         """
         self.maybe_edited = False
         """Something has had access to the weights in a way that moves no version counter."""
+        self.data_uses = 0
+        """How often a parameter's `.data` has been taken or assigned."""
         self.watch = EditWatch(resources.device.is_host)
         self.edit_checksums: dict[int, Any] = {}
         """By position, the checksums of the parameters that were edited since the last check.

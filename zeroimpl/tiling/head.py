@@ -49,10 +49,11 @@ class Head:
             self._dropped.append((x.shape[1:], p))
             return x
 
-        with self.weights.held(), torch.no_grad():
+        with self.weights.held(), torch.no_grad(), self._autocast.again():
+            self._row_sums = self.weights.row_sums()
             self.sample = self._call(hidden.new_zeros(1, hidden.shape[-1]), note)
         """The logits of one token."""
-        self._switches = Switches(module)
+        self._switches, self._data_uses = Switches(module), self.weights.data_uses()
         self.tile = tile or logits_tile(self.sample.shape[-1], hidden.device)
 
     def per_token(self, function: TileFunction, hidden: Tensor, *others: Tensor) -> Tensor:
@@ -77,11 +78,20 @@ class Head:
         return Tiles(partial(self._tile, function), sizes, self.weights, output_dim=output_dim)
 
     def _tile(self, function: TileFunction, hidden: Tensor, *others: Tensor) -> Tensor:
+        self._refuse_edits_through_data()
         count = len(self._dropped)
         masks = iter(others[:count])
         with self._switches.again():
             logits = self._call(hidden, lambda x, p: x * next(masks) / (1 - p))
         return function(logits, *others[count:])
+
+    def _refuse_edits_through_data(self) -> None:
+        """A moving average is swapped in and out that way. Comparing makes the host wait."""
+        if (uses := self.weights.data_uses()) != self._data_uses:
+            with self._autocast.again():
+                if not all(map(torch.equal, self.weights.row_sums(), self._row_sums)):
+                    raise RuntimeError(_TOO_LATE.format("the head's weights"))
+            self._data_uses = uses
 
     def _call(self, hidden: Tensor, dropout: Callable[[Tensor, float], Tensor]) -> Tensor:
         """Run the head, with `dropout` in the place of each of its dropout layers."""

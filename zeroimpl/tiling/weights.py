@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
 from torch import Tensor
 
 from zeroimpl.schedule.schedule import PassKind
@@ -37,6 +38,17 @@ class Weights:
         with without_overrides():
             changed = [part for part, before in self._versions if version(part) != before]
             return any(frozen_too or part.requires_grad for part in changed)
+
+    def data_uses(self) -> int:
+        """Count the uses of `.data` under an engine. Edits through it move no version counter."""
+        return sum(info.unit.data_uses for part in self._plain if (info := param_info(part)))
+
+    def row_sums(self) -> list[Tensor]:
+        """Return sums by which to notice such an edit. Call it while the units are held."""
+        infos = ((part, param_info(part)) for part in self._plain)
+        parts = [part for part, info in infos if info and not info.unit.plan.packed]
+        with torch.no_grad():
+            return [part.sum(-1).nan_to_num() for part in parts if part.element_size() > 1]
 
     def _units(self) -> list[Unit]:
         units = dict.fromkeys(info.unit for part in self._plain if (info := param_info(part)))

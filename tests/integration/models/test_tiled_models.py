@@ -207,6 +207,12 @@ def test_a_script_reads_the_logits(stage, store):
         engine.step()
         with pytest.raises(RuntimeError, match=r"zeroimpl.tiling .* before the step"):
             late.argmax(-1)
+        late, head = engine(input_ids=ids).logits, engine.module.lm_head.weight
+        head.data.norm()
+        late.argmax(-1)
+        head.data[5].mul_(2)  # which moves no version counter
+        with pytest.raises(RuntimeError, match="the head's weights have changed"):
+            late.argmax(-1)
 
 
 @on_ranks(1)

@@ -63,6 +63,7 @@ class ManagedParam(DeepSpeedAttributes):
             with unit.owner.gather_on_demand([unit]):
                 return self.data  # type: ignore[attr-defined]
         unit.maybe_edited |= not unit.plan.packed  # bitsandbytes reads it in every call
+        unit.data_uses += 1
         data, found = DATA.__get__(self), _merges_of(self)
         return data if found is None else found[0].watch(found[1], data)
 
@@ -74,6 +75,7 @@ class ManagedParam(DeepSpeedAttributes):
             return
         info = known_info(self)
         unit, device = info.unit, info.unit.resources.device
+        unit.data_uses += 1
         if isinstance(value, ShardedParam | DeferredTensor) or torch_private.is_intercepted(value):
             value = value.view_as(value).detach()
         if unit.plan.packed and not isinstance(self, ShardedParam) and value.is_set_to(self):
