@@ -309,6 +309,7 @@ def own_tokens(tensor):
         (2, 2, "llama", "sdpa", 3, False),
         (2, 2, "gemma2", "eager", 1, True),
         slow(2, 2, "gpt2", "sdpa", 2, None),
+        slow(2, 2, "gpt_oss", "eager", 2, None),
         slow(4, 4, "mistral", "sdpa", 3, None),
         slow(4, 2, "llama", "eager", 0, True),
     ],
@@ -339,6 +340,28 @@ def test_transformers_gives_the_plain_result(ranks, ways, family, attention, sta
         with torch.no_grad():
             rank = dist.get_rank()
             close(lm_loss(engine.eval(), rank, 1), lm_loss(twins.plain.model, rank, 1))
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_mean_of_slices_has_the_whole_auxiliary_loss_and_a_pooling_head_is_refused():
+    from long_context import batch, causal_lm, lm_loss
+    from transformers import AutoModelForSequenceClassification
+
+    model = causal_lm("gpt_oss", "eager")
+    with registered(model, "eager", disable_in_eval=True) as mpu:
+        twins = Twins(model, config(3), mpu=mpu)
+        twins.plain.model.eval()
+        twins.micro_step, group = 1, mpu.get_sequence_parallel_group()
+        for given in adapter([batch(0, 1 + group.rank())], group):
+            labels = given["shift_labels"]
+            loss = twins.engine(**given, labels=labels).loss
+            twins.engine.backward(loss, weight=(labels >= 0).sum())
+            twins.plain_backward(lm_loss)
+            twins.step()
+        classifier = AutoModelForSequenceClassification.from_config(model.config)
+        with pytest.raises(ValueError, match="its head pools the tokens"):
+            classifier(given["input_ids"])
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ class SlicedBlock:
         if mixer.is_split:
             return partial(self._run_split, mixer, SplitAttention.of_engine(runtime, mixer.path))
         names = parameter_names(mixer.module)
-        return partial(self._run_whole, mixer, names, Gathering(runtime, mixer.path))
+        return partial(self._run_whole, mixer, names, Gathering.of_engine(runtime, mixer.path))
 
     @uncompiled_itself
     def _run_split(

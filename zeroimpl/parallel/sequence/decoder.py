@@ -51,7 +51,8 @@ class SlicedDecoder:
 
     def apply(self, runtime: Runtime) -> None:
         decoder, what = self.decoder, self.decoder.path or "the model"
-        self._same_batch, self._gathering = SameBatch(runtime, what), Gathering(runtime, what)
+        self._same_batch = SameBatch(runtime, what)
+        self._gathering = Gathering.of_engine(runtime, what)
         self._device = runtime.resources.device.where
 
         def replace(module: nn.Module, forward: Forward, *args: Any) -> None:

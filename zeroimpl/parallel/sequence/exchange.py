@@ -15,9 +15,9 @@ Tensors here are (tokens, batch, heads, width), with any strides. Several travel
 which has a row for each token. So what arrives by heads is in order, and is used where it lies.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate, count
 from typing import Any, NamedTuple, Protocol
 
@@ -93,10 +93,14 @@ def meeting(runtime: Runtime, name: str, width: int = 0) -> ModelCollective:
 class Gathering:
     """Puts together tensors of which each rank has some rows. All ranks make it."""
 
-    def __init__(self, runtime: Runtime, what: str) -> None:
-        self._forward = meeting(runtime, f"gathering all tokens of {what}", 1)
-        self._backward = meeting(runtime, f"returning the gradients of all tokens of {what}")
+    def __init__(self, make_meeting: Callable[[str, int], Meeting], what: str) -> None:
+        self._forward = make_meeting(f"gathering all tokens of {what}", 1)
+        self._backward = make_meeting(f"returning the gradients of all tokens of {what}", 0)
         self._calls = count()
+
+    @classmethod
+    def of_engine(cls, runtime: Runtime, what: str) -> "Gathering":
+        return cls(partial(meeting, runtime), what)
 
     @uncompiled
     def __call__(self, rows: Tensor, lengths: Sequence[int], reverse: bool = False) -> Tensor:

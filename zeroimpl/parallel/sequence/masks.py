@@ -6,7 +6,7 @@ each query sees are kept: see Note [Key ranges]. A mask that has no such form is
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -20,16 +20,20 @@ from zeroimpl.torch_private import tree_map, uncompiled, without_overrides, wrap
 _SDPA_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 
 
+def lazy_masks() -> AbstractContextManager[None]:
+    return wrapped_sdpa_masks(_build)
+
+
 @contextmanager
-def lazy_masks() -> Iterator[None]:
-    """Replace Transformers' function for the masks of "sdpa", for a `with` block."""
+def wrapped_sdpa_masks(wrapper: Callable[..., Tensor | None]) -> Iterator[None]:
+    """Wrap Transformers' function for the masks of "sdpa", for a block. `wrapper` gets it first."""
     module = sys.modules.get("transformers.masking_utils")
     builders = getattr(module, "ALL_MASK_ATTENTION_FUNCTIONS", {})
     build = builders.get("sdpa")
-    if build is None or getattr(build, "func", None) is _build:
+    if build is None or getattr(build, "func", None) is wrapper:
         yield
         return
-    builders["sdpa"] = partial(_build, build)
+    builders["sdpa"] = partial(wrapper, build)
     try:
         yield
     finally:

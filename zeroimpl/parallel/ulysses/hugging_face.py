@@ -32,7 +32,7 @@ from zeroimpl.parallel.sequence.finding import Decoder, find_decoders, parameter
 from zeroimpl.parallel.sequence.heads import SplitAttention
 from zeroimpl.parallel.sequence.interface import attend_split, forward_split
 from zeroimpl.parallel.sequence.masks import lazy_masks
-from zeroimpl.parallel.ulysses import parallel_state
+from zeroimpl.parallel.ulysses import parallel_state, routers
 from zeroimpl.parallel.ulysses.loader import has_counted_positions, is_slice
 from zeroimpl.parallel.ulysses.meetings import layer_of
 from zeroimpl.torch_private import in_backward, tree_map, uncompiled, uncompiled_itself
@@ -163,10 +163,16 @@ class _Call:
     decoder: Decoder
     tokens: range
     """This rank's, of each sequence."""
-    length: int
+    lengths: list[int]
+    """For each rank, its number of tokens."""
+    own_mask: Any
     attention_mask: Any
     """Of all tokens, as is `position_ids`."""
     position_ids: Tensor
+
+    @property
+    def length(self) -> int:
+        return sum(self.lengths)
 
     def positions_like(self, local: Tensor) -> Tensor:
         """A model with several positions for each token finds its documents in the first."""
@@ -274,12 +280,24 @@ class _Registration:
                 changes["position_ids"] = call.position_ids[
                     ..., call.tokens.start : call.tokens.stop
                 ]
+            if type(model).__name__.endswith("ForSequenceClassification"):
+                _refuse("the model", model, "its head pools the tokens of a sequence")
+            has_routers = routers.wants_router_logits(decoder.module, arguments)
+            if has_routers and arguments.get("attention_mask") is not None:
+                is_decoder = model is decoder.module
+                changes["attention_mask"] = call.own_mask if is_decoder else call.attention_mask
             if model is decoder.module:
                 changes[_CALL] = call
                 changes.update({"use_cache": False} if "use_cache" in names else {})
             args = tuple(map(changes.pop, [*names, *[""] * len(args)], args))
             with _whole_masks(model, call), lazy_masks():
-                return forward(*args, **{**kwargs, **changes})
+                output = forward(*args, **{**kwargs, **changes})
+            if has_routers and model is decoder.module:
+                layer = layer_of(model, self.group)
+                routers.gather_router_logits(output, call.lengths, layer.group.rank, layer.outputs)
+            elif has_routers and arguments.get("num_items_in_batch") is not None:
+                routers.share_auxiliary_loss(model, output, len(call.lengths))
+            return output
         finally:
             self.running.pop()
 
@@ -316,8 +334,8 @@ class _Registration:
         if positions is None:
             positions = torch.arange(length, device=tokens.device)[None]
         first = sum(lengths[: layer.group.rank])
-        mask = whole_mask if is_sliced else mask
-        return _Call(decoder, range(first, first + count), length, mask, positions)
+        masks = mask, whole_mask if is_sliced else mask
+        return _Call(decoder, range(first, first + count), lengths, *masks, positions)
 
     def _takes_slice(self, model: Any, tokens: Tensor, arguments: Mapping[str, Any]) -> bool:
         if any(arguments.get(name) is not None for name in CACHES):  # as in `generate`

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from zeroimpl.device.choice import device_for_this_rank
 from zeroimpl.distributed.collectives import Transfer
-from zeroimpl.parallel.sequence.exchange import Meeting, meeting
+from zeroimpl.parallel.sequence.exchange import Gathering, Meeting, meeting
 from zeroimpl.parallel.sequence.heads import SplitAttention
 from zeroimpl.sharding.runtime import Runtime
 from zeroimpl.torch_private import uncompiled
@@ -33,7 +33,7 @@ class Layer:
     def __init__(self, make_meeting: Callable[[str, int], Meeting], path: str) -> None:
         self.split = SplitAttention(make_meeting, path)
         self._gathering = make_meeting(f"gathering the positions of the tokens for {path}", 2)
-        self.group = self._gathering.group
+        self.group, self.outputs = self._gathering.group, Gathering(make_meeting, path)
 
     @uncompiled
     def lengths(self, length: int, facts: int = 0) -> list[int]:

@@ -6,42 +6,29 @@ windows. Two queries show the width, and one piece of each kind stands for all t
 """
 
 import math
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zeroimpl.parallel.sequence.masks import LazyMask
+from zeroimpl.parallel.sequence.masks import LazyMask, wrapped_sdpa_masks
 from zeroimpl.parallel.sequence.ranges import KeyRanges, Piece, tile_size
 from zeroimpl.tools.estimate.recording import Recorder
 
 _NEVER_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
-@contextmanager
-def windows(recorder: Recorder, on_gpus: bool) -> Iterator[None]:
+def windows(recorder: Recorder, on_gpus: bool) -> AbstractContextManager[None]:
     """Replace Transformers' function for the masks of "sdpa". The engine wraps this one."""
-    module = sys.modules.get("transformers.masking_utils")
-    builders = getattr(module, "ALL_MASK_ATTENTION_FUNCTIONS", {})
-    if (build := builders.get("sdpa")) is None:
-        yield
-        return
     tile = tile_size(torch.device("cuda" if on_gpus else "cpu"))
-    builders["sdpa"] = partial(_window_mask, build, recorder, tile)
-    try:
-        yield
-    finally:
-        del builders["sdpa"]  # which uncovers the one that all registries share
-        if builders["sdpa"] is not build:
-            builders["sdpa"] = build
+    return wrapped_sdpa_masks(partial(_window_mask, recorder, tile))
 
 
 def _window_mask(
-    build: Callable[..., Any], recorder: Recorder, tile: int, /, *args: Any, **given: Any
+    recorder: Recorder, tile: int, build: Callable[..., Any], /, *args: Any, **given: Any
 ) -> Tensor | None:
     length = given.get("q_length", 0)
     if args or length != given.get("kv_length") or length <= tile_size(torch.device("cpu")):
