@@ -1,6 +1,7 @@
 """Finding the MLPs and the head of a Hugging Face model, and the forwards that tile them."""
 
 import re
+import warnings
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from zeroimpl.tiling.head import Head, Rows
 from zeroimpl.tiling.logits import lazy_logits
 from zeroimpl.tiling.sizes import experts_tile, mlp_tile
 from zeroimpl.tiling.weights import Weights
-from zeroimpl.torch_private import uncompiled, unwrapped
+from zeroimpl.torch_private import forward_hooks, uncompiled, unwrapped
 
 Forward = Callable[..., Any]
 
@@ -139,7 +140,7 @@ def _in_tiles(
     """Cut all tensors among the arguments, as if their batch were one sequence."""
     inputs = _tensors_among(args, kwargs)
     leading = inputs[0].shape[:-1]
-    if leading.numel() <= most or _has_computed_weights(module):
+    if leading.numel() <= most or _must_run_whole(module):
         return forward(*args, **kwargs)
     count, names = len(args), list(kwargs)
     # `call` lives until backward, and must not keep the tensors, which a checkpoint would free.
@@ -156,8 +157,19 @@ def _in_tiles(
     return map_tiles(tiles, *(x.reshape(as_one_sequence) for x in inputs)).view(*leading, -1)
 
 
-def _has_computed_weights(module: nn.Module) -> bool:
-    """`functional_call` may give it weights that have a graph, which tiles cannot share."""
+def _must_run_whole(module: nn.Module) -> bool:
+    """Tiles run without a graph, and cannot share the graph of `functional_call`'s weights."""
+    for path, part in module.named_modules():
+        hooks = (getattr(hook, "func", hook) for hook in forward_hooks(part))
+        if path and not all(
+            str(getattr(h, "__module__", "")).startswith("zeroimpl.") for h in hooks
+        ):
+            warnings.warn(
+                f"zeroimpl.tiling leaves {type(module).__name__} untiled while its {path} has a "
+                "forward hook, which may need the whole output and its gradient.",
+                stacklevel=1,
+            )
+            return True
     return any(param.grad_fn is not None for param in module.parameters())
 
 
@@ -178,7 +190,7 @@ def lazy_head(
     """
     if kwargs or len(args) != 1 or not _has_rows(hidden := args[0]) or hidden.shape[-2] == 1:
         return forward(*args, **kwargs)
-    if _has_computed_weights(module):
+    if _must_run_whole(module):
         return forward(hidden)
     head = Head(module, forward, hidden, tokens)
     return lazy_logits(Rows(head, hidden.reshape(-1, hidden.shape[-1])), hidden.shape[:-1])

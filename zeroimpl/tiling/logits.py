@@ -30,7 +30,7 @@ from zeroimpl.device.memory import outside_inference_mode
 from zeroimpl.sharding.parameters.raw import version_alias
 from zeroimpl.tiling.compute import gradients_of_leaves
 from zeroimpl.tiling.head import Rows, TileFunction
-from zeroimpl.torch_private import tree_map, uncompiled, version
+from zeroimpl.torch_private import tree_leaves, tree_map, uncompiled, version
 
 MISSED_HOOK = (
     "{} would miss a gradient of these logits: zeroimpl.tiling computes a result from them, or "
@@ -226,8 +226,18 @@ def name_of(func: Any) -> str:
 
 
 def _run_on_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    lazy = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyLogits)]
     args, kwargs = tree_map(partial(_values_of, name_of(func), True), (args, kwargs))
-    return func(*args, **kwargs)
+    before = [logits._memory.edits() for logits in lazy]
+    result = func(*args, **kwargs)
+    for logits, edits in zip(lazy, before, strict=True):
+        if (
+            torch.is_grad_enabled()
+            and hasattr(logits._node, "recipe")
+            and logits._memory.edits() != edits
+        ):
+            logits._node.is_outdated = True
+    return result
 
 
 class _Adopted(torch.autograd.Function):
@@ -251,12 +261,18 @@ class _WithHistory(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, *tensors: Tensor) -> Tensor:
-        ctx.recipe = recipe
+        ctx.recipe, ctx.is_outdated = recipe, False
         return _without_memory(recipe)
 
     @staticmethod
     @uncompiled
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.is_outdated:
+            raise RuntimeError(
+                "These logits were edited in place and given to an autograd.Function, which "
+                "zeroimpl.tiling cannot follow. Start from logits.clone(), or set "
+                "zeroimpl.tiling.logits to false."
+            )
         rows = copy.copy(ctx.recipe.rows)
         rows.hidden = rows.hidden.detach().requires_grad_()
         with torch.enable_grad():

@@ -20,10 +20,10 @@ class Switches:
 
     @contextmanager
     def again(self) -> Iterator[None]:
-        now = [(state, {key: state[key] for key in then}) for state, then in self._then]
+        now = [(state, {k: state[k] for k in then if k in state}) for state, then in self._then]
         try:
-            for state, then in self._then:
-                state.update(then)
+            for (state, then), (_, values) in zip(self._then, now, strict=True):
+                state.update({key: then[key] for key in values})
             yield
         finally:
             for state, values in now:

@@ -65,6 +65,7 @@ from zeroimpl.torch_private.modules import (
     children,
     count_module_hooks,
     first_forward_hook,
+    forward_hooks,
     forward_pre_hooks,
     hook_before_loading,
     member_tables,

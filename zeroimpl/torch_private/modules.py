@@ -43,6 +43,10 @@ def forward_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())
 
 
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_hooks.values())
+
+
 def count_module_hooks(module: torch.nn.Module) -> int:
     """Count the forward and backward hooks that a call of a module runs, global ones included."""
     kinds = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from zeroimpl.tiling.layers import lazy_head
+from zeroimpl.tiling.layers import lazy_head, tiled_mlp
 from zeroimpl.tiling.logits import LazyLogits
 
 WORDS, TILE = 19, 4
@@ -198,6 +198,28 @@ def test_logits_that_a_function_returns_keep_its_backward(how):
 
     call = Call()
     torch.testing.assert_close(gradient(call.lazy()), gradient(call.head(call.hidden)))
+
+
+def test_a_function_of_edited_logits_is_refused():
+    with pytest.warns(UserWarning, match="whole logits"):
+        edited(logits := Call().lazy())
+    with pytest.raises(RuntimeError, match=r"edited in place and given .* zeroimpl.tiling"):
+        OwnFunction.apply(logits).sum().backward()
+
+
+@pytest.mark.parametrize("tiled", [lazy_head, tiled_mlp])
+def test_a_loss_on_what_an_inner_hook_collects_has_its_gradient(tiled):
+    call, seen = Call(), []
+    layer = nn.Sequential(call.head, nn.Tanh())
+    call.head.register_forward_hook(lambda _, args, output: seen.append(output))
+    with pytest.warns(
+        UserWarning, match="leaves Sequential untiled while its 0 has a forward hook"
+    ):
+        tiled(layer, TILE, layer.forward, call.hidden)
+    (collected,) = seen
+    torch.testing.assert_close(
+        call.outcome(loss, collected), call.outcome(loss, call.head(call.hidden))
+    )
 
 
 def test_all_uses_see_the_same_dropout_masks():
