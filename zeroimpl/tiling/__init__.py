@@ -8,6 +8,7 @@ logits          `LazyLogits`, which record what is done to them and are computed
 operations      which operations those are
 sizes           how many tokens a tile has
 layers          finding a model's MLPs and head, for the config's `zeroimpl.tiling`
+mixing          signs in an MLP's code that it mixes tokens
 deepspeed_api   the public names, for a script that tiles its own layers
 """
 

@@ -13,13 +13,13 @@ from zeroimpl.config.tiling import Tiling
 from zeroimpl.tiling.compute import Tiles, even_sizes, map_tiles
 from zeroimpl.tiling.head import Head, Rows
 from zeroimpl.tiling.logits import lazy_logits
+from zeroimpl.tiling.mixing import MLP, is_mixing_mlp
 from zeroimpl.tiling.sizes import experts_tile, mlp_tile
 from zeroimpl.tiling.weights import Weights
-from zeroimpl.torch_private import forward_hooks, uncompiled, unwrapped
+from zeroimpl.torch_private import forward_hooks, forward_pre_hooks, uncompiled, unwrapped
 
 Forward = Callable[..., Any]
 
-_MLP = re.compile(r"(MLP|Mlp|FFN|FeedForward|Feedforward)$")
 _MIXES_TOKENS = re.compile(
     r"Conv\dd|ConvTranspose|(Batch|Group|Instance)Norm|Pool|Pad\dd|Attention"
 )
@@ -76,7 +76,7 @@ def _heads(model: nn.Module) -> Iterator[nn.Module]:
 def _mlps(module: nn.Module) -> Iterator[nn.Module]:
     """Yield the outermost ones, but no single routed expert."""
     for name, child in module.named_children():
-        if _MLP.search(type(child).__name__) and _is_token_wise(child):
+        if MLP.search(type(child).__name__) and _is_token_wise(child):
             yield child
         elif not _ROUTES.search(name):
             yield from _mlps(child)
@@ -97,7 +97,7 @@ def _is_token_wise(module: nn.Module) -> bool:
     if not params or any(param.dim() > 2 for param in params):
         return False
     return not any(
-        _MIXES_TOKENS.search(type(part).__name__) or _ROUTES.search(path)
+        _MIXES_TOKENS.search(type(part).__name__) or _ROUTES.search(path) or is_mixing_mlp(part)
         for path, part in module.named_modules()
     )
 
@@ -160,13 +160,15 @@ def _in_tiles(
 def _must_run_whole(module: nn.Module) -> bool:
     """Tiles run without a graph, and cannot share the graph of `functional_call`'s weights."""
     for path, part in module.named_modules():
-        hooks = (getattr(hook, "func", hook) for hook in forward_hooks(part))
+        hooks = (
+            getattr(hook, "func", hook) for hook in forward_pre_hooks(part) + forward_hooks(part)
+        )
         if path and not all(
             str(getattr(h, "__module__", "")).startswith("zeroimpl.") for h in hooks
         ):
             warnings.warn(
                 f"zeroimpl.tiling leaves {type(module).__name__} untiled while its {path} has a "
-                "forward hook, which may need the whole output and its gradient.",
+                "forward hook, which may need the whole tensors and their gradients.",
                 stacklevel=1,
             )
             return True

@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from zeroimpl.tiling.layers import lazy_head, tiled_mlp
+from zeroimpl.config.tiling import Tiling
+from zeroimpl.parallel.sequence.mixers import mixes_by_itself
+from zeroimpl.tiling.layers import find_tiled_layers, lazy_head, tiled_mlp
 from zeroimpl.tiling.logits import LazyLogits
 
 WORDS, TILE = 19, 4
@@ -220,6 +222,32 @@ def test_a_loss_on_what_an_inner_hook_collects_has_its_gradient(tiled):
     torch.testing.assert_close(
         call.outcome(loss, collected), call.outcome(loss, call.head(call.hidden))
     )
+
+
+def test_a_pre_hook_inside_an_mlp_sees_all_tokens():
+    call, seen = Call(), []
+    layer = nn.Sequential(call.head, nn.Tanh())
+    layer[1].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    with pytest.warns(UserWarning, match="leaves Sequential untiled"):
+        tiled_mlp(layer, TILE, layer.forward, call.hidden)
+    assert [(x.shape[:2], x.requires_grad) for x in seen] == [(LABELS.shape, True)]
+
+
+def shifted(x):
+    return torch.cat([x[:, :1], x[:, :-1]], 1)
+
+
+def test_an_mlp_whose_code_mixes_tokens_is_neither_tiled_nor_sliced():
+    class PlainMLP(nn.Sequential):
+        pass
+
+    class ShiftingMLP(nn.Sequential):
+        def forward(self, x):
+            return self[0](shifted(x))
+
+    block = nn.Sequential(PlainMLP(nn.Linear(3, 3)), ShiftingMLP(nn.Linear(3, 3)))
+    assert find_tiled_layers(block, Tiling(enabled=True)).mlps == [block[0]]
+    assert mixes_by_itself(block[1]) and not mixes_by_itself(block[0])
 
 
 def test_all_uses_see_the_same_dropout_masks():

@@ -14,14 +14,13 @@ the usual names, and neither its code nor its parts show a sign of counting or s
 import inspect
 import re
 from collections.abc import Iterator
-from functools import cache
-from types import CodeType
 from typing import NamedTuple
 
 from torch import nn
 
 from zeroimpl.parallel.sequence.interface import is_attention
 from zeroimpl.sharding.plan import join_path
+from zeroimpl.tiling.mixing import MIXING_NAMES, is_mixing_mlp, names_in
 
 _TOKEN_WISE = re.compile(
     r"(MLP|Mlp|Mo[Ee](Block|Layer)?|FeedForward|FFN|Experts|Router|Gate|Gating|Intermediate"
@@ -32,10 +31,8 @@ _MIXING_MODULES = (
     *(kind for name, kind in vars(nn).items() if re.search(r"[123]d$", name)),
 )
 """The latter are torch's convolutions, pools and pads, and its norms over a batch or a sequence."""
-_MIXING_NAMES = re.compile(r"arange|cumsum|cumprod|roll|pad|unfold|tril|triu|.*conv1d.*")
 _MASKING_NAMES = re.compile(r".*(_mask_|dynamic_mask).*|scaled_dot_product_attention")
 """An attention module with these makes a mask of its own, or goes around the interface."""
-_MODELS_CODE = re.compile(r"(?!(torch|peft|zeroimpl|bitsandbytes|torchao)\.)")
 
 
 class Mixer(NamedTuple):
@@ -79,11 +76,11 @@ def mixes_by_itself(module: nn.Module) -> bool:
     kind: type = type(module)
     if hasattr(kind, "_zeroimpl_split"):  # DeepSpeed's `MoE`, whose tokens compete for its capacity
         return True
-    names = _names_in(kind)
+    names = names_in(kind)
     if is_attention(module) and any(map(_MASKING_NAMES.fullmatch, names)):
         return True
     sorts = hasattr(module, "num_experts") or hasattr(module, "top_k")
-    return not sorts and any(map(_MIXING_NAMES.fullmatch, names))
+    return not sorts and (is_mixing_mlp(module) or any(map(MIXING_NAMES.fullmatch, names)))
 
 
 def _only_holds_others(module: nn.Module) -> bool:
@@ -93,21 +90,3 @@ def _only_holds_others(module: nn.Module) -> bool:
     is_wrapper = type(module).__name__.endswith("Wrapper") and not is_linear(module)
     holds = is_wrapper or any(map(is_attention, module.modules()))
     return holds and not mixes_by_itself(module)
-
-
-@cache
-def _names_in(kind: type) -> frozenset[str]:
-    """Return the names that a class's methods use, but for those that build it."""
-    names: set[str] = set()
-    for base in kind.__mro__:
-        for name, method in vars(base).items() if _MODELS_CODE.match(base.__module__) else ():
-            if inspect.isfunction(method) and "init" not in name and "reset" not in name:
-                names.update(_names_of(inspect.unwrap(method).__code__))
-    return frozenset(names)
-
-
-def _names_of(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_of(constant)
