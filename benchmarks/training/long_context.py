@@ -10,13 +10,11 @@ zeroimpl without tiling, of DeepSpeed with its own tiled MLP and loss, and of ze
 """
 
 import argparse
-import os
 import time
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -165,10 +163,8 @@ class Runs:
 
 
 def _memory(runs: Runs, tokens: int) -> str:
-    """glibc is told to return freed tensors at once, so resident memory is live memory."""
-    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
-        for way, length in ((UNTILED, tokens), (TILED, tokens), (TILED, LONGER * tokens)):
-            runs.step(way, length)
+    for way, length in ((UNTILED, tokens), (TILED, tokens), (TILED, LONGER * tokens)):
+        runs.step(way, length)
     if runs.rows[-1]["peak"] > runs.rows[0]["peak"]:
         runs.errors.append(f"{LONGER} times the length, tiled, takes more memory")
     return runs.table()

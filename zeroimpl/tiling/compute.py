@@ -13,10 +13,12 @@ Note [Tiles]
     each parameter gets one gradient, which has every factor that was applied to the loss.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +26,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from zeroimpl.device.heap import HeapTrimmer
 from zeroimpl.tiling.switches import Switches
 from zeroimpl.tiling.weights import Weights
 from zeroimpl.torch_private import reaches_all_leaves, uncompiled, without_tensor_hooks
@@ -275,6 +278,7 @@ class _Recomputed(torch.autograd.Function):
         inputs = tensors[: len(tensors) - len(tiles.weights.trained)]
         ctx.tiles, ctx.saver, ctx.tokens = tiles, saved.grad_fn, tiles.weights.tokens()
         ctx.autocast, ctx.random = Autocast.now(saved.device), RandomState(saved)
+        _return_free_memory(saved)
         output = _forward(tiles, inputs)
         ctx.switches = Switches(tiles.module)
         return output
@@ -289,6 +293,7 @@ class _Recomputed(torch.autograd.Function):
                 "one of the variables needed for gradient computation has been modified by an "
                 "inplace operation: a weight of a tiled layer. Call backward before the step."
             )
+        _return_free_memory(incoming)
         ctx.tokens, sums = None, _GradientSums(tiles, inputs)
         with tiles.weights.held(tokens), ctx.random.again(), ctx.switches.again():
             for arguments, part in zip(tiles.of(inputs), tiles.parts_of(incoming), strict=True):
@@ -314,6 +319,17 @@ class _Differentiated(torch.autograd.Function):
         _refuse_second_derivative()
         factor = incoming.reshape(())
         return None, *(None if g is None else _widened(g) * factor for g in ctx.saved_tensors)
+
+
+def _return_free_memory(like: Tensor) -> None:
+    """On the CPU, the holes that a long sequence's blocks leave in the heap would stay resident."""
+    if like.is_cpu:
+        _heap(os.getpid()).trim_if_grown()
+
+
+@cache
+def _heap(pid: int) -> HeapTrimmer:
+    return HeapTrimmer()
 
 
 def _refuse_second_derivative() -> None:
