@@ -18,6 +18,8 @@ import tempfile
 import traceback
 from pathlib import Path
 
+from paths import ROOT
+
 TIMEOUT = 300
 
 
@@ -56,7 +58,8 @@ class JobFailed(Exception):
 def _parent():
     quiet = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    parent = subprocess.Popen([sys.executable, __file__], env=os.environ | quiet, **pipes)
+    variables = os.environ | quiet | {"PYTHONPATH": str(ROOT)}  # for the benchmarks' meters
+    parent = subprocess.Popen([sys.executable, __file__], env=variables, **pipes)
     atexit.register(parent.communicate)
     return parent
 

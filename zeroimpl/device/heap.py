@@ -14,7 +14,6 @@ import psutil
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _malloc_trim = getattr(_libc, "malloc_trim", None)
 _mallinfo2 = getattr(_libc, "mallinfo2", None)
-_GROWTH_BEFORE_TRIM = 2**26
 
 
 class _Mallinfo2(ctypes.Structure):
@@ -39,10 +38,10 @@ def trim_heap() -> None:
 class HeapTrimmer:
     """Trims the heap only after the process has grown, since trimmed pages must be faulted in."""
 
-    def __init__(self) -> None:
-        self._process, self._rss_after_trim = psutil.Process(), 0
+    def __init__(self, growth: int = 2**26) -> None:
+        self._process, self._growth, self._rss_after_trim = psutil.Process(), growth, 0
 
     def trim_if_grown(self) -> None:
-        if self._process.memory_info().rss > self._rss_after_trim + _GROWTH_BEFORE_TRIM:
+        if self._process.memory_info().rss > self._rss_after_trim + self._growth:
             trim_heap()
             self._rss_after_trim = self._process.memory_info().rss

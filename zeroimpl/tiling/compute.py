@@ -329,7 +329,7 @@ def _return_free_memory(like: Tensor) -> None:
 
 @cache
 def _heap(pid: int) -> HeapTrimmer:
-    return HeapTrimmer()
+    return HeapTrimmer(2**29)  # more than most blocks reuse, so that few pages are faulted in again
 
 
 def _refuse_second_derivative() -> None:
