@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from zeroimpl.device.rng import default_generator
 from zeroimpl.tiling.compute import Autocast, Tiles, even_sizes, map_tiles, sum_tiles
 from zeroimpl.tiling.sizes import logits_tile
 from zeroimpl.tiling.switches import Switches
@@ -49,10 +50,15 @@ class Head:
             self._dropped.append((x.shape[1:], p))
             return x
 
+        generator = default_generator(hidden.device)
+        before = generator.get_state()
         with self.weights.held(), torch.no_grad(), self._autocast.again():
             self._row_sums = self.weights.row_sums()
             self.sample = self._call(hidden.new_zeros(1, hidden.shape[-1]), note)
         """The logits of one token."""
+        self.is_random = not torch.equal(generator.get_state(), before)
+        """It draws numbers outside its dropout layers, so each use would see other logits."""
+        generator.set_state(before)
         self._switches, self._data_uses = Switches(module), self.weights.data_uses()
         self.tile = tile or logits_tile(self.sample.shape[-1], hidden.device)
 
@@ -74,6 +80,8 @@ class Head:
         frozen_since = not all(param.requires_grad for param in self.weights.trained)
         if self.weights.have_changed() or (frozen_since and torch.is_grad_enabled()):
             raise RuntimeError(_TOO_LATE.format("the head's weights"))
+        if self.weights.are_between_passes():
+            self._data_uses = -1  # an alias from before the forward may have been edited by now
         sizes = even_sizes(rows, self.tile)
         return Tiles(partial(self._tile, function), sizes, self.weights, output_dim=output_dim)
 

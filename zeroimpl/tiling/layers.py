@@ -194,7 +194,8 @@ def lazy_head(
         return forward(*args, **kwargs)
     if _must_run_whole(module):
         return forward(hidden)
-    head = Head(module, forward, hidden, tokens)
+    if (head := Head(module, forward, hidden, tokens)).is_random:
+        return forward(hidden)
     return lazy_logits(Rows(head, hidden.reshape(-1, hidden.shape[-1])), hidden.shape[:-1])
 
 

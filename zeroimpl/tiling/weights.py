@@ -43,6 +43,10 @@ class Weights:
         """Count the uses of `.data` under an engine. Edits through it move no version counter."""
         return sum(info.unit.data_uses for part in self._plain if (info := param_info(part)))
 
+    def are_between_passes(self) -> bool:
+        infos = filter(None, map(param_info, self._plain))
+        return any(not info.unit.owner.in_pass() for info in infos)
+
     def row_sums(self) -> list[Tensor]:
         """Return sums by which to notice such an edit. Call it while the units are held."""
         infos = ((part, param_info(part)) for part in self._plain)

@@ -247,6 +247,7 @@ def test_what_cannot_be_sliced_is_refused_when_the_engine_is_built():
         (pooling, config(0), "model.layers.0 .* own forward mixes tokens"),
         (causal_lm(altup_num_inputs=4), config(0), "several hidden states for each token"),
         (mixing, config(0), "model.layers.1 .* own forward mixes tokens"),
+        (nn.Sequential(causal_lm(), nn.SyncBatchNorm(3)), config(0), "1 is a SyncBatchNorm"),
         (
             causal_lm(),
             config(0, 3),

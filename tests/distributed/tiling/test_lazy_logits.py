@@ -250,7 +250,13 @@ def test_an_mlp_whose_code_mixes_tokens_is_neither_tiled_nor_sliced():
     assert mixes_by_itself(block[1]) and not mixes_by_itself(block[0])
 
 
-def test_all_uses_see_the_same_dropout_masks():
+class FunctionalDropout(nn.Module):
+    def forward(self, x):
+        return F.dropout(x, 0.4)
+
+
+@pytest.mark.parametrize("dropout", [nn.Dropout(0.4), FunctionalDropout()])
+def test_all_uses_see_the_same_dropout_masks(dropout):
     def log_probs(x):
         return x.gather(-1, LABELS[..., None])[..., 0] - torch.stack([y.logsumexp(-1) for y in x])
 
@@ -260,7 +266,7 @@ def test_all_uses_see_the_same_dropout_masks():
         return result, torch.autograd.grad(result.sum(), [call.hidden, *call.head.parameters()])
 
     call = Call()
-    call.head = nn.Sequential(nn.Dropout(0.4), call.head)
+    call.head = nn.Sequential(dropout, call.head)
     torch.testing.assert_close(outcome(call.lazy), outcome(lambda: call.head(call.hidden)))
     assert call.head[0].training
 

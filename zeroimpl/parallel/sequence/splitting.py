@@ -46,6 +46,12 @@ def split_sequences(model: nn.Module, mesh: Mesh) -> list[SlicedDecoder]:
             "batches in the script; see docs/guides/long-context.md"
         )
     _check_adapters(model)
+    for path, module in model.named_modules():
+        if isinstance(module, nn.SyncBatchNorm):
+            raise ConfigError(
+                f"sequence_parallel_size: {path} is a SyncBatchNorm, which would count a batch "
+                "once for each rank of its sequence group; use a BatchNorm, or remove this key"
+            )
     mixers = [mixer for decoder in decoders for each in decoder.mixers.values() for mixer in each]
     if whole := [mixer for mixer in mixers if not mixer.is_split]:
         note = (
