@@ -5,6 +5,7 @@ and so each rank's loss is its own share of the batch's. `zeroimpl.sequence` has
 
     attention.py       `DistributedAttention`, for a model that the script has written
     hugging_face.py    `UlyssesSPAttentionHF`, for Transformers' models
+    call.py            one forward of such a model, and its masks
     routers.py         the auxiliary loss of such a mixture
     loader.py          `UlyssesSPDataLoaderAdapter`, which slices the batches
     meetings.py        where the ranks meet: in an engine's schedule, or in a group of torch's

@@ -15,9 +15,7 @@ this one: it wraps `PreTrainedModel.__call__`, and replaces those forwards at a 
 import inspect
 import re
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NoReturn, cast
 
@@ -33,12 +31,13 @@ from zeroimpl.parallel.sequence.heads import SplitAttention
 from zeroimpl.parallel.sequence.interface import attend_split, forward_split
 from zeroimpl.parallel.sequence.masks import lazy_masks
 from zeroimpl.parallel.ulysses import parallel_state, routers
+from zeroimpl.parallel.ulysses.call import MASKING, ScriptCall, check_mask, whole_masks
 from zeroimpl.parallel.ulysses.loader import has_counted_positions, is_slice
 from zeroimpl.parallel.ulysses.meetings import layer_of
 from zeroimpl.torch_private import in_backward, tree_map, uncompiled, uncompiled_itself
 
 _CALL = "zeroimpl_script_slice"
-_MASKING = "transformers.masking_utils"
+
 _BY_LENGTH = re.compile("dynamic|longrope")
 """The types of rotary embedding that choose their frequencies by the length of the sequence."""
 
@@ -87,14 +86,14 @@ class UlyssesSPAttentionHF(nn.Module):
         lengths, (positions,) = layer.gather(query.shape[2], [kwargs.get("position_ids")])
         _check_length(length := sum(lengths), self.global_seq_length)
         if attention_mask is None and getattr(module, "is_causal", True):
-            masking = optional.require(_MASKING, "UlyssesSPAttentionHF")
+            masking = optional.require(MASKING, "UlyssesSPAttentionHF")
             slides = kwargs.get("sliding_window") is not None
             build = masking.create_sliding_window_causal_mask if slides else None
             inputs = query.new_empty(()).expand(len(query), length, 1)
             arguments = module.config, inputs, None, None
             with lazy_masks():
                 attention_mask = (build or masking.create_causal_mask)(*arguments, positions)
-        _check_mask(attention_mask, length)
+        check_mask(attention_mask, length)
         kwargs.update(position_ids=positions, attention_mask=attention_mask)
         return attend_split(layer.split, self.attn, module, query, key, value, **kwargs)
 
@@ -156,30 +155,6 @@ class UlyssesSPAttentionHF(nn.Module):
         _registration = None
 
 
-@dataclass
-class _Call:
-    """One forward on a slice. It travels down as a keyword, so that a recompute finds it again."""
-
-    decoder: Decoder
-    tokens: range
-    """This rank's, of each sequence."""
-    lengths: list[int]
-    """For each rank, its number of tokens."""
-    own_mask: Any
-    attention_mask: Any
-    """Of all tokens, as is `position_ids`."""
-    position_ids: Tensor
-
-    @property
-    def length(self) -> int:
-        return sum(self.lengths)
-
-    def positions_like(self, local: Tensor) -> Tensor:
-        """A model with several positions for each token finds its documents in the first."""
-        whole = self.position_ids
-        return whole[0] if whole.dim() > local.dim() else whole
-
-
 class _Registration:
     """One call of `register_with_transformers`, and the forwards that it has replaced."""
 
@@ -190,7 +165,7 @@ class _Registration:
         self._length, self._whole_in_eval = length, whole_in_eval
         self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._replaced: weakref.WeakSet[ReplacedForward] = weakref.WeakSet()
-        self.running: list[_Call | None] = []
+        self.running: list[ScriptCall | None] = []
         """The call of each model whose forward is running, or None if that is not on a slice."""
         self._base = optional.require("transformers", "UlyssesSPAttentionHF").PreTrainedModel
 
@@ -290,7 +265,7 @@ class _Registration:
                 changes[_CALL] = call
                 changes.update({"use_cache": False} if "use_cache" in names else {})
             args = tuple(map(changes.pop, [*names, *[""] * len(args)], args))
-            with _whole_masks(model, call), lazy_masks():
+            with whole_masks(model, call), lazy_masks():
                 output = forward(*args, **{**kwargs, **changes})
             if has_routers and model is decoder.module:
                 layer = layer_of(model, self.group)
@@ -313,7 +288,9 @@ class _Registration:
         return tree_map(lambda table: table[..., :-1, :], tables)
 
     @uncompiled
-    def _begin(self, model: Any, decoder: Decoder, arguments: Mapping[str, Any]) -> _Call | None:
+    def _begin(
+        self, model: Any, decoder: Decoder, arguments: Mapping[str, Any]
+    ) -> ScriptCall | None:
         """Gather what the masks need. Return None if the batch is not a slice."""
         inputs = (arguments.get(name) for name in ("input_ids", "inputs_embeds"))
         tokens = next((each for each in inputs if each is not None), None)
@@ -335,7 +312,7 @@ class _Registration:
             positions = torch.arange(length, device=tokens.device)[None]
         first = sum(lengths[: layer.group.rank])
         masks = mask, whole_mask if is_sliced else mask
-        return _Call(decoder, range(first, first + count), lengths, *masks, positions)
+        return ScriptCall(decoder, range(first, first + count), lengths, *masks, positions)
 
     def _takes_slice(self, model: Any, tokens: Tensor, arguments: Mapping[str, Any]) -> bool:
         if any(arguments.get(name) is not None for name in CACHES):  # as in `generate`
@@ -371,7 +348,7 @@ class _SplitForward:
 
         @uncompiled
         def prepare(arguments: dict[str, Any]) -> SplitAttention:
-            _check_mask(arguments.get("attention_mask"), call.length)
+            check_mask(arguments.get("attention_mask"), call.length)
             if (local := arguments.get("position_ids")) is not None:
                 arguments["position_ids"] = call.positions_like(local)
             return layer_of(self._module, self._registration.group).split
@@ -380,7 +357,7 @@ class _SplitForward:
         return forward_split(self._module, run, prepare, partial(_refuse, self._path, self._module))
 
     @uncompiled
-    def _call_in(self, kwargs: dict[str, Any]) -> _Call | None:
+    def _call_in(self, kwargs: dict[str, Any]) -> ScriptCall | None:
         """Take the call out of the arguments. Some blocks do not pass theirs on."""
         running = self._registration.running
         call = kwargs.pop(_CALL, running[-1] if running else None)
@@ -430,54 +407,6 @@ def _refuse(path: str, module: nn.Module, why: str) -> NoReturn:
         f"UlyssesSPAttentionHF cannot run {path} ({type(module).__name__}) on a slice of the "
         f"tokens, since {why}. Give the engine whole batches, with sequence_parallel_size."
     )
-
-
-@contextmanager
-def _whole_masks(model: nn.Module, call: _Call) -> Iterator[None]:
-    """Replace the functions by which a model's forward builds masks, for a block."""
-    names = inspect.unwrap(type(model).forward).__globals__
-    builders = {
-        name: function
-        for name, function in names.items()
-        if name.startswith("create_") and getattr(function, "__module__", None) == _MASKING
-    }
-    names.update({name: partial(_whole_mask, call, each) for name, each in builders.items()})
-    try:
-        yield
-    finally:
-        names.update(builders)
-
-
-@uncompiled
-def _whole_mask(call: _Call, build: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    arguments = {**dict(zip(inspect.signature(build).parameters, args, strict=False)), **kwargs}
-    if arguments["config"].model_type != call.decoder.module.config.model_type:
-        return build(*args, **kwargs)  # a vision tower's
-    name = "inputs_embeds" if "inputs_embeds" in arguments else "input_embeds"
-    arguments[name] = arguments[name][:, :1].expand(-1, call.length, -1)
-    if isinstance(mask := arguments.get("attention_mask"), Tensor) and mask.dim() == 2:
-        arguments["attention_mask"] = call.attention_mask
-    if (local := arguments.get("position_ids")) is not None:
-        arguments["position_ids"] = call.positions_like(local)
-    if arguments.get("cache_position") is not None:
-        arguments["cache_position"] = torch.arange(call.length, device=call.position_ids.device)
-    if (blocks := arguments.get("block_sequence_ids")) is not None:
-        if (blocks >= 0).any():
-            raise ValueError(
-                "UlyssesSPAttentionHF cannot mask the blocks of an image, since a slice may end "
-                "within one. Give the engine whole batches, with sequence_parallel_size."
-            )
-        arguments["block_sequence_ids"] = None
-    return build(**arguments)
-
-
-def _check_mask(mask: Any, length: int) -> None:
-    if mask is not None and mask.shape[-1] != length:
-        raise ValueError(
-            f"The attention has got a mask of shape {tuple(mask.shape)}, but the ranks of its "
-            f"sequence group have {length} tokens in all. Give the model a mask of shape (batch, "
-            "this rank's tokens), or one of four dimensions for the whole sequence."
-        )
 
 
 def _check_length(length: int, fixed: int | None) -> None:
