@@ -23,6 +23,12 @@ from zeroimpl.tiling.logits import LazyLogits
 TILING = {"enabled": True, "mlp_tokens": 6, "logits_tokens": 5}
 
 
+def note_tokens(module, tokens):
+    """Watch a module's forward. With a hook, the layer around it would run untiled."""
+    forward = module.forward
+    module.forward = lambda x: tokens.append(x.shape[-2]) or forward(x)
+
+
 def tiled(stage, precision="fp32", own=None, **rest):
     warnings.filterwarnings("error", "zeroimpl.tiling has to compute the whole logits")
     return config(stage, precision, own={"tiling": TILING, **(own or {})}, **rest)
@@ -85,7 +91,7 @@ def test_checkpointing(how, stage, runs):
     twins = Twins(model, tiled(stage, own=blocks, activation_checkpointing=options))
     twins.train(loss, steps=2)
     gate = model.model.layers[0].mlp.gate_proj
-    gate.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
+    note_tokens(gate, tokens)
     assert_gathered_and_reduced_once(twins.engine, twins.rank)
     assert tokens == ([6, 6, 5, 5], [6, 5, 5])[twins.rank] * runs
 
@@ -144,7 +150,7 @@ def test_mixtures_keep_their_auxiliary_loss_and_tile_what_is_not_split(family, w
     block = {"expert_parallel": {"enabled": True, "autoep_size": ways}} if ways > 1 else {}
     twins = Twins(model, tiled(3, **block))
     module = model.model.layers[-1].mlp.get_submodule(inner)
-    module.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[-2]))
+    note_tokens(module, tokens)
     twins.train(loss, steps=2)
     assert 0 < max(tokens) <= (12 if ways == 1 else 6)  # a token has two experts
 
