@@ -30,7 +30,7 @@ from zeroimpl.device.memory import outside_inference_mode
 from zeroimpl.sharding.parameters.raw import version_alias
 from zeroimpl.tiling.compute import gradients_of_leaves
 from zeroimpl.tiling.head import Rows, TileFunction
-from zeroimpl.torch_private import tree_leaves, tree_map, uncompiled, version
+from zeroimpl.torch_private import tree_map, uncompiled, version, view_base
 
 MISSED_HOOK = (
     "{} would miss a gradient of these logits: zeroimpl.tiling computes a result from them, or "
@@ -97,6 +97,8 @@ class LazyLogits(Tensor):
     """How many edits of `_memory` it reflects, apart from those of its own `_value`."""
     _value: Tensor | None
     _version_at_first: int
+    _computed_by: Any
+    """The node of `_value`, until autograd records an edit of it or of any view of it."""
     _node: Any
     """Its `grad_fn`, unless a script's `autograd.Function` has since returned it as its result."""
 
@@ -165,7 +167,10 @@ class LazyLogits(Tensor):
                 self._value = recipe.per_token(_unchanged)
             self._memory.values.append((version_alias(self._value), version(self._value)))
             self._version_at_first = version(self._value)
+            self._computed_by = view_base(self._value).grad_fn
         assert self._value is not None
+        if hasattr(self._node, "recipe"):
+            self._node.is_outdated = view_base(self._value).grad_fn is not self._computed_by
         if (node := self._grad_fn_now()) is not self._node:
             with outside_inference_mode(), torch.enable_grad():
                 self._node, self._value = node, _Adopted.apply(self, [self._value.detach()])
@@ -226,18 +231,8 @@ def name_of(func: Any) -> str:
 
 
 def _run_on_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    lazy = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, LazyLogits)]
     args, kwargs = tree_map(partial(_values_of, name_of(func), True), (args, kwargs))
-    before = [logits._memory.edits() for logits in lazy]
-    result = func(*args, **kwargs)
-    for logits, edits in zip(lazy, before, strict=True):
-        if (
-            torch.is_grad_enabled()
-            and hasattr(logits._node, "recipe")
-            and logits._memory.edits() != edits
-        ):
-            logits._node.is_outdated = True
-    return result
+    return func(*args, **kwargs)
 
 
 class _Adopted(torch.autograd.Function):

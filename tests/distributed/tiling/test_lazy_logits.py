@@ -202,9 +202,10 @@ def test_logits_that_a_function_returns_keep_its_backward(how):
     torch.testing.assert_close(gradient(call.lazy()), gradient(call.head(call.hidden)))
 
 
-def test_a_function_of_edited_logits_is_refused():
+@pytest.mark.parametrize("edit", [edited, lambda logits: logits.transpose(0, 1).mul_(2)])
+def test_a_function_of_edited_logits_is_refused(edit):
     with pytest.warns(UserWarning, match="whole logits"):
-        edited(logits := Call().lazy())
+        edit(logits := Call().lazy())
     with pytest.raises(RuntimeError, match=r"edited in place and given .* zeroimpl.tiling"):
         OwnFunction.apply(logits).sum().backward()
 
